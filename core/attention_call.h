@@ -1,0 +1,75 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+namespace heddle {
+
+/// The diagonal band of keys that a query sees: query i sees key j when `i + shift - left <= j <= i + shift + right`.
+/// Causal attention is `right = 0`.
+struct Band {
+  static constexpr int64_t kUnbounded = -1;
+
+  int64_t left = kUnbounded;
+  int64_t right = kUnbounded;
+  /// False: the shift is 0. True: it is the sequence's own key count (after `key_lengths` or packing) minus its
+  /// query count, so that the last query lines up with the last key. ALiBi's distances use the same shift.
+  bool bottom_right = false;
+};
+
+/// One attention call, checked and brought to the form that every backend takes. Tensors may have any strides, and an
+/// undefined tensor is an option that is off.
+///
+/// A score is `scale * q.k`, then `softcap * tanh(score / softcap)`, then minus `slope * |i + shift - j|`, then masked.
+struct AttentionCall {
+  at::Tensor query;  ///< [B, H, Sq, D]
+  at::Tensor key;    ///< [B, Hkv, Sk, D]; query head h reads key head h / (H / Hkv)
+  at::Tensor value;  ///< [B, Hkv, Sk, Dv]
+
+  at::Tensor mask;          ///< bool or float, [B or 1, H or 1, Sq or 1, Sk or 1]
+  at::Tensor mask_summary;  ///< what the pre-pass of `flash` found in `mask`; other backends ignore it
+  at::Tensor key_lengths;   ///< int32 [B], contiguous; backends clamp the values to [0, Sk]
+  at::Tensor alibi_slopes;  ///< float32 [H] (float64 beside float64 inputs), contiguous
+  at::Tensor sinks;         ///< as `alibi_slopes`
+  at::Tensor dropout_seed;  ///< int64 [1] on the inputs' device; defined exactly when `dropout_p > 0`
+
+  /// Packed sequences: B is 1 and sequence n owns rows [starts[n], starts[n + 1]) of the token axis. Rows, columns and
+  /// the batch index of the dropout bits are each sequence's own. Backends clamp the starts to the token count and
+  /// the lengths to the maxima; tokens that no sequence owns get zero outputs and gradients.
+  at::Tensor query_starts;  ///< int32 [sequences + 1], contiguous
+  at::Tensor key_starts;    ///< int32 [sequences + 1], contiguous
+  int64_t max_query_length = 0;
+  int64_t max_key_length = 0;
+
+  Band band;
+  double scale = 1.0;
+  double softcap = 0.0;  ///< 0 is off
+  double dropout_p = 0.0;
+
+  [[nodiscard]] bool is_packed() const { return query_starts.defined(); }
+};
+
+/// What a forward pass fills and its backward pass reads. The caller allocates both tensors.
+struct AttentionResult {
+  at::Tensor output;  ///< [B, H, Sq, Dv]; laid out [B, Sq, H, Dv] or [B, H, Sq, Dv], whichever the query is
+  /// float32 (float64 beside float64 inputs) [2, B, H, Sq], contiguous. A row's log-sum-exp, sink included, is
+  /// `row_stats[0] + row_stats[1]`. The first is a shift of the backend's choice, such as the row's largest score: kept
+  /// apart, a shift of -1e9 cannot absorb the second. A row with nothing to attend to has 0 and -inf.
+  at::Tensor row_stats;
+};
+
+/// What a backward pass reads besides the forward's result, and the tensors that it fills. The caller allocates those
+/// that it wants and leaves the rest undefined. Their last axis is dense; they may be views of one packed tensor.
+struct AttentionGradients {
+  at::Tensor output;  ///< incoming, any strides
+  at::Tensor lse;     ///< incoming, [B, H, Sq], any strides; undefined when no loss reads the log-sum-exp
+
+  at::Tensor query;
+  at::Tensor key;
+  at::Tensor value;
+  at::Tensor mask;   ///< the mask's shape and dtype, contiguous
+  at::Tensor sinks;  ///< [H]
+};
+
+}  // namespace heddle
