@@ -1,0 +1,118 @@
+#pragma once
+
+// Binds a struct to a YAML map. One description serves reading and writing, so the two cannot drift apart:
+//
+//   const auto describe = [&](yaml::Fields& fields) {
+//     fields.required("steps", config.steps);
+//     fields.check(config.steps > 0, "steps", "must be positive");
+//     fields.choice("precision", config.precision, {"float32", "bfloat16"});
+//     fields.section("data", [&](yaml::Fields& data) { data.optional("path", config.path); });
+//   };
+//   yaml::read(yaml::load("run.yaml"), describe);
+//   std::cout << yaml::write(describe).dump();
+
+#include <heddle/core/yaml.h>
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace heddle::yaml {
+
+class Fields;
+using Description = std::function<void(Fields&)>;
+
+/// Fills the described values from `map`. Throws Error for a key that is not described (with the nearest one that
+/// is), a value of the wrong type, a missing required key or a failed check.
+void read(const Node& map, const Description& describe);
+
+/// The described values as a map, in the order of their description.
+Node write(const Description& describe);
+
+/// The keys of one map. A value is a bool, int64_t, double, std::string or Node (taken as it is), or a std::vector or
+/// std::optional of one. An empty optional is `null`.
+class Fields {
+ public:
+  /// A key that may be left out, which leaves `value` as it was.
+  template <typename T>
+  void optional(const std::string& key, T& value) {
+    if (!is_reading()) return written_.set(key, encode(value));
+    if (const Node* node = take(key)) decode(*node, value);
+  }
+
+  template <typename T>
+  void required(const std::string& key, T& value) {
+    optional(key, value);
+    if (is_reading() && !has(key)) defer(key, "the key '" + key + "' is missing");
+  }
+
+  /// An optional key whose value is one of `choices`.
+  void choice(const std::string& key, std::string& value, const std::vector<std::string>& choices);
+
+  /// A nested map. One that is left out reads as empty.
+  void section(const std::string& key, const Description& describe);
+
+  /// Fails the read at `key`'s line unless `holds`. Unknown keys are reported first, since they are often the cause.
+  void check(bool holds, const std::string& key, const std::string& message);
+
+  [[nodiscard]] bool is_reading() const { return source_ != nullptr; }
+  /// Whether the map being read has the key.
+  [[nodiscard]] bool has(const std::string& key) const { return is_reading() && source_->find(key) != nullptr; }
+
+ private:
+  friend void read(const Node& map, const Description& describe);
+  friend Node write(const Description& describe);
+
+  explicit Fields(const Node* source) : source_(source) {}
+
+  const Node* take(const std::string& key);
+  void defer(const std::string& key, const std::string& message);
+  void reject_unknown_keys() const;
+
+  static void decode(const Node& node, bool& value) { value = node.as_bool(); }
+  static void decode(const Node& node, int64_t& value) { value = node.as_integer(); }
+  static void decode(const Node& node, double& value) { value = node.as_number(); }
+  static void decode(const Node& node, std::string& value) { value = node.as_string(); }
+  static void decode(const Node& node, Node& value) { value = node; }
+  template <typename T>
+  static void decode(const Node& node, std::optional<T>& value) {
+    value.reset();
+    if (node.kind() != Node::Kind::kNull) decode(node, value.emplace());
+  }
+  template <typename T>
+  static void decode(const Node& node, std::vector<T>& values) {
+    if (node.kind() != Node::Kind::kList) node.fail("expected a list, such as [a, b]");
+    values.clear();
+    for (const Node& item : node.children()) {
+      T value{};
+      decode(item, value);
+      values.push_back(std::move(value));
+    }
+  }
+
+  static Node encode(const Node& value) { return value; }
+  template <typename T>
+  static Node encode(const T& value) {
+    return Node::of(value);
+  }
+  template <typename T>
+  static Node encode(const std::optional<T>& value) {
+    return value ? encode(*value) : Node();
+  }
+  template <typename T>
+  static Node encode(const std::vector<T>& values) {
+    Node list(Node::Kind::kList);
+    for (const T& value : values) list.append(encode(value));
+    return list;
+  }
+
+  const Node* source_;  ///< null while writing
+  Node written_{Node::Kind::kMap};
+  std::vector<std::string> known_keys_;
+  std::optional<std::pair<Node, std::string>> first_fault_;
+};
+
+}  // namespace heddle::yaml

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <stdexcept>
+#include <string>
+
+namespace heddle::cuda {
+
+/// Throws std::runtime_error, naming `what` was called and the CUDA error, unless `status` is success.
+inline void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Reported here, so that the next launch is not blamed for it.
+  throw std::runtime_error(std::string("heddle: ") + what + " failed with " + cudaGetErrorName(status) + ": " +
+                           cudaGetErrorString(status));
+}
+
+}  // namespace heddle::cuda
