@@ -1,0 +1,53 @@
+// Chooses and launches the kernels of a backward pass.
+
+#include <heddle/cuda/attention/hopper/backward.h>
+#include <heddle/cuda/attention/schedule.h>
+#include <heddle/cuda/attention/score_gradients.cuh>
+#include <heddle/cuda/launch.cuh>
+
+namespace heddle::cuda::attention {
+
+BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool needs_keys, bool deterministic) {
+  // An owner visits every tile, masked or not, and has fewer works to spread over the GPU: that pays only up to here.
+  constexpr int kMaxOwnedKeyTiles = 2;
+  const Geometry& geometry = params.geometry;
+  const int head_dim = params.padded_head_dim();
+  const int key_tiles = ceil_div(geometry.max_keys, backward_keys(head_dim));
+  const int query_tiles = ceil_div(geometry.max_queries, backward_queries(head_dim));
+  const int64_t rows = int64_t{geometry.heads} * geometry.padded_rows();
+
+  BackwardPlan plan;
+  plan.term_floats = rows / RowTerms::kRows * static_cast<int64_t>(sizeof(RowTerms) / sizeof(float));
+  if (!needs_query) {
+    plan.query_gradient = QueryGradient::kNone;
+  } else if (needs_keys && key_tiles <= kMaxOwnedKeyTiles) {
+    plan.query_gradient = QueryGradient::kOwned;
+  } else if (needs_keys && !deterministic) {
+    plan.query_gradient = QueryGradient::kAtomic;
+    plan.sum_floats = rows * head_dim;
+  } else {
+    plan.query_gradient = QueryGradient::kSeparate;
+  }
+  if (!needs_keys) return plan;
+
+  const bool owned = plan.query_gradient == QueryGradient::kOwned;
+  const int processors = processor_count();
+  const int64_t items = int64_t{geometry.sequences} * params.key.heads * (owned ? 1 : key_tiles);
+  plan.splits = choose_splits(items, query_tiles, processors);
+  if (owned && key_tiles > 1) {
+    plan.carried_tiles = geometry.heads_per_key_head * ceil_div(query_tiles, plan.splits);
+    const int64_t blocks = std::min<int64_t>(items * plan.splits, processors);
+    plan.sum_floats = blocks * plan.carried_tiles * backward_queries(head_dim) * head_dim;
+  }
+  return plan;
+}
+
+void backward(const BackwardParams& params, cudaStream_t stream) {
+  prepare_rows(params, stream);
+  if (params.grad_key.data != nullptr) key_gradients(params, stream);
+  if (params.plan.query_gradient == QueryGradient::kAtomic) convert_query_sums(params, stream);
+  if (params.plan.query_gradient == QueryGradient::kSeparate) query_gradient(params, stream);
+  if (params.grad_bias.data != nullptr) bias_gradient(params, stream);
+}
+
+}  // namespace heddle::cuda::attention

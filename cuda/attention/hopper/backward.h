@@ -1,0 +1,28 @@
+#pragma once
+
+// The kernels of the backward pass, in the order in which `backward` launches them.
+
+#include <heddle/cuda/attention/launch.h>
+
+namespace heddle::cuda::attention {
+
+/// The main kernel's tile. Registers bound it: a warpgroup holds 64 keys' dK and dV, at most 128 channels of each,
+/// beside its scores and their gradients.
+HEDDLE_HOST_DEVICE constexpr int backward_keys(int head_dim) { return head_dim == 256 ? 64 : 128; }
+HEDDLE_HOST_DEVICE constexpr int backward_queries(int head_dim) { return head_dim == 64 ? 128 : 64; }
+
+/// Fills `row_terms`, and zeroes `query_sums` if they are to be added to.
+void prepare_rows(const BackwardParams& params, cudaStream_t stream);
+
+/// The main kernel: dK and dV, and dQ unless the plan leaves that to `query_gradient`.
+void key_gradients(const BackwardParams& params, cudaStream_t stream);
+
+/// Scales and rounds `query_sums` into dQ.
+void convert_query_sums(const BackwardParams& params, cudaStream_t stream);
+
+/// dQ in a fixed order, at the price of recomputing the scores.
+void query_gradient(const BackwardParams& params, cudaStream_t stream);
+
+void bias_gradient(const BackwardParams& params, cudaStream_t stream);
+
+}  // namespace heddle::cuda::attention

@@ -1,0 +1,146 @@
+// The gradient of a float mask. A block owns one tile of it, recomputes dS for every tile of scores that the mask is
+// broadcast to, and writes the sum once: no atomics, and no buffer the size of the scores.
+
+#include <heddle/cuda/attention/hopper/backward.h>
+#include <heddle/cuda/attention/hopper/work.cuh>
+#include <heddle/cuda/attention/score_gradients.cuh>
+#include <heddle/cuda/attention/variant.cuh>
+#include <heddle/cuda/dropout/fragment.cuh>
+
+namespace heddle::cuda::attention {
+namespace {
+
+constexpr int kSide = kMaskTile;
+static_assert(kSide == kWarpgroupRows);
+
+struct BiasArguments {
+  CUtensorMap query_map;
+  CUtensorMap grad_output_map;
+  CUtensorMap key_map;
+  CUtensorMap value_map;
+  BackwardParams params;
+};
+
+/// One stage is enough: several blocks share a processor and hide each other's loads.
+template <int kHeadDim>
+struct BiasStorage {
+  Tile<kSide, kHeadDim> queries;
+  Tile<kSide, kHeadDim> grad_outputs;
+  Tile<kSide, kHeadDim> keys;
+  Tile<kSide, kHeadDim> values;
+  Barrier arrived;
+};
+
+/// dS for the tile of scores at `place`. `parity` is that of the barrier's next phase.
+template <typename V>
+HEDDLE_DEVICE Fragment<kSide> tile_gradients(const BiasArguments& arguments, BiasStorage<V::kHeadDim>& storage,
+                                             const Place<false>& place, uint32_t parity) {
+  using T = typename V::Element;
+  const BackwardParams& params = arguments.params;
+  // Orders the last tile's reads, and the barrier's initialization, before these loads.
+  __syncthreads();
+  if (thread_index() == 0) {
+    const int batch = place.sequence.batch;
+    const int key_head = place.head / params.geometry.heads_per_key_head;
+    storage.arrived.arrive_expecting(4 * sizeof(storage.queries));
+    storage.queries.load(arguments.query_map, batch, place.head, place.query, storage.arrived);
+    storage.grad_outputs.load(arguments.grad_output_map, batch, place.head, place.query, storage.arrived);
+    storage.keys.load(arguments.key_map, batch, key_head, place.key, storage.arrived);
+    storage.values.load(arguments.value_map, batch, key_head, place.key, storage.arrived);
+  }
+  __syncwarp();
+  const TermsByRow terms(*row_terms(params, place.sequence, place.head, place.query), place.query);
+  const dropout::Draws<V::kDropout, kSide, false> draws(dropout_stream(params, place.sequence, place.head),
+                                                        params.dropout.threshold, place.query, place.key);
+  storage.arrived.wait(parity);
+
+  Fragment<kSide> scores;
+  Fragment<kSide> gradients;
+  start_product<T, V::kHeadDim>(scores, rows_of(storage.queries), rows_of(storage.keys));
+  start_product<T, V::kHeadDim>(gradients, rows_of(storage.grad_outputs), rows_of(storage.values));
+  finish_products<0>(scores, gradients);
+  // The bias is added after the soft cap.
+  differentiate_scores<V, /*kThroughSoftcap=*/false>(scores, gradients, params, place, terms, draws, [] {});
+  return gradients;
+}
+
+template <typename Out>
+HEDDLE_DEVICE void store_tile(Fragment<kSide>& sums, const HeadsView& tensor, int batch, int head, int query, int key) {
+  const Lane lane;
+  sums.for_each([&](float& sum, int group, int half, int odd) {
+    const int row = query + lane.row(half);
+    const int column = key + lane.column(group, odd);
+    if (row < tensor.rows && column < tensor.columns) tensor.row<Out>(batch, head, row)[column] = static_cast<Out>(sum);
+  });
+}
+
+template <typename V>
+__global__ void __launch_bounds__(kWarpgroupSize) bias_gradient_kernel(const __grid_constant__ BiasArguments arguments) {
+  const BackwardParams& params = arguments.params;
+  const Geometry& geometry = params.geometry;
+  const HeadsView& bias = params.scores.bias;
+  auto& storage = shared_storage<BiasStorage<V::kHeadDim>>();
+  if (thread_index() == 0) storage.arrived.init(1);
+  fence_for_async_readers();
+
+  // Along each axis the block covers its own index, or all of them where the bias broadcasts.
+  int number = block_index();
+  const auto covered = [&](int bias_size, int full_size, int step) {
+    const int count = ceil_div(bias_size, step);
+    const int own = number % count * step;
+    number /= count;
+    return Range{own, bias_size == 1 ? full_size : own + 1};
+  };
+  const Range keys = covered(bias.columns, geometry.max_keys, kSide);
+  const Range queries = covered(bias.rows, geometry.max_queries, kSide);
+  const Range heads = covered(bias.heads, geometry.heads, 1);
+  const Range batch = covered(bias.batch, geometry.sequences, 1);
+  const int warp_row = warp_index() * kFragmentRows;
+
+  Fragment<kSide> sums{};
+  uint32_t parity = 0;
+  for (int index = batch.begin; index < batch.end; ++index) {
+    const Sequence sequence = geometry.sequence(index);
+    for (int head = heads.begin; head < heads.end; ++head) {
+      for (int query = queries.begin; query < queries.end; query += kSide) {
+        const Range seen = sequence.keys_seen_by({query, query + kSide}).in_tiles(kSide);
+        for (int key = larger(keys.begin, seen.begin * kSide); key < smaller(keys.end, seen.end * kSide); key += kSide) {
+          const TileFlags flags = classify_tile<kSide, kSide>(params.scores.mask, sequence, head, query, key);
+          if ((flags & kVisible) == 0) continue;
+          const auto gradients = tile_gradients<V>(arguments, storage, {sequence, head, query + warp_row, key, flags}, parity);
+          sums.for_each([&](float& sum, int group, int half, int odd) { sum += gradients.at(group, half, odd); });
+          parity ^= 1U;
+        }
+      }
+    }
+  }
+  if (params.grad_bias_is_float32) {
+    store_tile<float>(sums, params.grad_bias, batch.begin, heads.begin, queries.begin + warp_row, keys.begin);
+  } else {
+    store_tile<typename V::Element>(sums, params.grad_bias, batch.begin, heads.begin, queries.begin + warp_row, keys.begin);
+  }
+}
+
+}  // namespace
+
+void bias_gradient(const BackwardParams& params, cudaStream_t stream) {
+  const BiasArguments arguments{
+      .query_map = tensor_map(params.query, kSide),
+      .grad_output_map = tensor_map(params.grad_output, kSide),
+      .key_map = tensor_map(params.key, kSide),
+      .value_map = tensor_map(params.value, kSide),
+      .params = params,
+  };
+  const HeadsView& bias = params.scores.bias;
+  const int64_t tiles = int64_t{bias.batch} * bias.heads * ceil_div(bias.rows, kSide) * ceil_div(bias.columns, kSide);
+  with_variant(params, [&]<typename V>() {
+    // A bias always modifies scores, so the other variants need no kernel.
+    if constexpr (V::kModifiesScores) {
+      launch("attention's bias gradient", bias_gradient_kernel<V>,
+             {.blocks = tiles, .threads = kWarpgroupSize, .shared_bytes = sizeof(BiasStorage<V::kHeadDim>)}, stream,
+             arguments);
+    }
+  });
+}
+
+}  // namespace heddle::cuda::attention

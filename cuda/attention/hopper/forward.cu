@@ -1,0 +1,177 @@
+// Attention's forward pass on Hopper. A block holds a tile of queries, 64 to a warpgroup, and streams keys and values.
+
+#include <heddle/cuda/attention/hopper/key_stream.cuh>
+#include <heddle/cuda/attention/launch.h>
+#include <heddle/cuda/attention/softmax.cuh>
+#include <heddle/cuda/attention/variant.cuh>
+#include <heddle/cuda/dropout/fragment.cuh>
+
+namespace heddle::cuda::attention {
+namespace {
+
+#ifndef X_WG
+#define X_WG 3
+#endif
+#ifndef X_TURNS
+#define X_TURNS 1
+#endif
+template <typename V>
+struct ForwardConfig : V {
+  // Narrow heads are bound by the softmax, which a third warpgroup helps to hide where 160 registers are enough.
+  static constexpr int kWarpgroups = V::kHeadDim == 64 && !V::kDropout && !V::kModifiesScores ? X_WG : 2;
+  // The widest heads are short of registers and of shared memory.
+  static constexpr int kKeys = V::kHeadDim == 256 ? 64 : 128;
+  static constexpr int kKeyStages = V::kHeadDim == 64 ? 4 : 2;
+  static constexpr int kQueryStages = V::kHeadDim == 256 ? 1 : 2;
+  static constexpr int kQueryTensors = 1;
+  static constexpr bool kTakesTurns = X_TURNS && V::kHeadDim <= 128;
+};
+
+/// Lets warpgroups start their products in rotation, so that one's softmax runs while the next has the tensor cores.
+template <typename Config>
+class Turns {
+ public:
+  HEDDLE_DEVICE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
+    if (warpgroup == Config::kWarpgroups - 1) pass();
+  }
+
+  HEDDLE_DEVICE void wait() const {
+    if constexpr (Config::kTakesTurns) sync_at(1 + warpgroup_, 2 * kWarpgroupSize);
+  }
+
+  HEDDLE_DEVICE void pass() const {
+    const int next = warpgroup_ == Config::kWarpgroups - 1 ? 0 : warpgroup_ + 1;
+    if constexpr (Config::kTakesTurns) arrive_at(1 + next, 2 * kWarpgroupSize);
+  }
+
+ private:
+  int warpgroup_;
+};
+
+template <typename Config>
+class ForwardConsumer {
+ public:
+  using Stream = KeyStream<Config>;
+
+  HEDDLE_DEVICE ForwardConsumer(const ForwardParams& params, Stream& stream, int warp)
+      : params_(params), stream_(stream), warp_(warp), turns_(warp / kWarpgroupWarps) {}
+
+  HEDDLE_DEVICE void process(const Work& work) {
+    Output output{};
+    OnlineSoftmax softmax;
+    if (work.kind == Work::Kind::kSteps) attend(work, output, softmax);
+    store(work, output, softmax);
+  }
+
+ private:
+  using T = typename Config::Element;
+  using Step = typename Stream::Step;
+  using Output = Fragment<Config::kHeadDim>;
+  using Scores = Fragment<Config::kKeys>;
+  using Weights = PackedFragment<Config::kKeys>;
+  using Draws = dropout::Draws<Config::kDropout, Config::kKeys, false>;
+
+  /// The mainloop. Step n's softmax runs while step n - 1's weights are multiplied with their values.
+  HEDDLE_DEVICE void attend(const Work& work, Output& output, OnlineSoftmax& softmax) {
+    const auto queries =
+        rows_of(stream_.queries[stream_.query_ring.wait(query_count_)][0], warp_ / kWarpgroupWarps * kWarpgroupRows);
+    const int query = first_query(work);
+    Scores scores;
+    Weights weights;
+    Step step;
+
+    const auto start_scores = [&](uint32_t stage) {
+      step = stream_.steps[stage];
+      start_product<T, Config::kHeadDim>(scores, queries, rows_of(stream_.keys[stage]));
+    };
+    const auto start_output = [&](uint32_t number) {
+      start_accumulating<T>(output, weights, columns_of(stream_.values[stream_.value_ring.wait(number)]));
+    };
+    const auto weigh_scores = [&] {
+      stream_.key_ring.release(step_count_);
+      const Place<false> place{work.sequence, work.head, query, step.key, step.flags};
+      if constexpr (Config::kModifiesScores) modify_scores<T>(scores, params_.scores, place, [](auto...) {});
+      hide_scores(scores, params_.scores.mask, place);
+      softmax.weigh(scores, Config::kModifiesScores ? 1 : params_.scores.scale);
+    };
+
+    start_scores(stream_.key_ring.wait(step_count_));
+    const Draws first_draws(work.dropout, params_.dropout.threshold, query, step.key);
+    finish_products<0>(scores);
+    weigh_scores();
+    weights = pack<T>(scores);
+    first_draws.drop(weights);
+
+    while ((step.flags & kLast) == 0) {
+      const uint32_t previous = step_count_++;
+      const uint32_t stage = stream_.key_ring.wait(step_count_);
+      turns_.wait();
+      start_scores(stage);
+      start_output(previous);
+      turns_.pass();
+      const Draws draws(work.dropout, params_.dropout.threshold, query, step.key);
+      finish_products<1>(scores);
+      weigh_scores();
+      finish_products<0>(output, scores);
+      stream_.value_ring.release(previous);
+      softmax.rescale(output);
+      weights = pack<T>(scores);
+      draws.drop(weights);
+    }
+
+    stream_.query_ring.release(query_count_++);
+    start_output(step_count_);
+    finish_products<0>(output);
+    stream_.value_ring.release(step_count_++);
+  }
+
+  HEDDLE_DEVICE void store(const Work& work, Output& output, OnlineSoftmax& softmax) {
+    const Sequence& sequence = work.sequence;
+    softmax.finish(output, params_.sinks != nullptr ? params_.sinks[work.head] : -kInfinity, params_.dropout.keep_scale);
+    store_query_rows<T>(output, stream_.staging[warp_], params_.output, sequence, work.head, first_query(work));
+    const Lane lane;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = first_query(work) + lane.row(half);
+      if (lane.index % 4 != 0 || query >= sequence.query_length) continue;
+      *params_.row_max.row<float>(sequence.batch, work.head, sequence.query_offset + query) = softmax.base(half);
+      *params_.row_log_sum.row<float>(sequence.batch, work.head, sequence.query_offset + query) = softmax.log_sum(half);
+    }
+  }
+
+  [[nodiscard]] HEDDLE_DEVICE int first_query(const Work& work) const { return work.start + (warp_ * kFragmentRows); }
+
+  const ForwardParams& params_;
+  Stream& stream_;
+  int warp_;
+  Turns<Config> turns_;
+  uint32_t query_count_ = 0;
+  uint32_t step_count_ = 0;
+};
+
+template <typename Config>
+using ForwardArguments = typename KeyStream<Config>::template Arguments<ForwardParams>;
+
+template <typename Config>
+__global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
+    forward_kernel(const __grid_constant__ ForwardArguments<Config> arguments) {
+  auto& stream = shared_storage<KeyStream<Config>>();
+  if (thread_index() == 0) stream.init();
+  Roles<Config::kWarpgroups>::run([&] { stream.produce(arguments); },
+                                  [&](int warp) {
+                                    ForwardConsumer<Config> consumer(arguments.params, stream, warp);
+                                    stream.works.for_each([&](const Work& work) { consumer.process(work); });
+                                  });
+}
+
+}  // namespace
+
+void forward(const ForwardParams& params, cudaStream_t stream) {
+  with_variant(params, [&]<typename V>() {
+    using Config = ForwardConfig<V>;
+    launch_persistent<KeyStream<Config>>("attention's forward kernel", forward_kernel<Config>,
+                                         Roles<Config::kWarpgroups>::kThreads, ForwardArguments<Config>(params), stream);
+  });
+}
+
+}  // namespace heddle::cuda::attention

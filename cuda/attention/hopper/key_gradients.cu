@@ -1,0 +1,226 @@
+// The main backward kernel on Hopper. A block holds a tile of keys and values and streams queries.
+//
+// Scores are computed transposed, a row per key, so that P and dS feed dV and dK straight from registers. Only dQ needs
+// dS the other way round, and gets it through shared memory.
+
+#include <heddle/cuda/attention/hopper/query_stream.cuh>
+#include <heddle/cuda/attention/hopper/query_sums.cuh>
+#include <heddle/cuda/attention/variant.cuh>
+#include <heddle/cuda/dropout/fragment.cuh>
+
+#ifndef X_RED
+#define X_RED 0
+#endif
+namespace heddle::cuda::attention {
+namespace {
+
+template <int kHeadDim>
+struct BackwardStorage {
+  using Stream = QueryStream<kHeadDim>;
+  /// The two warpgroups take 64 keys each. At the widest heads both take the same keys, and half of the channels.
+  static constexpr bool kSplitsChannels = Stream::kKeys == kWarpgroupRows;
+  /// When one warpgroup reads the other's dS, a second buffer saves a barrier.
+  static constexpr int kBuffers = kSplitsChannels ? 1 : 2;
+  static constexpr bool kStagesSums = !kSplitsChannels && !X_RED;
+
+  union Scratch {
+    Staging staging;
+    std::conditional_t<kStagesSums, WarpSums, Staging> sums;
+  };
+
+  Tile<2 * kWarpgroupRows, Stream::kQueries> grad_scores[kBuffers];
+  Scratch scratch[Stream::Block::kConsumerWarps];
+  Stream stream;
+};
+
+template <typename V>
+class BackwardConsumer {
+ public:
+  using Storage = BackwardStorage<V::kHeadDim>;
+
+  HEDDLE_DEVICE BackwardConsumer(const BackwardParams& params, Storage& storage, int warp)
+      : params_(params), storage_(storage), stream_(storage.stream), warp_(warp), warpgroup_(warp / kWarpgroupWarps) {}
+
+  HEDDLE_DEVICE void process(const Work& work) {
+    Sums grad_keys{};
+    Sums grad_values{};
+    if (work.kind == Work::Kind::kSteps) {
+      stream_.key_ring.wait(key_count_);
+      while (run_step(work, grad_keys, grad_values)) {
+      }
+      stream_.key_ring.release(key_count_++);
+    }
+    // The staging space may still be on its way into dQ.
+    wait_for_adding();
+    __syncwarp();
+    store(work, grad_keys, params_.scores.scale, params_.grad_key);
+    store(work, grad_values, params_.dropout.keep_scale, params_.grad_value);
+  }
+
+ private:
+  using T = typename V::Element;
+  using Stream = typename Storage::Stream;
+  using Step = typename Stream::Step;
+  static constexpr int kQueries = Stream::kQueries;
+  static constexpr bool kSplitsChannels = Storage::kSplitsChannels;
+  static constexpr int kChannels = kSplitsChannels ? V::kHeadDim / 2 : V::kHeadDim;
+  using Sums = Fragment<kChannels>;
+
+  /// The mainloop's body: five products and the softmax's derivative. Returns whether more steps follow.
+  HEDDLE_DEVICE bool run_step(const Work& work, Sums& grad_keys, Sums& grad_values) {
+    const uint32_t stage = stream_.step_ring.wait(step_count_);
+    const Step& step = stream_.steps[stage];
+    const auto& queries = stream_.queries[stage];
+    const auto& grad_outputs = stream_.grad_outputs[stage];
+
+    Fragment<kQueries> scores;
+    Fragment<kQueries> gradients;
+    start_product<T, V::kHeadDim>(scores, rows_of(stream_.keys, key_row()), rows_of(queries));
+    start_product<T, V::kHeadDim>(gradients, rows_of(stream_.values, key_row()), rows_of(grad_outputs));
+    const Place<true> place{work.sequence, step.head, step.query, first_key(work), step.flags};
+    const dropout::Draws<V::kDropout, kQueries, true> draws(step.dropout, params_.dropout.threshold, place.query, place.key);
+    finish_products<1>(scores);
+    differentiate_scores<V>(scores, gradients, params_, place, TermsByColumn<kQueries>{stream_.terms[stage]}, draws,
+                            [&] { finish_products<0>(gradients, scores); });
+    auto weights = pack<T>(scores);
+    draws.drop(weights);
+    auto grad_scores = pack<T>(gradients);
+
+    const QueryGradient mode = params_.plan.query_gradient;
+    if (mode == QueryGradient::kAtomic || mode == QueryGradient::kOwned) {
+      start_accumulating<T>(grad_values, weights, columns_of(grad_outputs, first_channel()));
+      share(grad_scores);
+      WarpSums::Values grad_queries;
+      start_query_gradient(grad_queries, 0);
+      start_accumulating<T>(grad_keys, grad_scores, columns_of(queries, first_channel()));
+      finish_products<1>(grad_queries);
+      deliver(work, step, grad_queries, 0);
+      if constexpr (kSplitsChannels) {
+        start_query_gradient(grad_queries, 1);
+        finish_products<0>(grad_queries);
+        deliver(work, step, grad_queries, 1);
+      }
+      finish_products<0>(grad_keys, grad_values);
+    } else {
+      start_accumulating<T>(grad_values, weights, columns_of(grad_outputs, first_channel()));
+      start_accumulating<T>(grad_keys, grad_scores, columns_of(queries, first_channel()));
+      finish_products<0>(grad_keys, grad_values);
+    }
+    stream_.step_ring.release(step_count_++);
+    return (place.flags & kLast) == 0;
+  }
+
+  /// Puts dS in shared memory, and waits for the parts of the other warps that this warpgroup's dQ needs.
+  HEDDLE_DEVICE void share(const PackedFragment<kQueries>& grad_scores) {
+    // A single buffer is free again once all of the warpgroup has finished the last step's dQ.
+    if constexpr (kSplitsChannels) sync_at(1 + warpgroup_, kWarpgroupSize);
+    storage_.grad_scores[step_count_ % Storage::kBuffers].write(warp_ * kFragmentRows, grad_scores);
+    fence_for_async_readers();
+    kSplitsChannels ? sync_at(1 + warpgroup_, kWarpgroupSize) : sync_at(1, 2 * kWarpgroupSize);
+  }
+
+  // A step's dQ is cut into pieces of 64 queries by 64 channels: one for each warpgroup, or two at the widest heads.
+  [[nodiscard]] HEDDLE_DEVICE int piece_query() const { return kQueries > kWarpgroupRows ? warpgroup_ * kWarpgroupRows : 0; }
+  [[nodiscard]] HEDDLE_DEVICE int piece_channel(int piece) const {
+    return kQueries > kWarpgroupRows ? 0 : (warpgroup_ * (V::kHeadDim / 2)) + (piece * kPanelColumns);
+  }
+
+  HEDDLE_DEVICE void start_query_gradient(WarpSums::Values& grad_queries, int piece) {
+    const auto& grad_scores = storage_.grad_scores[step_count_ % Storage::kBuffers];
+    start_product<T, Stream::kKeys>(grad_queries,
+                                    columns_of(grad_scores, piece_query(), kSplitsChannels ? warpgroup_ * kWarpgroupRows : 0),
+                                    columns_of(stream_.keys, piece_channel(piece)));
+  }
+
+  /// Adds this key tile's part of dQ to the other key tiles'.
+  HEDDLE_DEVICE void deliver(const Work& work, const Step& step, WarpSums::Values& grad_queries, int piece) {
+    const int query = step.query + piece_query();
+    const int warp = warp_ % kWarpgroupWarps;
+    const int channel = piece_channel(piece);
+    if (params_.plan.query_gradient == QueryGradient::kAtomic) {
+      const int64_t block = row_block(params_.geometry, work.sequence, step.head, query);
+      add_atomically(warp_sums<V::kHeadDim>(params_, block, channel, warp), grad_queries);
+      return;
+    }
+    // An owner carries the sums in space of its own, which is small enough to stay in the cache.
+    const int64_t tile = (int64_t{block_index()} * params_.plan.carried_tiles) + step.number;
+    const int64_t block = (tile * (kQueries / RowTerms::kRows)) + (piece_query() / RowTerms::kRows);
+    WarpSums& carried = warp_sums<V::kHeadDim>(params_, block, channel, warp);
+    if (work.start > 0) carried.add_to(grad_queries);
+    if (work.start + Stream::kKeys < work.sequence.key_rows) return carried.write(grad_queries);
+    grad_queries.scale(params_.scores.scale);
+    store_query_rows<T>(grad_queries, storage_.scratch[warp_].staging, params_.grad_query, work.sequence, step.head,
+                        query + (warp * kFragmentRows), channel);
+  }
+
+  HEDDLE_DEVICE void add_atomically(WarpSums& sums, const WarpSums::Values& values) {
+    if constexpr (Storage::kStagesSums) {
+      WarpSums& staged = storage_.scratch[warp_].sums;
+      wait_for_adding();
+      __syncwarp();
+      staged.write(values);
+      fence_for_async_readers();
+      __syncwarp();
+      if (elect_one()) start_adding(&sums, &staged, sizeof(WarpSums));
+    } else {
+      sums.add_atomically(values);
+    }
+  }
+
+  HEDDLE_DEVICE void store(const Work& work, Sums& sums, float factor, const HeadsView& tensor) {
+    const Sequence& sequence = work.sequence;
+    const int row = sequence.key_offset + first_key(work);
+    const int rows = sequence.key_rows - first_key(work);
+    const int columns = tensor.columns - first_channel();
+    sums.scale(factor);
+    if (params_.plan.splits == 1) {
+      T* corner = tensor.row<T>(sequence.batch, work.head, row) + first_channel();
+      return store_rows(sums, storage_.scratch[warp_].staging, corner, tensor.row_stride, rows, columns);
+    }
+    float* corner = tensor.row<float>((work.split * params_.key.batch) + sequence.batch, work.head, row) + first_channel();
+    const Lane lane;
+    float* const lines[2] = {corner + (lane.row(0) * tensor.row_stride), corner + (lane.row(1) * tensor.row_stride)};
+    for_each_pair<kChannels>([&](int group, int half) {
+      auto* target = reinterpret_cast<float2*>(lines[half] + lane.column(0, 0)) + (4 * group);
+      if (lane.row(half) < rows && 8 * group < columns) *target = {sums.at(group, half, 0), sums.at(group, half, 1)};
+    });
+  }
+
+  /// The warpgroup's first row in the key tile, its first channel, and the warp's first key.
+  [[nodiscard]] HEDDLE_DEVICE int key_row() const { return kSplitsChannels ? 0 : warpgroup_ * kWarpgroupRows; }
+  [[nodiscard]] HEDDLE_DEVICE int first_channel() const { return kSplitsChannels ? warpgroup_ * kChannels : 0; }
+  [[nodiscard]] HEDDLE_DEVICE int first_key(const Work& work) const {
+    return work.start + key_row() + (warp_ % kWarpgroupWarps * kFragmentRows);
+  }
+
+  const BackwardParams& params_;
+  Storage& storage_;
+  Stream& stream_;
+  int warp_;
+  int warpgroup_;
+  uint32_t key_count_ = 0;
+  uint32_t step_count_ = 0;
+};
+
+template <typename V>
+__global__ void __launch_bounds__(Roles<2>::kThreads, 1)
+    key_gradients_kernel(const __grid_constant__ BackwardArguments arguments) {
+  auto& storage = shared_storage<BackwardStorage<V::kHeadDim>>();
+  if (thread_index() == 0) storage.stream.init();
+  Roles<2>::run([&] { storage.stream.produce(arguments); },
+                [&](int warp) {
+                  BackwardConsumer<V> consumer(arguments.params, storage, warp);
+                  storage.stream.works.for_each([&](const Work& work) { consumer.process(work); });
+                });
+}
+
+}  // namespace
+
+void key_gradients(const BackwardParams& params, cudaStream_t stream) {
+  with_variant(params, [&]<typename V>() {
+    launch_persistent<BackwardStorage<V::kHeadDim>>("attention's backward kernel", key_gradients_kernel<V>,
+                                                    Roles<2>::kThreads, QueryStream<V::kHeadDim>::arguments(params), stream);
+  });
+}
+
+}  // namespace heddle::cuda::attention

@@ -1,0 +1,102 @@
+// dQ without atomics: as in the forward pass, a block holds a tile of queries and streams keys and values.
+
+#include <heddle/cuda/attention/hopper/backward.h>
+#include <heddle/cuda/attention/hopper/key_stream.cuh>
+#include <heddle/cuda/attention/score_gradients.cuh>
+#include <heddle/cuda/attention/variant.cuh>
+#include <heddle/cuda/dropout/fragment.cuh>
+
+namespace heddle::cuda::attention {
+namespace {
+
+template <typename V>
+struct QueryGradientConfig : V {
+  static constexpr int kWarpgroups = 2;
+  // Registers hold dQ, the scores and their gradients, and must leave room for what the variant adds.
+  static constexpr int kKeys = V::kHeadDim <= 128 && !V::kDropout && !V::kModifiesScores ? 128 : 64;
+  static constexpr int kKeyStages = V::kHeadDim == 256 ? 1 : 2;
+  static constexpr int kQueryStages = 1;
+  static constexpr int kQueryTensors = 2;
+};
+
+template <typename Config>
+class QueryGradientConsumer {
+ public:
+  HEDDLE_DEVICE QueryGradientConsumer(const BackwardParams& params, KeyStream<Config>& stream, int warp)
+      : params_(params), stream_(stream), warp_(warp) {}
+
+  HEDDLE_DEVICE void process(const Work& work) {
+    const int query = work.start + (warp_ * kFragmentRows);
+    Fragment<Config::kHeadDim> grad_queries{};
+    if (work.kind == Work::Kind::kSteps) accumulate(work, query, grad_queries);
+    grad_queries.scale(params_.scores.scale);
+    store_query_rows<T>(grad_queries, stream_.staging[warp_], params_.grad_query, work.sequence, work.head, query);
+  }
+
+ private:
+  using T = typename Config::Element;
+
+  HEDDLE_DEVICE void accumulate(const Work& work, int query, Fragment<Config::kHeadDim>& grad_queries) {
+    const TermsByRow terms(*row_terms(params_, work.sequence, work.head, query), query);
+    const auto& [queries, grad_outputs] = stream_.queries[stream_.query_ring.wait(query_count_)];
+    const int row = warp_ / kWarpgroupWarps * kWarpgroupRows;
+    for (bool last = false; !last; ++step_count_) {
+      const uint32_t stage = stream_.key_ring.wait(step_count_);
+      const Place<false> place{work.sequence, work.head, query, stream_.steps[stage].key, stream_.steps[stage].flags};
+      last = (place.flags & kLast) != 0;
+
+      Fragment<Config::kKeys> scores;
+      Fragment<Config::kKeys> gradients;
+      start_product<T, Config::kHeadDim>(scores, rows_of(queries, row), rows_of(stream_.keys[stage]));
+      stream_.value_ring.wait(step_count_);
+      start_product<T, Config::kHeadDim>(gradients, rows_of(grad_outputs, row), rows_of(stream_.values[stage]));
+      const dropout::Draws<Config::kDropout, Config::kKeys, false> draws(work.dropout, params_.dropout.threshold, query, place.key);
+      finish_products<1>(scores);
+      differentiate_scores<Config>(scores, gradients, params_, place, terms, draws, [&] {
+        finish_products<0>(gradients, scores);
+        stream_.value_ring.release(step_count_);
+      });
+
+      auto grad_scores = pack<T>(gradients);
+      start_accumulating<T>(grad_queries, grad_scores, columns_of(stream_.keys[stage]));
+      finish_products<0>(grad_queries);
+      stream_.key_ring.release(step_count_);
+    }
+    stream_.query_ring.release(query_count_++);
+  }
+
+  const BackwardParams& params_;
+  KeyStream<Config>& stream_;
+  int warp_;
+  uint32_t query_count_ = 0;
+  uint32_t step_count_ = 0;
+};
+
+template <typename Config>
+using QueryGradientArguments = typename KeyStream<Config>::template Arguments<BackwardParams>;
+
+template <typename Config>
+__global__ void __launch_bounds__(Roles<2>::kThreads, 1)
+    query_gradient_kernel(const __grid_constant__ QueryGradientArguments<Config> arguments) {
+  auto& stream = shared_storage<KeyStream<Config>>();
+  if (thread_index() == 0) stream.init();
+  Roles<2>::run([&] { stream.produce(arguments); },
+                [&](int warp) {
+                  QueryGradientConsumer<Config> consumer(arguments.params, stream, warp);
+                  stream.works.for_each([&](const Work& work) { consumer.process(work); });
+                });
+}
+
+}  // namespace
+
+void query_gradient(const BackwardParams& params, cudaStream_t stream) {
+  with_variant(params, [&]<typename V>() {
+    using Config = QueryGradientConfig<V>;
+    QueryGradientArguments<Config> arguments(params);
+    arguments.query_maps[1] = tensor_map(params.grad_output, KeyStream<Config>::kQueries);
+    launch_persistent<KeyStream<Config>>("attention's dQ kernel", query_gradient_kernel<Config>, Roles<2>::kThreads,
+                                         arguments, stream);
+  });
+}
+
+}  // namespace heddle::cuda::attention

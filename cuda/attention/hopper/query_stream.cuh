@@ -1,0 +1,153 @@
+#pragma once
+
+// The producer of the main backward kernel, which holds a tile of keys and values and streams queries past it.
+
+#include <heddle/cuda/attention/hopper/backward.h>
+#include <heddle/cuda/attention/hopper/work.cuh>
+#include <heddle/cuda/attention/score_gradients.cuh>
+
+namespace heddle::cuda::attention {
+
+struct BackwardArguments {
+  CUtensorMap query_map;
+  CUtensorMap grad_output_map;
+  CUtensorMap key_map;
+  CUtensorMap value_map;
+  BackwardParams params;
+  Schedule schedule;  ///< a matrix is a key head; a tile is a key tile's split, or a split of them all when owned
+};
+
+template <int kHeadDim>
+struct QueryStream {
+  static constexpr int kKeys = backward_keys(kHeadDim);
+  static constexpr int kQueries = backward_queries(kHeadDim);
+  static constexpr int kStages = 2;
+  using Block = Roles<2>;
+
+  struct Step {
+    int query;
+    int head;
+    TileFlags flags;
+    int number;  ///< within its work
+    dropout::Stream dropout;
+  };
+
+  Tile<kKeys, kHeadDim> keys;
+  Tile<kKeys, kHeadDim> values;
+  Tile<kQueries, kHeadDim> queries[kStages];
+  Tile<kQueries, kHeadDim> grad_outputs[kStages];
+  RowTerms terms[kStages][kQueries / RowTerms::kRows];
+  Step steps[kStages];
+  WorkQueue works;
+  Ring<1> key_ring;  ///< counts works that have steps
+  Ring<kStages> step_ring;
+
+  static BackwardArguments arguments(const BackwardParams& params) {
+    const Geometry& geometry = params.geometry;
+    const bool owned = params.plan.query_gradient == QueryGradient::kOwned;
+    const int tiles = (owned ? 1 : ceil_div(geometry.max_keys, kKeys)) * params.plan.splits;
+    // Q and dO in 16 bits, and dQ in 32.
+    const int64_t query_bytes = int64_t{8} * geometry.max_queries * kHeadDim * geometry.heads_per_key_head;
+    return {
+        .query_map = tensor_map(params.query, kQueries),
+        .grad_output_map = tensor_map(params.grad_output, kQueries),
+        .key_map = tensor_map(params.key, kKeys),
+        .value_map = tensor_map(params.value, kKeys),
+        .params = params,
+        .schedule = Schedule::of(geometry.sequences * params.key.heads, tiles, query_bytes, params.has_uneven_tiles()),
+    };
+  }
+
+  HEDDLE_DEVICE void init() {
+    works.init(Block::kConsumerWarps);
+    key_ring.init(Block::kConsumerWarps);
+    step_ring.init(Block::kConsumerWarps);
+  }
+
+  HEDDLE_DEVICE void produce(const BackwardArguments& arguments) {
+    const BackwardParams& params = arguments.params;
+    const bool owned = params.plan.query_gradient == QueryGradient::kOwned;
+    Counts counts;
+    claim_items(arguments.schedule, params.work_counter, [&](Schedule::Item item) {
+      for (int start = item.tile / params.plan.splits * kKeys;; start += kKeys) {
+        const Sequence sequence = params.geometry.sequence(item.matrix / params.key.heads);
+        // An owner runs at least once, to write the zero gradients of queries that have no keys.
+        if (start >= larger(sequence.key_rows, owned ? 1 : 0)) break;
+        const Work work{.sequence = sequence,
+                        .head = item.matrix % params.key.heads,
+                        .start = start,
+                        .split = item.tile % params.plan.splits};
+        stream_queries(arguments, works.draft(counts.works, work), counts);
+        if (!owned) break;
+      }
+    });
+    works.stop(counts.works);
+  }
+
+ private:
+  struct Counts {
+    uint32_t works = 0;
+    uint32_t keys = 0;
+    uint32_t steps = 0;
+  };
+
+  /// Walks the work's query tiles, for each query head that shares its keys.
+  HEDDLE_DEVICE void stream_queries(const BackwardArguments& arguments, const Work& work, Counts& counts) {
+    const BackwardParams& params = arguments.params;
+    const Sequence& sequence = work.sequence;
+    // An owner skips nothing, since it must write every query's gradient.
+    const bool owned = params.plan.query_gradient == QueryGradient::kOwned;
+    const Range all = (owned ? Range{0, sequence.query_length} : sequence.queries_seeing({work.start, work.start + kKeys}))
+                          .in_tiles(kQueries);
+    const int per_split = ceil_div(all.end - all.begin, params.plan.splits);
+    const int first = all.begin + (work.split * per_split);
+    const int tiles = clamped(all.end - first, 0, per_split);
+    const int group = params.geometry.heads_per_key_head;
+    const auto head_of = [&](int index) { return (work.head * group) + (index / tiles); };
+    const auto query_of = [&](int index) { return (first + (index % tiles)) * kQueries; };
+
+    bool started = false;
+    walk_tiles(
+        {0, group * tiles},
+        [&](int index) {
+          return classify_tile<kQueries, kKeys>(params.scores.mask, sequence, head_of(index), query_of(index), work.start) |
+                 (owned ? kVisible : 0);
+        },
+        [&](int index, TileFlags flags) {
+          const int head = head_of(index);
+          load_step(arguments, sequence, {query_of(index), head, flags, index, dropout_stream(params, sequence, head)},
+                    counts.steps++);
+          if (started) return;
+          works.publish(counts.works, Work::Kind::kSteps);
+          load_keys(arguments, work, counts.keys++);
+          started = true;
+        });
+    if (!started) works.publish(counts.works, Work::Kind::kNoSteps);
+    ++counts.works;
+  }
+
+  HEDDLE_DEVICE void load_keys(const BackwardArguments& arguments, const Work& work, uint32_t number) {
+    key_ring.acquire(number);
+    if (!elect_one()) return;
+    Barrier& arrived = key_ring.filled(number);
+    const int row = work.sequence.key_offset + work.start;
+    arrived.arrive_expecting(sizeof(keys) + sizeof(values));
+    keys.load(arguments.key_map, work.sequence.batch, work.head, row, arrived);
+    values.load(arguments.value_map, work.sequence.batch, work.head, row, arrived);
+  }
+
+  HEDDLE_DEVICE void load_step(const BackwardArguments& arguments, const Sequence& sequence, const Step& step,
+                               uint32_t number) {
+    const uint32_t stage = step_ring.acquire(number);
+    if (!elect_one()) return;
+    steps[stage] = step;
+    Barrier& arrived = step_ring.filled(number);
+    const int row = sequence.query_offset + step.query;
+    arrived.arrive_expecting(sizeof(queries[0]) + sizeof(grad_outputs[0]) + sizeof(terms[0]));
+    queries[stage].load(arguments.query_map, sequence.batch, step.head, row, arrived);
+    grad_outputs[stage].load(arguments.grad_output_map, sequence.batch, step.head, row, arrived);
+    load_bytes(terms[stage], row_terms(arguments.params, sequence, step.head, step.query), sizeof(terms[0]), arrived);
+  }
+};
+
+}  // namespace heddle::cuda::attention

@@ -1,0 +1,54 @@
+#pragma once
+
+// Float32 sums of dQ. They lie in memory as they do in registers, so that every access is coalesced and none is
+// shuffled: a block of 64 queries is [panels of 64 channels][4 warps] of WarpSums.
+
+#include <heddle/cuda/attention/params.h>
+#include <heddle/cuda/hopper/wgmma.cuh>
+
+namespace heddle::cuda::attention {
+
+struct WarpSums {
+  using Values = Fragment<hopper::kPanelColumns>;
+  static constexpr int kGroups = hopper::kPanelColumns / 8;
+
+  float4 groups[kGroups][kWarpSize];
+
+  HEDDLE_DEVICE void write(const Values& values) {
+    const Lane lane;
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+      groups[g][lane.index] = {values.at(g, 0, 0), values.at(g, 0, 1), values.at(g, 1, 0), values.at(g, 1, 1)};
+    }
+  }
+
+  HEDDLE_DEVICE void add_atomically(const Values& values) {
+    const Lane lane;
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&groups[g][lane.index]),
+                   "f"(values.at(g, 0, 0)), "f"(values.at(g, 0, 1)), "f"(values.at(g, 1, 0)), "f"(values.at(g, 1, 1)));
+    }
+  }
+
+  HEDDLE_DEVICE void add_to(Values& values) const {
+    const Lane lane;
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+      const float4 sums = groups[g][lane.index];
+      values.at(g, 0, 0) += sums.x;
+      values.at(g, 0, 1) += sums.y;
+      values.at(g, 1, 0) += sums.z;
+      values.at(g, 1, 1) += sums.w;
+    }
+  }
+};
+
+/// The sums of a warp's 16 queries in row block `block`, for the channels from `channel`.
+template <int kHeadDim>
+HEDDLE_DEVICE WarpSums& warp_sums(const BackwardParams& params, int64_t block, int channel, int warp) {
+  const int64_t panel = (block * (kHeadDim / hopper::kPanelColumns)) + (channel / hopper::kPanelColumns);
+  return reinterpret_cast<WarpSums*>(params.query_sums)[(panel * hopper::kWarpgroupWarps) + warp];
+}
+
+}  // namespace heddle::cuda::attention

@@ -1,0 +1,130 @@
+// The passes over query rows before and after the main backward kernel. Both are bound by memory bandwidth.
+
+#include <heddle/cuda/attention/hopper/backward.h>
+#include <heddle/cuda/attention/hopper/query_sums.cuh>
+#include <heddle/cuda/attention/hopper/work.cuh>
+#include <heddle/cuda/attention/score_gradients.cuh>
+#include <heddle/cuda/attention/variant.cuh>
+
+namespace heddle::cuda::attention {
+namespace {
+
+/// The 64 queries of one head that a block takes. Heads vary fastest, as they do in a projection's output.
+struct RowBlock {
+  Sequence sequence;
+  int head;
+  int start;
+
+  HEDDLE_HOST_DEVICE static int per_sequence(const Geometry& geometry) {
+    return ceil_div(geometry.max_queries, kQueryPadding) * (kQueryPadding / RowTerms::kRows);
+  }
+
+  static Grid grid(const Geometry& geometry) {
+    return {.blocks = int64_t{geometry.sequences} * per_sequence(geometry) * geometry.heads, .threads = kWarpgroupSize};
+  }
+
+  HEDDLE_DEVICE RowBlock(const Geometry& geometry, int number)
+      : sequence(geometry.sequence(number / geometry.heads / per_sequence(geometry))),
+        head(number % geometry.heads),
+        start(number / geometry.heads % per_sequence(geometry) * RowTerms::kRows) {}
+};
+
+/// dO . O for a block's rows, into shared memory. Eight lanes share a row.
+template <typename T>
+HEDDLE_DEVICE void dot_rows(const BackwardParams& params, const RowBlock& block, float* dots) {
+  using Chunk = Vector<T, 8>;
+  constexpr int kRowsAtOnce = kWarpgroupSize / 8;
+  constexpr int kPasses = RowTerms::kRows / kRowsAtOnce;
+  const Sequence& sequence = block.sequence;
+  float sums[kPasses] = {};
+  for (int column = thread_index() % 8 * 8; column < params.output.columns; column += kPanelColumns) {
+    Chunk outputs[kPasses];
+    Chunk gradients[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int query = smaller(block.start + (pass * kRowsAtOnce) + (thread_index() / 8), sequence.query_length - 1);
+      const auto chunk_of = [&](const HeadsView& tensor) {
+        return *reinterpret_cast<const Chunk*>(tensor.row<T>(sequence.batch, block.head, sequence.query_offset + query) + column);
+      };
+      outputs[pass] = chunk_of(params.output);
+      gradients[pass] = chunk_of(params.grad_output);
+    }
+#pragma unroll
+    for (int i = 0; i < 8 * kPasses; ++i) {
+      sums[i / 8] += static_cast<float>(outputs[i / 8].values[i % 8]) * static_cast<float>(gradients[i / 8].values[i % 8]);
+    }
+  }
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const float dot = sum_over_lanes<8>(sums[pass]);
+    if (thread_index() % 8 == 0) dots[(pass * kRowsAtOnce) + (thread_index() / 8)] = dot;
+  }
+}
+
+template <typename T, int kHeadDim>
+__global__ void __launch_bounds__(kWarpgroupSize) prepare_kernel(const __grid_constant__ BackwardParams params) {
+  const RowBlock block(params.geometry, block_index());
+  const Sequence& sequence = block.sequence;
+  if (block.start >= ceil_div(sequence.query_length, kQueryPadding) * kQueryPadding) return;
+
+  const int row = thread_index();
+  const bool exists = row < RowTerms::kRows && block.start + row < sequence.query_length;
+  const auto read = [&](const HeadsView& tensor, float otherwise) {
+    if (!exists || tensor.data == nullptr) return otherwise;
+    return *tensor.row<float>(sequence.batch, block.head, sequence.query_offset + block.start + row);
+  };
+  const float row_max = read(params.row_max, 0);
+  const float log_sum = read(params.row_log_sum, -kInfinity);
+  const float grad_lse = read(params.grad_lse, 0);
+
+  __shared__ float dots[RowTerms::kRows];
+  dot_rows<T>(params, block, dots);
+  __syncthreads();
+  if (row < RowTerms::kRows) {
+    RowTerms& terms = *row_terms(params, sequence, block.head, block.start);
+    const bool sees_nothing = log_sum == -kInfinity;
+    const bool huge = fabsf(row_max) > kHugeScore;
+    terms.log2_sum[row] = sees_nothing ? kInfinity : ((huge ? 0 : row_max) + log_sum) * kLog2E;
+    terms.delta[row] = sees_nothing ? 0 : dots[row] - grad_lse;
+    terms.shift[row] = huge ? row_max : 0;
+  }
+
+  if (params.plan.query_gradient != QueryGradient::kAtomic) return;
+  const int64_t number = row_block(params.geometry, sequence, block.head, block.start);
+  for (int channel = 0; channel < kHeadDim; channel += kPanelColumns) {
+    warp_sums<kHeadDim>(params, number, channel, thread_index() / kWarpSize).write({});
+  }
+}
+
+template <typename T, int kHeadDim>
+__global__ void __launch_bounds__(kWarpgroupSize) convert_kernel(const __grid_constant__ BackwardParams params) {
+  // Last rows first: the main kernel has left them in the cache.
+  const RowBlock block(params.geometry, static_cast<int>(gridDim.x) - 1 - block_index());
+  if (block.start >= block.sequence.query_length) return;
+  __shared__ Staging staging[kWarpgroupWarps];
+  const int warp = thread_index() / kWarpSize;
+  const int64_t number = row_block(params.geometry, block.sequence, block.head, block.start);
+  for (int channel = 0; channel < params.grad_query.columns; channel += kPanelColumns) {
+    WarpSums::Values sums{};
+    warp_sums<kHeadDim>(params, number, channel, warp).add_to(sums);
+    sums.scale(params.scores.scale);
+    store_query_rows<T>(sums, staging[warp], params.grad_query, block.sequence, block.head,
+                        block.start + (warp * kFragmentRows), channel);
+  }
+}
+
+}  // namespace
+
+void prepare_rows(const BackwardParams& params, cudaStream_t stream) {
+  with_type_and_head_dim(params, [&]<typename T, int kHeadDim>() {
+    launch("attention's row pass", prepare_kernel<T, kHeadDim>, RowBlock::grid(params.geometry), stream, params);
+  });
+}
+
+void convert_query_sums(const BackwardParams& params, cudaStream_t stream) {
+  with_type_and_head_dim(params, [&]<typename T, int kHeadDim>() {
+    launch("attention's dQ conversion", convert_kernel<T, kHeadDim>, RowBlock::grid(params.geometry), stream, params);
+  });
+}
+
+}  // namespace heddle::cuda::attention

@@ -1,0 +1,87 @@
+#pragma once
+
+// What the producer warp of a persistent block tells its consumers. A work is a tile that stays in shared memory while
+// tiles of the other axis stream past it, one step each. Consumers know nothing of how either was chosen.
+
+#include <heddle/cuda/attention/tile_walk.cuh>
+#include <heddle/cuda/hopper/wgmma.cuh>
+#include <heddle/cuda/launch.cuh>
+
+namespace heddle::cuda::attention {
+
+using namespace hopper;  // NOLINT(google-build-using-namespace): these kernels are written in its terms
+
+struct Work {
+  enum class Kind : uint8_t { kSteps, kNoSteps, kStop };
+
+  Sequence sequence;
+  int head;
+  int start;  ///< its first query or key
+  int split;  ///< backward: which part of the queries it covers
+  Kind kind;
+  dropout::Stream dropout;  ///< of a tile of queries
+};
+
+class WorkQueue {
+ public:
+  HEDDLE_DEVICE void init(int consumer_warps) { ring_.init(consumer_warps); }
+
+  /// Producer: where to describe work `number`. Reading it back from there spares the producer's few registers.
+  HEDDLE_DEVICE Work& draft(uint32_t number, const Work& work) {
+    ring_.acquire(number);
+    Work& slot = works_[Slots::stage(number)];
+    __syncwarp();
+    if (elect_one()) slot = work;
+    __syncwarp();
+    return slot;
+  }
+
+  HEDDLE_DEVICE void publish(uint32_t number, Work::Kind kind) {
+    if (!elect_one()) return;
+    works_[Slots::stage(number)].kind = kind;
+    ring_.filled(number).arrive();
+  }
+
+  HEDDLE_DEVICE void stop(uint32_t number) {
+    ring_.acquire(number);
+    publish(number, Work::Kind::kStop);
+  }
+
+  /// Consumer: calls `process(work)` until the producer stops.
+  template <typename Process>
+  HEDDLE_DEVICE void for_each(Process process) {
+    for (uint32_t number = 0;; ++number) {
+      const Work& work = works_[ring_.wait(number)];
+      if (work.kind == Work::Kind::kStop) return;
+      process(work);
+      ring_.release(number);
+    }
+  }
+
+ private:
+  // Two, so that the next work's loads can start while this one's results are stored. More would claim work early
+  // that another block might have finished sooner.
+  using Slots = Ring<2>;
+
+  Work works_[2];
+  Slots ring_;
+};
+
+/// Stores a warp's fragment to the rows from `query` and the columns from `column` of a tensor with a row per query.
+template <typename T, int kColumns>
+HEDDLE_DEVICE void store_query_rows(const Fragment<kColumns>& fragment, Staging& staging, const HeadsView& tensor,
+                                    const Sequence& sequence, int head, int query, int column = 0) {
+  store_rows(fragment, staging, tensor.row<T>(sequence.batch, head, sequence.query_offset + query) + column,
+             tensor.row_stride, sequence.query_length - query, tensor.columns - column);
+}
+
+/// Launches a persistent kernel, one block to a processor.
+template <typename Storage, typename Arguments>
+void launch_persistent(const char* name, void (*kernel)(Arguments), int threads, const Arguments& arguments,
+                       cudaStream_t stream) {
+  check(cudaMemsetAsync(arguments.params.work_counter, 0, sizeof(int), stream), name);
+  const int blocks = std::min(arguments.schedule.size(), processor_count());
+  launch(name, kernel, {.blocks = blocks, .threads = threads, .shared_bytes = sizeof(Storage)}, stream, arguments);
+}
+
+}  // namespace heddle::cuda::attention

@@ -1,0 +1,105 @@
+// The pre-pass that sorts a mask's tiles into empty, full and partial, and packs their bits.
+
+#include <heddle/cuda/attention/launch.h>
+#include <heddle/cuda/launch.cuh>
+
+#include <cfloat>
+
+namespace heddle::cuda::attention {
+namespace {
+
+// One thread for each word of a tile.
+constexpr int kThreads = 64;
+
+HEDDLE_DEVICE TileFlags flags_of(uint8_t keep) { return keep != 0 ? kVisible : kHoles; }
+
+template <typename T>
+HEDDLE_DEVICE TileFlags flags_of(T value, T lowest) {
+  if (value <= lowest) return kHoles;
+  return value == 0 ? kVisible : kVisible | kBiased;
+}
+
+HEDDLE_DEVICE TileFlags flags_of(__half value) { return flags_of<float>(value, -0x1.FFCp15F); }
+HEDDLE_DEVICE TileFlags flags_of(__nv_bfloat16 value) { return flags_of<float>(value, -0x1.FEp127F); }
+HEDDLE_DEVICE TileFlags flags_of(float value) { return flags_of(value, -FLT_MAX); }
+HEDDLE_DEVICE TileFlags flags_of(double value) { return flags_of(value, -DBL_MAX); }
+
+// Reads 8 entries of a row. Positions past the end repeat the last one, which also spreads an axis of size 1.
+template <typename T>
+HEDDLE_DEVICE Vector<T, 8> read_eight(const HeadsView& mask, const T* row, int key) {
+  using Eight = Vector<T, 8>;
+  if (mask.column_stride == 1 && key + 8 <= mask.columns && reinterpret_cast<uintptr_t>(row + key) % sizeof(Eight) == 0) {
+    return *reinterpret_cast<const Eight*>(row + key);
+  }
+  Eight entries;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) entries.values[i] = row[smaller(key + i, mask.columns - 1) * mask.column_stride];
+  return entries;
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads) summarize_kernel(const HeadsView mask, MaskTile* tiles) {
+  const int key_tiles = ceil_div(mask.columns, kMaskTile);
+  const int query_tiles = ceil_div(mask.rows, kMaskTile);
+  const int first_key = block_index() % key_tiles * kMaskTile;
+  const int first_query = block_index() / key_tiles % query_tiles * kMaskTile;
+  const int matrix = block_index() / key_tiles / query_tiles;
+
+  // Thread (a, c) reads keys 8c to 8c + 7 of every eighth row, and holds key 8c + b's bits in words[b].
+  const int a = thread_index() / 8;
+  const int c = thread_index() % 8;
+  Vector<T, 8> entries[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int query = smaller(first_query + (8 * i) + a, mask.rows - 1);
+    entries[i] = read_eight(mask, mask.row<const T>(matrix / mask.heads, matrix % mask.heads, query), first_key + (8 * c));
+  }
+  uint64_t words[8] = {};
+  TileFlags flags = 0;
+#pragma unroll
+  for (int i = 0; i < 64; ++i) {
+    const TileFlags entry = flags_of(entries[i / 8].values[i % 8]);
+    words[i % 8] |= uint64_t{entry & kVisible} << (i / 8 * 8);
+    flags |= entry;
+  }
+
+  // The eight threads of a row merge their bits, each round halving the words that a thread holds.
+#pragma unroll
+  for (uint64_t& word : words) word <<= c;
+#pragma unroll
+  for (int held = 4; held > 0; held /= 2) {
+    const bool upper = (c & held) != 0;
+#pragma unroll
+    for (int b = 0; b < held; ++b) {
+      const uint64_t received = __shfl_xor_sync(kAllLanes, upper ? words[b] : words[b + held], held);
+      words[b] = (upper ? words[b + held] : words[b]) | received;
+    }
+  }
+  MaskTile& tile = tiles[block_index()];
+  tile.visible[a][c] = words[0];
+
+  __shared__ TileFlags warp_flags[kThreads / kWarpSize];
+  flags = __reduce_or_sync(kAllLanes, flags);
+  if (lane_index() == 0) warp_flags[thread_index() / kWarpSize] = flags;
+  __syncthreads();
+  if (thread_index() == 0) tile.flags = warp_flags[0] | warp_flags[1];
+}
+
+}  // namespace
+
+void summarize_mask(const HeadsView& mask, ElementType type, MaskTile* tiles, cudaStream_t stream) {
+  const int64_t count =
+      int64_t{mask.batch} * mask.heads * ceil_div(mask.rows, kMaskTile) * ceil_div(mask.columns, kMaskTile);
+  const auto run = [&]<typename T>() {
+    launch("the mask pre-pass", summarize_kernel<T>, {.blocks = count, .threads = kThreads}, stream, mask, tiles);
+  };
+  if (type == ElementType::kBool) {
+    run.operator()<uint8_t>();
+  } else if (type == ElementType::kFloat64) {
+    run.operator()<double>();
+  } else {
+    with_float_type(type, run);
+  }
+}
+
+}  // namespace heddle::cuda::attention

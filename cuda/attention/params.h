@@ -1,0 +1,109 @@
+#pragma once
+
+// The whole interface of the fused attention kernels.
+//
+// Queries, keys, values, outputs and their gradients have one 16-bit type. Their rows are dense, and their addresses,
+// strides and widths are multiples of 16 bytes. No size is 0.
+
+#include <heddle/cuda/attention/geometry.h>
+#include <heddle/cuda/attention/mask_summary.h>
+#include <heddle/cuda/dropout/bits.h>
+#include <heddle/cuda/element_type.h>
+#include <heddle/cuda/heads_view.h>
+
+#include <cstdint>
+
+namespace heddle::cuda::attention {
+
+inline constexpr int kMaxHeadDim = 256;
+
+/// Bounds the row and column strides of a bias, so that offsets within a tile fit in an int.
+inline constexpr int64_t kMaxBiasStride = 1 << 24;
+
+/// What happens to a score, in this order.
+struct ScoreRules {
+  float scale = 1;
+  float softcap = 0;                    ///< 0 is off
+  const float* alibi_slopes = nullptr;  ///< [heads], optional
+  HeadsView bias;                       ///< a float mask, optional: [sequences, heads, queries, keys]
+  bool bias_is_float32 = false;         ///< else it has the inputs' type
+  MaskSummary mask;                     ///< of the bool or float mask, if there is one
+
+  /// Whether the scale alone, which the softmax applies for free, does not cover it.
+  [[nodiscard]] bool modifies_scores() const {
+    return scale <= 0 || softcap != 0 || alibi_slopes != nullptr || bias.data != nullptr;
+  }
+};
+
+struct Dropout {
+  const int64_t* seed = nullptr;  ///< on the device; null is off
+  dropout::Threshold threshold;
+  float keep_scale = 1;
+};
+
+struct ForwardParams {
+  ElementType type = ElementType::kBFloat16;
+  Geometry geometry;
+  ScoreRules scores;
+  Dropout dropout;
+  const float* sinks = nullptr;  ///< [heads], optional
+
+  HeadsView query;
+  HeadsView key;
+  HeadsView value;
+  HeadsView output;
+  HeadsView row_max;      ///< float32 [batch, heads, queries, 1]: the largest score, or 0 if there is none
+  HeadsView row_log_sum;  ///< likewise: log sum exp(score - row_max)
+
+  int* work_counter = nullptr;  ///< scratch
+
+  /// Whether some tiles of queries may see far more keys than others.
+  [[nodiscard]] bool has_uneven_tiles() const {
+    return geometry.window_right != kUnbounded || scores.mask.query_tiles > 1;
+  }
+
+  /// The head size that the kernels run at; loads fill the rest with zeros.
+  [[nodiscard]] int padded_head_dim() const {
+    const int widest = larger(query.columns, value.columns);
+    if (widest <= 64) return 64;
+    return widest <= 128 ? 128 : kMaxHeadDim;
+  }
+};
+
+/// How the key tiles' contributions to a query's gradient come together.
+enum class QueryGradient : uint8_t {
+  kNone,      ///< nobody needs it
+  kAtomic,    ///< added in float32 as they come, then converted
+  kOwned,     ///< few keys: one block visits all key tiles in turn and writes the sum itself
+  kSeparate,  ///< deterministic: a second kernel holds the queries and streams the keys
+};
+
+/// What `plan_backward` chose, and the scratch space that it needs.
+struct BackwardPlan {
+  QueryGradient query_gradient = QueryGradient::kNone;
+  int splits = 1;           ///< parts that a key tile's queries are cut into
+  int carried_tiles = 0;    ///< kOwned: query tiles whose sums a block carries from one key tile to the next
+  int64_t term_floats = 0;  ///< the size of `BackwardParams::row_terms`
+  int64_t sum_floats = 0;   ///< the size of `BackwardParams::query_sums`
+};
+
+struct BackwardParams : ForwardParams {
+  BackwardPlan plan;
+
+  HeadsView grad_output;
+  HeadsView grad_lse;  ///< float32 [batch, heads, queries, 1], optional
+
+  HeadsView grad_query;  ///< optional
+  /// Both or neither. When the plan has splits they are float32 and hold each split's part, as [splits * batch, ...].
+  HeadsView grad_key;
+  HeadsView grad_value;
+  /// Optional, with the bias's sizes. Where its query or key axis broadcasts, that size is kMaskTile instead, and the
+  /// caller sums over it.
+  HeadsView grad_bias;
+  bool grad_bias_is_float32 = false;
+
+  float* row_terms = nullptr;   ///< scratch
+  float* query_sums = nullptr;  ///< scratch
+};
+
+}  // namespace heddle::cuda::attention

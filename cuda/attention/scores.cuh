@@ -1,0 +1,131 @@
+#pragma once
+
+// What happens to a fragment of scores between the matrix product and the softmax, in forward and backward alike.
+
+#include <heddle/cuda/attention/params.h>
+#include <heddle/cuda/warp/fragment.cuh>
+
+namespace heddle::cuda::attention {
+
+/// Where a warp's fragment lies in the score matrix. A transposed one has keys for rows.
+template <bool kTransposed>
+struct Place {
+  const Sequence& sequence;
+  int head;
+  int query;  ///< of its corner
+  int key;
+  TileFlags flags;
+  Lane lane{};
+
+  [[nodiscard]] HEDDLE_DEVICE int query_of(int group, int half, int odd) const {
+    return query + (kTransposed ? lane.column(group, odd) : lane.row(half));
+  }
+  [[nodiscard]] HEDDLE_DEVICE int key_of(int group, int half, int odd) const {
+    return key + (kTransposed ? lane.row(half) : lane.column(group, odd));
+  }
+};
+
+HEDDLE_DEVICE dropout::Stream dropout_stream(const ForwardParams& params, const Sequence& sequence, int head) {
+  if (params.dropout.seed == nullptr) return {};
+  return {static_cast<uint64_t>(*params.dropout.seed),
+          (static_cast<uint64_t>(sequence.index) * params.geometry.heads) + head};
+}
+
+namespace detail {
+
+template <typename Bias, int kColumns, bool kTransposed>
+HEDDLE_DEVICE void add_bias(Fragment<kColumns>& scores, const HeadsView& bias, const Place<kTransposed>& place) {
+  // Positions past the end read the last entry. That spreads an axis of size 1; otherwise they are hidden or unused.
+  const auto entry = [&](int half) {
+    return bias.row<const Bias>(place.sequence.index, place.head, smaller(place.query_of(0, half, 0), bias.rows - 1)) +
+           (smaller(place.key_of(0, half, 0), bias.columns - 1) * bias.column_stride);
+  };
+  const Bias* const lines[2] = {entry(0), entry(1)};
+  const int last = larger(kTransposed ? bias.rows - 1 - place.query_of(0, 0, 0) : bias.columns - 1 - place.key_of(0, 0, 0), 0);
+  const auto stride = static_cast<int>(kTransposed ? bias.row_stride : bias.column_stride);
+  scores.for_each([&](float& score, int group, int half, int odd) {
+    const int offset = smaller((8 * group) + odd, last) * stride;
+    score += static_cast<float>(__ldg(lines[half] + offset));
+  });
+}
+
+/// Bit g says whether the band shows a lane's element (g, half, odd).
+template <bool kTransposed>
+HEDDLE_DEVICE uint32_t band_bits(const Place<kTransposed>& place, int half, int odd) {
+  const int query = place.query_of(0, half, odd);
+  const int key = place.key_of(0, half, odd);
+  const Range seen =
+      kTransposed ? place.sequence.queries_seeing({key, key + 1}) : place.sequence.keys_seen_by({query, query + 1});
+  const auto groups_before = [&](int column) {
+    return (1U << clamped((column - (kTransposed ? query : key) + 7) >> 3, 0, 31)) - 1;
+  };
+  return groups_before(seen.end) & ~groups_before(seen.begin);
+}
+
+/// Likewise for the mask.
+template <int kColumns, bool kTransposed>
+HEDDLE_DEVICE uint32_t mask_bits(const MaskSummary& mask, const Place<kTransposed>& place, int half, int odd) {
+  const int query = place.query_of(0, half, odd);
+  const int key = place.key_of(0, half, odd);
+  uint32_t bits = 0;
+#pragma unroll
+  for (int column = 0; column < kColumns; column += kMaskTile) {
+    const MaskTile& tile = mask.at(place.sequence.index, place.head, place.query + (kTransposed ? column : 0),
+                                   place.key + (kTransposed ? 0 : column));
+    const uint64_t word = __ldg(&tile.visible[query & 7][key & 7]);
+    // A word is an 8 x 8 matrix of bits. The product gathers one of its columns in the top byte.
+    const uint64_t line = kTransposed ? ((word >> ((key >> 3) & 7)) & 0x0101010101010101) * 0x0102040810204080 >> 56
+                                      : (word >> (query & 56)) & 0xFF;
+    bits |= static_cast<uint32_t>(line) << (column / 8);
+  }
+  return bits;
+}
+
+}  // namespace detail
+
+/// Applies the scale, soft cap, ALiBi and bias. Calls `on_cap(slope, group, half, odd)` with the soft cap's derivative.
+template <typename T, int kColumns, bool kTransposed, typename OnCap>
+HEDDLE_DEVICE void modify_scores(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place,
+                                 OnCap on_cap) {
+  // Products are rounded on their own, never fused, so that forward and backward get the same bits.
+  if (rules.softcap != 0) {
+    const float inner_scale = __fdividef(rules.scale, rules.softcap);
+    scores.for_each([&](float& score, int group, int half, int odd) {
+      const float capped = fast_tanh(score * inner_scale);
+      on_cap(1 - (capped * capped), group, half, odd);
+      score = __fmul_rn(capped, rules.softcap);
+    });
+  } else {
+    scores.for_each([&](float& score, int, int, int) { score = __fmul_rn(score, rules.scale); });
+  }
+  if (rules.alibi_slopes != nullptr) {
+    const float slope = rules.alibi_slopes[place.head];
+    const auto corner = static_cast<float>(place.query_of(0, 0, 0) + place.sequence.shift - place.key_of(0, 0, 0));
+    scores.for_each([&](float& score, int group, int half, int odd) {
+      const auto down = static_cast<float>((8 * half) - (8 * group) - odd);
+      score = fmaf(-slope, fabsf(kTransposed ? corner - down : corner + down), score);
+    });
+  }
+  if ((place.flags & kBiased) != 0) {
+    rules.bias_is_float32 ? detail::add_bias<float>(scores, rules.bias, place)
+                          : detail::add_bias<T>(scores, rules.bias, place);
+  }
+}
+
+/// Sets the scores that the band or the mask hides to -inf. Tiles that hide none pay one branch.
+template <int kColumns, bool kTransposed>
+HEDDLE_DEVICE void hide_scores(Fragment<kColumns>& scores, const MaskSummary& mask, const Place<kTransposed>& place) {
+  if ((place.flags & (kEdge | kHoles)) == 0) return;
+  uint32_t shown[2][2];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) shown[i / 2][i % 2] = detail::band_bits(place, i / 2, i % 2);
+  if ((place.flags & kHoles) != 0) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) shown[i / 2][i % 2] &= detail::mask_bits<kColumns>(mask, place, i / 2, i % 2);
+  }
+  scores.for_each([&](float& score, int group, int half, int odd) {
+    if ((shown[half][odd] & (1U << group)) == 0) score = -kInfinity;
+  });
+}
+
+}  // namespace heddle::cuda::attention

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <heddle/cuda/warp/fragment.cuh>
+
+namespace heddle::cuda::attention {
+
+/// exp(scale * s - max) is normally one FMA and one exp2, whose rounding error grows with |max|. Rows beyond this
+/// subtract their maximum first, which is exact.
+inline constexpr float kHugeScore = 512;
+
+/// The softmax of a lane's two rows, over tiles of keys that come one after another.
+class OnlineSoftmax {
+ public:
+  /// Turns scores, still to be multiplied by the positive `scale`, into weights relative to the largest so far.
+  template <int kColumns>
+  HEDDLE_DEVICE void weigh(Fragment<kColumns>& scores, float scale) {
+    float tile_max[2] = {-kInfinity, -kInfinity};
+    scores.for_each([&](float& score, int, int half, int) { tile_max[half] = fmaxf(tile_max[half], score); });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) raise_max(half, __fmul_rn(max_over_lanes<4>(tile_max[half]), scale));
+
+    float offset[2] = {base(0), base(1)};
+    if (__any_sync(kAllLanes, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kHugeScore)) {
+      scores.for_each([&](float& score, int, int half, int) { score = __fmul_rn(score, scale) - offset[half]; });
+      scale = 1;
+      offset[0] = offset[1] = 0;
+    }
+    scores.for_each([&](float& score, int, int half, int) {
+      score = fast_exp2(fmaf(score, scale * kLog2E, offset[half] * -kLog2E));
+      sum_[half] += score;
+    });
+  }
+
+  /// Brings a sum of earlier weights to the scale of the latest.
+  template <int kColumns>
+  HEDDLE_DEVICE void rescale(Fragment<kColumns>& weighted_sum) const {
+    weighted_sum.scale_rows(correction_);
+  }
+
+  /// Ends the rows: adds the sink's logit (-inf for none) and turns `weighted_sum` into `factor` times the average.
+  template <int kColumns>
+  HEDDLE_DEVICE void finish(Fragment<kColumns>& weighted_sum, float sink, float factor) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      raise_max(half, sink);
+      sum_[half] = sum_over_lanes<4>(sum_[half]) + fast_exp(sink - base(half));
+      correction_[half] *= sum_[half] == 0 ? 0 : __fdividef(factor, sum_[half]);
+    }
+    rescale(weighted_sum);
+  }
+
+  /// The row's largest score, or 0 while it has none.
+  [[nodiscard]] HEDDLE_DEVICE float base(int half) const { return max_[half] == -kInfinity ? 0 : max_[half]; }
+  /// After `finish`.
+  [[nodiscard]] HEDDLE_DEVICE float log_sum(int half) const { return __logf(sum_[half]); }
+
+ private:
+  HEDDLE_DEVICE void raise_max(int half, float candidate) {
+    const float previous = max_[half];
+    max_[half] = fmaxf(previous, candidate);
+    correction_[half] = fast_exp(previous - base(half));
+    sum_[half] *= correction_[half];
+  }
+
+  float max_[2] = {-kInfinity, -kInfinity};
+  float sum_[2] = {0, 0};  // each lane's own part, until `finish`
+  float correction_[2] = {0, 0};
+};
+
+}  // namespace heddle::cuda::attention

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <heddle/cuda/dropout/bits.h>
+#include <heddle/cuda/warp/fragment.cuh>
+
+namespace heddle::cuda::dropout {
+
+/// Dropout's decisions for one fragment of scores. A transposed fragment has keys for rows.
+template <int kColumns, bool kTransposed>
+class FragmentDraws {
+ public:
+  /// `query` and `key` are the fragment's corner, multiples of 16.
+  HEDDLE_DEVICE FragmentDraws(const Stream& stream, Threshold threshold, int query, int key)
+      : bounds_(threshold.bound * 0x10001U), keeps_above_(threshold.keeps_below ? 0 : 1) {
+    const Lane lane;
+#pragma unroll
+    for (int block = 0; block < kColumns / 16; ++block) {
+      Words& bits = bits_[block];
+      if constexpr (kTransposed) {
+        bits = stream.bits((query >> 4) + block, key >> 4, lane.index);
+        bits = {transpose_pairs(bits.first), transpose_pairs(bits.second)};
+      } else {
+        bits = stream.bits(query >> 4, (key >> 4) + block, lane.index);
+      }
+      // Pins the work here, where callers have a matrix product to wait for.
+      asm volatile("" : "+r"(bits.first), "+r"(bits.second));
+    }
+  }
+
+  /// Zeroes the dropped values.
+  HEDDLE_DEVICE void drop(PackedFragment<kColumns>& values) const {
+    for_each_pair<kColumns>([&](int group, int half) {
+      uint32_t kept = 0;
+      asm("{.reg .pred flip; setp.ne.u32 flip, %3, 0; set.lt.xor.u32.f16x2 %0, %1, %2, flip;}"
+          : "=r"(kept)
+          : "r"(pair(group, half)), "r"(bounds_), "r"(keeps_above_));
+      values.at(group, half) &= kept;
+    });
+  }
+
+  /// `kept` for each of a pair's scores that is kept, and 0 for each that is dropped.
+  [[nodiscard]] HEDDLE_DEVICE float2 factors(int group, int half, float kept) const {
+    float2 result;
+    asm("{.reg .pred flip, low, high; setp.ne.u32 flip, %4, 0; setp.lt.xor.f16x2 low|high, %2, %3, flip;"
+        "selp.f32 %0, %5, 0.0, low; selp.f32 %1, %5, 0.0, high;}"
+        : "=&f"(result.x), "=&f"(result.y)
+        : "r"(pair(group, half)), "r"(bounds_), "r"(keeps_above_), "f"(kept));
+    return result;
+  }
+
+ private:
+  [[nodiscard]] HEDDLE_DEVICE uint32_t pair(int group, int half) const {
+    const bool lower = half == 1;
+    const bool right = group % 2 == 1;
+    return draws(bits_[group / 2], kTransposed ? right : lower, kTransposed ? lower : right);
+  }
+
+  Words bits_[kColumns / 16];
+  uint32_t bounds_;
+  uint32_t keeps_above_;
+};
+
+/// Stands in for FragmentDraws in kernels without dropout.
+struct KeepAll {
+  HEDDLE_DEVICE KeepAll(const Stream& /*stream*/, Threshold /*threshold*/, int /*query*/, int /*key*/) {}
+  template <int kColumns>
+  HEDDLE_DEVICE void drop(PackedFragment<kColumns>& /*values*/) const {}
+  [[nodiscard]] HEDDLE_DEVICE static float2 factors(int /*group*/, int /*half*/, float /*kept*/) { return {1, 1}; }
+};
+
+template <bool kDropout, int kColumns, bool kTransposed>
+using Draws = std::conditional_t<kDropout, FragmentDraws<kColumns, kTransposed>, KeepAll>;
+
+}  // namespace heddle::cuda::dropout

@@ -1,0 +1,138 @@
+#pragma once
+
+// How the warps of a block wait for each other and for copies.
+
+#include <heddle/cuda/warp/math.cuh>
+
+namespace heddle::cuda::hopper {
+
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupSize = kWarpgroupWarps * kWarpSize;
+
+/// True in one lane of a converged warp, always the same.
+HEDDLE_DEVICE bool elect_one() {
+  uint32_t elected = 0;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
+/// An mbarrier. A phase ends when all arrivals and all expected bytes have come.
+class Barrier {
+ public:
+  HEDDLE_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  HEDDLE_DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  HEDDLE_DEVICE void arrive_expecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
+  /// Waits for the end of the phase with this parity.
+  HEDDLE_DEVICE void wait(uint32_t parity) {
+#ifdef HEDDLE_TRAP_DEADLOCKS
+    constexpr int64_t kPatience = 4'000'000'000;  // cycles
+    for (const int64_t start = clock64(); !has_ended(parity);) {
+      if (clock64() - start > kPatience) __trap();
+    }
+#else
+    while (!has_ended(parity)) {
+    }
+#endif
+  }
+
+  [[nodiscard]] HEDDLE_DEVICE uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  HEDDLE_DEVICE bool has_ended(uint32_t parity) {
+    uint32_t ended = 0;
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(ended)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+    return ended != 0;
+  }
+
+  uint64_t state_;
+};
+
+/// Guards `kStages` buffers that one producer fills and consumer warps read. Both sides count the items that have
+/// passed; item n lives in buffer `stage(n)`.
+template <int kStages>
+class Ring {
+ public:
+  HEDDLE_DEVICE static uint32_t stage(uint32_t item) { return item % kStages; }
+
+  HEDDLE_DEVICE void init(int consumer_warps) {
+    for (int i = 0; i < kStages; ++i) {
+      filled_[i].init(1);
+      freed_[i].init(consumer_warps);
+    }
+  }
+
+  /// Producer: waits until the item's buffer is free, and returns its stage.
+  HEDDLE_DEVICE uint32_t acquire(uint32_t item) {
+    freed_[stage(item)].wait(parity(item) ^ 1U);
+    return stage(item);
+  }
+
+  /// Producer: the barrier that announces the item.
+  HEDDLE_DEVICE Barrier& filled(uint32_t item) { return filled_[stage(item)]; }
+
+  /// Consumer: waits for the item, and returns its stage.
+  HEDDLE_DEVICE uint32_t wait(uint32_t item) {
+    filled_[stage(item)].wait(parity(item));
+    return stage(item);
+  }
+
+  /// Consumer: this warp has finished with the item.
+  HEDDLE_DEVICE void release(uint32_t item) {
+    __syncwarp();
+    if (elect_one()) freed_[stage(item)].arrive();
+  }
+
+ private:
+  HEDDLE_DEVICE static uint32_t parity(uint32_t item) { return (item / kStages) % 2; }
+
+  Barrier filled_[kStages];
+  Barrier freed_[kStages];
+};
+
+/// Named barriers, which `threads` threads meet at. Name 0 belongs to __syncthreads.
+HEDDLE_DEVICE void sync_at(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+HEDDLE_DEVICE void arrive_at(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+/// Makes this thread's writes to shared memory visible to TMA and wgmma.
+HEDDLE_DEVICE void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// A block of one producer warpgroup, of which one warp works, and `kConsumers` warpgroups that take its registers.
+template <int kConsumers>
+struct Roles {
+  static_assert(kConsumers == 2 || kConsumers == 3);
+  static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
+  // A warpgroup of each role shares 512 registers a thread.
+  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+
+  /// Runs `produce()` on one warp and `consume(warp)` on each consumer warp.
+  template <typename Produce, typename Consume>
+  HEDDLE_DEVICE static void run(Produce produce, Consume consume) {
+    // Orders the barriers' initialization before their use.
+    fence_for_async_readers();
+    __syncthreads();
+    const int warp = warp_index();
+    if (warp >= kConsumerWarps) {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
+      if (warp == kConsumerWarps) produce();
+    } else {
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+      consume(warp);
+    }
+  }
+};
+
+}  // namespace heddle::cuda::hopper

@@ -1,0 +1,108 @@
+#pragma once
+
+// Tiles of 16-bit values in shared memory, and the ways in and out of them.
+
+#include <cuda.h>
+#include <heddle/cuda/hopper/barrier.cuh>
+#include <heddle/cuda/hopper/tensor_map.h>
+#include <heddle/cuda/warp/fragment.cuh>
+
+namespace heddle::cuda::hopper {
+
+/// Columns are cut into panels of 64, each a row-major [kRows, 64] matrix in the 128-byte swizzle: chunk c (16 bytes)
+/// of row r lies at chunk c ^ (r % 8). TMA writes this layout, and wgmma reads it along either axis.
+template <int kRows, int kColumns>
+struct alignas(1024) Tile {
+  static_assert(kRows % 8 == 0 && kColumns % kPanelColumns == 0);
+  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kRowChunks = 8;
+
+  uint4 chunks[kPanels][kRows][kRowChunks];
+
+  /// The 8 columns from `8 * group` of a row.
+  HEDDLE_DEVICE uint4& chunk(int row, int group) {
+    return chunks[group / kRowChunks][row][(group % kRowChunks) ^ (row & 7)];
+  }
+
+  /// Starts the copy of the rows from `row` of one head. What lies outside the tensor arrives as zeros.
+  HEDDLE_DEVICE void load(const CUtensorMap& map, int batch, int head, int row, Barrier& arrived) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
+          "[%2];" ::"r"(shared_address(chunks[panel])),
+          "l"(&map), "r"(arrived.address()), "r"(panel * kPanelColumns), "r"(row), "r"(head), "r"(batch)
+          : "memory");
+    }
+  }
+
+  /// Writes the tile's width of a warp's fragment, from its column `first_column`, to the 16 rows from `row`.
+  template <int kWidth>
+  HEDDLE_DEVICE void write(int row, const PackedFragment<kWidth>& fragment, int first_column = 0) {
+    const Lane lane;
+#pragma unroll
+    for (int block = 0; block < kColumns / 16; ++block) {
+      const uint32_t* pairs = &fragment.pairs[(first_column / 4) + (4 * block)];
+      const uint4& target = chunk(row + (lane.index % 16), (2 * block) + (lane.index / 16));
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(&target)),
+                   "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                   : "memory");
+    }
+  }
+};
+
+/// A warp's own scratch space for `store_rows`.
+using Staging = Tile<kFragmentRows, kPanelColumns>;
+
+/// Stores a fragment's first `rows` rows and `columns` columns (a multiple of 8) to global memory, in whole lines.
+/// Unlike a TMA store, this stops at the end of a packed sequence.
+template <typename T, int kColumns>
+HEDDLE_DEVICE void store_rows(const Fragment<kColumns>& fragment, Staging& staging, T* corner, int64_t row_stride,
+                              int rows, int columns) {
+  const PackedFragment<kColumns> packed = pack<T>(fragment);
+  const Lane lane;
+  const int group = lane.index % 8;
+  T* const first = corner + (lane.index / 8 * row_stride) + (8 * group);
+#pragma unroll
+  for (int panel = 0; panel < kColumns; panel += kPanelColumns) {
+    staging.write(0, packed, panel);
+    __syncwarp();
+#pragma unroll
+    for (int pass = 0; pass < kFragmentRows / 4; ++pass) {
+      const int row = (4 * pass) + (lane.index / 8);
+      const uint4 chunk = staging.chunk(row, group);
+      auto* target = reinterpret_cast<uint4*>(first + (4 * pass * row_stride) + panel);
+      if (row < rows && panel + (8 * group) < columns) *target = chunk;
+    }
+    __syncwarp();
+  }
+}
+
+/// Starts the copy of contiguous bytes into shared memory.
+HEDDLE_DEVICE void load_bytes(void* target, const void* source, uint32_t bytes, Barrier& arrived) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(target)),
+               "l"(source), "r"(bytes), "r"(arrived.address())
+               : "memory");
+}
+
+/// Starts adding floats in shared memory to floats in global memory, atomically.
+HEDDLE_DEVICE void start_adding(void* target, const void* source, uint32_t bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;" ::
+                   "l"(target),
+               "r"(shared_address(source)), "r"(bytes)
+               : "memory");
+}
+
+/// Waits until this thread's `start_adding` calls have read their sources.
+HEDDLE_DEVICE void wait_for_adding() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+/// The block's dynamic shared memory.
+template <typename Storage>
+HEDDLE_DEVICE Storage& shared_storage() {
+  static_assert(sizeof(Storage) <= size_t{227} * 1024, "more shared memory than a Hopper block can have");
+  extern __shared__ __align__(1024) unsigned char bytes[];
+  return *reinterpret_cast<Storage*>(bytes);
+}
+
+}  // namespace heddle::cuda::hopper

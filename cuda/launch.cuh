@@ -1,0 +1,57 @@
+#pragma once
+
+#include <heddle/cuda/element_type.h>
+#include <heddle/cuda/error.h>
+#include <heddle/cuda/warp/math.cuh>
+
+#include <limits>
+
+namespace heddle::cuda {
+
+struct Grid {
+  int64_t blocks = 1;
+  int threads = 0;
+  size_t shared_bytes = 0;
+};
+
+/// Launches a kernel; `name` stands for it in errors.
+template <typename... Parameters, typename... Arguments>
+void launch(const char* name, void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
+            const Arguments&... arguments) {
+  if (grid.blocks > std::numeric_limits<int>::max()) {
+    throw std::runtime_error(std::string("heddle: ") + name + " needs more blocks than CUDA can launch");
+  }
+  if (grid.shared_bytes > 0) {
+    const auto bytes = static_cast<int>(grid.shared_bytes);
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), name);
+  }
+  kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, stream>>>(arguments...);
+  check(cudaGetLastError(), name);
+}
+
+/// The current device's streaming multiprocessors.
+inline int processor_count() {
+  int device = 0;
+  int count = 0;
+  check(cudaGetDevice(&device), "cudaGetDevice");
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "cudaDeviceGetAttribute");
+  return count;
+}
+
+/// These turn a run-time value into a template argument of the generic lambda `body`.
+template <typename Body>
+void with_flag(bool flag, Body body) {
+  flag ? body.template operator()<true>() : body.template operator()<false>();
+}
+
+template <typename Body>
+void with_16_bit_type(ElementType type, Body body) {
+  type == ElementType::kFloat16 ? body.template operator()<__half>() : body.template operator()<__nv_bfloat16>();
+}
+
+template <typename Body>
+void with_float_type(ElementType type, Body body) {
+  type == ElementType::kFloat32 ? body.template operator()<float>() : with_16_bit_type(type, body);
+}
+
+}  // namespace heddle::cuda

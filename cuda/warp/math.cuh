@@ -1,0 +1,77 @@
+#pragma once
+
+// Scalar arithmetic and warp reductions, for every architecture.
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#define HEDDLE_DEVICE __device__ __forceinline__
+
+namespace heddle::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+inline constexpr float kInfinity = INFINITY;
+inline constexpr float kLog2E = 1.4426950408889634F;
+
+HEDDLE_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+HEDDLE_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
+HEDDLE_DEVICE int lane_index() { return thread_index() % kWarpSize; }
+
+/// The shuffle tells the compiler that the value is the same in every lane, so that it can use a uniform register.
+HEDDLE_DEVICE int warp_index() { return __shfl_sync(kAllLanes, thread_index() / kWarpSize, 0); }
+
+HEDDLE_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+HEDDLE_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+HEDDLE_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
+
+HEDDLE_DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// Rounds two values to the 16-bit type T, `low` at the lower address.
+template <typename T>
+HEDDLE_DEVICE uint32_t pack_pair(float low, float high) {
+  uint32_t pair = 0;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+/// The sum over each aligned group of `kLanes` lanes, in all of them.
+template <int kLanes>
+HEDDLE_DEVICE float sum_over_lanes(float x) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
+  return x;
+}
+
+template <int kLanes>
+HEDDLE_DEVICE float max_over_lanes(float x) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, distance));
+  return x;
+}
+
+/// Neighbouring elements that move in one load or store.
+template <typename T, int kSize>
+struct alignas(sizeof(T) * kSize) Vector {
+  T values[kSize];
+};
+
+}  // namespace heddle::cuda
