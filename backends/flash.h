@@ -1,21 +1,21 @@
 #pragma once
 
-// The `flash` backend: the fused kernels of `cuda/attention`.
+// The `flash` backend: the fused kernels of `cuda/attention`. It expects a mask to come with its summary.
 
-#include <heddle/core/attention_call.h>
-
-#include <optional>
-#include <string>
+#include <heddle/backends/backend.h>
 
 namespace heddle::backends::flash {
 
-/// Why the kernels cannot run this call, or nothing when they can. Reads no tensor's data.
-std::optional<std::string> refusal(const AttentionCall& call);
+Refusal refusal(const AttentionCall& call);
 
-/// The pre-pass over a 4-D CUDA mask [b, h, m, n], for `AttentionCall::mask_summary`. Pass axes that only repeat
-/// (stride 0) at size 1. Returns int64 [b, h, ceil(m / kMaskTile), ceil(n / kMaskTile), kMaskTileWords], contiguous.
-/// `forward` and `backward` run it themselves on a mask that comes without a summary.
-at::Tensor summarize_mask(const at::Tensor& mask);
+/// Whether this build has kernels for the device.
+bool runs_on(at::Device device);
+
+/// Room for the summary of a 4-D mask: a MaskTile for each tile, as int64 [b, h, query tiles, key tiles, words].
+at::Tensor empty_mask_summary(const at::Tensor& mask);
+
+/// The pre-pass, which sorts a mask's tiles into empty, full and partial.
+void summarize_mask(const at::Tensor& mask, const at::Tensor& summary);
 
 void forward(const AttentionCall& call, const AttentionResult& result);
 

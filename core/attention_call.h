@@ -39,6 +39,7 @@ struct AttentionCall {
   /// the lengths to the maxima; tokens that no sequence owns get zero outputs and gradients.
   at::Tensor query_starts;  ///< int32 [sequences + 1], contiguous
   at::Tensor key_starts;    ///< int32 [sequences + 1], contiguous
+  at::Tensor query_lengths;  ///< int64 [B], only in the padded form of a packed call; see backends/packing.h
   int64_t max_query_length = 0;
   int64_t max_key_length = 0;
 
@@ -46,6 +47,7 @@ struct AttentionCall {
   double scale = 1.0;
   double softcap = 0.0;  ///< 0 is off
   double dropout_p = 0.0;
+  bool returns_lse = false;
 
   [[nodiscard]] bool is_packed() const { return query_starts.defined(); }
 };
@@ -57,6 +59,10 @@ struct AttentionResult {
   /// `row_stats[0] + row_stats[1]`. The first is a shift of the backend's choice, such as the row's largest score: kept
   /// apart, a shift of -1e9 cannot absorb the second. A row with nothing to attend to has 0 and -inf.
   at::Tensor row_stats;
+
+  /// Only for a backend that saves them, in place of `row_stats`. Both are [B, H, Sq, Sk], contiguous.
+  at::Tensor probabilities;  ///< before dropout
+  at::Tensor dropout_mask;   ///< bool, true = kept; undefined without dropout
 };
 
 /// What a backward pass reads besides the forward's result, and the tensors that it fills. The caller allocates those
@@ -64,6 +70,7 @@ struct AttentionResult {
 struct AttentionGradients {
   at::Tensor output;  ///< incoming, any strides
   at::Tensor lse;     ///< incoming, [B, H, Sq], any strides; undefined when no loss reads the log-sum-exp
+  at::Tensor probabilities;  ///< incoming, likewise
 
   at::Tensor query;
   at::Tensor key;
@@ -71,5 +78,10 @@ struct AttentionGradients {
   at::Tensor mask;   ///< the mask's shape and dtype, contiguous
   at::Tensor sinks;  ///< [H]
 };
+
+/// The type that scores and sums are computed in.
+inline at::ScalarType accumulation_type(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+}
 
 }  // namespace heddle

@@ -74,4 +74,20 @@ struct alignas(sizeof(T) * kSize) Vector {
   T values[kSize];
 };
 
+/// Reads the elements from `index` of an array of T, which must be aligned as a Vector.
+template <typename T, int kSize>
+HEDDLE_DEVICE Vector<float, kSize> load_floats(const void* array, int64_t index) {
+  const auto stored = *reinterpret_cast<const Vector<T, kSize>*>(static_cast<const T*>(array) + index);
+  Vector<float, kSize> floats;
+  for (int i = 0; i < kSize; ++i) floats.values[i] = static_cast<float>(stored.values[i]);
+  return floats;
+}
+
+template <typename T, int kSize>
+HEDDLE_DEVICE void store_floats(void* array, int64_t index, const Vector<float, kSize>& floats) {
+  Vector<T, kSize> stored;
+  for (int i = 0; i < kSize; ++i) stored.values[i] = static_cast<T>(floats.values[i]);
+  *reinterpret_cast<Vector<T, kSize>*>(static_cast<T*>(array) + index) = stored;
+}
+
 }  // namespace heddle::cuda

@@ -1,0 +1,49 @@
+#include <ATen/TensorOperators.h>
+#include <heddle/backends/backend.h>
+
+#include <limits>
+
+namespace heddle::backends {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+bool has_no_scores(const AttentionCall& call) {
+  const bool no_sequences =
+      call.is_packed() && (call.query_starts.numel() == 1 || call.max_query_length == 0 || call.max_key_length == 0);
+  return no_sequences || call.query.size(0) == 0 || call.query.size(1) == 0 || call.query.size(2) == 0 ||
+         call.key.size(2) == 0;
+}
+
+// A sink is a score whose value is zero, so its gradient is its probability times (dlse - dO . O).
+at::Tensor sink_gradient(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& gradients) {
+  const at::ScalarType type = accumulation_type(call.query);
+  const at::Tensor log_sum = result.row_stats[1];
+  const at::Tensor probability = (call.sinks.unsqueeze(1) - result.row_stats[0] - log_sum).exp_();
+  at::Tensor pull = result.output.to(type, false, /*copy=*/true).mul_(gradients.output).sum(-1).neg_();
+  if (gradients.lse.defined()) pull += gradients.lse;
+  return (probability * pull).masked_fill_(log_sum == -kInfinity, 0).sum({0, 2});
+}
+
+}  // namespace
+
+void run_forward(const Backend& backend, const AttentionCall& call, const AttentionResult& result) {
+  if (!has_no_scores(call)) return backend.forward(call, result);
+  result.output.zero_();
+  if (!result.row_stats.defined()) return;
+  result.row_stats[0].zero_();
+  call.sinks.defined() ? result.row_stats[1].copy_(call.sinks.unsqueeze(1)) : result.row_stats[1].fill_(-kInfinity);
+}
+
+void run_backward(const Backend& backend, const AttentionCall& call, const AttentionResult& result,
+                  const AttentionGradients& gradients) {
+  if (gradients.sinks.defined()) gradients.sinks.copy_(sink_gradient(call, result, gradients));
+  bool any = false;
+  for (const at::Tensor& gradient : {gradients.query, gradients.key, gradients.value, gradients.mask}) {
+    any = any || gradient.defined();
+    if (gradient.defined() && has_no_scores(call)) gradient.zero_();
+  }
+  if (any && !has_no_scores(call)) backend.backward(call, result, gradients);
+}
+
+}  // namespace heddle::backends

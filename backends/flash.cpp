@@ -1,0 +1,45 @@
+#include <ATen/ops/empty.h>
+#include <heddle/backends/flash.h>
+#include <heddle/backends/kernels.h>
+#include <heddle/cuda/attention/params.h>
+
+namespace heddle::backends::flash {
+
+using cuda::attention::kMaskTile;
+
+bool runs_on(at::Device device) {
+  if constexpr (kWithHopper) return device.is_cuda() && compute_capability_cuda(device) == 90;
+  return false;
+}
+
+Refusal refusal(const AttentionCall& call) {
+  const at::Tensor& query = call.query;
+  if (!query.is_cuda()) return c10::str("it needs CUDA tensors, and these are on ", query.device());
+  if (!kWithHopper) return "this build has no kernels for it; build with HEDDLE_CUDA_ARCHS=90a";
+  if (!runs_on(query.device())) return "it needs a Hopper GPU (compute capability 9.0)";
+  if (query.scalar_type() != at::kHalf && query.scalar_type() != at::kBFloat16) {
+    return c10::str("it needs float16 or bfloat16, and the inputs are ", query.scalar_type());
+  }
+  const c10::SymInt head_dim = query.sym_size(3).max(call.value.sym_size(3));
+  if (head_dim > cuda::attention::kMaxHeadDim) {
+    return c10::str("it takes head sizes up to ", cuda::attention::kMaxHeadDim, ", and this one is ", head_dim);
+  }
+  // The kernels count positions and tiles in 32 bits; only addresses have 64.
+  const c10::SymInt rows = query.sym_size(2).max(call.key.sym_size(2));
+  const c10::SymInt sequences = call.is_packed() ? call.query_starts.sym_numel() : query.sym_size(0);
+  const c10::SymInt longest = call.is_packed() ? std::max(call.max_query_length, call.max_key_length) : rows;
+  const c10::SymInt padded_rows = sequences * (longest + cuda::attention::kQueryPadding);
+  constexpr int64_t kMaxCount = int64_t{1} << 30;
+  if (rows >= cuda::attention::kMaxLength || padded_rows >= kMaxCount || padded_rows / kMaskTile * query.sym_size(1) >= kMaxCount) {
+    return "it takes lengths below 2^28, and fewer than 2^30 rows to a head and tiles in all";
+  }
+  return std::nullopt;
+}
+
+at::Tensor empty_mask_summary(const at::Tensor& mask) {
+  constexpr int64_t kWords = sizeof(cuda::attention::MaskTile) / sizeof(int64_t);
+  const auto tiles = [&](int axis) { return (mask.sym_size(axis) + (kMaskTile - 1)) / kMaskTile; };
+  return at::empty_symint({mask.sym_size(0), mask.sym_size(1), tiles(2), tiles(3), kWords}, mask.options().dtype(at::kLong));
+}
+
+}  // namespace heddle::backends::flash

@@ -1,0 +1,92 @@
+#include <heddle/backends/backend.h>
+#include <heddle/backends/chunked.h>
+#include <heddle/backends/flash.h>
+#include <heddle/backends/reference.h>
+#include <heddle/backends/sdpa.h>
+
+#include <algorithm>
+#include <array>
+
+namespace heddle::backends {
+namespace {
+
+template <sdpa::Kernel kKernel>
+constexpr Backend sdpa_backend(std::string_view name) {
+  return {.name = name,
+          .refusal = [](const AttentionCall& call) { return sdpa::refusal(call, kKernel); },
+          .compose = [](const AttentionCall& call) { return sdpa::compose(call, kKernel); }};
+}
+
+constexpr std::array kBackends{
+    Backend{.name = "flash",
+            .refusal = flash::refusal,
+#ifdef HEDDLE_WITH_HOPPER
+            .forward = flash::forward,
+            .backward = flash::backward,
+#endif
+            .reads_mask_summary = true},
+    Backend{.name = "chunked", .forward = chunked::forward, .backward = chunked::backward},
+    Backend{.name = "reference", .compose = reference::compose},
+    sdpa_backend<sdpa::Kernel::kAny>("sdpa"),
+    sdpa_backend<sdpa::Kernel::kCudnn>("sdpa_cudnn"),
+    sdpa_backend<sdpa::Kernel::kFlash>("sdpa_flash"),
+    sdpa_backend<sdpa::Kernel::kEfficient>("sdpa_efficient"),
+};
+
+// What "auto" stands for. The last takes every call.
+constexpr std::array<std::string_view, 2> kAutomatic{"flash", "chunked"};
+
+const Backend* named(std::string_view function, std::string_view name) {
+  const auto* const found = std::ranges::find(kBackends, name, &Backend::name);
+  if (found != kBackends.end()) return found;
+  std::string known = "auto";
+  for (const Backend& backend : kBackends) known.append(", ").append(backend.name);
+  C10_THROW_ERROR(ValueError, c10::str(function, ": backend must be one of ", known,
+                                       ", or a comma-separated list of them, but got \"", name, "\""));
+}
+
+std::string_view trimmed(std::string_view text) {
+  while (text.starts_with(' ')) text.remove_prefix(1);
+  while (text.ends_with(' ')) text.remove_suffix(1);
+  return text;
+}
+
+}  // namespace
+
+std::vector<const Backend*> candidates(std::string_view function, std::string_view names) {
+  std::vector<const Backend*> backends;
+  for (size_t start = 0; start <= names.size();) {
+    const size_t end = std::min(names.find(',', start), names.size());
+    const std::string_view name = trimmed(names.substr(start, end - start));
+    if (name == "auto") {
+      for (const std::string_view automatic : kAutomatic) backends.push_back(named(function, automatic));
+    } else {
+      backends.push_back(named(function, name));
+    }
+    start = end + 1;
+  }
+  return backends;
+}
+
+Selection select(std::string_view function, const AttentionCall& call, std::string_view names) {
+  Selection selection;
+  for (const Backend* backend : candidates(function, names)) {
+    Refusal refusal = backend->refusal != nullptr ? backend->refusal(call) : std::nullopt;
+    if (!refusal) {
+      selection.backend = backend;
+      break;
+    }
+    selection.passed_over.emplace_back(backend->name, std::move(*refusal));
+  }
+  return selection;
+}
+
+const Backend& require(std::string_view function, const AttentionCall& call, std::string_view names) {
+  const Selection selection = select(function, call, names);
+  if (selection.backend != nullptr) return *selection.backend;
+  std::string reasons;
+  for (const auto& [name, reason] : selection.passed_over) reasons.append("\n  ").append(name).append(": ").append(reason);
+  C10_THROW_ERROR(ValueError, c10::str(function, ": backend \"", names, "\" cannot run this call", reasons));
+}
+
+}  // namespace heddle::backends

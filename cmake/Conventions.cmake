@@ -1,0 +1,25 @@
+# What all of the project's targets share.
+
+# Sources include <heddle/layer/file.h>, whatever the checkout is called.
+set(HEDDLE_INCLUDE_DIR "${PROJECT_BINARY_DIR}/include")
+file(MAKE_DIRECTORY "${HEDDLE_INCLUDE_DIR}/heddle")
+foreach(entry heddle.h cuda core backends autograd modules training examples tests)
+  file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${entry}" "${HEDDLE_INCLUDE_DIR}/heddle/${entry}" SYMBOLIC)
+endforeach()
+
+find_program(HEDDLE_CCACHE ccache)
+if(HEDDLE_CCACHE AND PROJECT_IS_TOP_LEVEL AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  # The sloppiness lets it cache files that use a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER "${CMAKE_COMMAND}" -E env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}"
+      CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime "${HEDDLE_CCACHE}")
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+endif()
+
+macro(heddle_glob variable)
+  file(GLOB_RECURSE ${variable} CONFIGURE_DEPENDS ${ARGN})
+endmacro()
+
+function(heddle_apply_conventions target)
+  set(warnings -Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<BOOL:${HEDDLE_WERROR}>:-Werror>)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+endfunction()
