@@ -49,13 +49,15 @@ message(STATUS "Heddle: building kernels for compute capability ${archs}")
 list(TRANSFORM archs APPEND "-real" OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
 enable_language(CUDA)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_EXTENSIONS OFF)
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20) # which CMake knows only from 3.25.2
 find_package(CUDAToolkit 13 REQUIRED)
 
 function(heddle_add_kernels target kind)
   add_library(${target} ${kind} ${ARGN})
   target_include_directories(${target} PUBLIC "${HEDDLE_INCLUDE_DIR}")
-  # CMake knows CUDA's C++20 only from 3.25.2.
-  target_compile_options(${target} PRIVATE -std=c++20 -Xptxas=--warn-on-spills -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
+  target_compile_options(${target} PRIVATE -Xptxas=--warn-on-spills -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
   if(HEDDLE_WERROR)
     target_compile_options(${target} PRIVATE --Werror=all-warnings)
   endif()

@@ -1,0 +1,94 @@
+#pragma once
+
+// Attention as functions. A call that is wrong throws c10::ValueError, which names the function and the argument.
+
+#include <ATen/core/Tensor.h>
+#include <torch/arg.h>
+
+#include <cstdint>
+#include <iosfwd>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+namespace heddle {
+
+/// A score is `scale * q.k`, then capped, then less ALiBi's penalty, then masked.
+struct AttentionOptions {
+  /// The probability of dropping a weight, in [0, 1]. Applied whenever it is not 0.
+  TORCH_ARG(double, dropout_p) = 0.0;
+  /// Query i sees no key past i. Combines with a mask.
+  TORCH_ARG(bool, is_causal) = false;
+  /// The whole multiplier of q.k. The default is 1 / sqrt(D).
+  TORCH_ARG(std::optional<double>, scale) = std::nullopt;
+  /// Lets each key and value head serve a group of neighbouring query heads.
+  TORCH_ARG(bool, enable_gqa) = false;
+  /// "auto", a backend's name, or a comma-separated list of which the first that can run the call is taken.
+  TORCH_ARG(std::string, backend) = "auto";
+  /// Lines the last query up with the last key (after `key_lengths`), for `is_causal`, windows and ALiBi.
+  TORCH_ARG(bool, bottom_right) = false;
+  /// How many keys before and after its own position a query sees. -1 is unbounded.
+  TORCH_ARG(int64_t, window_left) = -1;
+  TORCH_ARG(int64_t, window_right) = -1;
+  /// Turns a score s into `softcap * tanh(s / softcap)`. 0 is off.
+  TORCH_ARG(double, softcap) = 0.0;
+  /// Integer [B]: each batch entry sees only that many leading keys. Clamped to [0, Sk].
+  TORCH_ARG(at::Tensor, key_lengths);
+  /// Float [H]: subtracts `slope * |i - j|`. Has no gradient.
+  TORCH_ARG(at::Tensor, alibi_slopes);
+  /// Float [H]: a logit that joins each row's denominator. Has a gradient.
+  TORCH_ARG(at::Tensor, sinks);
+};
+
+/// softmax(scores) V. `query` is [..., H, Sq, D], `key` [..., Hkv, Sk, D] and `value` [..., Hkv, Sk, Dv], with any
+/// strides; the leading axes broadcast. Returns [..., H, Sq, Dv].
+///
+/// `mask` broadcasts to [..., H, Sq, Sk]. A bool mask keeps where it is true. A float mask is added and has a gradient;
+/// an entry at -inf or at its type's lowest value hides the score. A row with nothing to attend to gives zeros.
+at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                     const std::optional<at::Tensor>& mask = {}, const AttentionOptions& options = {});
+
+/// The same, with the arguments of at::scaled_dot_product_attention.
+at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                     const std::optional<at::Tensor>& mask, double dropout_p, bool is_causal = false,
+                     std::optional<double> scale = {}, bool enable_gqa = false);
+
+/// Also returns each row's log-sum-exp, sink included: [..., H, Sq] in float32 (float64 beside float64 inputs), -inf
+/// where a row sees nothing. It is differentiable.
+std::tuple<at::Tensor, at::Tensor> attention_with_lse(const at::Tensor& query, const at::Tensor& key,
+                                                      const at::Tensor& value,
+                                                      const std::optional<at::Tensor>& mask = {},
+                                                      const AttentionOptions& options = {});
+
+/// Sequences laid end to end. `query` is [tokens, H, D], and sequence n owns its rows from `cu_seqlens_q[n]` to before
+/// `cu_seqlens_q[n + 1]`; likewise for the keys. A sequence is cut at `max_seqlen`. Tokens that no sequence owns get
+/// zeros. `key_lengths` does not apply.
+at::Tensor packed_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                            const at::Tensor& cu_seqlens_q, const at::Tensor& cu_seqlens_k, int64_t max_seqlen_q,
+                            int64_t max_seqlen_k, const AttentionOptions& options = {});
+
+enum class HeadLayout : uint8_t {
+  kMerged,    ///< [B, S, H * D]
+  kSeparate,  ///< [B, H, S, D]
+};
+
+/// Attention on projections as they come: `query` is [B, Sq, H * D], `key` [B, Sk, Hkv * D] and `value`
+/// [B, Sk, Hkv * Dv]. `mask` is [Sq, Sk], [B, Sq, Sk] or 4-D.
+at::Tensor multi_head_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                int64_t num_heads, const std::optional<at::Tensor>& mask = {},
+                                const AttentionOptions& options = {}, HeadLayout layout = HeadLayout::kMerged);
+
+struct Explanation {
+  std::string backend;                                           ///< empty when none can run the call
+  std::vector<std::pair<std::string, std::string>> passed_over;  ///< names and reasons, in the order tried
+};
+
+/// Which backend `attention` would use, and why not those before it. Computes nothing.
+Explanation explain(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                    const std::optional<at::Tensor>& mask = {}, const AttentionOptions& options = {});
+
+std::ostream& operator<<(std::ostream& stream, const Explanation& explanation);
+
+}  // namespace heddle

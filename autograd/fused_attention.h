@@ -1,0 +1,53 @@
+#pragma once
+
+// (LayerNorm,) the QKV projection and attention as one autograd node. There is no output projection.
+//
+// `input` is [B, S, E], or [B * S, E] beside a 4-D mask [B, ., ., S]. `qkv_weight` is [(H + 2 * Hkv) * D, E] as
+// nn::Linear holds it, with the rows of Q, then K, then V; `qkv_bias` has an entry for each row. `mask` is [Sq, Sk],
+// [B, Sq, Sk] or 4-D. The context has the input's leading axes and H * D channels.
+//
+// A call that is wrong throws c10::ValueError, which names the function and the argument.
+
+#include <ATen/core/Tensor.h>
+#include <torch/arg.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <tuple>
+
+namespace heddle {
+
+/// Those without a comment are as in AttentionOptions.
+struct FusedAttentionFuncOptions {
+  TORCH_ARG(double, dropout_p) = 0.0;
+  TORCH_ARG(bool, is_causal) = false;
+  TORCH_ARG(std::optional<double>, scale) = std::nullopt;
+  /// Hkv, which divides the number of heads. The default is that number.
+  TORCH_ARG(std::optional<int64_t>, num_kv_heads) = std::nullopt;
+  /// LayerNorm's epsilon.
+  TORCH_ARG(double, eps) = 1e-5;
+  TORCH_ARG(std::string, backend) = "auto";
+  /// [B, Sk, E]: for cross-attention, what keys and values are projected from. It is not normalized.
+  TORCH_ARG(at::Tensor, memory);
+  TORCH_ARG(bool, bottom_right) = false;
+  TORCH_ARG(int64_t, window_left) = -1;
+  TORCH_ARG(int64_t, window_right) = -1;
+  TORCH_ARG(double, softcap) = 0.0;
+  TORCH_ARG(at::Tensor, key_lengths);
+  TORCH_ARG(at::Tensor, alibi_slopes);
+};
+
+/// Returns the context.
+at::Tensor fused_attention(const at::Tensor& input, const at::Tensor& qkv_weight, const std::optional<at::Tensor>& qkv_bias,
+                           int64_t num_heads, const std::optional<at::Tensor>& mask = {},
+                           const FusedAttentionFuncOptions& options = {});
+
+/// Returns the context and the LayerNorm's output. That keeps the input's type under autocast and is differentiable,
+/// for the residual of a post-LN model. `norm_weight` and `norm_bias` are [E].
+std::tuple<at::Tensor, at::Tensor> fused_attention_with_layer_norm(
+    const at::Tensor& input, const at::Tensor& norm_weight, const at::Tensor& norm_bias, const at::Tensor& qkv_weight,
+    const std::optional<at::Tensor>& qkv_bias, int64_t num_heads, const std::optional<at::Tensor>& mask = {},
+    const FusedAttentionFuncOptions& options = {});
+
+}  // namespace heddle

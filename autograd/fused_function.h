@@ -1,0 +1,30 @@
+#pragma once
+
+// The autograd node behind the fused attention functions.
+
+#include <heddle/autograd/attention_pass.h>
+
+namespace heddle::autograd {
+
+/// A checked call. Tensors that are off are undefined.
+struct FusedCall {
+  at::Tensor input;  ///< [B, S, E]; in the weight's type unless it is normalized first
+  at::Tensor norm_weight;
+  at::Tensor norm_bias;
+  at::Tensor weight;
+  at::Tensor bias;
+  at::Tensor memory;  ///< [B, Sk, E]
+  double epsilon = 0;
+  AttentionPass attention;  ///< whose query, key and value are stand-ins with the right sizes
+};
+
+struct FusedResult {
+  at::Tensor context;  ///< [B, S, H * D]
+  at::Tensor normed;
+  at::Tensor probabilities;
+  at::Tensor dropout_mask;
+};
+
+FusedResult run_fused(const FusedCall& call);
+
+}  // namespace heddle::autograd
