@@ -4,7 +4,6 @@ project(heddle VERSION 0.1.0 DESCRIPTION "Fast attention for training with LibTo
 option(HEDDLE_BUILD_EXAMPLES "Build heddle-finetune" ${PROJECT_IS_TOP_LEVEL})
 option(HEDDLE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(HEDDLE_WERROR "Fail on a compiler warning or a register spill" OFF)
-option(HEDDLE_TRAP_DEADLOCKS "Make a kernel trap when it waits at a barrier for seconds" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)

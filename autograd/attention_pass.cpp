@@ -1,3 +1,4 @@
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <heddle/autograd/attention_pass.h>
 #include <heddle/autograd/inner_operator.h>
 #include <heddle/autograd/mask_summary.h>

@@ -1,3 +1,4 @@
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <heddle/autograd/inner_operator.h>
 #include <heddle/autograd/layer_norm_pass.h>
 

@@ -22,7 +22,7 @@ at::Tensor sink_gradient(const AttentionCall& call, const AttentionResult& resul
   const at::Tensor probability = (call.sinks.unsqueeze(1) - result.row_stats[0] - log_sum).exp_();
   at::Tensor pull = result.output.to(type, false, /*copy=*/true).mul_(gradients.output).sum(-1).neg_();
   if (gradients.lse.defined()) pull += gradients.lse;
-  return (probability * pull).masked_fill_(log_sum == -kInfinity, 0).sum({0, 2});
+  return (probability * pull).masked_fill_(log_sum == -kInfinity, 0).sum(at::IntArrayRef{0, 2});
 }
 
 }  // namespace

@@ -17,6 +17,10 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// Limits on a document, far above any config's.
+inline constexpr size_t kMaxBytes = size_t{1} << 20U;
+inline constexpr int kMaxDepth = 32;
+
 /// A value in a document. Copies are independent.
 class Node {
  public:
@@ -53,6 +57,9 @@ class Node {
   /// opens with a quote, `[` or `{`, when it is YAML. Later errors about it name the assignment.
   void apply_override(std::string_view assignment);
 
+  /// An empty map at this value's place in its document.
+  [[nodiscard]] Node emptied() const;
+
   /// YAML text that `parse` reads back to the same values.
   [[nodiscard]] std::string dump() const;
 
@@ -63,6 +70,8 @@ class Node {
   friend class TreeBuilder;
   friend class Writer;
 
+  static Node plain(std::string text);
+  [[nodiscard]] std::string path_of(const std::string& key) const;
   void place(const std::string& path);
   [[noreturn]] void fail_to_be(const std::string& expected) const;
 

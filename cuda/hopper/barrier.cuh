@@ -31,15 +31,8 @@ class Barrier {
 
   /// Waits for the end of the phase with this parity.
   HEDDLE_DEVICE void wait(uint32_t parity) {
-#ifdef HEDDLE_TRAP_DEADLOCKS
-    constexpr int64_t kPatience = 4'000'000'000;  // cycles
-    for (const int64_t start = clock64(); !has_ended(parity);) {
-      if (clock64() - start > kPatience) __trap();
-    }
-#else
     while (!has_ended(parity)) {
     }
-#endif
   }
 
   [[nodiscard]] HEDDLE_DEVICE uint32_t address() const { return shared_address(&state_); }
