@@ -20,38 +20,32 @@ at::Tensor empty_heads(const at::Tensor& like, const c10::SymInt& width) {
 
 enum Output : uint8_t { kOutput, kLse, kProbabilities, kDropoutMask };
 
-class AttentionFunction : public torch::autograd::Function<AttentionFunction> {
+class AttentionSteps {
  public:
-  enum Slot : uint8_t { kQuery, kKey, kValue, kMask, kSinks, kSlots };
+  enum Input : uint8_t { kQuery, kKey, kValue, kMask, kSinks, kInputs };
 
-  static Tensors slots(const AttentionCall& call) { return {call.query, call.key, call.value, call.mask, call.sinks}; }
+  static Tensors inputs(const AttentionCall& call) { return {call.query, call.key, call.value, call.mask, call.sinks}; }
 
-  static Tensors forward(Context* context, at::TensorList /*present*/, AttentionPass pass) {
+  static Tensors forward(Context& context, AttentionPass pass) {
     pass.forward(empty_heads(pass.call.query, pass.call.value.sym_size(3)));
-    pass.save(*context, slots(pass.call));
-    context->set_materialize_grads(false);
+    pass.save(context, inputs(pass.call));
     const AttentionResult& result = pass.result;
     const at::Tensor lse = pass.call.returns_lse ? result.row_stats[0] + result.row_stats[1] : at::Tensor();
     return {result.output, lse, result.probabilities, result.dropout_mask};
   }
 
-  static Tensors backward(Context* context, const Tensors& incoming) {
-    const NoAutocast no_autocast;
-    const Tensors saved = context->get_saved_variables();
-    const Slots inputs(*context, saved, kSlots);
-    const AttentionPass pass = AttentionPass::restore(*context, saved);
-    if (at::GradMode::is_enabled()) {
-      return inputs.recompute([&](const Tensors& aliases) { return compose(pass.call, aliases); }, incoming);
+  static Tensors backward(const Backward& state) {
+    const AttentionPass pass = AttentionPass::restore(state);
+    if (at::GradMode::is_enabled()) return state.recompute([&](const Tensors& aliases) { return compose(pass.call, aliases); });
+    Tensors wanted(kInputs);
+    for (size_t i = 0; i < kInputs; ++i) {
+      if (!state.needed[i]) continue;
+      const at::Tensor& input = state.saved[i];
+      wanted[i] = i <= kValue ? empty_heads(input, input.sym_size(3)) : input.new_empty_symint(input.sym_sizes());
     }
-    Tensors wanted(kSlots);
-    for (size_t slot = 0; slot < kSlots; ++slot) {
-      if (!inputs.needs(slot)) continue;
-      const at::Tensor& input = saved[slot];
-      wanted[slot] = slot <= kValue ? empty_heads(input, input.sym_size(3)) : input.new_empty_symint(input.sym_sizes());
-    }
-    pass.backward({incoming[kOutput], incoming[kLse], incoming[kProbabilities], wanted[kQuery], wanted[kKey],
-                   wanted[kValue], wanted[kMask], wanted[kSinks]});
-    return inputs.gradients(wanted);
+    pass.backward({state.incoming[kOutput], state.incoming[kLse], state.incoming[kProbabilities], wanted[kQuery],
+                   wanted[kKey], wanted[kValue], wanted[kMask], wanted[kSinks]});
+    return wanted;
   }
 
  private:
@@ -66,7 +60,7 @@ class AttentionFunction : public torch::autograd::Function<AttentionFunction> {
 Tensors run(const Checks& check, const AttentionCall& call, std::string_view backend_names) {
   const NoAutocast no_autocast;
   const AttentionPass pass = AttentionPass::plan(check.function(), call, backend_names);
-  if (pass.backend->compose == nullptr) return AttentionFunction::apply(at::TensorList(present(AttentionFunction::slots(call))), pass);
+  if (pass.backend->compose == nullptr) return Function<AttentionSteps>::run(AttentionSteps::inputs(call), pass);
   const backends::Composed composed = pass.backend->compose(pass.call);
   return {composed.output, composed.lse};
 }

@@ -124,7 +124,9 @@ void AttentionPass::save(Context& context, Tensors tensors) const {
   context.saved_data["reals"] = reals_of(call);
 }
 
-AttentionPass AttentionPass::restore(const Context& context, const Tensors& saved) {
+AttentionPass AttentionPass::restore(const Backward& state) {
+  const Context& context = state.context;
+  const Tensors& saved = state.saved;
   AttentionPass pass{
       .backend = &pair_named(context.saved_data.at("backend").toStringView()),
       .call = call_of(context.saved_data.at("integers").toIntVector(), context.saved_data.at("reals").toDoubleVector())};

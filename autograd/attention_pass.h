@@ -2,7 +2,7 @@
 
 // Runs a backend's forward and backward pair for a Function, and keeps between the two what they need.
 
-#include <heddle/autograd/function_support.h>
+#include <heddle/autograd/function.h>
 #include <heddle/backends/backend.h>
 
 namespace heddle::autograd {
@@ -21,7 +21,7 @@ struct AttentionPass {
 
   /// Saves the pass after `tensors`, which come back at the front of the context's saved variables.
   void save(Context& context, Tensors tensors) const;
-  static AttentionPass restore(const Context& context, const Tensors& saved);
+  static AttentionPass restore(const Backward& state);
 };
 
 }  // namespace heddle::autograd

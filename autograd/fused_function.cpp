@@ -10,8 +10,8 @@
 namespace heddle::autograd {
 namespace {
 
-enum Slot : uint8_t { kInput, kNormWeight, kNormBias, kWeight, kBias, kMemory, kMask, kSlots };
-enum Saved : uint8_t { kProjectedInput = kSlots, kNormStats };
+enum Input : uint8_t { kInput, kNormWeight, kNormBias, kWeight, kBias, kMemory, kMask, kInputs };
+enum Saved : uint8_t { kProjectedInput = kInputs, kNormStats };
 enum Output : uint8_t { kContext, kNormed, kProbabilities, kDropoutMask };
 
 at::Tensor as_rows(const at::Tensor& tokens) { return tokens.flatten(0, 1); }
@@ -90,7 +90,7 @@ Tensors compose(const Tensors& inputs, double epsilon, AttentionCall call, backe
   return {merge_heads(composed.output), normed.defined() ? normed.to(input.scalar_type()) : normed, composed.probabilities};
 }
 
-Tensors slots_of(const FusedCall& call) {
+Tensors inputs_of(const FusedCall& call) {
   return {call.input, call.norm_weight, call.norm_bias, call.weight, call.bias, call.memory, call.attention.call.mask};
 }
 
@@ -104,9 +104,9 @@ at::Tensor source_gradient(const at::Tensor& grad, const at::Tensor& weight, con
   return as_rows(extra) + as_rows(grad).mm(weight);
 }
 
-class FusedAttentionFunction : public torch::autograd::Function<FusedAttentionFunction> {
+class FusedAttentionSteps {
  public:
-  static Tensors forward(Context* context, at::TensorList /*present*/, const FusedCall& call) {
+  static Tensors forward(Context& context, const FusedCall& call) {
     const at::Tensor& input = call.input;
     at::Tensor projected = input;
     at::Tensor normed;
@@ -128,47 +128,45 @@ class FusedAttentionFunction : public torch::autograd::Function<FusedAttentionFu
 
     // The output is saved as it is returned, so that autograd notices when a caller changes it in place.
     pass.result.output = output;
-    Tensors saved = slots_of(call);
+    Tensors saved = inputs_of(call);
     saved.insert(saved.end(), {projected, stats});
-    pass.save(*context, std::move(saved));
-    context->saved_data["epsilon"] = call.epsilon;
-    context->set_materialize_grads(false);
+    pass.save(context, std::move(saved));
+    context.saved_data["epsilon"] = call.epsilon;
     return {output, normed, pass.result.probabilities, pass.result.dropout_mask};
   }
 
-  static Tensors backward(Context* context, const Tensors& incoming) {
-    const NoAutocast no_autocast;
-    const Tensors saved = context->get_saved_variables();
-    const Slots inputs(*context, saved, kSlots);
-    AttentionPass pass = AttentionPass::restore(*context, saved);
+  static Tensors backward(const Backward& state) {
+    const Tensors& saved = state.saved;
+    const Tensors& incoming = state.incoming;
+    AttentionPass pass = AttentionPass::restore(state);
     if (at::GradMode::is_enabled()) {
-      const double epsilon = context->saved_data["epsilon"].toDouble();
-      return inputs.recompute(
-          [&](const Tensors& aliases) { return compose(aliases, epsilon, pass.call, backends::reference::compose); }, incoming);
+      const double epsilon = state.context.saved_data.at("epsilon").toDouble();
+      return state.recompute(
+          [&](const Tensors& aliases) { return compose(aliases, epsilon, pass.call, backends::reference::compose); });
     }
 
-    Tensors gradients(kSlots);
+    Tensors gradients(kInputs);
     at::Tensor grad_projected = incoming[kNormed].defined() ? as_rows(incoming[kNormed]) : at::Tensor();
-    const bool needs_projected = inputs.needs(kInput) || inputs.needs(kNormWeight) || inputs.needs(kNormBias);
+    const bool needs_projected = state.needed[kInput] || state.needed[kNormWeight] || state.needed[kNormBias];
     if (incoming[kContext].defined() || incoming[kProbabilities].defined()) {
       const Projections projections(pass.call, saved[kProjectedInput], saved[kMemory]);
-      const bool needs_parameters = inputs.needs(kWeight) || inputs.needs(kBias);
-      if (inputs.needs(kMask)) gradients[kMask] = saved[kMask].new_empty_symint(saved[kMask].sym_sizes());
+      const bool needs_parameters = state.needed[kWeight] || state.needed[kBias];
+      if (state.needed[kMask]) gradients[kMask] = saved[kMask].new_empty_symint(saved[kMask].sym_sizes());
       const bool needs_query = needs_parameters || needs_projected;
-      const bool needs_keys = saved[kMemory].defined() ? needs_parameters || inputs.needs(kMemory) : needs_query;
+      const bool needs_keys = saved[kMemory].defined() ? needs_parameters || state.needed[kMemory] : needs_query;
       const Tensors packed = through_attention(std::move(pass), projections, incoming, needs_query, needs_keys, gradients[kMask]);
 
-      if (inputs.needs(kWeight)) {
+      if (state.needed[kWeight]) {
         gradients[kWeight] = joined(projections.map([&](const Projection& part, size_t i) { return as_rows(packed[i]).t().mm(as_rows(part.source)); }));
       }
-      if (inputs.needs(kBias)) gradients[kBias] = joined(projections.map([&](const Projection&, size_t i) { return as_rows(packed[i]).sum(0); }));
-      if (inputs.needs(kMemory)) {
+      if (state.needed[kBias]) gradients[kBias] = joined(projections.map([&](const Projection&, size_t i) { return as_rows(packed[i]).sum(0); }));
+      if (state.needed[kMemory]) {
         gradients[kMemory] = source_gradient(packed.back(), projections.back().part_of(saved[kWeight]), {}).view_as(saved[kMemory]);
       }
       if (needs_projected) grad_projected = source_gradient(packed.front(), projections.front().part_of(saved[kWeight]), incoming[kNormed]);
     }
-    if (needs_projected && grad_projected.defined()) through_norm(inputs, saved, grad_projected, gradients);
-    return inputs.gradients(gradients);
+    if (needs_projected && grad_projected.defined()) through_norm(state, grad_projected, gradients);
+    return gradients;
   }
 
  private:
@@ -187,15 +185,16 @@ class FusedAttentionFunction : public torch::autograd::Function<FusedAttentionFu
     return packed;
   }
 
-  static void through_norm(const Slots& inputs, const Tensors& saved, const at::Tensor& grad_projected, Tensors& gradients) {
+  static void through_norm(const Backward& state, const at::Tensor& grad_projected, Tensors& gradients) {
+    const Tensors& saved = state.saved;
     const at::Tensor& input = saved[kInput];
     if (!saved[kNormWeight].defined()) {
       gradients[kInput] = grad_projected.view_as(input);
       return;
     }
     backends::layer_norm::Gradients wanted;
-    if (inputs.needs(kInput)) wanted.input = as_rows(gradients[kInput] = input.new_empty_symint(input.sym_sizes()));
-    if (inputs.needs(kNormWeight) || inputs.needs(kNormBias)) wanted.parameters = saved[kNormStats].new_empty_symint({2, input.sym_size(2)});
+    if (state.needed[kInput]) wanted.input = as_rows(gradients[kInput] = input.new_empty_symint(input.sym_sizes()));
+    if (state.needed[kNormWeight] || state.needed[kNormBias]) wanted.parameters = saved[kNormStats].new_empty_symint({2, input.sym_size(2)});
     layer_norm_backward({as_rows(input), saved[kNormWeight], saved[kNormStats]}, grad_projected, wanted);
     if (!wanted.parameters.defined()) return;
     gradients[kNormWeight] = wanted.parameters[0];
@@ -206,12 +205,12 @@ class FusedAttentionFunction : public torch::autograd::Function<FusedAttentionFu
 }  // namespace
 
 FusedResult run_fused(const FusedCall& call) {
-  const Tensors slots = slots_of(call);
+  const Tensors inputs = inputs_of(call);
   if (call.attention.backend->compose != nullptr) {
-    const Tensors outputs = compose(slots, call.epsilon, call.attention.call, call.attention.backend->compose);
+    const Tensors outputs = compose(inputs, call.epsilon, call.attention.call, call.attention.backend->compose);
     return {outputs[kContext], outputs[kNormed]};
   }
-  const Tensors outputs = FusedAttentionFunction::apply(at::TensorList(present(slots)), call);
+  const Tensors outputs = Function<FusedAttentionSteps>::run(inputs, call);
   return {outputs[kContext], outputs[kNormed], outputs[kProbabilities], outputs[kDropoutMask]};
 }
 

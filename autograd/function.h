@@ -1,0 +1,94 @@
+#pragma once
+
+// What our autograd Functions share.
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <functional>
+#include <vector>
+
+namespace heddle::autograd {
+
+using Tensors = torch::autograd::variable_list;
+using Context = torch::autograd::AutogradContext;
+
+/// Turns autocast off, which would otherwise round float32 scores inside a forward or backward pass.
+class NoAutocast {
+  c10::impl::ExcludeDispatchKeyGuard guard_{c10::autocast_dispatch_keyset};
+};
+
+/// What a backward pass is given.
+struct Backward {
+  const Context& context;
+  Tensors saved;             ///< the inputs, then whatever else forward saved
+  std::vector<bool> needed;  ///< by input
+  Tensors incoming;          ///< by output; undefined where no loss reads it
+
+  /// The inputs' gradients in differentiable form, by running `compose` on the inputs under autograd.
+  [[nodiscard]] Tensors recompute(const std::function<Tensors(const Tensors&)>& compose) const;
+};
+
+/// Which tensors of a list are defined.
+class Presence {
+ public:
+  explicit Presence(const Tensors& tensors);
+  explicit Presence(const c10::IValue& saved) : defined_(saved.to<std::vector<bool>>()) {}
+
+  [[nodiscard]] const std::vector<bool>& defined() const { return defined_; }
+  /// The entries at the defined places.
+  [[nodiscard]] Tensors compact(const Tensors& all) const;
+  [[nodiscard]] Tensors spread(const Tensors& compacted) const;
+
+ private:
+  std::vector<bool> defined_;
+};
+
+/// A torch::autograd::Function whose inputs and outputs are fixed lists in which some may be undefined, which
+/// LibTorch's does not allow. `Steps` has two static functions:
+///
+///   Tensors forward(Context&, const Call&);  // saves the inputs first
+///   Tensors backward(const Backward&);       // runs without autocast; returns a gradient or undefined for each input
+template <typename Steps>
+class Function : public torch::autograd::Function<Function<Steps>> {
+ public:
+  template <typename Call>
+  static Tensors run(const Tensors& inputs, const Call& call) {
+    const Presence present(inputs);
+    Presence returned(Tensors{});
+    const std::function<Tensors(Context&)> body = [&](Context& context) {
+      const Tensors outputs = Steps::forward(context, call);
+      returned = Presence(outputs);
+      context.saved_data["inputs"] = present.defined();
+      context.saved_data["outputs"] = returned.defined();
+      context.set_materialize_grads(false);
+      return returned.compact(outputs);
+    };
+    const Tensors outputs = Function::apply(at::TensorList(present.compact(inputs)), body);
+    return returned.spread(outputs);
+  }
+
+  static Tensors forward(Context* context, at::TensorList /*inputs*/, const std::function<Tensors(Context&)>& body) {
+    return body(*context);
+  }
+
+  static Tensors backward(Context* context, const Tensors& incoming) {
+    const NoAutocast no_autocast;
+    const Presence present(context->saved_data["inputs"]);
+    Backward state{*context, context->get_saved_variables(), {}, Presence(context->saved_data["outputs"]).spread(incoming)};
+    size_t edge = 0;
+    for (const bool defined : present.defined()) state.needed.push_back(defined && context->needs_input_grad(edge++));
+    Tensors gradients = present.compact(Steps::backward(state));
+    gradients.emplace_back();  // for `body`
+    return gradients;
+  }
+};
+
+/// The type that autocast would give an activation or a projection's weight.
+at::ScalarType autocast_type(const at::Tensor& tensor);
+
+/// The tensor in that type. Undefined stays undefined.
+at::Tensor autocast(const at::Tensor& tensor);
+
+}  // namespace heddle::autograd
