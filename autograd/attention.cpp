@@ -3,6 +3,7 @@
 #include <heddle/autograd/attention.h>
 #include <heddle/autograd/attention_arguments.h>
 #include <heddle/autograd/attention_pass.h>
+#include <heddle/autograd/mask_forms.h>
 #include <heddle/backends/reference.h>
 
 #include <ostream>
@@ -98,6 +99,18 @@ std::tuple<at::Tensor, at::Tensor> attention_with_lse(const at::Tensor& query, c
   checked.call.returns_lse = true;
   const autograd::Tensors outputs = autograd::run(check, checked.call, options.backend());
   return {checked.restore(outputs[autograd::kOutput]), checked.restore(outputs[autograd::kLse])};
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_with_weights(const at::Tensor& query, const at::Tensor& key,
+                                                                      const at::Tensor& value,
+                                                                      const std::optional<at::Tensor>& mask,
+                                                                      const AttentionOptions& options) {
+  const Checks check("attention_with_weights");
+  const CheckedCall checked = autograd::check_and_cast(check, query, key, value, mask, options);
+  const autograd::Tensors outputs = autograd::run(check, checked.call, autograd::backend_for_weights(check, options.backend()));
+  const at::Tensor& probabilities = outputs[autograd::kProbabilities];
+  return {checked.restore(outputs[autograd::kOutput]), checked.restore(probabilities),
+          checked.restore(autograd::dropout_mask_or_ones(outputs[autograd::kDropoutMask], probabilities))};
 }
 
 at::Tensor packed_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,

@@ -62,6 +62,13 @@ std::tuple<at::Tensor, at::Tensor> attention_with_lse(const at::Tensor& query, c
                                                       const std::optional<at::Tensor>& mask = {},
                                                       const AttentionOptions& options = {});
 
+/// Also returns the probabilities [..., H, Sq, Sk] from before dropout, which are differentiable, and the bool dropout
+/// mask, true where kept. It runs on the `materialized` backend, at quadratic memory, without `softcap` and `sinks`.
+std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_with_weights(const at::Tensor& query, const at::Tensor& key,
+                                                                      const at::Tensor& value,
+                                                                      const std::optional<at::Tensor>& mask = {},
+                                                                      const AttentionOptions& options = {});
+
 /// Sequences laid end to end. `query` is [tokens, H, D], and sequence n owns its rows from `cu_seqlens_q[n]` to before
 /// `cu_seqlens_q[n + 1]`; likewise for the keys. A sequence is cut at `max_seqlen`. Tokens that no sequence owns get
 /// zeros. `key_lengths` does not apply.

@@ -1,6 +1,6 @@
 #include <c10/core/GradMode.h>
 #include <heddle/autograd/attention_arguments.h>
-#include <heddle/autograd/mask_summary.h>
+#include <heddle/autograd/mask_forms.h>
 
 #include <algorithm>
 #include <cmath>
@@ -56,14 +56,6 @@ at::Tensor with_one_batch_axis(at::Tensor tensor, Sizes sizes, const c10::SymInt
 at::Tensor with_heads(const at::Tensor& tensor, const c10::SymInt& heads) {
   const c10::SymInt own = tensor.sym_size(-3);
   return own == heads || own == 1 ? tensor : tensor.repeat_interleave_symint(heads / own, -3);
-}
-
-// A mask that is the same for the whole batch stays so.
-at::Tensor four_axis_mask(const at::Tensor& given, const Sizes& leading_sizes) {
-  const at::Tensor mask = with_rank(without_repeats(given), static_cast<int64_t>(leading_sizes.size()) + 2);
-  const c10::SymIntArrayRef batch = mask.sym_sizes().slice(0, mask.dim() - 3);
-  if (std::ranges::all_of(batch, [](const c10::SymInt& size) { return size == 1; })) return mask.flatten(0, -4);
-  return with_one_batch_axis(mask, leading_sizes, mask.sym_size(-3));
 }
 
 at::Tensor per_head(const Checks& check, std::string_view name, const at::Tensor& values, const at::Tensor& query) {
@@ -135,7 +127,7 @@ CheckedCall check_attention(const Checks& check, const at::Tensor& query, const 
     Sizes scores = sizes;
     scores.insert(scores.end(), {query.sym_size(-2), key.sym_size(-2)});
     check.mask(mask, scores, "[..., H, Sq, Sk]", "query", query);
-    checked.call.mask = four_axis_mask(mask, sizes);
+    checked.call.mask = four_axis_mask(mask, c10::SymIntArrayRef(sizes).slice(0, sizes.size() - 1));
     checked.call.mask_summary = prepared_summary(mask, checked.call.mask);
   }
   add_options(check, options, checked.call);

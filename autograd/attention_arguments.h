@@ -31,6 +31,13 @@ inline at::Tensor split_heads(const at::Tensor& merged, const c10::SymInt& heads
 
 inline at::Tensor merge_heads(const at::Tensor& heads) { return heads.transpose(1, 2).flatten(2); }
 
+/// The backend that returns probabilities, for a call that has left the choice open or named it.
+inline std::string_view backend_for_weights(const Checks& check, std::string_view requested) {
+  check(requested == "auto" || requested == "materialized",
+        "only the backend \"materialized\" returns probabilities, but backend is \"", requested, "\"");
+  return "materialized";
+}
+
 /// Contiguous int32, with larger values saturated.
 at::Tensor checked_lengths(const Checks& check, std::string_view name, const at::Tensor& lengths, const at::Tensor& query);
 

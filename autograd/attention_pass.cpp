@@ -1,7 +1,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <heddle/autograd/attention_pass.h>
 #include <heddle/autograd/inner_operator.h>
-#include <heddle/autograd/mask_summary.h>
+#include <heddle/autograd/mask_forms.h>
 #include <heddle/backends/dropout.h>
 
 #include <array>

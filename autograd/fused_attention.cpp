@@ -1,6 +1,7 @@
 #include <heddle/autograd/attention_arguments.h>
 #include <heddle/autograd/fused_attention.h>
 #include <heddle/autograd/fused_function.h>
+#include <heddle/autograd/mask_forms.h>
 
 namespace heddle {
 namespace autograd {
@@ -53,7 +54,7 @@ AttentionOptions attention_options(const FusedAttentionFuncOptions& options) {
 }
 
 // `call` has the caller's own tensors.
-FusedResult check_and_run(const Checks& check, FusedCall call, int64_t heads, const at::Tensor& mask,
+FusedAttentionOutputs check_and_run(const Checks& check, FusedCall call, int64_t heads, const at::Tensor& mask,
                           const FusedAttentionFuncOptions& options) {
   check.floats("input", call.input);
   const bool is_flat = call.input.dim() == 2;
@@ -79,7 +80,7 @@ FusedResult check_and_run(const Checks& check, FusedCall call, int64_t heads, co
   const at::Tensor key = stand_in(call.memory.defined() ? call.memory : call.input, key_heads);
   call.attention = AttentionPass::plan(
       check.function(), check_merged_heads(check, stand_in(call.input, heads), key, key, mask, attention_options(options)), options.backend());
-  FusedResult result = run_fused(call);
+  FusedAttentionOutputs result = run_fused(call);
   if (is_flat) result.context = result.context.flatten(0, 1);
   if (is_flat && result.normed.defined()) result.normed = result.normed.flatten(0, 1);
   return result;
@@ -101,8 +102,21 @@ std::tuple<at::Tensor, at::Tensor> fused_attention_with_layer_norm(
   const autograd::Checks check("fused_attention_with_layer_norm");
   check.defined("norm_weight", norm_weight);
   const autograd::FusedCall call{input, norm_weight, norm_bias, qkv_weight, qkv_bias.value_or(at::Tensor())};
-  const autograd::FusedResult result = autograd::check_and_run(check, call, num_heads, mask.value_or(at::Tensor()), options);
+  const FusedAttentionOutputs result = autograd::check_and_run(check, call, num_heads, mask.value_or(at::Tensor()), options);
   return {result.context, result.normed};
+}
+
+FusedAttentionOutputs fused_attention_with_weights(const at::Tensor& input, const FusedAttentionWeights& weights,
+                                                   int64_t num_heads, const std::optional<at::Tensor>& mask,
+                                                   const FusedAttentionFuncOptions& options) {
+  const autograd::Checks check("fused_attention_with_weights");
+  if (weights.norm_bias.defined()) check.defined("norm_weight", weights.norm_weight);
+  const std::string backend(autograd::backend_for_weights(check, options.backend()));
+  FusedAttentionOutputs outputs =
+      autograd::check_and_run(check, {input, weights.norm_weight, weights.norm_bias, weights.qkv_weight, weights.qkv_bias},
+                              num_heads, mask.value_or(at::Tensor()), FusedAttentionFuncOptions(options).backend(backend));
+  outputs.dropout_mask = autograd::dropout_mask_or_ones(outputs.dropout_mask, outputs.probabilities);
+  return outputs;
 }
 
 }  // namespace heddle

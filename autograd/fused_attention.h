@@ -50,4 +50,24 @@ std::tuple<at::Tensor, at::Tensor> fused_attention_with_layer_norm(
     const std::optional<at::Tensor>& qkv_bias, int64_t num_heads, const std::optional<at::Tensor>& mask = {},
     const FusedAttentionFuncOptions& options = {});
 
+/// The bias is optional, and so are LayerNorm's two together.
+struct FusedAttentionWeights {
+  at::Tensor qkv_weight;
+  at::Tensor qkv_bias;
+  at::Tensor norm_weight;
+  at::Tensor norm_bias;
+};
+
+struct FusedAttentionOutputs {
+  at::Tensor context;
+  at::Tensor normed;         ///< undefined without LayerNorm
+  at::Tensor probabilities;  ///< [B, H, S, Sk], from before dropout; differentiable
+  at::Tensor dropout_mask;   ///< likewise, bool, true where kept
+};
+
+/// Either of the above on the `materialized` backend, which also returns its probabilities and dropout mask.
+FusedAttentionOutputs fused_attention_with_weights(const at::Tensor& input, const FusedAttentionWeights& weights,
+                                                   int64_t num_heads, const std::optional<at::Tensor>& mask = {},
+                                                   const FusedAttentionFuncOptions& options = {});
+
 }  // namespace heddle

@@ -204,7 +204,7 @@ class FusedAttentionSteps {
 
 }  // namespace
 
-FusedResult run_fused(const FusedCall& call) {
+FusedAttentionOutputs run_fused(const FusedCall& call) {
   const Tensors inputs = inputs_of(call);
   if (call.attention.backend->compose != nullptr) {
     const Tensors outputs = compose(inputs, call.epsilon, call.attention.call, call.attention.backend->compose);

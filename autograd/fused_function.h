@@ -3,6 +3,7 @@
 // The autograd node behind the fused attention functions.
 
 #include <heddle/autograd/attention_pass.h>
+#include <heddle/autograd/fused_attention.h>
 
 namespace heddle::autograd {
 
@@ -18,13 +19,6 @@ struct FusedCall {
   AttentionPass attention;  ///< whose query, key and value are stand-ins with the right sizes
 };
 
-struct FusedResult {
-  at::Tensor context;  ///< [B, S, H * D]
-  at::Tensor normed;
-  at::Tensor probabilities;
-  at::Tensor dropout_mask;
-};
-
-FusedResult run_fused(const FusedCall& call);
+FusedAttentionOutputs run_fused(const FusedCall& call);
 
 }  // namespace heddle::autograd

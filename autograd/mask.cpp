@@ -1,9 +1,11 @@
 #include <heddle/autograd/checks.h>
 #include <heddle/autograd/inner_operator.h>
 #include <heddle/autograd/mask.h>
-#include <heddle/autograd/mask_summary.h>
+#include <heddle/autograd/mask_forms.h>
 #include <heddle/backends/flash.h>
 #include <heddle/backends/kernels.h>
+
+#include <algorithm>
 
 namespace heddle {
 namespace {
@@ -39,7 +41,7 @@ PreparedMask::PreparedMask(const at::Tensor& mask) {
   tensor_ = mask.alias();
   if (mask.dim() > 4 || !backends::flash::runs_on(mask.device())) return;
   auto findings = c10::make_intrusive<Findings>();
-  findings->summarized = autograd::with_rank(autograd::without_repeats(mask), 4).detach();
+  findings->summarized = autograd::four_axis_mask(mask, {1}).detach();
   findings->summary = autograd::summarize(findings->summarized);
   findings->version = version_of(mask);
   tensor_.unsafeGetTensorImpl()->set_backend_meta(std::move(findings));
@@ -47,12 +49,21 @@ PreparedMask::PreparedMask(const at::Tensor& mask) {
 
 namespace autograd {
 
-at::Tensor without_repeats(at::Tensor mask) {
-  if (mask.requires_grad()) return mask;
-  for (int64_t axis = 0; axis < mask.dim(); ++axis) {
-    if (mask.sym_stride(axis) == 0 && mask.sym_size(axis) > 1) mask = mask.narrow(axis, 0, 1);
+at::Tensor four_axis_mask(const at::Tensor& mask, c10::SymIntArrayRef batch_sizes) {
+  at::Tensor cut = with_rank(mask, static_cast<int64_t>(batch_sizes.size()) + 3);
+  for (int64_t axis = 0; axis < cut.dim() && !mask.requires_grad(); ++axis) {
+    if (cut.sym_stride(axis) == 0 && cut.sym_size(axis) > 1) cut = cut.narrow(axis, 0, 1);
   }
-  return mask;
+  if (cut.dim() == 4) return cut;
+  std::vector<c10::SymInt> sizes = cut.sym_sizes().vec();
+  if (std::any_of(sizes.begin(), sizes.end() - 3, [](const c10::SymInt& size) { return size != 1; })) {
+    std::ranges::copy(batch_sizes, sizes.begin());
+  }
+  return cut.expand_symint(sizes).flatten(0, -4);
+}
+
+at::Tensor dropout_mask_or_ones(const at::Tensor& keeps, const at::Tensor& probabilities) {
+  return keeps.defined() ? keeps : probabilities.new_ones({}, at::kBool).expand_as(probabilities);
 }
 
 at::Tensor summarize(const at::Tensor& mask) {

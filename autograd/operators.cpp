@@ -3,6 +3,7 @@
 #include <heddle/autograd/attention.h>
 #include <heddle/autograd/fused_attention.h>
 #include <heddle/autograd/inner_operator.h>
+#include <heddle/autograd/softmax.h>
 
 namespace heddle::autograd {
 namespace {
@@ -46,6 +47,22 @@ Tensor packed_operator(const Tensor& query, const Tensor& key, const Tensor& val
   return packed_attention(query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
                           options_of(dropout_p, is_causal, scale, enable_gqa, backend, bottom_right, window_left,
                                      window_right, softcap, {}, alibi_slopes, sinks));
+}
+
+using Triple = std::tuple<Tensor, Tensor, Tensor>;
+
+Triple weights_operator(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask, double dropout_p,
+                        bool is_causal, Scale scale) {
+  return attention_with_weights(query, key, value, mask, AttentionOptions().dropout_p(dropout_p).is_causal(is_causal).scale(scale));
+}
+
+template <auto& kFunction>
+Tensor softmax_operator(const Tensor& input, const MaybeTensor& mask, bool is_causal, double scale) {
+  return kFunction(input, mask, SoftmaxOptions().is_causal(is_causal).scale(scale));
+}
+
+Triple softmax_dropout_operator(const Tensor& input, const MaybeTensor& mask, bool is_causal, double dropout_p, double scale) {
+  return softmax_dropout(input, mask, dropout_p, SoftmaxOptions().is_causal(is_causal).scale(scale));
 }
 
 FusedAttentionFuncOptions fused_options(double dropout_p, bool is_causal, Scale scale, std::optional<int64_t> num_kv_heads,
@@ -96,6 +113,13 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
   define("packed_attention",
          inputs + "Tensor cu_seqlens_q, Tensor cu_seqlens_k, int max_seqlen_q, int max_seqlen_k, " + common + scores + per_head + " -> Tensor",
          packed_operator);
+  const std::string with_weights = " -> (Tensor output, Tensor probabilities, Tensor dropout_mask)";
+  define("attention_with_weights", inputs + masked + ")" + with_weights, weights_operator);
+
+  const std::string rows = "(Tensor input, Tensor? mask=None, bool is_causal=False, ";
+  define("softmax", rows + "*, float scale=1.0) -> Tensor", softmax_operator<heddle::softmax>);
+  define("log_softmax", rows + "*, float scale=1.0) -> Tensor", softmax_operator<heddle::log_softmax>);
+  define("softmax_dropout", rows + "float dropout_p=0.0, *, float scale=1.0)" + with_weights, softmax_dropout_operator);
 
   const std::string projection = "Tensor qkv_weight, Tensor? qkv_bias, int num_heads, " + masked + ", int? num_kv_heads=None, ";
   const std::string last = "str backend=\"auto\", Tensor? memory=None)";

@@ -1,12 +1,9 @@
 #include <ATen/TensorOperators.h>
 #include <heddle/backends/backend.h>
-
-#include <limits>
+#include <heddle/backends/scores.h>
 
 namespace heddle::backends {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 bool has_no_scores(const AttentionCall& call) {
   const bool no_sequences =
@@ -26,6 +23,14 @@ at::Tensor sink_gradient(const AttentionCall& call, const AttentionResult& resul
 }
 
 }  // namespace
+
+Refusal refuse_extras(const AttentionCall& call) {
+  if (call.softcap != 0) return "it has no soft cap";
+  if (call.sinks.defined()) return "it has no sinks";
+  if (call.returns_lse) return "it returns no log-sum-exp";
+  if (call.is_packed()) return "it takes no packed sequences";
+  return std::nullopt;
+}
 
 void run_forward(const Backend& backend, const AttentionCall& call, const AttentionResult& result) {
   if (!has_no_scores(call)) return backend.forward(call, result);

@@ -15,6 +15,9 @@ namespace heddle::backends {
 /// Why a backend cannot run a call, or nothing when it can.
 using Refusal = std::optional<std::string>;
 
+/// For a backend whose softmax sees the scores alone: refuses a soft cap, sinks, the log-sum-exp and packing.
+Refusal refuse_extras(const AttentionCall& call);
+
 /// What a differentiable composition of LibTorch's operators returns. `lse` is undefined unless the call asks for it.
 struct Composed {
   at::Tensor output;

@@ -83,9 +83,6 @@ void backward_region(const AttentionCall& call, const AttentionResult& result, c
   const at::Tensor key = region.key_rows(call.key);
   const at::Tensor query = region.query_rows(call.query).to(key.scalar_type());
   const at::Tensor grad_output = region.query_rows(sums.output).to(key.scalar_type());
-  const auto sum_over_queries = [&](const at::Tensor& scores, const at::Tensor& rows) {
-    return fold_heads(scores, key.size(1)).mT().matmul(fold_heads(rows, key.size(1)));
-  };
 
   const at::Tensor scores = capped_product(call, query, key);
   const at::Tensor cap_slope = call.softcap != 0 ? (scores / call.softcap).square_().neg_().add_(1) : at::Tensor();
@@ -96,7 +93,7 @@ void backward_region(const AttentionCall& call, const AttentionResult& result, c
   const at::Tensor keeps = keeps_of(call, region);
 
   AttentionGradients part;
-  if (sums.value.defined()) part.value = sum_over_queries(dropped(call, probabilities, keeps), grad_output);
+  if (sums.value.defined()) part.value = sum_over_queries(dropped(call, probabilities, keeps), grad_output, key.size(1));
   if (sums.query.defined() || sums.key.defined() || sums.mask.defined()) {
     const at::Tensor grad_scores =
         dropped(call, grouped_product(grad_output, region.key_rows(call.value).mT()), keeps).mul_(probabilities);
@@ -106,7 +103,7 @@ void backward_region(const AttentionCall& call, const AttentionResult& result, c
     if (sums.mask.defined()) part.mask = at::sum_to(grad_scores, region.scores(sums.mask).sizes());
     const at::Tensor grad_product = cap_slope.defined() ? cap_slope.mul_(grad_scores) : grad_scores;
     if (sums.query.defined()) part.query = grouped_product(grad_product, key).mul_(call.scale);
-    if (sums.key.defined()) part.key = sum_over_queries(grad_product, query);
+    if (sums.key.defined()) part.key = sum_over_queries(grad_product, query, key.size(1));
   }
 
   if (part.query.defined()) region.query_rows(sums.query).copy_(part.query);

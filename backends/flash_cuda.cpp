@@ -24,13 +24,17 @@ namespace {
 // 16 bytes of 16-bit values.
 constexpr int64_t kAlignment = 8;
 
-bool is_aligned(const at::Tensor& tensor) {
-  bool aligned = tensor.size(3) > 0 && tensor.size(3) % kAlignment == 0 && tensor.stride(3) == 1 &&
-                 reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % (2 * kAlignment) == 0;
+// Whether rows are dense and start at multiples of `elements`.
+bool has_aligned_rows(const at::Tensor& tensor, int64_t elements) {
+  bool aligned = tensor.stride(3) == 1 && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % (elements * tensor.element_size()) == 0;
   for (int axis = 0; axis < 3; ++axis) {
-    aligned = aligned && (tensor.size(axis) == 1 || (tensor.stride(axis) > 0 && tensor.stride(axis) % kAlignment == 0));
+    aligned = aligned && (tensor.size(axis) == 1 || (tensor.stride(axis) > 0 && tensor.stride(axis) % elements == 0));
   }
   return aligned;
+}
+
+bool is_aligned(const at::Tensor& tensor) {
+  return tensor.size(3) > 0 && tensor.size(3) % kAlignment == 0 && has_aligned_rows(tensor, kAlignment);
 }
 
 at::Tensor empty_aligned(const at::Tensor& like) {
@@ -140,6 +144,7 @@ struct Operands {
                        .alibi_slopes = address_of<float>(call.alibi_slopes),
                        .bias = heads_view(bias),
                        .bias_is_float32 = bias.defined() && bias.scalar_type() == at::kFloat,
+                       .bias_has_pairs = bias.defined() && bias.scalar_type() != at::kFloat && has_aligned_rows(bias, 2),
                        .mask = summary_of(call)},
             .dropout = {.seed = address_of<int64_t>(call.dropout_seed),
                         .threshold = cuda::dropout::Threshold::for_rate(call.dropout_p),

@@ -14,6 +14,10 @@ at::Tensor grouped_product(const at::Tensor& left, const at::Tensor& right) {
   return fold_heads(left, right.size(1)).matmul(right).view({left.size(0), left.size(1), left.size(2), right.size(3)});
 }
 
+at::Tensor sum_over_queries(const at::Tensor& weights, const at::Tensor& rows, int64_t key_heads) {
+  return fold_heads(weights, key_heads).mT().matmul(fold_heads(rows, key_heads));
+}
+
 at::Tensor capped_product(const AttentionCall& call, const at::Tensor& query, const at::Tensor& key) {
   if (call.softcap == 0) return grouped_product(query * call.scale, key.mT());
   return grouped_product(query * (call.scale / call.softcap), key.mT()).tanh() * call.softcap;
@@ -47,7 +51,7 @@ ScoreTerms::ScoreTerms(const AttentionCall& call, const Region& region) {
   }
 
   const Band& band = call.band;
-  if (band.left == Band::kUnbounded && band.right == Band::kUnbounded && !call.alibi_slopes.defined()) return;
+  if (band.is_unbounded() && !call.alibi_slopes.defined()) return;
   // The key that each query lines up with.
   at::Tensor diagonal = positions(region.queries).view({1, 1, region.queries.size(), 1});
   if (band.bottom_right) {

@@ -16,6 +16,9 @@ at::Tensor fold_heads(const at::Tensor& tensor, int64_t key_heads);
 /// `left` [B, H, n, m] times `right` [B, Hkv, m, k], each head with its key head.
 at::Tensor grouped_product(const at::Tensor& left, const at::Tensor& right);
 
+/// For each key, the sum of `rows` [B, H, Sq, D] under `weights` [B, H, Sq, Sk]: [B, key_heads, Sk, D].
+at::Tensor sum_over_queries(const at::Tensor& weights, const at::Tensor& rows, int64_t key_heads);
+
 /// The scaled and capped product of a region's queries and keys, in their type.
 at::Tensor capped_product(const AttentionCall& call, const at::Tensor& query, const at::Tensor& key);
 

@@ -66,8 +66,7 @@ struct Arguments {
         value(aligned(call.value)),
         scale(call.scale > 0 ? call.scale : 1),
         enable_gqa(call.query.size(1) != call.key.size(1)) {
-    const Band& band = call.band;
-    is_causal = band.left == Band::kUnbounded && band.right == 0 && !band.bottom_right && !call.mask.defined() &&
+    is_causal = call.band.is_causal() && !call.mask.defined() &&
                 !call.key_lengths.defined() && !call.alibi_slopes.defined();
     if (is_causal) return;
     const ScoreTerms terms(call, Region::whole(call));
@@ -86,10 +85,7 @@ struct Arguments {
 }  // namespace
 
 Refusal refusal(const AttentionCall& call, Kernel kernel) {
-  if (call.softcap != 0) return "it has no soft cap";
-  if (call.sinks.defined()) return "it has no sinks";
-  if (call.returns_lse) return "it returns no log-sum-exp";
-  if (call.is_packed()) return "it takes no packed sequences";
+  if (Refusal extra = refuse_extras(call)) return extra;
   if (call.query.numel() == 0 || call.value.numel() == 0) return "it takes no empty tensors";
   if (call.dropout_p == 1) return "it needs a dropout_p below 1";
   if (kernel == Kernel::kAny) return std::nullopt;

@@ -1,6 +1,7 @@
 #include <heddle/backends/backend.h>
 #include <heddle/backends/chunked.h>
 #include <heddle/backends/flash.h>
+#include <heddle/backends/materialized.h>
 #include <heddle/backends/reference.h>
 #include <heddle/backends/sdpa.h>
 
@@ -25,6 +26,11 @@ constexpr std::array kBackends{
             .backward = flash::backward,
 #endif
             .reads_mask_summary = true},
+    Backend{.name = "materialized",
+            .refusal = refuse_extras,
+            .forward = materialized::forward,
+            .backward = materialized::backward,
+            .saves_probabilities = true},
     Backend{.name = "chunked", .forward = chunked::forward, .backward = chunked::backward},
     Backend{.name = "reference", .compose = reference::compose},
     sdpa_backend<sdpa::Kernel::kAny>("sdpa"),

@@ -16,6 +16,10 @@ struct Band {
   /// False: the shift is 0. True: it is the sequence's own key count (after `key_lengths` or packing) minus its
   /// query count, so that the last query lines up with the last key. ALiBi's distances use the same shift.
   bool bottom_right = false;
+
+  [[nodiscard]] bool is_unbounded() const { return left == kUnbounded && right == kUnbounded; }
+  /// Top-left causal, and no more than that.
+  [[nodiscard]] bool is_causal() const { return left == kUnbounded && right == 0 && !bottom_right; }
 };
 
 /// One attention call, checked and brought to the form that every backend takes. Tensors may have any strides, and an

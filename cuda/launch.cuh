@@ -12,6 +12,7 @@ struct Grid {
   int64_t blocks = 1;
   int threads = 0;
   size_t shared_bytes = 0;
+  int cluster = 1;  ///< blocks
 };
 
 /// Launches a kernel; `name` stands for it in errors.
@@ -25,18 +26,27 @@ void launch(const char* name, void (*kernel)(Parameters...), Grid grid, cudaStre
     const auto bytes = static_cast<int>(grid.shared_bytes);
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), name);
   }
-  kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, stream>>>(arguments...);
-  check(cudaGetLastError(), name);
+  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(grid.blocks),
+                                  .blockDim = static_cast<unsigned>(grid.threads),
+                                  .dynamicSmemBytes = grid.shared_bytes,
+                                  .stream = stream,
+                                  .attrs = &cluster,
+                                  .numAttrs = grid.cluster > 1 ? 1U : 0U};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), name);
 }
 
-/// The current device's streaming multiprocessors.
-inline int processor_count() {
+/// Of the current device.
+inline int device_attribute(cudaDeviceAttr attribute) {
   int device = 0;
-  int count = 0;
+  int value = 0;
   check(cudaGetDevice(&device), "cudaGetDevice");
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "cudaDeviceGetAttribute");
-  return count;
+  check(cudaDeviceGetAttribute(&value, attribute, device), "cudaDeviceGetAttribute");
+  return value;
 }
+
+inline int processor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
 /// These turn a run-time value into a template argument of the generic lambda `body`.
 template <typename Body>

@@ -2,8 +2,7 @@
 
 #include <heddle/cuda/attention/launch.h>
 #include <heddle/cuda/launch.cuh>
-
-#include <cfloat>
+#include <heddle/cuda/warp/mask_entry.cuh>
 
 namespace heddle::cuda::attention {
 namespace {
@@ -11,30 +10,10 @@ namespace {
 // One thread for each word of a tile.
 constexpr int kThreads = 64;
 
-HEDDLE_DEVICE TileFlags flags_of(uint8_t keep) { return keep != 0 ? kVisible : kHoles; }
-
-template <typename T>
-HEDDLE_DEVICE TileFlags flags_of(T value, T lowest) {
-  if (value <= lowest) return kHoles;
-  return value == 0 ? kVisible : kVisible | kBiased;
-}
-
-HEDDLE_DEVICE TileFlags flags_of(__half value) { return flags_of<float>(value, -0x1.FFCp15F); }
-HEDDLE_DEVICE TileFlags flags_of(__nv_bfloat16 value) { return flags_of<float>(value, -0x1.FEp127F); }
-HEDDLE_DEVICE TileFlags flags_of(float value) { return flags_of(value, -FLT_MAX); }
-HEDDLE_DEVICE TileFlags flags_of(double value) { return flags_of(value, -DBL_MAX); }
-
-// Reads 8 entries of a row. Positions past the end repeat the last one, which also spreads an axis of size 1.
-template <typename T>
-HEDDLE_DEVICE Vector<T, 8> read_eight(const HeadsView& mask, const T* row, int key) {
-  using Eight = Vector<T, 8>;
-  if (mask.column_stride == 1 && key + 8 <= mask.columns && reinterpret_cast<uintptr_t>(row + key) % sizeof(Eight) == 0) {
-    return *reinterpret_cast<const Eight*>(row + key);
-  }
-  Eight entries;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) entries.values[i] = row[smaller(key + i, mask.columns - 1) * mask.column_stride];
-  return entries;
+template <typename Entry>
+HEDDLE_DEVICE TileFlags flags_of(Entry entry) {
+  if (hides(entry)) return kHoles;
+  return addend(entry) == 0 ? kVisible : kVisible | kBiased;
 }
 
 template <typename T>
@@ -52,7 +31,7 @@ __global__ void __launch_bounds__(kThreads) summarize_kernel(const HeadsView mas
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const int query = smaller(first_query + (8 * i) + a, mask.rows - 1);
-    entries[i] = read_eight(mask, mask.row<const T>(matrix / mask.heads, matrix % mask.heads, query), first_key + (8 * c));
+    entries[i] = read_mask_entries(mask, mask.row<const T>(matrix / mask.heads, matrix % mask.heads, query), first_key + (8 * c));
   }
   uint64_t words[8] = {};
   TileFlags flags = 0;

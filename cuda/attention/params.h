@@ -27,6 +27,7 @@ struct ScoreRules {
   const float* alibi_slopes = nullptr;  ///< [heads], optional
   HeadsView bias;                       ///< a float mask, optional: [sequences, heads, queries, keys]
   bool bias_is_float32 = false;         ///< else it has the inputs' type
+  bool bias_has_pairs = false;          ///< it has that type, and dense rows that start at multiples of 4 bytes
   MaskSummary mask;                     ///< of the bool or float mask, if there is one
 
   /// Whether the scale alone, which the softmax applies for free, does not cover it.

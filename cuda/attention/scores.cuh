@@ -49,6 +49,24 @@ HEDDLE_DEVICE void add_bias(Fragment<kColumns>& scores, const HeadsView& bias, c
   });
 }
 
+/// The same for a 16-bit bias whose rows can be read in pairs, when all of the fragment lies inside it.
+template <typename Bias, int kColumns, bool kTransposed>
+HEDDLE_DEVICE void add_bias_pairs(Fragment<kColumns>& scores, const HeadsView& bias, const Place<kTransposed>& place) {
+  const Bias* const corner = bias.row<const Bias>(place.sequence.index, place.head, place.query + place.lane.row(0)) +
+                             place.key + place.lane.column(0, 0);
+  const auto stride = static_cast<int>(bias.row_stride);
+  PackedFragment<kColumns> pairs;
+  for_each_pair<kColumns>([&](int group, int half) {
+    const int offset = kTransposed ? (group * stride) + half : (half * stride) + group;
+    pairs.at(group, half) = __ldg(reinterpret_cast<const uint32_t*>(corner + (8 * offset)));
+  });
+  for_each_pair<kColumns>([&](int group, int half) {
+    const float2 values = unpack_pair<Bias>(kTransposed ? transpose_pairs(pairs.at(group, half)) : pairs.at(group, half));
+    scores.at(group, half, 0) += values.x;
+    scores.at(group, half, 1) += values.y;
+  });
+}
+
 /// Bit g says whether the band shows a lane's element (g, half, odd).
 template <bool kTransposed>
 HEDDLE_DEVICE uint32_t band_bits(const Place<kTransposed>& place, int half, int odd) {
@@ -106,10 +124,12 @@ HEDDLE_DEVICE void modify_scores(Fragment<kColumns>& scores, const ScoreRules& r
       score = fmaf(-slope, fabsf(kTransposed ? corner - down : corner + down), score);
     });
   }
-  if ((place.flags & kBiased) != 0) {
-    rules.bias_is_float32 ? detail::add_bias<float>(scores, rules.bias, place)
-                          : detail::add_bias<T>(scores, rules.bias, place);
-  }
+  if ((place.flags & kBiased) == 0) return;
+  const HeadsView& bias = rules.bias;
+  const bool inside = (bias.rows == 1 || place.query + (kTransposed ? kColumns : kFragmentRows) <= bias.rows) &&
+                      place.key + (kTransposed ? kFragmentRows : kColumns) <= bias.columns;
+  if (rules.bias_has_pairs && inside) return detail::add_bias_pairs<T>(scores, bias, place);
+  rules.bias_is_float32 ? detail::add_bias<float>(scores, bias, place) : detail::add_bias<T>(scores, bias, place);
 }
 
 /// Sets the scores that the band or the mask hides to -inf. Tiles that hide none pay one branch.

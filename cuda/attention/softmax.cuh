@@ -17,7 +17,7 @@ class OnlineSoftmax {
     float tile_max[2] = {-kInfinity, -kInfinity};
     scores.for_each([&](float& score, int, int half, int) { tile_max[half] = fmaxf(tile_max[half], score); });
 #pragma unroll
-    for (int half = 0; half < 2; ++half) raise_max(half, __fmul_rn(max_over_lanes<4>(tile_max[half]), scale));
+    for (int half = 0; half < 2; ++half) raise_max(half, __fmul_rn(max_over_lanes(tile_max[half], 4), scale));
 
     float offset[2] = {base(0), base(1)};
     if (__any_sync(kAllLanes, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kHugeScore)) {
@@ -43,7 +43,7 @@ class OnlineSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       raise_max(half, sink);
-      sum_[half] = sum_over_lanes<4>(sum_[half]) + fast_exp(sink - base(half));
+      sum_[half] = sum_over_lanes(sum_[half], 4) + fast_exp(sink - base(half));
       correction_[half] *= sum_[half] == 0 ? 0 : __fdividef(factor, sum_[half]);
     }
     rescale(weighted_sum);

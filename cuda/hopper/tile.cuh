@@ -36,14 +36,14 @@ struct alignas(1024) Tile {
     }
   }
 
-  /// Writes the tile's width of a warp's fragment, from its column `first_column`, to the 16 rows from `row`.
+  /// Writes a warp's fragment with its corner at (`row`, `column`).
   template <int kWidth>
-  HEDDLE_DEVICE void write(int row, const PackedFragment<kWidth>& fragment, int first_column = 0) {
+  HEDDLE_DEVICE void write(int row, int column, const PackedFragment<kWidth>& fragment) {
     const Lane lane;
 #pragma unroll
-    for (int block = 0; block < kColumns / 16; ++block) {
-      const uint32_t* pairs = &fragment.pairs[(first_column / 4) + (4 * block)];
-      const uint4& target = chunk(row + (lane.index % 16), (2 * block) + (lane.index / 16));
+    for (int block = 0; block < kWidth / 16; ++block) {
+      const uint32_t* pairs = &fragment.pairs[4 * block];
+      const uint4& target = chunk(row + (lane.index % 16), (column / 8) + (2 * block) + (lane.index / 16));
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(&target)),
                    "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                    : "memory");
@@ -59,13 +59,12 @@ using Staging = Tile<kFragmentRows, kPanelColumns>;
 template <typename T, int kColumns>
 HEDDLE_DEVICE void store_rows(const Fragment<kColumns>& fragment, Staging& staging, T* corner, int64_t row_stride,
                               int rows, int columns) {
-  const PackedFragment<kColumns> packed = pack<T>(fragment);
   const Lane lane;
   const int group = lane.index % 8;
   T* const first = corner + (lane.index / 8 * row_stride) + (8 * group);
 #pragma unroll
   for (int panel = 0; panel < kColumns; panel += kPanelColumns) {
-    staging.write(0, packed, panel);
+    staging.write(0, 0, pack<T, kPanelColumns>(fragment, panel));
     __syncwarp();
 #pragma unroll
     for (int pass = 0; pass < kFragmentRows / 4; ++pass) {

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const ForwardParams p
     for_each_column<kSize>(params.width, [&](int column) {
       for (const float x : input(column).values) sum += term(x);
     });
-    return sum_over_lanes<kWarpSize>(sum) / static_cast<float>(params.width);
+    return sum_over_lanes(sum, kWarpSize) / static_cast<float>(params.width);
   };
 
   // Measured from the first entry, a constant row has its exact mean, and a large offset costs no digits.
@@ -89,8 +89,8 @@ HEDDLE_DEVICE RowSummary summarize_row(const BackwardParams& params, int64_t row
       summary.mean_product += gradient.values[i] * weight.values[i] * summary.normalize(input.values[i]);
     }
   });
-  summary.mean_gradient = sum_over_lanes<kWarpSize>(summary.mean_gradient) / static_cast<float>(params.width);
-  summary.mean_product = sum_over_lanes<kWarpSize>(summary.mean_product) / static_cast<float>(params.width);
+  summary.mean_gradient = sum_over_lanes(summary.mean_gradient, kWarpSize) / static_cast<float>(params.width);
+  summary.mean_product = sum_over_lanes(summary.mean_product, kWarpSize) / static_cast<float>(params.width);
   return summary;
 }
 

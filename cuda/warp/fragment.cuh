@@ -65,13 +65,20 @@ struct PackedFragment {
   HEDDLE_DEVICE uint32_t& at(int group, int half) { return pairs[(2 * group) + half]; }
 };
 
-template <typename T, int kColumns>
-HEDDLE_DEVICE PackedFragment<kColumns> pack(const Fragment<kColumns>& fragment) {
-  PackedFragment<kColumns> packed;
-  for_each_pair<kColumns>([&](int group, int half) {
-    packed.at(group, half) = pack_pair<T>(fragment.at(group, half, 0), fragment.at(group, half, 1));
+/// Rounds `kWidth` columns, from `first_column`.
+template <typename T, int kWidth, int kColumns>
+HEDDLE_DEVICE PackedFragment<kWidth> pack(const Fragment<kColumns>& fragment, int first_column) {
+  PackedFragment<kWidth> packed;
+  for_each_pair<kWidth>([&](int group, int half) {
+    const int source = (first_column / 8) + group;
+    packed.at(group, half) = pack_pair<T>(fragment.at(source, half, 0), fragment.at(source, half, 1));
   });
   return packed;
+}
+
+template <typename T, int kColumns>
+HEDDLE_DEVICE PackedFragment<kColumns> pack(const Fragment<kColumns>& fragment) {
+  return pack<T, kColumns>(fragment, 0);
 }
 
 /// Transposes an 8 x 8 matrix of 16-bit values of which each lane holds one pair.

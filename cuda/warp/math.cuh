@@ -53,18 +53,26 @@ HEDDLE_DEVICE uint32_t pack_pair(float low, float high) {
   return pair;
 }
 
-/// The sum over each aligned group of `kLanes` lanes, in all of them.
-template <int kLanes>
-HEDDLE_DEVICE float sum_over_lanes(float x) {
+template <typename T>
+HEDDLE_DEVICE float2 unpack_pair(uint32_t pair) {
+  if constexpr (std::is_same_v<T, __half>) return __half22float2(reinterpret_cast<const __half2&>(pair));
+  return {__uint_as_float(pair << 16U), __uint_as_float(pair & 0xFFFF0000U)};
+}
+
+/// The sum over each aligned group of `lanes` lanes, a power of two, in all of them.
+HEDDLE_DEVICE float sum_over_lanes(float x, int lanes) {
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance < lanes) x += __shfl_xor_sync(kAllLanes, x, distance);
+  }
   return x;
 }
 
-template <int kLanes>
-HEDDLE_DEVICE float max_over_lanes(float x) {
+HEDDLE_DEVICE float max_over_lanes(float x, int lanes) {
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, distance));
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance < lanes) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, distance));
+  }
   return x;
 }
 
@@ -74,20 +82,23 @@ struct alignas(sizeof(T) * kSize) Vector {
   T values[kSize];
 };
 
+template <typename To, typename From, int kSize>
+HEDDLE_DEVICE Vector<To, kSize> convert(const Vector<From, kSize>& from) {
+  Vector<To, kSize> to;
+  for (int i = 0; i < kSize; ++i) to.values[i] = static_cast<To>(from.values[i]);
+  return to;
+}
+
 /// Reads the elements from `index` of an array of T, which must be aligned as a Vector.
 template <typename T, int kSize>
 HEDDLE_DEVICE Vector<float, kSize> load_floats(const void* array, int64_t index) {
   const auto stored = *reinterpret_cast<const Vector<T, kSize>*>(static_cast<const T*>(array) + index);
-  Vector<float, kSize> floats;
-  for (int i = 0; i < kSize; ++i) floats.values[i] = static_cast<float>(stored.values[i]);
-  return floats;
+  return convert<float>(stored);
 }
 
 template <typename T, int kSize>
 HEDDLE_DEVICE void store_floats(void* array, int64_t index, const Vector<float, kSize>& floats) {
-  Vector<T, kSize> stored;
-  for (int i = 0; i < kSize; ++i) stored.values[i] = static_cast<T>(floats.values[i]);
-  *reinterpret_cast<Vector<T, kSize>*>(static_cast<T*>(array) + index) = stored;
+  *reinterpret_cast<Vector<T, kSize>*>(static_cast<T*>(array) + index) = convert<T>(floats);
 }
 
 }  // namespace heddle::cuda

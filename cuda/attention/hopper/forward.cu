@@ -9,43 +9,14 @@
 namespace heddle::cuda::attention {
 namespace {
 
-#ifndef X_WG
-#define X_WG 3
-#endif
-#ifndef X_TURNS
-#define X_TURNS 1
-#endif
-template <typename V>
+template <typename V, int kWarpgroupCount>
 struct ForwardConfig : V {
-  // Narrow heads are bound by the softmax, which a third warpgroup helps to hide where 160 registers are enough.
-  static constexpr int kWarpgroups = V::kHeadDim == 64 && !V::kDropout && !V::kModifiesScores ? X_WG : 2;
-  // The widest heads are short of registers and of shared memory.
-  static constexpr int kKeys = V::kHeadDim == 256 ? 64 : 128;
+  static constexpr int kWarpgroups = kWarpgroupCount;
+  // Registers hold the output, the scores and the last step's weights, and must leave room for what the variant adds.
+  static constexpr int kKeys = V::kHeadDim == 256 || (V::kHeadDim == 128 && V::kDropout && V::kModifiesScores) ? 64 : 128;
   static constexpr int kKeyStages = V::kHeadDim == 64 ? 4 : 2;
   static constexpr int kQueryStages = V::kHeadDim == 256 ? 1 : 2;
   static constexpr int kQueryTensors = 1;
-  static constexpr bool kTakesTurns = X_TURNS && V::kHeadDim <= 128;
-};
-
-/// Lets warpgroups start their products in rotation, so that one's softmax runs while the next has the tensor cores.
-template <typename Config>
-class Turns {
- public:
-  HEDDLE_DEVICE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
-    if (warpgroup == Config::kWarpgroups - 1) pass();
-  }
-
-  HEDDLE_DEVICE void wait() const {
-    if constexpr (Config::kTakesTurns) sync_at(1 + warpgroup_, 2 * kWarpgroupSize);
-  }
-
-  HEDDLE_DEVICE void pass() const {
-    const int next = warpgroup_ == Config::kWarpgroups - 1 ? 0 : warpgroup_ + 1;
-    if constexpr (Config::kTakesTurns) arrive_at(1 + next, 2 * kWarpgroupSize);
-  }
-
- private:
-  int warpgroup_;
 };
 
 template <typename Config>
@@ -54,7 +25,7 @@ class ForwardConsumer {
   using Stream = KeyStream<Config>;
 
   HEDDLE_DEVICE ForwardConsumer(const ForwardParams& params, Stream& stream, int warp)
-      : params_(params), stream_(stream), warp_(warp), turns_(warp / kWarpgroupWarps) {}
+      : params_(params), stream_(stream), warp_(warp) {}
 
   HEDDLE_DEVICE void process(const Work& work) {
     Output output{};
@@ -104,11 +75,8 @@ class ForwardConsumer {
 
     while ((step.flags & kLast) == 0) {
       const uint32_t previous = step_count_++;
-      const uint32_t stage = stream_.key_ring.wait(step_count_);
-      turns_.wait();
-      start_scores(stage);
+      start_scores(stream_.key_ring.wait(step_count_));
       start_output(previous);
-      turns_.pass();
       const Draws draws(work.dropout, params_.dropout.threshold, query, step.key);
       finish_products<1>(scores);
       weigh_scores();
@@ -144,7 +112,6 @@ class ForwardConsumer {
   const ForwardParams& params_;
   Stream& stream_;
   int warp_;
-  Turns<Config> turns_;
   uint32_t query_count_ = 0;
   uint32_t step_count_ = 0;
 };
@@ -164,13 +131,28 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
                                   });
 }
 
+template <typename Config>
+void launch_forward(const ForwardParams& params, cudaStream_t stream) {
+  launch_persistent<KeyStream<Config>>("attention's forward kernel", forward_kernel<Config>,
+                                       Roles<Config::kWarpgroups>::kThreads, ForwardArguments<Config>(params), stream);
+}
+
+/// Narrow heads are bound by the softmax. A third warpgroup hides more of it, unless its taller tile is mostly padding.
+bool prefers_three_warpgroups(int queries) {
+  constexpr double kSpeedup = 1.15;
+  const auto padded = [&](int warpgroups) { return ceil_div(queries, warpgroups * kWarpgroupRows) * warpgroups; };
+  return padded(3) < kSpeedup * padded(2);
+}
+
 }  // namespace
 
 void forward(const ForwardParams& params, cudaStream_t stream) {
   with_variant(params, [&]<typename V>() {
-    using Config = ForwardConfig<V>;
-    launch_persistent<KeyStream<Config>>("attention's forward kernel", forward_kernel<Config>,
-                                         Roles<Config::kWarpgroups>::kThreads, ForwardArguments<Config>(params), stream);
+    // Only the plain variant fits in a third warpgroup's registers.
+    if constexpr (V::kHeadDim == 64 && !V::kDropout && !V::kModifiesScores) {
+      if (prefers_three_warpgroups(params.geometry.max_queries)) return launch_forward<ForwardConfig<V, 3>>(params, stream);
+    }
+    launch_forward<ForwardConfig<V, 2>>(params, stream);
   });
 }
 

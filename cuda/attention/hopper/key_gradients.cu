@@ -8,8 +8,11 @@
 #include <heddle/cuda/attention/variant.cuh>
 #include <heddle/cuda/dropout/fragment.cuh>
 
-#ifndef X_RED
-#define X_RED 0
+#ifndef X_PART
+#define X_PART 64
+#endif
+#ifndef X_AHEAD
+#define X_AHEAD 1
 #endif
 namespace heddle::cuda::attention {
 namespace {
@@ -21,7 +24,7 @@ struct BackwardStorage {
   static constexpr bool kSplitsChannels = Stream::kKeys == kWarpgroupRows;
   /// When one warpgroup reads the other's dS, a second buffer saves a barrier.
   static constexpr int kBuffers = kSplitsChannels ? 1 : 2;
-  static constexpr bool kStagesSums = !kSplitsChannels && !X_RED;
+  static constexpr bool kStagesSums = !kSplitsChannels;
 
   union Scratch {
     Staging staging;
@@ -66,33 +69,56 @@ class BackwardConsumer {
   static constexpr int kChannels = kSplitsChannels ? V::kHeadDim / 2 : V::kHeadDim;
   using Sums = Fragment<kChannels>;
 
+  /// A step's queries are taken in parts, so that one part's products run beside the other's arithmetic.
+  static constexpr int kPart = X_PART < kQueries ? X_PART : kQueries;
+  static constexpr int kParts = kQueries / kPart;
+  static constexpr bool kAhead = X_AHEAD == 2 || (X_AHEAD == 1 && !V::kModifiesScores);
+
   /// The mainloop's body: five products and the softmax's derivative. Returns whether more steps follow.
   HEDDLE_DEVICE bool run_step(const Work& work, Sums& grad_keys, Sums& grad_values) {
     const uint32_t stage = stream_.step_ring.wait(step_count_);
     const Step& step = stream_.steps[stage];
     const auto& queries = stream_.queries[stage];
     const auto& grad_outputs = stream_.grad_outputs[stage];
-
-    Fragment<kQueries> scores;
-    Fragment<kQueries> gradients;
-    start_product<T, V::kHeadDim>(scores, rows_of(stream_.keys, key_row()), rows_of(queries));
-    start_product<T, V::kHeadDim>(gradients, rows_of(stream_.values, key_row()), rows_of(grad_outputs));
-    const Place<true> place{work.sequence, step.head, step.query, first_key(work), step.flags};
-    const dropout::Draws<V::kDropout, kQueries, true> draws(step.dropout, params_.dropout.threshold, place.query, place.key);
-    finish_products<1>(scores);
-    differentiate_scores<V>(scores, gradients, params_, place, TermsByColumn<kQueries>{stream_.terms[stage]}, draws,
-                            [&] { finish_products<0>(gradients, scores); });
-    auto weights = pack<T>(scores);
-    draws.drop(weights);
-    auto grad_scores = pack<T>(gradients);
-
     const QueryGradient mode = params_.plan.query_gradient;
-    if (mode == QueryGradient::kAtomic || mode == QueryGradient::kOwned) {
-      start_accumulating<T>(grad_values, weights, columns_of(grad_outputs, first_channel()));
-      share(grad_scores);
+    const bool needs_queries = mode == QueryGradient::kAtomic || mode == QueryGradient::kOwned;
+
+    Fragment<kPart> scores[kParts];
+    Fragment<kPart> gradients[kParts];
+    const auto start_part = [&](int part) {
+      start_product<T, V::kHeadDim>(scores[part], rows_of(stream_.keys, key_row()), rows_of(queries, part * kPart));
+      start_product<T, V::kHeadDim>(gradients[part], rows_of(stream_.values, key_row()), rows_of(grad_outputs, part * kPart));
+    };
+#pragma unroll
+    for (int part = 0; part < (kAhead ? kParts : 1); ++part) start_part(part);
+
+    PackedFragment<kPart> grad_scores;
+    const auto start_keys = [&](int part) {
+      start_accumulating<T>(grad_keys, grad_scores, columns_of(queries, first_channel(), part * kPart));
+    };
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      // Behind a part's two products run the next part's, or the last part's dV and dK.
+      constexpr int kLater = kAhead ? 2 * (kParts - 1) : 0;
+      if (!kAhead && part > 0) start_part(part);
+      const Place<true> place{work.sequence, step.head, step.query + (part * kPart), first_key(work), step.flags};
+      const dropout::Draws<V::kDropout, kPart, true> draws(step.dropout, params_.dropout.threshold, place.query, place.key);
+      finish_products<kLater + 1>(scores[part]);
+      differentiate_scores<V>(scores[part], gradients[part], params_, place, TermsByColumn<kPart>{&stream_.terms[stage][part]},
+                              draws, [&] { finish_products<kLater>(gradients[part], scores[part]); });
+      auto weights = pack<T>(scores[part]);
+      draws.drop(weights);
+      grad_scores = pack<T>(gradients[part]);
+      start_accumulating<T>(grad_values, weights, columns_of(grad_outputs, first_channel(), part * kPart));
+      if (needs_queries) share(grad_scores, part);
+      if (part + 1 < kParts) start_keys(part);
+    }
+
+    if (needs_queries) {
+      wait_for_shares();
       WarpSums::Values grad_queries;
       start_query_gradient(grad_queries, 0);
-      start_accumulating<T>(grad_keys, grad_scores, columns_of(queries, first_channel()));
+      start_keys(kParts - 1);
       finish_products<1>(grad_queries);
       deliver(work, step, grad_queries, 0);
       if constexpr (kSplitsChannels) {
@@ -102,19 +128,23 @@ class BackwardConsumer {
       }
       finish_products<0>(grad_keys, grad_values);
     } else {
-      start_accumulating<T>(grad_values, weights, columns_of(grad_outputs, first_channel()));
-      start_accumulating<T>(grad_keys, grad_scores, columns_of(queries, first_channel()));
+      start_keys(kParts - 1);
       finish_products<0>(grad_keys, grad_values);
     }
+    const bool more = (step.flags & kLast) == 0;
     stream_.step_ring.release(step_count_++);
-    return (place.flags & kLast) == 0;
+    return more;
   }
 
-  /// Puts dS in shared memory, and waits for the parts of the other warps that this warpgroup's dQ needs.
-  HEDDLE_DEVICE void share(const PackedFragment<kQueries>& grad_scores) {
+  /// Puts a part of dS in shared memory.
+  HEDDLE_DEVICE void share(const PackedFragment<kPart>& grad_scores, int part) {
     // A single buffer is free again once all of the warpgroup has finished the last step's dQ.
     if constexpr (kSplitsChannels) sync_at(1 + warpgroup_, kWarpgroupSize);
-    storage_.grad_scores[step_count_ % Storage::kBuffers].write(warp_ * kFragmentRows, grad_scores);
+    storage_.grad_scores[step_count_ % Storage::kBuffers].write(warp_ * kFragmentRows, part * kPart, grad_scores);
+  }
+
+  /// Waits for the rows of dS, from other warps, that this warpgroup's dQ needs.
+  HEDDLE_DEVICE void wait_for_shares() {
     fence_for_async_readers();
     kSplitsChannels ? sync_at(1 + warpgroup_, kWarpgroupSize) : sync_at(1, 2 * kWarpgroupSize);
   }

@@ -70,19 +70,18 @@ struct KeyStream {
       // Last queries first: under a causal mask they see the most keys.
       const int start = (arguments.schedule.tiles - 1 - item.tile) * kQueries;
       if (start >= sequence.query_length) return;
-      const Work& work = works.draft(
-          work_count,
-          {.sequence = sequence, .head = head, .start = start, .dropout = dropout_stream(params, sequence, head)});
-      const int key_head = head / params.geometry.heads_per_key_head;
+      const dropout::Stream bits = Config::kDropout ? dropout_stream(params, sequence, head) : dropout::Stream();
+      const Work& work = works.draft(work_count, {.sequence = sequence, .head = head, .start = start, .dropout = bits});
 
       bool started = false;
       walk_tiles(
-          sequence.keys_seen_by({start, start + kQueries}).in_tiles(Config::kKeys),
+          work.sequence.keys_seen_by({work.start, work.start + kQueries}).in_tiles(Config::kKeys),
           [&](int tile) {
             return classify_tile<kQueries, Config::kKeys>(params.scores.mask, work.sequence, work.head, work.start,
                                                           tile * Config::kKeys);
           },
           [&](int tile, TileFlags flags) {
+            const int key_head = work.head / params.geometry.heads_per_key_head;
             const Step step{tile * Config::kKeys, flags};
             load_keys(arguments.key_map, work, key_head, step, step_count);
             if (!started) {

@@ -56,7 +56,7 @@ HEDDLE_DEVICE void dot_rows(const BackwardParams& params, const RowBlock& block,
   }
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    const float dot = sum_over_lanes<8>(sums[pass]);
+    const float dot = sum_over_lanes(sums[pass], 8);
     if (thread_index() % 8 == 0) dots[(pass * kRowsAtOnce) + (thread_index() / 8)] = dot;
   }
 }

@@ -1,0 +1,35 @@
+#pragma once
+
+// Softmax over the last axis of `scale * input + mask`, in one pass. The result has the input's shape and type, under
+// autocast too.
+//
+// `mask` broadcasts to the input. A bool mask keeps where it is true. A float mask is added and has a gradient; an
+// entry at -inf or at its type's lowest value hides. A row with nothing left gives zeros (log: -inf) and zero gradients.
+// Backward reads the output and the dropout mask, not the input.
+//
+// A call that is wrong throws c10::ValueError, which names the function and the argument.
+
+#include <ATen/core/Tensor.h>
+#include <torch/arg.h>
+
+#include <optional>
+#include <tuple>
+
+namespace heddle {
+
+struct SoftmaxOptions {
+  /// Row i of the last two axes sees columns 0 to i.
+  TORCH_ARG(bool, is_causal) = false;
+  TORCH_ARG(double, scale) = 1.0;
+};
+
+at::Tensor softmax(const at::Tensor& input, const std::optional<at::Tensor>& mask = {}, const SoftmaxOptions& options = {});
+
+at::Tensor log_softmax(const at::Tensor& input, const std::optional<at::Tensor>& mask = {}, const SoftmaxOptions& options = {});
+
+/// Returns the output after dropout, the probabilities before it (both differentiable), and the bool dropout mask, true
+/// where kept.
+std::tuple<at::Tensor, at::Tensor, at::Tensor> softmax_dropout(const at::Tensor& input, const std::optional<at::Tensor>& mask,
+                                                               double dropout_p, const SoftmaxOptions& options = {});
+
+}  // namespace heddle

@@ -1,0 +1,49 @@
+#pragma once
+
+// Softmax over the last axis of a contiguous [batch, heads, rows, columns] tensor, in float32 arithmetic. Every array but
+// the mask has that shape and starts at a multiple of kAlignment bytes. No size is 0.
+
+#include <cuda_runtime_api.h>
+#include <heddle/cuda/dropout/bits.h>
+#include <heddle/cuda/element_type.h>
+#include <heddle/cuda/heads_view.h>
+
+namespace heddle::cuda::softmax {
+
+inline constexpr int kAlignment = 32;
+inline constexpr int64_t kMaxSize = int64_t{1} << 30;  ///< of each axis
+
+struct Problem {
+  int64_t lines = 0;  ///< batch * heads * rows
+  int heads = 0;
+  int rows = 0;
+  int columns = 0;
+  ElementType type = ElementType::kFloat32;       ///< of what the kernels write
+  ElementType wide_type = ElementType::kFloat32;  ///< of the input and the incoming gradient: `type` or float32
+  bool causal = false;                            ///< row r sees columns 0 to r
+  bool log = false;
+  float scale = 1;
+  float keep_scale = 1;
+  void* output = nullptr;  ///< before dropout
+  bool* keeps = nullptr;   ///< null without dropout
+};
+
+struct ForwardParams : Problem {
+  const void* input = nullptr;
+  HeadsView mask;  ///< optional: bool, `type` or float32
+  ElementType mask_type = ElementType::kBool;
+  const int64_t* seed = nullptr;
+  dropout::Threshold threshold;
+  void* dropped = nullptr;  ///< the output after dropout
+};
+
+struct BackwardParams : Problem {
+  const void* grad_output = nullptr;  ///< of the output after dropout, if there is any
+  void* grad_input = nullptr;
+};
+
+void forward(const ForwardParams& params, cudaStream_t stream);
+
+void backward(const BackwardParams& params, cudaStream_t stream);
+
+}  // namespace heddle::cuda::softmax

@@ -1,0 +1,38 @@
+#pragma once
+
+// What an entry of a mask means. A bool is read as a uint8_t.
+
+#include <heddle/cuda/heads_view.h>
+#include <heddle/cuda/warp/math.cuh>
+
+#include <cfloat>
+
+namespace heddle::cuda {
+
+/// A float hides its score when it is -inf or its type's lowest value.
+HEDDLE_DEVICE bool hides(uint8_t keep) { return keep == 0; }
+HEDDLE_DEVICE bool hides(__half entry) { return static_cast<float>(entry) <= -0x1.FFCp15F; }
+HEDDLE_DEVICE bool hides(__nv_bfloat16 entry) { return static_cast<float>(entry) <= -0x1.FEp127F; }
+HEDDLE_DEVICE bool hides(float entry) { return entry <= -FLT_MAX; }
+HEDDLE_DEVICE bool hides(double entry) { return entry <= -DBL_MAX; }
+
+template <typename Entry>
+HEDDLE_DEVICE float addend(Entry entry) {
+  return std::is_same_v<Entry, uint8_t> ? 0 : static_cast<float>(entry);
+}
+
+/// Reads 8 entries of a row. Positions outside it repeat the nearest one, which also spreads an axis of size 1.
+template <typename Entry>
+HEDDLE_DEVICE Vector<Entry, 8> read_mask_entries(const HeadsView& mask, const Entry* row, int column) {
+  using Eight = Vector<Entry, 8>;
+  if (mask.column_stride == 1 && column >= 0 && column + 8 <= mask.columns &&
+      reinterpret_cast<uintptr_t>(row + column) % sizeof(Eight) == 0) {
+    return *reinterpret_cast<const Eight*>(row + column);
+  }
+  Eight entries;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) entries.values[i] = row[clamped(column + i, 0, mask.columns - 1) * mask.column_stride];
+  return entries;
+}
+
+}  // namespace heddle::cuda
