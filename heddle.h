@@ -1,1 +1,19 @@
 #pragma once
+
+// All of Heddle's public interface. These are the headers that get installed.
+
+#include <heddle/autograd/attention.h>
+#include <heddle/autograd/fused_attention.h>
+#include <heddle/autograd/mask.h>
+#include <heddle/autograd/softmax.h>
+#include <heddle/core/files.h>
+#include <heddle/core/yaml.h>
+#include <heddle/core/yaml_fields.h>
+#include <heddle/modules/factory.h>
+#include <heddle/modules/fused_attention.h>
+#include <heddle/modules/fused_softmax.h>
+#include <heddle/training/autocast.h>
+#include <heddle/training/gradcheck.h>
+#include <heddle/training/optimizer.h>
+#include <heddle/training/safetensors.h>
+#include <heddle/training/weights.h>

@@ -36,6 +36,11 @@ struct Backend {
   bool saves_probabilities = false;
 };
 
+bool are_known(std::string_view names);
+
+/// "one of auto, flash, ...", for errors.
+std::string known_names();
+
 /// The backends that "auto", a name or a comma-separated list of either stands for, in order. Throws c10::ValueError,
 /// naming `function`, for an unknown name.
 std::vector<const Backend*> candidates(std::string_view function, std::string_view names);

@@ -42,13 +42,10 @@ constexpr std::array kBackends{
 // What "auto" stands for. The last takes every call.
 constexpr std::array<std::string_view, 2> kAutomatic{"flash", "chunked"};
 
-const Backend* named(std::string_view function, std::string_view name) {
+// Null for an unknown name.
+const Backend* named(std::string_view name) {
   const auto* const found = std::ranges::find(kBackends, name, &Backend::name);
-  if (found != kBackends.end()) return found;
-  std::string known = "auto";
-  for (const Backend& backend : kBackends) known.append(", ").append(backend.name);
-  C10_THROW_ERROR(ValueError, c10::str(function, ": backend must be one of ", known,
-                                       ", or a comma-separated list of them, but got \"", name, "\""));
+  return found != kBackends.end() ? found : nullptr;
 }
 
 std::string_view trimmed(std::string_view text) {
@@ -57,21 +54,34 @@ std::string_view trimmed(std::string_view text) {
   return text;
 }
 
-}  // namespace
-
-std::vector<const Backend*> candidates(std::string_view function, std::string_view names) {
+std::vector<const Backend*> look_up(std::string_view names) {
   std::vector<const Backend*> backends;
   for (size_t start = 0; start <= names.size();) {
     const size_t end = std::min(names.find(',', start), names.size());
     const std::string_view name = trimmed(names.substr(start, end - start));
     if (name == "auto") {
-      for (const std::string_view automatic : kAutomatic) backends.push_back(named(function, automatic));
+      for (const std::string_view automatic : kAutomatic) backends.push_back(named(automatic));
     } else {
-      backends.push_back(named(function, name));
+      backends.push_back(named(name));
     }
     start = end + 1;
   }
   return backends;
+}
+
+}  // namespace
+
+bool are_known(std::string_view names) { return std::ranges::count(look_up(names), nullptr) == 0; }
+
+std::string known_names() {
+  std::string known = "one of auto";
+  for (const Backend& backend : kBackends) known.append(", ").append(backend.name);
+  return known + ", or a comma-separated list of them";
+}
+
+std::vector<const Backend*> candidates(std::string_view function, std::string_view names) {
+  TORCH_CHECK_VALUE(are_known(names), function, ": backend must be ", known_names(), ", but is \"", names, "\"");
+  return look_up(names);
 }
 
 Selection select(std::string_view function, const AttentionCall& call, std::string_view names) {

@@ -18,6 +18,12 @@ size_t edit_distance(const std::string& a, const std::string& b) {
   return row.back();
 }
 
+std::string listed(const std::vector<std::string>& known) {
+  std::string all;
+  for (const std::string& word : known) all += (all.empty() ? "" : ", ") + word;
+  return " (valid: " + all + ")";
+}
+
 // A word that holds the other, as `dropout_p` holds `dropout`, is nearer than its edits say.
 std::string suggestion(const std::string& word, const std::vector<std::string>& known) {
   if (known.empty()) return "";
@@ -25,9 +31,7 @@ std::string suggestion(const std::string& word, const std::vector<std::string>& 
     const bool related = word.find(other) != std::string::npos || other.find(word) != std::string::npos;
     return edit_distance(word, other) * (related ? 1 : 3);
   };
-  std::string all;
-  for (const std::string& other : known) all += (all.empty() ? "" : ", ") + other;
-  return "; did you mean '" + *std::ranges::min_element(known, {}, distance) + "'? (valid: " + all + ")";
+  return "; did you mean '" + *std::ranges::min_element(known, {}, distance) + "'?" + listed(known);
 }
 
 }  // namespace
@@ -40,6 +44,14 @@ void read(const Node& map, const Description& describe) {
   if (fields.first_fault_) fields.first_fault_->first.fail(fields.first_fault_->second);
 }
 
+std::string read_choice(const Node& map, const std::string& key, const std::vector<std::string>& choices) {
+  const Node* node = map.find(key);
+  if (node == nullptr) map.fail("the key '" + key + "' is missing" + listed(choices));
+  std::string value = node->as_string();
+  if (std::ranges::find(choices, value) == choices.end()) node->fail("unknown value '" + value + "'" + suggestion(value, choices));
+  return value;
+}
+
 Node write(const Description& describe) {
   Fields fields(nullptr);
   describe(fields);
@@ -48,9 +60,7 @@ Node write(const Description& describe) {
 
 void Fields::choice(const std::string& key, std::string& value, const std::vector<std::string>& choices) {
   optional(key, value);
-  if (has(key) && std::ranges::find(choices, value) == choices.end()) {
-    source_->find(key)->fail("unknown value '" + value + "'" + suggestion(value, choices));
-  }
+  if (has(key)) read_choice(*source_, key, choices);
 }
 
 void Fields::section(const std::string& key, const Description& describe) {

@@ -29,6 +29,9 @@ using Description = std::function<void(Fields&)>;
 /// is), a value of the wrong type, a missing required key or a failed check.
 void read(const Node& map, const Description& describe);
 
+/// A map's required `key`, one of `choices`: the one that says how to read the rest.
+std::string read_choice(const Node& map, const std::string& key, const std::vector<std::string>& choices);
+
 /// The described values as a map, in the order of their description.
 Node write(const Description& describe);
 

@@ -1,6 +1,7 @@
 // Builds a tree from yaml-cpp's events. Its own tree keeps duplicate keys, and expands no merges.
 
-#include <heddle/core/text_file.h>
+#include <heddle/core/files.h>
+#include <heddle/core/text.h>
 #include <heddle/core/yaml.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/exceptions.h>

@@ -1,10 +1,6 @@
-#include <heddle/core/text_file.h>
+#include <heddle/core/text.h>
 
-#include <array>
-#include <cerrno>
-#include <fstream>
-#include <stdexcept>
-#include <system_error>
+#include <cstdint>
 
 namespace heddle {
 namespace {
@@ -49,20 +45,6 @@ std::string normalize_text(std::string_view bytes) {
     if (bytes[i] != '\n' || i == 0 || bytes[i - 1] != '\r') text.push_back(bytes[i] == '\r' ? '\n' : bytes[i]);
   }
   return text;
-}
-
-std::string read_file(const std::filesystem::path& file, uint64_t max_bytes) {
-  const auto fault = [&](const std::string& cause) { return std::runtime_error("cannot read " + file.string() + ": " + cause); };
-  std::ifstream stream(file, std::ios::binary);
-  std::string bytes;
-  std::array<char, 1U << 16U> block{};
-  while (stream) {
-    stream.read(block.data(), block.size());
-    bytes.append(block.data(), stream.gcount());
-    if (bytes.size() > max_bytes) throw fault("it is longer than the limit of " + std::to_string(max_bytes) + " bytes");
-  }
-  if (!stream.eof()) throw fault(std::generic_category().message(errno));
-  return bytes;
 }
 
 }  // namespace heddle

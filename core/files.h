@@ -1,0 +1,38 @@
+#pragma once
+
+// Whole files in and out. A failure throws std::runtime_error that names the file and the cause.
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace heddle {
+
+/// A file's bytes.
+std::string read_file(const std::filesystem::path& file, uint64_t max_bytes);
+
+/// A file that replaces its target only once it is whole and on the disk. Without a `commit` it leaves no trace.
+class AtomicFile {
+ public:
+  /// Makes the folders on the way.
+  explicit AtomicFile(std::filesystem::path target);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
+
+  void write(const void* data, size_t bytes);
+  void commit();
+
+ private:
+  void require(bool succeeded) const;
+
+  std::filesystem::path target_;
+  std::filesystem::path draft_;
+  int descriptor_ = -1;
+};
+
+/// Through an AtomicFile.
+void write_file(const std::filesystem::path& file, std::string_view bytes);
+
+}  // namespace heddle

@@ -1,0 +1,133 @@
+#include <heddle/modules/fused_attention.h>
+#include <heddle/modules/option_support.h>
+
+namespace heddle {
+namespace {
+
+template <typename Options>
+void describe_attention(yaml::Fields& fields, Options& options) {
+  constexpr int64_t kMaxSize = int64_t{1} << 24;  // keeps the products of sizes from overflowing
+  const auto is_size = [](int64_t size) { return size > 0 && size <= kMaxSize; };
+  const auto size = [&](const std::string& key, int64_t& value) {
+    value > 0 ? fields.optional(key, value) : fields.required(key, value);
+    fields.check(is_size(value), key, "must be in [1, 2^24], but is " + std::to_string(value));
+  };
+  const auto divides = [](int64_t part, int64_t whole) { return part > 0 && whole % part == 0; };
+
+  modules::describe_type(fields, Options::kType);
+  size("embed_dim", options.embed_dim());
+  size("num_heads", options.num_heads());
+  fields.optional("num_kv_heads", options.num_kv_heads());
+  fields.check(divides(options.num_kv_heads().value_or(1), options.num_heads()), "num_kv_heads",
+               "must divide num_heads = " + std::to_string(options.num_heads()));
+  fields.optional("head_dim", options.head_dim());
+  fields.check(is_size(options.head_dim().value_or(1)), "head_dim", "must be in [1, 2^24]");
+  fields.check(options.head_dim() || divides(options.num_heads(), options.embed_dim()), "num_heads",
+               "must divide embed_dim = " + std::to_string(options.embed_dim()) + ", unless head_dim is set");
+  fields.optional("bias", options.bias());
+  fields.optional("output_projection", options.output_projection());
+  fields.optional("causal", options.causal());
+  modules::describe_dropout(fields, options.dropout());
+  fields.optional("scale", options.scale());
+  for (const auto& [key, window] : {std::pair{"window_left", &options.window_left()}, {"window_right", &options.window_right()}}) {
+    fields.optional(key, *window);
+    fields.check(*window >= -1, key, "must be -1 (unbounded) or more");
+  }
+  fields.optional("softcap", options.softcap());
+  fields.check(options.softcap() >= 0, "softcap", "must be 0 (off) or positive");
+  modules::describe_backend(fields, options.backend());
+}
+
+template <typename Module>
+void register_projections(Module& module) {
+  const auto& options = module.options;
+  const int64_t head_dim = options.head_dim().value_or(options.embed_dim() / options.num_heads());
+  const int64_t all_heads = options.num_heads() + (2 * options.num_kv_heads().value_or(options.num_heads()));
+  const auto linear = [&](const char* name, int64_t inputs, int64_t outputs) {
+    return module.register_module(name, torch::nn::Linear(torch::nn::LinearOptions(inputs, outputs).bias(options.bias())));
+  };
+  module.qkv = linear("qkv", options.embed_dim(), all_heads * head_dim);
+  if (options.output_projection()) module.out = linear("out", options.num_heads() * head_dim, options.embed_dim());
+}
+
+template <typename Module>
+FusedAttentionFuncOptions call_options(const Module& module, const at::Tensor& memory) {
+  const auto& options = module.options;
+  return FusedAttentionFuncOptions()
+      .dropout_p(module.is_training() ? options.dropout() : 0.0)
+      .is_causal(options.causal())
+      .scale(options.scale())
+      .num_kv_heads(options.num_kv_heads())
+      .backend(options.backend())
+      .memory(memory)
+      .window_left(options.window_left())
+      .window_right(options.window_right())
+      .softcap(options.softcap());
+}
+
+at::Tensor project(torch::nn::Linear& out, const at::Tensor& context) { return out ? out(context) : context; }
+
+}  // namespace
+
+FusedAttentionOptions& FusedAttentionOptions::keep_prob(double probability) {
+  return dropout(modules::dropout_from_keep_prob(kType, probability));
+}
+
+FusedAttentionWithLayerNormOptions& FusedAttentionWithLayerNormOptions::keep_prob(double probability) {
+  return dropout(modules::dropout_from_keep_prob(kType, probability));
+}
+
+void describe(yaml::Fields& fields, FusedAttentionOptions& options) { describe_attention(fields, options); }
+
+void describe(yaml::Fields& fields, FusedAttentionWithLayerNormOptions& options) {
+  describe_attention(fields, options);
+  fields.optional("eps", options.eps());
+  fields.check(options.eps() >= 0, "eps", "must not be negative");
+}
+
+FusedAttentionImpl::FusedAttentionImpl(FusedAttentionOptions settings) : options(std::move(settings)) { FusedAttentionImpl::reset(); }
+
+void FusedAttentionImpl::reset() {
+  modules::validate(options);
+  register_projections(*this);
+}
+
+void FusedAttentionImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
+
+at::Tensor FusedAttentionImpl::forward(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory) {
+  return project(out, fused_attention(input, qkv->weight, qkv->bias, options.num_heads(), mask, call_options(*this, memory)));
+}
+
+FusedAttentionOutputs FusedAttentionImpl::forward_with_weights(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory) {
+  FusedAttentionOutputs outputs = fused_attention_with_weights(input, {qkv->weight, qkv->bias}, options.num_heads(), mask,
+                                                               call_options(*this, memory).backend("auto"));
+  outputs.context = project(out, outputs.context);
+  return outputs;
+}
+
+FusedAttentionWithLayerNormImpl::FusedAttentionWithLayerNormImpl(FusedAttentionWithLayerNormOptions settings) : options(std::move(settings)) {
+  FusedAttentionWithLayerNormImpl::reset();
+}
+
+void FusedAttentionWithLayerNormImpl::reset() {
+  modules::validate(options);
+  norm = register_module("norm", torch::nn::LayerNorm(torch::nn::LayerNormOptions({options.embed_dim()}).eps(options.eps())));
+  register_projections(*this);
+}
+
+void FusedAttentionWithLayerNormImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
+
+std::tuple<at::Tensor, at::Tensor> FusedAttentionWithLayerNormImpl::forward(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory) {
+  const auto [context, normed] = fused_attention_with_layer_norm(input, norm->weight, norm->bias, qkv->weight, qkv->bias, options.num_heads(),
+                                                                 mask, call_options(*this, memory).eps(options.eps()));
+  return {project(out, context), normed};
+}
+
+FusedAttentionOutputs FusedAttentionWithLayerNormImpl::forward_with_weights(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory) {
+  FusedAttentionOutputs outputs = fused_attention_with_weights(input, {qkv->weight, qkv->bias, norm->weight, norm->bias}, options.num_heads(),
+                                                               mask, call_options(*this, memory).eps(options.eps()).backend("auto"));
+  outputs.context = project(out, outputs.context);
+  return outputs;
+}
+
+}  // namespace heddle

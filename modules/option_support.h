@@ -1,0 +1,39 @@
+#pragma once
+
+// What the modules' options share. A module's `describe` is the one list of its keys and rules: it also checks options
+// that were set in code, and prints them.
+
+#include <heddle/core/yaml_fields.h>
+
+#include <iosfwd>
+#include <string>
+
+namespace heddle::modules {
+
+/// The `type` key, which may be left out.
+void describe_type(yaml::Fields& fields, const char* type);
+
+/// `dropout`, and `keep_prob` as another way to give it.
+void describe_dropout(yaml::Fields& fields, double& dropout);
+
+void describe_backend(yaml::Fields& fields, std::string& backend);
+
+double dropout_from_keep_prob(const char* type, double keep_prob);
+
+/// Throws c10::ValueError for the first rule that the described values break.
+void validate(const char* type, const yaml::Description& describe);
+
+/// As "heddle::Type(key=value, ...)", without the keys that are not set.
+void print(std::ostream& stream, const char* type, const yaml::Description& describe);
+
+template <typename Options>
+void validate(Options options) {
+  validate(Options::kType, [&](yaml::Fields& fields) { describe(fields, options); });
+}
+
+template <typename Options>
+void print(std::ostream& stream, Options options) {
+  print(stream, Options::kType, [&](yaml::Fields& fields) { describe(fields, options); });
+}
+
+}  // namespace heddle::modules

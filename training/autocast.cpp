@@ -1,0 +1,24 @@
+#include <ATen/autocast_mode.h>
+#include <heddle/training/autocast.h>
+
+namespace heddle {
+
+AutocastGuard::AutocastGuard(c10::DeviceType device, c10::ScalarType type)
+    : device_(device), was_enabled_(at::autocast::is_autocast_enabled(device)), previous_type_(at::autocast::get_autocast_dtype(device)) {
+  TORCH_CHECK_VALUE(type == at::kBFloat16 || type == at::kHalf || type == at::kFloat,
+                    "AutocastGuard: type must be bfloat16, float16 or float32, but is ", type);
+  at::autocast::set_autocast_enabled(device, type != at::kFloat);
+  if (type != at::kFloat) at::autocast::set_autocast_dtype(device, type);
+  at::autocast::increment_nesting();
+  at::autocast::clear_cache();
+}
+
+AutocastGuard::~AutocastGuard() {
+  // The cache holds casts of the weights. They would outlive the optimizer's step, or serve a guard of another type.
+  at::autocast::clear_cache();
+  at::autocast::decrement_nesting();
+  at::autocast::set_autocast_enabled(device_, was_enabled_);
+  at::autocast::set_autocast_dtype(device_, previous_type_);
+}
+
+}  // namespace heddle

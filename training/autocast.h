@@ -1,0 +1,24 @@
+#pragma once
+
+#include <c10/core/DeviceType.h>
+#include <c10/core/ScalarType.h>
+
+namespace heddle {
+
+/// Python's `torch.autocast` for this thread, while it lives: matrix products and attention run in `type`, and the
+/// weights stay as they are. float32 turns autocast off. Let it end before the backward pass and the optimizer's step.
+class AutocastGuard {
+ public:
+  /// Throws c10::ValueError unless `type` is bfloat16, float16 or float32.
+  AutocastGuard(c10::DeviceType device, c10::ScalarType type);
+  AutocastGuard(const AutocastGuard&) = delete;
+  AutocastGuard& operator=(const AutocastGuard&) = delete;
+  ~AutocastGuard();
+
+ private:
+  c10::DeviceType device_;
+  bool was_enabled_;
+  c10::ScalarType previous_type_;
+};
+
+}  // namespace heddle

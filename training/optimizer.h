@@ -1,0 +1,38 @@
+#pragma once
+
+#include <torch/optim/adamw.h>
+
+#include <vector>
+
+namespace heddle {
+
+/// torch::optim::AdamW, with its options, state and serialization, on LibTorch's fused kernel. Parameters without a
+/// gradient are skipped. Keep them in float32: 16 bits lose small updates.
+class FusedAdamW : public torch::optim::AdamW {
+ public:
+  using AdamW::AdamW;
+
+  at::Tensor step(LossClosure closure = nullptr) override;
+};
+
+/// Scales the gradients so that their joint L2 norm is at most `max_norm`. Returns the norm from before, as a tensor on
+/// their device: nothing waits for the GPU.
+at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm);
+
+/// A linear warm-up to `peak`, then a decay to `floor` at the last step.
+struct WarmupSchedule {
+  enum class Decay : uint8_t { kCosine, kLinear, kNone };
+
+  double peak = 0;
+  int64_t warmup_steps = 0;
+  int64_t total_steps = 0;
+  double floor = 0;
+  Decay decay = Decay::kCosine;
+
+  /// The learning rate of a step, counted from 0.
+  [[nodiscard]] double rate(int64_t step) const;
+  /// Sets it in every parameter group.
+  void apply(torch::optim::Optimizer& optimizer, int64_t step) const;
+};
+
+}  // namespace heddle

@@ -1,0 +1,54 @@
+#pragma once
+
+// Moves weights between a module and the names and layouts of someone else's checkpoint.
+
+#include <heddle/training/safetensors.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace torch::nn {
+class Module;
+}
+
+namespace heddle {
+
+/// How a checkpoint stores a projection's matrix.
+enum class Orientation : uint8_t {
+  kOutIn,  ///< as nn::Linear
+  kInOut,  ///< as GPT-2 and TensorFlow
+};
+
+/// Where a checkpoint keeps one of a module's tensors, or all of a submodule's. A `*` stands for one part of a name.
+///
+///   {"blocks.*.attention.qkv", {"layer.*.query", "layer.*.key", "layer.*.value"}, Orientation::kInOut}
+struct WeightRule {
+  std::string ours;
+  std::vector<std::string> theirs;  ///< several are joined along the output axis
+  Orientation orientation = Orientation::kOutIn;
+  std::vector<int64_t> shares;  ///< their relative sizes, such as {H, Hkv, Hkv}; equal when empty
+};
+
+/// The first rule that matches a name applies. Without one, both sides have the same name.
+using WeightRules = std::vector<WeightRule>;
+
+struct LoadReport {
+  std::vector<std::string> missing;     ///< what the module needs and the checkpoint lacks, by the checkpoint's names
+  std::vector<std::string> unexpected;  ///< what the checkpoint has and the module does not take
+};
+
+enum class Strictness : uint8_t { kStrict, kReport };
+
+/// Copies a checkpoint into a module's parameters and buffers, converting types. Throws std::runtime_error for a wrong
+/// shape, and when strict for any missing or unexpected name; the module is then unchanged.
+LoadReport load_weights(torch::nn::Module& module, const TensorMap& checkpoint, const WeightRules& rules = {},
+                        Strictness strictness = Strictness::kStrict);
+
+/// The reverse: views of the module's tensors under the checkpoint's names.
+TensorMap export_weights(const torch::nn::Module& module, const WeightRules& rules = {});
+
+/// Likewise for any tensors that have the module's names, such as its gradients.
+TensorMap export_weights(const TensorMap& tensors, const WeightRules& rules);
+
+}  // namespace heddle
