@@ -23,3 +23,18 @@ function(heddle_apply_conventions target)
   set(warnings -Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<BOOL:${HEDDLE_WERROR}>:-Werror>)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 endfunction()
+
+# <torch/torch.h> takes most of a file's compile time, so examples and tests share one precompiled copy.
+function(heddle_precompile_torch target)
+  if(NOT TARGET heddle_torch_header)
+    file(GENERATE OUTPUT "${PROJECT_BINARY_DIR}/torch_header.cpp" CONTENT "")
+    add_library(heddle_torch_header OBJECT "${PROJECT_BINARY_DIR}/torch_header.cpp")
+    heddle_apply_conventions(heddle_torch_header)
+    target_link_libraries(heddle_torch_header PRIVATE heddle::torch)
+    target_precompile_headers(heddle_torch_header PRIVATE <torch/torch.h>)
+    target_compile_options(heddle_torch_header PRIVATE -O1 -fPIC)
+  endif()
+  target_precompile_headers(${target} REUSE_FROM heddle_torch_header)
+  # Their time goes into LibTorch's operators, not into their own code. Programs get the header's -fPIC, not -fPIE.
+  target_compile_options(${target} PRIVATE -O1 -fPIC $<$<CXX_COMPILER_ID:GNU>:-fpch-preprocess>)
+endfunction()

@@ -18,9 +18,13 @@ struct HeadsView {
   int64_t row_stride = 0;
   int64_t column_stride = 1;
 
+  [[nodiscard]] HEDDLE_HOST_DEVICE int64_t offset(int batch_index, int head, int row_index) const {
+    return (batch_index * batch_stride) + (head * head_stride) + (row_index * row_stride);
+  }
+
   template <typename T>
   [[nodiscard]] HEDDLE_HOST_DEVICE T* row(int batch_index, int head, int row_index) const {
-    return static_cast<T*>(data) + (batch_index * batch_stride) + (head * head_stride) + (row_index * row_stride);
+    return static_cast<T*>(data) + offset(batch_index, head, row_index);
   }
 };
 

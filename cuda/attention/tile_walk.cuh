@@ -17,7 +17,7 @@ HEDDLE_DEVICE TileFlags classify_tile(const MaskSummary& mask, const Sequence& s
   const TileFlags edge = sequence.sees_all({query, query + kQueries}, {key, key + kKeys}) ? 0 : kEdge;
   if (mask.tiles == nullptr) return edge | kVisible;
   TileFlags flags = edge;
-#pragma unroll
+#pragma unroll 1  // the producer has few registers
   for (int row = 0; row < kQueries; row += kMaskTile) {
 #pragma unroll
     for (int column = 0; column < kKeys; column += kMaskTile) {

@@ -1,6 +1,6 @@
 // From the saved output y and the incoming gradient g: y (g - sum(y g)), or g - exp(y) sum(g) after log-softmax.
 
-#include <heddle/cuda/softmax/team.cuh>
+#include <heddle/cuda/softmax/staged_row.cuh>
 
 namespace heddle::cuda::softmax {
 namespace {
@@ -11,69 +11,42 @@ struct Sum {
   [[nodiscard]] HEDDLE_DEVICE Sum over_lanes(int lanes) const { return {sum_over_lanes(value, lanes)}; }
 };
 
-/// What forward saved of a chunk, and its incoming gradient.
-template <typename Wide, typename T, bool kLog, bool kDropout>
-struct Stored {
-  PackedChunk<T> outputs;
-  PackedChunk<Wide> gradients;
-  PackedChunk<uint8_t> keeps;
-
-  HEDDLE_DEVICE void read(const BackwardParams& params, const Team& team, int column) {
-    outputs = team.read<T>(params.output, column);
-    gradients = team.read<Wide>(params.grad_output, column);
-    if constexpr (kDropout) keeps = team.read<uint8_t>(params.keeps, column);
-  }
-
-  /// Zero for an output that is a constant: dropped, or the logarithm of a hidden entry.
-  [[nodiscard]] HEDDLE_DEVICE float gradient(int i) const {
-    const bool constant = (kDropout && keeps[i] == 0) || (kLog && outputs[i] == -kInfinity);
-    return constant ? 0 : gradients[i];
-  }
-
-  [[nodiscard]] HEDDLE_DEVICE float sum() const {
-    float total = 0;
-    for (int i = 0; i < kChunk; ++i) total += kLog ? gradient(i) : gradient(i) * outputs[i];
-    return total;
-  }
-
-  HEDDLE_DEVICE void write(const BackwardParams& params, const Team& team, int column, float total) const {
-    if (column >= team.columns()) return;
-    const float factor = column < team.visible() ? params.scale * params.keep_scale : 0;
-    Chunk<float> result;
-    for (int i = 0; i < kChunk; ++i) {
-      result.values[i] = factor * (kLog ? gradient(i) - (fast_exp(outputs[i]) * total) : outputs[i] * (gradient(i) - total));
-    }
-    team.write(params.grad_input, column, convert<T>(result));
-  }
-};
-
-template <typename Piece, int kHeld>
+template <typename Wide, typename T, bool kLog>
 __global__ void __launch_bounds__(kMaxThreads, 2)
     softmax_backward_kernel(const __grid_constant__ BackwardParams params, const TeamShape shape) {
   const Team team(params, shape);
-  const auto for_each_later_chunk = [&](auto visit) {
-    for (int number = kHeld; team.column(number) < team.columns(); ++number) {
-      Piece piece;
-      piece.read(params, team, team.column(number));
-      visit(piece, team.column(number));
+  const StagedRow<Wide> grad_output(team, params.grad_output, 0);
+  const StagedRow<T> output(team, params.output, sizeof(Wide));
+  const StagedRow<uint8_t> keeps(team, params.keeps, sizeof(Wide) + sizeof(T));
+  wait_for_staging();
+
+  // Calls `visit(i, y, g)`. An output that is a constant, being dropped or the logarithm of 0, passes on no gradient.
+  const auto for_each_entry = [&](int number, int column, auto visit) {
+    const Chunk<float> outputs = output.read(number, column);
+    Chunk<float> gradients = grad_output.read(number, column);
+    if (!kLog && params.keeps != nullptr) {
+      const Chunk<float> kept = keeps.read(number, column);
+      for (int i = 0; i < kChunk; ++i) gradients.values[i] = kept.values[i] != 0 ? gradients.values[i] : 0;
     }
+    for (int i = 0; i < kChunk; ++i) visit(i, outputs.values[i], kLog && outputs.values[i] == -kInfinity ? 0 : gradients.values[i]);
   };
 
-  Sum sum;
-  for_each_later_chunk([&](const Piece& piece, int) { sum.value += piece.sum(); });
-  Piece held[kHeld];
-#pragma unroll
-  for (int number = 0; number < kHeld; ++number) held[number].read(params, team, team.column(number));
-  for (const Piece& piece : held) sum.value += piece.sum();
+  Sum own;
+  team.for_each_chunk(team.visible(), [&](int number, int column) {
+    for_each_entry(number, column, [&](int, float y, float g) { own.value += kLog ? g : y * g; });
+  });
+  const float sum = team.reduce(own).value;
+  const float factor = params.scale * params.keep_scale;
 
-  const float total = team.reduce(sum).value;
-#pragma unroll
-  for (int number = 0; number < kHeld; ++number) {
-    held[number].outputs.repack();
-    held[number].gradients.repack();
-    held[number].write(params, team, team.column(number), total);
-  }
-  for_each_later_chunk([&](const Piece& piece, int column) { piece.write(params, team, column, total); });
+  team.for_each_chunk(team.columns(), [&](int number, int column) {
+    Chunk<float> result{};
+    if (column < team.visible()) {
+      for_each_entry(number, column, [&](int i, float y, float g) {
+        result.values[i] = factor * (kLog ? g - (fast_exp(y) * sum) : y * (g - sum));
+      });
+    }
+    team.write(params.grad_input, column, convert<T>(result));
+  });
   team.leave();
 }
 
@@ -81,14 +54,12 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 
 void backward(const BackwardParams& params, cudaStream_t stream) {
   with_types(params, [&]<typename Wide, typename T>() {
-    const auto run = [&]<bool kLog, bool kDropout>() {
-      constexpr int kHeld = kDropout ? 2 : kHeldChunks<Wide>;
-      const TeamShape shape = TeamShape::of(params.columns, kHeld);
-      launch("softmax's backward kernel", softmax_backward_kernel<Stored<Wide, T, kLog, kDropout>, kHeld>,
-             shape.grid(params.lines), stream, params, shape);
-    };
-    if (params.log) return run.template operator()<true, false>();
-    with_flag(params.keeps != nullptr, [&]<bool kDropout>() { run.template operator()<false, kDropout>(); });
+    // The dropout mask's byte is left out of the budget, which would otherwise hold an odd number of chunks.
+    TeamShape shape = TeamShape::of(params.columns, sizeof(Wide) + sizeof(T));
+    if (params.keeps != nullptr) shape.chunk_bytes += kChunk;
+    with_flag(params.log, [&]<bool kLog>() {
+      launch("softmax's backward kernel", softmax_backward_kernel<Wide, T, kLog>, shape.grid(params.lines), stream, params, shape);
+    });
   });
 }
 

@@ -1,4 +1,4 @@
-#include <heddle/cuda/softmax/team.cuh>
+#include <heddle/cuda/softmax/staged_row.cuh>
 #include <heddle/cuda/warp/mask_entry.cuh>
 
 namespace heddle::cuda::softmax {
@@ -17,6 +17,13 @@ struct Normalizer {
     sum *= fast_exp(previous - base());
   }
 
+  HEDDLE_DEVICE void add(const Chunk<float>& scores) {
+    float candidate = -kInfinity;
+    for (const float score : scores.values) candidate = fmaxf(candidate, score);
+    raise(candidate);
+    for (const float score : scores.values) sum += fast_exp(score - base());
+  }
+
   [[nodiscard]] HEDDLE_DEVICE Normalizer over_lanes(int lanes) const {
     Normalizer all = *this;
     all.raise(max_over_lanes(largest, lanes));
@@ -25,78 +32,58 @@ struct Normalizer {
   }
 };
 
-HEDDLE_DEVICE float largest_of(const Chunk<float>& scores) {
-  float largest = -kInfinity;
-  for (const float score : scores.values) largest = fmaxf(largest, score);
-  return largest;
-}
-
 template <typename Wide, typename T, bool kDropout>
 class Row {
  public:
-  HEDDLE_DEVICE Row(const ForwardParams& params, const Team& team) : params_(params), team_(team) {
+  HEDDLE_DEVICE Row(const ForwardParams& params, const Team& team) : params_(params), team_(team), input_(team, params.input, 0) {
     if (params.mask.data == nullptr && !kDropout) return;
-    matrix_ = team.line() / params.rows;
-    row_ = static_cast<int>(team.line() - (matrix_ * params.rows));
+    const int64_t matrix = quotient(team.line(), params.rows);
+    const int64_t batch = quotient(matrix, params.heads);
+    row_ = static_cast<int>(team.line() - (matrix * params.rows));
+    mask_start_ = params.mask.offset(static_cast<int>(batch), static_cast<int>(matrix - (batch * params.heads)), row_);
+    if constexpr (kDropout) bits_ = dropout::Stream(*params.seed, matrix);
   }
 
-  /// Scales and masks the chunks from this thread's chunk `first`. All reads start before any is used.
-  template <int kCount>
-  HEDDLE_DEVICE void read_scores(Chunk<float> (&scores)[kCount], int first) const {
-    PackedChunk<Wide> inputs[kCount];
-#pragma unroll
-    for (int n = 0; n < kCount; ++n) inputs[n] = team_.read<Wide>(params_.input, team_.column(first + n));
-#pragma unroll
-    for (int n = 0; n < kCount; ++n) {
-      const int column = team_.column(first + n);
-      for (int i = 0; i < kChunk; ++i) scores[n].values[i] = inputs[n][i] * params_.scale;
-      if (column >= 0 && column + kChunk <= team_.visible()) continue;
-      for (int i = 0; i < kChunk; ++i) {
-        if (column + i < 0 || column + i >= team_.visible()) scores[n].values[i] = -kInfinity;
-      }
+  /// A chunk, scaled and masked.
+  [[nodiscard]] HEDDLE_DEVICE Chunk<float> scores(int number, int column) const {
+    Chunk<float> scores{};
+    if (column < team_.visible()) {
+      scores = input_.read(number, column);
+      for (float& score : scores.values) score *= params_.scale;
+      if (params_.mask.data != nullptr) with_mask_type([&]<typename Entry>() { apply_mask<Entry>(scores, column); });
     }
-    if (params_.mask.data == nullptr) return;
-    if (params_.mask_type == ElementType::kBool) return apply_mask<uint8_t>(scores, first);
-    params_.mask_type == ElementType::kFloat32 ? apply_mask<float>(scores, first) : apply_mask<T>(scores, first);
+    if (column >= 0 && column + kChunk <= team_.visible()) return scores;
+    for (int i = 0; i < kChunk; ++i) {
+      if (column + i < 0 || column + i >= team_.visible()) scores.values[i] = -kInfinity;
+    }
+    return scores;
   }
 
-  /// Writes the results for the scores of one chunk.
-  HEDDLE_DEVICE void write(Chunk<float> values, int column, const Normalizer& all) const {
-    if (column >= team_.columns()) return;
-    if (params_.log) {
-      const float log_sum = all.sum == 0 ? 0 : logf(all.sum);
-      for (float& value : values.values) value = (value - all.base()) - log_sum;
-    } else {
-      const float factor = all.sum == 0 ? 0 : __frcp_rn(all.sum);
-      for (float& value : values.values) value = fast_exp(value - all.base()) * factor;
-    }
-    team_.write(params_.output, column, convert<T>(values));
-    if constexpr (kDropout) drop(values, column);
+  HEDDLE_DEVICE void write(const Chunk<float>& outputs, int column) const {
+    team_.write(params_.output, column, convert<T>(outputs));
+    if constexpr (kDropout) drop(outputs, column);
   }
 
  private:
-  template <typename Entry, int kCount>
-  HEDDLE_DEVICE void apply_mask(Chunk<float> (&scores)[kCount], int first) const {
-    const auto batch = static_cast<int>(matrix_ / params_.heads);
-    const auto* const line = params_.mask.row<const Entry>(batch, static_cast<int>(matrix_ - (int64_t{batch} * params_.heads)), row_);
-#pragma unroll
-    for (int n = 0; n < kCount; ++n) {
-      const int column = team_.column(first + n);
-      if (column >= team_.visible()) continue;
-      const Chunk<Entry> entries = read_mask_entries(params_.mask, line, column);
-      for (int i = 0; i < kChunk; ++i) {
-        float& score = scores[n].values[i];
-        score = hides(entries.values[i]) || score == -kInfinity ? -kInfinity : score + addend(entries.values[i]);
-      }
+  template <typename Body>
+  HEDDLE_DEVICE void with_mask_type(Body body) const {
+    if (params_.mask_type == ElementType::kBool) return body.template operator()<uint8_t>();
+    params_.mask_type == ElementType::kFloat32 ? body.template operator()<float>() : body.template operator()<T>();
+  }
+
+  template <typename Entry>
+  HEDDLE_DEVICE void apply_mask(Chunk<float>& scores, int column) const {
+    const Chunk<Entry> entries = read_mask_entries(params_.mask, static_cast<const Entry*>(params_.mask.data) + mask_start_, column);
+    for (int i = 0; i < kChunk; ++i) {
+      scores.values[i] = hides(entries.values[i]) ? -kInfinity : scores.values[i] + addend(entries.values[i]);
     }
   }
 
   HEDDLE_DEVICE void drop(Chunk<float> values, int column) const {
-    const dropout::Stream stream(*params_.seed, matrix_);
     Chunk<uint8_t> keeps;
     const auto decide = [&](uint32_t first) {
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) keeps.values[i] = dropout::keeps(stream, params_.threshold, row_, first + i);
+      for (int i = 0; i < kChunk; ++i) keeps.values[i] = dropout::keeps(bits_, params_.threshold, row_, first + i);
     };
     // Told of the alignment, the compiler shares each Philox call between two neighbours.
     column % kChunk == 0 ? decide(column & -kChunk) : decide(column);
@@ -107,43 +94,35 @@ class Row {
 
   const ForwardParams& params_;
   const Team& team_;
-  int64_t matrix_ = 0;
+  StagedRow<Wide> input_;
+  dropout::Stream bits_;
+  int64_t mask_start_ = 0;
   int row_ = 0;
 };
 
 template <typename Wide, typename T, bool kDropout>
-__global__ void __launch_bounds__(kMaxThreads, kDropout ? 1 : 2)
+__global__ void __launch_bounds__(kMaxThreads, 2)
     softmax_forward_kernel(const __grid_constant__ ForwardParams params, const TeamShape shape) {
-  constexpr int kHeld = kHeldChunks<Wide>;
   const Team team(params, shape);
   const Row<Wide, T, kDropout> row(params, team);
-  const auto for_each_later_chunk = [&](auto visit) {
-    for (int number = kHeld; team.column(number) < team.columns(); ++number) {
-      Chunk<float> scores[1];
-      row.read_scores(scores, number);
-      visit(scores[0], team.column(number));
-    }
-  };
+  wait_for_staging();
 
   Normalizer own;
-  const auto add = [&](const Chunk<float>& scores) {
-    for (const float score : scores.values) own.sum += fast_exp(score - own.base());
-  };
-  for_each_later_chunk([&](const Chunk<float>& scores, int) {
-    own.raise(largest_of(scores));
-    add(scores);
-  });
-  Chunk<float> held[kHeld];
-  row.read_scores(held, 0);
-  float largest = -kInfinity;
-  for (const Chunk<float>& scores : held) largest = fmaxf(largest, largest_of(scores));
-  own.raise(largest);
-  for (const Chunk<float>& scores : held) add(scores);
-
+  team.for_each_chunk(team.visible(), [&](int number, int column) { own.add(row.scores(number, column)); });
   const Normalizer all = team.reduce(own);
-#pragma unroll
-  for (int number = 0; number < kHeld; ++number) row.write(held[number], team.column(number), all);
-  for_each_later_chunk([&](const Chunk<float>& scores, int column) { row.write(scores, column, all); });
+  const float sum = all.sum == 0 ? 1 : all.sum;
+  const float log_sum = logf(sum);
+  const float factor = __fdividef(1, sum);
+
+  team.for_each_chunk(team.columns(), [&](int number, int column) {
+    Chunk<float> values = row.scores(number, column);
+    if (params.log) {
+      for (float& value : values.values) value = (value - all.base()) - log_sum;
+    } else {
+      for (float& value : values.values) value = fast_exp(value - all.base()) * factor;
+    }
+    row.write(values, column);
+  });
   team.leave();
 }
 
@@ -151,7 +130,7 @@ __global__ void __launch_bounds__(kMaxThreads, kDropout ? 1 : 2)
 
 void forward(const ForwardParams& params, cudaStream_t stream) {
   with_types(params, [&]<typename Wide, typename T>() {
-    const TeamShape shape = TeamShape::of(params.columns, kHeldChunks<Wide>);
+    const TeamShape shape = TeamShape::of(params.columns, sizeof(Wide));
     with_flag(params.keeps != nullptr, [&]<bool kDropout>() {
       launch("softmax's forward kernel", softmax_forward_kernel<Wide, T, kDropout>, shape.grid(params.lines), stream, params, shape);
     });

@@ -1,7 +1,6 @@
 #pragma once
 
-// The threads that share a row: part of a warp, a block, or on Hopper a cluster of blocks. Each keeps a few chunks of
-// the row in registers, so that it is read once. What is left of a longer row is read twice.
+// The threads that share a row: part of a warp, a block, or on Hopper a cluster of blocks. They pass over it twice.
 
 #include <cooperative_groups.h>
 #include <heddle/cuda/launch.cuh>
@@ -10,62 +9,60 @@
 #include <algorithm>
 #include <bit>
 
+#ifndef X_B
+#define X_B 128
+#endif
+#ifndef X_T
+#define X_T 256
+#endif
 namespace heddle::cuda::softmax {
 
 inline constexpr int kChunk = 8;
 inline constexpr int kMaxThreads = 512;
 
-/// What a thread keeps: 64 bytes of each array, which is enough loads in flight to fill the memory bus.
-template <typename Wide>
-inline constexpr int kHeldChunks = sizeof(Wide) == 2 ? 4 : 2;
-
 template <typename T>
 using Chunk = Vector<T, kChunk>;
 
-/// A chunk as 32-bit words. As an array of its elements, the compiler would give each a register of its own.
-template <typename T>
-struct PackedChunk {
-  Vector<uint32_t, kChunk * sizeof(T) / 4> words{};
-
-  [[nodiscard]] HEDDLE_DEVICE float operator[](int i) const {
-    if constexpr (sizeof(T) == 4) {
-      return __uint_as_float(words.values[i]);
-    } else if constexpr (sizeof(T) == 2) {
-      const float2 pair = unpack_pair<T>(words.values[i / 2]);
-      return i % 2 == 0 ? pair.x : pair.y;
-    } else {
-      return (words.values[i / 4] & (0xFFU << (8 * (i % 4)))) != 0 ? 1 : 0;
-    }
-  }
-
-  /// Has the compiler forget what it has unpacked, which frees those registers.
-  HEDDLE_DEVICE void repack() {
-    for (uint32_t& word : words.values) asm volatile("" : "+r"(word));
-  }
-};
+/// In 32 bits where that is enough, which is several times as fast.
+HEDDLE_DEVICE int64_t quotient(int64_t dividend, int divisor) {
+  return dividend >> 32 == 0 ? static_cast<uint32_t>(dividend) / static_cast<uint32_t>(divisor) : dividend / divisor;
+}
 
 struct TeamShape {
   int threads = 1;  ///< in one block: a power of two up to a warp, or all of the block's
   int blocks = 1;
+  int staged = 1;  ///< chunks that each thread keeps in shared memory between the passes
+  int chunk_bytes = 0;
 
-  static TeamShape of(int columns, int held_chunks) {
+  /// `element_bytes` counts all arrays that are read.
+  static TeamShape of(int columns, int element_bytes) {
+    constexpr int kBytesPerThread = X_B;  // so many loads in flight fill the memory bus
+    constexpr int kUsualThreads = X_T;    // smaller blocks overlap their passes better
     constexpr int kMaxCluster = 8;
+    constexpr int kMinLanes = 8;  // whose loads cover a cache line
+    TeamShape shape{.chunk_bytes = kChunk * element_bytes};
+    const int most = larger(kBytesPerThread / shape.chunk_bytes, 1);
     // A row may start inside a chunk.
     const int chunks = columns % kChunk == 0 ? columns / kChunk : (columns / kChunk) + 2;
-    const int threads = ceil_div(chunks, held_chunks);
+    const int threads = larger(ceil_div(chunks, most), smaller(chunks, kMinLanes));
     if (threads <= kWarpSize) {
-      // Short rows get more lanes than they fill, so that a load covers whole sectors.
-      return {.threads = static_cast<int>(std::bit_ceil(static_cast<unsigned>(larger(threads, smaller(chunks, 4)))))};
+      shape.threads = static_cast<int>(std::bit_ceil(static_cast<unsigned>(threads)));
+    } else {
+      shape.blocks = device_attribute(cudaDevAttrClusterLaunch) != 0 ? smaller(ceil_div(threads, kUsualThreads), kMaxCluster) : 1;
+      shape.threads = smaller(ceil_div(threads, shape.blocks * kWarpSize) * kWarpSize, kMaxThreads);
     }
-    const int limit = device_attribute(cudaDevAttrClusterLaunch) != 0 ? kMaxCluster : 1;
-    const int blocks = threads <= kMaxThreads ? 1 : smaller(ceil_div(threads, kMaxThreads / 2), limit);
-    return {.threads = smaller(ceil_div(threads, blocks * kWarpSize) * kWarpSize, kMaxThreads), .blocks = blocks};
+    shape.staged = smaller(ceil_div(chunks, shape.threads * shape.blocks), most);
+    return shape;
   }
 
   [[nodiscard]] Grid grid(int64_t lines) const {
     constexpr int kSharedBlock = 128;
-    if (threads <= kWarpSize) return {.blocks = ceil_div<int64_t>(lines * threads, kSharedBlock), .threads = kSharedBlock};
-    return {.blocks = lines * blocks, .threads = threads, .cluster = blocks};
+    const bool shares = threads <= kWarpSize;
+    const int block = shares ? kSharedBlock : threads;
+    return {.blocks = shares ? ceil_div<int64_t>(lines * threads, block) : lines * blocks,
+            .threads = block,
+            .shared_bytes = static_cast<size_t>(block) * staged * chunk_bytes,
+            .cluster = blocks};
   }
 };
 
@@ -85,30 +82,23 @@ class Team {
     columns_ = line_ < problem.lines ? problem.columns : -kChunk;
     start_ = line_ * problem.columns;
     first_ = (rank * kChunk) - static_cast<int>(start_ & (kChunk - 1));
-    visible_ = problem.causal ? smaller(static_cast<int>(line_ % problem.rows) + 1, columns_) : columns_;
+    visible_ = problem.causal ? smaller(static_cast<int>(line_ - (quotient(line_, problem.rows) * problem.rows)) + 1, columns_) : columns_;
   }
 
   [[nodiscard]] HEDDLE_DEVICE int64_t line() const { return line_; }
   [[nodiscard]] HEDDLE_DEVICE int columns() const { return columns_; }
   /// The columns that causality leaves.
   [[nodiscard]] HEDDLE_DEVICE int visible() const { return visible_; }
-  /// Where this thread's chunk `number` starts; before column 0 for a partial first chunk.
-  [[nodiscard]] HEDDLE_DEVICE int column(int number) const { return first_ + (number * shape_.threads * shape_.blocks * kChunk); }
+  [[nodiscard]] HEDDLE_DEVICE int staged() const { return shape_.staged; }
+  [[nodiscard]] HEDDLE_DEVICE int64_t start() const { return start_; }
+  [[nodiscard]] HEDDLE_DEVICE bool is_whole(int column) const { return column >= 0 && column + kChunk <= columns_; }
 
-  /// Zeros outside the row. A chunk that is not visible is not read.
-  template <typename T>
-  [[nodiscard]] HEDDLE_DEVICE PackedChunk<T> read(const void* array, int column) const {
-    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
-    const Bits* const source = static_cast<const Bits*>(array) + start_ + column;
-    PackedChunk<T> chunk;
-    if (column >= visible_) return chunk;
-    if (is_whole(column)) return *reinterpret_cast<const PackedChunk<T>*>(source);
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      const uint32_t bits = column + i >= 0 && column + i < columns_ ? source[i] : 0;
-      chunk.words.values[i * sizeof(T) / 4] |= bits << (8 * (i * sizeof(T) % 4));
-    }
-    return chunk;
+  /// Calls `visit(number, column)` for this thread's chunks that start before `end`. The first may start before 0.
+  template <typename Visit>
+  HEDDLE_DEVICE void for_each_chunk(int end, Visit visit) const {
+    const int step = shape_.threads * shape_.blocks * kChunk;
+#pragma unroll 1
+    for (int number = 0, column = first_; column < end; ++number, column += step) visit(number, column);
   }
 
   template <typename T>
@@ -154,8 +144,6 @@ class Team {
   }
 
  private:
-  [[nodiscard]] HEDDLE_DEVICE bool is_whole(int column) const { return column >= 0 && column + kChunk <= columns_; }
-
   TeamShape shape_;
   int64_t line_;
   int64_t start_;

@@ -27,11 +27,15 @@ HEDDLE_DEVICE Vector<Entry, 8> read_mask_entries(const HeadsView& mask, const En
   using Eight = Vector<Entry, 8>;
   if (mask.column_stride == 1 && column >= 0 && column + 8 <= mask.columns &&
       reinterpret_cast<uintptr_t>(row + column) % sizeof(Eight) == 0) {
-    return *reinterpret_cast<const Eight*>(row + column);
+    return load_vector<Entry, 8>(row + column);
   }
-  Eight entries;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) entries.values[i] = row[clamped(column + i, 0, mask.columns - 1) * mask.column_stride];
+  // A real loop, shifting as it goes: unrolled, its addresses would take the registers that the usual case needs.
+  Eight entries{};
+#pragma unroll 1
+  for (int position = column; position < column + 8; ++position) {
+    for (int i = 0; i < 7; ++i) entries.values[i] = entries.values[i + 1];
+    entries.values[7] = row[clamped(position, 0, mask.columns - 1) * mask.column_stride];
+  }
   return entries;
 }
 

@@ -7,6 +7,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #define HEDDLE_DEVICE __device__ __forceinline__
@@ -82,6 +83,17 @@ struct alignas(sizeof(T) * kSize) Vector {
   T values[kSize];
 };
 
+/// Reads a Vector as words. Copied as a struct, it may be read an element at a time.
+template <typename T, int kSize>
+HEDDLE_DEVICE Vector<T, kSize> load_vector(const T* source) {
+  constexpr int kBytes = sizeof(T) * kSize;
+  using Bits = std::conditional_t<kBytes % 4 == 0, Vector<uint32_t, (kBytes + 3) / 4>, Vector<T, kSize>>;
+  const Bits bits = *reinterpret_cast<const Bits*>(source);
+  Vector<T, kSize> vector;
+  memcpy(static_cast<void*>(&vector), &bits, kBytes);
+  return vector;
+}
+
 template <typename To, typename From, int kSize>
 HEDDLE_DEVICE Vector<To, kSize> convert(const Vector<From, kSize>& from) {
   Vector<To, kSize> to;
@@ -92,8 +104,7 @@ HEDDLE_DEVICE Vector<To, kSize> convert(const Vector<From, kSize>& from) {
 /// Reads the elements from `index` of an array of T, which must be aligned as a Vector.
 template <typename T, int kSize>
 HEDDLE_DEVICE Vector<float, kSize> load_floats(const void* array, int64_t index) {
-  const auto stored = *reinterpret_cast<const Vector<T, kSize>*>(static_cast<const T*>(array) + index);
-  return convert<float>(stored);
+  return convert<float>(load_vector<T, kSize>(static_cast<const T*>(array) + index));
 }
 
 template <typename T, int kSize>

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cuda_pipeline_primitives.h>
+#include <heddle/cuda/softmax/team.cuh>
+
+namespace heddle::cuda::softmax {
+
+/// A thread's chunks of one array's row. As many as fit are copied to shared memory at once and read from there; the
+/// rest of a longer row is read in place. No thread reads another's chunks, so nothing needs a barrier.
+template <typename T>
+class StagedRow {
+ public:
+  /// Starts the copies. `bytes_before` is the size of an element of each array that is staged before this one.
+  HEDDLE_DEVICE StagedRow(const Team& team, const void* array, int bytes_before)
+      : team_(team), row_(static_cast<const T*>(array) + team.start()) {
+    extern __shared__ __align__(32) unsigned char storage[];
+    slots_ = reinterpret_cast<Chunk<T>*>(storage + (blockDim.x * team.staged() * kChunk * bytes_before)) + thread_index();
+    if (array == nullptr) return;
+    team.for_each_chunk(team.visible(), [&](int number, int column) {
+      if (!is_staged(number, column)) return;
+      constexpr int kPiece = sizeof(Chunk<T>) < 16 ? sizeof(Chunk<T>) : 16;
+      for (int i = 0; i < kChunk; i += kPiece / sizeof(T)) __pipeline_memcpy_async(slot(number).values + i, row_ + column + i, kPiece);
+    });
+  }
+
+  /// After `wait_for_staging`. Zeros outside the row.
+  [[nodiscard]] HEDDLE_DEVICE Chunk<float> read(int number, int column) const {
+    if (is_staged(number, column)) return load_floats<T, kChunk>(slot(number).values, 0);
+    if (team_.is_whole(column)) return load_floats<T, kChunk>(row_, column);
+    Chunk<float> chunk;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      chunk.values[i] = column + i >= 0 && column + i < team_.columns() ? static_cast<float>(row_[column + i]) : 0;
+    }
+    return chunk;
+  }
+
+ private:
+  [[nodiscard]] HEDDLE_DEVICE bool is_staged(int number, int column) const { return number < team_.staged() && team_.is_whole(column); }
+  [[nodiscard]] HEDDLE_DEVICE Chunk<T>& slot(int number) const { return slots_[number * blockDim.x]; }
+
+  const Team& team_;
+  const T* row_;
+  Chunk<T>* slots_;
+};
+
+HEDDLE_DEVICE void wait_for_staging() {
+  __pipeline_commit();
+  __pipeline_wait_prior(0);
+}
+
+}  // namespace heddle::cuda::softmax

@@ -1,0 +1,13 @@
+heddle_glob(sources finetune/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
+add_library(heddle_finetune STATIC ${sources})
+heddle_apply_conventions(heddle_finetune)
+heddle_precompile_torch(heddle_finetune)
+target_link_libraries(heddle_finetune PUBLIC heddle::heddle nlohmann_json::nlohmann_json)
+
+add_executable(heddle-finetune finetune/main.cpp)
+heddle_apply_conventions(heddle-finetune)
+target_link_libraries(heddle-finetune PRIVATE heddle_finetune)
+set_target_properties(heddle-finetune PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}"
+                                                 INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
+install(TARGETS heddle-finetune)

@@ -1,0 +1,132 @@
+#include <heddle/examples/finetune/epochs.h>
+#include <heddle/examples/finetune/gpt2.h>
+#include <heddle/examples/finetune/language_modelling.h>
+#include <heddle/examples/finetune/layers.h>
+#include <heddle/examples/finetune/sources.h>
+#include <torch/torch.h>
+
+#include <iostream>
+
+namespace heddle::finetune {
+namespace {
+
+class LanguageModelling : public Task {
+ public:
+  explicit LanguageModelling(const yaml::Node& document)
+      : sources_(document), config_(Gpt2Config::from_json(sources_.pretrained_config())), tokenizer_(sources_.is_pretrained() ? "pretrained" : "bytes") {}
+
+  void describe(yaml::Fields& root) override {
+    sources_.describe_model(root, [&](yaml::Fields& model) { describe_model(model); },
+                            with_attention_shapes({"layers", "vocab_size", "positions", "mlp_width", "attention.eps"}));
+    root.section("data", [&](yaml::Fields& data) { describe_data(data); });
+  }
+
+  torch::nn::Module& load(torch::Device device, int64_t seed) override {
+    device_ = device;
+    pieces_ = sources_.prepared_json("pieces.json").get<decltype(pieces_)>();
+    const torch::Tensor tokens = sources_.prepared_integers("tokens.bin");
+    TORCH_CHECK(length_ <= config_.positions, "data.sequence_length is ", length_, ", but the model has ", config_.positions, " positions");
+    TORCH_CHECK(std::ssize(pieces_) <= config_.vocab_size, "the tokenizer has ", pieces_.size(), " tokens, but model.vocab_size is ", config_.vocab_size);
+    // Neighbouring windows share a token: one's last target is the next one's first input.
+    const int64_t count = (tokens.numel() - 1) / length_;
+    const int64_t held_out = sources_.held_out_of(count, 1);
+    TORCH_CHECK(count > held_out, "the text has ", tokens.numel(), " tokens, but data.sequence_length = ", length_, " needs at least ",
+                (2 * length_) + 1, ": one window to train on and one to hold out");
+    const torch::Tensor windows = tokens.unfold(0, length_ + 1, length_);
+    training_ = windows.slice(0, 0, -held_out);
+    held_out_ = windows.slice(0, -held_out);
+    epochs_ = Epochs(training_.size(0), seed);
+    std::cout << training_.size(0) * length_ << " tokens to train on, " << held_out * length_ << " held out\n";
+
+    model_ = std::make_shared<Gpt2>(config_);
+    if (sources_.is_pretrained()) model_->load_pretrained(sources_.pretrained_folder());
+    model_->to(device);
+    return *model_;
+  }
+
+  torch::Tensor loss(int64_t step, int64_t batch_size, int64_t& tokens) override {
+    tokens += batch_size * length_;
+    return model_->loss(training_.index({torch::tensor(epochs_.batch(step, batch_size))}).to(device_, /*non_blocking=*/true), /*exact=*/false);
+  }
+
+  Scores evaluate(int64_t batch_size, int64_t batches) override {
+    // Windows from all over the held-out text.
+    const int64_t count = std::min(held_out_.size(0), batch_size * std::min(batches, held_out_.size(0)));
+    const torch::Tensor windows = held_out_.index({torch::arange(count).mul(held_out_.size(0)).floor_divide(count)});
+    double mean = 0;
+    for (const torch::Tensor& batch : windows.split(batch_size)) {
+      mean += model_->loss(batch.to(device_), /*exact=*/true).item<double>() * static_cast<double>(batch.size(0)) / static_cast<double>(count);
+    }
+    return {{"loss", mean}, {"perplexity", std::exp(mean)}};
+  }
+
+  std::string demonstrate() override {
+    constexpr int64_t kPrompt = 12;
+    constexpr int64_t kSample = 40;
+    constexpr int64_t kCandidates = 20;
+    const int64_t prompt = std::min(kPrompt, length_);
+    torch::Tensor text = held_out_[0].slice(0, 0, prompt).to(device_);
+    for (int64_t i = 0; i < kSample; ++i) {
+      const torch::Tensor last = model_->hidden_states(text.slice(0, -length_).unsqueeze(0))[0][-1];
+      const torch::Tensor logits = model_->padded_logits(last).slice(0, 0, std::ssize(pieces_)).to(torch::kFloat);
+      const auto [scores, candidates] = logits.topk(std::min(kCandidates, logits.size(0)));
+      text = torch::cat({text, candidates.index({scores.softmax(0).multinomial(1)})});
+    }
+    return "Sample, after a [held-out prompt]:\n[" + decode(text.slice(0, 0, prompt)) + "]" + decode(text.slice(0, prompt)) + "\n";
+  }
+
+  void save(const std::filesystem::path& folder) override {
+    nlohmann::json description = config_.to_json();
+    if (!sources_.is_pretrained()) description["bos_token_id"] = description["eos_token_id"] = nullptr;
+    save_safetensors(export_weights(*model_, Gpt2::weight_rules()), folder / "model.safetensors");
+    sources_.save_description(folder, description);
+    if (!is_standard(config_.attention)) std::cout << kNotStandard;
+  }
+
+ private:
+  void describe_model(yaml::Fields& model) {
+    describe_size(model, "layers", config_.layers);
+    describe_size(model, "vocab_size", config_.vocab_size);
+    describe_size(model, "positions", config_.positions);
+    model.optional("mlp_width", config_.mlp_width);
+    model.check(config_.mlp_width.value_or(1) > 0, "mlp_width", "must be positive");
+    describe_rate(model, "dropout", config_.dropout);
+    describe_attention(model, config_.attention);
+  }
+
+  void describe_data(yaml::Fields& data) {
+    sources_.describe_data(data);
+    data.choice("builtin", builtin_, {"python_docs", "python_source"});
+    data.choice("tokenizer", tokenizer_, {"pretrained", "bytes", "bpe"});
+    data.check((tokenizer_ == "pretrained") == sources_.is_pretrained(), "tokenizer", "must be 'pretrained' exactly when model.pretrained is set");
+    describe_size(data, "sequence_length", length_);
+  }
+
+  [[nodiscard]] std::string decode(const torch::Tensor& tokens) const {
+    std::string text;
+    for (const torch::Tensor& token : tokens.cpu().unbind()) {
+      const std::vector<uint8_t>& piece = pieces_.at(token.item<int64_t>());
+      text.append(piece.begin(), piece.end());
+    }
+    return text;
+  }
+
+  Sources sources_;
+  Gpt2Config config_;
+  std::string builtin_ = "python_docs";
+  std::string tokenizer_;
+  int64_t length_ = 128;
+
+  torch::Device device_ = torch::kCPU;
+  std::vector<std::vector<uint8_t>> pieces_;  ///< each token's bytes
+  torch::Tensor training_;                    ///< [windows, length + 1]
+  torch::Tensor held_out_;
+  Epochs epochs_;
+  std::shared_ptr<Gpt2> model_;
+};
+
+}  // namespace
+
+std::unique_ptr<Task> make_language_modelling(const yaml::Node& document) { return std::make_unique<LanguageModelling>(document); }
+
+}  // namespace heddle::finetune

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace heddle::finetune {
+
+struct LossPoint {
+  int64_t step;
+  double loss;
+};
+
+/// An SVG picture: the training loss as a line, and the held-out loss as dots. Losses that are not finite are left out.
+std::string plot_losses(std::vector<LossPoint> training, std::vector<LossPoint> held_out);
+
+}  // namespace heddle::finetune

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <heddle/examples/finetune/task.h>
+
+#include <memory>
+#include <optional>
+
+namespace heddle::finetune {
+
+/// The `train` section. docs/finetune.md explains each key.
+struct TrainConfig {
+  int64_t steps = 100;
+  int64_t batch_size = 8;
+  double learning_rate = 1e-4;
+  int64_t warmup_steps = 0;
+  double weight_decay = 0.01;
+  double clip_norm = 1.0;
+  int64_t seed = 0;
+  std::string device = "auto";
+  std::string precision = "auto";
+  int64_t log_every = 10;
+  int64_t eval_batches = 16;
+  std::optional<std::string> output_dir;
+  bool overwrite = false;
+};
+
+class RunConfig {
+ public:
+  /// Throws yaml::Error.
+  explicit RunConfig(const yaml::Node& document);
+
+  /// Every key with its value, defaults included.
+  [[nodiscard]] yaml::Node resolved();
+
+  std::string task_name;
+  std::unique_ptr<Task> task;
+  TrainConfig train;
+
+ private:
+  void describe(yaml::Fields& root);
+};
+
+}  // namespace heddle::finetune

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <heddle/examples/finetune/loss_plot.h>
+#include <heddle/examples/finetune/task.h>
+
+#include <chrono>
+#include <vector>
+
+namespace heddle::finetune {
+
+struct StepRecord {
+  int64_t step;  ///< counted from 1
+  double loss;
+  double gradient_norm;
+  double learning_rate;
+};
+
+/// Reports a run: to the terminal, to `metrics.jsonl` (a line a step), to `held_out.jsonl` and to `loss.svg`.
+class RunLog {
+ public:
+  static bool holds_a_run(const std::filesystem::path& folder);
+
+  RunLog(std::filesystem::path folder, int64_t total_steps);
+
+  void record_steps(const std::vector<StepRecord>& records, int64_t tokens, std::chrono::duration<double> elapsed);
+  void record_scores(int64_t step, const Scores& scores);
+
+ private:
+  void append(const char* file, const std::string& lines) const;
+
+  std::filesystem::path folder_;
+  int64_t total_steps_;
+  std::vector<LossPoint> training_;
+  std::vector<LossPoint> held_out_;
+};
+
+}  // namespace heddle::finetune

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <heddle/core/yaml_fields.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+
+namespace at {
+class Tensor;
+}
+namespace c10 {
+struct Device;
+}
+namespace torch::nn {
+class Module;
+}
+
+namespace heddle::finetune {
+
+/// Held-out results by name. "loss" is always there.
+using Scores = std::map<std::string, double>;
+
+/// A model with its data: all that the training loop knows of either.
+class Task {
+ public:
+  Task() = default;
+  Task(const Task&) = delete;
+  Task& operator=(const Task&) = delete;
+  virtual ~Task() = default;
+
+  /// The `model` and `data` sections.
+  virtual void describe(yaml::Fields& root) = 0;
+
+  /// Reads the data and builds the model on the device.
+  virtual torch::nn::Module& load(c10::Device device, int64_t seed) = 0;
+
+  /// The mean loss of a step's batch, which depends on the seed and the step alone. Adds its size to `tokens`.
+  virtual at::Tensor loss(int64_t step, int64_t batch_size, int64_t& tokens) = 0;
+
+  /// Over at most `batches` batches of held-out data.
+  virtual Scores evaluate(int64_t batch_size, int64_t batches) = 0;
+
+  /// A few lines that show what the model does.
+  virtual std::string demonstrate() = 0;
+
+  /// Writes the model as a folder that Hugging Face loads.
+  virtual void save(const std::filesystem::path& folder) = 0;
+};
+
+}  // namespace heddle::finetune

@@ -1,0 +1,42 @@
+"""Real text that every machine with Python has. It is the Python Software Foundation's, under the PSF licence."""
+
+import ast
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from user_data import Example
+
+LIBRARY = Path(sysconfig.get_path("stdlib"))
+
+
+def python_docs() -> str:
+    """The language reference, as `help()` shows it. Some topics repeat others, and held-out text must be unseen."""
+    paragraphs = (paragraph for _, text in sorted(topics.items()) for paragraph in text.split("\n\n"))
+    return "\n\n".join(dict.fromkeys(paragraphs))
+
+
+def source_files(folder: Path) -> Iterator[str]:
+    skipped = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
+    for file in sorted(folder.rglob("*.py")):
+        if skipped.isdisjoint(file.relative_to(LIBRARY).parts):
+            yield file.read_text("utf-8", errors="replace")
+
+
+def python_source() -> str:
+    """The standard library's code."""
+    return "\n".join(source_files(LIBRARY))
+
+
+def docstrings_by_package() -> list[Example]:
+    """The standard library's docstrings, each labelled with the package that it comes from."""
+    examples = {}
+    for package in ("asyncio", "email", "http", "importlib", "logging", "unittest", "urllib", "xml"):
+        for source in source_files(LIBRARY / package):
+            for node in ast.walk(ast.parse(source)):
+                if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                    text = " ".join((ast.get_docstring(node) or "").split())
+                    if text.count(" ") >= 4:
+                        examples[text] = Example(text, package)
+    return list(examples.values())
