@@ -1,0 +1,372 @@
+// The behaviour that every backend keeps.
+
+#include <heddle/tests/support/attention_case.h>
+
+#include <random>
+
+namespace heddle::testing {
+namespace {
+
+class Attention : public OnTarget {
+ protected:
+  static AttentionCase make(Shape shape = {}) { return {GetParam(), shape}; }
+  static Tensor randn(at::IntArrayRef sizes) { return GetParam().randn(sizes); }
+  static Tensor random_bools(at::IntArrayRef sizes, double rate) { return torch::rand(sizes, GetParam().device) < rate; }
+  static Tensor integers(const std::vector<int64_t>& values) { return torch::tensor(values).to(GetParam().device); }
+  static bool draws_our_dropout() { return GetParam().backend != "sdpa"; }
+};
+
+INSTANTIATE_TEST_SUITE_P(Every, Attention, ::testing::ValuesIn(every_backend()), target_name);
+
+bool is_zero(const Tensor& tensor) { return (tensor == 0).all().item<bool>(); }
+
+TEST_P(Attention, MatchesTheFormulaAtEachTileWidth) {
+  for (const int64_t head_dim : {64, 128, 256}) {
+    for (const bool causal : {false, true}) {
+      SCOPED_TRACE(c10::str("head size ", head_dim, ", causal ", causal));
+      AttentionCase call = make({.batch = 1, .queries = 330, .head_dim = head_dim});
+      call.options.is_causal(causal);
+      call.check();
+    }
+  }
+}
+
+TEST_P(Attention, TakesAnyHeadSizeAndScalesByTheTrueOne) {
+  const int64_t step = GetParam().backend == "flash" ? 1 : 29;
+  for (int64_t head_dim = 1; head_dim <= 256; head_dim += step) {
+    SCOPED_TRACE(head_dim);
+    make({.batch = 1, .queries = 40, .head_dim = head_dim}).check();
+  }
+}
+
+TEST_P(Attention, TakesAnotherValueHeadSize) {
+  make({.head_dim = 192, .value_dim = 128}).check();
+  make({.queries = 300, .head_dim = 24, .value_dim = 100}).check();
+}
+
+TEST_P(Attention, TakesAnyLengths) {
+  for (const auto& [queries, keys] : {std::pair{1, 1}, {1, 1025}, {1025, 1}, {113, 113}, {1025, 1025}, {1500, 77}, {197, 197}}) {
+    SCOPED_TRACE(c10::str(queries, " x ", keys));
+    make({.batch = 1, .queries = queries, .keys = keys, .head_dim = 59}).check();
+  }
+}
+
+TEST_P(Attention, TakesSizesOfZero) {
+  for (const Shape shape : {Shape{.batch = 0}, {.heads = 0}, {.queries = 0, .keys = 5}, {.keys = 0}, {.head_dim = 0, .value_dim = 8}, {.value_dim = 0}}) {
+    AttentionCase call = make(shape);
+    SCOPED_TRACE(c10::str(call.query.sizes(), call.value.sizes()));
+    call.check();
+    call.mask = randn({call.query.size(2), call.key.size(2)}).requires_grad_();
+    call.check();
+    call.options.sinks(randn({shape.heads}).requires_grad_());
+    call.with_lse = true;
+    call.check();
+  }
+}
+
+TEST_P(Attention, TakesManyBatchesOrHeads) {
+  make({.batch = 65536, .heads = 1, .queries = 2, .head_dim = 8}).check();
+  make({.batch = 1, .heads = 65536, .queries = 2, .head_dim = 8}).check();
+}
+
+TEST_P(Attention, SharesKeyHeads) {
+  for (const auto& [key_heads, length] : {std::pair{1, 300}, {2, 150}, {3, 60}}) {
+    AttentionCase call = make({.heads = 6, .queries = length, .key_heads = key_heads});
+    call.options.is_causal(key_heads == 2);
+    call.check();
+  }
+}
+
+TEST_P(Attention, GivesZerosForRowsThatSeeNothing) {
+  const Tensor keep = (torch::arange(8, GetParam().device) < 4).unsqueeze(1).repeat({1, 8});
+  const Tensor infinite = torch::where(keep, 0, -INFINITY);
+  for (const Tensor& mask : {keep, infinite, infinite.nan_to_num(), infinite.to(GetParam().type).nan_to_num(), infinite.to(torch::kHalf).nan_to_num()}) {
+    AttentionCase call = make({.queries = 8});
+    call.mask = mask;
+    const Evaluation result = call.check();
+    EXPECT_TRUE(is_zero(result.outputs[0].slice(2, 4)));
+    EXPECT_TRUE(is_zero(result.gradients[0].slice(2, 4)));
+  }
+}
+
+TEST_P(Attention, GivesZerosForEmptyBlockRowsAndColumns) {
+  AttentionCase call = make({.batch = 1, .queries = 600});
+  call.mask = random_bools({600, 600}, 0.9);
+  call.mask.slice(0, 128, 400).zero_();
+  call.mask.slice(1, 0, 300).zero_();
+  const Evaluation result = call.check();
+  EXPECT_TRUE(is_zero(result.outputs[0].slice(2, 128, 400)));
+  EXPECT_TRUE(is_zero(result.gradients[1].slice(2, 0, 300)));
+  EXPECT_TRUE(is_zero(result.gradients[2].slice(2, 0, 300)));
+}
+
+TEST_P(Attention, AlignsCausalityToTheBottomRight) {
+  AttentionCase call = make({.queries = 5, .keys = 2});
+  call.options.is_causal(true).bottom_right(true);
+  const Tensor output = call.check().outputs[0];
+  EXPECT_TRUE(is_zero(output.slice(2, 0, 3)));
+  EXPECT_TRUE(output.select(2, 3).to(torch::kDouble).allclose(call.value.select(2, 0).to(torch::kDouble)));
+}
+
+TEST_P(Attention, IsASoftmaxWhenAllLogitsAreHugeOrVeryNegative) {
+  for (const double offset : {2048.0, -2048.0, 256.0}) {
+    AttentionCase call = make({.queries = 301});
+    call.logit_offset = offset;
+    call.check();
+  }
+}
+
+TEST_P(Attention, IsASoftmaxUnderLargeFiniteMasks) {
+  for (const double level : {-1e4, -1e9}) {
+    // With queries of zero, no score is lost beside the mask, and the rule stays tight.
+    AttentionCase call = make({.queries = 301});
+    call.query.detach().zero_();
+    call.mask = torch::zeros({301, 301}, GetParam().device);
+    call.mask.slice(0, 100).fill_(level);
+    const Tensor output = call.check().outputs[0].to(torch::kDouble);
+    EXPECT_TRUE(output.select(2, 200).allclose(call.value.to(torch::kDouble).mean(2), 0, 2e-3));
+  }
+}
+
+TEST_P(Attention, StaysFiniteWhenScoresPassTheRangeOfFloat16) {
+  AttentionCase call = make();
+  call.query.detach().fill_(40);
+  call.key.detach().fill_(40);
+  const Evaluation result = call.run();
+  EXPECT_TRUE(result.outputs[0].select(2, 0).to(torch::kDouble).allclose(call.value.to(torch::kDouble).mean(2), 0, 4e-3));
+  for (const Tensor& gradient : result.gradients) EXPECT_TRUE(gradient.isfinite().all().item<bool>());
+}
+
+TEST_P(Attention, TakesAScaleOfZeroOrBelow) {
+  for (const double scale : {0.0, -0.2}) {
+    AttentionCase call = make({.queries = 150});
+    call.options.scale(scale).is_causal(true);
+    call.check();
+  }
+}
+
+TEST_P(Attention, TakesMasksOfAnyTypeAndStride) {
+  for (const torch::ScalarType type : {torch::kBool, torch::kHalf, torch::kBFloat16, torch::kFloat, torch::kDouble}) {
+    SCOPED_TRACE(type);
+    AttentionCase call = make({.queries = 43, .keys = 40});
+    const Tensor square = randn({43, 43}).clamp_min(0).to(type);
+    for (const Tensor& mask : {square.slice(1, 3), square.t().slice(1, 0, 40), square[0].slice(0, 0, 40).expand({2, 2, 43, 40})}) {
+      call.mask = mask.detach().requires_grad_(type == torch::kFloat || type == torch::kDouble);
+      call.check();
+    }
+  }
+}
+
+TEST_P(Attention, SumsABiasGradientOverItsBroadcastAxes) {
+  AttentionCase call = make({.heads = 3, .queries = 140, .keys = 270, .head_dim = 32});
+  for (unsigned axes = 0; axes < 16; ++axes) {
+    const auto size = [&](unsigned axis, int64_t full) { return ((axes >> axis) & 1U) != 0 ? full : 1; };
+    call.mask = randn({size(0, 2), size(1, 3), size(2, 140), size(3, 270)}).requires_grad_();
+    SCOPED_TRACE(call.mask.sizes());
+    call.options.is_causal(axes % 3 == 0);
+    call.check();
+  }
+}
+
+TEST_P(Attention, GivesAnyOneGradientAlone) {
+  for (size_t wanted = 0; wanted < 5; ++wanted) {
+    SCOPED_TRACE(wanted);
+    AttentionCase call = make({.queries = 280});
+    call.mask = randn({280, 280});
+    if (wanted == 4) call.options.sinks(randn({2}));
+    for (size_t i = 0; i < std::max<size_t>(wanted + 1, 4); ++i) call.inputs()[i].requires_grad_(i == wanted);
+    call.check();
+  }
+}
+
+TEST_P(Attention, TakesIncomingGradientsOfAnyStride) {
+  AttentionCase call = make({.queries = 64});
+  for (const Tensor& incoming : {randn({2, 2, 64, 64}).mT(), torch::ones({}, GetParam().options()).expand({2, 2, 64, 64})}) {
+    call.incoming = {incoming};
+    const Tensor before = incoming.clone();
+    call.check();
+    EXPECT_TRUE(incoming.equal(before));
+  }
+}
+
+TEST_P(Attention, TakesViewsAtOddOffsetsAndBroadcastInputs) {
+  AttentionCase call = make();
+  call.query = randn({1 + (2 * 2 * 70 * 64)}).slice(0, 1).view({2, 2, 70, 64}).requires_grad_();
+  call.key = randn({1, 2, 70, 64}).expand({2, 2, 70, 64}).requires_grad_();
+  call.value = randn({2, 2, 64, 71}).mT().slice(2, 1).requires_grad_();
+  const Tensors before{call.query.clone(), call.key.clone(), call.value.clone()};
+  call.check();
+  for (size_t i = 0; i < before.size(); ++i) EXPECT_TRUE(call.inputs()[i].equal(before[i]));
+}
+
+TEST_P(Attention, ReadsNothingBesideItsViews) {
+  AttentionCase call = make();
+  for (Tensor* input : {&call.query, &call.key, &call.value}) {
+    *input = torch::full({2, 3, 90, 64}, NAN, GetParam().options()).slice(1, 0, 2).slice(2, 8, 78).slice(3, 8, 48).normal_().requires_grad_();
+  }
+  call.check();
+}
+
+TEST_P(Attention, SlidesAWindow) {
+  for (const auto& [left, right] : {std::pair{0, 0}, {100, -1}, {-1, 30}, {140, 140}}) {
+    AttentionCase call = make({.batch = 1, .queries = 350, .keys = 420});
+    call.options.window_left(left).window_right(right).bottom_right(left > 100);
+    call.check();
+  }
+}
+
+TEST_P(Attention, ClampsKeyLengths) {
+  AttentionCase call = make({.batch = 5, .heads = 1, .queries = 100, .keys = 300});
+  call.options.key_lengths(integers({0, -7, 129, 300, int64_t{1} << 40}));
+  call.check();
+  call.options.is_causal(true).bottom_right(true);
+  call.check();
+}
+
+TEST_P(Attention, CapsScoresAndAddsAlibi) {
+  AttentionCase call = make({.queries = 200, .keys = 290});
+  call.options.alibi_slopes(torch::tensor({0.25, 0.0078125}).to(GetParam().device)).bottom_right(true);
+  call.check();
+  call.options.softcap(1.5);
+  call.mask = randn({200, 290}).requires_grad_();
+  call.check();
+}
+
+TEST_P(Attention, DifferentiatesSinksAndTheLogSumExp) {
+  AttentionCase call = make({.queries = 290, .keys = 270});
+  call.options.is_causal(true).bottom_right(true);
+  call.with_lse = true;
+  call.check();
+  call.options.sinks(randn({2}).add(2).requires_grad_());
+  call.check();
+}
+
+TEST_P(Attention, MasksEverySliceOfQueries) {
+  // 2048 keys make `chunked` on a CPU cut 576 queries after 512.
+  AttentionCase call = make({.batch = 1, .heads = 1, .queries = 576, .keys = 2048, .head_dim = 16});
+  call.mask = random_bools({576, 2048}, 0.1);
+  call.check();
+}
+
+TEST_P(Attention, GivesEqualGradientsWhenBackwardRunsTwice) {
+  const Deterministic deterministic;
+  AttentionCase call = make({.queries = 300});
+  call.options.dropout_p(0.25);
+  const Tensor loss = call.on(GetParam().backend)(call.inputs())[0].square().sum();
+  const auto backward = [&] { return Evaluation{{}, torch::autograd::grad({loss}, {call.query, call.key, call.value}, {}, /*retain_graph=*/true)}; };
+  expect_identical(backward(), backward());
+}
+
+TEST_P(Attention, DropsExactlyTheWeightsOfTheSharedMask) {
+  if (!draws_our_dropout()) GTEST_SKIP() << "LibTorch draws its own mask";
+  // With identity matrices for V and dO, the output is the dropped weights, and dV their transpose.
+  for (const double rate : {0.1, 0.75}) {
+    AttentionCase call = make({.queries = 256, .value_dim = 256});
+    call.value = torch::eye(256, GetParam().options()).repeat({2, 2, 1, 1}).requires_grad_();
+    call.query.detach().mul_(0.25);
+    call.incoming = {call.value.detach()};
+    call.options.dropout_p(rate);
+    const Evaluation result = call.check();
+    torch::manual_seed(1);
+    const Tensor keeps = next_dropout_mask({2, 2, 256, 256}, rate, GetParam().device);
+    EXPECT_TRUE((result.outputs[0] != 0).equal(keeps));
+    EXPECT_TRUE((result.gradients[2].mT() != 0).equal(keeps));
+  }
+}
+
+TEST_P(Attention, DifferentiatesThroughDropoutAtEachTileWidth) {
+  if (!draws_our_dropout()) GTEST_SKIP() << "LibTorch draws its own mask";
+  for (const auto& [head_dim, rate] : {std::pair{64, 0.1}, {128, 0.5}, {256, 0.6}, {32, 1.0}}) {
+    AttentionCase call = make({.batch = 1, .queries = 300, .head_dim = head_dim});
+    call.options.dropout_p(rate);
+    call.check();
+    call.mask = randn({300, 300}).requires_grad_();
+    call.check();
+    const Deterministic deterministic;
+    call.check();
+  }
+}
+
+TEST_P(Attention, DrawsAnotherMaskForEachCallAndHead) {
+  const Tensor zeros = torch::zeros({1, 2, 64, 64}, GetParam().options());
+  const Tensor identity = torch::eye(64, GetParam().options()).repeat({1, 2, 1, 1});
+  const auto draw = [&] { return attention(zeros, zeros, identity, {}, AttentionOptions().dropout_p(0.5).backend(GetParam().backend)) != 0; };
+  const auto agreement = [](const Tensor& a, const Tensor& b) { return (a == b).to(torch::kDouble).mean().item<double>(); };
+  torch::manual_seed(5);
+  const Tensor first = draw();
+  EXPECT_NEAR(agreement(first, draw()), 0.5, 0.03);
+  EXPECT_NEAR(agreement(first[0][0], first[0][1]), 0.5, 0.04);
+  torch::manual_seed(5);
+  EXPECT_TRUE(draw().equal(first));
+}
+
+class Sweep {
+ public:
+  Sweep(const Target& target, unsigned seed) : target_(target), random_(seed) {}
+
+  AttentionCase draw() {
+    const int64_t key_heads = between(1, 2);
+    const int64_t longest = target_.device == torch::kCUDA ? 700 : 150;
+    const auto length = [&] { return between(1, one_in(3) ? 130 : longest); };
+    const auto width = [&] { return one_in(4) ? between(1, 256) : int64_t{32} << between(0, 2); };
+    const int64_t head_dim = width();
+    AttentionCase call(target_, {between(1, 3), key_heads * between(1, 3), length(), length(), head_dim, key_heads, one_in(5) ? width() : head_dim});
+    for (Tensor* input : {&call.query, &call.key, &call.value}) *input = relaid(input->detach()).requires_grad_(input == &call.value || !one_in(5));
+    if (one_in(2)) call.mask = draw_mask(call);
+    draw_options(call);
+    return call;
+  }
+
+  bool one_in(int64_t count) { return between(1, count) == 1; }
+
+ private:
+  int64_t between(int64_t low, int64_t high) { return low + static_cast<int64_t>(random_() % (high - low + 1)); }
+
+  Tensor relaid(const Tensor& tensor) {
+    if (one_in(8)) return tensor.mT().contiguous().mT();
+    return one_in(2) ? tensor.contiguous() : tensor;
+  }
+
+  Tensor draw_mask(const AttentionCase& call) {
+    std::vector<int64_t> sizes{call.query.size(0), call.query.size(1), call.query.size(2), call.key.size(2)};
+    for (size_t axis = 0; axis < sizes.size(); ++axis) sizes[axis] = one_in(axis == 3 ? 8 : 2) ? 1 : sizes[axis];
+    const Tensor keep = torch::rand(sizes, target_.device) < (one_in(2) ? 0.7 : 1.0);
+    keep.slice(3, between(sizes[3] / 2, 2 * sizes[3]) + 1).zero_();
+    if (one_in(3)) return relaid(keep);
+    const Tensor bias = target_.randn(sizes).mul(one_in(4) ? 0 : 1).to(one_in(3) ? torch::kFloat : target_.type);
+    return relaid(bias.masked_fill(~keep, -INFINITY)).requires_grad_(one_in(2));
+  }
+
+  void draw_options(AttentionCase& call) {
+    AttentionOptions& options = call.options;
+    options.is_causal(one_in(3)).bottom_right(one_in(2));
+    if (one_in(4)) options.window_left(between(0, 200));
+    if (one_in(6)) options.window_right(between(0, 200));
+    if (one_in(6)) options.scale(0.05);
+    if (one_in(3) && target_.backend != "sdpa") options.dropout_p(0.2);
+    if (one_in(4)) options.key_lengths(torch::randint(call.key.size(2) + 1, {call.query.size(0)}, torch::dtype(torch::kInt).device(target_.device)));
+    if (one_in(5)) options.alibi_slopes(torch::rand({call.query.size(1)}, target_.device) / 16);
+    if (one_in(6)) options.softcap(3);
+    if (one_in(6)) options.sinks(target_.randn({call.query.size(1)}).requires_grad_());
+    call.with_lse = one_in(6);
+  }
+
+  Target target_;
+  std::mt19937 random_;
+};
+
+TEST_P(Attention, PassesARandomSweep) {
+  const unsigned cases = GetParam().backend == "flash" ? 400 : 40;
+  for (unsigned seed = 0; seed < cases; ++seed) {
+    torch::manual_seed(seed);
+    Sweep sweep(GetParam(), seed);
+    const AttentionCase call = sweep.draw();
+    SCOPED_TRACE(c10::str("seed ", seed, ": query ", call.query.sizes(), ", value ", call.value.sizes()));
+    std::optional<Deterministic> deterministic;
+    if (sweep.one_in(4)) deterministic.emplace();
+    call.check();
+  }
+}
+
+}  // namespace
+}  // namespace heddle::testing

@@ -1,0 +1,170 @@
+// What only a GPU shows: races, streams, graphs, memory and 64-bit offsets.
+
+#include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <heddle/tests/support/attention_case.h>
+
+namespace heddle::testing {
+namespace {
+
+// Returns the output and the gradients, without touching the generator's seed.
+Evaluation step(const AttentionCase& call) {
+  const Tensor output = call.on(call.target.backend)(call.inputs())[0];
+  Tensors leaves = call.inputs();
+  std::erase_if(leaves, [](const Tensor& input) { return !input.defined() || !input.requires_grad(); });
+  return {{output.detach()}, torch::autograd::grad({output}, leaves, {call.incoming.empty() ? output.detach() : call.incoming[0]})};
+}
+
+int64_t peak_bytes(const AttentionCase& call) {
+  const auto allocated = [] { return c10::cuda::CUDACachingAllocator::getDeviceStats(0).allocated_bytes[0]; };
+  const int64_t before = allocated().current;
+  c10::cuda::CUDACachingAllocator::resetPeakStats(0);
+  step(call);
+  return allocated().peak - before;
+}
+
+class Runtime : public OnTarget {};
+
+INSTANTIATE_TEST_SUITE_P(Every, Runtime,
+                         ::testing::Values(Target{torch::kCUDA, torch::kBFloat16, "flash"}, Target{torch::kCUDA, torch::kFloat, "chunked"},
+                                           Target{torch::kCUDA, torch::kHalf, "materialized"}),
+                         target_name);
+
+TEST_P(Runtime, RunsInOrderOnASideStream) {
+  const Deterministic deterministic;
+  const AttentionCase call(GetParam(), {.queries = 300});
+  const Evaluation expected = step(call);
+  const Tensor query = call.query.detach().clone();
+  call.query.detach().fill_(NAN);
+  torch::cuda::synchronize();
+
+  const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
+  // The query arrives late, so a kernel on another stream would read NaN.
+  const Tensor ballast = torch::ones({8192, 8192}, torch::kCUDA);
+  const Tensor delay = ballast.mm(ballast);
+  call.query.detach().copy_(query);
+  expect_identical(step(call), expected);
+}
+
+TEST_P(Runtime, ReplaysInAGraphWithNewDropout) {
+  const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
+  AttentionCase call(GetParam(), {.queries = 128, .value_dim = 128});
+  call.value = torch::eye(128, GetParam().options()).repeat({2, 2, 1, 1}).requires_grad_();
+  call.incoming = {call.value.detach()};
+  call.mask = torch::zeros({128, 128}, GetParam().options()).requires_grad_();
+  call.options.dropout_p(0.5).key_lengths(torch::full({2}, 128, torch::dtype(torch::kLong).device(torch::kCUDA)));
+  step(call);
+  torch::cuda::synchronize();
+
+  at::cuda::CUDAGraph graph;
+  graph.capture_begin();
+  const Evaluation captured = step(call);
+  graph.capture_end();
+  const auto replay = [&] {
+    graph.replay();
+    Tensor keeps = captured.outputs[0] != 0;
+    EXPECT_TRUE((captured.gradients[2].mT() != 0).equal(keeps));
+    return keeps;
+  };
+  const Tensor first = replay();
+  EXPECT_NEAR((first == replay()).to(torch::kFloat).mean().item<double>(), 0.5, 0.02);
+  call.mask.detach().slice(1, 64).fill_(-INFINITY);
+  EXPECT_FALSE(replay().slice(3, 64).any().item<bool>());
+}
+
+class FlashCuda : public OnFlash {};
+
+TEST_F(FlashCuda, RepeatsBitForBitWhenDeterministic) {
+  const Deterministic deterministic;
+  for (const Shape shape : {Shape{4, 8, 1100, -1, 64, 2}, {4, 8, 700, -1, 128}, {2, 8, 520, -1, 256}, {40, 8, 197}, {1, 2, 3000, 77}}) {
+    AttentionCase call(target_, shape);
+    call.options.is_causal(shape.head_dim == 128);
+    if (shape.queries == 1100) call.mask = target_.randn({1100, 1100}).requires_grad_();
+    const Evaluation first = step(call);
+    for (int repeat = 0; repeat < 200 && !HasFailure(); ++repeat) expect_identical(step(call), first);
+  }
+}
+
+TEST_F(FlashCuda, VariesOnlyByRoundingOtherwise) {
+  for (const int64_t head_dim : {64, 128, 256}) {
+    AttentionCase call(target_, {3, 12, 900, -1, head_dim});
+    call.options.is_causal(true);
+    call.check();
+    const Evaluation first = step(call);
+    for (int repeat = 0; repeat < 200 && !HasFailure(); ++repeat) {
+      const Evaluation again = step(call);
+      expect_identical({again.outputs, {again.gradients[1], again.gradients[2]}}, {first.outputs, {first.gradients[1], first.gradients[2]}});
+      EXPECT_TRUE(again.gradients[0].allclose(first.gradients[0], 1.0 / 128, 1e-5));
+    }
+  }
+}
+
+TEST_F(FlashCuda, TakesMemoryInProportionToTheLength) {
+  const auto bytes_at = [&](int64_t length) {
+    AttentionCase call(target_, {2, 16, length});
+    call.options.is_causal(true).dropout_p(0.1).alibi_slopes(torch::rand({16}, torch::kCUDA));
+    call.mask = target_.randn({2, 1, 1, length}).requires_grad_();
+    return static_cast<double>(peak_bytes(call));
+  };
+  EXPECT_NEAR(bytes_at(20480) / bytes_at(2048), 10, 0.5);
+}
+
+TEST_F(FlashCuda, CopiesNeitherStridedInputsNorSharedKeyHeads) {
+  const torch::NoGradGuard no_grad;
+  const Tensor packed = target_.randn({4, 2048, 12, 64}).transpose(1, 2);
+  const auto allocated = [] { return c10::cuda::CUDACachingAllocator::getDeviceStats(0).allocated_bytes[0].allocated; };
+  const int64_t before = allocated();
+  const Tensor output = attention(packed.slice(1, 0, 8), packed.slice(1, 8, 10), packed.slice(1, 10), {}, AttentionOptions().enable_gqa(true));
+  EXPECT_LT(static_cast<double>(allocated() - before), 1.2 * static_cast<double>(output.nbytes()));
+}
+
+class HugeCuda : public OnTarget {
+ protected:
+  void TearDown() override {
+    if (!IsSkipped()) c10::cuda::CUDACachingAllocator::emptyCache();
+  }
+
+  // The last batch entry lies past 2^31 elements, and must come out as it does alone.
+  static void expect_last_entry_right(const AttentionCase& call) {
+    const Evaluation all = step(call);
+    AttentionCase last = call;
+    for (Tensor* input : {&last.query, &last.key, &last.value, &last.mask}) {
+      if (input->defined()) *input = input->detach().slice(0, -1).clone().requires_grad_(input->requires_grad());
+    }
+    const Evaluation alone = step(last);
+    EXPECT_TRUE(all.outputs[0].slice(0, -1).allclose(alone.outputs[0], 0.02, 0.01));
+    for (size_t i = 0; i < alone.gradients.size(); ++i) EXPECT_TRUE(all.gradients[i].slice(0, -1).allclose(alone.gradients[i], 0.02, 0.01)) << i;
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Every, HugeCuda, ::testing::Values(Target{torch::kCUDA, torch::kBFloat16, "flash"}), target_name);
+
+TEST_P(HugeCuda, TakesTensorsOfMoreThanTwoToThe31Elements) {
+  expect_last_entry_right(AttentionCase(GetParam(), {.batch = 2740, .heads = 16, .queries = 384, .head_dim = 128}));
+}
+
+TEST_P(HugeCuda, TakesMasksOfMoreThanTwoToThe31Elements) {
+  AttentionCase call(GetParam(), {.batch = 130, .heads = 1, .queries = 4096});
+  call.mask = GetParam().randn({130, 1, 4096, 4096}).requires_grad_();
+  expect_last_entry_right(call);
+  call.mask = call.mask > 0;
+  expect_last_entry_right(call);
+}
+
+TEST_P(HugeCuda, DropsIndependentlyPastTwoToThe32Scores) {
+  // Each head has 2^32 scores, so an index that wrapped would give both the same mask.
+  constexpr int64_t kLength = 65536;
+  AttentionCase call(GetParam(), {.batch = 1, .heads = 2, .queries = kLength});
+  call.query.detach().zero_();
+  call.value.detach().zero_().slice(2, -64).copy_(torch::eye(64));
+  call.incoming = {call.value.detach()};
+  call.options.dropout_p(0.5);
+  const Evaluation result = step(call);
+  const Tensor keeps = result.outputs[0][0] != 0;
+  EXPECT_NEAR((keeps[0] == keeps[1]).to(torch::kFloat).mean().item<double>(), 0.5, 0.002);
+  EXPECT_TRUE((result.gradients[2][0].slice(1, -64).mT() != 0).equal(keeps.slice(1, -64)));
+}
+
+}  // namespace
+}  // namespace heddle::testing

@@ -1,0 +1,54 @@
+#pragma once
+
+// An attention call to test, and the textbook formula for it, which shares no code with the library.
+
+#include <heddle/tests/support/targets.h>
+
+namespace heddle::testing {
+
+struct Shape {
+  int64_t batch = 2;
+  int64_t heads = 2;
+  int64_t queries = 70;
+  int64_t keys = -1;  ///< -1: as the queries, and likewise below
+  int64_t head_dim = 64;
+  int64_t key_heads = -1;
+  int64_t value_dim = -1;
+};
+
+struct AttentionCase {
+  Target target;
+  Tensor query;
+  Tensor key;
+  Tensor value;
+  Tensor mask;
+  AttentionOptions options;
+  bool with_lse = false;
+  Tensors incoming;
+  /// Added to every score through one more channel, which must not change the result.
+  double logit_offset = 0;
+
+  /// Random inputs that require gradients, with the heads inside the tokens.
+  AttentionCase(const Target& where, Shape shape);
+
+  /// Query, key, value, mask and sinks.
+  [[nodiscard]] Tensors inputs() const { return {query, key, value, mask, options.sinks()}; }
+  [[nodiscard]] TensorFunction on(const std::string& backend) const;
+  [[nodiscard]] Evaluation run() const { return evaluate(on(target.backend), inputs(), incoming); }
+
+  /// Holds the target's result to the accuracy rule, and returns it. For an option that the backend is documented to
+  /// lack, expects it to refuse instead, and returns the result of `reference`.
+  Evaluation check() const;  // NOLINT(modernize-use-nodiscard): its expectations are its point
+};
+
+/// Returns the output and the log-sum-exp. `keeps` is dropout's mask, or undefined.
+Tensors attention_formula(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
+                          const AttentionOptions& options, const Tensor& keeps, double logit_offset = 0);
+
+/// The mask that the next call with dropout would draw for scores of these sizes.
+Tensor next_dropout_mask(at::IntArrayRef sizes, double dropout_p, torch::Device device);
+
+/// Every backend in the types and on the devices that it serves.
+std::vector<Target> every_backend();
+
+}  // namespace heddle::testing
