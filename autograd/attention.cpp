@@ -37,7 +37,8 @@ class AttentionSteps {
 
   static Tensors backward(const Backward& state) {
     const AttentionPass pass = AttentionPass::restore(state);
-    if (at::GradMode::is_enabled()) return state.recompute([&](const Tensors& aliases) { return compose(pass.call, aliases); });
+    if (at::GradMode::is_enabled())
+      return state.recompute([&](const Tensors& aliases) { return compose(pass.call, aliases); });
     Tensors wanted(kInputs);
     for (size_t i = 0; i < kInputs; ++i) {
       if (!state.needed[i]) continue;
@@ -85,8 +86,8 @@ at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::T
 }
 
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                     const std::optional<at::Tensor>& mask, double dropout_p, bool is_causal, std::optional<double> scale,
-                     bool enable_gqa) {
+                     const std::optional<at::Tensor>& mask, double dropout_p, bool is_causal,
+                     std::optional<double> scale, bool enable_gqa) {
   return attention(query, key, value, mask,
                    AttentionOptions().dropout_p(dropout_p).is_causal(is_causal).scale(scale).enable_gqa(enable_gqa));
 }
@@ -107,7 +108,8 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_with_weights(const at::
                                                                       const AttentionOptions& options) {
   const Checks check("attention_with_weights");
   const CheckedCall checked = autograd::check_and_cast(check, query, key, value, mask, options);
-  const autograd::Tensors outputs = autograd::run(check, checked.call, autograd::backend_for_weights(check, options.backend()));
+  const autograd::Tensors outputs =
+      autograd::run(check, checked.call, autograd::backend_for_weights(check, options.backend()));
   const at::Tensor& probabilities = outputs[autograd::kProbabilities];
   return {checked.restore(outputs[autograd::kOutput]), checked.restore(probabilities),
           checked.restore(autograd::dropout_mask_or_ones(outputs[autograd::kDropoutMask], probabilities))};
@@ -127,8 +129,9 @@ at::Tensor packed_attention(const at::Tensor& query, const at::Tensor& key, cons
     return tokens.sym_size(0) >= length ? length : tokens.sym_size(0).guard_int(__FILE__, __LINE__);
   };
   check(!options.key_lengths().defined(), "key_lengths does not apply: cu_seqlens_k gives the lengths");
-  AttentionCall call =
-      autograd::check_and_cast(check, as_batch("query", query), as_batch("key", key), as_batch("value", value), {}, options).call;
+  AttentionCall call = autograd::check_and_cast(check, as_batch("query", query), as_batch("key", key),
+                                                as_batch("value", value), {}, options)
+                           .call;
   call.query_starts = autograd::checked_lengths(check, "cu_seqlens_q", cu_seqlens_q, query);
   call.key_starts = autograd::checked_lengths(check, "cu_seqlens_k", cu_seqlens_k, query);
   check(cu_seqlens_q.sym_size(0) == cu_seqlens_k.sym_size(0) && cu_seqlens_q.sym_size(0) > 0,
@@ -139,8 +142,9 @@ at::Tensor packed_attention(const at::Tensor& query, const at::Tensor& key, cons
   return autograd::run(check, call, options.backend())[autograd::kOutput].transpose(1, 2).squeeze(0);
 }
 
-at::Tensor multi_head_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, int64_t num_heads,
-                                const std::optional<at::Tensor>& mask, const AttentionOptions& options, HeadLayout layout) {
+at::Tensor multi_head_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                int64_t num_heads, const std::optional<at::Tensor>& mask,
+                                const AttentionOptions& options, HeadLayout layout) {
   const Checks check("multi_head_attention");
   for (const auto& [name, tensor] : {std::pair{"query", query}, {"key", key}, {"value", value}}) {
     check.floats(name, tensor);
@@ -149,13 +153,18 @@ at::Tensor multi_head_attention(const at::Tensor& query, const at::Tensor& key, 
   check(num_heads > 0 && query.sym_size(2) % num_heads == 0, "num_heads must divide query's width ", query.sym_size(2),
         ", but is ", num_heads);
   const c10::SymInt head_dim = query.sym_size(2) / num_heads;
-  check(key.sym_size(2) % head_dim == 0, "key's width must be a multiple of the head size ", head_dim, ", but is ", key.sym_size(2));
+  check(key.sym_size(2) % head_dim == 0, "key's width must be a multiple of the head size ", head_dim, ", but is ",
+        key.sym_size(2));
   const c10::SymInt key_heads = key.sym_size(2) / head_dim;
-  check(value.sym_size(2) % key_heads == 0, "value's width must be a multiple of key's ", key_heads, " heads, but is ", value.sym_size(2));
+  check(value.sym_size(2) % key_heads == 0, "value's width must be a multiple of key's ", key_heads, " heads, but is ",
+        value.sym_size(2));
 
-  const auto heads = [](const at::Tensor& merged, const c10::SymInt& count) { return autograd::split_heads(autograd::autocast(merged), count); };
-  const AttentionCall call = autograd::check_merged_heads(check, heads(query, num_heads), heads(key, key_heads),
-                                                          heads(value, key_heads), mask.value_or(at::Tensor()), options);
+  const auto heads = [](const at::Tensor& merged, const c10::SymInt& count) {
+    return autograd::split_heads(autograd::autocast(merged), count);
+  };
+  const AttentionCall call =
+      autograd::check_merged_heads(check, heads(query, num_heads), heads(key, key_heads), heads(value, key_heads),
+                                   mask.value_or(at::Tensor()), options);
   const at::Tensor output = autograd::run(check, call, options.backend())[autograd::kOutput];
   return layout == HeadLayout::kMerged ? autograd::merge_heads(output) : output;
 }

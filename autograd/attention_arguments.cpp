@@ -18,8 +18,8 @@ void check_inputs(const Checks& check, const at::Tensor& query, const at::Tensor
   for (const auto& [name, tensor] : {std::pair{"query", query}, {"key", key}, {"value", value}}) {
     check(tensor.dim() >= 2, name, " must be [..., H, S, D], but is ", tensor.sym_sizes());
   }
-  check(query.sym_size(-1) == key.sym_size(-1), "query and key must have the same head size, but are ", query.sym_sizes(),
-        " and ", key.sym_sizes());
+  check(query.sym_size(-1) == key.sym_size(-1), "query and key must have the same head size, but are ",
+        query.sym_sizes(), " and ", key.sym_sizes());
   check(key.sym_size(-2) == value.sym_size(-2), "key and value must have the same length, but are ", key.sym_sizes(),
         " and ", value.sym_sizes());
 }
@@ -38,8 +38,10 @@ Sizes leading_sizes_of(const Checks& check, const at::Tensor& query, const at::T
       }
       check(axis + 1 == sizes.size(), "the batch axes of query ", query.sym_sizes(), ", key ", key.sym_sizes(),
             " and value ", value.sym_sizes(), " must broadcast");
-      check(size > 0 && sizes[axis] % size == 0, "query has ", sizes[axis], " heads, which is no multiple of ", name, "'s ", size);
-      check(enable_gqa, "query has ", sizes[axis], " heads and ", name, " has ", size, "; set enable_gqa for grouped heads");
+      check(size > 0 && sizes[axis] % size == 0, "query has ", sizes[axis], " heads, which is no multiple of ", name,
+            "'s ", size);
+      check(enable_gqa, "query has ", sizes[axis], " heads and ", name, " has ", size,
+            "; set enable_gqa for grouped heads");
     }
   }
   return sizes;
@@ -79,7 +81,8 @@ Band band_of(const Checks& check, const AttentionOptions& options) {
 void add_options(const Checks& check, const AttentionOptions& options, AttentionCall& call) {
   const at::Tensor& query = call.query;
   check.probability("dropout_p", options.dropout_p());
-  check(options.softcap() >= 0 && std::isfinite(options.softcap()), "softcap must be 0 (off) or positive, but is ", options.softcap());
+  check(options.softcap() >= 0 && std::isfinite(options.softcap()), "softcap must be 0 (off) or positive, but is ",
+        options.softcap());
   call.dropout_p = options.dropout_p();
   call.softcap = options.softcap();
   call.band = band_of(check, options);
@@ -93,8 +96,8 @@ void add_options(const Checks& check, const AttentionOptions& options, Attention
         "alibi_slopes has no gradient, but requires one; detach it, or pass learned slopes as a float mask");
   if (options.key_lengths().defined()) {
     call.key_lengths = checked_lengths(check, "key_lengths", options.key_lengths(), query);
-    check(call.key_lengths.sym_size(0) == query.sym_size(0), "key_lengths must be [B] = [", query.sym_size(0), "], but is ",
-          call.key_lengths.sym_sizes());
+    check(call.key_lengths.sym_size(0) == query.sym_size(0), "key_lengths must be [B] = [", query.sym_size(0),
+          "], but is ", call.key_lengths.sym_sizes());
   }
 }
 
@@ -107,8 +110,8 @@ at::Tensor CheckedCall::restore(const at::Tensor& result) const {
   return result.view_symint(sizes);
 }
 
-CheckedCall check_attention(const Checks& check, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                            const at::Tensor& mask, const AttentionOptions& options) {
+CheckedCall check_attention(const Checks& check, const at::Tensor& query, const at::Tensor& key,
+                            const at::Tensor& value, const at::Tensor& mask, const AttentionOptions& options) {
   check_inputs(check, query, key, value);
   const int64_t rank = std::max({query.dim(), key.dim(), value.dim()});
   const auto widened = [&](const at::Tensor& tensor) { return with_rank(tensor, std::max<int64_t>(rank, 4)); };
@@ -143,11 +146,12 @@ AttentionCall check_merged_heads(const Checks& check, const at::Tensor& query, c
   return call;
 }
 
-at::Tensor checked_lengths(const Checks& check, std::string_view name, const at::Tensor& lengths, const at::Tensor& query) {
+at::Tensor checked_lengths(const Checks& check, std::string_view name, const at::Tensor& lengths,
+                           const at::Tensor& query) {
   check.defined(name, lengths);
   check.same_device(name, lengths, "query", query);
-  check(lengths.scalar_type() == at::kInt || lengths.scalar_type() == at::kLong, name, " must be int32 or int64, but is ",
-        lengths.scalar_type());
+  check(lengths.scalar_type() == at::kInt || lengths.scalar_type() == at::kLong, name,
+        " must be int32 or int64, but is ", lengths.scalar_type());
   check(lengths.dim() == 1, name, " must have one axis, but is ", lengths.sym_sizes());
   if (lengths.scalar_type() == at::kInt) return lengths.contiguous();
   return lengths.clamp(0, std::numeric_limits<int32_t>::max()).to(at::kInt).contiguous();

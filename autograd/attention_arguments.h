@@ -17,8 +17,8 @@ struct CheckedCall {
 };
 
 /// Checks the arguments of `attention`, and brings them to four axes.
-CheckedCall check_attention(const Checks& check, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                            const at::Tensor& mask, const AttentionOptions& options);
+CheckedCall check_attention(const Checks& check, const at::Tensor& query, const at::Tensor& key,
+                            const at::Tensor& value, const at::Tensor& mask, const AttentionOptions& options);
 
 /// The same for [B, H, S, D] views of inputs that have no head axis, where a 3-D mask is [B, Sq, Sk].
 AttentionCall check_merged_heads(const Checks& check, const at::Tensor& query, const at::Tensor& key,
@@ -39,6 +39,7 @@ inline std::string_view backend_for_weights(const Checks& check, std::string_vie
 }
 
 /// Contiguous int32, with larger values saturated.
-at::Tensor checked_lengths(const Checks& check, std::string_view name, const at::Tensor& lengths, const at::Tensor& query);
+at::Tensor checked_lengths(const Checks& check, std::string_view name, const at::Tensor& lengths,
+                           const at::Tensor& query);
 
 }  // namespace heddle::autograd

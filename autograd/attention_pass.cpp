@@ -18,8 +18,8 @@ constexpr std::array kResults{&AttentionResult::output, &AttentionResult::row_st
                               &AttentionResult::dropout_mask};
 
 std::vector<int64_t> integers_of(const AttentionCall& call) {
-  return {call.max_query_length, call.max_key_length,           call.band.left,
-          call.band.right,       call.band.bottom_right ? 1 : 0, call.returns_lse ? 1 : 0};
+  return {call.max_query_length,          call.max_key_length,     call.band.left, call.band.right,
+          call.band.bottom_right ? 1 : 0, call.returns_lse ? 1 : 0};
 }
 
 std::vector<double> reals_of(const AttentionCall& call) { return {call.scale, call.softcap, call.dropout_p}; }
@@ -52,7 +52,8 @@ Struct filled(Struct target, const std::array<at::Tensor Struct::*, kCount>& mem
 
 const backends::Backend& pair_named(std::string_view name) {
   const backends::Backend& backend = *backends::candidates("attention", name).front();
-  TORCH_CHECK(backend.forward != nullptr, "attention: backend \"", name, "\" has no forward and backward pair in this build");
+  TORCH_CHECK(backend.forward != nullptr, "attention: backend \"", name,
+              "\" has no forward and backward pair in this build");
   return backend;
 }
 
@@ -68,12 +69,13 @@ const InnerOperator<forward_kernel> kForward(
     "_attention_forward(str backend, Tensor?[] operands, int[] integers, float[] reals, Tensor(a!) output, "
     "Tensor(b!)? row_stats, Tensor(c!)? probabilities, Tensor(d!)? dropout_mask) -> ()");
 
-constexpr std::array kIncoming{&AttentionGradients::output, &AttentionGradients::lse, &AttentionGradients::probabilities};
+constexpr std::array kIncoming{&AttentionGradients::output, &AttentionGradients::lse,
+                               &AttentionGradients::probabilities};
 
 void backward_kernel(std::string_view backend, const TensorList& operands, at::IntArrayRef integers,
                      at::ArrayRef<double> reals, const TensorList& results, const TensorList& incoming,
-                     const MaybeTensor& query, const MaybeTensor& key, const MaybeTensor& value, const MaybeTensor& mask,
-                     const MaybeTensor& sinks) {
+                     const MaybeTensor& query, const MaybeTensor& key, const MaybeTensor& value,
+                     const MaybeTensor& mask, const MaybeTensor& sinks) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const AttentionGradients wanted{
       .query = plain(query), .key = plain(key), .value = plain(value), .mask = plain(mask), .sinks = plain(sinks)};
@@ -91,7 +93,8 @@ const InnerOperator<backward_kernel> kBackward(
 AttentionPass AttentionPass::plan(std::string_view function, AttentionCall call, std::string_view backend_names) {
   const backends::Backend& backend = backends::require(function, call, backend_names);
   if (call.dropout_p > 0) call.dropout_seed = backends::draw_dropout_seed(call.query.device());
-  if (backend.reads_mask_summary && call.mask.defined() && !call.mask_summary.defined()) call.mask_summary = summarize(call.mask);
+  if (backend.reads_mask_summary && call.mask.defined() && !call.mask_summary.defined())
+    call.mask_summary = summarize(call.mask);
   return {.backend = &backend, .call = std::move(call)};
 }
 
@@ -127,9 +130,9 @@ void AttentionPass::save(Context& context, Tensors tensors) const {
 AttentionPass AttentionPass::restore(const Backward& state) {
   const Context& context = state.context;
   const Tensors& saved = state.saved;
-  AttentionPass pass{
-      .backend = &pair_named(context.saved_data.at("backend").toStringView()),
-      .call = call_of(context.saved_data.at("integers").toIntVector(), context.saved_data.at("reals").toDoubleVector())};
+  AttentionPass pass{.backend = &pair_named(context.saved_data.at("backend").toStringView()),
+                     .call = call_of(context.saved_data.at("integers").toIntVector(),
+                                     context.saved_data.at("reals").toDoubleVector())};
   size_t next = saved.size() - kOperands.size() - kResults.size();
   for (const auto member : kOperands) pass.call.*member = saved[next++];
   for (const auto member : kResults) pass.result.*member = saved[next++];

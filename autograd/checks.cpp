@@ -13,17 +13,20 @@ bool is_float(at::ScalarType type) {
 
 void Checks::defined(std::string_view name, const at::Tensor& tensor) const {
   (*this)(tensor.defined(), name, " is an undefined tensor");
-  (*this)(tensor.layout() == at::kStrided && !tensor.is_nested(), name, " must be a dense tensor, but is sparse or nested");
+  (*this)(tensor.layout() == at::kStrided && !tensor.is_nested(), name,
+          " must be a dense tensor, but is sparse or nested");
 }
 
 void Checks::floats(std::string_view name, const at::Tensor& tensor) const {
   defined(name, tensor);
-  (*this)(is_float(tensor.scalar_type()), name, " must be float16, bfloat16, float32 or float64, but is ", tensor.scalar_type());
+  (*this)(is_float(tensor.scalar_type()), name, " must be float16, bfloat16, float32 or float64, but is ",
+          tensor.scalar_type());
 }
 
 void Checks::same_device(std::string_view name, const at::Tensor& tensor, std::string_view other_name,
                          const at::Tensor& other) const {
-  (*this)(tensor.device() == other.device(), name, " is on ", tensor.device(), ", but ", other_name, " is on ", other.device());
+  (*this)(tensor.device() == other.device(), name, " is on ", tensor.device(), ", but ", other_name, " is on ",
+          other.device());
 }
 
 void Checks::same_kind(std::string_view name, const at::Tensor& tensor, std::string_view other_name,
@@ -47,8 +50,8 @@ void Checks::mask_type(const at::Tensor& mask) const {
           " (heddle::padding_mask converts a tokenizer's mask)");
 }
 
-void Checks::mask(const at::Tensor& mask, c10::SymIntArrayRef sizes, std::string_view meaning, std::string_view other_name,
-                  const at::Tensor& other) const {
+void Checks::mask(const at::Tensor& mask, c10::SymIntArrayRef sizes, std::string_view meaning,
+                  std::string_view other_name, const at::Tensor& other) const {
   defined("the mask", mask);
   mask_type(mask);
   same_device("the mask", mask, other_name, other);

@@ -76,7 +76,8 @@ class Function : public torch::autograd::Function<Function<Steps>> {
   static Tensors backward(Context* context, const Tensors& incoming) {
     const NoAutocast no_autocast;
     const Presence present(context->saved_data["inputs"]);
-    Backward state{*context, context->get_saved_variables(), {}, Presence(context->saved_data["outputs"]).spread(incoming)};
+    Backward state{
+        *context, context->get_saved_variables(), {}, Presence(context->saved_data["outputs"]).spread(incoming)};
     size_t edge = 0;
     for (const bool defined : present.defined()) state.needed.push_back(defined && context->needs_input_grad(edge++));
     Tensors gradients = present.compact(Steps::backward(state));

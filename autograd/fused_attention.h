@@ -39,9 +39,9 @@ struct FusedAttentionFuncOptions {
 };
 
 /// Returns the context.
-at::Tensor fused_attention(const at::Tensor& input, const at::Tensor& qkv_weight, const std::optional<at::Tensor>& qkv_bias,
-                           int64_t num_heads, const std::optional<at::Tensor>& mask = {},
-                           const FusedAttentionFuncOptions& options = {});
+at::Tensor fused_attention(const at::Tensor& input, const at::Tensor& qkv_weight,
+                           const std::optional<at::Tensor>& qkv_bias, int64_t num_heads,
+                           const std::optional<at::Tensor>& mask = {}, const FusedAttentionFuncOptions& options = {});
 
 /// Returns the context and the LayerNorm's output. That keeps the input's type under autocast and is differentiable,
 /// for the residual of a post-LN model. `norm_weight` and `norm_bias` are [E].

@@ -23,7 +23,9 @@ struct Projection {
   c10::SymInt rows;
 
   [[nodiscard]] at::Tensor part_of(const at::Tensor& packed) const { return packed.narrow_symint(0, first_row, rows); }
-  [[nodiscard]] at::Tensor empty_result() const { return source.new_empty_symint({source.sym_size(0), source.sym_size(1), rows}); }
+  [[nodiscard]] at::Tensor empty_result() const {
+    return source.new_empty_symint({source.sym_size(0), source.sym_size(1), rows});
+  }
 
   // LibTorch runs addmm with a vector bias as one cuBLASLt call, with the bias in the epilogue.
   [[nodiscard]] at::Tensor apply(const at::Tensor& weight, const at::Tensor& bias) const {
@@ -56,13 +58,16 @@ class Projections {
   [[nodiscard]] std::tuple<at::Tensor, at::Tensor, at::Tensor> heads_of(const Tensors& results) const {
     const c10::SymInt key_width = key_heads_ * head_dim_;
     const auto from_the_end = [&](int64_t place) {
-      return split_heads(results.back().narrow_symint(2, results.back().sym_size(2) - (place * key_width), key_width), key_heads_);
+      return split_heads(results.back().narrow_symint(2, results.back().sym_size(2) - (place * key_width), key_width),
+                         key_heads_);
     };
-    return {split_heads(results.front().narrow_symint(2, 0, heads_ * head_dim_), heads_), from_the_end(2), from_the_end(1)};
+    return {split_heads(results.front().narrow_symint(2, 0, heads_ * head_dim_), heads_), from_the_end(2),
+            from_the_end(1)};
   }
 
   void project(const at::Tensor& weight, const at::Tensor& bias, AttentionCall& call) const {
-    std::tie(call.query, call.key, call.value) = heads_of(map([&](const Projection& part, size_t) { return part.apply(weight, bias); }));
+    std::tie(call.query, call.key, call.value) =
+        heads_of(map([&](const Projection& part, size_t) { return part.apply(weight, bias); }));
   }
 
   [[nodiscard]] const Projection& front() const { return parts_.front(); }
@@ -76,18 +81,21 @@ class Projections {
 };
 
 // The same computation in differentiable steps, for backends that are compositions and for second derivatives.
-Tensors compose(const Tensors& inputs, double epsilon, AttentionCall call, backends::Composed (*attend)(const AttentionCall&)) {
+Tensors compose(const Tensors& inputs, double epsilon, AttentionCall call,
+                backends::Composed (*attend)(const AttentionCall&)) {
   const at::Tensor& input = inputs[kInput];
   at::Tensor normed;
   if (inputs[kNormWeight].defined()) {
     const at::ScalarType type = accumulation_type(input);
-    normed = at::layer_norm_symint(input.to(type), {input.sym_size(2)}, inputs[kNormWeight].to(type), inputs[kNormBias].to(type), epsilon);
+    normed = at::layer_norm_symint(input.to(type), {input.sym_size(2)}, inputs[kNormWeight].to(type),
+                                   inputs[kNormBias].to(type), epsilon);
   }
   const at::Tensor projected = normed.defined() ? normed.to(inputs[kWeight].scalar_type()) : input;
   Projections(call, projected, inputs[kMemory]).project(inputs[kWeight], inputs[kBias], call);
   call.mask = inputs[kMask];
   const backends::Composed composed = attend(call);
-  return {merge_heads(composed.output), normed.defined() ? normed.to(input.scalar_type()) : normed, composed.probabilities};
+  return {merge_heads(composed.output), normed.defined() ? normed.to(input.scalar_type()) : normed,
+          composed.probabilities};
 }
 
 Tensors inputs_of(const FusedCall& call) {
@@ -100,7 +108,8 @@ at::Tensor joined(const Tensors& parts) { return parts.size() == 1 ? parts.front
 at::Tensor source_gradient(const at::Tensor& grad, const at::Tensor& weight, const at::Tensor& extra) {
   if (!extra.defined()) return as_rows(grad).mm(weight);
   if (extra.scalar_type() == grad.scalar_type()) return at::addmm(as_rows(extra), as_rows(grad), weight);
-  if (grad.is_cuda() && extra.scalar_type() == at::kFloat) return at::addmm(as_rows(extra), as_rows(grad), weight, at::kFloat);
+  if (grad.is_cuda() && extra.scalar_type() == at::kFloat)
+    return at::addmm(as_rows(extra), as_rows(grad), weight, at::kFloat);
   return as_rows(extra) + as_rows(grad).mm(weight);
 }
 
@@ -123,7 +132,8 @@ class FusedAttentionSteps {
     AttentionPass pass = call.attention;
     Projections(pass.call, projected, call.memory).project(call.weight, call.bias, pass.call);
     const c10::SymInt heads = pass.call.query.sym_size(1);
-    const at::Tensor output = projected.new_empty_symint({input.sym_size(0), input.sym_size(1), heads * pass.call.query.sym_size(3)});
+    const at::Tensor output =
+        projected.new_empty_symint({input.sym_size(0), input.sym_size(1), heads * pass.call.query.sym_size(3)});
     pass.forward(split_heads(output, heads));
 
     // The output is saved as it is returned, so that autograd notices when a caller changes it in place.
@@ -154,16 +164,23 @@ class FusedAttentionSteps {
       if (state.needed[kMask]) gradients[kMask] = saved[kMask].new_empty_symint(saved[kMask].sym_sizes());
       const bool needs_query = needs_parameters || needs_projected;
       const bool needs_keys = saved[kMemory].defined() ? needs_parameters || state.needed[kMemory] : needs_query;
-      const Tensors packed = through_attention(std::move(pass), projections, incoming, needs_query, needs_keys, gradients[kMask]);
+      const Tensors packed =
+          through_attention(std::move(pass), projections, incoming, needs_query, needs_keys, gradients[kMask]);
 
       if (state.needed[kWeight]) {
-        gradients[kWeight] = joined(projections.map([&](const Projection& part, size_t i) { return as_rows(packed[i]).t().mm(as_rows(part.source)); }));
+        gradients[kWeight] = joined(projections.map(
+            [&](const Projection& part, size_t i) { return as_rows(packed[i]).t().mm(as_rows(part.source)); }));
       }
-      if (state.needed[kBias]) gradients[kBias] = joined(projections.map([&](const Projection&, size_t i) { return as_rows(packed[i]).sum(0); }));
+      if (state.needed[kBias])
+        gradients[kBias] =
+            joined(projections.map([&](const Projection&, size_t i) { return as_rows(packed[i]).sum(0); }));
       if (state.needed[kMemory]) {
-        gradients[kMemory] = source_gradient(packed.back(), projections.back().part_of(saved[kWeight]), {}).view_as(saved[kMemory]);
+        gradients[kMemory] =
+            source_gradient(packed.back(), projections.back().part_of(saved[kWeight]), {}).view_as(saved[kMemory]);
       }
-      if (needs_projected) grad_projected = source_gradient(packed.front(), projections.front().part_of(saved[kWeight]), incoming[kNormed]);
+      if (needs_projected)
+        grad_projected =
+            source_gradient(packed.front(), projections.front().part_of(saved[kWeight]), incoming[kNormed]);
     }
     if (needs_projected && grad_projected.defined()) through_norm(state, grad_projected, gradients);
     return gradients;
@@ -194,7 +211,8 @@ class FusedAttentionSteps {
     }
     backends::layer_norm::Gradients wanted;
     if (state.needed[kInput]) wanted.input = as_rows(gradients[kInput] = input.new_empty_symint(input.sym_sizes()));
-    if (state.needed[kNormWeight] || state.needed[kNormBias]) wanted.parameters = saved[kNormStats].new_empty_symint({2, input.sym_size(2)});
+    if (state.needed[kNormWeight] || state.needed[kNormBias])
+      wanted.parameters = saved[kNormStats].new_empty_symint({2, input.sym_size(2)});
     layer_norm_backward({as_rows(input), saved[kNormWeight], saved[kNormStats]}, grad_projected, wanted);
     if (!wanted.parameters.defined()) return;
     gradients[kNormWeight] = wanted.parameters[0];

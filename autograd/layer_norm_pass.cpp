@@ -29,11 +29,13 @@ const InnerOperator<backward_kernel> kBackward(
 
 }  // namespace
 
-void layer_norm_forward(const layer_norm::Call& call, const at::Tensor& bias, double epsilon, const layer_norm::Result& result) {
+void layer_norm_forward(const layer_norm::Call& call, const at::Tensor& bias, double epsilon,
+                        const layer_norm::Result& result) {
   kForward(call.input, call.weight, bias, epsilon, call.stats, result.output, maybe(result.narrow_output));
 }
 
-void layer_norm_backward(const layer_norm::Call& call, const at::Tensor& grad_output, const layer_norm::Gradients& gradients) {
+void layer_norm_backward(const layer_norm::Call& call, const at::Tensor& grad_output,
+                         const layer_norm::Gradients& gradients) {
   kBackward(call.input, call.weight, call.stats, grad_output, maybe(gradients.input), maybe(gradients.parameters));
 }
 

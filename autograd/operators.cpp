@@ -29,7 +29,8 @@ AttentionOptions options_of(double dropout_p, bool is_causal, Scale scale, bool 
       .sinks(plain(sinks));
 }
 
-template <typename Result, Result (&kFunction)(const Tensor&, const Tensor&, const Tensor&, const MaybeTensor&, const AttentionOptions&)>
+template <typename Result,
+          Result (&kFunction)(const Tensor&, const Tensor&, const Tensor&, const MaybeTensor&, const AttentionOptions&)>
 Result attention_operator(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask,
                           double dropout_p, bool is_causal, Scale scale, bool enable_gqa, std::string_view backend,
                           bool bottom_right, int64_t window_left, int64_t window_right, double softcap,
@@ -51,9 +52,10 @@ Tensor packed_operator(const Tensor& query, const Tensor& key, const Tensor& val
 
 using Triple = std::tuple<Tensor, Tensor, Tensor>;
 
-Triple weights_operator(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask, double dropout_p,
-                        bool is_causal, Scale scale) {
-  return attention_with_weights(query, key, value, mask, AttentionOptions().dropout_p(dropout_p).is_causal(is_causal).scale(scale));
+Triple weights_operator(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask,
+                        double dropout_p, bool is_causal, Scale scale) {
+  return attention_with_weights(query, key, value, mask,
+                                AttentionOptions().dropout_p(dropout_p).is_causal(is_causal).scale(scale));
 }
 
 template <auto& kFunction>
@@ -61,12 +63,14 @@ Tensor softmax_operator(const Tensor& input, const MaybeTensor& mask, bool is_ca
   return kFunction(input, mask, SoftmaxOptions().is_causal(is_causal).scale(scale));
 }
 
-Triple softmax_dropout_operator(const Tensor& input, const MaybeTensor& mask, bool is_causal, double dropout_p, double scale) {
+Triple softmax_dropout_operator(const Tensor& input, const MaybeTensor& mask, bool is_causal, double dropout_p,
+                                double scale) {
   return softmax_dropout(input, mask, dropout_p, SoftmaxOptions().is_causal(is_causal).scale(scale));
 }
 
-FusedAttentionFuncOptions fused_options(double dropout_p, bool is_causal, Scale scale, std::optional<int64_t> num_kv_heads,
-                                        std::string_view backend, const MaybeTensor& memory) {
+FusedAttentionFuncOptions fused_options(double dropout_p, bool is_causal, Scale scale,
+                                        std::optional<int64_t> num_kv_heads, std::string_view backend,
+                                        const MaybeTensor& memory) {
   return FusedAttentionFuncOptions()
       .dropout_p(dropout_p)
       .is_causal(is_causal)
@@ -89,8 +93,9 @@ std::tuple<Tensor, Tensor> fused_with_layer_norm_operator(const Tensor& input, c
                                                           const MaybeTensor& mask, double dropout_p, bool is_causal,
                                                           Scale scale, std::optional<int64_t> num_kv_heads, double eps,
                                                           std::string_view backend, const MaybeTensor& memory) {
-  return fused_attention_with_layer_norm(input, norm_weight, norm_bias, qkv_weight, qkv_bias, num_heads, mask,
-                                         fused_options(dropout_p, is_causal, scale, num_kv_heads, backend, memory).eps(eps));
+  return fused_attention_with_layer_norm(
+      input, norm_weight, norm_bias, qkv_weight, qkv_bias, num_heads, mask,
+      fused_options(dropout_p, is_causal, scale, num_kv_heads, backend, memory).eps(eps));
 }
 
 TORCH_LIBRARY_FRAGMENT(heddle, library) {
@@ -102,7 +107,8 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
   const std::string common = "float dropout_p=0.0, bool is_causal=False, *, float? scale=None";
   const std::string masked = "Tensor? attn_mask=None, " + common;
   const std::string scores =
-      ", bool enable_gqa=False, str backend=\"auto\", bool bottom_right=False, int window_left=-1, int window_right=-1, "
+      ", bool enable_gqa=False, str backend=\"auto\", bool bottom_right=False, int window_left=-1, int "
+      "window_right=-1, "
       "float softcap=0.0, ";
   const std::string per_head = "Tensor? alibi_slopes=None, Tensor? sinks=None)";
 
@@ -111,7 +117,8 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
   define("attention_with_lse", arguments + " -> (Tensor output, Tensor lse)",
          attention_operator<std::tuple<Tensor, Tensor>, attention_with_lse>);
   define("packed_attention",
-         inputs + "Tensor cu_seqlens_q, Tensor cu_seqlens_k, int max_seqlen_q, int max_seqlen_k, " + common + scores + per_head + " -> Tensor",
+         inputs + "Tensor cu_seqlens_q, Tensor cu_seqlens_k, int max_seqlen_q, int max_seqlen_k, " + common + scores +
+             per_head + " -> Tensor",
          packed_operator);
   const std::string with_weights = " -> (Tensor output, Tensor probabilities, Tensor dropout_mask)";
   define("attention_with_weights", inputs + masked + ")" + with_weights, weights_operator);
@@ -121,11 +128,13 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
   define("log_softmax", rows + "*, float scale=1.0) -> Tensor", softmax_operator<heddle::log_softmax>);
   define("softmax_dropout", rows + "float dropout_p=0.0, *, float scale=1.0)" + with_weights, softmax_dropout_operator);
 
-  const std::string projection = "Tensor qkv_weight, Tensor? qkv_bias, int num_heads, " + masked + ", int? num_kv_heads=None, ";
+  const std::string projection =
+      "Tensor qkv_weight, Tensor? qkv_bias, int num_heads, " + masked + ", int? num_kv_heads=None, ";
   const std::string last = "str backend=\"auto\", Tensor? memory=None)";
   define("fused_attention", "(Tensor input, " + projection + last + " -> Tensor", fused_operator);
   define("fused_attention_with_layer_norm",
-         "(Tensor input, Tensor norm_weight, Tensor norm_bias, " + projection + "float eps=1e-05, " + last + " -> (Tensor context, Tensor normed)",
+         "(Tensor input, Tensor norm_weight, Tensor norm_bias, " + projection + "float eps=1e-05, " + last +
+             " -> (Tensor context, Tensor normed)",
          fused_with_layer_norm_operator);
 }
 

@@ -15,10 +15,13 @@ namespace {
 namespace backend = backends::softmax;
 
 // A tensor of any rank as [batch, heads, rows, columns].
-at::Tensor four_axes(const at::Tensor& tensor) { return tensor.defined() ? with_rank(tensor, 4).flatten(0, -4) : tensor; }
+at::Tensor four_axes(const at::Tensor& tensor) {
+  return tensor.defined() ? with_rank(tensor, 4).flatten(0, -4) : tensor;
+}
 
 void forward_kernel(const at::Tensor& input, const MaybeTensor& mask, const MaybeTensor& seed, bool causal, bool log,
-                    double scale, double dropout_p, const at::Tensor& output, const MaybeTensor& dropped, const MaybeTensor& keeps) {
+                    double scale, double dropout_p, const at::Tensor& output, const MaybeTensor& dropped,
+                    const MaybeTensor& keeps) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   backend::forward({{causal, log, scale, dropout_p}, four_axes(input), plain(mask), plain(seed)},
                    {four_axes(output), four_axes(plain(dropped)), four_axes(plain(keeps))});
@@ -32,8 +35,9 @@ void backward_kernel(const at::Tensor& output, const MaybeTensor& keeps, const M
                      const MaybeTensor& grad_dropped, bool causal, bool log, double scale, double dropout_p,
                      const at::Tensor& grad_input, const MaybeTensor& grad_mask) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  backend::backward({causal, log, scale, dropout_p}, {.output = four_axes(output), .keeps = four_axes(plain(keeps))},
-                    {four_axes(plain(grad_output)), four_axes(plain(grad_dropped)), four_axes(grad_input), plain(grad_mask)});
+  backend::backward(
+      {causal, log, scale, dropout_p}, {.output = four_axes(output), .keeps = four_axes(plain(keeps))},
+      {four_axes(plain(grad_output)), four_axes(plain(grad_dropped)), four_axes(grad_input), plain(grad_mask)});
 }
 
 const InnerOperator<backward_kernel> kBackward(
@@ -50,8 +54,8 @@ struct SoftmaxSteps {
     const at::Tensor output = empty(call.input.scalar_type());
     const at::Tensor dropped = call.dropout_p > 0 ? empty(call.input.scalar_type()) : at::Tensor();
     const at::Tensor keeps = call.dropout_p > 0 ? empty(at::kBool) : at::Tensor();
-    kForward(call.input, maybe(call.mask), maybe(call.dropout_seed), call.causal, call.log, call.scale, call.dropout_p, output,
-             maybe(dropped), maybe(keeps));
+    kForward(call.input, maybe(call.mask), maybe(call.dropout_seed), call.causal, call.log, call.scale, call.dropout_p,
+             output, maybe(dropped), maybe(keeps));
     // Of the mask, backward needs only the sizes.
     const at::Tensor mask = call.mask.defined() ? call.mask.new_empty({}).expand_as(call.mask) : at::Tensor();
     context.save_for_backward({output, keeps, mask});
@@ -60,13 +64,14 @@ struct SoftmaxSteps {
   }
 
   static Tensors backward(const Backward& state) {
-    const auto [causal, log, scale, dropout_p] = state.context.saved_data.at("settings").to<std::tuple<bool, bool, double, double>>();
+    const auto [causal, log, scale, dropout_p] =
+        state.context.saved_data.at("settings").to<std::tuple<bool, bool, double, double>>();
     const auto [output, keeps, mask] = std::tie(state.saved[0], state.saved[1], state.saved[2]);
     const Tensors& incoming = state.incoming;
     if (!incoming[kOutput].defined() && !incoming[kDropped].defined()) return Tensors(2);
     if (at::GradMode::is_enabled()) {
-      const at::Tensor scores = backend::score_gradient({causal, log, scale, dropout_p}, {.output = output, .keeps = keeps},
-                                                        {incoming[kOutput], incoming[kDropped]});
+      const at::Tensor scores = backend::score_gradient(
+          {causal, log, scale, dropout_p}, {.output = output, .keeps = keeps}, {incoming[kOutput], incoming[kDropped]});
       return {scores.mul(scale), state.needed[kMask] ? at::sum_to(four_axes(scores), mask.sym_sizes()) : at::Tensor()};
     }
     const at::Tensor grad_input = output.new_empty_symint(output.sym_sizes());
@@ -77,9 +82,11 @@ struct SoftmaxSteps {
   }
 };
 
-Tensors run(const Checks& check, const at::Tensor& input, const MaybeTensor& given_mask, const backend::Settings& settings) {
+Tensors run(const Checks& check, const at::Tensor& input, const MaybeTensor& given_mask,
+            const backend::Settings& settings) {
   check.floats("input", input);
-  check(!settings.causal || input.dim() >= 2, "is_causal needs an input of [..., rows, columns], but it is ", input.sym_sizes());
+  check(!settings.causal || input.dim() >= 2, "is_causal needs an input of [..., rows, columns], but it is ",
+        input.sym_sizes());
   check.finite("scale", settings.scale);
   check.probability("dropout_p", settings.dropout_p);
   const NoAutocast no_autocast;
@@ -97,17 +104,23 @@ Tensors run(const Checks& check, const at::Tensor& input, const MaybeTensor& giv
 }  // namespace autograd
 
 at::Tensor softmax(const at::Tensor& input, const std::optional<at::Tensor>& mask, const SoftmaxOptions& options) {
-  return autograd::run(autograd::Checks("softmax"), input, mask, {.causal = options.is_causal(), .scale = options.scale()}).front();
+  return autograd::run(autograd::Checks("softmax"), input, mask,
+                       {.causal = options.is_causal(), .scale = options.scale()})
+      .front();
 }
 
 at::Tensor log_softmax(const at::Tensor& input, const std::optional<at::Tensor>& mask, const SoftmaxOptions& options) {
-  return autograd::run(autograd::Checks("log_softmax"), input, mask, {.causal = options.is_causal(), .log = true, .scale = options.scale()}).front();
+  return autograd::run(autograd::Checks("log_softmax"), input, mask,
+                       {.causal = options.is_causal(), .log = true, .scale = options.scale()})
+      .front();
 }
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor> softmax_dropout(const at::Tensor& input, const std::optional<at::Tensor>& mask,
-                                                               double dropout_p, const SoftmaxOptions& options) {
-  const autograd::Tensors outputs = autograd::run(autograd::Checks("softmax_dropout"), input, mask,
-                                                  {.causal = options.is_causal(), .scale = options.scale(), .dropout_p = dropout_p});
+std::tuple<at::Tensor, at::Tensor, at::Tensor> softmax_dropout(const at::Tensor& input,
+                                                               const std::optional<at::Tensor>& mask, double dropout_p,
+                                                               const SoftmaxOptions& options) {
+  const autograd::Tensors outputs =
+      autograd::run(autograd::Checks("softmax_dropout"), input, mask,
+                    {.causal = options.is_causal(), .scale = options.scale(), .dropout_p = dropout_p});
   const at::Tensor& probabilities = outputs[autograd::kOutput];
   return {dropout_p > 0 ? outputs[autograd::kDropped] : probabilities, probabilities,
           autograd::dropout_mask_or_ones(outputs[autograd::kKeeps], probabilities)};

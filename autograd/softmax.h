@@ -4,8 +4,8 @@
 // autocast too.
 //
 // `mask` broadcasts to the input. A bool mask keeps where it is true. A float mask is added and has a gradient; an
-// entry at -inf or at its type's lowest value hides. A row with nothing left gives zeros (log: -inf) and zero gradients.
-// Backward reads the output and the dropout mask, not the input.
+// entry at -inf or at its type's lowest value hides. A row with nothing left gives zeros (log: -inf) and zero
+// gradients. Backward reads the output and the dropout mask, not the input.
 //
 // A call that is wrong throws c10::ValueError, which names the function and the argument.
 
@@ -23,13 +23,16 @@ struct SoftmaxOptions {
   TORCH_ARG(double, scale) = 1.0;
 };
 
-at::Tensor softmax(const at::Tensor& input, const std::optional<at::Tensor>& mask = {}, const SoftmaxOptions& options = {});
+at::Tensor softmax(const at::Tensor& input, const std::optional<at::Tensor>& mask = {},
+                   const SoftmaxOptions& options = {});
 
-at::Tensor log_softmax(const at::Tensor& input, const std::optional<at::Tensor>& mask = {}, const SoftmaxOptions& options = {});
+at::Tensor log_softmax(const at::Tensor& input, const std::optional<at::Tensor>& mask = {},
+                       const SoftmaxOptions& options = {});
 
 /// Returns the output after dropout, the probabilities before it (both differentiable), and the bool dropout mask, true
 /// where kept.
-std::tuple<at::Tensor, at::Tensor, at::Tensor> softmax_dropout(const at::Tensor& input, const std::optional<at::Tensor>& mask,
-                                                               double dropout_p, const SoftmaxOptions& options = {});
+std::tuple<at::Tensor, at::Tensor, at::Tensor> softmax_dropout(const at::Tensor& input,
+                                                               const std::optional<at::Tensor>& mask, double dropout_p,
+                                                               const SoftmaxOptions& options = {});
 
 }  // namespace heddle

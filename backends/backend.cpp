@@ -13,7 +13,8 @@ bool has_no_scores(const AttentionCall& call) {
 }
 
 // A sink is a score whose value is zero, so its gradient is its probability times (dlse - dO . O).
-at::Tensor sink_gradient(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& gradients) {
+at::Tensor sink_gradient(const AttentionCall& call, const AttentionResult& result,
+                         const AttentionGradients& gradients) {
   const at::ScalarType type = accumulation_type(call.query);
   const at::Tensor log_sum = result.row_stats[1];
   const at::Tensor probability = (call.sinks.unsqueeze(1) - result.row_stats[0] - log_sum).exp_();

@@ -30,7 +30,8 @@ Span keys_seen_by(const AttentionCall& call, Span queries) {
   const int64_t keys = call.key.size(2);
   if (band.bottom_right && call.key_lengths.defined()) return {0, keys};  // the shift is known only on the device
   const int64_t shift = band.bottom_right ? keys - call.query.size(2) : 0;
-  const int64_t begin = band.left == Band::kUnbounded ? 0 : std::clamp<int64_t>(queries.begin + shift - band.left, 0, keys - 1);
+  const int64_t begin =
+      band.left == Band::kUnbounded ? 0 : std::clamp<int64_t>(queries.begin + shift - band.left, 0, keys - 1);
   return {begin, band.right == Band::kUnbounded ? keys : std::clamp(queries.end + shift + band.right, begin + 1, keys)};
 }
 
@@ -45,7 +46,8 @@ Region next_region(const AttentionCall& call, int64_t batch, int64_t query, int6
 
 // Undefined without dropout.
 at::Tensor keeps_of(const AttentionCall& call, const Region& region) {
-  return call.dropout_p > 0 ? dropout_keeps(call.dropout_seed, call.dropout_p, call.query.size(1), region) : at::Tensor();
+  return call.dropout_p > 0 ? dropout_keeps(call.dropout_seed, call.dropout_p, call.query.size(1), region)
+                            : at::Tensor();
 }
 
 at::Tensor dropped(const AttentionCall& call, const at::Tensor& values, const at::Tensor& keeps) {
@@ -70,7 +72,8 @@ void forward_region(const AttentionCall& call, const AttentionResult& result, co
   at::Tensor sum = weights.sum(-1, /*keepdim=*/true);
   if (sinks.defined()) sum += (sinks - shift).exp_();
 
-  const at::Tensor output = grouped_product(dropped(call, weights, keeps_of(call, region)), region.key_rows(call.value));
+  const at::Tensor output =
+      grouped_product(dropped(call, weights, keeps_of(call, region)), region.key_rows(call.value));
   // The largest weight is 1, so only a row that sees nothing has a smaller sum.
   region.query_rows(result.output).copy_(output.div_(sum.clamp_min(1)));
   region.query_rows(result.row_stats[0]).copy_(shift.squeeze(-1));
@@ -89,11 +92,13 @@ void backward_region(const AttentionCall& call, const AttentionResult& result, c
   const at::Tensor shift = region.query_rows(result.row_stats[0]).unsqueeze(-1);
   const at::Tensor log_sum = region.query_rows(result.row_stats[1]).unsqueeze(-1).clamp_min(0);
   // The clamp covers a product that rounds differently than in forward, which matters to huge scores.
-  const at::Tensor probabilities = ScoreTerms(call, region).apply(scores).sub_(shift).clamp_max_(0).sub_(log_sum).exp_();
+  const at::Tensor probabilities =
+      ScoreTerms(call, region).apply(scores).sub_(shift).clamp_max_(0).sub_(log_sum).exp_();
   const at::Tensor keeps = keeps_of(call, region);
 
   AttentionGradients part;
-  if (sums.value.defined()) part.value = sum_over_queries(dropped(call, probabilities, keeps), grad_output, key.size(1));
+  if (sums.value.defined())
+    part.value = sum_over_queries(dropped(call, probabilities, keeps), grad_output, key.size(1));
   if (sums.query.defined() || sums.key.defined() || sums.mask.defined()) {
     const at::Tensor grad_scores =
         dropped(call, grouped_product(grad_output, region.key_rows(call.value).mT()), keeps).mul_(probabilities);
@@ -175,7 +180,8 @@ void backward(const AttentionCall& call, const AttentionResult& result, const At
     if (sum.defined()) sum = sum.scalar_type() == type ? sum.zero_() : at::zeros_like(sum, type);
   }
   const AttentionCall converted = with_converted_keys(call);
-  for_each_region(call, default_budget(call), [&](const Region& region) { backward_region(converted, result, sums, region); });
+  for_each_region(call, default_budget(call),
+                  [&](const Region& region) { backward_region(converted, result, sums, region); });
   for (const auto member : summed) {
     if ((sums.*member).defined()) (gradients.*member).copy_(sums.*member);
   }

@@ -17,8 +17,8 @@ at::Tensor dropout_keeps(const at::Tensor& seed, double dropout_p, int64_t heads
   const bool in_place = seed.is_cpu() || seed.is_meta() || (kWithCuda && seed.is_cuda());
   if (!in_place) return dropout_keeps(seed.cpu(), dropout_p, heads, region).to(seed.device());
 
-  at::Tensor keeps =
-      at::empty({region.batch.size(), heads, region.queries.size(), region.keys.size()}, seed.options().dtype(at::kBool));
+  at::Tensor keeps = at::empty({region.batch.size(), heads, region.queries.size(), region.keys.size()},
+                               seed.options().dtype(at::kBool));
   if (keeps.is_meta() || keeps.numel() == 0) return keeps;
   const cuda::dropout::MaskParams params{
       .seed = seed.const_data_ptr<int64_t>(),
@@ -33,9 +33,10 @@ at::Tensor dropout_keeps(const at::Tensor& seed, double dropout_p, int64_t heads
   };
   if (keeps.is_cpu()) {
     constexpr int64_t kScoresPerTask = 16384;
-    at::parallel_for(0, params.matrices * params.rows, kScoresPerTask / params.columns, [&](int64_t begin, int64_t end) {
-      for (int64_t line = begin; line < end; ++line) params.fill_line(line, 0, 1);
-    });
+    at::parallel_for(0, params.matrices * params.rows, kScoresPerTask / params.columns,
+                     [&](int64_t begin, int64_t end) {
+                       for (int64_t line = begin; line < end; ++line) params.fill_line(line, 0, 1);
+                     });
   } else if constexpr (kWithCuda) {
     fill_dropout_mask_cuda(params, keeps);
   }

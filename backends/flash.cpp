@@ -30,7 +30,8 @@ Refusal refusal(const AttentionCall& call) {
   const c10::SymInt longest = call.is_packed() ? std::max(call.max_query_length, call.max_key_length) : rows;
   const c10::SymInt padded_rows = sequences * (longest + cuda::attention::kQueryPadding);
   constexpr int64_t kMaxCount = int64_t{1} << 30;
-  if (rows >= cuda::attention::kMaxLength || padded_rows >= kMaxCount || padded_rows / kMaskTile * query.sym_size(1) >= kMaxCount) {
+  if (rows >= cuda::attention::kMaxLength || padded_rows >= kMaxCount ||
+      padded_rows / kMaskTile * query.sym_size(1) >= kMaxCount) {
     return "it takes lengths below 2^28, and fewer than 2^30 rows to a head and tiles in all";
   }
   return std::nullopt;
@@ -39,7 +40,8 @@ Refusal refusal(const AttentionCall& call) {
 at::Tensor empty_mask_summary(const at::Tensor& mask) {
   constexpr int64_t kWords = sizeof(cuda::attention::MaskTile) / sizeof(int64_t);
   const auto tiles = [&](int axis) { return (mask.sym_size(axis) + (kMaskTile - 1)) / kMaskTile; };
-  return at::empty_symint({mask.sym_size(0), mask.sym_size(1), tiles(2), tiles(3), kWords}, mask.options().dtype(at::kLong));
+  return at::empty_symint({mask.sym_size(0), mask.sym_size(1), tiles(2), tiles(3), kWords},
+                          mask.options().dtype(at::kLong));
 }
 
 }  // namespace heddle::backends::flash

@@ -26,7 +26,8 @@ constexpr int64_t kAlignment = 8;
 
 // Whether rows are dense and start at multiples of `elements`.
 bool has_aligned_rows(const at::Tensor& tensor, int64_t elements) {
-  bool aligned = tensor.stride(3) == 1 && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % (elements * tensor.element_size()) == 0;
+  bool aligned = tensor.stride(3) == 1 &&
+                 reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % (elements * tensor.element_size()) == 0;
   for (int axis = 0; axis < 3; ++axis) {
     aligned = aligned && (tensor.size(axis) == 1 || (tensor.stride(axis) > 0 && tensor.stride(axis) % elements == 0));
   }
@@ -144,7 +145,8 @@ struct Operands {
                        .alibi_slopes = address_of<float>(call.alibi_slopes),
                        .bias = heads_view(bias),
                        .bias_is_float32 = bias.defined() && bias.scalar_type() == at::kFloat,
-                       .bias_has_pairs = bias.defined() && bias.scalar_type() != at::kFloat && has_aligned_rows(bias, 2),
+                       .bias_has_pairs =
+                           bias.defined() && bias.scalar_type() != at::kFloat && has_aligned_rows(bias, 2),
                        .mask = summary_of(call)},
             .dropout = {.seed = address_of<int64_t>(call.dropout_seed),
                         .threshold = cuda::dropout::Threshold::for_rate(call.dropout_p),
@@ -193,7 +195,8 @@ void backward(const AttentionCall& call, const AttentionResult& result, const At
   const Target grad_query = gradients.query.defined() ? Target(call, gradients.query, operands.query) : Target();
   const Target grad_key = needs_keys ? Target(call, gradients.key, operands.key, plan.splits) : Target();
   const Target grad_value = needs_keys ? Target(call, gradients.value, operands.value, plan.splits) : Target();
-  const at::Tensor grad_bias = gradients.mask.defined() ? bias_gradient_target(gradients.mask, operands.bias) : at::Tensor();
+  const at::Tensor grad_bias =
+      gradients.mask.defined() ? bias_gradient_target(gradients.mask, operands.bias) : at::Tensor();
 
   kernels::BackwardParams params{operands.params};
   params.plan = plan;

@@ -21,7 +21,8 @@ void forward(const Call& call, const at::Tensor& bias, double epsilon, const Res
   }
   const at::Tensor values = from_origin(call);
   const at::Tensor offset = call.stats.narrow(1, 0, 1).copy_(row_mean(values));
-  const at::Tensor inverse_std = call.stats.narrow(1, 1, 1).copy_(row_mean(values.sub_(offset).square()).add_(epsilon).rsqrt_());
+  const at::Tensor inverse_std =
+      call.stats.narrow(1, 1, 1).copy_(row_mean(values.sub_(offset).square()).add_(epsilon).rsqrt_());
   result.output.copy_(values.mul_(inverse_std).mul_(call.weight).add_(bias));
   if (result.narrow_output.defined()) result.narrow_output.copy_(values);
 }

@@ -10,12 +10,14 @@ namespace kernels = cuda::layer_norm;
 
 // The kernels read parameters in the input's type or in float32.
 at::Tensor readable_weight(const Call& call) {
-  return (call.weight.scalar_type() == call.input.scalar_type() ? call.weight : call.weight.to(at::kFloat)).contiguous();
+  return (call.weight.scalar_type() == call.input.scalar_type() ? call.weight : call.weight.to(at::kFloat))
+      .contiguous();
 }
 
 // They pair a float32 input with any narrow type, and a 16-bit one only with its own.
 bool pairs_with(const Call& call, const at::Tensor& narrow) {
-  return narrow.defined() && (call.input.scalar_type() == at::kFloat || narrow.scalar_type() == call.input.scalar_type());
+  return narrow.defined() &&
+         (call.input.scalar_type() == at::kFloat || narrow.scalar_type() == call.input.scalar_type());
 }
 
 kernels::Problem problem_of(const Call& call, const at::Tensor& weight, const at::Tensor& narrow) {
@@ -33,7 +35,8 @@ kernels::Problem problem_of(const Call& call, const at::Tensor& weight, const at
 
 void forward_cuda(const Call& call, const at::Tensor& bias, double epsilon, const Result& result) {
   const LaunchScope scope(call.input);
-  const at::Tensor weight = bias.scalar_type() == call.weight.scalar_type() ? readable_weight(call) : call.weight.to(at::kFloat).contiguous();
+  const at::Tensor weight =
+      bias.scalar_type() == call.weight.scalar_type() ? readable_weight(call) : call.weight.to(at::kFloat).contiguous();
   const at::Tensor matching_bias = bias.to(weight.scalar_type()).contiguous();
   const bool writes_both = pairs_with(call, result.narrow_output);
   kernels::ForwardParams params{problem_of(call, weight, writes_both ? result.narrow_output : call.input)};
@@ -48,10 +51,12 @@ void forward_cuda(const Call& call, const at::Tensor& bias, double epsilon, cons
 void backward_cuda(const Call& call, const at::Tensor& grad_output, const Gradients& gradients) {
   const LaunchScope scope(call.input);
   const at::Tensor weight = readable_weight(call);
-  const at::Tensor incoming = (pairs_with(call, grad_output) ? grad_output : grad_output.to(call.input.scalar_type())).contiguous();
+  const at::Tensor incoming =
+      (pairs_with(call, grad_output) ? grad_output : grad_output.to(call.input.scalar_type())).contiguous();
   kernels::BackwardParams params{problem_of(call, weight, incoming)};
   at::Tensor partial_sums;
-  if (gradients.parameters.defined()) partial_sums = call.stats.new_empty({kernels::backward_blocks(params.rows), 2, params.width});
+  if (gradients.parameters.defined())
+    partial_sums = call.stats.new_empty({kernels::backward_blocks(params.rows), 2, params.width});
   params.grad_output = address_of(incoming);
   params.grad_input = address_of(gradients.input);
   params.partial_sums = address_of<float>(partial_sums);

@@ -26,7 +26,11 @@ at::Tensor Packing::unpad(const at::Tensor& padded, double fill) const {
   const at::Tensor rows = padded.transpose(1, 2).flatten(0, 1);
   std::vector<int64_t> sizes = rows.sizes().vec();
   sizes[0] = tokens_ + 1;  // the last row takes the padding
-  return rows.new_full(sizes, fill).index_copy(0, sources_.flatten(), rows).narrow(0, 0, tokens_).transpose(0, 1).unsqueeze(0);
+  return rows.new_full(sizes, fill)
+      .index_copy(0, sources_.flatten(), rows)
+      .narrow(0, 0, tokens_)
+      .transpose(0, 1)
+      .unsqueeze(0);
 }
 
 PaddedCall::PaddedCall(const AttentionCall& packed)

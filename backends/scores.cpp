@@ -34,7 +34,9 @@ at::Tensor hidden_by(const at::Tensor& mask) {
 ScoreTerms::ScoreTerms(const AttentionCall& call, const Region& region) {
   const auto add = [&](const at::Tensor& term) { bias = bias.defined() ? bias + term : term; };
   const auto hide = [&](const at::Tensor& where) { hidden = hidden.defined() ? hidden | where : where; };
-  const auto positions = [&](Span span) { return at::arange(span.begin, span.end, call.query.options().dtype(at::kLong)); };
+  const auto positions = [&](Span span) {
+    return at::arange(span.begin, span.end, call.query.options().dtype(at::kLong));
+  };
   const auto per_sequence = [&](const at::Tensor& lengths) { return region.batch.of(lengths, 0).view({-1, 1, 1, 1}); };
 
   if (call.mask.defined()) {
@@ -56,7 +58,8 @@ ScoreTerms::ScoreTerms(const AttentionCall& call, const Region& region) {
   at::Tensor diagonal = positions(region.queries).view({1, 1, region.queries.size(), 1});
   if (band.bottom_right) {
     diagonal = key_counts.defined() ? diagonal + key_counts : diagonal + call.key.size(2);
-    diagonal = call.query_lengths.defined() ? diagonal - per_sequence(call.query_lengths) : diagonal - call.query.size(2);
+    diagonal =
+        call.query_lengths.defined() ? diagonal - per_sequence(call.query_lengths) : diagonal - call.query.size(2);
   }
   if (band.left != Band::kUnbounded) hide(keys < diagonal - band.left);
   if (band.right != Band::kUnbounded) hide(keys > diagonal + band.right);

@@ -16,7 +16,8 @@ namespace {
 class Pin {
  public:
   explicit Pin(Kernel kernel) : lock_(mutex()) {
-    if (kernel != Kernel::kAny) set({kernel == Kernel::kCudnn, kernel == Kernel::kFlash, kernel == Kernel::kEfficient, false});
+    if (kernel != Kernel::kAny)
+      set({kernel == Kernel::kCudnn, kernel == Kernel::kFlash, kernel == Kernel::kEfficient, false});
   }
   Pin(const Pin&) = delete;
   Pin& operator=(const Pin&) = delete;
@@ -66,8 +67,8 @@ struct Arguments {
         value(aligned(call.value)),
         scale(call.scale > 0 ? call.scale : 1),
         enable_gqa(call.query.size(1) != call.key.size(1)) {
-    is_causal = call.band.is_causal() && !call.mask.defined() &&
-                !call.key_lengths.defined() && !call.alibi_slopes.defined();
+    is_causal =
+        call.band.is_causal() && !call.mask.defined() && !call.key_lengths.defined() && !call.alibi_slopes.defined();
     if (is_causal) return;
     const ScoreTerms terms(call, Region::whole(call));
     if (!terms.bias.defined() && !terms.hidden.defined()) return;
@@ -102,8 +103,8 @@ Refusal refusal(const AttentionCall& call, Kernel kernel) {
 Composed compose(const AttentionCall& call, Kernel kernel) {
   const Arguments a(call);
   const Pin pin(kernel);
-  const at::Tensor output =
-      at::scaled_dot_product_attention(a.query, a.key, a.value, a.mask, call.dropout_p, a.is_causal, a.scale, a.enable_gqa);
+  const at::Tensor output = at::scaled_dot_product_attention(a.query, a.key, a.value, a.mask, call.dropout_p,
+                                                             a.is_causal, a.scale, a.enable_gqa);
   return {.output = a.mask ? at::where(a.sees_nothing, 0, output) : output};
 }
 

@@ -30,7 +30,8 @@ void forward(const Call& call, const Result& result) {
   }
   if (call.causal) scores.masked_fill_(scores.new_ones(scores.sizes().slice(2), at::kBool).triu_(1), -kInfinity);
   const at::Tensor sees_nothing = scores.amax(-1, /*keepdim=*/true) == -kInfinity;
-  const at::Tensor output = (call.log ? scores.log_softmax(-1) : scores.softmax(-1)).masked_fill_(sees_nothing, call.log ? -kInfinity : 0);
+  const at::Tensor output =
+      (call.log ? scores.log_softmax(-1) : scores.softmax(-1)).masked_fill_(sees_nothing, call.log ? -kInfinity : 0);
   result.output.copy_(output);
   if (!result.keeps.defined()) return;
   const Region all{{0, scores.size(0)}, {0, scores.size(2)}, {0, scores.size(3)}};
@@ -55,7 +56,8 @@ void backward(const Settings& settings, const Result& result, const Gradients& g
       if (!gradients.output.defined()) {
         backward_cuda(unscaled, result, gradients.dropped, gradients.input);
       } else {
-        const at::Tensor incoming = gradients.dropped.defined() ? total_incoming(settings, result, gradients) : gradients.output;
+        const at::Tensor incoming =
+            gradients.dropped.defined() ? total_incoming(settings, result, gradients) : gradients.output;
         backward_cuda(unscaled, {.output = result.output}, incoming, gradients.input);
       }
       if (!gradients.mask.defined()) return;

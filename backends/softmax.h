@@ -46,6 +46,7 @@ at::Tensor score_gradient(const Settings& settings, const Result& result, const 
 /// Whether the kernels take an output of this size and type.
 bool suits_cuda(const at::Tensor& output);
 void forward_cuda(const Call& call, const Result& result);
-void backward_cuda(const Settings& settings, const Result& result, const at::Tensor& incoming, const at::Tensor& grad_input);
+void backward_cuda(const Settings& settings, const Result& result, const at::Tensor& incoming,
+                   const at::Tensor& grad_input);
 
 }  // namespace heddle::backends::softmax

@@ -12,12 +12,15 @@ namespace {
 namespace kernels = cuda::softmax;
 
 at::Tensor readable(const at::Tensor& tensor) {
-  const bool fits = tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kernels::kAlignment == 0;
+  const bool fits =
+      tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kernels::kAlignment == 0;
   return fits ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
 at::Tensor readable_mask(const at::Tensor& mask, at::ScalarType type) {
-  if (!mask.defined() || mask.scalar_type() == at::kBool || mask.scalar_type() == at::kFloat || mask.scalar_type() == type) return mask;
+  if (!mask.defined() || mask.scalar_type() == at::kBool || mask.scalar_type() == at::kFloat ||
+      mask.scalar_type() == type)
+    return mask;
   return mask.to(at::kFloat).masked_fill_(hidden_by(mask), -kInfinity);
 }
 
@@ -39,7 +42,9 @@ kernels::Problem problem_of(const Settings& settings, const Result& result, cons
 
 }  // namespace
 
-bool suits_cuda(const at::Tensor& output) { return suits_kernels(output) && std::ranges::max(output.sizes()) <= kernels::kMaxSize; }
+bool suits_cuda(const at::Tensor& output) {
+  return suits_kernels(output) && std::ranges::max(output.sizes()) <= kernels::kMaxSize;
+}
 
 void forward_cuda(const Call& call, const Result& result) {
   const LaunchScope scope(call.input);
@@ -55,7 +60,8 @@ void forward_cuda(const Call& call, const Result& result) {
   kernels::forward(params, scope.stream());
 }
 
-void backward_cuda(const Settings& settings, const Result& result, const at::Tensor& incoming, const at::Tensor& grad_input) {
+void backward_cuda(const Settings& settings, const Result& result, const at::Tensor& incoming,
+                   const at::Tensor& grad_input) {
   const LaunchScope scope(incoming);
   const at::Tensor gradient = readable(incoming);
   kernels::BackwardParams params{problem_of(settings, result, gradient)};

@@ -41,8 +41,8 @@ struct AttentionCall {
   /// Packed sequences: B is 1 and sequence n owns rows [starts[n], starts[n + 1]) of the token axis. Rows, columns and
   /// the batch index of the dropout bits are each sequence's own. Backends clamp the starts to the token count and
   /// the lengths to the maxima; tokens that no sequence owns get zero outputs and gradients.
-  at::Tensor query_starts;  ///< int32 [sequences + 1], contiguous
-  at::Tensor key_starts;    ///< int32 [sequences + 1], contiguous
+  at::Tensor query_starts;   ///< int32 [sequences + 1], contiguous
+  at::Tensor key_starts;     ///< int32 [sequences + 1], contiguous
   at::Tensor query_lengths;  ///< int64 [B], only in the padded form of a packed call; see backends/packing.h
   int64_t max_query_length = 0;
   int64_t max_key_length = 0;
@@ -72,8 +72,8 @@ struct AttentionResult {
 /// What a backward pass reads besides the forward's result, and the tensors that it fills. The caller allocates those
 /// that it wants and leaves the rest undefined. Their last axis is dense; they may be views of one packed tensor.
 struct AttentionGradients {
-  at::Tensor output;  ///< incoming, any strides
-  at::Tensor lse;     ///< incoming, [B, H, Sq], any strides; undefined when no loss reads the log-sum-exp
+  at::Tensor output;         ///< incoming, any strides
+  at::Tensor lse;            ///< incoming, [B, H, Sq], any strides; undefined when no loss reads the log-sum-exp
   at::Tensor probabilities;  ///< incoming, likewise
 
   at::Tensor query;

@@ -12,7 +12,9 @@
 namespace heddle {
 
 std::string read_file(const std::filesystem::path& file, uint64_t max_bytes) {
-  const auto fault = [&](const std::string& cause) { return std::runtime_error("cannot read " + file.string() + ": " + cause); };
+  const auto fault = [&](const std::string& cause) {
+    return std::runtime_error("cannot read " + file.string() + ": " + cause);
+  };
   std::ifstream stream(file, std::ios::binary);
   std::string bytes;
   std::array<char, 1U << 16U> block{};
@@ -25,7 +27,8 @@ std::string read_file(const std::filesystem::path& file, uint64_t max_bytes) {
   return bytes;
 }
 
-AtomicFile::AtomicFile(std::filesystem::path target) : target_(std::move(target)), draft_(target_.string() + ".partial") {
+AtomicFile::AtomicFile(std::filesystem::path target)
+    : target_(std::move(target)), draft_(target_.string() + ".partial") {
   std::error_code ignored;  // `open` reports the cause
   std::filesystem::create_directories(target_.parent_path(), ignored);
   descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
@@ -52,7 +55,8 @@ void AtomicFile::commit() {
 }
 
 void AtomicFile::require(bool succeeded) const {
-  if (!succeeded) throw std::runtime_error("cannot write " + target_.string() + ": " + std::generic_category().message(errno));
+  if (!succeeded)
+    throw std::runtime_error("cannot write " + target_.string() + ": " + std::generic_category().message(errno));
 }
 
 void write_file(const std::filesystem::path& file, std::string_view bytes) {

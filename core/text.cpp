@@ -15,7 +15,9 @@ void append_utf8(std::string& text, uint32_t code) {
 std::string from_utf16(std::string_view bytes, bool big_endian) {
   const auto unit = [&](size_t at) -> uint32_t {
     if (at + 1 >= bytes.size()) return 0;
-    const auto byte = [&](bool second) { return static_cast<uint32_t>(static_cast<uint8_t>(bytes[at + (second ? 1 : 0)])); };
+    const auto byte = [&](bool second) {
+      return static_cast<uint32_t>(static_cast<uint8_t>(bytes[at + (second ? 1 : 0)]));
+    };
     return (byte(!big_endian) << 8U) | byte(big_endian);
   };
   std::string text;

@@ -46,7 +46,8 @@ Node Node::of(double value) {
   std::array<char, 32> digits{};
   std::string text(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr);
   // Readers of YAML 1.1 take 1e-05 for text, and 1.0e-05 for a number.
-  if (std::isfinite(value) && text.find('.') == std::string::npos) text.insert(std::min(text.find('e'), text.size()), ".0");
+  if (std::isfinite(value) && text.find('.') == std::string::npos)
+    text.insert(std::min(text.find('e'), text.size()), ".0");
   return plain(text);
 }
 
@@ -58,7 +59,8 @@ const Node* Node::find(std::string_view key) const {
 
 bool Node::as_bool() const {
   std::string word = text_;
-  std::ranges::transform(word, word.begin(), [](char c) { return c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c; });
+  std::ranges::transform(word, word.begin(),
+                         [](char c) { return c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c; });
   if (!quoted_ && (word == "true" || word == "yes" || word == "on")) return true;
   if (!quoted_ && (word == "false" || word == "no" || word == "off")) return false;
   fail_to_be("true or false");
@@ -69,7 +71,8 @@ int64_t Node::as_integer() const {
   if (!quoted_) {
     if (const auto integer = number_in<int64_t>(text_)) return *integer;
     const auto number = number_in<double>(text_);
-    if (number && std::abs(*number) <= kLargestExact && *number == std::trunc(*number)) return static_cast<int64_t>(*number);
+    if (number && std::abs(*number) <= kLargestExact && *number == std::trunc(*number))
+      return static_cast<int64_t>(*number);
   }
   fail_to_be("a whole number");
 }
@@ -153,7 +156,8 @@ void Node::place(const std::string& path) {
 }
 
 void Node::fail_to_be(const std::string& expected) const {
-  const std::array<std::string, 4> found{"no value", quoted_ ? "the quoted text \"" + text_ + "\"" : "'" + text_ + "'", "a list", "a map"};
+  const std::array<std::string, 4> found{"no value", quoted_ ? "the quoted text \"" + text_ + "\"" : "'" + text_ + "'",
+                                         "a list", "a map"};
   fail("expected " + expected + ", but found " + found.at(static_cast<size_t>(kind_)));
 }
 

@@ -26,11 +26,16 @@ class Source {
   Source(std::string name, std::string text) : name_(std::move(name)), text_(std::move(text)) {}
 
   [[nodiscard]] const std::string& text() const { return text_; }
-  [[nodiscard]] std::string at(const YAML::Mark& mark) const { return name_ + ":" + std::to_string(std::max(mark.line, 0) + 1); }
-  [[noreturn]] void fail(const YAML::Mark& mark, const std::string& message) const { throw Error(at(mark) + ": " + message); }
+  [[nodiscard]] std::string at(const YAML::Mark& mark) const {
+    return name_ + ":" + std::to_string(std::max(mark.line, 0) + 1);
+  }
+  [[noreturn]] void fail(const YAML::Mark& mark, const std::string& message) const {
+    throw Error(at(mark) + ": " + message);
+  }
 
   void reject_tabs(const YAML::Mark& mark) const {
-    if (indentation(line_start(mark)).find('\t') != kNone) fail(mark, "a tab is used as indentation; YAML needs spaces");
+    if (indentation(line_start(mark)).find('\t') != kNone)
+      fail(mark, "a tab is used as indentation; YAML needs spaces");
   }
 
   /// A quote that is never closed runs to the next one or to the end, and takes the keys on the way for text.
@@ -50,8 +55,12 @@ class Source {
   }
 
  private:
-  [[nodiscard]] size_t offset(const YAML::Mark& mark) const { return std::min<size_t>(std::max(mark.pos, 0), text_.size()); }
-  [[nodiscard]] size_t line_start(const YAML::Mark& mark) const { return offset(mark) - std::min<size_t>(std::max(mark.column, 0), offset(mark)); }
+  [[nodiscard]] size_t offset(const YAML::Mark& mark) const {
+    return std::min<size_t>(std::max(mark.pos, 0), text_.size());
+  }
+  [[nodiscard]] size_t line_start(const YAML::Mark& mark) const {
+    return offset(mark) - std::min<size_t>(std::max(mark.column, 0), offset(mark));
+  }
 
   [[nodiscard]] std::string_view indentation(size_t start) const {
     const std::string_view line = std::string_view(text_).substr(start);
@@ -81,7 +90,9 @@ class TreeBuilder final : public YAML::EventHandler {
 
   void OnDocumentStart(const YAML::Mark& /*mark*/) override { ++documents_; }
   void OnDocumentEnd() override {}
-  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { add({located(Node(), mark, "?")}, mark, anchor); }
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    add({located(Node(), mark, "?")}, mark, anchor);
+  }
 
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
     const auto found = anchors_.find(anchor);
@@ -90,15 +101,18 @@ class TreeBuilder final : public YAML::EventHandler {
     add(found->second, mark, YAML::NullAnchor);
   }
 
-  void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor, const std::string& text) override {
+  void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                const std::string& text) override {
     if (tag == "!") source_.reject_open_quote(mark);
     add({located(tag == "!" ? Node::of(text) : Node::plain(text), mark, tag), kNodeBytes + text.size()}, mark, anchor);
   }
 
-  void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor, YAML::EmitterStyle::value style) override {
+  void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                       YAML::EmitterStyle::value style) override {
     open(Node::Kind::kList, mark, tag, anchor, style);
   }
-  void OnMapStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor, YAML::EmitterStyle::value style) override {
+  void OnMapStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                  YAML::EmitterStyle::value style) override {
     open(Node::Kind::kMap, mark, tag, anchor, style);
   }
   void OnSequenceEnd() override { close(); }
@@ -138,12 +152,17 @@ class TreeBuilder final : public YAML::EventHandler {
   }
 
   void check_depth(int height, const YAML::Mark& mark) const {
-    if (static_cast<int>(open_.size()) + height > kMaxDepth) source_.fail(mark, "nested deeper than " + std::to_string(kMaxDepth) + " levels");
+    if (static_cast<int>(open_.size()) + height > kMaxDepth)
+      source_.fail(mark, "nested deeper than " + std::to_string(kMaxDepth) + " levels");
   }
 
-  void open(Node::Kind kind, const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor, YAML::EmitterStyle::value style) {
+  void open(Node::Kind kind, const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+            YAML::EmitterStyle::value style) {
     check_depth(1, mark);
-    open_.push_back({.value = {located(Node(kind), mark, tag), kNodeBytes, 1}, .mark = mark, .anchor = anchor, .is_block = style == YAML::EmitterStyle::Block});
+    open_.push_back({.value = {located(Node(kind), mark, tag), kNodeBytes, 1},
+                     .mark = mark,
+                     .anchor = anchor,
+                     .is_block = style == YAML::EmitterStyle::Block});
   }
 
   void close() {
@@ -160,7 +179,8 @@ class TreeBuilder final : public YAML::EventHandler {
   }
 
   void add(Value value, const YAML::Mark& mark, YAML::anchor_t anchor) {
-    if (documents_ > 1 && value.node.kind_ != Node::Kind::kNull) source_.fail(mark, "a second document starts here; a file holds one");
+    if (documents_ > 1 && value.node.kind_ != Node::Kind::kNull)
+      source_.fail(mark, "a second document starts here; a file holds one");
     if (anchor != YAML::NullAnchor) {
       charge(value, mark);
       anchors_[anchor] = value;
@@ -179,8 +199,10 @@ class TreeBuilder final : public YAML::EventHandler {
       add_entry(parent, *std::exchange(parent.key, std::nullopt), std::move(value.node));
     } else {
       if (parent.is_block) source_.reject_tabs(mark);
-      if (value.node.kind_ != Node::Kind::kScalar || value.node.text_.size() > kMaxKeyLength) source_.fail(mark, "a key must be a short text");
-      if (!parent.keys.insert(value.node.text_).second) source_.fail(mark, "the key '" + value.node.text_ + "' appears twice");
+      if (value.node.kind_ != Node::Kind::kScalar || value.node.text_.size() > kMaxKeyLength)
+        source_.fail(mark, "a key must be a short text");
+      if (!parent.keys.insert(value.node.text_).second)
+        source_.fail(mark, "the key '" + value.node.text_ + "' appears twice");
       parent.key = std::move(value.node);
     }
   }

@@ -36,7 +36,8 @@ class Writer {
   static bool could_pass_for_a_value(const std::string& text) {
     static const std::set<std::string> kWords{"true", "false", "yes", "no", "on", "off"};
     std::string word = text;
-    std::ranges::transform(word, word.begin(), [](char c) { return static_cast<char>(static_cast<uint8_t>(c) | 0x20U); });
+    std::ranges::transform(word, word.begin(),
+                           [](char c) { return static_cast<char>(static_cast<uint8_t>(c) | 0x20U); });
     return kWords.contains(word) || text.find_first_of("0123456789+-.") == 0;
   }
 };

@@ -11,8 +11,9 @@ namespace heddle::cuda {
 inline void check(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Reported here, so that the next launch is not blamed for it.
-  const char* advice =
-      status == cudaErrorNoKernelImageForDevice ? ". Rebuild with this GPU's compute capability in HEDDLE_CUDA_ARCHS" : "";
+  const char* advice = status == cudaErrorNoKernelImageForDevice
+                           ? ". Rebuild with this GPU's compute capability in HEDDLE_CUDA_ARCHS"
+                           : "";
   throw std::runtime_error(std::string("heddle: ") + what + " failed with " + cudaGetErrorName(status) + ": " +
                            cudaGetErrorString(status) + advice);
 }

@@ -29,7 +29,8 @@ void describe_attention(yaml::Fields& fields, Options& options) {
   fields.optional("causal", options.causal());
   modules::describe_dropout(fields, options.dropout());
   fields.optional("scale", options.scale());
-  for (const auto& [key, window] : {std::pair{"window_left", &options.window_left()}, {"window_right", &options.window_right()}}) {
+  for (const auto& [key, window] :
+       {std::pair{"window_left", &options.window_left()}, {"window_right", &options.window_right()}}) {
     fields.optional(key, *window);
     fields.check(*window >= -1, key, "must be -1 (unbounded) or more");
   }
@@ -44,7 +45,8 @@ void register_projections(Module& module) {
   const int64_t head_dim = options.head_dim().value_or(options.embed_dim() / options.num_heads());
   const int64_t all_heads = options.num_heads() + (2 * options.num_kv_heads().value_or(options.num_heads()));
   const auto linear = [&](const char* name, int64_t inputs, int64_t outputs) {
-    return module.register_module(name, torch::nn::Linear(torch::nn::LinearOptions(inputs, outputs).bias(options.bias())));
+    return module.register_module(name,
+                                  torch::nn::Linear(torch::nn::LinearOptions(inputs, outputs).bias(options.bias())));
   };
   module.qkv = linear("qkv", options.embed_dim(), all_heads * head_dim);
   if (options.output_projection()) module.out = linear("out", options.num_heads() * head_dim, options.embed_dim());
@@ -85,7 +87,9 @@ void describe(yaml::Fields& fields, FusedAttentionWithLayerNormOptions& options)
   fields.check(options.eps() >= 0, "eps", "must not be negative");
 }
 
-FusedAttentionImpl::FusedAttentionImpl(FusedAttentionOptions settings) : options(std::move(settings)) { FusedAttentionImpl::reset(); }
+FusedAttentionImpl::FusedAttentionImpl(FusedAttentionOptions settings) : options(std::move(settings)) {
+  FusedAttentionImpl::reset();
+}
 
 void FusedAttentionImpl::reset() {
   modules::validate(options);
@@ -95,37 +99,47 @@ void FusedAttentionImpl::reset() {
 void FusedAttentionImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
 
 at::Tensor FusedAttentionImpl::forward(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory) {
-  return project(out, fused_attention(input, qkv->weight, qkv->bias, options.num_heads(), mask, call_options(*this, memory)));
+  return project(
+      out, fused_attention(input, qkv->weight, qkv->bias, options.num_heads(), mask, call_options(*this, memory)));
 }
 
-FusedAttentionOutputs FusedAttentionImpl::forward_with_weights(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory) {
-  FusedAttentionOutputs outputs = fused_attention_with_weights(input, {qkv->weight, qkv->bias}, options.num_heads(), mask,
-                                                               call_options(*this, memory).backend("auto"));
+FusedAttentionOutputs FusedAttentionImpl::forward_with_weights(const at::Tensor& input, const at::Tensor& mask,
+                                                               const at::Tensor& memory) {
+  FusedAttentionOutputs outputs = fused_attention_with_weights(input, {qkv->weight, qkv->bias}, options.num_heads(),
+                                                               mask, call_options(*this, memory).backend("auto"));
   outputs.context = project(out, outputs.context);
   return outputs;
 }
 
-FusedAttentionWithLayerNormImpl::FusedAttentionWithLayerNormImpl(FusedAttentionWithLayerNormOptions settings) : options(std::move(settings)) {
+FusedAttentionWithLayerNormImpl::FusedAttentionWithLayerNormImpl(FusedAttentionWithLayerNormOptions settings)
+    : options(std::move(settings)) {
   FusedAttentionWithLayerNormImpl::reset();
 }
 
 void FusedAttentionWithLayerNormImpl::reset() {
   modules::validate(options);
-  norm = register_module("norm", torch::nn::LayerNorm(torch::nn::LayerNormOptions({options.embed_dim()}).eps(options.eps())));
+  norm = register_module("norm",
+                         torch::nn::LayerNorm(torch::nn::LayerNormOptions({options.embed_dim()}).eps(options.eps())));
   register_projections(*this);
 }
 
 void FusedAttentionWithLayerNormImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
 
-std::tuple<at::Tensor, at::Tensor> FusedAttentionWithLayerNormImpl::forward(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory) {
-  const auto [context, normed] = fused_attention_with_layer_norm(input, norm->weight, norm->bias, qkv->weight, qkv->bias, options.num_heads(),
-                                                                 mask, call_options(*this, memory).eps(options.eps()));
+std::tuple<at::Tensor, at::Tensor> FusedAttentionWithLayerNormImpl::forward(const at::Tensor& input,
+                                                                            const at::Tensor& mask,
+                                                                            const at::Tensor& memory) {
+  const auto [context, normed] =
+      fused_attention_with_layer_norm(input, norm->weight, norm->bias, qkv->weight, qkv->bias, options.num_heads(),
+                                      mask, call_options(*this, memory).eps(options.eps()));
   return {project(out, context), normed};
 }
 
-FusedAttentionOutputs FusedAttentionWithLayerNormImpl::forward_with_weights(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory) {
-  FusedAttentionOutputs outputs = fused_attention_with_weights(input, {qkv->weight, qkv->bias, norm->weight, norm->bias}, options.num_heads(),
-                                                               mask, call_options(*this, memory).eps(options.eps()).backend("auto"));
+FusedAttentionOutputs FusedAttentionWithLayerNormImpl::forward_with_weights(const at::Tensor& input,
+                                                                            const at::Tensor& mask,
+                                                                            const at::Tensor& memory) {
+  FusedAttentionOutputs outputs =
+      fused_attention_with_weights(input, {qkv->weight, qkv->bias, norm->weight, norm->bias}, options.num_heads(), mask,
+                                   call_options(*this, memory).eps(options.eps()).backend("auto"));
   outputs.context = project(out, outputs.context);
   return outputs;
 }

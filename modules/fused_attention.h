@@ -47,7 +47,8 @@ struct FusedAttentionWithLayerNormOptions {
   static constexpr const char* kType = "FusedAttentionWithLayerNorm";
 
   FusedAttentionWithLayerNormOptions() = default;
-  FusedAttentionWithLayerNormOptions(int64_t embed_dim, int64_t num_heads) : embed_dim_(embed_dim), num_heads_(num_heads) {}
+  FusedAttentionWithLayerNormOptions(int64_t embed_dim, int64_t num_heads)
+      : embed_dim_(embed_dim), num_heads_(num_heads) {}
 
   TORCH_ARG(int64_t, embed_dim) = 0;
   TORCH_ARG(int64_t, num_heads) = 0;
@@ -76,7 +77,8 @@ void describe(yaml::Fields& fields, FusedAttentionWithLayerNormOptions& options)
 /// The QKV projection and multi-head attention as one autograd node. Bad options throw c10::ValueError.
 class FusedAttentionImpl : public torch::nn::Cloneable<FusedAttentionImpl> {
  public:
-  FusedAttentionImpl(int64_t embed_dim, int64_t num_heads) : FusedAttentionImpl(FusedAttentionOptions(embed_dim, num_heads)) {}
+  FusedAttentionImpl(int64_t embed_dim, int64_t num_heads)
+      : FusedAttentionImpl(FusedAttentionOptions(embed_dim, num_heads)) {}
   explicit FusedAttentionImpl(FusedAttentionOptions settings);
 
   void reset() override;
@@ -87,7 +89,8 @@ class FusedAttentionImpl : public torch::nn::Cloneable<FusedAttentionImpl> {
   at::Tensor forward(const at::Tensor& input, const at::Tensor& mask = {}, const at::Tensor& memory = {});
 
   /// Also returns the probabilities and the dropout mask. It runs on `materialized`, whatever `backend` says.
-  FusedAttentionOutputs forward_with_weights(const at::Tensor& input, const at::Tensor& mask = {}, const at::Tensor& memory = {});
+  FusedAttentionOutputs forward_with_weights(const at::Tensor& input, const at::Tensor& mask = {},
+                                             const at::Tensor& memory = {});
 
   FusedAttentionOptions options;
   torch::nn::Linear qkv{nullptr};  ///< the rows of Q, then K, then V
@@ -110,9 +113,11 @@ class FusedAttentionWithLayerNormImpl : public torch::nn::Cloneable<FusedAttenti
   void pretty_print(std::ostream& stream) const override;
 
   /// Returns the context and the normalized input, which a post-LN model takes for its residual.
-  std::tuple<at::Tensor, at::Tensor> forward(const at::Tensor& input, const at::Tensor& mask = {}, const at::Tensor& memory = {});
+  std::tuple<at::Tensor, at::Tensor> forward(const at::Tensor& input, const at::Tensor& mask = {},
+                                             const at::Tensor& memory = {});
 
-  FusedAttentionOutputs forward_with_weights(const at::Tensor& input, const at::Tensor& mask = {}, const at::Tensor& memory = {});
+  FusedAttentionOutputs forward_with_weights(const at::Tensor& input, const at::Tensor& mask = {},
+                                             const at::Tensor& memory = {});
 
   FusedAttentionWithLayerNormOptions options;
   torch::nn::LayerNorm norm{nullptr};

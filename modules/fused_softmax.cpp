@@ -4,7 +4,9 @@
 
 namespace heddle {
 
-FusedSoftmaxOptions& FusedSoftmaxOptions::keep_prob(double probability) { return dropout(modules::dropout_from_keep_prob(kType, probability)); }
+FusedSoftmaxOptions& FusedSoftmaxOptions::keep_prob(double probability) {
+  return dropout(modules::dropout_from_keep_prob(kType, probability));
+}
 
 void describe(yaml::Fields& fields, FusedSoftmaxOptions& options) {
   modules::describe_type(fields, FusedSoftmaxOptions::kType);
@@ -12,10 +14,13 @@ void describe(yaml::Fields& fields, FusedSoftmaxOptions& options) {
   fields.optional("causal", options.causal());
   fields.optional("scale", options.scale());
   modules::describe_dropout(fields, options.dropout());
-  fields.check(!options.log() || options.dropout() == 0, "log", "excludes dropout, which has no meaning for log-probabilities");
+  fields.check(!options.log() || options.dropout() == 0, "log",
+               "excludes dropout, which has no meaning for log-probabilities");
 }
 
-FusedSoftmaxImpl::FusedSoftmaxImpl(const FusedSoftmaxOptions& settings) : options(settings) { FusedSoftmaxImpl::reset(); }
+FusedSoftmaxImpl::FusedSoftmaxImpl(const FusedSoftmaxOptions& settings) : options(settings) {
+  FusedSoftmaxImpl::reset();
+}
 
 void FusedSoftmaxImpl::reset() { modules::validate(options); }
 

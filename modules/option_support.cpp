@@ -28,7 +28,8 @@ void describe_dropout(yaml::Fields& fields, double& dropout) {
 
 void describe_backend(yaml::Fields& fields, std::string& backend) {
   fields.optional("backend", backend);
-  fields.check(backends::are_known(backend), "backend", "must be " + backends::known_names() + ", but is \"" + backend + "\"");
+  fields.check(backends::are_known(backend), "backend",
+               "must be " + backends::known_names() + ", but is \"" + backend + "\"");
 }
 
 double dropout_from_keep_prob(const char* type, double keep_prob) {

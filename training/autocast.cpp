@@ -4,7 +4,9 @@
 namespace heddle {
 
 AutocastGuard::AutocastGuard(c10::DeviceType device, c10::ScalarType type)
-    : device_(device), was_enabled_(at::autocast::is_autocast_enabled(device)), previous_type_(at::autocast::get_autocast_dtype(device)) {
+    : device_(device),
+      was_enabled_(at::autocast::is_autocast_enabled(device)),
+      previous_type_(at::autocast::get_autocast_dtype(device)) {
   TORCH_CHECK_VALUE(type == at::kBFloat16 || type == at::kHalf || type == at::kFloat,
                     "AutocastGuard: type must be bfloat16, float16 or float32, but is ", type);
   at::autocast::set_autocast_enabled(device, type != at::kFloat);

@@ -1,4 +1,5 @@
 #include <ATen/TensorOperators.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/isclose.h>
 #include <ATen/ops/zeros.h>
@@ -18,7 +19,8 @@ class Checker {
   Checker(const TensorFunction& function, Tensors inputs) : function_(function), inputs_(std::move(inputs)) {
     states_.emplace_back(at::kCPU, training::random_state(at::kCPU));
     for (at::Tensor& input : inputs_) {
-      if (input.defined() && !input.is_cpu()) states_.emplace_back(input.device(), training::random_state(input.device()));
+      if (input.defined() && !input.is_cpu())
+        states_.emplace_back(input.device(), training::random_state(input.device()));
       if (is_checked(input)) input = input.detach().clone(at::MemoryFormat::Contiguous).requires_grad_();
     }
     for (const at::Tensor& output : evaluate()) {
@@ -41,7 +43,8 @@ class Checker {
         if (!output.requires_grad()) continue;
         const at::Tensor seed = output.new_zeros(output.sizes());
         seed.view(-1)[entry].fill_(1);
-        const Tensors gradients = torch::autograd::grad({output}, checked, {seed}, /*retain_graph=*/true, /*create_graph=*/false, /*allow_unused=*/true);
+        const Tensors gradients = torch::autograd::grad({output}, checked, {seed}, /*retain_graph=*/true,
+                                                        /*create_graph=*/false, /*allow_unused=*/true);
         for (size_t i = 0; i < checked.size(); ++i) {
           if (gradients[i].defined()) jacobians[i].select(1, column).copy_(gradients[i].flatten());
         }
@@ -59,7 +62,8 @@ class Checker {
         entries[entry].fill_(value);
         Tensors flat{at::zeros({0}, at::kDouble)};
         for (const at::Tensor& output : evaluate()) {
-          if (output.defined() && output.is_floating_point()) flat.push_back(output.detach().flatten().to(at::kCPU, at::kDouble));
+          if (output.defined() && output.is_floating_point())
+            flat.push_back(output.detach().flatten().to(at::kCPU, at::kDouble));
         }
         return at::cat(flat);
       };
@@ -95,7 +99,8 @@ class Checker {
 
 }  // namespace
 
-GradcheckResult gradcheck(const TensorFunction& function, const std::vector<at::Tensor>& inputs, const GradcheckOptions& options) {
+GradcheckResult gradcheck(const TensorFunction& function, const std::vector<at::Tensor>& inputs,
+                          const GradcheckOptions& options) {
   TORCH_CHECK_VALUE(std::ranges::any_of(inputs, is_checked), "gradcheck: no input requires a gradient");
   TORCH_CHECK_VALUE(options.eps() > 0, "gradcheck: eps must be positive, but is ", options.eps());
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -114,9 +119,10 @@ GradcheckResult gradcheck(const TensorFunction& function, const std::vector<at::
     const auto row = wrong[0][0].item<int64_t>();
     const auto column = wrong[0][1].item<int64_t>();
     const auto [output, entry] = checker.place(column);
-    return {false, c10::str("the derivative of output ", output, " (entry ", entry, ") by input ", i, " (entry ", row, ") is ",
-                            analytical[row][column].item<double>(), " by autograd and ", numerical[row][column].item<double>(),
-                            " by finite differences; ", wrong.size(0), " of this input's derivatives differ")};
+    return {false,
+            c10::str("the derivative of output ", output, " (entry ", entry, ") by input ", i, " (entry ", row, ") is ",
+                     analytical[row][column].item<double>(), " by autograd and ", numerical[row][column].item<double>(),
+                     " by finite differences; ", wrong.size(0), " of this input's derivatives differ")};
   }
   return {};
 }

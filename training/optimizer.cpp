@@ -24,7 +24,8 @@ struct Batch {
 // The kernel walks all of a parameter's tensors by the same offsets, and is silently wrong if their layouts differ.
 at::Tensor laid_out_as(const at::Tensor& parameter, const at::Tensor& tensor) {
   if (!tensor.defined()) return at::zeros_like(parameter);
-  const bool same = tensor.strides() == parameter.strides() && tensor.options().type_equal(parameter.options()) && tensor.device() == parameter.device();
+  const bool same = tensor.strides() == parameter.strides() && tensor.options().type_equal(parameter.options()) &&
+                    tensor.device() == parameter.device();
   return same ? tensor : at::empty_like(parameter).copy_(tensor);
 }
 
@@ -43,7 +44,8 @@ at::Tensor FusedAdamW::step(LossClosure closure) {
     for (const at::Tensor& parameter : group.params()) {
       if (!parameter.grad().defined()) continue;
       TORCH_CHECK_VALUE(parameter.is_non_overlapping_and_dense() && !parameter.grad().is_sparse(),
-                        "FusedAdamW: parameters and gradients must be dense, but one of shape ", parameter.sizes(), " is not");
+                        "FusedAdamW: parameters and gradients must be dense, but one of shape ", parameter.sizes(),
+                        " is not");
       auto& slot = state_[parameter.unsafeGetTensorImpl()];
       if (!slot) slot = std::make_unique<AdamWParamState>();
       auto& state = dynamic_cast<AdamWParamState&>(*slot);
@@ -52,13 +54,15 @@ at::Tensor FusedAdamW::step(LossClosure closure) {
       batch.gradients.push_back(laid_out_as(parameter, parameter.grad()));
       batch.averages.push_back(state.exp_avg() = laid_out_as(parameter, state.exp_avg()));
       batch.squares.push_back(state.exp_avg_sq() = laid_out_as(parameter, state.exp_avg_sq()));
-      if (options.amsgrad()) batch.largest_squares.push_back(state.max_exp_avg_sq() = laid_out_as(parameter, state.max_exp_avg_sq()));
+      if (options.amsgrad())
+        batch.largest_squares.push_back(state.max_exp_avg_sq() = laid_out_as(parameter, state.max_exp_avg_sq()));
     }
     for (const auto& [key, batch] : batches) {
-      const std::vector steps(batch.parameters.size(), batch.parameters.front().new_full({}, std::get<int64_t>(key), at::kFloat));
-      at::_fused_adamw_(batch.parameters, batch.gradients, batch.averages, batch.squares, batch.largest_squares, steps, options.lr(),
-                        std::get<0>(options.betas()), std::get<1>(options.betas()), options.weight_decay(), options.eps(),
-                        options.amsgrad(), /*maximize=*/false);
+      const std::vector steps(batch.parameters.size(),
+                              batch.parameters.front().new_full({}, std::get<int64_t>(key), at::kFloat));
+      at::_fused_adamw_(batch.parameters, batch.gradients, batch.averages, batch.squares, batch.largest_squares, steps,
+                        options.lr(), std::get<0>(options.betas()), std::get<1>(options.betas()),
+                        options.weight_decay(), options.eps(), options.amsgrad(), /*maximize=*/false);
       for (const at::Tensor& parameter : batch.parameters) parameter.unsafeGetTensorImpl()->bump_version();
     }
   }
@@ -73,7 +77,8 @@ at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_
     if (parameter.grad().defined()) gradients.push_back(parameter.grad());
   }
   if (gradients.empty()) return at::zeros({});
-  const bool is_wide = std::ranges::any_of(gradients, [](const at::Tensor& gradient) { return gradient.scalar_type() == at::kDouble; });
+  const bool is_wide =
+      std::ranges::any_of(gradients, [](const at::Tensor& gradient) { return gradient.scalar_type() == at::kDouble; });
   at::Tensor norm = at::stack(at::_foreach_norm(gradients, 2, is_wide ? at::kDouble : at::kFloat)).norm();
   at::_foreach_mul_(gradients, (max_norm / norm).clamp_max_(1));
   return norm;

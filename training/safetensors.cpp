@@ -22,10 +22,21 @@ constexpr int kMaxNesting = 8;
 constexpr size_t kMaxRank = 64;
 constexpr const char* kIndexName = "model.safetensors.index.json";
 
-constexpr auto kTypes = std::to_array<std::pair<std::string_view, at::ScalarType>>({
-    {"BOOL", at::kBool}, {"U8", at::kByte}, {"I8", at::kChar}, {"I16", at::kShort}, {"U16", at::kUInt16}, {"I32", at::kInt},
-    {"U32", at::kUInt32}, {"I64", at::kLong}, {"U64", at::kUInt64}, {"F8_E4M3", at::kFloat8_e4m3fn}, {"F8_E5M2", at::kFloat8_e5m2},
-    {"F16", at::kHalf}, {"BF16", at::kBFloat16}, {"F32", at::kFloat}, {"F64", at::kDouble}});
+constexpr auto kTypes = std::to_array<std::pair<std::string_view, at::ScalarType>>({{"BOOL", at::kBool},
+                                                                                    {"U8", at::kByte},
+                                                                                    {"I8", at::kChar},
+                                                                                    {"I16", at::kShort},
+                                                                                    {"U16", at::kUInt16},
+                                                                                    {"I32", at::kInt},
+                                                                                    {"U32", at::kUInt32},
+                                                                                    {"I64", at::kLong},
+                                                                                    {"U64", at::kUInt64},
+                                                                                    {"F8_E4M3", at::kFloat8_e4m3fn},
+                                                                                    {"F8_E5M2", at::kFloat8_e5m2},
+                                                                                    {"F16", at::kHalf},
+                                                                                    {"BF16", at::kBFloat16},
+                                                                                    {"F32", at::kFloat},
+                                                                                    {"F64", at::kDouble}});
 
 void require(bool holds, const fs::path& file, const std::string& fault) {
   if (!holds) throw std::runtime_error(file.string() + ": " + fault);
@@ -40,7 +51,8 @@ Json parse_object(const std::string& text, const fs::path& file) {
     if (in_string && text[i] == '\\') ++i;
     if (in_string) continue;
     if (text[i] == ']' || text[i] == '}') --depth;
-    if ((text[i] == '[' || text[i] == '{') && ++depth > kMaxNesting) require(false, file, "its JSON is nested too deeply");
+    if ((text[i] == '[' || text[i] == '{') && ++depth > kMaxNesting)
+      require(false, file, "its JSON is nested too deeply");
   }
   Json parsed = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   require(parsed.is_object(), file, "expected a JSON object that lists the tensors");
@@ -60,7 +72,8 @@ class Reader {
   explicit Reader(const fs::path& file) : file_(file), stream_(file, std::ios::binary) {
     std::error_code error;
     const uint64_t file_bytes = fs::file_size(file, error);
-    require(!error && stream_, file, "cannot be read: " + (error ? error : std::error_code(errno, std::generic_category())).message());
+    require(!error && stream_, file,
+            "cannot be read: " + (error ? error : std::error_code(errno, std::generic_category())).message());
     uint64_t header_bytes = 0;
     read(&header_bytes, sizeof(header_bytes));
     require(header_bytes <= std::min(kMaxHeaderBytes, file_bytes - sizeof(header_bytes)), file,
@@ -85,7 +98,8 @@ class Reader {
 
  private:
   void read(void* target, uint64_t bytes) {
-    require(stream_.read(static_cast<char*>(target), static_cast<std::streamsize>(bytes)).good(), file_, "the file is cut short");
+    require(stream_.read(static_cast<char*>(target), static_cast<std::streamsize>(bytes)).good(), file_,
+            "the file is cut short");
   }
 
   void read_header(const Json& header, uint64_t data_bytes) {
@@ -107,14 +121,18 @@ class Reader {
       position = entry.end;
     }
     require(position == data_bytes, file_,
-            "its header describes " + std::to_string(position) + " bytes of tensors, but it holds " + std::to_string(data_bytes));
+            "its header describes " + std::to_string(position) + " bytes of tensors, but it holds " +
+                std::to_string(data_bytes));
   }
 
   [[nodiscard]] Entry read_entry(const std::string& name, const Json& description) const {
-    const auto check = [&](bool holds, const std::string& fault) { require(holds, file_, "the tensor '" + name + "' " + fault); };
+    const auto check = [&](bool holds, const std::string& fault) {
+      require(holds, file_, "the tensor '" + name + "' " + fault);
+    };
     const auto counts = [&](const std::string& key) {
       const Json& list = description.at(key);
-      check(list.is_array() && list.size() <= kMaxRank && std::ranges::all_of(list, &Json::is_number_unsigned), "has a bad " + key);
+      check(list.is_array() && list.size() <= kMaxRank && std::ranges::all_of(list, &Json::is_number_unsigned),
+            "has a bad " + key);
       return list.get<std::vector<uint64_t>>();
     };
     const auto type_name = description.at("dtype").get<std::string>();
@@ -126,10 +144,12 @@ class Reader {
     const std::vector<uint64_t> sizes = counts("shape");
     uint64_t bytes = c10::elementSize(type->second);
     for (const uint64_t size : sizes) {
-      check(!c10::mul_overflows(bytes, std::max<uint64_t>(size, 1), &bytes) && bytes <= INT64_MAX, "has an impossible shape");
+      check(!c10::mul_overflows(bytes, std::max<uint64_t>(size, 1), &bytes) && bytes <= INT64_MAX,
+            "has an impossible shape");
     }
     if (std::ranges::find(sizes, 0) != sizes.end()) bytes = 0;
-    check(bytes == offsets[1] - offsets[0], "needs " + std::to_string(bytes) + " bytes, but has " + std::to_string(offsets[1] - offsets[0]));
+    check(bytes == offsets[1] - offsets[0],
+          "needs " + std::to_string(bytes) + " bytes, but has " + std::to_string(offsets[1] - offsets[0]));
     return {name, type->second, {sizes.begin(), sizes.end()}, offsets[0], offsets[1]};
   }
 
@@ -149,7 +169,8 @@ TensorMap load_shards(const fs::path& index) {
             "the shard of '" + name + "' must be a file in the same folder");
     const auto shard = place.get<std::string>();
     if (!shards.contains(shard)) shards[shard] = Reader(index.parent_path() / shard).read_tensors();
-    require(shards[shard].contains(name), index.parent_path() / shard, "lacks the tensor '" + name + "', which the index puts there");
+    require(shards[shard].contains(name), index.parent_path() / shard,
+            "lacks the tensor '" + name + "', which the index puts there");
     tensors[name] = shards[shard][name];
   }
   return tensors;
@@ -158,7 +179,8 @@ TensorMap load_shards(const fs::path& index) {
 }  // namespace
 
 TensorMap load_safetensors(const fs::path& path) {
-  if (fs::is_directory(path)) return load_safetensors(path / (fs::exists(path / kIndexName) ? kIndexName : "model.safetensors"));
+  if (fs::is_directory(path))
+    return load_safetensors(path / (fs::exists(path / kIndexName) ? kIndexName : "model.safetensors"));
   return path.extension() == ".json" ? load_shards(path) : Reader(path).read_tensors();
 }
 
@@ -166,7 +188,8 @@ Metadata load_safetensors_metadata(const fs::path& file) { return Reader(file).m
 
 void save_safetensors(const TensorMap& tensors, const fs::path& file, const Metadata& metadata) {
   std::vector<std::pair<std::string, at::Tensor>> ordered(tensors.begin(), tensors.end());
-  for (const auto& [name, tensor] : ordered) require(tensor.defined() && name != "__metadata__", file, "cannot hold the tensor '" + name + "'");
+  for (const auto& [name, tensor] : ordered)
+    require(tensor.defined() && name != "__metadata__", file, "cannot hold the tensor '" + name + "'");
   // Widest types first, so that every tensor is aligned.
   std::ranges::stable_sort(ordered, std::greater(), [](const auto& entry) { return entry.second.element_size(); });
 
@@ -174,9 +197,12 @@ void save_safetensors(const TensorMap& tensors, const fs::path& file, const Meta
   header["__metadata__"].emplace("format", "pt");  // which transformers asks for
   uint64_t position = 0;
   for (const auto& [name, tensor] : ordered) {
-    const auto* const type = std::ranges::find(kTypes, tensor.scalar_type(), [](const auto& pair) { return pair.second; });
+    const auto* const type =
+        std::ranges::find(kTypes, tensor.scalar_type(), [](const auto& pair) { return pair.second; });
     require(type != kTypes.end(), file, c10::str("cannot hold the tensor '", name, "' of type ", tensor.scalar_type()));
-    header[name] = {{"dtype", type->first}, {"shape", tensor.sizes().vec()}, {"data_offsets", {position, position + tensor.nbytes()}}};
+    header[name] = {{"dtype", type->first},
+                    {"shape", tensor.sizes().vec()},
+                    {"data_offsets", {position, position + tensor.nbytes()}}};
     position += tensor.nbytes();
   }
   std::string text = header.dump();

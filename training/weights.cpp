@@ -32,17 +32,19 @@ std::optional<std::vector<std::string>> apply(const WeightRule& rule, const std:
   return names;
 }
 
-void add_views(const WeightRule& rule, const std::vector<std::string>& names, const at::Tensor& tensor, TensorMap& views) {
+void add_views(const WeightRule& rule, const std::vector<std::string>& names, const at::Tensor& tensor,
+               TensorMap& views) {
   const std::vector<int64_t> shares = rule.shares.empty() ? std::vector<int64_t>(names.size(), 1) : rule.shares;
   const int64_t total = std::reduce(shares.begin(), shares.end());
   const int64_t rows = tensor.dim() > 0 ? tensor.size(0) : 1;
   if (shares.size() != names.size() || total <= 0 || rows % total != 0) {
-    throw std::runtime_error(c10::str("the rule for '", rule.ours, "' cannot split ", tensor.sizes(), " into ", names.size(),
-                                      " parts in the proportions ", at::IntArrayRef(shares)));
+    throw std::runtime_error(c10::str("the rule for '", rule.ours, "' cannot split ", tensor.sizes(), " into ",
+                                      names.size(), " parts in the proportions ", at::IntArrayRef(shares)));
   }
   int64_t first = 0;
   for (size_t i = 0; i < names.size(); ++i) {
-    const at::Tensor part = names.size() == 1 ? tensor : tensor.narrow(0, first * rows / total, shares[i] * rows / total);
+    const at::Tensor part =
+        names.size() == 1 ? tensor : tensor.narrow(0, first * rows / total, shares[i] * rows / total);
     views[names[i]] = rule.orientation == Orientation::kInOut && part.dim() == 2 ? part.t() : part;
     first += shares[i];
   }
@@ -61,7 +63,8 @@ std::string listed(const std::string& title, const std::vector<std::string>& nam
 TensorMap export_weights(const TensorMap& tensors, const WeightRules& rules) {
   TensorMap views;
   for (const auto& [name, tensor] : tensors) {
-    const auto rule = std::ranges::find_if(rules, [&](const WeightRule& candidate) { return apply(candidate, name).has_value(); });
+    const auto rule =
+        std::ranges::find_if(rules, [&](const WeightRule& candidate) { return apply(candidate, name).has_value(); });
     if (rule == rules.end()) {
       views[name] = tensor.detach();
     } else if (const auto names = apply(*rule, name)) {
@@ -79,7 +82,8 @@ TensorMap export_weights(const torch::nn::Module& module, const WeightRules& rul
   return export_weights(tensors, rules);
 }
 
-LoadReport load_weights(torch::nn::Module& module, const TensorMap& checkpoint, const WeightRules& rules, Strictness strictness) {
+LoadReport load_weights(torch::nn::Module& module, const TensorMap& checkpoint, const WeightRules& rules,
+                        Strictness strictness) {
   const TensorMap targets = export_weights(module, rules);
   LoadReport report;
   std::vector<std::string> misshapen;
@@ -95,7 +99,8 @@ LoadReport load_weights(torch::nn::Module& module, const TensorMap& checkpoint, 
     if (!targets.contains(name)) report.unexpected.push_back(name);
   }
   std::string faults = listed("wrong shape", misshapen);
-  if (strictness == Strictness::kStrict) faults += listed("missing", report.missing) + listed("unexpected", report.unexpected);
+  if (strictness == Strictness::kStrict)
+    faults += listed("missing", report.missing) + listed("unexpected", report.unexpected);
   if (!faults.empty()) throw std::runtime_error("load_weights: the checkpoint does not fit the module" + faults);
 
   for (const auto& [name, target] : targets) {

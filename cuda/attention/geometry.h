@@ -83,8 +83,8 @@ struct Geometry {
 
   /// Rows per head of backward's per-query buffers.
   [[nodiscard]] HEDDLE_HOST_DEVICE int padded_rows() const {
-    const int tiles = is_packed() ? (query_rows / kQueryPadding) + sequences
-                                  : sequences * ceil_div(max_queries, kQueryPadding);
+    const int tiles =
+        is_packed() ? (query_rows / kQueryPadding) + sequences : sequences * ceil_div(max_queries, kQueryPadding);
     return tiles * kQueryPadding;
   }
 

@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kThreads) summarize_kernel(const HeadsView mas
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const int query = smaller(first_query + (8 * i) + a, mask.rows - 1);
-    entries[i] = read_mask_entries(mask, mask.row<const T>(matrix / mask.heads, matrix % mask.heads, query), first_key + (8 * c));
+    entries[i] = read_mask_entries(mask, mask.row<const T>(matrix / mask.heads, matrix % mask.heads, query),
+                                   first_key + (8 * c));
   }
   uint64_t words[8] = {};
   TileFlags flags = 0;

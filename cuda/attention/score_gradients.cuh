@@ -39,7 +39,9 @@ class TermsByRow {
     }
   }
 
-  [[nodiscard]] HEDDLE_DEVICE float2 log2_sum(int /*group*/, int half) const { return {log2_sum_[half], log2_sum_[half]}; }
+  [[nodiscard]] HEDDLE_DEVICE float2 log2_sum(int /*group*/, int half) const {
+    return {log2_sum_[half], log2_sum_[half]};
+  }
   [[nodiscard]] HEDDLE_DEVICE float2 delta(int /*group*/, int half) const { return {delta_[half], delta_[half]}; }
   [[nodiscard]] HEDDLE_DEVICE float2 shift(int /*group*/, int half) const { return {shift_[half], shift_[half]}; }
   [[nodiscard]] HEDDLE_DEVICE bool any_shift() const { return __any_sync(kAllLanes, shift_[0] != 0 || shift_[1] != 0); }
@@ -56,9 +58,15 @@ struct TermsByColumn {
   const RowTerms* blocks;
   Lane lane{};
 
-  [[nodiscard]] HEDDLE_DEVICE float2 log2_sum(int group, int /*half*/) const { return pair(blocks[group / 8].log2_sum, group); }
-  [[nodiscard]] HEDDLE_DEVICE float2 delta(int group, int /*half*/) const { return pair(blocks[group / 8].delta, group); }
-  [[nodiscard]] HEDDLE_DEVICE float2 shift(int group, int /*half*/) const { return pair(blocks[group / 8].shift, group); }
+  [[nodiscard]] HEDDLE_DEVICE float2 log2_sum(int group, int /*half*/) const {
+    return pair(blocks[group / 8].log2_sum, group);
+  }
+  [[nodiscard]] HEDDLE_DEVICE float2 delta(int group, int /*half*/) const {
+    return pair(blocks[group / 8].delta, group);
+  }
+  [[nodiscard]] HEDDLE_DEVICE float2 shift(int group, int /*half*/) const {
+    return pair(blocks[group / 8].shift, group);
+  }
 
   [[nodiscard]] HEDDLE_DEVICE bool any_shift() const {
     uint64_t bits = 0;
@@ -116,9 +124,10 @@ HEDDLE_DEVICE void differentiate_scores(Fragment<kColumns>& scores, Fragment<kCo
   if constexpr (Variant::kModifiesScores) {
     wait_for_gradients();
     center_gradients(gradients, terms, draws, params.dropout.keep_scale);
-    modify_scores<typename Variant::Element>(scores, params.scores, place, [&](float slope, int group, int half, int odd) {
-      if constexpr (kThroughSoftcap) gradients.at(group, half, odd) *= slope;
-    });
+    modify_scores<typename Variant::Element>(scores, params.scores, place,
+                                             [&](float slope, int group, int half, int odd) {
+                                               if constexpr (kThroughSoftcap) gradients.at(group, half, odd) *= slope;
+                                             });
   }
   hide_scores(scores, params.scores.mask, place);
   recover_probabilities(scores, terms, any_shift, Variant::kModifiesScores ? 1 : params.scores.scale);

@@ -41,7 +41,8 @@ HEDDLE_DEVICE void add_bias(Fragment<kColumns>& scores, const HeadsView& bias, c
            (smaller(place.key_of(0, half, 0), bias.columns - 1) * bias.column_stride);
   };
   const Bias* const lines[2] = {entry(0), entry(1)};
-  const int last = larger(kTransposed ? bias.rows - 1 - place.query_of(0, 0, 0) : bias.columns - 1 - place.key_of(0, 0, 0), 0);
+  const int last =
+      larger(kTransposed ? bias.rows - 1 - place.query_of(0, 0, 0) : bias.columns - 1 - place.key_of(0, 0, 0), 0);
   const auto stride = static_cast<int>(kTransposed ? bias.row_stride : bias.column_stride);
   scores.for_each([&](float& score, int group, int half, int odd) {
     const int offset = smaller((8 * group) + odd, last) * stride;
@@ -61,7 +62,8 @@ HEDDLE_DEVICE void add_bias_pairs(Fragment<kColumns>& scores, const HeadsView& b
     pairs.at(group, half) = __ldg(reinterpret_cast<const uint32_t*>(corner + (8 * offset)));
   });
   for_each_pair<kColumns>([&](int group, int half) {
-    const float2 values = unpack_pair<Bias>(kTransposed ? transpose_pairs(pairs.at(group, half)) : pairs.at(group, half));
+    const float2 values =
+        unpack_pair<Bias>(kTransposed ? transpose_pairs(pairs.at(group, half)) : pairs.at(group, half));
     scores.at(group, half, 0) += values.x;
     scores.at(group, half, 1) += values.y;
   });

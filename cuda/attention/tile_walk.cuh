@@ -8,8 +8,9 @@
 
 namespace heddle::cuda::attention {
 
-/// Set on the last step of a walk.
-inline constexpr TileFlags kLast = 16;
+/// Set on the first and the last step of a walk.
+inline constexpr TileFlags kFirst = 16;
+inline constexpr TileFlags kLast = 32;
 
 /// The flags of a tile of scores that the band touches.
 template <int kQueries, int kKeys>
@@ -17,7 +18,7 @@ HEDDLE_DEVICE TileFlags classify_tile(const MaskSummary& mask, const Sequence& s
   const TileFlags edge = sequence.sees_all({query, query + kQueries}, {key, key + kKeys}) ? 0 : kEdge;
   if (mask.tiles == nullptr) return edge | kVisible;
   TileFlags flags = edge;
-#pragma unroll 1  // the producer has few registers
+#pragma unroll
   for (int row = 0; row < kQueries; row += kMaskTile) {
 #pragma unroll
     for (int column = 0; column < kKeys; column += kMaskTile) {
@@ -28,9 +29,10 @@ HEDDLE_DEVICE TileFlags classify_tile(const MaskSummary& mask, const Sequence& s
 }
 
 /// Has one warp call `visit(index, flags)` for each candidate whose `classify(index)` is visible, in order. Lanes
-/// classify 32 candidates at once, so hidden tiles cost next to nothing and no list of tiles is ever stored.
+/// classify 32 candidates at once, so hidden tiles cost next to nothing and no list of tiles is ever stored. Returns
+/// whether there was any.
 template <typename Classify, typename Visit>
-HEDDLE_DEVICE void walk_tiles(Range candidates, Classify classify, Visit visit) {
+HEDDLE_DEVICE bool walk_tiles(Range candidates, Classify classify, Visit visit) {
   // A step is held back until the next is found, to learn whether it is the last.
   int held_index = 0;
   TileFlags held_flags = 0;
@@ -44,11 +46,11 @@ HEDDLE_DEVICE void walk_tiles(Range candidates, Classify classify, Visit visit) 
       pending = __ballot_sync(kAllLanes, (lane_flags & kVisible) != 0);
     }
     if (held_flags != 0) visit(held_index, pending == 0 ? held_flags | kLast : held_flags);
-    if (pending == 0) return;
+    if (pending == 0) return held_flags != 0;
     const int lane = __ffs(static_cast<int>(pending)) - 1;
     pending &= pending - 1;
     held_index = base + lane;
-    held_flags = __shfl_sync(kAllLanes, lane_flags, lane);
+    held_flags = __shfl_sync(kAllLanes, lane_flags, lane) | (held_flags == 0 ? kFirst : 0);
   }
 }
 
@@ -58,8 +60,8 @@ template <typename Visit>
 HEDDLE_DEVICE void claim_items(const Schedule& schedule, int* counter, Visit visit) {
   for (int number = block_index(); number < schedule.size();) {
     visit(schedule.item(number));
-    if (lane_index() == 0) number = static_cast<int>(gridDim.x) + atomicAdd(counter, 1);
-    number = __shfl_sync(kAllLanes, number, 0);
+    const int claimed = lane_index() == 0 ? atomicAdd(counter, 1) : 0;
+    number = static_cast<int>(gridDim.x) + __shfl_sync(kAllLanes, claimed, 0);
   }
 }
 

@@ -35,9 +35,8 @@ template <typename Body>
 void with_variant(const ForwardParams& params, Body body) {
   with_type_and_head_dim(params, [&]<typename T, int kHeadDim>() {
     with_flag(params.dropout.seed != nullptr, [&]<bool kDropout>() {
-      with_flag(params.scores.modifies_scores(), [&]<bool kModifies>() {
-        body.template operator()<Variant<T, kHeadDim, kDropout, kModifies>>();
-      });
+      with_flag(params.scores.modifies_scores(),
+                [&]<bool kModifies>() { body.template operator()<Variant<T, kHeadDim, kDropout, kModifies>>(); });
     });
   });
 }

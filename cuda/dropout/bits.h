@@ -38,7 +38,8 @@ class Stream {
   /// `matrix` is batch * heads + head.
   HEDDLE_HOST_DEVICE Stream(uint64_t seed, uint64_t matrix) {
     const Words start = philox({static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32U)});
-    origin_ = philox({start.first + static_cast<uint32_t>(matrix), start.second + static_cast<uint32_t>(matrix >> 32U)});
+    origin_ =
+        philox({start.first + static_cast<uint32_t>(matrix), start.second + static_cast<uint32_t>(matrix >> 32U)});
   }
 
   /// The bits of lane `4 * (row % 8) + (column % 8) / 2` in block (row / 16, column / 16).

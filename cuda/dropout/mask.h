@@ -25,7 +25,8 @@ struct MaskParams {
     const Stream stream(*seed, first_matrix + (line / rows));
     const auto row = static_cast<uint32_t>(first_row + (line % rows));
     for (int64_t column = begin; column < columns; column += step) {
-      keeps[(line * columns) + column] = dropout::keeps(stream, threshold, row, static_cast<uint32_t>(first_column + column));
+      keeps[(line * columns) + column] =
+          dropout::keeps(stream, threshold, row, static_cast<uint32_t>(first_column + column));
     }
   }
 };

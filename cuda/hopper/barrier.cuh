@@ -93,7 +93,9 @@ class Ring {
 };
 
 /// Named barriers, which `threads` threads meet at. Name 0 belongs to __syncthreads.
-HEDDLE_DEVICE void sync_at(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+HEDDLE_DEVICE void sync_at(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
 
 /// Makes this thread's writes to shared memory visible to TMA and wgmma.
 HEDDLE_DEVICE void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -3,8 +3,8 @@
 // Tiles of 16-bit values in shared memory, and the ways in and out of them.
 
 #include <cuda.h>
-#include <heddle/cuda/hopper/barrier.cuh>
 #include <heddle/cuda/hopper/tensor_map.h>
+#include <heddle/cuda/hopper/barrier.cuh>
 #include <heddle/cuda/warp/fragment.cuh>
 
 namespace heddle::cuda::hopper {
@@ -87,10 +87,11 @@ HEDDLE_DEVICE void load_bytes(void* target, const void* source, uint32_t bytes, 
 
 /// Starts adding floats in shared memory to floats in global memory, atomically.
 HEDDLE_DEVICE void start_adding(void* target, const void* source, uint32_t bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;" ::
-                   "l"(target),
-               "r"(shared_address(source)), "r"(bytes)
-               : "memory");
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(
+          target),
+      "r"(shared_address(source)), "r"(bytes)
+      : "memory");
 }
 
 /// Waits until this thread's `start_adding` calls have read their sources.

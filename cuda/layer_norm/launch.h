@@ -30,7 +30,8 @@ struct ForwardParams : Problem {
 struct BackwardParams : Problem {
   const void* grad_output = nullptr;  ///< in `narrow_type`
   void* grad_input = nullptr;         ///< optional
-  /// Optional, [backward_blocks(rows), 2, width]: parts of the weight's and the bias's gradients, for the caller to sum.
+  /// Optional, [backward_blocks(rows), 2, width]: parts of the weight's and the bias's gradients, for the caller to
+  /// sum.
   float* partial_sums = nullptr;
 };
 

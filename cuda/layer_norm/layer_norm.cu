@@ -1,9 +1,9 @@
 // A warp takes a row and passes over it more than once. Only the first pass reaches memory and the rest hit the cache,
 // so one kernel serves every width.
 
-#include <heddle/cuda/launch.cuh>
 #include <heddle/cuda/layer_norm/launch.h>
 #include <heddle/cuda/portable.h>
+#include <heddle/cuda/launch.cuh>
 
 #include <algorithm>
 #include <initializer_list>
@@ -118,7 +118,8 @@ HEDDLE_DEVICE void differentiate_columns(const BackwardParams& params, const Row
       float& value = gradient.values[i];
       grad_weight.values[i] += value * normalized;
       grad_bias.values[i] += value;
-      value = ((value * weight.values[i]) - summary.mean_gradient - (normalized * summary.mean_product)) * summary.inverse_std;
+      value = ((value * weight.values[i]) - summary.mean_gradient - (normalized * summary.mean_product)) *
+              summary.inverse_std;
     }
     if (params.grad_input != nullptr) store_floats<typename V::Input>(params.grad_input, index, gradient);
   }
@@ -132,7 +133,8 @@ template <typename V>
 __global__ void __launch_bounds__(kThreads) backward_kernel(const BackwardParams params) {
   __shared__ RowSummary summaries[kWarps];
   const int warp = warp_index();
-  for (int64_t first_row = int64_t{block_index()} * kWarps; first_row < params.rows; first_row += int64_t{gridDim.x} * kWarps) {
+  for (int64_t first_row = int64_t{block_index()} * kWarps; first_row < params.rows;
+       first_row += int64_t{gridDim.x} * kWarps) {
     const int count = params.rows - first_row < kWarps ? static_cast<int>(params.rows - first_row) : kWarps;
     if (warp < count) {
       const RowSummary summary = summarize_row<V>(params, first_row + warp);

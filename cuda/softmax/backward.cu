@@ -28,7 +28,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
       const Chunk<float> kept = keeps.read(number, column);
       for (int i = 0; i < kChunk; ++i) gradients.values[i] = kept.values[i] != 0 ? gradients.values[i] : 0;
     }
-    for (int i = 0; i < kChunk; ++i) visit(i, outputs.values[i], kLog && outputs.values[i] == -kInfinity ? 0 : gradients.values[i]);
+    for (int i = 0; i < kChunk; ++i)
+      visit(i, outputs.values[i], kLog && outputs.values[i] == -kInfinity ? 0 : gradients.values[i]);
   };
 
   Sum own;
@@ -58,7 +59,8 @@ void backward(const BackwardParams& params, cudaStream_t stream) {
     TeamShape shape = TeamShape::of(params.columns, sizeof(Wide) + sizeof(T));
     if (params.keeps != nullptr) shape.chunk_bytes += kChunk;
     with_flag(params.log, [&]<bool kLog>() {
-      launch("softmax's backward kernel", softmax_backward_kernel<Wide, T, kLog>, shape.grid(params.lines), stream, params, shape);
+      launch("softmax's backward kernel", softmax_backward_kernel<Wide, T, kLog>, shape.grid(params.lines), stream,
+             params, shape);
     });
   });
 }

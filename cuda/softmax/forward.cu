@@ -35,7 +35,8 @@ struct Normalizer {
 template <typename Wide, typename T, bool kDropout>
 class Row {
  public:
-  HEDDLE_DEVICE Row(const ForwardParams& params, const Team& team) : params_(params), team_(team), input_(team, params.input, 0) {
+  HEDDLE_DEVICE Row(const ForwardParams& params, const Team& team)
+      : params_(params), team_(team), input_(team, params.input, 0) {
     if (params.mask.data == nullptr && !kDropout) return;
     const int64_t matrix = quotient(team.line(), params.rows);
     const int64_t batch = quotient(matrix, params.heads);
@@ -73,7 +74,8 @@ class Row {
 
   template <typename Entry>
   HEDDLE_DEVICE void apply_mask(Chunk<float>& scores, int column) const {
-    const Chunk<Entry> entries = read_mask_entries(params_.mask, static_cast<const Entry*>(params_.mask.data) + mask_start_, column);
+    const Chunk<Entry> entries =
+        read_mask_entries(params_.mask, static_cast<const Entry*>(params_.mask.data) + mask_start_, column);
     for (int i = 0; i < kChunk; ++i) {
       scores.values[i] = hides(entries.values[i]) ? -kInfinity : scores.values[i] + addend(entries.values[i]);
     }
@@ -87,7 +89,8 @@ class Row {
     };
     // Told of the alignment, the compiler shares each Philox call between two neighbours.
     column % kChunk == 0 ? decide(column & -kChunk) : decide(column);
-    for (int i = 0; i < kChunk; ++i) values.values[i] = keeps.values[i] != 0 ? values.values[i] * params_.keep_scale : 0;
+    for (int i = 0; i < kChunk; ++i)
+      values.values[i] = keeps.values[i] != 0 ? values.values[i] * params_.keep_scale : 0;
     team_.write(params_.dropped, column, convert<T>(values));
     team_.write(params_.keeps, column, keeps);
   }
@@ -132,7 +135,8 @@ void forward(const ForwardParams& params, cudaStream_t stream) {
   with_types(params, [&]<typename Wide, typename T>() {
     const TeamShape shape = TeamShape::of(params.columns, sizeof(Wide));
     with_flag(params.keeps != nullptr, [&]<bool kDropout>() {
-      launch("softmax's forward kernel", softmax_forward_kernel<Wide, T, kDropout>, shape.grid(params.lines), stream, params, shape);
+      launch("softmax's forward kernel", softmax_forward_kernel<Wide, T, kDropout>, shape.grid(params.lines), stream,
+             params, shape);
     });
   });
 }

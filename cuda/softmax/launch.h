@@ -1,7 +1,7 @@
 #pragma once
 
-// Softmax over the last axis of a contiguous [batch, heads, rows, columns] tensor, in float32 arithmetic. Every array but
-// the mask has that shape and starts at a multiple of kAlignment bytes. No size is 0.
+// Softmax over the last axis of a contiguous [batch, heads, rows, columns] tensor, in float32 arithmetic. Every array
+// but the mask has that shape and starts at a multiple of kAlignment bytes. No size is 0.
 
 #include <cuda_runtime_api.h>
 #include <heddle/cuda/dropout/bits.h>

@@ -14,12 +14,14 @@ class StagedRow {
   HEDDLE_DEVICE StagedRow(const Team& team, const void* array, int bytes_before)
       : team_(team), row_(static_cast<const T*>(array) + team.start()) {
     extern __shared__ __align__(32) unsigned char storage[];
-    slots_ = reinterpret_cast<Chunk<T>*>(storage + (blockDim.x * team.staged() * kChunk * bytes_before)) + thread_index();
+    slots_ =
+        reinterpret_cast<Chunk<T>*>(storage + (blockDim.x * team.staged() * kChunk * bytes_before)) + thread_index();
     if (array == nullptr) return;
     team.for_each_chunk(team.visible(), [&](int number, int column) {
       if (!is_staged(number, column)) return;
       constexpr int kPiece = sizeof(Chunk<T>) < 16 ? sizeof(Chunk<T>) : 16;
-      for (int i = 0; i < kChunk; i += kPiece / sizeof(T)) __pipeline_memcpy_async(slot(number).values + i, row_ + column + i, kPiece);
+      for (int i = 0; i < kChunk; i += kPiece / sizeof(T))
+        __pipeline_memcpy_async(slot(number).values + i, row_ + column + i, kPiece);
     });
   }
 
@@ -36,7 +38,9 @@ class StagedRow {
   }
 
  private:
-  [[nodiscard]] HEDDLE_DEVICE bool is_staged(int number, int column) const { return number < team_.staged() && team_.is_whole(column); }
+  [[nodiscard]] HEDDLE_DEVICE bool is_staged(int number, int column) const {
+    return number < team_.staged() && team_.is_whole(column);
+  }
   [[nodiscard]] HEDDLE_DEVICE Chunk<T>& slot(int number) const { return slots_[number * blockDim.x]; }
 
   const Team& team_;

@@ -3,8 +3,8 @@
 // The threads that share a row: part of a warp, a block, or on Hopper a cluster of blocks. They pass over it twice.
 
 #include <cooperative_groups.h>
-#include <heddle/cuda/launch.cuh>
 #include <heddle/cuda/softmax/launch.h>
+#include <heddle/cuda/launch.cuh>
 
 #include <algorithm>
 #include <bit>
@@ -48,7 +48,8 @@ struct TeamShape {
     if (threads <= kWarpSize) {
       shape.threads = static_cast<int>(std::bit_ceil(static_cast<unsigned>(threads)));
     } else {
-      shape.blocks = device_attribute(cudaDevAttrClusterLaunch) != 0 ? smaller(ceil_div(threads, kUsualThreads), kMaxCluster) : 1;
+      shape.blocks =
+          device_attribute(cudaDevAttrClusterLaunch) != 0 ? smaller(ceil_div(threads, kUsualThreads), kMaxCluster) : 1;
       shape.threads = smaller(ceil_div(threads, shape.blocks * kWarpSize) * kWarpSize, kMaxThreads);
     }
     shape.staged = smaller(ceil_div(chunks, shape.threads * shape.blocks), most);
@@ -82,7 +83,9 @@ class Team {
     columns_ = line_ < problem.lines ? problem.columns : -kChunk;
     start_ = line_ * problem.columns;
     first_ = (rank * kChunk) - static_cast<int>(start_ & (kChunk - 1));
-    visible_ = problem.causal ? smaller(static_cast<int>(line_ - (quotient(line_, problem.rows) * problem.rows)) + 1, columns_) : columns_;
+    visible_ = problem.causal
+                   ? smaller(static_cast<int>(line_ - (quotient(line_, problem.rows) * problem.rows)) + 1, columns_)
+                   : columns_;
   }
 
   [[nodiscard]] HEDDLE_DEVICE int64_t line() const { return line_; }
@@ -129,7 +132,8 @@ class Team {
       if (thread_index() == 0) by_block = value;
       const auto cluster = cooperative_groups::this_cluster();
       cluster.sync();  // Every block's value is written.
-      value = (lane_index() < shape_.blocks ? *cluster.map_shared_rank(&by_block, lane_index()) : Value{}).over_lanes(kWarpSize);
+      value = (lane_index() < shape_.blocks ? *cluster.map_shared_rank(&by_block, lane_index()) : Value{})
+                  .over_lanes(kWarpSize);
       asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
     }
 #endif

@@ -79,7 +79,8 @@ Bert::Bert(const BertConfig& config, int64_t classes)
     : dropout_(config.dropout),
       tokens_(register_module("tokens", torch::nn::Embedding(config.vocab_size, config.attention.embed_dim()))),
       positions_(register_module("positions", torch::nn::Embedding(config.positions, config.attention.embed_dim()))),
-      token_types_(register_module("token_types", torch::nn::Embedding(config.token_types, config.attention.embed_dim()))),
+      token_types_(
+          register_module("token_types", torch::nn::Embedding(config.token_types, config.attention.embed_dim()))),
       norm_(register_module("norm", layer_norm(config.attention.embed_dim(), config.eps))),
       blocks_(register_module("blocks", torch::nn::ModuleList())),
       pooler_(register_module("pooler", torch::nn::Linear(config.attention.embed_dim(), config.attention.embed_dim()))),
@@ -89,7 +90,8 @@ Bert::Bert(const BertConfig& config, int64_t classes)
 }
 
 torch::Tensor Bert::hidden_states(const torch::Tensor& tokens, const torch::Tensor& attention_mask) {
-  const torch::Tensor embedded = tokens_(tokens) + token_types_->weight[0] + positions_->weight.narrow(0, 0, tokens.size(1));
+  const torch::Tensor embedded =
+      tokens_(tokens) + token_types_->weight[0] + positions_->weight.narrow(0, 0, tokens.size(1));
   torch::Tensor x = torch::dropout(norm_(embedded), dropout_, is_training());
   const PreparedMask mask(padding_mask(attention_mask));
   for (const auto& block : *blocks_) x = block->as<Block>()->forward(x, mask);
@@ -107,7 +109,8 @@ void Bert::load_pretrained(const std::filesystem::path& folder, bool with_classi
     if (name.starts_with("bert.pooler.") || name.starts_with("classifier.")) checkpoint[name] = tensor;
   }
   for (const auto& [name, tensor] : load_safetensors(folder)) {
-    const bool is_another_head = name.starts_with("cls.") || name.starts_with("qa_outputs.") || (name.starts_with("classifier.") && !with_classifier);
+    const bool is_another_head = name.starts_with("cls.") || name.starts_with("qa_outputs.") ||
+                                 (name.starts_with("classifier.") && !with_classifier);
     if (!is_another_head && !name.ends_with("position_ids")) checkpoint[current_name(name)] = tensor;
   }
   load_weights(*this, checkpoint, weight_rules());
@@ -120,7 +123,8 @@ const WeightRules& Bert::weight_rules() {
       {"positions", {"bert.embeddings.position_embeddings"}},
       {"token_types", {"bert.embeddings.token_type_embeddings"}},
       {"norm", {"bert.embeddings.LayerNorm"}},
-      {"blocks.*.attention.qkv", {kLayer + "attention.self.query", kLayer + "attention.self.key", kLayer + "attention.self.value"}},
+      {"blocks.*.attention.qkv",
+       {kLayer + "attention.self.query", kLayer + "attention.self.key", kLayer + "attention.self.value"}},
       {"blocks.*.attention.out", {kLayer + "attention.output.dense"}},
       {"blocks.*.attention_norm", {kLayer + "attention.output.LayerNorm"}},
       {"blocks.*.expand", {kLayer + "intermediate.dense"}},

@@ -12,11 +12,13 @@ namespace {
 
 class Classification : public Task {
  public:
-  explicit Classification(const yaml::Node& document) : sources_(document), config_(BertConfig::from_json(sources_.pretrained_config())) {}
+  explicit Classification(const yaml::Node& document)
+      : sources_(document), config_(BertConfig::from_json(sources_.pretrained_config())) {}
 
   void describe(yaml::Fields& root) override {
     const auto describe_model = [&](yaml::Fields& model) {
-      model.check(sources_.is_pretrained(), "pretrained", "must name a BERT model, such as sentence-transformers/all-MiniLM-L6-v2");
+      model.check(sources_.is_pretrained(), "pretrained",
+                  "must name a BERT model, such as sentence-transformers/all-MiniLM-L6-v2");
       describe_rate(model, "dropout", config_.dropout);
       describe_attention(model, config_.attention);
     };
@@ -32,7 +34,8 @@ class Classification : public Task {
 
   torch::nn::Module& load(torch::Device device, int64_t seed) override {
     device_ = device;
-    TORCH_CHECK(length_ <= config_.positions, "data.sequence_length is ", length_, ", but the model has ", config_.positions, " positions");
+    TORCH_CHECK(length_ <= config_.positions, "data.sequence_length is ", length_, ", but the model has ",
+                config_.positions, " positions");
     classes_ = sources_.prepared_json("classes.json").get<decltype(classes_)>();
     tokens_ = sources_.prepared_integers("tokens.bin");
     lengths_ = sources_.prepared_integers("lengths.bin");
@@ -46,10 +49,12 @@ class Classification : public Task {
     training_ = order.slice(0, held_out);
     held_out_ = order.slice(0, 0, held_out);
     epochs_ = Epochs(training_.size(0), seed);
-    std::cout << count - held_out << " texts to train on, " << held_out << " held out, in " << classes_.size() << " classes\n";
+    std::cout << count - held_out << " texts to train on, " << held_out << " held out, in " << classes_.size()
+              << " classes\n";
 
     model_ = std::make_shared<Bert>(config_, std::ssize(classes_));
-    model_->load_pretrained(sources_.pretrained_folder(), sources_.pretrained_config().value("id2label", nlohmann::json()) == class_names());
+    model_->load_pretrained(sources_.pretrained_folder(),
+                            sources_.pretrained_config().value("id2label", nlohmann::json()) == class_names());
     model_->to(device);
     return *model_;
   }
@@ -66,7 +71,9 @@ class Classification : public Task {
     for (const torch::Tensor& batch : rows.split(batch_size)) parts.push_back(logits(batch).cpu());
     const torch::Tensor scores = torch::cat(parts);
     const torch::Tensor labels = labels_.index({rows});
-    const auto hit_rate = [&](const torch::Tensor& guesses) { return (guesses == labels).to(torch::kDouble).mean().item<double>(); };
+    const auto hit_rate = [&](const torch::Tensor& guesses) {
+      return (guesses == labels).to(torch::kDouble).mean().item<double>();
+    };
     return {{"loss", torch::cross_entropy_loss(scores, labels).item<double>()},
             {"accuracy", hit_rate(scores.argmax(1))},
             {"majority_rate", hit_rate(labels.bincount().argmax())}};
@@ -80,8 +87,8 @@ class Classification : public Task {
     std::string text = "Held-out texts, with the model's label (and the true one):\n";
     for (int64_t i = 0; i < rows.size(0); ++i) {
       const auto row = rows[i].item<int64_t>();
-      text += c10::str("  ", classes_.at(guesses[i].item<int64_t>()), " (", classes_.at(labels_[row].item<int64_t>()), "): ",
-                       openings.at(row).get<std::string>(), "\n");
+      text += c10::str("  ", classes_.at(guesses[i].item<int64_t>()), " (", classes_.at(labels_[row].item<int64_t>()),
+                       "): ", openings.at(row).get<std::string>(), "\n");
     }
     return text;
   }
@@ -102,7 +109,8 @@ class Classification : public Task {
     const torch::Tensor positions = torch::arange(lengths.max().item<int64_t>());
     const torch::Tensor is_real = positions < lengths;
     const torch::Tensor tokens = tokens_.index({starts_.index({rows}).unsqueeze(1) + positions * is_real});
-    return model_->logits(tokens.to(device_, /*non_blocking=*/true), is_real.to(device_, /*non_blocking=*/true)).to(torch::kFloat);
+    return model_->logits(tokens.to(device_, /*non_blocking=*/true), is_real.to(device_, /*non_blocking=*/true))
+        .to(torch::kFloat);
   }
 
   [[nodiscard]] nlohmann::json class_names() const {
@@ -131,6 +139,8 @@ class Classification : public Task {
 
 }  // namespace
 
-std::unique_ptr<Task> make_classification(const yaml::Node& document) { return std::make_unique<Classification>(document); }
+std::unique_ptr<Task> make_classification(const yaml::Node& document) {
+  return std::make_unique<Classification>(document);
+}
 
 }  // namespace heddle::finetune

@@ -37,7 +37,8 @@ Gpt2Config Gpt2Config::from_json(const nlohmann::json& json) {
   require_setting(json, "model_type", {"gpt2"});
   require_setting(json, "activation_function", {"gelu_new", "gelu_pytorch_tanh"});
   for (const char* key : {"scale_attn_weights", "tie_word_embeddings"}) require_setting(json, key, {true});
-  for (const char* key : {"scale_attn_by_inverse_layer_idx", "add_cross_attention"}) require_setting(json, key, {false});
+  for (const char* key : {"scale_attn_by_inverse_layer_idx", "add_cross_attention"})
+    require_setting(json, key, {false});
   Gpt2Config config;
   config.layers = json.value("n_layer", config.layers);
   config.vocab_size = json.value("vocab_size", config.vocab_size);
@@ -84,7 +85,8 @@ Gpt2::Gpt2(const Gpt2Config& config)
 }
 
 torch::Tensor Gpt2::hidden_states(const torch::Tensor& tokens) {
-  torch::Tensor x = torch::dropout(tokens_(tokens) + positions_->weight.narrow(0, 0, tokens.size(1)), config_.dropout, is_training());
+  torch::Tensor x =
+      torch::dropout(tokens_(tokens) + positions_->weight.narrow(0, 0, tokens.size(1)), config_.dropout, is_training());
   for (const auto& block : *blocks_) x = block->as<Block>()->forward(x);
   return norm_(x);
 }
@@ -92,7 +94,8 @@ torch::Tensor Gpt2::hidden_states(const torch::Tensor& tokens) {
 torch::Tensor Gpt2::padded_logits(const torch::Tensor& hidden) {
   constexpr int64_t kMultiple = 64;
   const int64_t padding = hidden.is_cuda() ? (kMultiple - (config_.vocab_size % kMultiple)) % kMultiple : 0;
-  return torch::linear(hidden, padding > 0 ? torch::constant_pad_nd(tokens_->weight, {0, 0, 0, padding}) : tokens_->weight);
+  return torch::linear(hidden,
+                       padding > 0 ? torch::constant_pad_nd(tokens_->weight, {0, 0, 0, padding}) : tokens_->weight);
 }
 
 torch::Tensor Gpt2::loss(const torch::Tensor& tokens, bool exact) {

@@ -13,11 +13,14 @@ namespace {
 class LanguageModelling : public Task {
  public:
   explicit LanguageModelling(const yaml::Node& document)
-      : sources_(document), config_(Gpt2Config::from_json(sources_.pretrained_config())), tokenizer_(sources_.is_pretrained() ? "pretrained" : "bytes") {}
+      : sources_(document),
+        config_(Gpt2Config::from_json(sources_.pretrained_config())),
+        tokenizer_(sources_.is_pretrained() ? "pretrained" : "bytes") {}
 
   void describe(yaml::Fields& root) override {
-    sources_.describe_model(root, [&](yaml::Fields& model) { describe_model(model); },
-                            with_attention_shapes({"layers", "vocab_size", "positions", "mlp_width", "attention.eps"}));
+    sources_.describe_model(
+        root, [&](yaml::Fields& model) { describe_model(model); },
+        with_attention_shapes({"layers", "vocab_size", "positions", "mlp_width", "attention.eps"}));
     root.section("data", [&](yaml::Fields& data) { describe_data(data); });
   }
 
@@ -25,13 +28,15 @@ class LanguageModelling : public Task {
     device_ = device;
     pieces_ = sources_.prepared_json("pieces.json").get<decltype(pieces_)>();
     const torch::Tensor tokens = sources_.prepared_integers("tokens.bin");
-    TORCH_CHECK(length_ <= config_.positions, "data.sequence_length is ", length_, ", but the model has ", config_.positions, " positions");
-    TORCH_CHECK(std::ssize(pieces_) <= config_.vocab_size, "the tokenizer has ", pieces_.size(), " tokens, but model.vocab_size is ", config_.vocab_size);
+    TORCH_CHECK(length_ <= config_.positions, "data.sequence_length is ", length_, ", but the model has ",
+                config_.positions, " positions");
+    TORCH_CHECK(std::ssize(pieces_) <= config_.vocab_size, "the tokenizer has ", pieces_.size(),
+                " tokens, but model.vocab_size is ", config_.vocab_size);
     // Neighbouring windows share a token: one's last target is the next one's first input.
     const int64_t count = (tokens.numel() - 1) / length_;
     const int64_t held_out = sources_.held_out_of(count, 1);
-    TORCH_CHECK(count > held_out, "the text has ", tokens.numel(), " tokens, but data.sequence_length = ", length_, " needs at least ",
-                (2 * length_) + 1, ": one window to train on and one to hold out");
+    TORCH_CHECK(count > held_out, "the text has ", tokens.numel(), " tokens, but data.sequence_length = ", length_,
+                " needs at least ", (2 * length_) + 1, ": one window to train on and one to hold out");
     const torch::Tensor windows = tokens.unfold(0, length_ + 1, length_);
     training_ = windows.slice(0, 0, -held_out);
     held_out_ = windows.slice(0, -held_out);
@@ -46,7 +51,9 @@ class LanguageModelling : public Task {
 
   torch::Tensor loss(int64_t step, int64_t batch_size, int64_t& tokens) override {
     tokens += batch_size * length_;
-    return model_->loss(training_.index({torch::tensor(epochs_.batch(step, batch_size))}).to(device_, /*non_blocking=*/true), /*exact=*/false);
+    return model_->loss(
+        training_.index({torch::tensor(epochs_.batch(step, batch_size))}).to(device_, /*non_blocking=*/true),
+        /*exact=*/false);
   }
 
   Scores evaluate(int64_t batch_size, int64_t batches) override {
@@ -55,7 +62,8 @@ class LanguageModelling : public Task {
     const torch::Tensor windows = held_out_.index({torch::arange(count).mul(held_out_.size(0)).floor_divide(count)});
     double mean = 0;
     for (const torch::Tensor& batch : windows.split(batch_size)) {
-      mean += model_->loss(batch.to(device_), /*exact=*/true).item<double>() * static_cast<double>(batch.size(0)) / static_cast<double>(count);
+      mean += model_->loss(batch.to(device_), /*exact=*/true).item<double>() * static_cast<double>(batch.size(0)) /
+              static_cast<double>(count);
     }
     return {{"loss", mean}, {"perplexity", std::exp(mean)}};
   }
@@ -72,7 +80,8 @@ class LanguageModelling : public Task {
       const auto [scores, candidates] = logits.topk(std::min(kCandidates, logits.size(0)));
       text = torch::cat({text, candidates.index({scores.softmax(0).multinomial(1)})});
     }
-    return "Sample, after a [held-out prompt]:\n[" + decode(text.slice(0, 0, prompt)) + "]" + decode(text.slice(0, prompt)) + "\n";
+    return "Sample, after a [held-out prompt]:\n[" + decode(text.slice(0, 0, prompt)) + "]" +
+           decode(text.slice(0, prompt)) + "\n";
   }
 
   void save(const std::filesystem::path& folder) override {
@@ -98,7 +107,8 @@ class LanguageModelling : public Task {
     sources_.describe_data(data);
     data.choice("builtin", builtin_, {"python_docs", "python_source"});
     data.choice("tokenizer", tokenizer_, {"pretrained", "bytes", "bpe"});
-    data.check((tokenizer_ == "pretrained") == sources_.is_pretrained(), "tokenizer", "must be 'pretrained' exactly when model.pretrained is set");
+    data.check((tokenizer_ == "pretrained") == sources_.is_pretrained(), "tokenizer",
+               "must be 'pretrained' exactly when model.pretrained is set");
     describe_size(data, "sequence_length", length_);
   }
 
@@ -127,6 +137,8 @@ class LanguageModelling : public Task {
 
 }  // namespace
 
-std::unique_ptr<Task> make_language_modelling(const yaml::Node& document) { return std::make_unique<LanguageModelling>(document); }
+std::unique_ptr<Task> make_language_modelling(const yaml::Node& document) {
+  return std::make_unique<LanguageModelling>(document);
+}
 
 }  // namespace heddle::finetune

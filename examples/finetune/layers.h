@@ -10,7 +10,9 @@
 
 namespace heddle::finetune {
 
-inline torch::nn::LayerNorm layer_norm(int64_t width, double eps) { return torch::nn::LayerNorm(torch::nn::LayerNormOptions({width}).eps(eps)); }
+inline torch::nn::LayerNorm layer_norm(int64_t width, double eps) {
+  return torch::nn::LayerNorm(torch::nn::LayerNormOptions({width}).eps(eps));
+}
 
 /// GPT-2's and BERT's initialization: small normal weights and zero biases.
 inline void initialize(torch::nn::Module& module) {
@@ -37,22 +39,25 @@ void describe_attention(yaml::Fields& model, Options& options) {
   const bool causal = options.causal();
   model.section("attention", [&](yaml::Fields& fields) {
     describe(fields, options);
-    fields.check(options.causal() == causal, "causal", causal ? "must be true in a language model" : "must be false in an encoder");
+    fields.check(options.causal() == causal, "causal",
+                 causal ? "must be true in a language model" : "must be false in an encoder");
     fields.check(options.output_projection(), "output_projection", "must be true in this model");
   });
 }
 
 /// The key paths of the attention options that shape its weights, after `others`.
 inline std::vector<std::string> with_attention_shapes(std::vector<std::string> others) {
-  for (const std::string key : {"embed_dim", "num_heads", "num_kv_heads", "head_dim", "bias"}) others.push_back("attention." + key);
+  for (const std::string key : {"embed_dim", "num_heads", "num_kv_heads", "head_dim", "bias"})
+    others.push_back("attention." + key);
   return others;
 }
 
 /// Whether Hugging Face's own GPT-2 and BERT compute this attention.
 template <typename Options>
 bool is_standard(const Options& options) {
-  return options.num_kv_heads().value_or(options.num_heads()) == options.num_heads() && !options.head_dim() && options.bias() &&
-         !options.scale() && options.window_left() == -1 && options.window_right() == -1 && options.softcap() == 0;
+  return options.num_kv_heads().value_or(options.num_heads()) == options.num_heads() && !options.head_dim() &&
+         options.bias() && !options.scale() && options.window_left() == -1 && options.window_right() == -1 &&
+         options.softcap() == 0;
 }
 
 inline constexpr const char* kNotStandard =

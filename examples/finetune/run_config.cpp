@@ -6,7 +6,8 @@ namespace heddle::finetune {
 namespace {
 
 bool is_device(const std::string& name) {
-  const bool numbered = name.starts_with("cuda:") && name.size() > 5 && name.find_first_not_of("0123456789", 5) == std::string::npos;
+  const bool numbered =
+      name.starts_with("cuda:") && name.size() > 5 && name.find_first_not_of("0123456789", 5) == std::string::npos;
   return name == "auto" || name == "cpu" || name == "cuda" || numbered;
 }
 
@@ -34,7 +35,8 @@ void describe_train(yaml::Fields& fields, TrainConfig& train) {
 }  // namespace
 
 RunConfig::RunConfig(const yaml::Node& document) : task_name("language_modelling") {
-  if (document.find("task") != nullptr) task_name = yaml::read_choice(document, "task", {"language_modelling", "classification"});
+  if (document.find("task") != nullptr)
+    task_name = yaml::read_choice(document, "task", {"language_modelling", "classification"});
   task = task_name == "classification" ? make_classification(document) : make_language_modelling(document);
   yaml::read(document, [&](yaml::Fields& root) { describe(root); });
 }

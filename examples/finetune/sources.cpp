@@ -39,11 +39,14 @@ nlohmann::json read_json(const fs::path& file) {
 
 }  // namespace
 
-Sources::Sources(const yaml::Node& document) : pretrained_(text_at(document, "model.pretrained")), prepared_(text_at(document, "data.prepared")) {
-  if (pretrained_ && (prepared_ || fs::is_directory(*pretrained_))) pretrained_config_ = read_json(pretrained_folder() / "config.json");
+Sources::Sources(const yaml::Node& document)
+    : pretrained_(text_at(document, "model.pretrained")), prepared_(text_at(document, "data.prepared")) {
+  if (pretrained_ && (prepared_ || fs::is_directory(*pretrained_)))
+    pretrained_config_ = read_json(pretrained_folder() / "config.json");
 }
 
-void Sources::describe_model(yaml::Fields& root, const yaml::Description& describe, const std::vector<std::string>& fixed) {
+void Sources::describe_model(yaml::Fields& root, const yaml::Description& describe,
+                             const std::vector<std::string>& fixed) {
   const yaml::Description all = [&](yaml::Fields& model) {
     model.optional("pretrained", pretrained_);
     describe(model);
@@ -58,7 +61,8 @@ void Sources::describe_model(yaml::Fields& root, const yaml::Description& descri
   for (const std::string& path : fixed) {
     const std::string own = find_path(before, path)->dump();
     if (is_known && find_path(after, path)->dump() != own) {
-      find_path(section, path)->fail("the pretrained model has " + own.substr(0, own.size() - 1) + "; leave this key out");
+      find_path(section, path)
+          ->fail("the pretrained model has " + own.substr(0, own.size() - 1) + "; leave this key out");
     }
   }
 }
@@ -76,7 +80,9 @@ int64_t Sources::held_out_of(int64_t count, int64_t fewest) const {
 }
 
 fs::path Sources::prepared_folder() const {
-  if (!prepared_) throw std::runtime_error("this run needs data.prepared; start it with scripts/finetune, which fetches and tokenizes");
+  if (!prepared_)
+    throw std::runtime_error(
+        "this run needs data.prepared; start it with scripts/finetune, which fetches and tokenizes");
   return *prepared_;
 }
 
@@ -88,7 +94,8 @@ nlohmann::json Sources::prepared_json(const std::string& file) const { return re
 
 at::Tensor Sources::prepared_integers(const std::string& file) const {
   std::string bytes = read_file(prepared_folder() / file, kMaxFileBytes);
-  return torch::from_blob(bytes.data(), {static_cast<int64_t>(bytes.size() / sizeof(int32_t))}, torch::kInt).to(torch::kLong);
+  return torch::from_blob(bytes.data(), {static_cast<int64_t>(bytes.size() / sizeof(int32_t))}, torch::kInt)
+      .to(torch::kLong);
 }
 
 void Sources::save_description(const fs::path& folder, const nlohmann::json& config) const {

@@ -16,8 +16,8 @@ class Sources {
   /// Looks ahead in a run's config, since the pretrained model's sizes are defaults for the rest of it.
   explicit Sources(const yaml::Node& document);
 
-  /// `pretrained`, and the keys of `describe`. Those at the key paths `fixed` are the pretrained model's: the config may
-  /// only repeat them, and they are left out of it until that model is at hand.
+  /// `pretrained`, and the keys of `describe`. Those at the key paths `fixed` are the pretrained model's: the config
+  /// may only repeat them, and they are left out of it until that model is at hand.
   void describe_model(yaml::Fields& root, const yaml::Description& describe, const std::vector<std::string>& fixed);
   /// `path`, `encoding`, `held_out` and `prepared`.
   void describe_data(yaml::Fields& data);

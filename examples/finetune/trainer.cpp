@@ -14,7 +14,8 @@ torch::Device choose_device(const std::string& name) {
   if (name == "auto") return torch::cuda::is_available() ? torch::kCUDA : torch::kCPU;
   const torch::Device device(name);
   const auto gpus = torch::cuda::device_count();
-  TORCH_CHECK(device.is_cpu() || std::max<int>(device.index(), 0) < gpus, "train.device is ", name, ", but LibTorch sees ", static_cast<int>(gpus), " GPUs");
+  TORCH_CHECK(device.is_cpu() || std::max<int>(device.index(), 0) < gpus, "train.device is ", name,
+              ", but LibTorch sees ", static_cast<int>(gpus), " GPUs");
   return device;
 }
 
@@ -48,13 +49,15 @@ class Trainer {
       : train_(config.train),
         task_(*config.task),
         device_(choose_device(train_.device)),
-        type_(train_.precision == "bfloat16" || (train_.precision == "auto" && device_.is_cuda()) ? torch::kBFloat16 : torch::kFloat),
+        type_(train_.precision == "bfloat16" || (train_.precision == "auto" && device_.is_cuda()) ? torch::kBFloat16
+                                                                                                  : torch::kFloat),
         model_(task_.load(device_, train_.seed)),
         optimizer_(make_optimizer(model_, train_)),
         schedule_{train_.learning_rate, train_.warmup_steps, train_.steps, train_.learning_rate / 10} {
     int64_t count = 0;
     for (const torch::Tensor& parameter : model_.parameters()) count += parameter.numel();
-    std::cout << count << " parameters on " << device_ << " in " << (type_ == torch::kFloat ? "float32" : "bfloat16") << '\n';
+    std::cout << count << " parameters on " << device_ << " in " << (type_ == torch::kFloat ? "float32" : "bfloat16")
+              << '\n';
   }
 
   /// Runs `action` on the model as it is served.
@@ -77,15 +80,17 @@ class Trainer {
       const auto start = std::chrono::steady_clock::now();
       std::vector<torch::Tensor> results;
       int64_t tokens = 0;
-      for (int64_t step = first; step - first < train_.log_every && step < train_.steps; ++step) results.push_back(take_step(step, tokens));
+      for (int64_t step = first; step - first < train_.log_every && step < train_.steps; ++step)
+        results.push_back(take_step(step, tokens));
       const torch::Tensor table = torch::stack(results).to(torch::kCPU, torch::kDouble);
       std::vector<StepRecord> records;
       for (int64_t i = 0; i < table.size(0); ++i) {
-        records.push_back({first + i + 1, table[i][0].item<double>(), table[i][1].item<double>(), schedule_.rate(first + i)});
+        records.push_back(
+            {first + i + 1, table[i][0].item<double>(), table[i][1].item<double>(), schedule_.rate(first + i)});
       }
       log.record_steps(records, tokens, std::chrono::steady_clock::now() - start);
-      TORCH_CHECK(table.isfinite().all().item<bool>(), "the loss or its gradient stopped being finite by step ", records.back().step,
-                  ", so the model is not saved; try a lower train.learning_rate");
+      TORCH_CHECK(table.isfinite().all().item<bool>(), "the loss or its gradient stopped being finite by step ",
+                  records.back().step, ", so the model is not saved; try a lower train.learning_rate");
     }
   }
 
@@ -99,7 +104,8 @@ class Trainer {
     }
     optimizer_.zero_grad();
     loss.backward();
-    const torch::Tensor norm = clip_grad_norm(model_.parameters(), train_.clip_norm > 0 ? train_.clip_norm : std::numeric_limits<float>::max());
+    const torch::Tensor norm = clip_grad_norm(
+        model_.parameters(), train_.clip_norm > 0 ? train_.clip_norm : std::numeric_limits<float>::max());
     schedule_.apply(optimizer_, step);
     optimizer_.step();
     return torch::stack({loss.detach(), norm});
@@ -127,9 +133,11 @@ void train(RunConfig& config, const std::string& name) {
   trainer.run(log);
   const Scores scores = trainer.evaluate();
   log.record_scores(config.train.steps, scores);
-  TORCH_CHECK(std::isfinite(scores.at("loss")), "the held-out loss is not finite, so the model is not saved; try a lower train.learning_rate");
+  TORCH_CHECK(std::isfinite(scores.at("loss")),
+              "the held-out loss is not finite, so the model is not saved; try a lower train.learning_rate");
   config.task->save(folder / "model");
-  std::cout << trainer.in_eval_mode([&] { return config.task->demonstrate(); }) << "\nSaved to " << folder.string() << '\n';
+  std::cout << trainer.in_eval_mode([&] { return config.task->demonstrate(); }) << "\nSaved to " << folder.string()
+            << '\n';
 }
 
 }  // namespace heddle::finetune

@@ -11,7 +11,9 @@ class Attention : public OnTarget {
  protected:
   static AttentionCase make(Shape shape = {}) { return {GetParam(), shape}; }
   static Tensor randn(at::IntArrayRef sizes) { return GetParam().randn(sizes); }
-  static Tensor random_bools(at::IntArrayRef sizes, double rate) { return torch::rand(sizes, GetParam().device) < rate; }
+  static Tensor random_bools(at::IntArrayRef sizes, double rate) {
+    return torch::rand(sizes, GetParam().device) < rate;
+  }
   static Tensor integers(const std::vector<int64_t>& values) { return torch::tensor(values).to(GetParam().device); }
   static bool draws_our_dropout() { return GetParam().backend != "sdpa"; }
 };
@@ -45,14 +47,20 @@ TEST_P(Attention, TakesAnotherValueHeadSize) {
 }
 
 TEST_P(Attention, TakesAnyLengths) {
-  for (const auto& [queries, keys] : {std::pair{1, 1}, {1, 1025}, {1025, 1}, {113, 113}, {1025, 1025}, {1500, 77}, {197, 197}}) {
+  for (const auto& [queries, keys] :
+       {std::pair{1, 1}, {1, 1025}, {1025, 1}, {113, 113}, {1025, 1025}, {1500, 77}, {197, 197}}) {
     SCOPED_TRACE(c10::str(queries, " x ", keys));
     make({.batch = 1, .queries = queries, .keys = keys, .head_dim = 59}).check();
   }
 }
 
 TEST_P(Attention, TakesSizesOfZero) {
-  for (const Shape shape : {Shape{.batch = 0}, {.heads = 0}, {.queries = 0, .keys = 5}, {.keys = 0}, {.head_dim = 0, .value_dim = 8}, {.value_dim = 0}}) {
+  for (const Shape shape : {Shape{.batch = 0},
+                            {.heads = 0},
+                            {.queries = 0, .keys = 5},
+                            {.keys = 0},
+                            {.head_dim = 0, .value_dim = 8},
+                            {.value_dim = 0}}) {
     AttentionCase call = make(shape);
     SCOPED_TRACE(c10::str(call.query.sizes(), call.value.sizes()));
     call.check();
@@ -80,7 +88,8 @@ TEST_P(Attention, SharesKeyHeads) {
 TEST_P(Attention, GivesZerosForRowsThatSeeNothing) {
   const Tensor keep = (torch::arange(8, GetParam().device) < 4).unsqueeze(1).repeat({1, 8});
   const Tensor infinite = torch::where(keep, 0, -INFINITY);
-  for (const Tensor& mask : {keep, infinite, infinite.nan_to_num(), infinite.to(GetParam().type).nan_to_num(), infinite.to(torch::kHalf).nan_to_num()}) {
+  for (const Tensor& mask : {keep, infinite, infinite.nan_to_num(), infinite.to(GetParam().type).nan_to_num(),
+                             infinite.to(torch::kHalf).nan_to_num()}) {
     AttentionCase call = make({.queries = 8});
     call.mask = mask;
     const Evaluation result = call.check();
@@ -133,7 +142,8 @@ TEST_P(Attention, StaysFiniteWhenScoresPassTheRangeOfFloat16) {
   call.query.detach().fill_(40);
   call.key.detach().fill_(40);
   const Evaluation result = call.run();
-  EXPECT_TRUE(result.outputs[0].select(2, 0).to(torch::kDouble).allclose(call.value.to(torch::kDouble).mean(2), 0, 4e-3));
+  EXPECT_TRUE(
+      result.outputs[0].select(2, 0).to(torch::kDouble).allclose(call.value.to(torch::kDouble).mean(2), 0, 4e-3));
   for (const Tensor& gradient : result.gradients) EXPECT_TRUE(gradient.isfinite().all().item<bool>());
 }
 
@@ -150,7 +160,8 @@ TEST_P(Attention, TakesMasksOfAnyTypeAndStride) {
     SCOPED_TRACE(type);
     AttentionCase call = make({.queries = 43, .keys = 40});
     const Tensor square = randn({43, 43}).clamp_min(0).to(type);
-    for (const Tensor& mask : {square.slice(1, 3), square.t().slice(1, 0, 40), square[0].slice(0, 0, 40).expand({2, 2, 43, 40})}) {
+    for (const Tensor& mask :
+         {square.slice(1, 3), square.t().slice(1, 0, 40), square[0].slice(0, 0, 40).expand({2, 2, 43, 40})}) {
       call.mask = mask.detach().requires_grad_(type == torch::kFloat || type == torch::kDouble);
       call.check();
     }
@@ -181,7 +192,8 @@ TEST_P(Attention, GivesAnyOneGradientAlone) {
 
 TEST_P(Attention, TakesIncomingGradientsOfAnyStride) {
   AttentionCase call = make({.queries = 64});
-  for (const Tensor& incoming : {randn({2, 2, 64, 64}).mT(), torch::ones({}, GetParam().options()).expand({2, 2, 64, 64})}) {
+  for (const Tensor& incoming :
+       {randn({2, 2, 64, 64}).mT(), torch::ones({}, GetParam().options()).expand({2, 2, 64, 64})}) {
     call.incoming = {incoming};
     const Tensor before = incoming.clone();
     call.check();
@@ -202,7 +214,12 @@ TEST_P(Attention, TakesViewsAtOddOffsetsAndBroadcastInputs) {
 TEST_P(Attention, ReadsNothingBesideItsViews) {
   AttentionCase call = make();
   for (Tensor* input : {&call.query, &call.key, &call.value}) {
-    *input = torch::full({2, 3, 90, 64}, NAN, GetParam().options()).slice(1, 0, 2).slice(2, 8, 78).slice(3, 8, 48).normal_().requires_grad_();
+    *input = torch::full({2, 3, 90, 64}, NAN, GetParam().options())
+                 .slice(1, 0, 2)
+                 .slice(2, 8, 78)
+                 .slice(3, 8, 48)
+                 .normal_()
+                 .requires_grad_();
   }
   call.check();
 }
@@ -253,7 +270,9 @@ TEST_P(Attention, GivesEqualGradientsWhenBackwardRunsTwice) {
   AttentionCase call = make({.queries = 300});
   call.options.dropout_p(0.25);
   const Tensor loss = call.on(GetParam().backend)(call.inputs())[0].square().sum();
-  const auto backward = [&] { return Evaluation{{}, torch::autograd::grad({loss}, {call.query, call.key, call.value}, {}, /*retain_graph=*/true)}; };
+  const auto backward = [&] {
+    return Evaluation{{}, torch::autograd::grad({loss}, {call.query, call.key, call.value}, {}, /*retain_graph=*/true)};
+  };
   expect_identical(backward(), backward());
 }
 
@@ -290,8 +309,12 @@ TEST_P(Attention, DifferentiatesThroughDropoutAtEachTileWidth) {
 TEST_P(Attention, DrawsAnotherMaskForEachCallAndHead) {
   const Tensor zeros = torch::zeros({1, 2, 64, 64}, GetParam().options());
   const Tensor identity = torch::eye(64, GetParam().options()).repeat({1, 2, 1, 1});
-  const auto draw = [&] { return attention(zeros, zeros, identity, {}, AttentionOptions().dropout_p(0.5).backend(GetParam().backend)) != 0; };
-  const auto agreement = [](const Tensor& a, const Tensor& b) { return (a == b).to(torch::kDouble).mean().item<double>(); };
+  const auto draw = [&] {
+    return attention(zeros, zeros, identity, {}, AttentionOptions().dropout_p(0.5).backend(GetParam().backend)) != 0;
+  };
+  const auto agreement = [](const Tensor& a, const Tensor& b) {
+    return (a == b).to(torch::kDouble).mean().item<double>();
+  };
   torch::manual_seed(5);
   const Tensor first = draw();
   EXPECT_NEAR(agreement(first, draw()), 0.5, 0.03);
@@ -310,8 +333,10 @@ class Sweep {
     const auto length = [&] { return between(1, one_in(3) ? 130 : longest); };
     const auto width = [&] { return one_in(4) ? between(1, 256) : int64_t{32} << between(0, 2); };
     const int64_t head_dim = width();
-    AttentionCase call(target_, {between(1, 3), key_heads * between(1, 3), length(), length(), head_dim, key_heads, one_in(5) ? width() : head_dim});
-    for (Tensor* input : {&call.query, &call.key, &call.value}) *input = relaid(input->detach()).requires_grad_(input == &call.value || !one_in(5));
+    AttentionCase call(target_, {between(1, 3), key_heads * between(1, 3), length(), length(), head_dim, key_heads,
+                                 one_in(5) ? width() : head_dim});
+    for (Tensor* input : {&call.query, &call.key, &call.value})
+      *input = relaid(input->detach()).requires_grad_(input == &call.value || !one_in(5));
     if (one_in(2)) call.mask = draw_mask(call);
     draw_options(call);
     return call;
@@ -344,7 +369,9 @@ class Sweep {
     if (one_in(6)) options.window_right(between(0, 200));
     if (one_in(6)) options.scale(0.05);
     if (one_in(3) && target_.backend != "sdpa") options.dropout_p(0.2);
-    if (one_in(4)) options.key_lengths(torch::randint(call.key.size(2) + 1, {call.query.size(0)}, torch::dtype(torch::kInt).device(target_.device)));
+    if (one_in(4))
+      options.key_lengths(
+          torch::randint(call.key.size(2) + 1, {call.query.size(0)}, torch::dtype(torch::kInt).device(target_.device)));
     if (one_in(5)) options.alibi_slopes(torch::rand({call.query.size(1)}, target_.device) / 16);
     if (one_in(6)) options.softcap(3);
     if (one_in(6)) options.sinks(target_.randn({call.query.size(1)}).requires_grad_());

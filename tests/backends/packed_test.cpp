@@ -12,7 +12,8 @@ class Packed : public OnTarget {
     return {leaf({queries, 4, head_dim}), leaf({keys, 2, head_dim}), leaf({keys, 2, head_dim}), leaf({4})};
   }
 
-  static TensorFunction packed(const Starts& queries, const Starts& keys, int64_t longest, const AttentionOptions& options) {
+  static TensorFunction packed(const Starts& queries, const Starts& keys, int64_t longest,
+                               const AttentionOptions& options) {
     return [=](const Tensors& in) -> Tensors {
       const auto on_device = [](const Starts& starts) { return torch::tensor(starts).to(GetParam().device); };
       return {packed_attention(in[0], in[1], in[2], on_device(queries), on_device(keys), longest, longest,
@@ -20,7 +21,8 @@ class Packed : public OnTarget {
     };
   }
 
-  static TensorFunction one_by_one(const Starts& queries, const Starts& keys, int64_t longest, const AttentionOptions& options) {
+  static TensorFunction one_by_one(const Starts& queries, const Starts& keys, int64_t longest,
+                                   const AttentionOptions& options) {
     return [=](const Tensors& in) -> Tensors {
       const int64_t count = std::ssize(queries) - 1;
       const Tensor keeps = next_dropout_mask({count, 4, longest, longest}, options.dropout_p(), GetParam().device);
@@ -30,21 +32,26 @@ class Packed : public OnTarget {
           return tokens.slice(0, starts[n], starts[n + 1]).slice(0, 0, longest).transpose(0, 1).unsqueeze(0);
         };
         const Tensor key = rows(in[1], keys);
-        const Tensor own_keeps = keeps.narrow(0, n, 1).slice(2, 0, rows(in[0], queries).size(2)).slice(3, 0, key.size(2));
-        rows(output, queries).copy_(attention_formula(rows(in[0], queries), key, rows(in[2], keys), {}, AttentionOptions(options).sinks(in[3]), own_keeps)[0]);
+        const Tensor own_keeps =
+            keeps.narrow(0, n, 1).slice(2, 0, rows(in[0], queries).size(2)).slice(3, 0, key.size(2));
+        rows(output, queries)
+            .copy_(attention_formula(rows(in[0], queries), key, rows(in[2], keys), {},
+                                     AttentionOptions(options).sinks(in[3]), own_keeps)[0]);
       }
       return {output};
     };
   }
 
-  static void check(const Tensors& in, const Starts& queries, const Starts& keys, int64_t longest, const AttentionOptions& options) {
+  static void check(const Tensors& in, const Starts& queries, const Starts& keys, int64_t longest,
+                    const AttentionOptions& options) {
     expect_accurate(packed(queries, keys, longest, options), one_by_one(queries, keys, longest, options), in);
   }
 };
 
 std::vector<Target> packing_backends() {
   std::vector<Target> targets = every_backend();
-  std::erase_if(targets, [](const Target& target) { return target.backend == "sdpa" || target.backend == "materialized"; });
+  std::erase_if(targets,
+                [](const Target& target) { return target.backend == "sdpa" || target.backend == "materialized"; });
   return targets;
 }
 
@@ -61,7 +68,9 @@ TEST_P(Packed, AttendsWithinEachSequence) {
 
 TEST_P(Packed, TakesEveryOption) {
   const Tensor slopes = torch::rand({4}, GetParam().device) / 8;
-  const auto options = AttentionOptions().dropout_p(0.2).is_causal(true).bottom_right(true).window_left(150).softcap(4).alibi_slopes(slopes);
+  const auto options =
+      AttentionOptions().dropout_p(0.2).is_causal(true).bottom_right(true).window_left(150).softcap(4).alibi_slopes(
+          slopes);
   check(inputs(400, 450, 64), {0, 100, 110, 400}, {0, 290, 440, 450}, 300, options);
   check(inputs(200, 260, 64), {0, 170, 200}, {0, 60, 260}, 200, options);
   const Deterministic deterministic;
@@ -75,7 +84,8 @@ TEST_P(Packed, GivesZerosForEmptySequencesAndTokensThatNoneOwns) {
     const Tensors in = inputs(230, 340, 64);
     check(in, queries, keys, longest, {});
     const Evaluation result = evaluate(packed(queries, keys, longest, {}), in);
-    for (const Tensor& rows : {result.outputs[0].slice(0, 200), result.outputs[0].slice(0, 50, 60), result.gradients[0].slice(0, 200), result.gradients[1].slice(0, 330)}) {
+    for (const Tensor& rows : {result.outputs[0].slice(0, 200), result.outputs[0].slice(0, 50, 60),
+                               result.gradients[0].slice(0, 200), result.gradients[1].slice(0, 330)}) {
       EXPECT_EQ(rows.count_nonzero().item<int64_t>(), 0);
     }
   }
@@ -85,7 +95,8 @@ TEST_P(Packed, GivesZerosForEmptySequencesAndTokensThatNoneOwns) {
 TEST_P(Packed, ClampsStartsThatReachOutside) {
   const Tensors in = inputs(100, 100, 64);
   const Deterministic deterministic;
-  expect_identical(evaluate(packed({-5, 40, 1000}, {-1, 40, int64_t{1} << 40}, 1000, {}), in), evaluate(packed({0, 40, 100}, {0, 40, 100}, 100, {}), in));
+  expect_identical(evaluate(packed({-5, 40, 1000}, {-1, 40, int64_t{1} << 40}, 1000, {}), in),
+                   evaluate(packed({0, 40, 100}, {0, 40, 100}, 100, {}), in));
   EXPECT_TRUE(evaluate(packed({90, 10, 100}, {100, 0, 50}, 100, {}), in).outputs[0].isfinite().all().item<bool>());
 }
 

@@ -13,7 +13,8 @@ Evaluation step(const AttentionCase& call) {
   const Tensor output = call.on(call.target.backend)(call.inputs())[0];
   Tensors leaves = call.inputs();
   std::erase_if(leaves, [](const Tensor& input) { return !input.defined() || !input.requires_grad(); });
-  return {{output.detach()}, torch::autograd::grad({output}, leaves, {call.incoming.empty() ? output.detach() : call.incoming[0]})};
+  return {{output.detach()},
+          torch::autograd::grad({output}, leaves, {call.incoming.empty() ? output.detach() : call.incoming[0]})};
 }
 
 int64_t peak_bytes(const AttentionCase& call) {
@@ -27,7 +28,8 @@ int64_t peak_bytes(const AttentionCase& call) {
 class Runtime : public OnTarget {};
 
 INSTANTIATE_TEST_SUITE_P(Every, Runtime,
-                         ::testing::Values(Target{torch::kCUDA, torch::kBFloat16, "flash"}, Target{torch::kCUDA, torch::kFloat, "chunked"},
+                         ::testing::Values(Target{torch::kCUDA, torch::kBFloat16, "flash"},
+                                           Target{torch::kCUDA, torch::kFloat, "chunked"},
                                            Target{torch::kCUDA, torch::kHalf, "materialized"}),
                          target_name);
 
@@ -77,7 +79,8 @@ class FlashCuda : public OnFlash {};
 
 TEST_F(FlashCuda, RepeatsBitForBitWhenDeterministic) {
   const Deterministic deterministic;
-  for (const Shape shape : {Shape{4, 8, 1100, -1, 64, 2}, {4, 8, 700, -1, 128}, {2, 8, 520, -1, 256}, {40, 8, 197}, {1, 2, 3000, 77}}) {
+  for (const Shape shape :
+       {Shape{4, 8, 1100, -1, 64, 2}, {4, 8, 700, -1, 128}, {2, 8, 520, -1, 256}, {40, 8, 197}, {1, 2, 3000, 77}}) {
     AttentionCase call(target_, shape);
     call.options.is_causal(shape.head_dim == 128);
     if (shape.queries == 1100) call.mask = target_.randn({1100, 1100}).requires_grad_();
@@ -94,7 +97,8 @@ TEST_F(FlashCuda, VariesOnlyByRoundingOtherwise) {
     const Evaluation first = step(call);
     for (int repeat = 0; repeat < 200 && !HasFailure(); ++repeat) {
       const Evaluation again = step(call);
-      expect_identical({again.outputs, {again.gradients[1], again.gradients[2]}}, {first.outputs, {first.gradients[1], first.gradients[2]}});
+      expect_identical({again.outputs, {again.gradients[1], again.gradients[2]}},
+                       {first.outputs, {first.gradients[1], first.gradients[2]}});
       EXPECT_TRUE(again.gradients[0].allclose(first.gradients[0], 1.0 / 128, 1e-5));
     }
   }
@@ -115,7 +119,8 @@ TEST_F(FlashCuda, CopiesNeitherStridedInputsNorSharedKeyHeads) {
   const Tensor packed = target_.randn({4, 2048, 12, 64}).transpose(1, 2);
   const auto allocated = [] { return c10::cuda::CUDACachingAllocator::getDeviceStats(0).allocated_bytes[0].allocated; };
   const int64_t before = allocated();
-  const Tensor output = attention(packed.slice(1, 0, 8), packed.slice(1, 8, 10), packed.slice(1, 10), {}, AttentionOptions().enable_gqa(true));
+  const Tensor output = attention(packed.slice(1, 0, 8), packed.slice(1, 8, 10), packed.slice(1, 10), {},
+                                  AttentionOptions().enable_gqa(true));
   EXPECT_LT(static_cast<double>(allocated() - before), 1.2 * static_cast<double>(output.nbytes()));
 }
 
@@ -134,11 +139,13 @@ class HugeCuda : public OnTarget {
     }
     const Evaluation alone = step(last);
     EXPECT_TRUE(all.outputs[0].slice(0, -1).allclose(alone.outputs[0], 0.02, 0.01));
-    for (size_t i = 0; i < alone.gradients.size(); ++i) EXPECT_TRUE(all.gradients[i].slice(0, -1).allclose(alone.gradients[i], 0.02, 0.01)) << i;
+    for (size_t i = 0; i < alone.gradients.size(); ++i)
+      EXPECT_TRUE(all.gradients[i].slice(0, -1).allclose(alone.gradients[i], 0.02, 0.01)) << i;
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(Every, HugeCuda, ::testing::Values(Target{torch::kCUDA, torch::kBFloat16, "flash"}), target_name);
+INSTANTIATE_TEST_SUITE_P(Every, HugeCuda, ::testing::Values(Target{torch::kCUDA, torch::kBFloat16, "flash"}),
+                         target_name);
 
 TEST_P(HugeCuda, TakesTensorsOfMoreThanTwoToThe31Elements) {
   expect_last_entry_right(AttentionCase(GetParam(), {.batch = 2740, .heads = 16, .queries = 384, .head_dim = 128}));

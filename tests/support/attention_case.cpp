@@ -41,17 +41,23 @@ TensorFunction AttentionCase::on(const std::string& backend) const {
 
 Evaluation AttentionCase::check() const {
   const TensorFunction formula = [this](const Tensors& in) {
-    const Tensor keeps = options.dropout_p() > 0 ? next_dropout_mask({query.size(0), query.size(1), query.size(2), key.size(2)}, options.dropout_p(), query.device()) : Tensor();
-    Tensors outputs = attention_formula(in[0], in[1], in[2], in[3], AttentionOptions(options).sinks(in[4]), keeps, logit_offset);
+    const Tensor keeps = options.dropout_p() > 0
+                             ? next_dropout_mask({query.size(0), query.size(1), query.size(2), key.size(2)},
+                                                 options.dropout_p(), query.device())
+                             : Tensor();
+    Tensors outputs =
+        attention_formula(in[0], in[1], in[2], in[3], AttentionOptions(options).sinks(in[4]), keeps, logit_offset);
     outputs.resize(with_lse ? 2 : 1);
     return outputs;
   };
   // `reference` is the oracle of the others, and the formula is its own.
-  Evaluation exact = evaluate(target.backend == "reference" ? formula : on("reference"), in_float64(inputs()), incoming);
+  Evaluation exact =
+      evaluate(target.backend == "reference" ? formula : on("reference"), in_float64(inputs()), incoming);
 
   const bool is_sdpa = target.backend.starts_with("sdpa");
   const bool has_extras = with_lse || options.softcap() != 0 || options.sinks().defined();
-  if ((has_extras && (is_sdpa || target.backend == "materialized")) || (is_sdpa && query.numel() * value.numel() == 0)) {
+  if ((has_extras && (is_sdpa || target.backend == "materialized")) ||
+      (is_sdpa && query.numel() * value.numel() == 0)) {
     EXPECT_FAILS("cannot run this call", run());
     return exact;
   }
@@ -62,20 +68,25 @@ Evaluation AttentionCase::check() const {
 
 Tensors attention_formula(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
                           const AttentionOptions& options, const Tensor& keeps, double logit_offset) {
-  const auto repeated = [&](const Tensor& tensor) { return tensor.size(1) == query.size(1) ? tensor : tensor.repeat_interleave(query.size(1) / tensor.size(1), 1); };
+  const auto repeated = [&](const Tensor& tensor) {
+    return tensor.size(1) == query.size(1) ? tensor : tensor.repeat_interleave(query.size(1) / tensor.size(1), 1);
+  };
   const torch::ScalarType wide = torch::promote_types(query.scalar_type(), torch::kFloat);
   Tensor scores = query.matmul(repeated(key).mT()).to(wide) * scale_of(options, query) + logit_offset;
   if (options.softcap() != 0) scores = (scores / options.softcap()).tanh() * options.softcap();
 
   const Tensor columns = torch::arange(key.size(2), query.device());
-  const Tensor lengths = options.key_lengths().defined() ? options.key_lengths().clamp(0, key.size(2)).view({-1, 1, 1, 1}) : columns.new_full({}, key.size(2));
+  const Tensor lengths = options.key_lengths().defined()
+                             ? options.key_lengths().clamp(0, key.size(2)).view({-1, 1, 1, 1})
+                             : columns.new_full({}, key.size(2));
   Tensor ahead = columns - torch::arange(query.size(2), query.device()).unsqueeze(1);
   if (options.bottom_right()) ahead = ahead - (lengths - query.size(2));
   Tensor visible = (columns < lengths).expand_as(scores);
   if (options.is_causal()) visible = visible & (ahead <= 0);
   if (options.window_right() >= 0) visible = visible & (ahead <= options.window_right());
   if (options.window_left() >= 0) visible = visible & (-ahead <= options.window_left());
-  if (options.alibi_slopes().defined()) scores = scores - options.alibi_slopes().to(wide).view({-1, 1, 1}) * ahead.abs();
+  if (options.alibi_slopes().defined())
+    scores = scores - options.alibi_slopes().to(wide).view({-1, 1, 1}) * ahead.abs();
   if (mask.defined() && mask.is_floating_point()) {
     visible = visible & (mask > torch::full({}, -INFINITY, mask.scalar_type()).nan_to_num());
     scores = scores + mask.to(wide);
@@ -85,11 +96,14 @@ Tensors attention_formula(const Tensor& query, const Tensor& key, const Tensor& 
 
   // A row that would be empty attends to the sink's column alone.
   const Tensor is_empty = options.sinks().defined() ? visible.new_zeros({}) : ~visible.any(-1, /*keepdim=*/true);
-  const Tensor sink = options.sinks().defined() ? options.sinks().to(wide).view({-1, 1, 1}) : torch::where(is_empty, 0, -INFINITY).to(wide);
-  const Tensor logits = torch::cat({scores.masked_fill(~visible, -INFINITY), sink.expand({scores.size(0), scores.size(1), scores.size(2), 1})}, -1);
+  const Tensor sink = options.sinks().defined() ? options.sinks().to(wide).view({-1, 1, 1})
+                                                : torch::where(is_empty, 0, -INFINITY).to(wide);
+  const Tensor logits = torch::cat(
+      {scores.masked_fill(~visible, -INFINITY), sink.expand({scores.size(0), scores.size(1), scores.size(2), 1})}, -1);
   Tensor weights = logits.softmax(-1).narrow(-1, 0, key.size(2)).to(query.scalar_type());
   if (keeps.defined()) weights = weights * keeps * (options.dropout_p() < 1 ? 1 / (1 - options.dropout_p()) : 0);
-  return {weights.matmul(repeated(value)), logits.logsumexp(-1, /*keepdim=*/true).masked_fill(is_empty, -INFINITY).squeeze(-1)};
+  return {weights.matmul(repeated(value)),
+          logits.logsumexp(-1, /*keepdim=*/true).masked_fill(is_empty, -INFINITY).squeeze(-1)};
 }
 
 Tensor next_dropout_mask(at::IntArrayRef sizes, double dropout_p, torch::Device device) {
@@ -98,10 +112,10 @@ Tensor next_dropout_mask(at::IntArrayRef sizes, double dropout_p, torch::Device 
 
 std::vector<Target> every_backend() {
   using torch::kBFloat16, torch::kCPU, torch::kCUDA, torch::kDouble, torch::kFloat, torch::kHalf;
-  return {{kCPU, kDouble, "reference"},  {kCPU, kDouble, "chunked"},      {kCPU, kFloat, "chunked"},
-          {kCPU, kHalf, "chunked"},      {kCPU, kDouble, "materialized"}, {kCPU, kBFloat16, "materialized"},
-          {kCPU, kFloat, "sdpa"},        {kCUDA, kBFloat16, "flash"},     {kCUDA, kHalf, "flash"},
-          {kCUDA, kFloat, "chunked"},    {kCUDA, kHalf, "materialized"},  {kCUDA, kFloat, "materialized"},
+  return {{kCPU, kDouble, "reference"}, {kCPU, kDouble, "chunked"},      {kCPU, kFloat, "chunked"},
+          {kCPU, kHalf, "chunked"},     {kCPU, kDouble, "materialized"}, {kCPU, kBFloat16, "materialized"},
+          {kCPU, kFloat, "sdpa"},       {kCUDA, kBFloat16, "flash"},     {kCUDA, kHalf, "flash"},
+          {kCUDA, kFloat, "chunked"},   {kCUDA, kHalf, "materialized"},  {kCUDA, kFloat, "materialized"},
           {kCUDA, kBFloat16, "sdpa"}};
 }
 

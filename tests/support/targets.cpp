@@ -24,7 +24,8 @@ void poison_free_memory(const Tensor& like) {
 double largest(const Tensor& values) { return values.numel() == 0 ? 0 : values.abs().max().item<double>(); }
 
 double epsilon_of(torch::ScalarType type) {
-  return AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, type, "epsilon", [] { return static_cast<double>(std::numeric_limits<scalar_t>::epsilon()); });
+  return AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, type, "epsilon",
+                                         [] { return static_cast<double>(std::numeric_limits<scalar_t>::epsilon()); });
 }
 
 void expect_group_accurate(const char* group, const Tensors& actual, const Tensors& plain, const Tensors& exact,
@@ -65,7 +66,8 @@ void OnFlash::SetUp() { skip_unless_runnable(target_); }
 std::vector<Target> every_type() {
   std::vector<Target> targets;
   for (const torch::DeviceType device : {torch::kCPU, torch::kCUDA}) {
-    for (const torch::ScalarType type : {torch::kHalf, torch::kBFloat16, torch::kFloat, torch::kDouble}) targets.push_back({device, type});
+    for (const torch::ScalarType type : {torch::kHalf, torch::kBFloat16, torch::kFloat, torch::kDouble})
+      targets.push_back({device, type});
   }
   return targets;
 }
@@ -82,14 +84,17 @@ Evaluation evaluate(const TensorFunction& function, const Tensors& inputs, Tenso
     result.outputs.push_back(outputs[i].detach());
     if (!outputs[i].requires_grad()) continue;
     torch::manual_seed(2 + i);
-    if (!incoming[i].defined()) incoming[i] = torch::randn(outputs[i].sizes(), outputs[i].device()).mul(32).round().div(32);
+    if (!incoming[i].defined())
+      incoming[i] = torch::randn(outputs[i].sizes(), outputs[i].device()).mul(32).round().div(32);
     roots.push_back(outputs[i]);
     seeds.push_back(incoming[i].to(outputs[i].scalar_type()));
   }
   Tensors leaves = inputs;
   std::erase_if(leaves, [](const Tensor& input) { return !input.defined() || !input.requires_grad(); });
   poison_free_memory(inputs.front());
-  if (!roots.empty()) result.gradients = torch::autograd::grad(roots, leaves, seeds, /*retain_graph=*/false, /*create_graph=*/false, /*allow_unused=*/true);
+  if (!roots.empty())
+    result.gradients = torch::autograd::grad(roots, leaves, seeds, /*retain_graph=*/false, /*create_graph=*/false,
+                                             /*allow_unused=*/true);
   result.gradients.resize(leaves.size());
   for (size_t i = 0; i < leaves.size(); ++i) {
     if (!result.gradients[i].defined()) result.gradients[i] = torch::zeros_like(leaves[i]);
@@ -103,12 +108,16 @@ Tensors in_float64(const Tensors& tensors) {
     if (!tensor.defined() || !tensor.is_floating_point()) continue;
     // A mask's lowest value hides, in whichever type.
     const Tensor lowest = torch::full({}, -INFINITY, tensor.scalar_type()).nan_to_num();
-    tensor = tensor.detach().to(torch::kDouble).masked_fill(tensor == lowest, -INFINITY).requires_grad_(tensor.requires_grad());
+    tensor = tensor.detach()
+                 .to(torch::kDouble)
+                 .masked_fill(tensor == lowest, -INFINITY)
+                 .requires_grad_(tensor.requires_grad());
   }
   return copies;
 }
 
-void expect_accurate(const Evaluation& actual, const Evaluation& plain, const Evaluation& exact, torch::ScalarType type) {
+void expect_accurate(const Evaluation& actual, const Evaluation& plain, const Evaluation& exact,
+                     torch::ScalarType type) {
   expect_group_accurate("output", actual.outputs, plain.outputs, exact.outputs, type, 2, 0);
   // A gradient whose terms cancel, as with one key, is measured in units of the largest gradient.
   double magnitude = 0;
@@ -116,19 +125,23 @@ void expect_accurate(const Evaluation& actual, const Evaluation& plain, const Ev
   for (size_t i = 0; i < exact.gradients.size(); ++i) {
     SCOPED_TRACE(c10::str("input ", i, " of those that require a gradient"));
     const bool cancels = largest(exact.gradients[i]) < magnitude * 1e-6;
-    expect_group_accurate("gradient", {actual.gradients.at(i)}, {plain.gradients.at(i)}, {exact.gradients[i]}, type, 3, cancels ? magnitude : 0);
+    expect_group_accurate("gradient", {actual.gradients.at(i)}, {plain.gradients.at(i)}, {exact.gradients[i]}, type, 3,
+                          cancels ? magnitude : 0);
   }
 }
 
 void expect_accurate(const TensorFunction& actual, const TensorFunction& formula, const Tensors& inputs) {
-  expect_accurate(evaluate(actual, inputs), evaluate(formula, inputs), evaluate(formula, in_float64(inputs)), inputs.front().scalar_type());
+  expect_accurate(evaluate(actual, inputs), evaluate(formula, inputs), evaluate(formula, in_float64(inputs)),
+                  inputs.front().scalar_type());
 }
 
 void expect_identical(const Evaluation& actual, const Evaluation& expected) {
   ASSERT_EQ(actual.outputs.size(), expected.outputs.size());
   ASSERT_EQ(actual.gradients.size(), expected.gradients.size());
-  for (size_t i = 0; i < actual.outputs.size(); ++i) EXPECT_TRUE(actual.outputs[i].equal(expected.outputs[i])) << "output " << i;
-  for (size_t i = 0; i < actual.gradients.size(); ++i) EXPECT_TRUE(actual.gradients[i].equal(expected.gradients[i])) << "gradient " << i;
+  for (size_t i = 0; i < actual.outputs.size(); ++i)
+    EXPECT_TRUE(actual.outputs[i].equal(expected.outputs[i])) << "output " << i;
+  for (size_t i = 0; i < actual.gradients.size(); ++i)
+    EXPECT_TRUE(actual.gradients[i].equal(expected.gradients[i])) << "gradient " << i;
 }
 
 }  // namespace heddle::testing

@@ -58,8 +58,8 @@ struct Evaluation {
   Tensors gradients;
 };
 
-/// Runs from a fixed seed, with NaN in the GPU's free memory. Output i gets the gradient `incoming[i]`; by default, fixed
-/// random values that every type holds exactly.
+/// Runs from a fixed seed, with NaN in the GPU's free memory. Output i gets the gradient `incoming[i]`; by default,
+/// fixed random values that every type holds exactly.
 Evaluation evaluate(const TensorFunction& function, const Tensors& inputs, Tensors incoming = {});
 
 /// Copies of the float tensors in float64, requiring a gradient where they did.
@@ -68,7 +68,8 @@ Tensors in_float64(const Tensors& tensors);
 /// The rule for every kernel. Against `exact`, the largest error of an output may be twice that of `plain`, the formula
 /// run in the type under test, and that of a gradient three times, plus a few units in the last place. Where `exact` is
 /// finite, so must the result be.
-void expect_accurate(const Evaluation& actual, const Evaluation& plain, const Evaluation& exact, torch::ScalarType type);
+void expect_accurate(const Evaluation& actual, const Evaluation& plain, const Evaluation& exact,
+                     torch::ScalarType type);
 
 /// `actual` against `formula`, on the inputs and on their float64 copies.
 void expect_accurate(const TensorFunction& actual, const TensorFunction& formula, const Tensors& inputs);

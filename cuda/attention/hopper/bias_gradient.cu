@@ -75,7 +75,8 @@ HEDDLE_DEVICE void store_tile(Fragment<kSide>& sums, const HeadsView& tensor, in
 }
 
 template <typename V>
-__global__ void __launch_bounds__(kWarpgroupSize) bias_gradient_kernel(const __grid_constant__ BiasArguments arguments) {
+__global__ void __launch_bounds__(kWarpgroupSize)
+    bias_gradient_kernel(const __grid_constant__ BiasArguments arguments) {
   const BackwardParams& params = arguments.params;
   const Geometry& geometry = params.geometry;
   const HeadsView& bias = params.scores.bias;
@@ -104,10 +105,12 @@ __global__ void __launch_bounds__(kWarpgroupSize) bias_gradient_kernel(const __g
     for (int head = heads.begin; head < heads.end; ++head) {
       for (int query = queries.begin; query < queries.end; query += kSide) {
         const Range seen = sequence.keys_seen_by({query, query + kSide}).in_tiles(kSide);
-        for (int key = larger(keys.begin, seen.begin * kSide); key < smaller(keys.end, seen.end * kSide); key += kSide) {
+        for (int key = larger(keys.begin, seen.begin * kSide); key < smaller(keys.end, seen.end * kSide);
+             key += kSide) {
           const TileFlags flags = classify_tile<kSide, kSide>(params.scores.mask, sequence, head, query, key);
           if ((flags & kVisible) == 0) continue;
-          const auto gradients = tile_gradients<V>(arguments, storage, {sequence, head, query + warp_row, key, flags}, parity);
+          const auto gradients =
+              tile_gradients<V>(arguments, storage, {sequence, head, query + warp_row, key, flags}, parity);
           sums.for_each([&](float& sum, int group, int half, int odd) { sum += gradients.at(group, half, odd); });
           parity ^= 1U;
         }
@@ -117,7 +120,8 @@ __global__ void __launch_bounds__(kWarpgroupSize) bias_gradient_kernel(const __g
   if (params.grad_bias_is_float32) {
     store_tile<float>(sums, params.grad_bias, batch.begin, heads.begin, queries.begin + warp_row, keys.begin);
   } else {
-    store_tile<typename V::Element>(sums, params.grad_bias, batch.begin, heads.begin, queries.begin + warp_row, keys.begin);
+    store_tile<typename V::Element>(sums, params.grad_bias, batch.begin, heads.begin, queries.begin + warp_row,
+                                    keys.begin);
   }
 }
 

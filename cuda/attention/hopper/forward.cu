@@ -1,7 +1,7 @@
 // Attention's forward pass on Hopper. A block holds a tile of queries, 64 to a warpgroup, and streams keys and values.
 
-#include <heddle/cuda/attention/hopper/key_stream.cuh>
 #include <heddle/cuda/attention/launch.h>
+#include <heddle/cuda/attention/hopper/key_stream.cuh>
 #include <heddle/cuda/attention/softmax.cuh>
 #include <heddle/cuda/attention/variant.cuh>
 #include <heddle/cuda/dropout/fragment.cuh>
@@ -13,7 +13,8 @@ template <typename V, int kWarpgroupCount>
 struct ForwardConfig : V {
   static constexpr int kWarpgroups = kWarpgroupCount;
   // Registers hold the output, the scores and the last step's weights, and must leave room for what the variant adds.
-  static constexpr int kKeys = V::kHeadDim == 256 || (V::kHeadDim == 128 && V::kDropout && V::kModifiesScores) ? 64 : 128;
+  static constexpr int kKeys =
+      V::kHeadDim == 256 || (V::kHeadDim == 128 && V::kDropout && V::kModifiesScores) ? 64 : 128;
   static constexpr int kKeyStages = V::kHeadDim == 64 ? 4 : 2;
   static constexpr int kQueryStages = V::kHeadDim == 256 ? 1 : 2;
   static constexpr int kQueryTensors = 1;
@@ -45,7 +46,7 @@ class ForwardConsumer {
   /// The mainloop. Step n's softmax runs while step n - 1's weights are multiplied with their values.
   HEDDLE_DEVICE void attend(const Work& work, Output& output, OnlineSoftmax& softmax) {
     const auto queries =
-        rows_of(stream_.queries[stream_.query_ring.wait(query_count_)][0], warp_ / kWarpgroupWarps * kWarpgroupRows);
+        rows_of(stream_.queries[stream_.query_ring.wait(work.load)][0], warp_ / kWarpgroupWarps * kWarpgroupRows);
     const int query = first_query(work);
     Scores scores;
     Weights weights;
@@ -87,7 +88,7 @@ class ForwardConsumer {
       draws.drop(weights);
     }
 
-    stream_.query_ring.release(query_count_++);
+    stream_.query_ring.release(work.load);
     start_output(step_count_);
     finish_products<0>(output);
     stream_.value_ring.release(step_count_++);
@@ -95,7 +96,8 @@ class ForwardConsumer {
 
   HEDDLE_DEVICE void store(const Work& work, Output& output, OnlineSoftmax& softmax) {
     const Sequence& sequence = work.sequence;
-    softmax.finish(output, params_.sinks != nullptr ? params_.sinks[work.head] : -kInfinity, params_.dropout.keep_scale);
+    softmax.finish(output, params_.sinks != nullptr ? params_.sinks[work.head] : -kInfinity,
+                   params_.dropout.keep_scale);
     store_query_rows<T>(output, stream_.staging[warp_], params_.output, sequence, work.head, first_query(work));
     const Lane lane;
 #pragma unroll
@@ -112,7 +114,6 @@ class ForwardConsumer {
   const ForwardParams& params_;
   Stream& stream_;
   int warp_;
-  uint32_t query_count_ = 0;
   uint32_t step_count_ = 0;
 };
 
@@ -150,7 +151,8 @@ void forward(const ForwardParams& params, cudaStream_t stream) {
   with_variant(params, [&]<typename V>() {
     // Only the plain variant fits in a third warpgroup's registers.
     if constexpr (V::kHeadDim == 64 && !V::kDropout && !V::kModifiesScores) {
-      if (prefers_three_warpgroups(params.geometry.max_queries)) return launch_forward<ForwardConfig<V, 3>>(params, stream);
+      if (prefers_three_warpgroups(params.geometry.max_queries))
+        return launch_forward<ForwardConfig<V, 3>>(params, stream);
     }
     launch_forward<ForwardConfig<V, 2>>(params, stream);
   });

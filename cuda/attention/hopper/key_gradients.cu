@@ -48,10 +48,10 @@ class BackwardConsumer {
     Sums grad_keys{};
     Sums grad_values{};
     if (work.kind == Work::Kind::kSteps) {
-      stream_.key_ring.wait(key_count_);
+      stream_.key_ring.wait(work.load);
       while (run_step(work, grad_keys, grad_values)) {
       }
-      stream_.key_ring.release(key_count_++);
+      stream_.key_ring.release(work.load);
     }
     // The staging space may still be on its way into dQ.
     wait_for_adding();
@@ -87,7 +87,8 @@ class BackwardConsumer {
     Fragment<kPart> gradients[kParts];
     const auto start_part = [&](int part) {
       start_product<T, V::kHeadDim>(scores[part], rows_of(stream_.keys, key_row()), rows_of(queries, part * kPart));
-      start_product<T, V::kHeadDim>(gradients[part], rows_of(stream_.values, key_row()), rows_of(grad_outputs, part * kPart));
+      start_product<T, V::kHeadDim>(gradients[part], rows_of(stream_.values, key_row()),
+                                    rows_of(grad_outputs, part * kPart));
     };
 #pragma unroll
     for (int part = 0; part < (kAhead ? kParts : 1); ++part) start_part(part);
@@ -102,10 +103,12 @@ class BackwardConsumer {
       constexpr int kLater = kAhead ? 2 * (kParts - 1) : 0;
       if (!kAhead && part > 0) start_part(part);
       const Place<true> place{work.sequence, step.head, step.query + (part * kPart), first_key(work), step.flags};
-      const dropout::Draws<V::kDropout, kPart, true> draws(step.dropout, params_.dropout.threshold, place.query, place.key);
+      const dropout::Draws<V::kDropout, kPart, true> draws(step.dropout, params_.dropout.threshold, place.query,
+                                                           place.key);
       finish_products<kLater + 1>(scores[part]);
-      differentiate_scores<V>(scores[part], gradients[part], params_, place, TermsByColumn<kPart>{&stream_.terms[stage][part]},
-                              draws, [&] { finish_products<kLater>(gradients[part], scores[part]); });
+      differentiate_scores<V>(scores[part], gradients[part], params_, place,
+                              TermsByColumn<kPart>{&stream_.terms[stage][part]}, draws,
+                              [&] { finish_products<kLater>(gradients[part], scores[part]); });
       auto weights = pack<T>(scores[part]);
       draws.drop(weights);
       grad_scores = pack<T>(gradients[part]);
@@ -150,16 +153,18 @@ class BackwardConsumer {
   }
 
   // A step's dQ is cut into pieces of 64 queries by 64 channels: one for each warpgroup, or two at the widest heads.
-  [[nodiscard]] HEDDLE_DEVICE int piece_query() const { return kQueries > kWarpgroupRows ? warpgroup_ * kWarpgroupRows : 0; }
+  [[nodiscard]] HEDDLE_DEVICE int piece_query() const {
+    return kQueries > kWarpgroupRows ? warpgroup_ * kWarpgroupRows : 0;
+  }
   [[nodiscard]] HEDDLE_DEVICE int piece_channel(int piece) const {
     return kQueries > kWarpgroupRows ? 0 : (warpgroup_ * (V::kHeadDim / 2)) + (piece * kPanelColumns);
   }
 
   HEDDLE_DEVICE void start_query_gradient(WarpSums::Values& grad_queries, int piece) {
     const auto& grad_scores = storage_.grad_scores[step_count_ % Storage::kBuffers];
-    start_product<T, Stream::kKeys>(grad_queries,
-                                    columns_of(grad_scores, piece_query(), kSplitsChannels ? warpgroup_ * kWarpgroupRows : 0),
-                                    columns_of(stream_.keys, piece_channel(piece)));
+    start_product<T, Stream::kKeys>(
+        grad_queries, columns_of(grad_scores, piece_query(), kSplitsChannels ? warpgroup_ * kWarpgroupRows : 0),
+        columns_of(stream_.keys, piece_channel(piece)));
   }
 
   /// Adds this key tile's part of dQ to the other key tiles'.
@@ -207,7 +212,8 @@ class BackwardConsumer {
       T* corner = tensor.row<T>(sequence.batch, work.head, row) + first_channel();
       return store_rows(sums, storage_.scratch[warp_].staging, corner, tensor.row_stride, rows, columns);
     }
-    float* corner = tensor.row<float>((work.split * params_.key.batch) + sequence.batch, work.head, row) + first_channel();
+    float* corner =
+        tensor.row<float>((work.split * params_.key.batch) + sequence.batch, work.head, row) + first_channel();
     const Lane lane;
     float* const lines[2] = {corner + (lane.row(0) * tensor.row_stride), corner + (lane.row(1) * tensor.row_stride)};
     for_each_pair<kChannels>([&](int group, int half) {
@@ -228,7 +234,6 @@ class BackwardConsumer {
   Stream& stream_;
   int warp_;
   int warpgroup_;
-  uint32_t key_count_ = 0;
   uint32_t step_count_ = 0;
 };
 
@@ -249,7 +254,8 @@ __global__ void __launch_bounds__(Roles<2>::kThreads, 1)
 void key_gradients(const BackwardParams& params, cudaStream_t stream) {
   with_variant(params, [&]<typename V>() {
     launch_persistent<BackwardStorage<V::kHeadDim>>("attention's backward kernel", key_gradients_kernel<V>,
-                                                    Roles<2>::kThreads, QueryStream<V::kHeadDim>::arguments(params), stream);
+                                                    Roles<2>::kThreads, QueryStream<V::kHeadDim>::arguments(params),
+                                                    stream);
   });
 }
 

@@ -71,10 +71,10 @@ struct KeyStream {
       const int start = (arguments.schedule.tiles - 1 - item.tile) * kQueries;
       if (start >= sequence.query_length) return;
       const dropout::Stream bits = Config::kDropout ? dropout_stream(params, sequence, head) : dropout::Stream();
-      const Work& work = works.draft(work_count, {.sequence = sequence, .head = head, .start = start, .dropout = bits});
+      const Work& work = works.draft(
+          work_count, {.sequence = sequence, .head = head, .start = start, .load = query_count, .dropout = bits});
 
-      bool started = false;
-      walk_tiles(
+      const bool has_steps = walk_tiles(
           work.sequence.keys_seen_by({work.start, work.start + kQueries}).in_tiles(Config::kKeys),
           [&](int tile) {
             return classify_tile<kQueries, Config::kKeys>(params.scores.mask, work.sequence, work.head, work.start,
@@ -84,14 +84,13 @@ struct KeyStream {
             const int key_head = work.head / params.geometry.heads_per_key_head;
             const Step step{tile * Config::kKeys, flags};
             load_keys(arguments.key_map, work, key_head, step, step_count);
-            if (!started) {
+            if ((flags & kFirst) != 0) {
               works.publish(work_count, Work::Kind::kSteps);
               load_queries(arguments.query_maps, work, query_count++);
-              started = true;
             }
             load_values(arguments.value_map, work, key_head, step, step_count++);
           });
-      if (!started) works.publish(work_count, Work::Kind::kNoSteps);
+      if (!has_steps) works.publish(work_count, Work::Kind::kNoSteps);
       ++work_count;
     });
     works.stop(work_count);

@@ -38,7 +38,7 @@ class QueryGradientConsumer {
 
   HEDDLE_DEVICE void accumulate(const Work& work, int query, Fragment<Config::kHeadDim>& grad_queries) {
     const TermsByRow terms(*row_terms(params_, work.sequence, work.head, query), query);
-    const auto& [queries, grad_outputs] = stream_.queries[stream_.query_ring.wait(query_count_)];
+    const auto& [queries, grad_outputs] = stream_.queries[stream_.query_ring.wait(work.load)];
     const int row = warp_ / kWarpgroupWarps * kWarpgroupRows;
     for (bool last = false; !last; ++step_count_) {
       const uint32_t stage = stream_.key_ring.wait(step_count_);
@@ -50,7 +50,8 @@ class QueryGradientConsumer {
       start_product<T, Config::kHeadDim>(scores, rows_of(queries, row), rows_of(stream_.keys[stage]));
       stream_.value_ring.wait(step_count_);
       start_product<T, Config::kHeadDim>(gradients, rows_of(grad_outputs, row), rows_of(stream_.values[stage]));
-      const dropout::Draws<Config::kDropout, Config::kKeys, false> draws(work.dropout, params_.dropout.threshold, query, place.key);
+      const dropout::Draws<Config::kDropout, Config::kKeys, false> draws(work.dropout, params_.dropout.threshold, query,
+                                                                         place.key);
       finish_products<1>(scores);
       differentiate_scores<Config>(scores, gradients, params_, place, terms, draws, [&] {
         finish_products<0>(gradients, scores);
@@ -62,13 +63,12 @@ class QueryGradientConsumer {
       finish_products<0>(grad_queries);
       stream_.key_ring.release(step_count_);
     }
-    stream_.query_ring.release(query_count_++);
+    stream_.query_ring.release(work.load);
   }
 
   const BackwardParams& params_;
   KeyStream<Config>& stream_;
   int warp_;
-  uint32_t query_count_ = 0;
   uint32_t step_count_ = 0;
 };
 

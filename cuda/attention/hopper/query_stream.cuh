@@ -76,7 +76,8 @@ struct QueryStream {
         const Work work{.sequence = sequence,
                         .head = item.matrix % params.key.heads,
                         .start = start,
-                        .split = item.tile % params.plan.splits};
+                        .split = item.tile % params.plan.splits,
+                        .load = counts.keys};
         stream_queries(arguments, works.draft(counts.works, work), counts);
         if (!owned) break;
       }
@@ -97,8 +98,9 @@ struct QueryStream {
     const Sequence& sequence = work.sequence;
     // An owner skips nothing, since it must write every query's gradient.
     const bool owned = params.plan.query_gradient == QueryGradient::kOwned;
-    const Range all = (owned ? Range{0, sequence.query_length} : sequence.queries_seeing({work.start, work.start + kKeys}))
-                          .in_tiles(kQueries);
+    const Range all =
+        (owned ? Range{0, sequence.query_length} : sequence.queries_seeing({work.start, work.start + kKeys}))
+            .in_tiles(kQueries);
     const int per_split = ceil_div(all.end - all.begin, params.plan.splits);
     const int first = all.begin + (work.split * per_split);
     const int tiles = clamped(all.end - first, 0, per_split);
@@ -106,23 +108,22 @@ struct QueryStream {
     const auto head_of = [&](int index) { return (work.head * group) + (index / tiles); };
     const auto query_of = [&](int index) { return (first + (index % tiles)) * kQueries; };
 
-    bool started = false;
-    walk_tiles(
+    const bool has_steps = walk_tiles(
         {0, group * tiles},
         [&](int index) {
-          return classify_tile<kQueries, kKeys>(params.scores.mask, sequence, head_of(index), query_of(index), work.start) |
+          return classify_tile<kQueries, kKeys>(params.scores.mask, sequence, head_of(index), query_of(index),
+                                                work.start) |
                  (owned ? kVisible : 0);
         },
         [&](int index, TileFlags flags) {
           const int head = head_of(index);
           load_step(arguments, sequence, {query_of(index), head, flags, index, dropout_stream(params, sequence, head)},
                     counts.steps++);
-          if (started) return;
+          if ((flags & kFirst) == 0) return;
           works.publish(counts.works, Work::Kind::kSteps);
           load_keys(arguments, work, counts.keys++);
-          started = true;
         });
-    if (!started) works.publish(counts.works, Work::Kind::kNoSteps);
+    if (!has_steps) works.publish(counts.works, Work::Kind::kNoSteps);
     ++counts.works;
   }
 

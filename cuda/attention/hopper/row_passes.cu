@@ -44,14 +44,16 @@ HEDDLE_DEVICE void dot_rows(const BackwardParams& params, const RowBlock& block,
     for (int pass = 0; pass < kPasses; ++pass) {
       const int query = smaller(block.start + (pass * kRowsAtOnce) + (thread_index() / 8), sequence.query_length - 1);
       const auto chunk_of = [&](const HeadsView& tensor) {
-        return *reinterpret_cast<const Chunk*>(tensor.row<T>(sequence.batch, block.head, sequence.query_offset + query) + column);
+        return *reinterpret_cast<const Chunk*>(
+            tensor.row<T>(sequence.batch, block.head, sequence.query_offset + query) + column);
       };
       outputs[pass] = chunk_of(params.output);
       gradients[pass] = chunk_of(params.grad_output);
     }
 #pragma unroll
     for (int i = 0; i < 8 * kPasses; ++i) {
-      sums[i / 8] += static_cast<float>(outputs[i / 8].values[i % 8]) * static_cast<float>(gradients[i / 8].values[i % 8]);
+      sums[i / 8] +=
+          static_cast<float>(outputs[i / 8].values[i % 8]) * static_cast<float>(gradients[i / 8].values[i % 8]);
     }
   }
 #pragma unroll

@@ -19,6 +19,9 @@ struct Work {
   int start;  ///< its first query or key
   int split;  ///< backward: which part of the queries it covers
   Kind kind;
+  // Counters that would otherwise each hold a register through the mainloop.
+  uint32_t number;          ///< in the queue
+  uint32_t load;            ///< of its tile, among the works that have steps
   dropout::Stream dropout;  ///< of a tile of queries
 };
 
@@ -31,7 +34,10 @@ class WorkQueue {
     ring_.acquire(number);
     Work& slot = works_[Slots::stage(number)];
     __syncwarp();
-    if (elect_one()) slot = work;
+    if (elect_one()) {
+      slot = work;
+      slot.number = number;
+    }
     __syncwarp();
     return slot;
   }
@@ -54,6 +60,7 @@ class WorkQueue {
       const Work& work = works_[ring_.wait(number)];
       if (work.kind == Work::Kind::kStop) return;
       process(work);
+      number = work.number;
       ring_.release(number);
     }
   }
