@@ -37,8 +37,9 @@ class AttentionSteps {
 
   static Tensors backward(const Backward& state) {
     const AttentionPass pass = AttentionPass::restore(state);
-    if (at::GradMode::is_enabled())
+    if (at::GradMode::is_enabled()) {
       return state.recompute([&](const Tensors& aliases) { return compose(pass.call, aliases); });
+    }
     Tensors wanted(kInputs);
     for (size_t i = 0; i < kInputs; ++i) {
       if (!state.needed[i]) continue;

@@ -93,8 +93,9 @@ const InnerOperator<backward_kernel> kBackward(
 AttentionPass AttentionPass::plan(std::string_view function, AttentionCall call, std::string_view backend_names) {
   const backends::Backend& backend = backends::require(function, call, backend_names);
   if (call.dropout_p > 0) call.dropout_seed = backends::draw_dropout_seed(call.query.device());
-  if (backend.reads_mask_summary && call.mask.defined() && !call.mask_summary.defined())
+  if (backend.reads_mask_summary && call.mask.defined() && !call.mask_summary.defined()) {
     call.mask_summary = summarize(call.mask);
+  }
   return {.backend = &backend, .call = std::move(call)};
 }
 

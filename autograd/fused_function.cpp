@@ -108,8 +108,9 @@ at::Tensor joined(const Tensors& parts) { return parts.size() == 1 ? parts.front
 at::Tensor source_gradient(const at::Tensor& grad, const at::Tensor& weight, const at::Tensor& extra) {
   if (!extra.defined()) return as_rows(grad).mm(weight);
   if (extra.scalar_type() == grad.scalar_type()) return at::addmm(as_rows(extra), as_rows(grad), weight);
-  if (grad.is_cuda() && extra.scalar_type() == at::kFloat)
+  if (grad.is_cuda() && extra.scalar_type() == at::kFloat) {
     return at::addmm(as_rows(extra), as_rows(grad), weight, at::kFloat);
+  }
   return as_rows(extra) + as_rows(grad).mm(weight);
 }
 
@@ -171,16 +172,18 @@ class FusedAttentionSteps {
         gradients[kWeight] = joined(projections.map(
             [&](const Projection& part, size_t i) { return as_rows(packed[i]).t().mm(as_rows(part.source)); }));
       }
-      if (state.needed[kBias])
+      if (state.needed[kBias]) {
         gradients[kBias] =
             joined(projections.map([&](const Projection&, size_t i) { return as_rows(packed[i]).sum(0); }));
+      }
       if (state.needed[kMemory]) {
         gradients[kMemory] =
             source_gradient(packed.back(), projections.back().part_of(saved[kWeight]), {}).view_as(saved[kMemory]);
       }
-      if (needs_projected)
+      if (needs_projected) {
         grad_projected =
             source_gradient(packed.front(), projections.front().part_of(saved[kWeight]), incoming[kNormed]);
+      }
     }
     if (needs_projected && grad_projected.defined()) through_norm(state, grad_projected, gradients);
     return gradients;
@@ -211,8 +214,9 @@ class FusedAttentionSteps {
     }
     backends::layer_norm::Gradients wanted;
     if (state.needed[kInput]) wanted.input = as_rows(gradients[kInput] = input.new_empty_symint(input.sym_sizes()));
-    if (state.needed[kNormWeight] || state.needed[kNormBias])
+    if (state.needed[kNormWeight] || state.needed[kNormBias]) {
       wanted.parameters = saved[kNormStats].new_empty_symint({2, input.sym_size(2)});
+    }
     layer_norm_backward({as_rows(input), saved[kNormWeight], saved[kNormStats]}, grad_projected, wanted);
     if (!wanted.parameters.defined()) return;
     gradients[kNormWeight] = wanted.parameters[0];

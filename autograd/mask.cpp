@@ -79,8 +79,9 @@ at::Tensor prepared_summary(const at::Tensor& given, const at::Tensor& mask) {
   for (const bool swapped : {false, true}) {
     const auto arranged = [&](const at::Tensor& tensor) { return swapped ? tensor.transpose(0, 1) : tensor; };
     const at::Tensor summarized = arranged(findings->summarized);
-    if (summarized.sizes() == mask.sizes() && summarized.squeeze().is_set_to(mask.squeeze()))
+    if (summarized.sizes() == mask.sizes() && summarized.squeeze().is_set_to(mask.squeeze())) {
       return arranged(findings->summary);
+    }
   }
   return {};
 }

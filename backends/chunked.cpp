@@ -97,8 +97,9 @@ void backward_region(const AttentionCall& call, const AttentionResult& result, c
   const at::Tensor keeps = keeps_of(call, region);
 
   AttentionGradients part;
-  if (sums.value.defined())
+  if (sums.value.defined()) {
     part.value = sum_over_queries(dropped(call, probabilities, keeps), grad_output, key.size(1));
+  }
   if (sums.query.defined() || sums.key.defined() || sums.mask.defined()) {
     const at::Tensor grad_scores =
         dropped(call, grouped_product(grad_output, region.key_rows(call.value).mT()), keeps).mul_(probabilities);

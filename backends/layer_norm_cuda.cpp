@@ -55,8 +55,9 @@ void backward_cuda(const Call& call, const at::Tensor& grad_output, const Gradie
       (pairs_with(call, grad_output) ? grad_output : grad_output.to(call.input.scalar_type())).contiguous();
   kernels::BackwardParams params{problem_of(call, weight, incoming)};
   at::Tensor partial_sums;
-  if (gradients.parameters.defined())
+  if (gradients.parameters.defined()) {
     partial_sums = call.stats.new_empty({kernels::backward_blocks(params.rows), 2, params.width});
+  }
   params.grad_output = address_of(incoming);
   params.grad_input = address_of(gradients.input);
   params.partial_sums = address_of<float>(partial_sums);

@@ -11,8 +11,9 @@ namespace {
 // Each row of `left` [B, H, n, D] times each row of `right` [B, Hkv, m, D], unrounded.
 at::Tensor dot_products(const at::Tensor& left, const at::Tensor& right) {
   const at::ScalarType type = accumulation_type(left);
-  if (!left.is_cuda() || left.scalar_type() == type || left.size(3) == 0)
+  if (!left.is_cuda() || left.scalar_type() == type || left.size(3) == 0) {
     return grouped_product(left.to(type), right.to(type).mT());
+  }
   return at::bmm(fold_heads(left, right.size(1)).flatten(0, 1), right.flatten(0, 1).mT(), type)
       .view({left.size(0), left.size(1), left.size(2), right.size(2)});
 }

@@ -16,8 +16,9 @@ namespace {
 class Pin {
  public:
   explicit Pin(Kernel kernel) : lock_(mutex()) {
-    if (kernel != Kernel::kAny)
+    if (kernel != Kernel::kAny) {
       set({kernel == Kernel::kCudnn, kernel == Kernel::kFlash, kernel == Kernel::kEfficient, false});
+    }
   }
   Pin(const Pin&) = delete;
   Pin& operator=(const Pin&) = delete;

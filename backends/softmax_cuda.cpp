@@ -19,8 +19,9 @@ at::Tensor readable(const at::Tensor& tensor) {
 
 at::Tensor readable_mask(const at::Tensor& mask, at::ScalarType type) {
   if (!mask.defined() || mask.scalar_type() == at::kBool || mask.scalar_type() == at::kFloat ||
-      mask.scalar_type() == type)
+      mask.scalar_type() == type) {
     return mask;
+  }
   return mask.to(at::kFloat).masked_fill_(hidden_by(mask), -kInfinity);
 }
 

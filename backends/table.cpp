@@ -101,8 +101,9 @@ const Backend& require(std::string_view function, const AttentionCall& call, std
   const Selection selection = select(function, call, names);
   if (selection.backend != nullptr) return *selection.backend;
   std::string reasons;
-  for (const auto& [name, reason] : selection.passed_over)
+  for (const auto& [name, reason] : selection.passed_over) {
     reasons.append("\n  ").append(name).append(": ").append(reason);
+  }
   C10_THROW_ERROR(ValueError, c10::str(function, ": backend \"", names, "\" cannot run this call", reasons));
 }
 

@@ -55,8 +55,9 @@ void AtomicFile::commit() {
 }
 
 void AtomicFile::require(bool succeeded) const {
-  if (!succeeded)
+  if (!succeeded) {
     throw std::runtime_error("cannot write " + target_.string() + ": " + std::generic_category().message(errno));
+  }
 }
 
 void write_file(const std::filesystem::path& file, std::string_view bytes) {

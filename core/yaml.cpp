@@ -46,8 +46,9 @@ Node Node::of(double value) {
   std::array<char, 32> digits{};
   std::string text(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr);
   // Readers of YAML 1.1 take 1e-05 for text, and 1.0e-05 for a number.
-  if (std::isfinite(value) && text.find('.') == std::string::npos)
+  if (std::isfinite(value) && text.find('.') == std::string::npos) {
     text.insert(std::min(text.find('e'), text.size()), ".0");
+  }
   return plain(text);
 }
 
@@ -71,8 +72,9 @@ int64_t Node::as_integer() const {
   if (!quoted_) {
     if (const auto integer = number_in<int64_t>(text_)) return *integer;
     const auto number = number_in<double>(text_);
-    if (number && std::abs(*number) <= kLargestExact && *number == std::trunc(*number))
+    if (number && std::abs(*number) <= kLargestExact && *number == std::trunc(*number)) {
       return static_cast<int64_t>(*number);
+    }
   }
   fail_to_be("a whole number");
 }

@@ -37,8 +37,9 @@ std::string suggestion(const std::string& word, const std::vector<std::string>& 
 }  // namespace
 
 void read(const Node& map, const Description& describe) {
-  if (map.kind() != Node::Kind::kMap && map.kind() != Node::Kind::kNull)
+  if (map.kind() != Node::Kind::kMap && map.kind() != Node::Kind::kNull) {
     map.fail("expected a map of 'key: value' lines");
+  }
   Fields fields(&map);
   describe(fields);
   fields.reject_unknown_keys();
@@ -49,8 +50,9 @@ std::string read_choice(const Node& map, const std::string& key, const std::vect
   const Node* node = map.find(key);
   if (node == nullptr) map.fail("the key '" + key + "' is missing" + listed(choices));
   std::string value = node->as_string();
-  if (std::ranges::find(choices, value) == choices.end())
+  if (std::ranges::find(choices, value) == choices.end()) {
     node->fail("unknown value '" + value + "'" + suggestion(value, choices));
+  }
   return value;
 }
 
@@ -89,8 +91,9 @@ void Fields::defer(const std::string& key, const std::string& message) {
 
 void Fields::reject_unknown_keys() const {
   for (const Node& child : source_->children()) {
-    if (std::ranges::find(known_keys_, child.key()) == known_keys_.end())
+    if (std::ranges::find(known_keys_, child.key()) == known_keys_.end()) {
       child.fail("unknown key" + suggestion(child.key(), known_keys_));
+    }
   }
 }
 

@@ -34,8 +34,9 @@ class Source {
   }
 
   void reject_tabs(const YAML::Mark& mark) const {
-    if (indentation(line_start(mark)).find('\t') != kNone)
+    if (indentation(line_start(mark)).find('\t') != kNone) {
       fail(mark, "a tab is used as indentation; YAML needs spaces");
+    }
   }
 
   /// A quote that is never closed runs to the next one or to the end, and takes the keys on the way for text.
@@ -152,8 +153,9 @@ class TreeBuilder final : public YAML::EventHandler {
   }
 
   void check_depth(int height, const YAML::Mark& mark) const {
-    if (static_cast<int>(open_.size()) + height > kMaxDepth)
+    if (static_cast<int>(open_.size()) + height > kMaxDepth) {
       source_.fail(mark, "nested deeper than " + std::to_string(kMaxDepth) + " levels");
+    }
   }
 
   void open(Node::Kind kind, const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
@@ -179,8 +181,9 @@ class TreeBuilder final : public YAML::EventHandler {
   }
 
   void add(Value value, const YAML::Mark& mark, YAML::anchor_t anchor) {
-    if (documents_ > 1 && value.node.kind_ != Node::Kind::kNull)
+    if (documents_ > 1 && value.node.kind_ != Node::Kind::kNull) {
       source_.fail(mark, "a second document starts here; a file holds one");
+    }
     if (anchor != YAML::NullAnchor) {
       charge(value, mark);
       anchors_[anchor] = value;
@@ -199,10 +202,12 @@ class TreeBuilder final : public YAML::EventHandler {
       add_entry(parent, *std::exchange(parent.key, std::nullopt), std::move(value.node));
     } else {
       if (parent.is_block) source_.reject_tabs(mark);
-      if (value.node.kind_ != Node::Kind::kScalar || value.node.text_.size() > kMaxKeyLength)
+      if (value.node.kind_ != Node::Kind::kScalar || value.node.text_.size() > kMaxKeyLength) {
         source_.fail(mark, "a key must be a short text");
-      if (!parent.keys.insert(value.node.text_).second)
+      }
+      if (!parent.keys.insert(value.node.text_).second) {
         source_.fail(mark, "the key '" + value.node.text_ + "' appears twice");
+      }
       parent.key = std::move(value.node);
     }
   }

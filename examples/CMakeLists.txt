@@ -11,3 +11,8 @@ target_link_libraries(heddle-finetune PRIVATE heddle_finetune)
 set_target_properties(heddle-finetune PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}"
                                                  INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
 install(TARGETS heddle-finetune)
+
+# The consumer project is built on its own. This target, which nothing builds, lets the linter see its source.
+add_executable(heddle_consumer EXCLUDE_FROM_ALL consumer/train.cpp)
+heddle_apply_conventions(heddle_consumer)
+target_link_libraries(heddle_consumer PRIVATE heddle::heddle)

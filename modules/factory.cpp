@@ -11,8 +11,9 @@ torch::nn::AnyModule make_one_of(const yaml::Node& config) {
   torch::nn::AnyModule made;
   const auto make_if_named = [&]<typename Module>() {
     using Options = decltype(Module::options);
-    if (type == Options::kType)
+    if (type == Options::kType) {
       made = torch::nn::AnyModule(std::make_shared<Module>(options_from_yaml<Options>(config)));
+    }
   };
   (make_if_named.template operator()<Modules>(), ...);
   return made;

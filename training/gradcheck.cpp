@@ -19,8 +19,9 @@ class Checker {
   Checker(const TensorFunction& function, Tensors inputs) : function_(function), inputs_(std::move(inputs)) {
     states_.emplace_back(at::kCPU, training::random_state(at::kCPU));
     for (at::Tensor& input : inputs_) {
-      if (input.defined() && !input.is_cpu())
+      if (input.defined() && !input.is_cpu()) {
         states_.emplace_back(input.device(), training::random_state(input.device()));
+      }
       if (is_checked(input)) input = input.detach().clone(at::MemoryFormat::Contiguous).requires_grad_();
     }
     for (const at::Tensor& output : evaluate()) {
@@ -62,8 +63,9 @@ class Checker {
         entries[entry].fill_(value);
         Tensors flat{at::zeros({0}, at::kDouble)};
         for (const at::Tensor& output : evaluate()) {
-          if (output.defined() && output.is_floating_point())
+          if (output.defined() && output.is_floating_point()) {
             flat.push_back(output.detach().flatten().to(at::kCPU, at::kDouble));
+          }
         }
         return at::cat(flat);
       };

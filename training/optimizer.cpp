@@ -54,8 +54,9 @@ at::Tensor FusedAdamW::step(LossClosure closure) {
       batch.gradients.push_back(laid_out_as(parameter, parameter.grad()));
       batch.averages.push_back(state.exp_avg() = laid_out_as(parameter, state.exp_avg()));
       batch.squares.push_back(state.exp_avg_sq() = laid_out_as(parameter, state.exp_avg_sq()));
-      if (options.amsgrad())
+      if (options.amsgrad()) {
         batch.largest_squares.push_back(state.max_exp_avg_sq() = laid_out_as(parameter, state.max_exp_avg_sq()));
+      }
     }
     for (const auto& [key, batch] : batches) {
       const std::vector steps(batch.parameters.size(),

@@ -51,8 +51,9 @@ Json parse_object(const std::string& text, const fs::path& file) {
     if (in_string && text[i] == '\\') ++i;
     if (in_string) continue;
     if (text[i] == ']' || text[i] == '}') --depth;
-    if ((text[i] == '[' || text[i] == '{') && ++depth > kMaxNesting)
+    if ((text[i] == '[' || text[i] == '{') && ++depth > kMaxNesting) {
       require(false, file, "its JSON is nested too deeply");
+    }
   }
   Json parsed = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   require(parsed.is_object(), file, "expected a JSON object that lists the tensors");
@@ -179,8 +180,9 @@ TensorMap load_shards(const fs::path& index) {
 }  // namespace
 
 TensorMap load_safetensors(const fs::path& path) {
-  if (fs::is_directory(path))
+  if (fs::is_directory(path)) {
     return load_safetensors(path / (fs::exists(path / kIndexName) ? kIndexName : "model.safetensors"));
+  }
   return path.extension() == ".json" ? load_shards(path) : Reader(path).read_tensors();
 }
 
@@ -188,8 +190,9 @@ Metadata load_safetensors_metadata(const fs::path& file) { return Reader(file).m
 
 void save_safetensors(const TensorMap& tensors, const fs::path& file, const Metadata& metadata) {
   std::vector<std::pair<std::string, at::Tensor>> ordered(tensors.begin(), tensors.end());
-  for (const auto& [name, tensor] : ordered)
+  for (const auto& [name, tensor] : ordered) {
     require(tensor.defined() && name != "__metadata__", file, "cannot hold the tensor '" + name + "'");
+  }
   // Widest types first, so that every tensor is aligned.
   std::ranges::stable_sort(ordered, std::greater(), [](const auto& entry) { return entry.second.element_size(); });
 

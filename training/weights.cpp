@@ -99,8 +99,9 @@ LoadReport load_weights(torch::nn::Module& module, const TensorMap& checkpoint, 
     if (!targets.contains(name)) report.unexpected.push_back(name);
   }
   std::string faults = listed("wrong shape", misshapen);
-  if (strictness == Strictness::kStrict)
+  if (strictness == Strictness::kStrict) {
     faults += listed("missing", report.missing) + listed("unexpected", report.unexpected);
+  }
   if (!faults.empty()) throw std::runtime_error("load_weights: the checkpoint does not fit the module" + faults);
 
   for (const auto& [name, target] : targets) {

@@ -17,7 +17,7 @@ HEDDLE_DEVICE TileFlags flags_of(Entry entry) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) summarize_kernel(const HeadsView mask, MaskTile* tiles) {
+__global__ void __launch_bounds__(kThreads, 1) summarize_kernel(const HeadsView mask, MaskTile* tiles) {
   const int key_tiles = ceil_div(mask.columns, kMaskTile);
   const int query_tiles = ceil_div(mask.rows, kMaskTile);
   const int first_key = block_index() % key_tiles * kMaskTile;

@@ -28,8 +28,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
       const Chunk<float> kept = keeps.read(number, column);
       for (int i = 0; i < kChunk; ++i) gradients.values[i] = kept.values[i] != 0 ? gradients.values[i] : 0;
     }
-    for (int i = 0; i < kChunk; ++i)
+    for (int i = 0; i < kChunk; ++i) {
       visit(i, outputs.values[i], kLog && outputs.values[i] == -kInfinity ? 0 : gradients.values[i]);
+    }
   };
 
   Sum own;

@@ -89,8 +89,9 @@ class Row {
     };
     // Told of the alignment, the compiler shares each Philox call between two neighbours.
     column % kChunk == 0 ? decide(column & -kChunk) : decide(column);
-    for (int i = 0; i < kChunk; ++i)
+    for (int i = 0; i < kChunk; ++i) {
       values.values[i] = keeps.values[i] != 0 ? values.values[i] * params_.keep_scale : 0;
+    }
     team_.write(params_.dropped, column, convert<T>(values));
     team_.write(params_.keeps, column, keeps);
   }

@@ -20,8 +20,9 @@ class StagedRow {
     team.for_each_chunk(team.visible(), [&](int number, int column) {
       if (!is_staged(number, column)) return;
       constexpr int kPiece = sizeof(Chunk<T>) < 16 ? sizeof(Chunk<T>) : 16;
-      for (int i = 0; i < kChunk; i += kPiece / sizeof(T))
+      for (int i = 0; i < kChunk; i += kPiece / sizeof(T)) {
         __pipeline_memcpy_async(slot(number).values + i, row_ + column + i, kPiece);
+      }
     });
   }
 

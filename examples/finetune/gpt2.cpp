@@ -37,8 +37,9 @@ Gpt2Config Gpt2Config::from_json(const nlohmann::json& json) {
   require_setting(json, "model_type", {"gpt2"});
   require_setting(json, "activation_function", {"gelu_new", "gelu_pytorch_tanh"});
   for (const char* key : {"scale_attn_weights", "tie_word_embeddings"}) require_setting(json, key, {true});
-  for (const char* key : {"scale_attn_by_inverse_layer_idx", "add_cross_attention"})
+  for (const char* key : {"scale_attn_by_inverse_layer_idx", "add_cross_attention"}) {
     require_setting(json, key, {false});
+  }
   Gpt2Config config;
   config.layers = json.value("n_layer", config.layers);
   config.vocab_size = json.value("vocab_size", config.vocab_size);

@@ -47,8 +47,9 @@ void describe_attention(yaml::Fields& model, Options& options) {
 
 /// The key paths of the attention options that shape its weights, after `others`.
 inline std::vector<std::string> with_attention_shapes(std::vector<std::string> others) {
-  for (const std::string key : {"embed_dim", "num_heads", "num_kv_heads", "head_dim", "bias"})
+  for (const std::string key : {"embed_dim", "num_heads", "num_kv_heads", "head_dim", "bias"}) {
     others.push_back("attention." + key);
+  }
   return others;
 }
 

@@ -42,8 +42,9 @@ class Axis {
 }  // namespace
 
 std::string plot_losses(std::vector<LossPoint> training, std::vector<LossPoint> held_out) {
-  for (auto* points : {&training, &held_out})
+  for (auto* points : {&training, &held_out}) {
     std::erase_if(*points, [](LossPoint point) { return !std::isfinite(point.loss); });
+  }
   std::vector<LossPoint> all = training;
   all.insert(all.end(), held_out.begin(), held_out.end());
   if (all.empty()) all.push_back({0, 0});
@@ -61,11 +62,13 @@ std::string plot_losses(std::vector<LossPoint> training, std::vector<LossPoint> 
     svg << "<path d='M60 " << y.pixel(tick) << "H700' stroke='#ddd'/><text x='54' y='" << y.pixel(tick) + 4
         << "' text-anchor='end'>" << tick << "</text>\n";
   }
-  for (const double tick : x.ticks())
+  for (const double tick : x.ticks()) {
     svg << "<text x='" << x.pixel(tick) << "' y='370' text-anchor='middle'>" << tick << "</text>\n";
+  }
   svg << "<polyline fill='none' stroke='#1f6feb' points='";
-  for (const LossPoint point : training)
+  for (const LossPoint point : training) {
     svg << x.pixel(static_cast<double>(point.step)) << ',' << y.pixel(point.loss) << ' ';
+  }
   svg << "'/>\n";
   for (const LossPoint point : held_out) {
     svg << "<circle r='5' fill='#d1510a' cx='" << x.pixel(static_cast<double>(point.step)) << "' cy='"

@@ -35,8 +35,9 @@ void describe_train(yaml::Fields& fields, TrainConfig& train) {
 }  // namespace
 
 RunConfig::RunConfig(const yaml::Node& document) : task_name("language_modelling") {
-  if (document.find("task") != nullptr)
+  if (document.find("task") != nullptr) {
     task_name = yaml::read_choice(document, "task", {"language_modelling", "classification"});
+  }
   task = task_name == "classification" ? make_classification(document) : make_language_modelling(document);
   yaml::read(document, [&](yaml::Fields& root) { describe(root); });
 }

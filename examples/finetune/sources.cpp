@@ -41,8 +41,9 @@ nlohmann::json read_json(const fs::path& file) {
 
 Sources::Sources(const yaml::Node& document)
     : pretrained_(text_at(document, "model.pretrained")), prepared_(text_at(document, "data.prepared")) {
-  if (pretrained_ && (prepared_ || fs::is_directory(*pretrained_)))
+  if (pretrained_ && (prepared_ || fs::is_directory(*pretrained_))) {
     pretrained_config_ = read_json(pretrained_folder() / "config.json");
+  }
 }
 
 void Sources::describe_model(yaml::Fields& root, const yaml::Description& describe,
@@ -80,9 +81,10 @@ int64_t Sources::held_out_of(int64_t count, int64_t fewest) const {
 }
 
 fs::path Sources::prepared_folder() const {
-  if (!prepared_)
+  if (!prepared_) {
     throw std::runtime_error(
         "this run needs data.prepared; start it with scripts/finetune, which fetches and tokenizes");
+  }
   return *prepared_;
 }
 

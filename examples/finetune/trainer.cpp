@@ -80,8 +80,9 @@ class Trainer {
       const auto start = std::chrono::steady_clock::now();
       std::vector<torch::Tensor> results;
       int64_t tokens = 0;
-      for (int64_t step = first; step - first < train_.log_every && step < train_.steps; ++step)
+      for (int64_t step = first; step - first < train_.log_every && step < train_.steps; ++step) {
         results.push_back(take_step(step, tokens));
+      }
       const torch::Tensor table = torch::stack(results).to(torch::kCPU, torch::kDouble);
       std::vector<StepRecord> records;
       for (int64_t i = 0; i < table.size(0); ++i) {

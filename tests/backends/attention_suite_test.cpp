@@ -335,8 +335,9 @@ class Sweep {
     const int64_t head_dim = width();
     AttentionCase call(target_, {between(1, 3), key_heads * between(1, 3), length(), length(), head_dim, key_heads,
                                  one_in(5) ? width() : head_dim});
-    for (Tensor* input : {&call.query, &call.key, &call.value})
+    for (Tensor* input : {&call.query, &call.key, &call.value}) {
       *input = relaid(input->detach()).requires_grad_(input == &call.value || !one_in(5));
+    }
     if (one_in(2)) call.mask = draw_mask(call);
     draw_options(call);
     return call;
@@ -369,9 +370,10 @@ class Sweep {
     if (one_in(6)) options.window_right(between(0, 200));
     if (one_in(6)) options.scale(0.05);
     if (one_in(3) && target_.backend != "sdpa") options.dropout_p(0.2);
-    if (one_in(4))
+    if (one_in(4)) {
       options.key_lengths(
           torch::randint(call.key.size(2) + 1, {call.query.size(0)}, torch::dtype(torch::kInt).device(target_.device)));
+    }
     if (one_in(5)) options.alibi_slopes(torch::rand({call.query.size(1)}, target_.device) / 16);
     if (one_in(6)) options.softcap(3);
     if (one_in(6)) options.sinks(target_.randn({call.query.size(1)}).requires_grad_());

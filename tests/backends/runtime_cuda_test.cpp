@@ -139,8 +139,9 @@ class HugeCuda : public OnTarget {
     }
     const Evaluation alone = step(last);
     EXPECT_TRUE(all.outputs[0].slice(0, -1).allclose(alone.outputs[0], 0.02, 0.01));
-    for (size_t i = 0; i < alone.gradients.size(); ++i)
+    for (size_t i = 0; i < alone.gradients.size(); ++i) {
       EXPECT_TRUE(all.gradients[i].slice(0, -1).allclose(alone.gradients[i], 0.02, 0.01)) << i;
+    }
   }
 };
 

@@ -73,8 +73,9 @@ class ChunkedRegions : public ::testing::Test {
 };
 
 TEST_F(ChunkedRegions, HalveUntilTheyFit) {
-  for (const int64_t capacity : {100000, 7000, 1000, 60})
+  for (const int64_t capacity : {100000, 7000, 1000, 60}) {
     EXPECT_TRUE((visits(capacity) == 1).all().item<bool>()) << capacity;
+  }
   EXPECT_THROW((void)visits(59), c10::OutOfMemoryError);
 }
 

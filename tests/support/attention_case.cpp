@@ -85,8 +85,9 @@ Tensors attention_formula(const Tensor& query, const Tensor& key, const Tensor& 
   if (options.is_causal()) visible = visible & (ahead <= 0);
   if (options.window_right() >= 0) visible = visible & (ahead <= options.window_right());
   if (options.window_left() >= 0) visible = visible & (-ahead <= options.window_left());
-  if (options.alibi_slopes().defined())
+  if (options.alibi_slopes().defined()) {
     scores = scores - options.alibi_slopes().to(wide).view({-1, 1, 1}) * ahead.abs();
+  }
   if (mask.defined() && mask.is_floating_point()) {
     visible = visible & (mask > torch::full({}, -INFINITY, mask.scalar_type()).nan_to_num());
     scores = scores + mask.to(wide);

@@ -66,8 +66,9 @@ void OnFlash::SetUp() { skip_unless_runnable(target_); }
 std::vector<Target> every_type() {
   std::vector<Target> targets;
   for (const torch::DeviceType device : {torch::kCPU, torch::kCUDA}) {
-    for (const torch::ScalarType type : {torch::kHalf, torch::kBFloat16, torch::kFloat, torch::kDouble})
+    for (const torch::ScalarType type : {torch::kHalf, torch::kBFloat16, torch::kFloat, torch::kDouble}) {
       targets.push_back({device, type});
+    }
   }
   return targets;
 }
@@ -84,17 +85,19 @@ Evaluation evaluate(const TensorFunction& function, const Tensors& inputs, Tenso
     result.outputs.push_back(outputs[i].detach());
     if (!outputs[i].requires_grad()) continue;
     torch::manual_seed(2 + i);
-    if (!incoming[i].defined())
+    if (!incoming[i].defined()) {
       incoming[i] = torch::randn(outputs[i].sizes(), outputs[i].device()).mul(32).round().div(32);
+    }
     roots.push_back(outputs[i]);
     seeds.push_back(incoming[i].to(outputs[i].scalar_type()));
   }
   Tensors leaves = inputs;
   std::erase_if(leaves, [](const Tensor& input) { return !input.defined() || !input.requires_grad(); });
   poison_free_memory(inputs.front());
-  if (!roots.empty())
+  if (!roots.empty()) {
     result.gradients = torch::autograd::grad(roots, leaves, seeds, /*retain_graph=*/false, /*create_graph=*/false,
                                              /*allow_unused=*/true);
+  }
   result.gradients.resize(leaves.size());
   for (size_t i = 0; i < leaves.size(); ++i) {
     if (!result.gradients[i].defined()) result.gradients[i] = torch::zeros_like(leaves[i]);
@@ -138,10 +141,12 @@ void expect_accurate(const TensorFunction& actual, const TensorFunction& formula
 void expect_identical(const Evaluation& actual, const Evaluation& expected) {
   ASSERT_EQ(actual.outputs.size(), expected.outputs.size());
   ASSERT_EQ(actual.gradients.size(), expected.gradients.size());
-  for (size_t i = 0; i < actual.outputs.size(); ++i)
+  for (size_t i = 0; i < actual.outputs.size(); ++i) {
     EXPECT_TRUE(actual.outputs[i].equal(expected.outputs[i])) << "output " << i;
-  for (size_t i = 0; i < actual.gradients.size(); ++i)
+  }
+  for (size_t i = 0; i < actual.gradients.size(); ++i) {
     EXPECT_TRUE(actual.gradients[i].equal(expected.gradients[i])) << "gradient " << i;
+  }
 }
 
 }  // namespace heddle::testing

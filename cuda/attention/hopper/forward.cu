@@ -151,8 +151,9 @@ void forward(const ForwardParams& params, cudaStream_t stream) {
   with_variant(params, [&]<typename V>() {
     // Only the plain variant fits in a third warpgroup's registers.
     if constexpr (V::kHeadDim == 64 && !V::kDropout && !V::kModifiesScores) {
-      if (prefers_three_warpgroups(params.geometry.max_queries))
+      if (prefers_three_warpgroups(params.geometry.max_queries)) {
         return launch_forward<ForwardConfig<V, 3>>(params, stream);
+      }
     }
     launch_forward<ForwardConfig<V, 2>>(params, stream);
   });

@@ -1,0 +1,47 @@
+// usage: model_probe gpt2|bert MODEL_FOLDER INPUT OUTPUT
+//
+// Runs an example model on the tensors of INPUT and saves what the Python tests compare with transformers.
+
+#include <heddle/examples/finetune/bert.h>
+#include <heddle/examples/finetune/gpt2.h>
+#include <torch/torch.h>
+
+#include <fstream>
+#include <iostream>
+
+namespace heddle::finetune {
+namespace {
+
+TensorMap probe_gpt2(const nlohmann::json& json, const std::string& folder, const TensorMap& input) {
+  Gpt2 model(Gpt2Config::from_json(json));
+  model.load_pretrained(folder);
+  model.eval();
+  const torch::Tensor loss = model.loss(input.at("tokens"), /*exact=*/true);
+  loss.backward();
+  TensorMap gradients;
+  for (const auto& parameter : model.named_parameters()) gradients[parameter.key()] = parameter->grad();
+  TensorMap output = export_weights(gradients, Gpt2::weight_rules());
+  output["loss"] = loss;
+  output["logits"] = model.padded_logits(model.hidden_states(input.at("tokens")));
+  return output;
+}
+
+TensorMap probe_bert(const nlohmann::json& json, const std::string& folder, const TensorMap& input) {
+  Bert model(BertConfig::from_json(json), 2);
+  model.load_pretrained(folder, /*with_classifier=*/false);
+  model.eval();
+  return {{"hidden_states", model.hidden_states(input.at("tokens"), input.at("mask"))}};
+}
+
+}  // namespace
+}  // namespace heddle::finetune
+
+int main(int count, char** values) try {
+  const std::vector<std::string> arguments(values + 1, values + count);
+  const auto probe = arguments.at(0) == "gpt2" ? heddle::finetune::probe_gpt2 : heddle::finetune::probe_bert;
+  const nlohmann::json json = nlohmann::json::parse(std::ifstream(arguments.at(1) + "/config.json"));
+  heddle::save_safetensors(probe(json, arguments.at(1), heddle::load_safetensors(arguments.at(2))), arguments.at(3));
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

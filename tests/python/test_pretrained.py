@@ -1,0 +1,54 @@
+"""The example models against `transformers`, on real weights, in float32."""
+
+import subprocess
+
+import pytest
+import transformers as hf
+from safetensors.torch import load_file, save_file
+
+import prepare
+
+TEXTS = ["A heddle picks which threads of the warp cross the weft, and so decides the pattern.", "Short one."]
+
+
+def folder_of(name):
+    try:
+        return prepare.fetch(name)
+    except SystemExit:
+        pytest.skip(f"{name} cannot be downloaded")
+
+
+@pytest.fixture
+def probe(build, tmp_path):
+    def run(kind, folder, **tensors):
+        save_file(tensors, tmp_path / "in")
+        subprocess.run([build / "tests/model_probe", kind, folder, tmp_path / "in", tmp_path / "out"], check=True)
+        return load_file(tmp_path / "out")
+
+    return run
+
+
+def relative_error(actual, expected):
+    return ((actual - expected).abs().max() / expected.abs().max()).item()
+
+
+def test_gpt2_has_the_logits_and_gradients_of_transformers(probe):
+    folder = folder_of("distilbert/distilgpt2")
+    tokens = hf.AutoTokenizer.from_pretrained(folder)(TEXTS[0] * 2, return_tensors="pt").input_ids
+    model = hf.GPT2LMHeadModel.from_pretrained(folder, attn_implementation="eager").eval()
+    expected = model(tokens, labels=tokens)
+    expected.loss.backward()
+    ours = probe("gpt2", folder, tokens=tokens)
+    assert relative_error(ours["logits"], expected.logits) < 1e-4
+    assert relative_error(ours["loss"], expected.loss) < 1e-4
+    for name, parameter in model.named_parameters():
+        assert relative_error(ours[name], parameter.grad) < 1e-4, name
+
+
+def test_bert_has_the_hidden_states_of_transformers_on_a_padded_batch(probe):
+    folder = folder_of("sentence-transformers/all-MiniLM-L6-v2")
+    batch = hf.AutoTokenizer.from_pretrained(folder)(TEXTS, padding=True, return_tensors="pt")
+    expected = hf.BertModel.from_pretrained(folder, attn_implementation="eager").eval()(**batch).last_hidden_state
+    ours = probe("bert", folder, tokens=batch.input_ids, mask=batch.attention_mask)
+    assert not batch.attention_mask.all()
+    assert (ours["hidden_states"] - expected).abs().max() < 1e-4
