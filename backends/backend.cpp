@@ -1,3 +1,4 @@
+#include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
 #include <heddle/backends/backend.h>
 #include <heddle/backends/scores.h>
@@ -12,15 +13,25 @@ bool has_no_scores(const AttentionCall& call) {
          call.key.size(2) == 0;
 }
 
-// A sink is a score whose value is zero, so its gradient is its probability times (dlse - dO . O).
-at::Tensor sink_gradient(const AttentionCall& call, const AttentionResult& result,
-                         const AttentionGradients& gradients) {
-  const at::ScalarType type = accumulation_type(call.query);
+// By row. A sink is a score whose value is zero, so its gradient is its probability times (dlse - dO . O).
+at::Tensor sink_gradients(const AttentionCall& call, const AttentionResult& result,
+                          const AttentionGradients& gradients) {
   const at::Tensor log_sum = result.row_stats[1];
   const at::Tensor probability = (call.sinks.unsqueeze(1) - result.row_stats[0] - log_sum).exp_();
-  at::Tensor pull = result.output.to(type, false, /*copy=*/true).mul_(gradients.output).sum(-1).neg_();
+  at::Tensor pull = result.output.to(log_sum.scalar_type(), false, /*copy=*/true).mul_(gradients.output).sum(-1).neg_();
   if (gradients.lse.defined()) pull += gradients.lse;
-  return (probability * pull).masked_fill_(log_sum == -kInfinity, 0).sum(at::IntArrayRef{0, 2});
+  return (probability * pull).masked_fill_(log_sum == -kInfinity, 0);
+}
+
+// Raising all of a row's logits together changes only its log-sum-exp. So a mask that is constant along the keys gets
+// dlse less the sink's gradient, where summing the scores' gradients would leave their rounding errors.
+at::Tensor row_constant_gradient(const AttentionResult& result, const AttentionGradients& gradients,
+                                 const at::Tensor& of_sinks) {
+  if (!gradients.lse.defined() && !of_sinks.defined()) return gradients.mask.new_zeros({});
+  at::Tensor rows =
+      gradients.lse.defined() ? gradients.lse.masked_fill(result.row_stats[1] == -kInfinity, 0) : -of_sinks;
+  if (gradients.lse.defined() && of_sinks.defined()) rows -= of_sinks;
+  return at::sum_to(rows.unsqueeze(-1), gradients.mask.sizes());
 }
 
 }  // namespace
@@ -42,8 +53,15 @@ void run_forward(const Backend& backend, const AttentionCall& call, const Attent
 }
 
 void run_backward(const Backend& backend, const AttentionCall& call, const AttentionResult& result,
-                  const AttentionGradients& gradients) {
-  if (gradients.sinks.defined()) gradients.sinks.copy_(sink_gradient(call, result, gradients));
+                  AttentionGradients gradients) {
+  const bool is_row_constant = gradients.mask.defined() && call.mask.size(3) == 1;
+  const bool needs_sinks = call.sinks.defined() && (gradients.sinks.defined() || is_row_constant);
+  const at::Tensor of_sinks = needs_sinks ? sink_gradients(call, result, gradients) : at::Tensor();
+  if (gradients.sinks.defined()) gradients.sinks.copy_(of_sinks.sum(at::IntArrayRef{0, 2}));
+  if (is_row_constant) {
+    gradients.mask.copy_(row_constant_gradient(result, gradients, of_sinks));
+    gradients.mask.reset();
+  }
   bool any = false;
   for (const at::Tensor& gradient : {gradients.query, gradients.key, gradients.value, gradients.mask}) {
     any = any || gradient.defined();

@@ -56,9 +56,10 @@ Selection select(std::string_view function, const AttentionCall& call, std::stri
 /// Likewise, but throws c10::ValueError with each candidate's reason when none can.
 const Backend& require(std::string_view function, const AttentionCall& call, std::string_view names);
 
-/// Run a pair. They add what is the same for all: calls without scores, and the sinks' gradient.
+/// Run a pair. They add what is the same for all: calls without scores, and the gradients of sinks and of a mask
+/// that is constant along the keys.
 void run_forward(const Backend& backend, const AttentionCall& call, const AttentionResult& result);
 void run_backward(const Backend& backend, const AttentionCall& call, const AttentionResult& result,
-                  const AttentionGradients& gradients);
+                  AttentionGradients gradients);
 
 }  // namespace heddle::backends

@@ -161,12 +161,11 @@ struct Operands {
         } {}
 };
 
-// The kernel leaves a tile's width unsummed along a query or key axis that the mask broadcasts.
+// The kernel leaves a tile's height unsummed where the mask broadcasts over the queries.
 at::Tensor bias_gradient_target(const at::Tensor& destination, const at::Tensor& bias) {
-  const bool whole = bias.size(2) > 1 && bias.size(3) > 1;
-  if (whole && destination.scalar_type() == bias.scalar_type()) return destination;
-  const auto size = [&](int axis) { return bias.size(axis) == 1 ? kernels::kMaskTile : bias.size(axis); };
-  return bias.new_empty({bias.size(0), bias.size(1), size(2), size(3)}, at::kFloat);
+  if (bias.size(2) > 1 && destination.scalar_type() == bias.scalar_type()) return destination;
+  const int64_t rows = bias.size(2) == 1 ? kernels::kMaskTile : bias.size(2);
+  return bias.new_empty({bias.size(0), bias.size(1), rows, bias.size(3)}, at::kFloat);
 }
 
 }  // namespace

@@ -77,7 +77,9 @@ struct Arguments {
     // Its mask has the inputs' type and its log-sum-exp is one number, so each row's largest entry is moved to 0.
     at::Tensor bias = terms.bias.defined() ? terms.bias : query.new_zeros({});
     if (terms.hidden.defined()) bias = at::where(terms.hidden, -kInfinity, bias);
-    const at::Tensor largest = bias.detach().amax(-1, /*keepdim=*/true);
+    // A mask that is constant along the keys has no gradient but rounding errors, which cancel through the maximum.
+    const bool is_row_constant = call.mask.defined() && call.mask.size(3) == 1;
+    const at::Tensor largest = (is_row_constant ? bias : bias.detach()).amax(-1, /*keepdim=*/true);
     sees_nothing = largest == -kInfinity;
     bias = (bias - largest).masked_fill(sees_nothing, 0).to(query.scalar_type());
     mask = bias.expand({-1, -1, -1, key.size(2)}).contiguous();

@@ -55,6 +55,11 @@ struct Sequence {
     return {larger(keys.begin - highest, 0), smaller(last - lowest + 1, query_length)};
   }
 
+  [[nodiscard]] HEDDLE_HOST_DEVICE bool sees_any(Range queries, Range keys) const {
+    const Range seen = keys_seen_by(queries);
+    return larger(seen.begin, keys.begin) < smaller(seen.end, keys.end);
+  }
+
   /// Whether each of these queries that exists sees each of these keys.
   [[nodiscard]] HEDDLE_HOST_DEVICE bool sees_all(Range queries, Range keys) const {
     const int last = smaller(queries.end, query_length) - 1;

@@ -98,8 +98,8 @@ struct BackwardParams : ForwardParams {
   /// Both or neither. When the plan has splits they are float32 and hold each split's part, as [splits * batch, ...].
   HeadsView grad_key;
   HeadsView grad_value;
-  /// Optional, with the bias's sizes. Where its query or key axis broadcasts, that size is kMaskTile instead, and the
-  /// caller sums over it.
+  /// Optional, with the sizes of the bias, which has a column for each key. Where the bias has one row, this has
+  /// kMaskTile, and the caller sums over them.
   HeadsView grad_bias;
   bool grad_bias_is_float32 = false;
 

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kBlocksPerProcessor = 4;  // in backward: their rows fit in its cache together
 
 template <typename InputType, typename NarrowType, typename ParameterType, int kVectorSize>
 struct Variant {
@@ -130,7 +131,7 @@ HEDDLE_DEVICE void differentiate_columns(const BackwardParams& params, const Row
 
 // A block takes a row for each warp, first along the rows and then down the columns.
 template <typename V>
-__global__ void __launch_bounds__(kThreads) backward_kernel(const BackwardParams params) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerProcessor) backward_kernel(const BackwardParams params) {
   __shared__ RowSummary summaries[kWarps];
   const int warp = warp_index();
   for (int64_t first_row = int64_t{block_index()} * kWarps; first_row < params.rows;
@@ -176,8 +177,7 @@ void forward(const ForwardParams& params, cudaStream_t stream) {
 }
 
 int backward_blocks(int64_t rows) {
-  constexpr int64_t kBlocksPerProcessor = 4;  // whose rows fit in its cache together
-  return static_cast<int>(std::min(ceil_div<int64_t>(rows, kWarps), kBlocksPerProcessor * processor_count()));
+  return static_cast<int>(std::min(ceil_div<int64_t>(rows, kWarps), int64_t{kBlocksPerProcessor} * processor_count()));
 }
 
 void backward(const BackwardParams& params, cudaStream_t stream) {

@@ -64,8 +64,8 @@ TEST_P(Gradients, OfTheLogSumExpOrTheProbabilities) {
           attention_with_weights(x[0], x[1], x[2], x[3].view({2, 1, 1}), options);
       return {output, probabilities};
     }
-    const auto [output, lse] =
-        attention_with_lse(x[0], x[1], x[2], {}, AttentionOptions(options).softcap(2).sinks(x[3]));
+    const auto [output, lse] = attention_with_lse(x[0], x[1], x[2], x[3].view({2, 1, 1}).sin(),
+                                                  AttentionOptions(options).softcap(2).sinks(x[3]));
     return {output, lse};
   };
   check(function, {leaf({1, 2, 4, 2}), leaf({1, 2, 3, 2}), leaf({1, 2, 3, 2}), leaf({2})});

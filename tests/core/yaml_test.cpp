@@ -5,6 +5,7 @@
 
 #include <locale>
 #include <random>
+#include <sstream>
 
 namespace heddle::yaml {
 namespace {
@@ -102,13 +103,9 @@ TEST(Yaml, RefusesWhatCouldBeReadInTwoWays) {
 }
 
 TEST(Yaml, RefusesDocumentsBeyondItsLimits) {
-  std::string bomb = "a0: &a0 [x]\n";
-  for (int level = 1; level < 28; ++level) {
-    const std::string own = "a" + std::to_string(level);
-    const std::string below = "*a" + std::to_string(level - 1);
-    bomb.append(own).append(": &").append(own).append(" [").append(below).append(", ").append(below).append("]\n");
-  }
-  EXPECT_FAILS("expand to more than 64 MiB", parse(bomb));
+  std::stringstream bomb("a0: &a0 [x]\n", std::ios::out | std::ios::ate);
+  for (int n = 1; n < 28; ++n) bomb << "a" << n << ": &a" << n << " [*a" << n - 1 << ", *a" << n - 1 << "]\n";
+  EXPECT_FAILS("expand to more than 64 MiB", parse(bomb.str()));
   EXPECT_FAILS("refers to the value that holds it", parse("a: &a [*a]"));
   EXPECT_FAILS("nested deeper than 32", parse(std::string(100, '[') + std::string(100, ']')));
   EXPECT_FAILS("longer than the limit", parse(std::string(kMaxBytes + 1, ' ')));

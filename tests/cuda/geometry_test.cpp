@@ -22,15 +22,18 @@ bool sees(const Geometry& geometry, int key_length, int query, int key) {
 void expect_ranges_match(const Geometry& geometry, Range queries, Range keys) {
   const Sequence sequence = geometry.sequence(0);
   bool all = true;
+  bool any = false;
   for (int query = queries.begin; query < std::min(queries.end, geometry.max_queries); ++query) {
     for (int key = keys.begin; key < keys.end; ++key) {
       const bool seen = sees(geometry, sequence.key_length, query, key);
       all = all && seen;
+      any = any || seen;
       ASSERT_EQ(holds(sequence.keys_seen_by({query, query + 1}), key), seen);
       ASSERT_EQ(holds(sequence.queries_seeing({key, key + 1}), query), seen);
       ASSERT_TRUE(!seen || (holds(sequence.keys_seen_by(queries), key) && holds(sequence.queries_seeing(keys), query)));
     }
   }
+  ASSERT_EQ(sequence.sees_any(queries, keys), any);
   ASSERT_EQ(sequence.sees_all(queries, keys), all);
 }
 

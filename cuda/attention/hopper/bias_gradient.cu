@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kWarpgroupSize)
     number /= count;
     return Range{own, bias_size == 1 ? full_size : own + 1};
   };
-  const Range keys = covered(bias.columns, geometry.max_keys, kSide);
+  const int key = covered(bias.columns, geometry.max_keys, kSide).begin;
   const Range queries = covered(bias.rows, geometry.max_queries, kSide);
   const Range heads = covered(bias.heads, geometry.heads, 1);
   const Range batch = covered(bias.batch, geometry.sequences, 1);
@@ -104,24 +104,20 @@ __global__ void __launch_bounds__(kWarpgroupSize)
     const Sequence sequence = geometry.sequence(index);
     for (int head = heads.begin; head < heads.end; ++head) {
       for (int query = queries.begin; query < queries.end; query += kSide) {
-        const Range seen = sequence.keys_seen_by({query, query + kSide}).in_tiles(kSide);
-        for (int key = larger(keys.begin, seen.begin * kSide); key < smaller(keys.end, seen.end * kSide);
-             key += kSide) {
-          const TileFlags flags = classify_tile<kSide, kSide>(params.scores.mask, sequence, head, query, key);
-          if ((flags & kVisible) == 0) continue;
-          const auto gradients =
-              tile_gradients<V>(arguments, storage, {sequence, head, query + warp_row, key, flags}, parity);
-          sums.for_each([&](float& sum, int group, int half, int odd) { sum += gradients.at(group, half, odd); });
-          parity ^= 1U;
-        }
+        if (!sequence.sees_any({query, query + kSide}, {key, key + kSide})) continue;
+        const TileFlags flags = classify_tile<kSide, kSide>(params.scores.mask, sequence, head, query, key);
+        if ((flags & kVisible) == 0) continue;
+        const auto gradients =
+            tile_gradients<V>(arguments, storage, {sequence, head, query + warp_row, key, flags}, parity);
+        sums.for_each([&](float& sum, int group, int half, int odd) { sum += gradients.at(group, half, odd); });
+        parity ^= 1U;
       }
     }
   }
   if (params.grad_bias_is_float32) {
-    store_tile<float>(sums, params.grad_bias, batch.begin, heads.begin, queries.begin + warp_row, keys.begin);
+    store_tile<float>(sums, params.grad_bias, batch.begin, heads.begin, queries.begin + warp_row, key);
   } else {
-    store_tile<typename V::Element>(sums, params.grad_bias, batch.begin, heads.begin, queries.begin + warp_row,
-                                    keys.begin);
+    store_tile<typename V::Element>(sums, params.grad_bias, batch.begin, heads.begin, queries.begin + warp_row, key);
   }
 }
 

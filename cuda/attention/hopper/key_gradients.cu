@@ -110,10 +110,10 @@ class BackwardConsumer {
                               TermsByColumn<kPart>{&stream_.terms[stage][part]}, draws,
                               [&] { finish_products<kLater>(gradients[part], scores[part]); });
       auto weights = pack<T>(scores[part]);
-      draws.drop(weights);
       grad_scores = pack<T>(gradients[part]);
-      start_accumulating<T>(grad_values, weights, columns_of(grad_outputs, first_channel(), part * kPart));
       if (needs_queries) share(grad_scores, part);
+      draws.drop(weights);
+      start_accumulating<T>(grad_values, weights, columns_of(grad_outputs, first_channel(), part * kPart));
       if (part + 1 < kParts) start_keys(part);
     }
 
