@@ -83,6 +83,8 @@ struct Arguments {
     sees_nothing = largest == -kInfinity;
     bias = (bias - largest).masked_fill(sees_nothing, 0).to(query.scalar_type());
     mask = bias.expand({-1, -1, -1, key.size(2)}).contiguous();
+    // Its kernel saves nothing for backward unless an input other than the mask needs a gradient.
+    if (mask->requires_grad() && !value.requires_grad()) value = value.detach().requires_grad_();
   }
 };
 
@@ -92,6 +94,9 @@ Refusal refusal(const AttentionCall& call, Kernel kernel) {
   if (Refusal extra = refuse_extras(call)) return extra;
   if (call.query.numel() == 0 || call.value.numel() == 0) return "it takes no empty tensors";
   if (call.dropout_p == 1) return "it needs a dropout_p below 1";
+  if (call.query.is_cuda() && std::max(call.query.size(0), call.query.size(1)) > 65535) {
+    return "it takes at most 65,535 batch entries or heads on a GPU";
+  }
   if (kernel == Kernel::kAny) return std::nullopt;
   const Arguments a(call);
   const Pin pin(kernel);

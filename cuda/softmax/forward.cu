@@ -50,8 +50,11 @@ class Row {
     Chunk<float> scores{};
     if (column < team_.visible()) {
       scores = input_.read(number, column);
-      for (float& score : scores.values) score *= params_.scale;
-      if (params_.mask.data != nullptr) with_mask_type([&]<typename Entry>() { apply_mask<Entry>(scores, column); });
+      if (params_.mask.data != nullptr) {
+        with_mask_type([&]<typename Entry>() { scale_and_mask<Entry>(scores, column); });
+      } else {
+        for (float& score : scores.values) score *= params_.scale;
+      }
     }
     if (column >= 0 && column + kChunk <= team_.visible()) return scores;
     for (int i = 0; i < kChunk; ++i) {
@@ -73,11 +76,17 @@ class Row {
   }
 
   template <typename Entry>
-  HEDDLE_DEVICE void apply_mask(Chunk<float>& scores, int column) const {
+  HEDDLE_DEVICE void scale_and_mask(Chunk<float>& scores, int column) const {
     const Chunk<Entry> entries =
         read_mask_entries(params_.mask, static_cast<const Entry*>(params_.mask.data) + mask_start_, column);
+    Entry lowest = entries.values[0];
     for (int i = 0; i < kChunk; ++i) {
-      scores.values[i] = hides(entries.values[i]) ? -kInfinity : scores.values[i] + addend(entries.values[i]);
+      scores.values[i] = fmaf(scores.values[i], params_.scale, addend(entries.values[i]));
+      lowest = lower(lowest, entries.values[i]);
+    }
+    if (!hides(lowest)) return;
+    for (int i = 0; i < kChunk; ++i) {
+      if (hides(entries.values[i])) scores.values[i] = -kInfinity;
     }
   }
 

@@ -9,12 +9,6 @@
 #include <algorithm>
 #include <bit>
 
-#ifndef X_B
-#define X_B 128
-#endif
-#ifndef X_T
-#define X_T 256
-#endif
 namespace heddle::cuda::softmax {
 
 inline constexpr int kChunk = 8;
@@ -36,8 +30,8 @@ struct TeamShape {
 
   /// `element_bytes` counts all arrays that are read.
   static TeamShape of(int columns, int element_bytes) {
-    constexpr int kBytesPerThread = X_B;  // so many loads in flight fill the memory bus
-    constexpr int kUsualThreads = X_T;    // smaller blocks overlap their passes better
+    constexpr int kBytesPerThread = 128;  // so many loads in flight fill the memory bus
+    constexpr int kUsualThreads = 256;    // smaller blocks overlap their passes better
     constexpr int kMaxCluster = 8;
     constexpr int kMinLanes = 8;  // whose loads cover a cache line
     TeamShape shape{.chunk_bytes = kChunk * element_bytes};

@@ -16,6 +16,11 @@ HEDDLE_DEVICE bool hides(__nv_bfloat16 entry) { return static_cast<float>(entry)
 HEDDLE_DEVICE bool hides(float entry) { return entry <= -FLT_MAX; }
 HEDDLE_DEVICE bool hides(double entry) { return entry <= -DBL_MAX; }
 
+HEDDLE_DEVICE uint8_t lower(uint8_t a, uint8_t b) { return min(a, b); }
+HEDDLE_DEVICE __half lower(__half a, __half b) { return __hmin(a, b); }
+HEDDLE_DEVICE __nv_bfloat16 lower(__nv_bfloat16 a, __nv_bfloat16 b) { return __hmin(a, b); }
+HEDDLE_DEVICE float lower(float a, float b) { return fminf(a, b); }
+
 template <typename Entry>
 HEDDLE_DEVICE float addend(Entry entry) {
   return std::is_same_v<Entry, uint8_t> ? 0 : static_cast<float>(entry);

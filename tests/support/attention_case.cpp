@@ -56,8 +56,9 @@ Evaluation AttentionCase::check() const {
 
   const bool is_sdpa = target.backend.starts_with("sdpa");
   const bool has_extras = with_lse || options.softcap() != 0 || options.sinks().defined();
-  if ((has_extras && (is_sdpa || target.backend == "materialized")) ||
-      (is_sdpa && query.numel() * value.numel() == 0)) {
+  const bool suits_sdpa =
+      query.numel() * value.numel() > 0 && (query.is_cpu() || std::max(query.size(0), query.size(1)) < 65536);
+  if ((has_extras && (is_sdpa || target.backend == "materialized")) || (is_sdpa && !suits_sdpa)) {
     EXPECT_FAILS("cannot run this call", run());
     return exact;
   }

@@ -8,12 +8,6 @@
 #include <heddle/cuda/attention/variant.cuh>
 #include <heddle/cuda/dropout/fragment.cuh>
 
-#ifndef X_PART
-#define X_PART 64
-#endif
-#ifndef X_AHEAD
-#define X_AHEAD 1
-#endif
 namespace heddle::cuda::attention {
 namespace {
 
@@ -69,10 +63,9 @@ class BackwardConsumer {
   static constexpr int kChannels = kSplitsChannels ? V::kHeadDim / 2 : V::kHeadDim;
   using Sums = Fragment<kChannels>;
 
-  /// A step's queries are taken in parts, so that one part's products run beside the other's arithmetic.
-  static constexpr int kPart = X_PART < kQueries ? X_PART : kQueries;
+  /// A step's queries are taken in parts of 64, unless the variant is plain and leaves registers for them all.
+  static constexpr int kPart = V::kDropout || V::kModifiesScores ? 64 : kQueries;
   static constexpr int kParts = kQueries / kPart;
-  static constexpr bool kAhead = X_AHEAD == 2 || (X_AHEAD == 1 && !V::kModifiesScores);
 
   /// The mainloop's body: five products and the softmax's derivative. Returns whether more steps follow.
   HEDDLE_DEVICE bool run_step(const Work& work, Sums& grad_keys, Sums& grad_values) {
@@ -83,34 +76,24 @@ class BackwardConsumer {
     const QueryGradient mode = params_.plan.query_gradient;
     const bool needs_queries = mode == QueryGradient::kAtomic || mode == QueryGradient::kOwned;
 
-    Fragment<kPart> scores[kParts];
-    Fragment<kPart> gradients[kParts];
-    const auto start_part = [&](int part) {
-      start_product<T, V::kHeadDim>(scores[part], rows_of(stream_.keys, key_row()), rows_of(queries, part * kPart));
-      start_product<T, V::kHeadDim>(gradients[part], rows_of(stream_.values, key_row()),
-                                    rows_of(grad_outputs, part * kPart));
-    };
-#pragma unroll
-    for (int part = 0; part < (kAhead ? kParts : 1); ++part) start_part(part);
-
     PackedFragment<kPart> grad_scores;
     const auto start_keys = [&](int part) {
       start_accumulating<T>(grad_keys, grad_scores, columns_of(queries, first_channel(), part * kPart));
     };
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      // Behind a part's two products run the next part's, or the last part's dV and dK.
-      constexpr int kLater = kAhead ? 2 * (kParts - 1) : 0;
-      if (!kAhead && part > 0) start_part(part);
+      Fragment<kPart> scores;
+      Fragment<kPart> gradients;
+      start_product<T, V::kHeadDim>(scores, rows_of(stream_.keys, key_row()), rows_of(queries, part * kPart));
+      start_product<T, V::kHeadDim>(gradients, rows_of(stream_.values, key_row()), rows_of(grad_outputs, part * kPart));
       const Place<true> place{work.sequence, step.head, step.query + (part * kPart), first_key(work), step.flags};
       const dropout::Draws<V::kDropout, kPart, true> draws(step.dropout, params_.dropout.threshold, place.query,
                                                            place.key);
-      finish_products<kLater + 1>(scores[part]);
-      differentiate_scores<V>(scores[part], gradients[part], params_, place,
-                              TermsByColumn<kPart>{&stream_.terms[stage][part]}, draws,
-                              [&] { finish_products<kLater>(gradients[part], scores[part]); });
-      auto weights = pack<T>(scores[part]);
-      grad_scores = pack<T>(gradients[part]);
+      finish_products<1>(scores);
+      differentiate_scores<V>(scores, gradients, params_, place, TermsByColumn<kPart>{&stream_.terms[stage][part]},
+                              draws, [&] { finish_products<0>(gradients, scores); });
+      auto weights = pack<T>(scores);
+      grad_scores = pack<T>(gradients);
       if (needs_queries) share(grad_scores, part);
       draws.drop(weights);
       start_accumulating<T>(grad_values, weights, columns_of(grad_outputs, first_channel(), part * kPart));
