@@ -8,7 +8,7 @@ import sys
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 Row = tuple[int, list[str]]  # its first line and its cells
 Record = tuple[int, object, object]  # a line, a text and a label
@@ -60,7 +60,7 @@ def column_name(cell: str) -> str:
 
 
 def split_rows(lines: list[str], first_line: int, delimiter: str, quoted: bool) -> Iterator[Row]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
     line = first_line
     try:
