@@ -108,7 +108,7 @@ HEDDLE_DEVICE void differentiate_columns(const BackwardParams& params, const Row
     grad_weight = load_floats<float, kSize>(params.partial_sums, partial);
     grad_bias = load_floats<float, kSize>(params.partial_sums, partial + params.width);
   }
-#pragma unroll 4
+#pragma unroll 2
   for (int row = 0; row < count; ++row) {
     const RowSummary summary = summaries[row];
     const int64_t index = ((first_row + row) * params.width) + column;
