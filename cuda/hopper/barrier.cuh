@@ -60,7 +60,7 @@ class Ring {
   HEDDLE_DEVICE void init(int consumer_warps) {
     for (int i = 0; i < kStages; ++i) {
       filled_[i].init(1);
-      freed_[i].init(consumer_warps);
+      freed_[i].init(consumer_warps * kWarpSize);
     }
   }
 
@@ -79,11 +79,9 @@ class Ring {
     return stage(item);
   }
 
-  /// Consumer: this warp has finished with the item.
-  HEDDLE_DEVICE void release(uint32_t item) {
-    __syncwarp();
-    if (elect_one()) freed_[stage(item)].arrive();
-  }
+  /// Consumer: this thread has finished with the item. Every lane arrives, since racecheck does not follow an order that
+  /// passes through one elected lane.
+  HEDDLE_DEVICE void release(uint32_t item) { freed_[stage(item)].arrive(); }
 
  private:
   HEDDLE_DEVICE static uint32_t parity(uint32_t item) { return (item / kStages) % 2; }
