@@ -34,7 +34,7 @@ inline at::Tensor merge_heads(const at::Tensor& heads) { return heads.transpose(
 /// The backend that returns probabilities, for a call that has left the choice open or named it.
 inline std::string_view backend_for_weights(const Checks& check, std::string_view requested) {
   check(requested == "auto" || requested == "materialized",
-        "only the backend \"materialized\" returns probabilities, but backend is \"", requested, "\"");
+        R"(only the backend "materialized" returns probabilities, but backend is ")", requested, '"');
   return "materialized";
 }
 

@@ -15,7 +15,7 @@ namespace heddle::backends::chunked {
 namespace {
 
 // Scores in a region. A CPU's stay in its cache; a GPU needs large ones to hide the launches.
-int64_t default_budget(const AttentionCall& call) { return int64_t{1} << (call.query.is_cpu() ? 20 : 25); }
+int64_t default_budget(const AttentionCall& call) { return call.query.is_cpu() ? 1 << 20 : 1 << 25; }
 
 bool may_retry(const AttentionCall& call) {
   if constexpr (kWithCuda) {

@@ -198,8 +198,8 @@ class TreeBuilder final : public YAML::EventHandler {
     if (parent.value.node.kind_ == Node::Kind::kList) {
       value.node.key_.clear();
       parent.value.node.children_.push_back(std::move(value.node));
-    } else if (parent.key) {
-      add_entry(parent, *std::exchange(parent.key, std::nullopt), std::move(value.node));
+    } else if (auto key = std::exchange(parent.key, std::nullopt)) {
+      add_entry(parent, *key, std::move(value.node));
     } else {
       if (parent.is_block) source_.reject_tabs(mark);
       if (value.node.kind_ != Node::Kind::kScalar || value.node.text_.size() > kMaxKeyLength) {

@@ -9,7 +9,7 @@ template <typename... Modules>
 torch::nn::AnyModule make_one_of(const yaml::Node& config) {
   const std::string type = yaml::read_choice(config, "type", {decltype(Modules::options)::kType...});
   torch::nn::AnyModule made;
-  const auto make_if_named = [&]<typename Module>() {
+  const auto make_if_named = [&]<typename Module> {
     using Options = decltype(Module::options);
     if (type == Options::kType) {
       made = torch::nn::AnyModule(std::make_shared<Module>(options_from_yaml<Options>(config)));

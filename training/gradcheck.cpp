@@ -27,7 +27,7 @@ class Checker {
     for (const at::Tensor& output : evaluate()) {
       if (output.defined() && output.is_floating_point()) outputs_.push_back(output);
       const int64_t entries = output.defined() && output.is_floating_point() ? output.numel() : 0;
-      for (int64_t entry = 0; entry < entries; ++entry) columns_.push_back({output_count_, entry});
+      for (int64_t entry = 0; entry < entries; ++entry) columns_.emplace_back(output_count_, entry);
       ++output_count_;
     }
   }

@@ -194,7 +194,8 @@ void save_safetensors(const TensorMap& tensors, const fs::path& file, const Meta
     require(tensor.defined() && name != "__metadata__", file, "cannot hold the tensor '" + name + "'");
   }
   // Widest types first, so that every tensor is aligned.
-  std::ranges::stable_sort(ordered, std::greater(), [](const auto& entry) { return entry.second.element_size(); });
+  std::ranges::sort(ordered, {},
+                    [](const auto& entry) { return std::pair(-entry.second.element_size(), entry.first); });
 
   Json header{{"__metadata__", metadata}};
   header["__metadata__"].emplace("format", "pt");  // which transformers asks for

@@ -16,7 +16,9 @@ std::optional<std::vector<std::string>> apply(const WeightRule& rule, const std:
       const size_t end = std::min(name.find('.', position), name.size());
       wildcards.push_back(name.substr(position, end - position));
       position = end;
-    } else if (position == name.size() || name[position++] != c) {
+    } else if (position < name.size() && name[position] == c) {
+      ++position;
+    } else {
       return std::nullopt;
     }
   }

@@ -114,8 +114,8 @@ void Sources::save_description(const fs::path& folder, const nlohmann::json& con
 }
 
 void require_setting(const nlohmann::json& config, const std::string& key, const nlohmann::json& supported) {
-  TORCH_CHECK(!config.contains(key) || std::find(supported.begin(), supported.end(), config[key]) != supported.end(),
-              "the pretrained model's ", key, " is ", config[key].dump(), ", but this task takes ", supported.dump());
+  TORCH_CHECK(!config.contains(key) || std::ranges::count(supported, config[key]) > 0, "the pretrained model's ", key,
+              " is ", config[key].dump(), ", but this task takes ", supported.dump());
 }
 
 }  // namespace heddle::finetune

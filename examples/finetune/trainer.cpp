@@ -85,6 +85,7 @@ class Trainer {
       }
       const torch::Tensor table = torch::stack(results).to(torch::kCPU, torch::kDouble);
       std::vector<StepRecord> records;
+      records.reserve(results.size());
       for (int64_t i = 0; i < table.size(0); ++i) {
         records.push_back(
             {first + i + 1, table[i][0].item<double>(), table[i][1].item<double>(), schedule_.rate(first + i)});

@@ -328,13 +328,15 @@ TEST_P(Attention, DrawsAnotherMaskForEachCallAndHead) {
 
 class Sweep {
  public:
-  Sweep(const Target& target, unsigned seed) : target_(target), random_(seed) {}
+  Sweep(Target target, unsigned seed) : target_(std::move(target)), random_(seed) {}
 
   AttentionCase draw() {
     const int64_t key_heads = between(1, 2);
     const int64_t longest = target_.device == torch::kCUDA ? 700 : 150;
     const auto length = [&] { return between(1, one_in(3) ? 130 : longest); };
-    const auto width = [&] { return one_in(4) ? between(1, 256) : int64_t{32} << between(0, 2); };
+    const auto width = [&] {
+      return one_in(4) ? between(1, 256) : int64_t{32U << static_cast<unsigned>(between(0, 2))};
+    };
     const int64_t head_dim = width();
     AttentionCase call(target_, {between(1, 3), key_heads * between(1, 3), length(), length(), head_dim, key_heads,
                                  one_in(5) ? width() : head_dim});

@@ -112,7 +112,7 @@ TEST(Yaml, RefusesDocumentsBeyondItsLimits) {
 }
 
 TEST(Yaml, WritesWhatItReads) {
-  for (const char* name : {"plain", "null", "true", "1e4", "", "a: b # c", "line\nbreak", " \"quoted\\\" "}) {
+  for (const char* name : {"plain", "null", "true", "1e4", "", "a: b # c", "line\nbreak", R"( "quoted\" )"}) {
     Config config{.steps = 7, .rate = 1e-5, .causal = true, .name = name, .scale = 0.1, .sizes = {1, 2}};
     EXPECT_EQ(config_of(write([&](Fields& root) { config.describe(root); }).dump()), config) << name;
   }
