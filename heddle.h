@@ -3,12 +3,15 @@
 // All of Heddle's public interface. These are the headers that get installed.
 
 #include <heddle/autograd/attention.h>
+#include <heddle/autograd/block_sparse.h>
 #include <heddle/autograd/fused_attention.h>
 #include <heddle/autograd/mask.h>
 #include <heddle/autograd/softmax.h>
+#include <heddle/core/block_pattern.h>
 #include <heddle/core/files.h>
 #include <heddle/core/yaml.h>
 #include <heddle/core/yaml_fields.h>
+#include <heddle/modules/block_sparse_attention.h>
 #include <heddle/modules/factory.h>
 #include <heddle/modules/fused_attention.h>
 #include <heddle/modules/fused_softmax.h>

@@ -1,80 +1,13 @@
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/empty_permuted.h>
 #include <heddle/autograd/attention.h>
 #include <heddle/autograd/attention_arguments.h>
-#include <heddle/autograd/attention_pass.h>
+#include <heddle/autograd/attention_function.h>
+#include <heddle/autograd/function.h>
 #include <heddle/autograd/mask_forms.h>
-#include <heddle/backends/reference.h>
+#include <heddle/backends/backend.h>
 
 #include <ostream>
 
 namespace heddle {
-namespace autograd {
-namespace {
-
-// Uninitialized [B, H, S, width], with the heads inside the tokens if they are in `like`.
-at::Tensor empty_heads(const at::Tensor& like, const c10::SymInt& width) {
-  const bool heads_inside = like.sym_stride(1) < like.sym_stride(2);
-  return at::empty_permuted_symint({like.sym_size(0), like.sym_size(1), like.sym_size(2), width},
-                                   {0, heads_inside ? 2 : 1, heads_inside ? 1 : 2, 3}, like.options());
-}
-
-enum Output : uint8_t { kOutput, kLse, kProbabilities, kDropoutMask };
-
-class AttentionSteps {
- public:
-  enum Input : uint8_t { kQuery, kKey, kValue, kMask, kSinks, kInputs };
-
-  static Tensors inputs(const AttentionCall& call) { return {call.query, call.key, call.value, call.mask, call.sinks}; }
-
-  static Tensors forward(Context& context, AttentionPass pass) {
-    pass.forward(empty_heads(pass.call.query, pass.call.value.sym_size(3)));
-    pass.save(context, inputs(pass.call));
-    const AttentionResult& result = pass.result;
-    const at::Tensor lse = pass.call.returns_lse ? result.row_stats[0] + result.row_stats[1] : at::Tensor();
-    return {result.output, lse, result.probabilities, result.dropout_mask};
-  }
-
-  static Tensors backward(const Backward& state) {
-    const AttentionPass pass = AttentionPass::restore(state);
-    if (at::GradMode::is_enabled()) {
-      return state.recompute([&](const Tensors& aliases) { return compose(pass.call, aliases); });
-    }
-    Tensors wanted(kInputs);
-    for (size_t i = 0; i < kInputs; ++i) {
-      if (!state.needed[i]) continue;
-      const at::Tensor& input = state.saved[i];
-      wanted[i] = i <= kValue ? empty_heads(input, input.sym_size(3)) : input.new_empty_symint(input.sym_sizes());
-    }
-    pass.backward({state.incoming[kOutput], state.incoming[kLse], state.incoming[kProbabilities], wanted[kQuery],
-                   wanted[kKey], wanted[kValue], wanted[kMask], wanted[kSinks]});
-    return wanted;
-  }
-
- private:
-  static Tensors compose(AttentionCall call, const Tensors& inputs) {
-    std::tie(call.query, call.key, call.value, call.mask, call.sinks) =
-        std::tie(inputs[kQuery], inputs[kKey], inputs[kValue], inputs[kMask], inputs[kSinks]);
-    const backends::Composed composed = backends::reference::compose(call);
-    return {composed.output, composed.lse, composed.probabilities};
-  }
-};
-
-Tensors run(const Checks& check, const AttentionCall& call, std::string_view backend_names) {
-  const NoAutocast no_autocast;
-  const AttentionPass pass = AttentionPass::plan(check.function(), call, backend_names);
-  if (pass.backend->compose == nullptr) return Function<AttentionSteps>::run(AttentionSteps::inputs(call), pass);
-  const backends::Composed composed = pass.backend->compose(pass.call);
-  return {composed.output, composed.lse};
-}
-
-CheckedCall check_and_cast(const Checks& check, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                           const std::optional<at::Tensor>& mask, const AttentionOptions& options) {
-  return check_attention(check, autocast(query), autocast(key), autocast(value), mask.value_or(at::Tensor()), options);
-}
-
-}  // namespace
-}  // namespace autograd
 
 using autograd::CheckedCall;
 using autograd::Checks;
@@ -83,7 +16,7 @@ at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::T
                      const std::optional<at::Tensor>& mask, const AttentionOptions& options) {
   const Checks check("attention");
   const CheckedCall checked = autograd::check_and_cast(check, query, key, value, mask, options);
-  return checked.restore(autograd::run(check, checked.call, options.backend())[autograd::kOutput]);
+  return checked.restore(autograd::run_attention(check, checked.call, options.backend())[autograd::kOutput]);
 }
 
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -99,7 +32,7 @@ std::tuple<at::Tensor, at::Tensor> attention_with_lse(const at::Tensor& query, c
   const Checks check("attention_with_lse");
   CheckedCall checked = autograd::check_and_cast(check, query, key, value, mask, options);
   checked.call.returns_lse = true;
-  const autograd::Tensors outputs = autograd::run(check, checked.call, options.backend());
+  const autograd::Tensors outputs = autograd::run_attention(check, checked.call, options.backend());
   return {checked.restore(outputs[autograd::kOutput]), checked.restore(outputs[autograd::kLse])};
 }
 
@@ -110,7 +43,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_with_weights(const at::
   const Checks check("attention_with_weights");
   const CheckedCall checked = autograd::check_and_cast(check, query, key, value, mask, options);
   const autograd::Tensors outputs =
-      autograd::run(check, checked.call, autograd::backend_for_weights(check, options.backend()));
+      autograd::run_attention(check, checked.call, autograd::backend_for_weights(check, options.backend()));
   const at::Tensor& probabilities = outputs[autograd::kProbabilities];
   return {checked.restore(outputs[autograd::kOutput]), checked.restore(probabilities),
           checked.restore(autograd::dropout_mask_or_ones(outputs[autograd::kDropoutMask], probabilities))};
@@ -140,7 +73,7 @@ at::Tensor packed_attention(const at::Tensor& query, const at::Tensor& key, cons
         cu_seqlens_k.sym_sizes());
   call.max_query_length = longest("max_seqlen_q", max_seqlen_q, query);
   call.max_key_length = longest("max_seqlen_k", max_seqlen_k, key);
-  return autograd::run(check, call, options.backend())[autograd::kOutput].transpose(1, 2).squeeze(0);
+  return autograd::run_attention(check, call, options.backend())[autograd::kOutput].transpose(1, 2).squeeze(0);
 }
 
 at::Tensor multi_head_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -166,7 +99,7 @@ at::Tensor multi_head_attention(const at::Tensor& query, const at::Tensor& key, 
   const AttentionCall call =
       autograd::check_merged_heads(check, heads(query, num_heads), heads(key, key_heads), heads(value, key_heads),
                                    mask.value_or(at::Tensor()), options);
-  const at::Tensor output = autograd::run(check, call, options.backend())[autograd::kOutput];
+  const at::Tensor output = autograd::run_attention(check, call, options.backend())[autograd::kOutput];
   return layout == HeadLayout::kMerged ? autograd::merge_heads(output) : output;
 }
 

@@ -1,5 +1,7 @@
 #include <c10/core/GradMode.h>
 #include <heddle/autograd/attention_arguments.h>
+#include <heddle/autograd/findings.h>
+#include <heddle/autograd/function.h>
 #include <heddle/autograd/mask_forms.h>
 
 #include <algorithm>
@@ -131,10 +133,15 @@ CheckedCall check_attention(const Checks& check, const at::Tensor& query, const 
     scores.insert(scores.end(), {query.sym_size(-2), key.sym_size(-2)});
     check.mask(mask, scores, "[..., H, Sq, Sk]", "query", query);
     checked.call.mask = four_axis_mask(mask, c10::SymIntArrayRef(sizes).slice(0, sizes.size() - 1));
-    checked.call.mask_summary = prepared_summary(mask, checked.call.mask);
+    checked.call.mask_summary = findings_of(mask, checked.call.mask);
   }
   add_options(check, options, checked.call);
   return checked;
+}
+
+CheckedCall check_and_cast(const Checks& check, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                           const std::optional<at::Tensor>& mask, const AttentionOptions& options) {
+  return check_attention(check, autocast(query), autocast(key), autocast(value), mask.value_or(at::Tensor()), options);
 }
 
 AttentionCall check_merged_heads(const Checks& check, const at::Tensor& query, const at::Tensor& key,
@@ -142,7 +149,7 @@ AttentionCall check_merged_heads(const Checks& check, const at::Tensor& query, c
   if (!mask.defined() || mask.dim() != 3) return check_attention(check, query, key, value, mask, options).call;
   check.mask(mask, {query.sym_size(0), query.sym_size(2), key.sym_size(2)}, "[B, Sq, Sk]", "the input", query);
   AttentionCall call = check_attention(check, query, key, value, mask.unsqueeze(1), options).call;
-  call.mask_summary = prepared_summary(mask, call.mask);
+  call.mask_summary = findings_of(mask, call.mask);
   return call;
 }
 

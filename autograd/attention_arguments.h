@@ -20,7 +20,11 @@ struct CheckedCall {
 CheckedCall check_attention(const Checks& check, const at::Tensor& query, const at::Tensor& key,
                             const at::Tensor& value, const at::Tensor& mask, const AttentionOptions& options);
 
-/// The same for [B, H, S, D] views of inputs that have no head axis, where a 3-D mask is [B, Sq, Sk].
+/// The same, after autocast has had its say.
+CheckedCall check_and_cast(const Checks& check, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                           const std::optional<at::Tensor>& mask, const AttentionOptions& options);
+
+/// `check_attention` for [B, H, S, D] views of inputs that have no head axis, where a 3-D mask is [B, Sq, Sk].
 AttentionCall check_merged_heads(const Checks& check, const at::Tensor& query, const at::Tensor& key,
                                  const at::Tensor& value, const at::Tensor& mask, const AttentionOptions& options);
 

@@ -1,7 +1,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <heddle/autograd/attention_pass.h>
+#include <heddle/autograd/findings.h>
 #include <heddle/autograd/inner_operator.h>
-#include <heddle/autograd/mask_forms.h>
 #include <heddle/backends/dropout.h>
 
 #include <array>
@@ -13,19 +13,21 @@ namespace {
 constexpr std::array kOperands{&AttentionCall::query,        &AttentionCall::key,          &AttentionCall::value,
                                &AttentionCall::mask,         &AttentionCall::mask_summary, &AttentionCall::key_lengths,
                                &AttentionCall::alibi_slopes, &AttentionCall::sinks,        &AttentionCall::dropout_seed,
-                               &AttentionCall::query_starts, &AttentionCall::key_starts};
+                               &AttentionCall::query_starts, &AttentionCall::key_starts,   &AttentionCall::layout,
+                               &AttentionCall::block_lists};
 constexpr std::array kResults{&AttentionResult::output, &AttentionResult::row_stats, &AttentionResult::probabilities,
                               &AttentionResult::dropout_mask};
 
 std::vector<int64_t> integers_of(const AttentionCall& call) {
-  return {call.max_query_length,          call.max_key_length,     call.band.left, call.band.right,
-          call.band.bottom_right ? 1 : 0, call.returns_lse ? 1 : 0};
+  return {call.max_query_length,          call.max_key_length,      call.band.left, call.band.right,
+          call.band.bottom_right ? 1 : 0, call.returns_lse ? 1 : 0, call.block_size};
 }
 
 std::vector<double> reals_of(const AttentionCall& call) { return {call.scale, call.softcap, call.dropout_p}; }
 
 AttentionCall call_of(at::IntArrayRef integers, at::ArrayRef<double> reals) {
-  return {.max_query_length = integers.at(0),
+  return {.block_size = integers.at(6),
+          .max_query_length = integers.at(0),
           .max_key_length = integers.at(1),
           .band = {.left = integers.at(2), .right = integers.at(3), .bottom_right = integers.at(4) != 0},
           .scale = reals.at(0),
@@ -93,8 +95,11 @@ const InnerOperator<backward_kernel> kBackward(
 AttentionPass AttentionPass::plan(std::string_view function, AttentionCall call, std::string_view backend_names) {
   const backends::Backend& backend = backends::require(function, call, backend_names);
   if (call.dropout_p > 0) call.dropout_seed = backends::draw_dropout_seed(call.query.device());
-  if (backend.reads_mask_summary && call.mask.defined() && !call.mask_summary.defined()) {
-    call.mask_summary = summarize(call.mask);
+  if (backend.needs_pre_pass) {
+    if (call.mask.defined() && !call.mask_summary.defined()) call.mask_summary = run_pre_pass(call.mask);
+    if (call.layout.defined() && !call.block_lists.defined()) {
+      call.block_lists = run_pre_pass(call.layout, call.block_size);
+    }
   }
   return {.backend = &backend, .call = std::move(call)};
 }

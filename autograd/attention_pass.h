@@ -12,7 +12,7 @@ struct AttentionPass {
   AttentionCall call;
   AttentionResult result;
 
-  /// Picks the backend, or throws, and adds what it needs to the call: a dropout seed and the mask's summary.
+  /// Picks the backend, or throws, and adds what it needs to the call: a dropout seed and the pre-pass's findings.
   static AttentionPass plan(std::string_view function, AttentionCall call, std::string_view backend_names);
 
   /// Fills `output` and the rest of `result`.

@@ -10,13 +10,10 @@ namespace heddle::autograd {
 /// repeats are cut to size 1, unless it needs a gradient for each entry.
 at::Tensor four_axis_mask(const at::Tensor& mask, c10::SymIntArrayRef batch_sizes);
 
+/// Likewise for a layout, which keeps all of its rows and columns.
+at::Tensor four_axis_layout(const at::Tensor& layout, c10::SymIntArrayRef batch_sizes);
+
 /// `keeps`, or without dropout a mask that keeps all of the probabilities and takes no memory.
 at::Tensor dropout_mask_or_ones(const at::Tensor& keeps, const at::Tensor& probabilities);
-
-/// Runs the pre-pass on a 4-D mask.
-at::Tensor summarize(const at::Tensor& mask);
-
-/// The summary that `given` carries from a PreparedMask, if it still describes `mask`, its 4-D form. Else undefined.
-at::Tensor prepared_summary(const at::Tensor& given, const at::Tensor& mask);
 
 }  // namespace heddle::autograd

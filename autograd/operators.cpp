@@ -1,6 +1,7 @@
 // The public functions as operators. Each is a composition, so it works in every mode that its steps do.
 
 #include <heddle/autograd/attention.h>
+#include <heddle/autograd/block_sparse.h>
 #include <heddle/autograd/fused_attention.h>
 #include <heddle/autograd/inner_operator.h>
 #include <heddle/autograd/softmax.h>
@@ -48,6 +49,15 @@ Tensor packed_operator(const Tensor& query, const Tensor& key, const Tensor& val
   return packed_attention(query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
                           options_of(dropout_p, is_causal, scale, enable_gqa, backend, bottom_right, window_left,
                                      window_right, softcap, {}, alibi_slopes, sinks));
+}
+
+Tensor block_sparse_operator(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& layout,
+                             int64_t block_size, double dropout_p, bool is_causal, Scale scale, const MaybeTensor& mask,
+                             std::string_view backend) {
+  return block_sparse_attention(
+      query, key, value, layout, block_size, mask,
+      BlockSparseAttentionFuncOptions().dropout_p(dropout_p).is_causal(is_causal).scale(scale).backend(
+          std::string(backend)));
 }
 
 using Triple = std::tuple<Tensor, Tensor, Tensor>;
@@ -120,6 +130,10 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
          inputs + "Tensor cu_seqlens_q, Tensor cu_seqlens_k, int max_seqlen_q, int max_seqlen_k, " + common + scores +
              per_head + " -> Tensor",
          packed_operator);
+  define(
+      "block_sparse_attention",
+      inputs + "Tensor layout, int block_size, " + common + ", Tensor? attn_mask=None, str backend=\"auto\") -> Tensor",
+      block_sparse_operator);
   const std::string with_weights = " -> (Tensor output, Tensor probabilities, Tensor dropout_mask)";
   define("attention_with_weights", inputs + masked + ")" + with_weights, weights_operator);
 

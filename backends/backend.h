@@ -32,7 +32,7 @@ struct Backend {
   void (*forward)(const AttentionCall&, const AttentionResult&) = nullptr;
   void (*backward)(const AttentionCall&, const AttentionResult&, const AttentionGradients&) = nullptr;
   Composed (*compose)(const AttentionCall&) = nullptr;
-  bool reads_mask_summary = false;
+  bool needs_pre_pass = false;
   bool saves_probabilities = false;
 };
 

@@ -1,48 +1,17 @@
-#include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros_like.h>
 #include <heddle/backends/chunked.h>
 #include <heddle/backends/dropout.h>
-#include <heddle/backends/kernels.h>
 #include <heddle/backends/packing.h>
 #include <heddle/backends/scores.h>
-
-#include <algorithm>
 
 namespace heddle::backends::chunked {
 namespace {
 
 // Scores in a region. A CPU's stay in its cache; a GPU needs large ones to hide the launches.
 int64_t default_budget(const AttentionCall& call) { return call.query.is_cpu() ? 1 << 20 : 1 << 25; }
-
-bool may_retry(const AttentionCall& call) {
-  if constexpr (kWithCuda) {
-    if (call.query.is_cuda() && is_capturing_cuda(call.query.device())) return false;
-  }
-  return !at::globalContext().deterministicAlgorithms();
-}
-
-// Never empty: a key that is hidden anyway keeps the arithmetic free of special cases.
-Span keys_seen_by(const AttentionCall& call, Span queries) {
-  const Band& band = call.band;
-  const int64_t keys = call.key.size(2);
-  if (band.bottom_right && call.key_lengths.defined()) return {0, keys};  // the shift is known only on the device
-  const int64_t shift = band.bottom_right ? keys - call.query.size(2) : 0;
-  const int64_t begin =
-      band.left == Band::kUnbounded ? 0 : std::clamp<int64_t>(queries.begin + shift - band.left, 0, keys - 1);
-  return {begin, band.right == Band::kUnbounded ? keys : std::clamp(queries.end + shift + band.right, begin + 1, keys)};
-}
-
-// The largest region from a batch entry and a query: several whole entries, or some of one's queries.
-Region next_region(const AttentionCall& call, int64_t batch, int64_t query, int64_t budget) {
-  const int64_t length = call.query.size(2);
-  const int64_t rows = std::max<int64_t>(budget / (call.query.size(1) * call.key.size(2)), 1);
-  const int64_t entries = query == 0 ? std::max<int64_t>(rows / length, 1) : 1;
-  const Span queries{query, std::min(query + rows, length)};
-  return {{batch, std::min(batch + entries, call.query.size(0))}, queries, keys_seen_by(call, queries)};
-}
 
 // Undefined without dropout.
 at::Tensor keeps_of(const AttentionCall& call, const Region& region) {
@@ -64,7 +33,7 @@ AttentionCall with_converted_keys(AttentionCall call) {
 void forward_region(const AttentionCall& call, const AttentionResult& result, const Region& region) {
   const at::Tensor query = region.query_rows(call.query).to(call.key.scalar_type());
   const at::Tensor scores = ScoreTerms(call, region).apply(capped_product(call, query, region.key_rows(call.key)));
-  const at::Tensor sinks = call.sinks.defined() ? call.sinks.view({-1, 1, 1}) : at::Tensor();
+  const at::Tensor sinks = call.sinks.defined() ? region.heads.of(call.sinks, 0).view({-1, 1, 1}) : at::Tensor();
   at::Tensor shift = scores.amax(-1, /*keepdim=*/true);
   if (sinks.defined()) shift = shift.maximum(sinks);
   shift.masked_fill_(shift == -kInfinity, 0);
@@ -113,9 +82,9 @@ void backward_region(const AttentionCall& call, const AttentionResult& result, c
   }
 
   if (part.query.defined()) region.query_rows(sums.query).copy_(part.query);
-  if (part.key.defined()) region.key_rows(sums.key).add_(part.key, call.scale);
-  if (part.value.defined()) region.key_rows(sums.value).add_(part.value);
-  if (part.mask.defined()) region.scores(sums.mask).add_(part.mask);
+  if (part.key.defined()) region.add_to_key_rows(sums.key, part.key, call.scale);
+  if (part.value.defined()) region.add_to_key_rows(sums.value, part.value);
+  if (part.mask.defined()) region.add_to_scores(sums.mask, part.mask);
 }
 
 void packed_forward(const AttentionCall& call, const AttentionResult& result) {
@@ -146,24 +115,6 @@ void packed_backward(const AttentionCall& call, const AttentionResult& result, c
 }
 
 }  // namespace
-
-void for_each_region(const AttentionCall& call, int64_t budget, const std::function<void(const Region&)>& visit) {
-  int64_t batch = 0;
-  int64_t query = 0;
-  while (batch < call.query.size(0)) {
-    const Region region = next_region(call, batch, query, budget);
-    try {
-      visit(region);
-    } catch (const c10::OutOfMemoryError&) {
-      const int64_t rows = region.batch.size() * region.queries.size();
-      if (rows == 1 || !may_retry(call)) throw;
-      budget = rows / 2 * call.query.size(1) * call.key.size(2);
-      continue;
-    }
-    query = region.queries.end % call.query.size(2);
-    if (query == 0) batch = region.batch.end;
-  }
-}
 
 void forward(const AttentionCall& call, const AttentionResult& result) {
   if (call.is_packed()) return packed_forward(call, result);

@@ -9,8 +9,9 @@
 namespace heddle::backends::chunked {
 
 /// Calls `visit` on regions of at most `budget` scores (or one query's) that cover each query once, with every key that
-/// it may see. When `visit` runs out of memory, which it must do before it changes anything, the budget is halved and
-/// the region tried again. That would change the order of sums, so it is not done when deterministic, nor in a graph.
+/// it may see; on the CPU, with none that a layout hides. When `visit` runs out of memory, which it must do before it
+/// changes anything, the budget is halved and the region tried again. That would change the order of sums, so it is not
+/// done when deterministic, nor in a graph.
 void for_each_region(const AttentionCall& call, int64_t budget, const std::function<void(const Region&)>& visit);
 
 void forward(const AttentionCall& call, const AttentionResult& result);

@@ -17,19 +17,22 @@ at::Tensor dropout_keeps(const at::Tensor& seed, double dropout_p, int64_t heads
   const bool in_place = seed.is_cpu() || seed.is_meta() || (kWithCuda && seed.is_cuda());
   if (!in_place) return dropout_keeps(seed.cpu(), dropout_p, heads, region).to(seed.device());
 
-  at::Tensor keeps = at::empty({region.batch.size(), heads, region.queries.size(), region.keys.size()},
+  at::Tensor keeps = at::empty({region.batch.size(), region.heads.size(), region.queries.size(), region.key_count()},
                                seed.options().dtype(at::kBool));
   if (keeps.is_meta() || keeps.numel() == 0) return keeps;
   const cuda::dropout::MaskParams params{
       .seed = seed.const_data_ptr<int64_t>(),
       .threshold = cuda::dropout::Threshold::for_rate(dropout_p),
       .keeps = keeps.mutable_data_ptr<bool>(),
-      .matrices = region.batch.size() * heads,
+      .matrices = region.batch.size() * region.heads.size(),
       .rows = region.queries.size(),
-      .columns = region.keys.size(),
-      .first_matrix = region.batch.begin * heads,
+      .columns = region.key_count(),
+      .heads = region.heads.size(),
+      .all_heads = heads,
+      .first_matrix = (region.batch.begin * heads) + region.heads.begin,
       .first_row = region.queries.begin,
       .first_column = region.keys.begin,
+      .gathered_columns = region.is_gathered() ? region.gathered_keys.const_data_ptr<int64_t>() : nullptr,
   };
   if (keeps.is_cpu()) {
     constexpr int64_t kScoresPerTask = 16384;

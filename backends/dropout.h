@@ -9,6 +9,7 @@ namespace heddle::backends {
 at::Tensor draw_dropout_seed(at::Device device);
 
 /// Bool [batch, heads, queries, keys]: which of a region's probabilities dropout keeps, as the fused kernels decide it.
+/// `heads` is the call's count.
 at::Tensor dropout_keeps(const at::Tensor& seed, double dropout_p, int64_t heads, const Region& region);
 
 /// Dropout's effect on probabilities or on their gradients. Differentiable.

@@ -44,4 +44,14 @@ at::Tensor empty_mask_summary(const at::Tensor& mask) {
                           mask.options().dtype(at::kLong));
 }
 
+at::Tensor empty_block_lists(const at::Tensor& layout, int64_t block_size) {
+  const auto blocks = [&](int axis) { return static_cast<int>(layout.sym_size(axis).guard_int(__FILE__, __LINE__)); };
+  const auto words = [&](int held, int streamed) {
+    return cuda::attention::BlockLists::shaped(blocks(held), blocks(streamed), static_cast<int>(block_size))
+        .matrix_words();
+  };
+  return at::empty_symint({layout.sym_size(0), layout.sym_size(1), words(2, 3) + words(3, 2)},
+                          layout.options().dtype(at::kInt));
+}
+
 }  // namespace heddle::backends::flash

@@ -1,6 +1,6 @@
 #pragma once
 
-// The `flash` backend: the fused kernels of `cuda/attention`. It expects a mask to come with its summary.
+// The `flash` backend: the fused kernels of `cuda/attention`. A mask comes with its summary, a layout with its lists.
 
 #include <heddle/backends/backend.h>
 
@@ -16,6 +16,11 @@ at::Tensor empty_mask_summary(const at::Tensor& mask);
 
 /// The pre-pass, which sorts a mask's tiles into empty, full and partial.
 void summarize_mask(const at::Tensor& mask, const at::Tensor& summary);
+
+/// Room for the lists of a 4-D layout, as int32 [b, h, words]: those by query, then those by key.
+at::Tensor empty_block_lists(const at::Tensor& layout, int64_t block_size);
+
+void list_blocks(const at::Tensor& layout, int64_t block_size, const at::Tensor& lists);
 
 void forward(const AttentionCall& call, const AttentionResult& result);
 

@@ -12,6 +12,29 @@ namespace heddle::backends::flash {
 
 namespace kernels = cuda::attention;
 
+namespace {
+
+kernels::Layout layout_of(const at::Tensor& blocks, int64_t block_size, const at::Tensor& lists) {
+  if (!blocks.defined()) return {};
+  kernels::Layout layout{.blocks = heads_view(blocks), .block_size = static_cast<int>(block_size)};
+  const auto placed = [&](int held, int streamed, int64_t offset) {
+    auto direction = kernels::BlockLists::shaped(held, streamed, layout.block_size);
+    direction.words = address_of<int>(lists) + offset;
+    direction.batch_stride = lists.size(0) == 1 ? 0 : lists.stride(0);
+    direction.head_stride = lists.size(1) == 1 ? 0 : lists.stride(1);
+    return direction;
+  };
+  layout.by_query = placed(layout.blocks.rows, layout.blocks.columns, 0);
+  layout.by_key = placed(layout.blocks.columns, layout.blocks.rows, layout.by_query.matrix_words());
+  return layout;
+}
+
+}  // namespace
+
+void list_blocks(const at::Tensor& layout, int64_t block_size, const at::Tensor& lists) {
+  if (layout.numel() > 0) kernels::list_blocks(layout_of(layout, block_size, lists), LaunchScope(layout).stream());
+}
+
 void summarize_mask(const at::Tensor& mask, const at::Tensor& summary) {
   if (summary.numel() == 0) return;
   kernels::summarize_mask(heads_view(mask), element_type(mask), address_of<kernels::MaskTile>(summary),
@@ -140,6 +163,7 @@ struct Operands {
         params{
             .type = element_type(query),
             .geometry = geometry_of(call),
+            .layout = layout_of(call.layout, call.block_size, call.block_lists),
             .scores = {.scale = static_cast<float>(call.scale),
                        .softcap = static_cast<float>(call.softcap),
                        .alibi_slopes = address_of<float>(call.alibi_slopes),

@@ -27,7 +27,7 @@ void forward(const AttentionCall& call, const AttentionResult& result) {
                          call.dropout_seed};
   // The softmax fuses a scale, a mask and causality. Anything more is applied before it.
   if (!(call.band.is_causal() || call.band.is_unbounded()) || call.key_lengths.defined() ||
-      call.alibi_slopes.defined()) {
+      call.alibi_slopes.defined() || call.layout.defined()) {
     weighing.input = ScoreTerms(call, Region::whole(call)).apply(weighing.input.mul_(call.scale));
     weighing.scale = 1;
     weighing.mask.reset();

@@ -16,27 +16,31 @@ struct Span {
   }
 };
 
-/// A box of a call's scores, with all of its heads.
+/// A box of a call's scores, or some of its columns.
 struct Region {
   Span batch;
+  Span heads;
+  Span key_heads;  ///< that those read
   Span queries;
   Span keys;
+  /// Int64: the region's keys, in place of `keys`. The layout keeps each of them for all of its queries.
+  at::Tensor gathered_keys;
 
-  static Region whole(const AttentionCall& call) {
-    return {{0, call.query.size(0)}, {0, call.query.size(2)}, {0, call.key.size(2)}};
-  }
+  static Region whole(const AttentionCall& call);
 
-  /// Its part of a [B, heads, Sq, ...] tensor.
-  [[nodiscard]] at::Tensor query_rows(const at::Tensor& tensor) const { return queries.of(batch.of(tensor, 0), 2); }
-  /// Its part of a [B, heads, Sk, ...] tensor.
-  [[nodiscard]] at::Tensor key_rows(const at::Tensor& tensor) const { return keys.of(batch.of(tensor, 0), 2); }
-  /// Its part of a tensor that broadcasts to the scores.
-  [[nodiscard]] at::Tensor scores(at::Tensor tensor) const {
-    for (const auto& [span, axis] : {std::pair{batch, 0}, {queries, 2}, {keys, 3}}) {
-      if (tensor.size(axis) != 1) tensor = span.of(tensor, axis);
-    }
-    return tensor;
-  }
+  [[nodiscard]] bool is_gathered() const { return gathered_keys.defined(); }
+  [[nodiscard]] int64_t key_count() const { return is_gathered() ? gathered_keys.size(0) : keys.size(); }
+
+  /// A view of its part of a [B, H, Sq, ...] tensor.
+  [[nodiscard]] at::Tensor query_rows(const at::Tensor& tensor) const;
+  /// Its part of a [B, Hkv, Sk, ...] tensor, to be read.
+  [[nodiscard]] at::Tensor key_rows(const at::Tensor& tensor) const;
+  /// Its part of a tensor that broadcasts to the scores, to be read.
+  [[nodiscard]] at::Tensor scores(const at::Tensor& tensor) const;
+
+  /// Add to those last two parts.
+  void add_to_key_rows(const at::Tensor& tensor, const at::Tensor& addend, double factor = 1) const;
+  void add_to_scores(const at::Tensor& tensor, const at::Tensor& addend) const;
 };
 
 }  // namespace heddle::backends

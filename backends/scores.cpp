@@ -45,7 +45,16 @@ ScoreTerms::ScoreTerms(const AttentionCall& call, const Region& region) {
     if (mask.is_floating_point()) add(mask.to(accumulation_type(call.query)));
   }
 
-  const at::Tensor keys = positions(region.keys).view({1, 1, 1, region.keys.size()});
+  const at::Tensor columns = region.is_gathered() ? region.gathered_keys : positions(region.keys);
+  if (call.layout.defined() && !region.is_gathered()) {
+    at::Tensor layout = call.layout.size(0) == 1 ? call.layout : region.batch.of(call.layout, 0);
+    if (layout.size(1) != 1) layout = region.heads.of(layout, 1);
+    hide(layout.index_select(2, positions(region.queries).floor_divide(call.block_size))
+             .logical_not_()
+             .index_select(3, columns.floor_divide(call.block_size)));
+  }
+
+  const at::Tensor keys = columns.view({1, 1, 1, region.key_count()});
   at::Tensor key_counts;
   if (call.key_lengths.defined()) {
     key_counts = per_sequence(call.key_lengths).clamp(0, call.key.size(2));
@@ -63,7 +72,8 @@ ScoreTerms::ScoreTerms(const AttentionCall& call, const Region& region) {
   }
   if (band.left != Band::kUnbounded) hide(keys < diagonal - band.left);
   if (band.right != Band::kUnbounded) hide(keys > diagonal + band.right);
-  if (call.alibi_slopes.defined()) add((diagonal - keys).abs() * -call.alibi_slopes.unsqueeze(1).unsqueeze(2));
+  if (call.alibi_slopes.defined())
+    add((diagonal - keys).abs() * -region.heads.of(call.alibi_slopes, 0).unsqueeze(1).unsqueeze(2));
 }
 
 at::Tensor ScoreTerms::apply(at::Tensor scores) const {

@@ -68,8 +68,8 @@ struct Arguments {
         value(aligned(call.value)),
         scale(call.scale > 0 ? call.scale : 1),
         enable_gqa(call.query.size(1) != call.key.size(1)) {
-    is_causal =
-        call.band.is_causal() && !call.mask.defined() && !call.key_lengths.defined() && !call.alibi_slopes.defined();
+    is_causal = call.band.is_causal() && !call.mask.defined() && !call.key_lengths.defined() &&
+                !call.alibi_slopes.defined() && !call.layout.defined();
     if (is_causal) return;
     const ScoreTerms terms(call, Region::whole(call));
     if (!terms.bias.defined() && !terms.hidden.defined()) return;

@@ -34,7 +34,10 @@ void forward(const Call& call, const Result& result) {
       (call.log ? scores.log_softmax(-1) : scores.softmax(-1)).masked_fill_(sees_nothing, call.log ? -kInfinity : 0);
   result.output.copy_(output);
   if (!result.keeps.defined()) return;
-  const Region all{{0, scores.size(0)}, {0, scores.size(2)}, {0, scores.size(3)}};
+  const Region all{.batch = {0, scores.size(0)},
+                   .heads = {0, scores.size(1)},
+                   .queries = {0, scores.size(2)},
+                   .keys = {0, scores.size(3)}};
   result.keeps.copy_(dropout_keeps(call.dropout_seed, call.dropout_p, scores.size(1), all));
   result.dropped.copy_(apply_dropout(output, result.keeps, call.dropout_p));
 }

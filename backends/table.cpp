@@ -25,7 +25,7 @@ constexpr std::array kBackends{
             .forward = flash::forward,
             .backward = flash::backward,
 #endif
-            .reads_mask_summary = true},
+            .needs_pre_pass = true},
     Backend{.name = "materialized",
             .refusal = refuse_extras,
             .forward = materialized::forward,

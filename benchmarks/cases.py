@@ -24,6 +24,7 @@ class Contest:
     inputs: list[Tensor]
     ours: Function
     peers: dict[str, Function]
+    check: Function | None = None  # in place of the last peer
 
 
 def normal(*sizes: int) -> Tensor:
@@ -80,6 +81,26 @@ def attention(
         return pinned(kernel, q, k, v, bias, causal, dropout)
 
     return Contest(inputs, ours, {name: partial(peer, kernel) for name, kernel in KERNELS.items()})
+
+
+def sparse(shape: tuple[int, int, int, int], size: int, window: int) -> Contest:
+    """A window of blocks, one global row and column, and four random blocks a row. The peers are dense."""
+    _, heads, length, _ = shape
+    block_number = torch.arange(length // size)
+    layout = ((block_number - block_number.unsqueeze(1)).abs() <= window // 2).repeat(heads, 1, 1)
+    layout[:, 0] = layout[:, :, 0] = True
+    layout.scatter_(2, torch.randint(length // size, (heads, length // size, 4)), True)
+
+    def ours(q: Tensor, k: Tensor, v: Tensor, *, dropout: float) -> Tensor:
+        output: Tensor = torch.ops.heddle.block_sparse_attention(q, k, v, layout, size, dropout)
+        return output
+
+    def masked(q: Tensor, k: Tensor, v: Tensor, *, dropout: float) -> Tensor:
+        mask = layout.repeat_interleave(size, 1).repeat_interleave(size, 2).unsqueeze(0)
+        return pinned(SDPBackend.EFFICIENT_ATTENTION, q, k, v, mask, False, dropout)
+
+    dense = attention(shape)
+    return Contest(dense.inputs, ours, dense.peers, masked)
 
 
 def block(shape: tuple[int, int, int, int], causal: bool) -> Contest:
@@ -152,6 +173,10 @@ CASES = {
     "cross-attention, 77 keys 8x10x4096x64": Case(partial(attention, (8, 10, 4096, 64), keys=77), 2.0),
     "block: causal, dropout 16x12x1024x64": Case(partial(block, (16, 12, 1024, 64), causal=True), 1.25, 0.1),
     "block: padding, dropout 32x16x512x64": Case(partial(block, (32, 16, 512, 64), causal=False), 1.45, 0.1),
+    "sparse: 14 blocks of 128 a row 1x16x16384x128": Case(partial(sparse, (1, 16, 16384, 128), 128, 9), 6.0),
+    "sparse: 8 blocks of 64 a row 8x12x4096x64": Case(partial(sparse, (8, 12, 4096, 64), 64, 3), 5.0),
+    "sparse: 14 blocks of 32 a row 4x16x4096x64": Case(partial(sparse, (4, 16, 4096, 64), 32, 9), 3.0),
+    "sparse: 22 blocks of 16 a row 4x16x4096x64": Case(partial(sparse, (4, 16, 4096, 64), 16, 17), 3.0),
     "softmax: mask, dropout 512x512x512": Case(partial(softmax, (512, 512, 512), masked=True), 2.2, 0.1),
     "softmax 2x8192x8192": Case(partial(softmax, (2, 8192, 8192)), 2.15),
     "log-softmax 1x4096x50257": Case(partial(softmax, (1, 4096, 50257), log=True), 1.25),

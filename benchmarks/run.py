@@ -23,7 +23,8 @@ def train(function: Function, inputs: list[Tensor], incoming: Tensor, dropout: f
 
 
 def check(contest: Contest, incoming: Tensor) -> None:
-    exact = train([*contest.peers.values()][-1], [x.float() for x in contest.inputs], incoming.float(), 0.0)
+    formula = contest.check or [*contest.peers.values()][-1]
+    exact = train(formula, [x.float() for x in contest.inputs], incoming.float(), 0.0)
     for ours, expected in zip(train(contest.ours, contest.inputs, incoming, 0.0), exact, strict=True):
         error = torch.dist(ours.float(), expected) / expected.norm()
         if not error < MAX_ERROR:

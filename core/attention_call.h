@@ -38,6 +38,11 @@ struct AttentionCall {
   at::Tensor sinks;         ///< as `alibi_slopes`
   at::Tensor dropout_seed;  ///< int64 [1] on the inputs' device; defined exactly when `dropout_p > 0`
 
+  /// Bool [B or 1, H or 1, query blocks, key blocks]: the blocks that are not hidden. It excludes packing.
+  at::Tensor layout;
+  at::Tensor block_lists;  ///< what the pre-pass of `flash` made of `layout`
+  int64_t block_size = 0;
+
   /// Packed sequences: B is 1 and sequence n owns rows [starts[n], starts[n + 1]) of the token axis. Rows, columns and
   /// the batch index of the dropout bits are each sequence's own. Backends clamp the starts to the token count and
   /// the lengths to the maxima; tokens that no sequence owns get zero outputs and gradients.

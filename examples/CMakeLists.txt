@@ -5,12 +5,17 @@ heddle_apply_conventions(heddle_finetune)
 heddle_precompile_torch(heddle_finetune)
 target_link_libraries(heddle_finetune PUBLIC heddle::heddle nlohmann_json::nlohmann_json)
 
-add_executable(heddle-finetune finetune/main.cpp)
-heddle_apply_conventions(heddle-finetune)
-target_link_libraries(heddle-finetune PRIVATE heddle_finetune)
-set_target_properties(heddle-finetune PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}"
-                                                 INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
-install(TARGETS heddle-finetune)
+function(heddle_add_program name source library)
+  add_executable(${name} ${source})
+  heddle_apply_conventions(${name})
+  target_link_libraries(${name} PRIVATE ${library})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}"
+                                           INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
+  install(TARGETS ${name})
+endfunction()
+
+heddle_add_program(heddle-finetune finetune/main.cpp heddle_finetune)
+heddle_add_program(heddle-draw-layout draw_layout/main.cpp heddle::heddle)
 
 # The consumer project is built on its own. This target, which nothing builds, lets the linter see its source.
 add_executable(heddle_consumer EXCLUDE_FROM_ALL consumer/train.cpp)

@@ -1,3 +1,4 @@
+#include <heddle/modules/block_sparse_attention.h>
 #include <heddle/modules/factory.h>
 #include <heddle/modules/fused_attention.h>
 #include <heddle/modules/fused_softmax.h>
@@ -22,7 +23,8 @@ torch::nn::AnyModule make_one_of(const yaml::Node& config) {
 }  // namespace
 
 torch::nn::AnyModule make_module(const yaml::Node& config) {
-  return make_one_of<FusedAttentionImpl, FusedAttentionWithLayerNormImpl, FusedSoftmaxImpl>(config);
+  return make_one_of<FusedAttentionImpl, FusedAttentionWithLayerNormImpl, BlockSparseAttentionImpl, FusedSoftmaxImpl>(
+      config);
 }
 
 }  // namespace heddle

@@ -50,8 +50,9 @@ void print(std::ostream& stream, const char* type, const yaml::Description& desc
   const yaml::Node values = yaml::write(describe);
   const char* separator = "";
   for (const yaml::Node& value : values.children()) {
-    if (value.key() == "type" || value.kind() != yaml::Node::Kind::kScalar) continue;
-    stream << std::exchange(separator, ", ") << value.key() << "=" << value.as_string();
+    const yaml::Node* shown = value.kind() == yaml::Node::Kind::kMap ? value.find("type") : &value;
+    if (value.key() == "type" || shown == nullptr || shown->kind() != yaml::Node::Kind::kScalar) continue;
+    stream << std::exchange(separator, ", ") << value.key() << "=" << shown->as_string();
   }
   stream << ")";
 }

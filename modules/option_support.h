@@ -23,7 +23,7 @@ double dropout_from_keep_prob(const char* type, double keep_prob);
 /// Throws c10::ValueError for the first rule that the described values break.
 void validate(const char* type, const yaml::Description& describe);
 
-/// As "heddle::Type(key=value, ...)", without the keys that are not set.
+/// As "heddle::Type(key=value, ...)", without the keys that are not set. A nested map shows as its `type`.
 void print(std::ostream& stream, const char* type, const yaml::Description& describe);
 
 template <typename Options>

@@ -11,6 +11,9 @@ namespace heddle::cuda::attention {
 /// type's lowest value.
 void summarize_mask(const HeadsView& mask, ElementType type, MaskTile* tiles, cudaStream_t stream);
 
+/// Fills the layout's lists from its blocks.
+void list_blocks(const Layout& layout, cudaStream_t stream);
+
 void forward(const ForwardParams& params, cudaStream_t stream);
 
 BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool needs_keys, bool deterministic);

@@ -5,6 +5,7 @@
 // Queries, keys, values, outputs and their gradients have one 16-bit type. Their rows are dense, and their addresses,
 // strides and widths are multiples of 16 bytes. No size is 0.
 
+#include <heddle/cuda/attention/block_lists.h>
 #include <heddle/cuda/attention/geometry.h>
 #include <heddle/cuda/attention/mask_summary.h>
 #include <heddle/cuda/dropout/bits.h>
@@ -31,8 +32,26 @@ struct ScoreRules {
   MaskSummary mask;                     ///< of the bool or float mask, if there is one
 
   /// Whether the scale alone, which the softmax applies for free, does not cover it.
-  [[nodiscard]] bool modifies_scores() const {
+  [[nodiscard]] HEDDLE_HOST_DEVICE bool modifies_scores() const {
     return scale <= 0 || softcap != 0 || alibi_slopes != nullptr || bias.data != nullptr;
+  }
+};
+
+/// Which blocks of scores are computed. It excludes packing, the soft cap and ALiBi.
+struct Layout {
+  HeadsView blocks;  ///< bool [sequences, heads, query blocks, key blocks]; empty for dense attention
+  int block_size = 0;
+  BlockLists by_query;  ///< lists of keys
+  BlockLists by_key;    ///< lists of queries
+
+  [[nodiscard]] HEDDLE_HOST_DEVICE bool is_dense() const { return blocks.data == nullptr; }
+
+  /// False outside the layout.
+  [[nodiscard]] HEDDLE_HOST_DEVICE bool keeps(int batch, int head, int query, int key) const {
+    const int row = query / block_size;
+    const int column = key / block_size;
+    return row < blocks.rows && column < blocks.columns &&
+           blocks.row<bool>(batch, head, row)[column * blocks.column_stride];
   }
 };
 
@@ -45,6 +64,7 @@ struct Dropout {
 struct ForwardParams {
   ElementType type = ElementType::kBFloat16;
   Geometry geometry;
+  Layout layout;
   ScoreRules scores;
   Dropout dropout;
   const float* sinks = nullptr;  ///< [heads], optional

@@ -9,26 +9,36 @@
 
 namespace heddle::cuda::attention {
 
-/// Numbers the tiles of all matrices. Matrices go in groups whose streamed operands fit in the L2 cache together. In a
-/// group, every matrix's tile 0 comes first, then every tile 1, so that the longest tiles can start first.
+/// Numbers the tiles of all matrices, which go in groups. In a group, every matrix's tile 0 comes first, then every
+/// tile 1, so that the longest tiles can start first. After `lead` of those, the rest go matrix by matrix.
 struct Schedule {
   int matrices = 0;
   int tiles = 0;  ///< per matrix
   int group = 1;
+  int lead = 0;
 
   struct Item {
     int matrix;
     int tile;
   };
 
-  /// `streamed_bytes` is what all tiles of one matrix read.
+  /// Groups whose streamed operands fit in the L2 cache together. `streamed_bytes` is what one matrix's tiles read.
   static Schedule of(int matrices, int tiles, int64_t streamed_bytes, bool uneven_tiles) {
     constexpr int64_t kCacheBudget = int64_t{16} << 20;  // data is held in both halves of a 50 MB cache
     const int64_t fitting = std::clamp<int64_t>(kCacheBudget / std::max<int64_t>(streamed_bytes, 1), 1, matrices);
-    // Equal groups, since a small last one would start its longest tiles late.
-    const int groups = ceil_div(matrices, static_cast<int>(fitting));
-    return {matrices, tiles, uneven_tiles ? ceil_div(matrices, groups) : 1};
+    return {matrices, tiles, uneven_tiles ? equal_groups(matrices, static_cast<int>(fitting)) : 1, tiles};
   }
+
+  /// For block lists, of which a few are often far longer than all of a matrix's share of a processor. Only those few
+  /// lead, since they read their matrix's operands long before the others do.
+  static Schedule of_lists(int matrices, int tiles) {
+    constexpr int kGroup = 32;
+    constexpr int kTilesPerLeader = 32;
+    return {matrices, tiles, equal_groups(matrices, kGroup), ceil_div(tiles, kTilesPerLeader)};
+  }
+
+  /// A small last group would start its longest tiles late.
+  static int equal_groups(int matrices, int largest) { return ceil_div(matrices, ceil_div(matrices, largest)); }
 
   [[nodiscard]] HEDDLE_HOST_DEVICE int size() const { return matrices * tiles; }
 
@@ -36,7 +46,11 @@ struct Schedule {
     const int first = number / (group * tiles) * group;
     const int members = smaller(group, matrices - first);
     const int within = number - (first * tiles);
-    return {first + (within % members), within / members};
+    const bool leads = within < members * lead;
+    const int index = leads ? within : within - (members * lead);
+    const int period = leads ? members : tiles - lead;
+    return leads ? Item{first + (index % period), index / period}
+                 : Item{first + (index / period), lead + (index % period)};
   }
 };
 

@@ -7,32 +7,32 @@
 
 namespace heddle::cuda::attention {
 
-/// What backward needs to know of 64 queries. P = exp2((score - shift) log2(e) - log2_sum).
+/// What backward needs to know of 16 queries. P = exp2((score - shift) log2(e) - log2_sum).
 struct RowTerms {
-  static constexpr int kRows = 64;
+  static constexpr int kRows = kStrip;
 
   float log2_sum[kRows];  ///< +inf where a query sees nothing or does not exist, which makes P zero
   float delta[kRows];     ///< dO . O, less the gradient of the log-sum-exp
   float shift[kRows];     ///< the row's largest score if that is huge, else 0
 };
 
-/// The number, in backward's per-query buffers, of the block of 64 rows that holds a query.
-HEDDLE_DEVICE int64_t row_block(const Geometry& geometry, const Sequence& sequence, int head, int query) {
-  return ((int64_t{head} * geometry.padded_rows()) + sequence.padded_offset + query) / RowTerms::kRows;
+/// The number, in backward's per-query buffers, of the strip that holds a query.
+HEDDLE_DEVICE int64_t row_strip(const Geometry& geometry, const Sequence& sequence, int head, int query) {
+  return ((int64_t{head} * geometry.padded_rows()) + sequence.padded_offset + query) / kStrip;
 }
 
 HEDDLE_DEVICE RowTerms* row_terms(const BackwardParams& params, const Sequence& sequence, int head, int query) {
-  return reinterpret_cast<RowTerms*>(params.row_terms) + row_block(params.geometry, sequence, head, query);
+  return reinterpret_cast<RowTerms*>(params.row_terms) + row_strip(params.geometry, sequence, head, query);
 }
 
 /// The terms of a fragment whose rows are queries, in registers.
 class TermsByRow {
  public:
-  HEDDLE_DEVICE TermsByRow(const RowTerms& terms, int query) {
+  HEDDLE_DEVICE explicit TermsByRow(const RowTerms& terms) {
     const Lane lane;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = (query % RowTerms::kRows) + lane.row(half);
+      const int row = lane.row(half);
       log2_sum_[half] = terms.log2_sum[row];
       delta_[half] = terms.delta[row];
       shift_[half] = terms.shift[row];
@@ -55,30 +55,30 @@ class TermsByRow {
 /// The terms of a fragment whose columns are queries, read from shared memory as they are needed.
 template <int kQueries>
 struct TermsByColumn {
-  const RowTerms* blocks;
+  const RowTerms* strips;
   Lane lane{};
 
   [[nodiscard]] HEDDLE_DEVICE float2 log2_sum(int group, int /*half*/) const {
-    return pair(blocks[group / 8].log2_sum, group);
+    return pair(strips[group / 2].log2_sum, group);
   }
   [[nodiscard]] HEDDLE_DEVICE float2 delta(int group, int /*half*/) const {
-    return pair(blocks[group / 8].delta, group);
+    return pair(strips[group / 2].delta, group);
   }
   [[nodiscard]] HEDDLE_DEVICE float2 shift(int group, int /*half*/) const {
-    return pair(blocks[group / 8].shift, group);
+    return pair(strips[group / 2].shift, group);
   }
 
   [[nodiscard]] HEDDLE_DEVICE bool any_shift() const {
     uint64_t bits = 0;
 #pragma unroll
-    for (int block = 0; block < kQueries / RowTerms::kRows; ++block) {
-      bits |= reinterpret_cast<const uint64_t*>(blocks[block].shift)[lane.index];
+    for (int first = 0; first < kQueries / kStrip; first += 4) {
+      bits |= reinterpret_cast<const uint64_t*>(strips[first + (lane.index / 8)].shift)[lane.index % 8];
     }
     return __any_sync(kAllLanes, bits != 0);
   }
 
   [[nodiscard]] HEDDLE_DEVICE float2 pair(const float* values, int group) const {
-    return *reinterpret_cast<const float2*>(values + lane.column(group % 8, 0));
+    return *reinterpret_cast<const float2*>(values + lane.column(group % 2, 0));
   }
 };
 
@@ -124,13 +124,12 @@ HEDDLE_DEVICE void differentiate_scores(Fragment<kColumns>& scores, Fragment<kCo
   if constexpr (Variant::kModifiesScores) {
     wait_for_gradients();
     center_gradients(gradients, terms, draws, params.dropout.keep_scale);
-    modify_scores<typename Variant::Element>(scores, params.scores, place,
-                                             [&](float slope, int group, int half, int odd) {
-                                               if constexpr (kThroughSoftcap) gradients.at(group, half, odd) *= slope;
-                                             });
   }
-  hide_scores(scores, params.scores.mask, place);
-  recover_probabilities(scores, terms, any_shift, Variant::kModifiesScores ? 1 : params.scores.scale);
+  const float scale =
+      apply_rules<Variant>(scores, params.scores, place, [&](float slope, int group, int half, int odd) {
+        if constexpr (kThroughSoftcap) gradients.at(group, half, odd) *= slope;
+      });
+  recover_probabilities(scores, terms, any_shift, scale);
   if constexpr (!Variant::kModifiesScores) {
     wait_for_gradients();
     center_gradients(gradients, terms, draws, params.dropout.keep_scale);

@@ -3,6 +3,7 @@
 // What happens to a fragment of scores between the matrix product and the softmax, in forward and backward alike.
 
 #include <heddle/cuda/attention/params.h>
+#include <heddle/cuda/dropout/fragment.cuh>
 #include <heddle/cuda/warp/fragment.cuh>
 
 namespace heddle::cuda::attention {
@@ -15,7 +16,17 @@ struct Place {
   int query;  ///< of its corner
   int key;
   TileFlags flags;
+  const Strip* strips = nullptr;  ///< of a gathered fragment: where its columns lie, in place of the corner's
   Lane lane{};
+
+  [[nodiscard]] HEDDLE_DEVICE int row() const { return kTransposed ? key : query; }
+  [[nodiscard]] HEDDLE_DEVICE int column() const { return kTransposed ? query : key; }
+
+  /// The place of one of a gathered fragment's strips.
+  [[nodiscard]] HEDDLE_DEVICE Place of_strip(int number) const {
+    const int position = strips[number].position();
+    return {sequence, head, kTransposed ? position : query, kTransposed ? key : position, flags};
+  }
 
   [[nodiscard]] HEDDLE_DEVICE int query_of(int group, int half, int odd) const {
     return query + (kTransposed ? lane.column(group, odd) : lane.row(half));
@@ -31,10 +42,18 @@ HEDDLE_DEVICE dropout::Stream dropout_stream(const ForwardParams& params, const 
           (static_cast<uint64_t>(sequence.index) * params.geometry.heads) + head};
 }
 
+template <typename Variant, int kColumns, bool kTransposed>
+HEDDLE_DEVICE auto draw_dropout(const dropout::Stream& stream, const Dropout& rule, const Place<kTransposed>& place) {
+  return dropout::Draws<Variant::kDropout, kColumns, kTransposed>(stream, rule.threshold, place.row(), [&](int strip) {
+    return Variant::kGathers ? place.strips[strip].position() : place.column() + (strip * kStrip);
+  });
+}
+
 namespace detail {
 
 template <typename Bias, int kColumns, bool kTransposed>
-HEDDLE_DEVICE void add_bias(Fragment<kColumns>& scores, const HeadsView& bias, const Place<kTransposed>& place) {
+HEDDLE_DEVICE void add_bias_entries(Fragment<kColumns>& scores, const HeadsView& bias,
+                                    const Place<kTransposed>& place) {
   // Positions past the end read the last entry. That spreads an axis of size 1; otherwise they are hidden or unused.
   const auto entry = [&](int half) {
     return bias.row<const Bias>(place.sequence.index, place.head, smaller(place.query_of(0, half, 0), bias.rows - 1)) +
@@ -98,16 +117,29 @@ HEDDLE_DEVICE uint32_t mask_bits(const MaskSummary& mask, const Place<kTranspose
                                       : (word >> (query & 56)) & 0xFF;
     bits |= static_cast<uint32_t>(line) << (column / 8);
   }
-  return bits;
+  return kColumns < kMaskTile ? bits >> (place.column() % kMaskTile / 8) : bits;
 }
 
-}  // namespace detail
+template <typename T, int kColumns, bool kTransposed>
+HEDDLE_DEVICE void add_bias(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place) {
+  if ((place.flags & kBiased) == 0) return;
+  const HeadsView& bias = rules.bias;
+  const bool inside = (bias.rows == 1 || place.query + (kTransposed ? kColumns : kFragmentRows) <= bias.rows) &&
+                      place.key + (kTransposed ? kFragmentRows : kColumns) <= bias.columns;
+  if (rules.bias_has_pairs && inside) return add_bias_pairs<T>(scores, bias, place);
+  rules.bias_is_float32 ? add_bias_entries<float>(scores, bias, place) : add_bias_entries<T>(scores, bias, place);
+}
 
-/// Applies the scale, soft cap, ALiBi and bias. Calls `on_cap(slope, group, half, odd)` with the soft cap's derivative.
+/// Products are rounded on their own, never fused, so that forward and backward get the same bits.
+template <int kColumns>
+HEDDLE_DEVICE void scale_scores(Fragment<kColumns>& scores, float scale) {
+  scores.for_each([&](float& score, int, int, int) { score = __fmul_rn(score, scale); });
+}
+
+/// Applies the scale, soft cap, ALiBi and bias.
 template <typename T, int kColumns, bool kTransposed, typename OnCap>
 HEDDLE_DEVICE void modify_scores(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place,
                                  OnCap on_cap) {
-  // Products are rounded on their own, never fused, so that forward and backward get the same bits.
   if (rules.softcap != 0) {
     const float inner_scale = __fdividef(rules.scale, rules.softcap);
     scores.for_each([&](float& score, int group, int half, int odd) {
@@ -116,7 +148,7 @@ HEDDLE_DEVICE void modify_scores(Fragment<kColumns>& scores, const ScoreRules& r
       score = __fmul_rn(capped, rules.softcap);
     });
   } else {
-    scores.for_each([&](float& score, int, int, int) { score = __fmul_rn(score, rules.scale); });
+    scale_scores(scores, rules.scale);
   }
   if (rules.alibi_slopes != nullptr) {
     const float slope = rules.alibi_slopes[place.head];
@@ -126,12 +158,7 @@ HEDDLE_DEVICE void modify_scores(Fragment<kColumns>& scores, const ScoreRules& r
       score = fmaf(-slope, fabsf(kTransposed ? corner - down : corner + down), score);
     });
   }
-  if ((place.flags & kBiased) == 0) return;
-  const HeadsView& bias = rules.bias;
-  const bool inside = (bias.rows == 1 || place.query + (kTransposed ? kColumns : kFragmentRows) <= bias.rows) &&
-                      place.key + (kTransposed ? kFragmentRows : kColumns) <= bias.columns;
-  if (rules.bias_has_pairs && inside) return detail::add_bias_pairs<T>(scores, bias, place);
-  rules.bias_is_float32 ? detail::add_bias<float>(scores, bias, place) : detail::add_bias<T>(scores, bias, place);
+  add_bias<T>(scores, rules, place);
 }
 
 /// Sets the scores that the band or the mask hides to -inf. Tiles that hide none pay one branch.
@@ -140,14 +167,52 @@ HEDDLE_DEVICE void hide_scores(Fragment<kColumns>& scores, const MaskSummary& ma
   if ((place.flags & (kEdge | kHoles)) == 0) return;
   uint32_t shown[2][2];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) shown[i / 2][i % 2] = detail::band_bits(place, i / 2, i % 2);
+  for (int i = 0; i < 4; ++i) shown[i / 2][i % 2] = band_bits(place, i / 2, i % 2);
   if ((place.flags & kHoles) != 0) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) shown[i / 2][i % 2] &= detail::mask_bits<kColumns>(mask, place, i / 2, i % 2);
+    for (int i = 0; i < 4; ++i) shown[i / 2][i % 2] &= mask_bits<kColumns>(mask, place, i / 2, i % 2);
   }
   scores.for_each([&](float& score, int group, int half, int odd) {
     if ((shown[half][odd] & (1U << group)) == 0) score = -kInfinity;
   });
+}
+
+/// Sets a gathered fragment's strips that the layout hides from its rows to -inf. A warp's rows agree on that.
+template <int kColumns, bool kTransposed>
+HEDDLE_DEVICE void hide_strips(Fragment<kColumns>& scores, const Place<kTransposed>& place) {
+  const Strip own = place.strips[Lane().index % (kColumns / kStrip)];
+  const uint32_t hidden = __ballot_sync(kAllLanes, !own.is_seen_from(place.row()));
+  if (hidden == 0) return;
+  scores.for_each([&](float& score, int group, int, int) {
+    if ((hidden & (1U << (group / 2))) != 0) score = -kInfinity;
+  });
+}
+
+}  // namespace detail
+
+/// Applies all rules to a product, but perhaps a positive scale, which it returns for the softmax to apply for free.
+/// Calls `on_cap(slope, group, half, odd)` with the soft cap's derivative.
+template <typename Variant, int kColumns, bool kTransposed, typename OnCap>
+HEDDLE_DEVICE float apply_rules(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place,
+                                OnCap on_cap) {
+  using T = typename Variant::Element;
+  if constexpr (Variant::kGathers) {
+    const bool modifies = rules.modifies_scores();
+    if (modifies) detail::scale_scores(scores, rules.scale);
+    if ((place.flags & (kBiased | kEdge | kHoles)) != 0) {
+      scores.template for_each_part<kStrip>([&](Fragment<kStrip>& part, int strip) {
+        const Place<kTransposed> own = place.of_strip(strip);
+        detail::add_bias<T>(part, rules, own);
+        detail::hide_scores(part, rules.mask, own);
+      });
+    }
+    detail::hide_strips(scores, place);
+    return modifies ? 1 : rules.scale;
+  } else {
+    if constexpr (Variant::kModifiesScores) detail::modify_scores<T>(scores, rules, place, on_cap);
+    detail::hide_scores(scores, rules.mask, place);
+    return Variant::kModifiesScores ? 1 : rules.scale;
+  }
 }
 
 }  // namespace heddle::cuda::attention

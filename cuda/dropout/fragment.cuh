@@ -9,18 +9,19 @@ namespace heddle::cuda::dropout {
 template <int kColumns, bool kTransposed>
 class FragmentDraws {
  public:
-  /// `query` and `key` are the fragment's corner, multiples of 16.
-  HEDDLE_DEVICE FragmentDraws(const Stream& stream, Threshold threshold, int query, int key)
+  /// The fragment's rows start at position `row`, and its n-th 16 columns at `column_of(n)`: multiples of 16.
+  template <typename ColumnOf>
+  HEDDLE_DEVICE FragmentDraws(const Stream& stream, Threshold threshold, int row, ColumnOf column_of)
       : bounds_(threshold.bound * 0x10001U), keeps_above_(threshold.keeps_below ? 0 : 1) {
     const Lane lane;
 #pragma unroll
     for (int block = 0; block < kColumns / 16; ++block) {
       Words& bits = bits_[block];
       if constexpr (kTransposed) {
-        bits = stream.bits((query >> 4) + block, key >> 4, lane.index);
+        bits = stream.bits(column_of(block) >> 4, row >> 4, lane.index);
         bits = {transpose_pairs(bits.first), transpose_pairs(bits.second)};
       } else {
-        bits = stream.bits(query >> 4, (key >> 4) + block, lane.index);
+        bits = stream.bits(row >> 4, column_of(block) >> 4, lane.index);
       }
       // Pins the work here, where callers have a matrix product to wait for.
       asm volatile("" : "+r"(bits.first), "+r"(bits.second));
@@ -62,7 +63,8 @@ class FragmentDraws {
 
 /// Stands in for FragmentDraws in kernels without dropout.
 struct KeepAll {
-  HEDDLE_DEVICE KeepAll(const Stream& /*stream*/, Threshold /*threshold*/, int /*query*/, int /*key*/) {}
+  template <typename ColumnOf>
+  HEDDLE_DEVICE KeepAll(const Stream& /*stream*/, Threshold /*threshold*/, int /*row*/, ColumnOf /*column_of*/) {}
   template <int kColumns>
   HEDDLE_DEVICE void drop(PackedFragment<kColumns>& /*values*/) const {}
   [[nodiscard]] HEDDLE_DEVICE static float2 factors(int /*group*/, int /*half*/, float /*kept*/) { return {1, 1}; }

@@ -24,13 +24,13 @@ struct alignas(1024) Tile {
     return chunks[group / kRowChunks][row][(group % kRowChunks) ^ (row & 7)];
   }
 
-  /// Starts the copy of the rows from `row` of one head. What lies outside the tensor arrives as zeros.
-  HEDDLE_DEVICE void load(const CUtensorMap& map, int batch, int head, int row, Barrier& arrived) {
+  /// Starts the copy of the map's box, from `row` of one head to `tile_row`. What lies outside arrives as zeros.
+  HEDDLE_DEVICE void load(const CUtensorMap& map, int batch, int head, int row, Barrier& arrived, int tile_row = 0) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       asm volatile(
           "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
-          "[%2];" ::"r"(shared_address(chunks[panel])),
+          "[%2];" ::"r"(shared_address(chunks[panel][tile_row])),
           "l"(&map), "r"(arrived.address()), "r"(panel * kPanelColumns), "r"(row), "r"(head), "r"(batch)
           : "memory");
     }

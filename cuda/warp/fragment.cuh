@@ -50,6 +50,21 @@ struct Fragment {
     for (int i = 0; i < kSize; ++i) visit(values[i], i / 4, (i / 2) % 2, i % 2);
   }
 
+  /// Calls `visit(part, number)` for each `kWidth` columns, as a fragment of their own.
+  template <int kWidth, typename Visit>
+  HEDDLE_DEVICE void for_each_part(Visit visit) {
+    constexpr int kPartSize = Fragment<kWidth>::kSize;
+#pragma unroll
+    for (int number = 0; number < kColumns / kWidth; ++number) {
+      Fragment<kWidth> part;
+#pragma unroll
+      for (int i = 0; i < kPartSize; ++i) part.values[i] = values[(number * kPartSize) + i];
+      visit(part, number);
+#pragma unroll
+      for (int i = 0; i < kPartSize; ++i) values[(number * kPartSize) + i] = part.values[i];
+    }
+  }
+
   HEDDLE_DEVICE void scale_rows(const float (&factors)[2]) {
     for_each([&](float& value, int, int half, int) { value *= factors[half]; });
   }

@@ -18,12 +18,22 @@ class Block : public torch::nn::Module {
     contract_ = register_module("contract", torch::nn::Linear(mlp_width, width));
   }
 
-  torch::Tensor forward(torch::Tensor x) {
-    x = x + torch::dropout(std::get<0>(attention_(x)), dropout_, is_training());
+  torch::Tensor forward(torch::Tensor x, BlockSparseAttention& sparse) {
+    x = x + torch::dropout(sparse ? attend_sparsely(x, sparse) : std::get<0>(attention_(x)), dropout_, is_training());
     return x + torch::dropout(contract_(torch::gelu(expand_(norm_(x)), "tanh")), dropout_, is_training());
   }
 
  private:
+  /// With the weights of `attention_`, so that a dense model can go on training as a sparse one.
+  torch::Tensor attend_sparsely(const torch::Tensor& x, BlockSparseAttention& sparse) {
+    const int64_t heads = attention_->options.num_heads();
+    const int64_t key_heads = attention_->options.num_kv_heads().value_or(heads);
+    const torch::Tensor projected = attention_->qkv(attention_->norm(x)).unflatten(2, {heads + (2 * key_heads), -1});
+    const std::vector<torch::Tensor> parts = projected.split_with_sizes({heads, key_heads, key_heads}, 2);
+    const torch::Tensor context = sparse(parts[0].transpose(1, 2), parts[1].transpose(1, 2), parts[2].transpose(1, 2));
+    return attention_->out(context.transpose(1, 2).flatten(2));
+  }
+
   double dropout_;
   FusedAttentionWithLayerNorm attention_;
   torch::nn::LayerNorm norm_;
@@ -76,6 +86,12 @@ Gpt2::Gpt2(const Gpt2Config& config)
       blocks_(register_module("blocks", torch::nn::ModuleList())),
       norm_(register_module("norm", layer_norm(config.attention.embed_dim(), config.attention.eps()))) {
   for (int64_t layer = 0; layer < config.layers; ++layer) blocks_->push_back(std::make_shared<Block>(config));
+  if (config.sparse) {
+    const auto& attention = config.attention;
+    auto options = *config.sparse;
+    options.causal(true).dropout(attention.dropout()).scale(attention.scale()).backend(attention.backend());
+    sparse_ = register_module("sparse", BlockSparseAttention(options));
+  }
   initialize(*this);
   // What the blocks add to the residual starts smaller in a deeper model.
   for (const auto& parameter : named_parameters()) {
@@ -88,7 +104,7 @@ Gpt2::Gpt2(const Gpt2Config& config)
 torch::Tensor Gpt2::hidden_states(const torch::Tensor& tokens) {
   torch::Tensor x =
       torch::dropout(tokens_(tokens) + positions_->weight.narrow(0, 0, tokens.size(1)), config_.dropout, is_training());
-  for (const auto& block : *blocks_) x = block->as<Block>()->forward(x);
+  for (const auto& block : *blocks_) x = block->as<Block>()->forward(x, sparse_);
   return norm_(x);
 }
 

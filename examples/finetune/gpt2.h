@@ -17,6 +17,8 @@ struct Gpt2Config {
   double dropout = 0.1;              ///< of the embeddings and of what each block adds
   FusedAttentionWithLayerNormOptions attention =
       FusedAttentionWithLayerNormOptions(768, 12).causal(true).output_projection(true).dropout(0.1);
+  /// The pattern and the block size of block-sparse attention. Its other options are those of `attention`.
+  std::optional<BlockSparseAttentionOptions> sparse;
 
   /// From and to Hugging Face's config.json. Throws for a model that is not GPT-2.
   static Gpt2Config from_json(const nlohmann::json& json);
@@ -47,6 +49,7 @@ class Gpt2 : public torch::nn::Module {
   torch::nn::Embedding positions_;
   torch::nn::ModuleList blocks_;
   torch::nn::LayerNorm norm_;
+  BlockSparseAttention sparse_{nullptr};  ///< shared by the blocks, so that they share its layouts
 };
 
 }  // namespace heddle::finetune

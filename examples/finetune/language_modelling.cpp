@@ -89,7 +89,7 @@ class LanguageModelling : public Task {
     if (!sources_.is_pretrained()) description["bos_token_id"] = description["eos_token_id"] = nullptr;
     save_safetensors(export_weights(*model_, Gpt2::weight_rules()), folder / "model.safetensors");
     sources_.save_description(folder, description);
-    if (!is_standard(config_.attention)) std::cout << kNotStandard;
+    if (!is_standard(config_.attention) || config_.sparse) std::cout << kNotStandard;
   }
 
  private:
@@ -101,6 +101,22 @@ class LanguageModelling : public Task {
     model.check(config_.mlp_width.value_or(1) > 0, "mlp_width", "must be positive");
     describe_rate(model, "dropout", config_.dropout);
     describe_attention(model, config_.attention);
+    describe_sparse(model);
+  }
+
+  void describe_sparse(yaml::Fields& model) {
+    BlockSparseAttentionOptions options = config_.sparse.value_or(BlockSparseAttentionOptions());
+    const yaml::Description keys = [&](yaml::Fields& fields) { describe_layout(fields, options); };
+    yaml::Node section = config_.sparse ? yaml::write(keys) : yaml::Node();
+    model.optional("sparse", section);
+    if (!model.is_reading() || section.kind() == yaml::Node::Kind::kNull) return;
+    yaml::read(section, keys);
+    config_.sparse = options;
+    const auto& attention = config_.attention;
+    model.check(attention.window_left() == -1 && attention.softcap() == 0, "sparse",
+                "excludes attention's window_left and softcap");
+    model.check(options.pattern().serves_any_length(), "sparse",
+                "needs a pattern that serves any length, which literal and token_mask do not");
   }
 
   void describe_data(yaml::Fields& data) {

@@ -49,6 +49,7 @@ int run(std::span<char*> arguments) {
   }
 
   heddle::yaml::Node document = heddle::yaml::load(*file);
+  if (document.kind() == heddle::yaml::Node::Kind::kNull) throw std::runtime_error(file->string() + " is empty");
   for (const std::string& assignment : overrides) document.apply_override(assignment);
   heddle::finetune::RunConfig config(document);
   if (!print.empty()) {

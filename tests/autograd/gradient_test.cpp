@@ -71,6 +71,13 @@ TEST_P(Gradients, OfTheLogSumExpOrTheProbabilities) {
   check(function, {leaf({1, 2, 4, 2}), leaf({1, 2, 3, 2}), leaf({1, 2, 3, 2}), leaf({2})});
 }
 
+TEST_P(Gradients, OfBlockSparseAttention) {
+  const Tensor layout = torch::tensor({{{1, 0, 1}, {0, 1, 1}}, {{0, 0, 0}, {1, 0, 1}}}).to(GetParam().device);
+  const auto options = BlockSparseAttentionFuncOptions().dropout_p(0.3).backend(GetParam().backend);
+  check([&](const Tensors& x) { return Tensors{block_sparse_attention(x[0], x[1], x[2], layout, 16, x[3], options)}; },
+        {leaf({1, 2, 18, 1}), leaf({1, 1, 34, 1}), leaf({1, 1, 34, 1}), leaf({34})});
+}
+
 TEST_P(Gradients, OfPackedAttention) {
   const Tensor starts = torch::tensor({0, 2, 2, 5}).to(GetParam().device);
   const auto options = dropping().is_causal(true).backend("auto");

@@ -49,6 +49,25 @@ TEST_P(Runtime, RunsInOrderOnASideStream) {
   expect_identical(step(call), expected);
 }
 
+TEST_P(Runtime, ReplaysInAGraphWithANewLayout) {
+  const Deterministic deterministic;
+  const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
+  AttentionCase call(GetParam(), {.queries = 320});
+  call.layout = torch::ones({2, 20, 20}, torch::dtype(torch::kInt).device(torch::kCUDA));
+  step(call);
+  torch::cuda::synchronize();
+
+  at::cuda::CUDAGraph graph;
+  graph.capture_begin();
+  const Evaluation captured = step(call);
+  graph.capture_end();
+  for (const double density : {0.2, 0.7}) {
+    call.layout.bernoulli_(density);
+    graph.replay();
+    expect_identical(captured, step(call));
+  }
+}
+
 TEST_P(Runtime, ReplaysInAGraphWithNewDropout) {
   const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
   AttentionCase call(GetParam(), {.queries = 128, .value_dim = 128});

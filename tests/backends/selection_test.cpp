@@ -59,7 +59,7 @@ class ChunkedRegions : public ::testing::Test {
  protected:
   // Counts the visits of each query, on a device that holds `capacity` scores.
   [[nodiscard]] Tensor visits(int64_t capacity) const {
-    Tensor counts = torch::zeros({5, 1, 50}, torch::kLong);
+    Tensor counts = torch::zeros({5, 2, 50}, torch::kLong);
     backends::chunked::for_each_region(call_, int64_t{1} << 30, [&](const backends::Region& region) {
       TORCH_CHECK_WITH(OutOfMemoryError,
                        region.batch.size() * 2 * region.queries.size() * region.keys.size() <= capacity,

@@ -75,8 +75,11 @@ TEST(Geometry, BadPackedLengthsStayInsideTheTensors) {
 }
 
 TEST(Schedule, NumbersEveryTileOnce) {
+  std::vector schedules{Schedule::of_lists(37, 5)};
   for (const int64_t bytes : {0, 1 << 20, 5 << 20, 1 << 30}) {
-    const Schedule schedule = Schedule::of(37, 5, bytes, /*uneven_tiles=*/true);
+    schedules.push_back(Schedule::of(37, 5, bytes, /*uneven_tiles=*/true));
+  }
+  for (const Schedule& schedule : schedules) {
     std::set<std::pair<int, int>> items;
     for (int number = 0; number < schedule.size(); ++number) {
       items.emplace(schedule.item(number).matrix, schedule.item(number).tile);
@@ -84,6 +87,12 @@ TEST(Schedule, NumbersEveryTileOnce) {
     EXPECT_EQ(items.size(), 37 * 5);
     EXPECT_EQ(*items.rbegin(), std::pair(36, 4));
   }
+}
+
+TEST(Schedule, StartsEveryLongestListBeforeTheOthers) {
+  const Schedule schedule = Schedule::of_lists(16, 32);
+  for (int number = 0; number < 16; ++number) EXPECT_EQ(schedule.item(number).tile, 0);
+  for (int number = 16; number < 16 + 31; ++number) EXPECT_EQ(schedule.item(number).matrix, 0);
 }
 
 TEST(Schedule, SplitsOnlyWorkThatLeavesProcessorsIdle) {

@@ -40,6 +40,21 @@ def lines_of(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
+def test_a_sparse_run_learns_and_equals_the_dense_one_when_it_keeps_every_block(finetune, tmp_path, device):
+    losses = {}
+    for name, sparse in {
+        "dense": "null",
+        "all": "{pattern: {type: dense}}",
+        "few": "{pattern: {type: bigbird}}",
+    }.items():
+        options = (f"model.sparse={sparse}", f"train.device={device}", f"train.output_dir={name}")
+        finetune(BYTES, *BRIEF, "data.sequence_length=96", *options)
+        losses[name] = [line["loss"] for line in lines_of(tmp_path / name / "held_out.jsonl")]
+    assert losses["all"] == pytest.approx(losses["dense"], rel=1e-3 if device == "cpu" else 2e-2)
+    assert losses["few"] != losses["all"]
+    assert losses["few"][1] < 0.7 * losses["few"][0]
+
+
 def test_a_run_on_a_users_text_learns_and_saves_what_transformers_loads(finetune, tmp_path, device):
     text = "".join(f"Thread {number % 7} crosses thread {number % 5}.\n" for number in range(300))
     (tmp_path / "mon récit.txt").write_text(text)

@@ -22,8 +22,16 @@ AttentionCase::AttentionCase(const Target& where, Shape shape) : target(where) {
   options.enable_gqa(true);
 }
 
-TensorFunction AttentionCase::on(const std::string& backend) const {
-  return [this, backend](const Tensors& in) -> Tensors {
+Tensor AttentionCase::with_layout(const Tensor& given) const {
+  if (!layout.defined()) return given;
+  const Tensor expanded = layout.ne(0).repeat_interleave(block_size, -2).repeat_interleave(block_size, -1);
+  Tensor kept = expanded.slice(-2, 0, query.size(2)).slice(-1, 0, key.size(2));
+  if (!given.defined()) return kept;
+  return given.is_floating_point() ? torch::where(kept, given, -INFINITY) : kept & given;
+}
+
+TensorFunction AttentionCase::on(const std::string& backend, bool layout_as_mask) const {
+  return [this, backend, layout_as_mask](const Tensors& in) -> Tensors {
     AttentionOptions all = AttentionOptions(options).backend(backend).sinks(in[4]);
     Tensor queries = in[0];
     Tensor keys = in[1];
@@ -33,7 +41,12 @@ TensorFunction AttentionCase::on(const std::string& backend) const {
       keys = with_channel(keys, logit_offset / kQueryChannel / scale_of(options, queries));
       queries = with_channel(queries, kQueryChannel);
     }
-    if (!with_lse) return {attention(queries, keys, in[2], in[3], all)};
+    if (layout.defined() && !layout_as_mask) {
+      auto sparse = BlockSparseAttentionFuncOptions().backend(backend);
+      sparse.dropout_p(all.dropout_p()).is_causal(all.is_causal()).scale(all.scale());
+      return {block_sparse_attention(queries, keys, in[2], layout, block_size, in[3], sparse)};
+    }
+    if (!with_lse) return {attention(queries, keys, in[2], with_layout(in[3]), all)};
     const auto [output, lse] = attention_with_lse(queries, keys, in[2], in[3], all);
     return {output, lse};
   };
@@ -45,14 +58,14 @@ Evaluation AttentionCase::check() const {
                              ? next_dropout_mask({query.size(0), query.size(1), query.size(2), key.size(2)},
                                                  options.dropout_p(), query.device())
                              : Tensor();
-    Tensors outputs =
-        attention_formula(in[0], in[1], in[2], in[3], AttentionOptions(options).sinks(in[4]), keeps, logit_offset);
+    Tensors outputs = attention_formula(in[0], in[1], in[2], with_layout(in[3]), AttentionOptions(options).sinks(in[4]),
+                                        keeps, logit_offset);
     outputs.resize(with_lse ? 2 : 1);
     return outputs;
   };
   // `reference` is the oracle of the others, and the formula is its own.
-  Evaluation exact =
-      evaluate(target.backend == "reference" ? formula : on("reference"), in_float64(inputs()), incoming);
+  Evaluation exact = evaluate(target.backend == "reference" ? formula : on("reference", /*layout_as_mask=*/true),
+                              in_float64(inputs()), incoming);
 
   const bool is_sdpa = target.backend.starts_with("sdpa");
   const bool has_extras = with_lse || options.softcap() != 0 || options.sinks().defined();

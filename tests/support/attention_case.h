@@ -23,6 +23,8 @@ struct AttentionCase {
   Tensor value;
   Tensor mask;
   AttentionOptions options;
+  Tensor layout;  ///< makes the call block-sparse; the oracle and the formula get it as a mask
+  int64_t block_size = 16;
   bool with_lse = false;
   Tensors incoming;
   /// Added to every score through one more channel, which must not change the result.
@@ -33,7 +35,9 @@ struct AttentionCase {
 
   /// Query, key, value, mask and sinks.
   [[nodiscard]] Tensors inputs() const { return {query, key, value, mask, options.sinks()}; }
-  [[nodiscard]] TensorFunction on(const std::string& backend) const;
+  [[nodiscard]] TensorFunction on(const std::string& backend, bool layout_as_mask = false) const;
+  /// A mask that also hides what the layout does.
+  [[nodiscard]] Tensor with_layout(const Tensor& given) const;
   [[nodiscard]] Evaluation run() const { return evaluate(on(target.backend), inputs(), incoming); }
 
   /// Holds the target's result to the accuracy rule, and returns it. For an option that the backend is documented to

@@ -20,7 +20,7 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
   plan.term_floats = rows / RowTerms::kRows * static_cast<int64_t>(sizeof(RowTerms) / sizeof(float));
   if (!needs_query) {
     plan.query_gradient = QueryGradient::kNone;
-  } else if (needs_keys && key_tiles <= kMaxOwnedKeyTiles) {
+  } else if (needs_keys && key_tiles <= kMaxOwnedKeyTiles && params.layout.is_dense()) {
     plan.query_gradient = QueryGradient::kOwned;
   } else if (needs_keys && !deterministic) {
     plan.query_gradient = QueryGradient::kAtomic;

@@ -5,12 +5,12 @@
 #include <heddle/cuda/attention/hopper/work.cuh>
 #include <heddle/cuda/attention/score_gradients.cuh>
 #include <heddle/cuda/attention/variant.cuh>
-#include <heddle/cuda/dropout/fragment.cuh>
 
 namespace heddle::cuda::attention {
 namespace {
 
 constexpr int kSide = kMaskTile;
+constexpr int kStrips = kSide / kStrip;
 static_assert(kSide == kWarpgroupRows);
 
 struct BiasArguments {
@@ -31,6 +31,14 @@ struct BiasStorage {
   Barrier arrived;
 };
 
+/// Bit `kStrips * row + column` says whether the layout keeps that 16 x 16 part of a tile.
+HEDDLE_DEVICE uint32_t kept_strips(const Layout& layout, int batch, int head, int query, int key) {
+  if (layout.is_dense()) return kAllLanes;
+  const int part = lane_index() % (kStrips * kStrips);
+  return __ballot_sync(kAllLanes,
+                       layout.keeps(batch, head, query + (part / kStrips * kStrip), key + (part % kStrips * kStrip)));
+}
+
 /// dS for the tile of scores at `place`. `parity` is that of the barrier's next phase.
 template <typename V>
 HEDDLE_DEVICE Fragment<kSide> tile_gradients(const BiasArguments& arguments, BiasStorage<V::kHeadDim>& storage,
@@ -49,9 +57,8 @@ HEDDLE_DEVICE Fragment<kSide> tile_gradients(const BiasArguments& arguments, Bia
     storage.values.load(arguments.value_map, batch, key_head, place.key, storage.arrived);
   }
   __syncwarp();
-  const TermsByRow terms(*row_terms(params, place.sequence, place.head, place.query), place.query);
-  const dropout::Draws<V::kDropout, kSide, false> draws(dropout_stream(params, place.sequence, place.head),
-                                                        params.dropout.threshold, place.query, place.key);
+  const TermsByRow terms(*row_terms(params, place.sequence, place.head, place.query));
+  const auto draws = draw_dropout<V, kSide>(dropout_stream(params, place.sequence, place.head), params.dropout, place);
   storage.arrived.wait(parity);
 
   Fragment<kSide> scores;
@@ -107,9 +114,13 @@ __global__ void __launch_bounds__(kWarpgroupSize)
         if (!sequence.sees_any({query, query + kSide}, {key, key + kSide})) continue;
         const TileFlags flags = classify_tile<kSide, kSide>(params.scores.mask, sequence, head, query, key);
         if ((flags & kVisible) == 0) continue;
+        const uint32_t kept = kept_strips(params.layout, index, head, query, key);
+        if (kept == 0) continue;
         const auto gradients =
             tile_gradients<V>(arguments, storage, {sequence, head, query + warp_row, key, flags}, parity);
-        sums.for_each([&](float& sum, int group, int half, int odd) { sum += gradients.at(group, half, odd); });
+        sums.for_each([&](float& sum, int group, int half, int odd) {
+          if ((kept & (1U << ((warp_index() * kStrips) + (group / 2)))) != 0) sum += gradients.at(group, half, odd);
+        });
         parity ^= 1U;
       }
     }
@@ -133,13 +144,10 @@ void bias_gradient(const BackwardParams& params, cudaStream_t stream) {
   };
   const HeadsView& bias = params.scores.bias;
   const int64_t tiles = int64_t{bias.batch} * bias.heads * ceil_div(bias.rows, kSide) * ceil_div(bias.columns, kSide);
-  with_variant(params, [&]<typename V>() {
-    // A bias always modifies scores, so the other variants need no kernel.
-    if constexpr (V::kModifiesScores) {
-      launch("attention's bias gradient", bias_gradient_kernel<V>,
-             {.blocks = tiles, .threads = kWarpgroupSize, .shared_bytes = sizeof(BiasStorage<V::kHeadDim>)}, stream,
-             arguments);
-    }
+  with_variant<ScoreKind::kModified>(params, [&]<typename V>() {
+    launch("attention's bias gradient", bias_gradient_kernel<V>,
+           {.blocks = tiles, .threads = kWarpgroupSize, .shared_bytes = sizeof(BiasStorage<V::kHeadDim>)}, stream,
+           arguments);
   });
 }
 

@@ -4,7 +4,6 @@
 #include <heddle/cuda/attention/hopper/key_stream.cuh>
 #include <heddle/cuda/attention/softmax.cuh>
 #include <heddle/cuda/attention/variant.cuh>
-#include <heddle/cuda/dropout/fragment.cuh>
 
 namespace heddle::cuda::attention {
 namespace {
@@ -14,7 +13,7 @@ struct ForwardConfig : V {
   static constexpr int kWarpgroups = kWarpgroupCount;
   // Registers hold the output, the scores and the last step's weights, and must leave room for what the variant adds.
   static constexpr int kKeys =
-      V::kHeadDim == 256 || (V::kHeadDim == 128 && V::kDropout && V::kModifiesScores) ? 64 : 128;
+      V::kHeadDim == 256 || (V::kHeadDim == 128 && V::kDropout && (V::kModifiesScores || V::kGathers)) ? 64 : 128;
   static constexpr int kKeyStages = V::kHeadDim == 64 ? 4 : 2;
   static constexpr int kQueryStages = V::kHeadDim == 256 ? 1 : 2;
   static constexpr int kQueryTensors = 1;
@@ -41,12 +40,10 @@ class ForwardConsumer {
   using Output = Fragment<Config::kHeadDim>;
   using Scores = Fragment<Config::kKeys>;
   using Weights = PackedFragment<Config::kKeys>;
-  using Draws = dropout::Draws<Config::kDropout, Config::kKeys, false>;
 
   /// The mainloop. Step n's softmax runs while step n - 1's weights are multiplied with their values.
   HEDDLE_DEVICE void attend(const Work& work, Output& output, OnlineSoftmax& softmax) {
-    const auto queries =
-        rows_of(stream_.queries[stream_.query_ring.wait(work.load)][0], warp_ / kWarpgroupWarps * kWarpgroupRows);
+    const auto& queries = stream_.queries[stream_.query_ring.wait(work.load)][0];
     const int query = first_query(work);
     Scores scores;
     Weights weights;
@@ -54,21 +51,24 @@ class ForwardConsumer {
 
     const auto start_scores = [&](uint32_t stage) {
       step = stream_.steps[stage];
-      start_product<T, Config::kHeadDim>(scores, queries, rows_of(stream_.keys[stage]));
+      // Reading the index anew stops the compiler from keeping the queries' descriptors in registers, where few are
+      // left.
+      const int row =
+          (Config::kHeadDim > 64 && !Config::kIsPlain ? warp_index() : warp_) / kWarpgroupWarps * kWarpgroupRows;
+      start_product<T, Config::kHeadDim>(scores, rows_of(queries, row), rows_of(stream_.keys[stage]));
     };
     const auto start_output = [&](uint32_t number) {
       start_accumulating<T>(output, weights, columns_of(stream_.values[stream_.value_ring.wait(number)]));
     };
+    const auto place = [&] { return stream_.place(work, query, step, step_count_); };
+    const auto draw = [&] { return draw_dropout<Config, Config::kKeys>(work.dropout, params_.dropout, place()); };
     const auto weigh_scores = [&] {
       stream_.key_ring.release(step_count_);
-      const Place<false> place{work.sequence, work.head, query, step.key, step.flags};
-      if constexpr (Config::kModifiesScores) modify_scores<T>(scores, params_.scores, place, [](auto...) {});
-      hide_scores(scores, params_.scores.mask, place);
-      softmax.weigh(scores, Config::kModifiesScores ? 1 : params_.scores.scale);
+      softmax.weigh(scores, apply_rules<Config>(scores, params_.scores, place(), [](auto...) {}));
     };
 
     start_scores(stream_.key_ring.wait(step_count_));
-    const Draws first_draws(work.dropout, params_.dropout.threshold, query, step.key);
+    const auto first_draws = draw();
     finish_products<0>(scores);
     weigh_scores();
     weights = pack<T>(scores);
@@ -78,7 +78,7 @@ class ForwardConsumer {
       const uint32_t previous = step_count_++;
       start_scores(stream_.key_ring.wait(step_count_));
       start_output(previous);
-      const Draws draws(work.dropout, params_.dropout.threshold, query, step.key);
+      const auto draws = draw();
       finish_products<1>(scores);
       weigh_scores();
       finish_products<0>(output, scores);
@@ -150,7 +150,7 @@ bool prefers_three_warpgroups(int queries) {
 void forward(const ForwardParams& params, cudaStream_t stream) {
   with_variant(params, [&]<typename V>() {
     // Only the plain variant fits in a third warpgroup's registers.
-    if constexpr (V::kHeadDim == 64 && !V::kDropout && !V::kModifiesScores) {
+    if constexpr (V::kHeadDim == 64 && V::kIsPlain) {
       if (prefers_three_warpgroups(params.geometry.max_queries)) {
         return launch_forward<ForwardConfig<V, 3>>(params, stream);
       }

@@ -6,14 +6,13 @@
 #include <heddle/cuda/attention/hopper/query_stream.cuh>
 #include <heddle/cuda/attention/hopper/query_sums.cuh>
 #include <heddle/cuda/attention/variant.cuh>
-#include <heddle/cuda/dropout/fragment.cuh>
 
 namespace heddle::cuda::attention {
 namespace {
 
-template <int kHeadDim>
+template <typename V>
 struct BackwardStorage {
-  using Stream = QueryStream<kHeadDim>;
+  using Stream = QueryStream<V::kHeadDim, V::kGathers>;
   /// The two warpgroups take 64 keys each. At the widest heads both take the same keys, and half of the channels.
   static constexpr bool kSplitsChannels = Stream::kKeys == kWarpgroupRows;
   /// When one warpgroup reads the other's dS, a second buffer saves a barrier.
@@ -33,7 +32,7 @@ struct BackwardStorage {
 template <typename V>
 class BackwardConsumer {
  public:
-  using Storage = BackwardStorage<V::kHeadDim>;
+  using Storage = BackwardStorage<V>;
 
   HEDDLE_DEVICE BackwardConsumer(const BackwardParams& params, Storage& storage, int warp)
       : params_(params), storage_(storage), stream_(storage.stream), warp_(warp), warpgroup_(warp / kWarpgroupWarps) {}
@@ -64,7 +63,9 @@ class BackwardConsumer {
   using Sums = Fragment<kChannels>;
 
   /// A step's queries are taken in parts of 64, unless the variant is plain and leaves registers for them all.
-  static constexpr int kPart = V::kDropout || V::kModifiesScores ? 64 : kQueries;
+  static constexpr int kPart = V::kIsPlain ? kQueries : 64;
+  /// Where no registers are left to keep dropout's bits while a bias is read.
+  static constexpr bool kDrawsTwice = kSplitsChannels && V::kModifiesScores;
   static constexpr int kParts = kQueries / kPart;
 
   /// The mainloop's body: five products and the softmax's derivative. Returns whether more steps follow.
@@ -86,16 +87,18 @@ class BackwardConsumer {
       Fragment<kPart> gradients;
       start_product<T, V::kHeadDim>(scores, rows_of(stream_.keys, key_row()), rows_of(queries, part * kPart));
       start_product<T, V::kHeadDim>(gradients, rows_of(stream_.values, key_row()), rows_of(grad_outputs, part * kPart));
-      const Place<true> place{work.sequence, step.head, step.query + (part * kPart), first_key(work), step.flags};
-      const dropout::Draws<V::kDropout, kPart, true> draws(step.dropout, params_.dropout.threshold, place.query,
-                                                           place.key);
+      const int strip = part * kPart / kStrip;
+      const Place<true> place{work.sequence,   step.head,  step.query + (part * kPart),
+                              first_key(work), step.flags, &stream_.strips[stage][strip]};
+      const auto draw = [&] { return draw_dropout<V, kPart>(step.dropout, params_.dropout, place); };
+      const auto draws = draw();
       finish_products<1>(scores);
-      differentiate_scores<V>(scores, gradients, params_, place, TermsByColumn<kPart>{&stream_.terms[stage][part]},
+      differentiate_scores<V>(scores, gradients, params_, place, TermsByColumn<kPart>{&stream_.terms[stage][strip]},
                               draws, [&] { finish_products<0>(gradients, scores); });
       auto weights = pack<T>(scores);
       grad_scores = pack<T>(gradients);
       if (needs_queries) share(grad_scores, part);
-      draws.drop(weights);
+      (kDrawsTwice ? draw() : draws).drop(weights);
       start_accumulating<T>(grad_values, weights, columns_of(grad_outputs, first_channel(), part * kPart));
       if (part + 1 < kParts) start_keys(part);
     }
@@ -152,26 +155,34 @@ class BackwardConsumer {
 
   /// Adds this key tile's part of dQ to the other key tiles'.
   HEDDLE_DEVICE void deliver(const Work& work, const Step& step, WarpSums::Values& grad_queries, int piece) {
-    const int query = step.query + piece_query();
-    const int warp = warp_ % kWarpgroupWarps;
+    const int row = piece_query() + (warp_ % kWarpgroupWarps * kStrip);
     const int channel = piece_channel(piece);
-    if (params_.plan.query_gradient == QueryGradient::kAtomic) {
-      const int64_t block = row_block(params_.geometry, work.sequence, step.head, query);
-      add_atomically(warp_sums<V::kHeadDim>(params_, block, channel, warp), grad_queries);
-      return;
+    if constexpr (V::kGathers) {
+      const Strip strip = stream_.strips[stream_.step_ring.stage(step_count_)][row / kStrip];
+      if (strip.seen_by() != 0) add_atomically(work, step, strip.position(), channel, grad_queries);
+    } else if (params_.plan.query_gradient == QueryGradient::kAtomic) {
+      add_atomically(work, step, step.query + row, channel, grad_queries);
+    } else {
+      add_as_owner(work, step, row, channel, grad_queries);
     }
-    // An owner carries the sums in space of its own, which is small enough to stay in the cache.
+  }
+
+  /// An owner carries the sums in space of its own, which is small enough to stay in the cache.
+  HEDDLE_DEVICE void add_as_owner(const Work& work, const Step& step, int row, int channel,
+                                  WarpSums::Values& grad_queries) {
     const int64_t tile = (int64_t{block_index()} * params_.plan.carried_tiles) + step.number;
-    const int64_t block = (tile * (kQueries / RowTerms::kRows)) + (piece_query() / RowTerms::kRows);
-    WarpSums& carried = warp_sums<V::kHeadDim>(params_, block, channel, warp);
+    WarpSums& carried = warp_sums<V::kHeadDim>(params_, (tile * (kQueries / kStrip)) + (row / kStrip), channel);
     if (work.start > 0) carried.add_to(grad_queries);
     if (work.start + Stream::kKeys < work.sequence.key_rows) return carried.write(grad_queries);
     grad_queries.scale(params_.scores.scale);
     store_query_rows<T>(grad_queries, storage_.scratch[warp_].staging, params_.grad_query, work.sequence, step.head,
-                        query + (warp * kFragmentRows), channel);
+                        step.query + row, channel);
   }
 
-  HEDDLE_DEVICE void add_atomically(WarpSums& sums, const WarpSums::Values& values) {
+  HEDDLE_DEVICE void add_atomically(const Work& work, const Step& step, int query, int channel,
+                                    const WarpSums::Values& values) {
+    WarpSums& sums =
+        warp_sums<V::kHeadDim>(params_, row_strip(params_.geometry, work.sequence, step.head, query), channel);
     if constexpr (Storage::kStagesSums) {
       WarpSums& staged = storage_.scratch[warp_].sums;
       wait_for_adding();
@@ -223,7 +234,7 @@ class BackwardConsumer {
 template <typename V>
 __global__ void __launch_bounds__(Roles<2>::kThreads, 1)
     key_gradients_kernel(const __grid_constant__ BackwardArguments arguments) {
-  auto& storage = shared_storage<BackwardStorage<V::kHeadDim>>();
+  auto& storage = shared_storage<BackwardStorage<V>>();
   if (thread_index() == 0) storage.stream.init();
   Roles<2>::run([&] { storage.stream.produce(arguments); },
                 [&](int warp) {
@@ -236,9 +247,8 @@ __global__ void __launch_bounds__(Roles<2>::kThreads, 1)
 
 void key_gradients(const BackwardParams& params, cudaStream_t stream) {
   with_variant(params, [&]<typename V>() {
-    launch_persistent<BackwardStorage<V::kHeadDim>>("attention's backward kernel", key_gradients_kernel<V>,
-                                                    Roles<2>::kThreads, QueryStream<V::kHeadDim>::arguments(params),
-                                                    stream);
+    launch_persistent<BackwardStorage<V>>("attention's backward kernel", key_gradients_kernel<V>, Roles<2>::kThreads,
+                                          BackwardStorage<V>::Stream::arguments(params), stream);
   });
 }
 

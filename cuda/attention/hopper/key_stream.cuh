@@ -7,7 +7,7 @@
 
 namespace heddle::cuda::attention {
 
-/// `Config` gives kHeadDim, kWarpgroups, kKeys (per step), kKeyStages, kQueryStages and kQueryTensors: 1 for the
+/// `Config` is a Variant with kWarpgroups, kKeys (per step), kKeyStages, kQueryStages and kQueryTensors: 1 for the
 /// queries alone, 2 for the output's gradient beside them.
 template <typename Config>
 struct KeyStream {
@@ -15,6 +15,7 @@ struct KeyStream {
   using Block = Roles<Config::kWarpgroups>;
   using QueryTile = Tile<kQueries, Config::kHeadDim>;
   using KeyTile = Tile<Config::kKeys, Config::kHeadDim>;
+  static_assert(!Config::kGathers || kQueries == kListSpan);
 
   template <typename Params>
   struct Arguments {
@@ -26,18 +27,20 @@ struct KeyStream {
 
     explicit Arguments(const Params& all)
         : query_maps{tensor_map(all.query, kQueries)},
-          key_map(tensor_map(all.key, Config::kKeys)),
-          value_map(tensor_map(all.value, Config::kKeys)),
+          key_map(tensor_map(all.key, Config::kGathers ? all.layout.by_query.run : Config::kKeys)),
+          value_map(tensor_map(all.value, Config::kGathers ? all.layout.by_query.run : Config::kKeys)),
           params(all) {
       const Geometry& geometry = all.geometry;
       const int64_t key_bytes = int64_t{4} * geometry.max_keys * Config::kHeadDim / geometry.heads_per_key_head;
-      schedule = Schedule::of(geometry.sequences * geometry.heads, ceil_div(geometry.max_queries, kQueries), key_bytes,
-                              all.has_uneven_tiles());
+      const int matrices = geometry.sequences * geometry.heads;
+      const int tiles = ceil_div(geometry.max_queries, kQueries);
+      schedule = Config::kGathers ? Schedule::of_lists(matrices, tiles)
+                                  : Schedule::of(matrices, tiles, key_bytes, all.has_uneven_tiles());
     }
   };
 
   struct alignas(8) Step {
-    int key;
+    int key;  ///< when gathered, the offset in the list
     TileFlags flags;
   };
 
@@ -46,6 +49,8 @@ struct KeyStream {
   KeyTile values[Config::kKeyStages];
   Staging staging[Block::kConsumerWarps];
   Step steps[Config::kKeyStages];  ///< announced with the keys
+  /// Of gathered steps. They are still read after their keys are released, so they take turns half as often.
+  Strip strips[2 * Config::kKeyStages][Config::kKeys / kStrip];
   WorkQueue works;
   Ring<Config::kQueryStages> query_ring;  ///< counts works that have steps
   Ring<Config::kKeyStages> key_ring;      ///< counts steps
@@ -58,6 +63,11 @@ struct KeyStream {
     value_ring.init(Block::kConsumerWarps);
   }
 
+  /// Consumer: the place of a warp's scores in step `number`.
+  HEDDLE_DEVICE Place<false> place(const Work& work, int query, Step step, uint32_t number) {
+    return {work.sequence, work.head, query, step.key, step.flags, strips_of(number)};
+  }
+
   template <typename Params>
   HEDDLE_DEVICE void produce(const Arguments<Params>& arguments) {
     const Params& params = arguments.params;
@@ -67,36 +77,56 @@ struct KeyStream {
     claim_items(arguments.schedule, params.work_counter, [&](Schedule::Item item) {
       const Sequence sequence = params.geometry.sequence(item.matrix / params.geometry.heads);
       const int head = item.matrix % params.geometry.heads;
-      // Last queries first: under a causal mask they see the most keys.
-      const int start = (arguments.schedule.tiles - 1 - item.tile) * kQueries;
+      // Longest first. Under a causal mask the last queries see the most keys.
+      const int start = kQueries * (Config::kGathers ? params.layout.by_query.at(sequence.index, head, item.tile).ranked
+                                                     : arguments.schedule.tiles - 1 - item.tile);
       if (start >= sequence.query_length) return;
       const dropout::Stream bits = Config::kDropout ? dropout_stream(params, sequence, head) : dropout::Stream();
-      const Work& work = works.draft(
-          work_count, {.sequence = sequence, .head = head, .start = start, .load = query_count, .dropout = bits});
+      const Work& work = works.draft(work_count, {.sequence = sequence,
+                                                  .head = head,
+                                                  .key_head = head / params.geometry.heads_per_key_head,
+                                                  .start = start,
+                                                  .load = query_count,
+                                                  .dropout = bits});
 
       const bool has_steps = walk_tiles(
-          work.sequence.keys_seen_by({work.start, work.start + kQueries}).in_tiles(Config::kKeys),
-          [&](int tile) {
-            return classify_tile<kQueries, Config::kKeys>(params.scores.mask, work.sequence, work.head, work.start,
-                                                          tile * Config::kKeys);
-          },
+          candidates(params, work), [&](int tile) { return classify(params, work, tile * Config::kKeys); },
           [&](int tile, TileFlags flags) {
-            const int key_head = work.head / params.geometry.heads_per_key_head;
             const Step step{tile * Config::kKeys, flags};
-            load_keys(arguments.key_map, work, key_head, step, step_count);
+            load_keys(params, arguments.key_map, work, step, step_count);
             if ((flags & kFirst) != 0) {
-              works.publish(work_count, Work::Kind::kSteps);
-              load_queries(arguments.query_maps, work, query_count++);
+              works.publish(work.number, Work::Kind::kSteps);
+              load_queries(arguments.query_maps, work, work.load);
             }
-            load_values(arguments.value_map, work, key_head, step, step_count++);
+            load_values(params, arguments.value_map, work, step, step_count++);
           });
-      if (!has_steps) works.publish(work_count, Work::Kind::kNoSteps);
-      ++work_count;
+      if (!has_steps) works.publish(work.number, Work::Kind::kNoSteps);
+      work_count = work.number + 1;
+      query_count = work.load + (has_steps ? 1 : 0);
     });
     works.stop(work_count);
   }
 
  private:
+  HEDDLE_DEVICE auto& strips_of(uint32_t number) { return strips[number % (2 * Config::kKeyStages)]; }
+
+  HEDDLE_DEVICE static Range candidates(const ForwardParams& params, const Work& work) {
+    if constexpr (Config::kGathers) {
+      const BlockList& list = params.layout.by_query.at(work.sequence.index, work.head, work.start / kListSpan);
+      return Range{0, list.length}.in_tiles(Config::kKeys);
+    } else {
+      return work.sequence.keys_seen_by({work.start, work.start + kQueries}).in_tiles(Config::kKeys);
+    }
+  }
+
+  HEDDLE_DEVICE static TileFlags classify(const ForwardParams& params, const Work& work, int key) {
+    if constexpr (Config::kGathers) {
+      return classify_gathered<kQueries, Config::kKeys, false>(params, work.sequence, work.head, work.start, key);
+    } else {
+      return classify_tile<kQueries, Config::kKeys>(params.scores.mask, work.sequence, work.head, work.start, key);
+    }
+  }
+
   HEDDLE_DEVICE void load_queries(const CUtensorMap* maps, const Work& work, uint32_t number) {
     const uint32_t stage = query_ring.acquire(number);
     if (!elect_one()) return;
@@ -108,19 +138,32 @@ struct KeyStream {
     }
   }
 
-  HEDDLE_DEVICE void load_keys(const CUtensorMap& map, const Work& work, int head, Step step, uint32_t number) {
+  HEDDLE_DEVICE void load_keys(const ForwardParams& params, const CUtensorMap& map, const Work& work, Step step,
+                               uint32_t number) {
     const uint32_t stage = key_ring.acquire(number);
+    if constexpr (Config::kGathers) copy_strips(strips_of(number), params.layout.by_query, work, work.head, step.key);
     if (!elect_one()) return;
     steps[stage] = step;
-    key_ring.filled(number).arrive_expecting(sizeof(KeyTile));
-    keys[stage].load(map, work.sequence.batch, head, work.sequence.key_offset + step.key, key_ring.filled(number));
+    load_tile(keys[stage], params, map, work, step, number, key_ring.filled(number));
   }
 
-  HEDDLE_DEVICE void load_values(const CUtensorMap& map, const Work& work, int head, Step step, uint32_t number) {
+  HEDDLE_DEVICE void load_values(const ForwardParams& params, const CUtensorMap& map, const Work& work, Step step,
+                                 uint32_t number) {
     const uint32_t stage = value_ring.acquire(number);
-    if (!elect_one()) return;
-    value_ring.filled(number).arrive_expecting(sizeof(KeyTile));
-    values[stage].load(map, work.sequence.batch, head, work.sequence.key_offset + step.key, value_ring.filled(number));
+    if (elect_one()) load_tile(values[stage], params, map, work, step, number, value_ring.filled(number));
+  }
+
+  HEDDLE_DEVICE void load_tile(KeyTile& tile, const ForwardParams& params, const CUtensorMap& map, const Work& work,
+                               Step step, uint32_t number, Barrier& arrived) {
+    const int batch = work.sequence.batch;
+    const int head = work.key_head;
+    arrived.arrive_expecting(sizeof(KeyTile));
+    if constexpr (Config::kGathers) {
+      for_each_run(strips_of(number), params.layout.by_query,
+                   [&](int key, int tile_row) { tile.load(map, batch, head, key, arrived, tile_row); });
+    } else {
+      tile.load(map, batch, head, work.sequence.key_offset + step.key, arrived);
+    }
   }
 };
 

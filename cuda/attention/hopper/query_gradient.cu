@@ -4,7 +4,6 @@
 #include <heddle/cuda/attention/hopper/key_stream.cuh>
 #include <heddle/cuda/attention/score_gradients.cuh>
 #include <heddle/cuda/attention/variant.cuh>
-#include <heddle/cuda/dropout/fragment.cuh>
 
 namespace heddle::cuda::attention {
 namespace {
@@ -13,7 +12,7 @@ template <typename V>
 struct QueryGradientConfig : V {
   static constexpr int kWarpgroups = 2;
   // Registers hold dQ, the scores and their gradients, and must leave room for what the variant adds.
-  static constexpr int kKeys = V::kHeadDim <= 128 && !V::kDropout && !V::kModifiesScores ? 128 : 64;
+  static constexpr int kKeys = V::kHeadDim <= 128 && V::kIsPlain ? 128 : 64;
   static constexpr int kKeyStages = V::kHeadDim == 256 ? 1 : 2;
   static constexpr int kQueryStages = 1;
   static constexpr int kQueryTensors = 2;
@@ -37,12 +36,12 @@ class QueryGradientConsumer {
   using T = typename Config::Element;
 
   HEDDLE_DEVICE void accumulate(const Work& work, int query, Fragment<Config::kHeadDim>& grad_queries) {
-    const TermsByRow terms(*row_terms(params_, work.sequence, work.head, query), query);
+    const TermsByRow terms(*row_terms(params_, work.sequence, work.head, query));
     const auto& [queries, grad_outputs] = stream_.queries[stream_.query_ring.wait(work.load)];
     const int row = warp_ / kWarpgroupWarps * kWarpgroupRows;
     for (bool last = false; !last; ++step_count_) {
       const uint32_t stage = stream_.key_ring.wait(step_count_);
-      const Place<false> place{work.sequence, work.head, query, stream_.steps[stage].key, stream_.steps[stage].flags};
+      const Place<false> place = stream_.place(work, query, stream_.steps[stage], step_count_);
       last = (place.flags & kLast) != 0;
 
       Fragment<Config::kKeys> scores;
@@ -50,8 +49,7 @@ class QueryGradientConsumer {
       start_product<T, Config::kHeadDim>(scores, rows_of(queries, row), rows_of(stream_.keys[stage]));
       stream_.value_ring.wait(step_count_);
       start_product<T, Config::kHeadDim>(gradients, rows_of(grad_outputs, row), rows_of(stream_.values[stage]));
-      const dropout::Draws<Config::kDropout, Config::kKeys, false> draws(work.dropout, params_.dropout.threshold, query,
-                                                                         place.key);
+      const auto draws = draw_dropout<Config, Config::kKeys>(work.dropout, params_.dropout, place);
       finish_products<1>(scores);
       differentiate_scores<Config>(scores, gradients, params_, place, terms, draws, [&] {
         finish_products<0>(gradients, scores);

@@ -17,7 +17,7 @@ struct BackwardArguments {
   Schedule schedule;  ///< a matrix is a key head; a tile is a key tile's split, or a split of them all when owned
 };
 
-template <int kHeadDim>
+template <int kHeadDim, bool kGathers>
 struct QueryStream {
   static constexpr int kKeys = backward_keys(kHeadDim);
   static constexpr int kQueries = backward_queries(kHeadDim);
@@ -25,7 +25,7 @@ struct QueryStream {
   using Block = Roles<2>;
 
   struct Step {
-    int query;
+    int query;  ///< when gathered, the offset in the list
     int head;
     TileFlags flags;
     int number;  ///< within its work
@@ -36,7 +36,8 @@ struct QueryStream {
   Tile<kKeys, kHeadDim> values;
   Tile<kQueries, kHeadDim> queries[kStages];
   Tile<kQueries, kHeadDim> grad_outputs[kStages];
-  RowTerms terms[kStages][kQueries / RowTerms::kRows];
+  RowTerms terms[kStages][kQueries / kStrip];
+  Strip strips[kStages][kQueries / kStrip];  ///< of gathered steps
   Step steps[kStages];
   WorkQueue works;
   Ring<1> key_ring;  ///< counts works that have steps
@@ -45,16 +46,20 @@ struct QueryStream {
   static BackwardArguments arguments(const BackwardParams& params) {
     const Geometry& geometry = params.geometry;
     const bool owned = params.plan.query_gradient == QueryGradient::kOwned;
-    const int tiles = (owned ? 1 : ceil_div(geometry.max_keys, kKeys)) * params.plan.splits;
+    const int keys = kGathers ? params.layout.by_key.count * kListSpan : geometry.max_keys;
+    const int tiles = (owned ? 1 : ceil_div(keys, kKeys)) * params.plan.splits;
     // Q and dO in 16 bits, and dQ in 32.
     const int64_t query_bytes = int64_t{8} * geometry.max_queries * kHeadDim * geometry.heads_per_key_head;
+    const int matrices = geometry.sequences * params.key.heads;
+    const int box = kGathers ? params.layout.by_key.run : kQueries;
     return {
-        .query_map = tensor_map(params.query, kQueries),
-        .grad_output_map = tensor_map(params.grad_output, kQueries),
+        .query_map = tensor_map(params.query, box),
+        .grad_output_map = tensor_map(params.grad_output, box),
         .key_map = tensor_map(params.key, kKeys),
         .value_map = tensor_map(params.value, kKeys),
         .params = params,
-        .schedule = Schedule::of(geometry.sequences * params.key.heads, tiles, query_bytes, params.has_uneven_tiles()),
+        .schedule = kGathers ? Schedule::of_lists(matrices, tiles)
+                             : Schedule::of(matrices, tiles, query_bytes, params.has_uneven_tiles()),
     };
   }
 
@@ -66,10 +71,10 @@ struct QueryStream {
 
   HEDDLE_DEVICE void produce(const BackwardArguments& arguments) {
     const BackwardParams& params = arguments.params;
-    const bool owned = params.plan.query_gradient == QueryGradient::kOwned;
+    const bool owned = !kGathers && params.plan.query_gradient == QueryGradient::kOwned;
     Counts counts;
     claim_items(arguments.schedule, params.work_counter, [&](Schedule::Item item) {
-      for (int start = item.tile / params.plan.splits * kKeys;; start += kKeys) {
+      for (int start = first_key(params, item);; start += kKeys) {
         const Sequence sequence = params.geometry.sequence(item.matrix / params.key.heads);
         // An owner runs at least once, to write the zero gradients of queries that have no keys.
         if (start >= larger(sequence.key_rows, owned ? 1 : 0)) break;
@@ -92,15 +97,47 @@ struct QueryStream {
     uint32_t steps = 0;
   };
 
+  HEDDLE_DEVICE static int first_key(const BackwardParams& params, Schedule::Item item) {
+    const int start = item.tile / params.plan.splits * kKeys;
+    if constexpr (!kGathers) return start;
+    // Longest first, as the group's first query head ranks them.
+    const int head = item.matrix % params.key.heads * params.geometry.heads_per_key_head;
+    const int ranked = params.layout.by_key.at(item.matrix / params.key.heads, head, start / kListSpan).ranked;
+    return (ranked * kListSpan) + (start % kListSpan);
+  }
+
+  /// The queries, or the offsets in the lists, that any of the work's heads may visit.
+  HEDDLE_DEVICE static Range candidates(const BackwardParams& params, const Work& work) {
+    if constexpr (kGathers) {
+      const int group = params.geometry.heads_per_key_head;
+      int longest = 0;
+      for (int head = Lane().index; head < group; head += kWarpSize) {
+        const BlockList& list =
+            params.layout.by_key.at(work.sequence.index, (work.head * group) + head, work.start / kListSpan);
+        longest = larger(longest, list.length);
+      }
+      return {0, __reduce_max_sync(kAllLanes, longest)};
+    } else {
+      if (params.plan.query_gradient == QueryGradient::kOwned) return {0, work.sequence.query_length};
+      return work.sequence.queries_seeing({work.start, work.start + kKeys});
+    }
+  }
+
+  HEDDLE_DEVICE static TileFlags classify(const BackwardParams& params, const Work& work, int head, int query) {
+    if constexpr (kGathers) {
+      return classify_gathered<kKeys, kQueries, true>(params, work.sequence, head, work.start, query);
+    } else {
+      // An owner skips nothing, since it must write every query's gradient.
+      return classify_tile<kQueries, kKeys>(params.scores.mask, work.sequence, head, query, work.start) |
+             (params.plan.query_gradient == QueryGradient::kOwned ? kVisible : 0);
+    }
+  }
+
   /// Walks the work's query tiles, for each query head that shares its keys.
   HEDDLE_DEVICE void stream_queries(const BackwardArguments& arguments, const Work& work, Counts& counts) {
     const BackwardParams& params = arguments.params;
     const Sequence& sequence = work.sequence;
-    // An owner skips nothing, since it must write every query's gradient.
-    const bool owned = params.plan.query_gradient == QueryGradient::kOwned;
-    const Range all =
-        (owned ? Range{0, sequence.query_length} : sequence.queries_seeing({work.start, work.start + kKeys}))
-            .in_tiles(kQueries);
+    const Range all = candidates(params, work).in_tiles(kQueries);
     const int per_split = ceil_div(all.end - all.begin, params.plan.splits);
     const int first = all.begin + (work.split * per_split);
     const int tiles = clamped(all.end - first, 0, per_split);
@@ -109,15 +146,10 @@ struct QueryStream {
     const auto query_of = [&](int index) { return (first + (index % tiles)) * kQueries; };
 
     const bool has_steps = walk_tiles(
-        {0, group * tiles},
-        [&](int index) {
-          return classify_tile<kQueries, kKeys>(params.scores.mask, sequence, head_of(index), query_of(index),
-                                                work.start) |
-                 (owned ? kVisible : 0);
-        },
+        {0, group * tiles}, [&](int index) { return classify(params, work, head_of(index), query_of(index)); },
         [&](int index, TileFlags flags) {
           const int head = head_of(index);
-          load_step(arguments, sequence, {query_of(index), head, flags, index, dropout_stream(params, sequence, head)},
+          load_step(arguments, work, {query_of(index), head, flags, index, dropout_stream(params, sequence, head)},
                     counts.steps++);
           if ((flags & kFirst) == 0) return;
           works.publish(counts.works, Work::Kind::kSteps);
@@ -137,17 +169,26 @@ struct QueryStream {
     values.load(arguments.value_map, work.sequence.batch, work.head, row, arrived);
   }
 
-  HEDDLE_DEVICE void load_step(const BackwardArguments& arguments, const Sequence& sequence, const Step& step,
+  HEDDLE_DEVICE void load_step(const BackwardArguments& arguments, const Work& work, const Step& step,
                                uint32_t number) {
+    const BlockLists& lists = arguments.params.layout.by_key;
     const uint32_t stage = step_ring.acquire(number);
+    if constexpr (kGathers) copy_strips(strips[stage], lists, work, step.head, step.query);
     if (!elect_one()) return;
     steps[stage] = step;
     Barrier& arrived = step_ring.filled(number);
-    const int row = sequence.query_offset + step.query;
     arrived.arrive_expecting(sizeof(queries[0]) + sizeof(grad_outputs[0]) + sizeof(terms[0]));
-    queries[stage].load(arguments.query_map, sequence.batch, step.head, row, arrived);
-    grad_outputs[stage].load(arguments.grad_output_map, sequence.batch, step.head, row, arrived);
-    load_bytes(terms[stage], row_terms(arguments.params, sequence, step.head, step.query), sizeof(terms[0]), arrived);
+
+    const int batch = work.sequence.batch;
+    const int offset = work.sequence.query_offset;
+    const RowTerms* const all_terms = row_terms(arguments.params, work.sequence, step.head, 0);
+    const auto load_rows = [&](int query, int tile_row) {
+      queries[stage].load(arguments.query_map, batch, step.head, offset + query, arrived, tile_row);
+      grad_outputs[stage].load(arguments.grad_output_map, batch, step.head, offset + query, arrived, tile_row);
+      load_bytes(&terms[stage][tile_row / kStrip], all_terms + (query / kStrip),
+                 (kGathers ? lists.run : kQueries) / kStrip * sizeof(RowTerms), arrived);
+    };
+    kGathers ? for_each_run(strips[stage], lists, load_rows) : load_rows(step.query, 0);
   }
 };
 

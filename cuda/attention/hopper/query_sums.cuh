@@ -1,7 +1,7 @@
 #pragma once
 
 // Float32 sums of dQ. They lie in memory as they do in registers, so that every access is coalesced and none is
-// shuffled: a block of 64 queries is [panels of 64 channels][4 warps] of WarpSums.
+// shuffled: a strip of 16 queries is a WarpSums for each 64 channels.
 
 #include <heddle/cuda/attention/params.h>
 #include <heddle/cuda/hopper/wgmma.cuh>
@@ -44,11 +44,11 @@ struct WarpSums {
   }
 };
 
-/// The sums of a warp's 16 queries in row block `block`, for the channels from `channel`.
+/// The sums of a strip of queries, for the channels from `channel`.
 template <int kHeadDim>
-HEDDLE_DEVICE WarpSums& warp_sums(const BackwardParams& params, int64_t block, int channel, int warp) {
-  const int64_t panel = (block * (kHeadDim / hopper::kPanelColumns)) + (channel / hopper::kPanelColumns);
-  return reinterpret_cast<WarpSums*>(params.query_sums)[(panel * hopper::kWarpgroupWarps) + warp];
+HEDDLE_DEVICE WarpSums& warp_sums(const BackwardParams& params, int64_t strip, int channel) {
+  const int64_t panel = (strip * (kHeadDim / hopper::kPanelColumns)) + (channel / hopper::kPanelColumns);
+  return reinterpret_cast<WarpSums*>(params.query_sums)[panel];
 }
 
 }  // namespace heddle::cuda::attention

@@ -16,7 +16,7 @@ struct RowBlock {
   int start;
 
   HEDDLE_HOST_DEVICE static int per_sequence(const Geometry& geometry) {
-    return ceil_div(geometry.max_queries, kQueryPadding) * (kQueryPadding / RowTerms::kRows);
+    return ceil_div(geometry.max_queries, kQueryPadding) * (kQueryPadding / kWarpgroupRows);
   }
 
   static Grid grid(const Geometry& geometry) {
@@ -26,7 +26,9 @@ struct RowBlock {
   HEDDLE_DEVICE RowBlock(const Geometry& geometry, int number)
       : sequence(geometry.sequence(number / geometry.heads / per_sequence(geometry))),
         head(number % geometry.heads),
-        start(number / geometry.heads % per_sequence(geometry) * RowTerms::kRows) {}
+        start(number / geometry.heads % per_sequence(geometry) * kWarpgroupRows) {}
+
+  [[nodiscard]] HEDDLE_DEVICE int warp_start() const { return start + (thread_index() / kWarpSize * kStrip); }
 };
 
 /// dO . O for a block's rows, into shared memory. Eight lanes share a row.
@@ -34,7 +36,7 @@ template <typename T>
 HEDDLE_DEVICE void dot_rows(const BackwardParams& params, const RowBlock& block, float* dots) {
   using Chunk = Vector<T, 8>;
   constexpr int kRowsAtOnce = kWarpgroupSize / 8;
-  constexpr int kPasses = RowTerms::kRows / kRowsAtOnce;
+  constexpr int kPasses = kWarpgroupRows / kRowsAtOnce;
   const Sequence& sequence = block.sequence;
   float sums[kPasses] = {};
   for (int column = thread_index() % 8 * 8; column < params.output.columns; column += kPanelColumns) {
@@ -70,7 +72,7 @@ __global__ void __launch_bounds__(kWarpgroupSize) prepare_kernel(const __grid_co
   if (block.start >= ceil_div(sequence.query_length, kQueryPadding) * kQueryPadding) return;
 
   const int row = thread_index();
-  const bool exists = row < RowTerms::kRows && block.start + row < sequence.query_length;
+  const bool exists = row < kWarpgroupRows && block.start + row < sequence.query_length;
   const auto read = [&](const HeadsView& tensor, float otherwise) {
     if (!exists || tensor.data == nullptr) return otherwise;
     return *tensor.row<float>(sequence.batch, block.head, sequence.query_offset + block.start + row);
@@ -79,22 +81,22 @@ __global__ void __launch_bounds__(kWarpgroupSize) prepare_kernel(const __grid_co
   const float log_sum = read(params.row_log_sum, -kInfinity);
   const float grad_lse = read(params.grad_lse, 0);
 
-  __shared__ float dots[RowTerms::kRows];
+  __shared__ float dots[kWarpgroupRows];
   dot_rows<T>(params, block, dots);
   __syncthreads();
-  if (row < RowTerms::kRows) {
-    RowTerms& terms = *row_terms(params, sequence, block.head, block.start);
+  if (row < kWarpgroupRows) {
+    RowTerms& terms = *row_terms(params, sequence, block.head, block.start + row);
     const bool sees_nothing = log_sum == -kInfinity;
     const bool huge = fabsf(row_max) > kHugeScore;
-    terms.log2_sum[row] = sees_nothing ? kInfinity : ((huge ? 0 : row_max) + log_sum) * kLog2E;
-    terms.delta[row] = sees_nothing ? 0 : dots[row] - grad_lse;
-    terms.shift[row] = huge ? row_max : 0;
+    terms.log2_sum[row % kStrip] = sees_nothing ? kInfinity : ((huge ? 0 : row_max) + log_sum) * kLog2E;
+    terms.delta[row % kStrip] = sees_nothing ? 0 : dots[row] - grad_lse;
+    terms.shift[row % kStrip] = huge ? row_max : 0;
   }
 
   if (params.plan.query_gradient != QueryGradient::kAtomic) return;
-  const int64_t number = row_block(params.geometry, sequence, block.head, block.start);
+  const int64_t strip = row_strip(params.geometry, sequence, block.head, block.warp_start());
   for (int channel = 0; channel < kHeadDim; channel += kPanelColumns) {
-    warp_sums<kHeadDim>(params, number, channel, thread_index() / kWarpSize).write({});
+    warp_sums<kHeadDim>(params, strip, channel).write({});
   }
 }
 
@@ -105,13 +107,13 @@ __global__ void __launch_bounds__(kWarpgroupSize) convert_kernel(const __grid_co
   if (block.start >= block.sequence.query_length) return;
   __shared__ Staging staging[kWarpgroupWarps];
   const int warp = thread_index() / kWarpSize;
-  const int64_t number = row_block(params.geometry, block.sequence, block.head, block.start);
+  const int64_t strip = row_strip(params.geometry, block.sequence, block.head, block.warp_start());
   for (int channel = 0; channel < params.grad_query.columns; channel += kPanelColumns) {
     WarpSums::Values sums{};
-    warp_sums<kHeadDim>(params, number, channel, warp).add_to(sums);
+    warp_sums<kHeadDim>(params, strip, channel).add_to(sums);
     sums.scale(params.scores.scale);
-    store_query_rows<T>(sums, staging[warp], params.grad_query, block.sequence, block.head,
-                        block.start + (warp * kFragmentRows), channel);
+    store_query_rows<T>(sums, staging[warp], params.grad_query, block.sequence, block.head, block.warp_start(),
+                        channel);
   }
 }
 

@@ -16,8 +16,9 @@ struct Work {
 
   Sequence sequence;
   int head;
-  int start;  ///< its first query or key
-  int split;  ///< backward: which part of the queries it covers
+  int key_head;  ///< forward: the one that `head` reads
+  int start;     ///< its first query or key
+  int split;     ///< backward: which part of the queries it covers
   Kind kind;
   // Counters that would otherwise each hold a register through the mainloop.
   uint32_t number;          ///< in the queue
@@ -73,6 +74,23 @@ class WorkQueue {
   Work works_[2];
   Slots ring_;
 };
+
+/// Producer: copies where a gathered tile's strips lie, from `offset` in a work's list.
+template <int kCount>
+HEDDLE_DEVICE void copy_strips(Strip (&strips)[kCount], const BlockLists& lists, const Work& work, int head,
+                               int offset) {
+  const BlockList& list = lists.at(work.sequence.index, head, work.start / kListSpan);
+  const int lane = Lane().index;
+  if (lane < kCount) strips[lane] = lists.strip(list, offset + (lane * kStrip));
+  __syncwarp();
+}
+
+/// Calls `load(position, tile_row)` for each run of a gathered tile.
+template <int kCount, typename Load>
+HEDDLE_DEVICE void for_each_run(const Strip (&strips)[kCount], const BlockLists& lists, Load load) {
+#pragma unroll 1
+  for (int row = 0; row < kCount * kStrip; row += lists.run) load(strips[row / kStrip].position(), row);
+}
 
 /// Stores a warp's fragment to the rows from `query` and the columns from `column` of a tensor with a row per query.
 template <typename T, int kColumns>

@@ -1,0 +1,66 @@
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty_permuted.h>
+#include <heddle/autograd/attention_function.h>
+#include <heddle/autograd/attention_pass.h>
+#include <heddle/backends/reference.h>
+
+namespace heddle::autograd {
+namespace {
+
+// Uninitialized [B, H, S, width], with the heads inside the tokens if they are in `like`.
+at::Tensor empty_heads(const at::Tensor& like, const c10::SymInt& width) {
+  const bool heads_inside = like.sym_stride(1) < like.sym_stride(2);
+  return at::empty_permuted_symint({like.sym_size(0), like.sym_size(1), like.sym_size(2), width},
+                                   {0, heads_inside ? 2 : 1, heads_inside ? 1 : 2, 3}, like.options());
+}
+
+class AttentionSteps {
+ public:
+  enum Input : uint8_t { kQuery, kKey, kValue, kMask, kSinks, kInputs };
+
+  static Tensors inputs(const AttentionCall& call) { return {call.query, call.key, call.value, call.mask, call.sinks}; }
+
+  static Tensors forward(Context& context, AttentionPass pass) {
+    pass.forward(empty_heads(pass.call.query, pass.call.value.sym_size(3)));
+    pass.save(context, inputs(pass.call));
+    const AttentionResult& result = pass.result;
+    const at::Tensor lse = pass.call.returns_lse ? result.row_stats[0] + result.row_stats[1] : at::Tensor();
+    return {result.output, lse, result.probabilities, result.dropout_mask};
+  }
+
+  static Tensors backward(const Backward& state) {
+    const AttentionPass pass = AttentionPass::restore(state);
+    if (at::GradMode::is_enabled()) {
+      return state.recompute([&](const Tensors& aliases) { return compose(pass.call, aliases); });
+    }
+    Tensors wanted(kInputs);
+    for (size_t i = 0; i < kInputs; ++i) {
+      if (!state.needed[i]) continue;
+      const at::Tensor& input = state.saved[i];
+      wanted[i] = i <= kValue ? empty_heads(input, input.sym_size(3)) : input.new_empty_symint(input.sym_sizes());
+    }
+    pass.backward({state.incoming[kOutput], state.incoming[kLse], state.incoming[kProbabilities], wanted[kQuery],
+                   wanted[kKey], wanted[kValue], wanted[kMask], wanted[kSinks]});
+    return wanted;
+  }
+
+ private:
+  static Tensors compose(AttentionCall call, const Tensors& inputs) {
+    std::tie(call.query, call.key, call.value, call.mask, call.sinks) =
+        std::tie(inputs[kQuery], inputs[kKey], inputs[kValue], inputs[kMask], inputs[kSinks]);
+    const backends::Composed composed = backends::reference::compose(call);
+    return {composed.output, composed.lse, composed.probabilities};
+  }
+};
+
+}  // namespace
+
+Tensors run_attention(const Checks& check, const AttentionCall& call, std::string_view backend_names) {
+  const NoAutocast no_autocast;
+  const AttentionPass pass = AttentionPass::plan(check.function(), call, backend_names);
+  if (pass.backend->compose == nullptr) return Function<AttentionSteps>::run(AttentionSteps::inputs(call), pass);
+  const backends::Composed composed = pass.backend->compose(pass.call);
+  return {composed.output, composed.lse};
+}
+
+}  // namespace heddle::autograd

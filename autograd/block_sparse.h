@@ -1,0 +1,38 @@
+#pragma once
+
+// Attention on some blocks of the scores. A call that is wrong throws c10::ValueError, which names the function and
+// the argument.
+
+#include <ATen/core/Tensor.h>
+#include <torch/arg.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace heddle {
+
+/// As in AttentionOptions. `is_causal` acts on single scores, inside blocks too.
+struct BlockSparseAttentionFuncOptions {
+  TORCH_ARG(double, dropout_p) = 0.0;
+  TORCH_ARG(bool, is_causal) = false;
+  TORCH_ARG(std::optional<double>, scale) = std::nullopt;
+  TORCH_ARG(std::string, backend) = "auto";
+};
+
+/// `attention`, in which the blocks that `layout` leaves out are hidden and cost nothing. `key` and `value` may have
+/// fewer heads than `query`, and `mask` applies on top.
+///
+/// `block_size` is 16, 32, 64 or 128. `layout` is bool or integer, nonzero where a block is computed, and on the
+/// inputs' device. It is [Sq / block_size, Sk / block_size], rounded up, with an optional head axis and batch axis in
+/// front. It may change with every call.
+at::Tensor block_sparse_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                  const at::Tensor& layout, int64_t block_size,
+                                  const std::optional<at::Tensor>& mask = {},
+                                  const BlockSparseAttentionFuncOptions& options = {});
+
+/// The bool layout that keeps each block in which a bool or float `mask` [..., Sq, Sk] shows any score. Pass the mask
+/// too, to hide the rest of those blocks.
+at::Tensor layout_from_mask(const at::Tensor& mask, int64_t block_size);
+
+}  // namespace heddle

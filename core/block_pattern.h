@@ -1,0 +1,125 @@
+#pragma once
+
+// Rules that give a block-sparse layout for any length. Sizes count blocks unless they say otherwise. The names and
+// defaults are those of DeepSpeed's and xFormers' sparsity configs.
+
+#include <ATen/core/Tensor.h>
+#include <heddle/core/yaml_fields.h>
+
+#include <cstdint>
+#include <variant>
+#include <vector>
+
+namespace heddle {
+
+struct BlockPattern;
+
+namespace patterns {
+
+struct Dense {
+  static constexpr const char* kType = "dense";
+};
+
+/// Each row sees `num_sliding_window_blocks / 2` blocks on either side of its own.
+struct SlidingWindow {
+  static constexpr const char* kType = "sliding_window";
+  int64_t num_sliding_window_blocks = 3;
+};
+
+/// A sliding window, and every block at a multiple of `stride` from the row's own. Per head, head h adds h to that.
+struct Strided {
+  static constexpr const char* kType = "strided";
+  int64_t num_sliding_window_blocks = 3;
+  int64_t stride = 4;
+};
+
+/// Disjoint windows, whose last `num_global_blocks` every row sees.
+struct Fixed {
+  static constexpr const char* kType = "fixed";
+  int64_t num_local_blocks = 4;
+  int64_t num_global_blocks = 1;
+  bool horizontal_global_attention = false;   ///< whether the global blocks also see every column
+  int64_t num_different_global_patterns = 1;  ///< heads take turns at this many places for them, each one earlier
+};
+
+/// Disjoint windows of several sizes, global columns and random blocks.
+struct Variable {
+  static constexpr const char* kType = "variable";
+  std::vector<int64_t> local_window_blocks{4};  ///< the last repeats
+  std::vector<int64_t> global_block_indices{0};
+  std::vector<int64_t> global_block_end_indices;  ///< if given, each index starts a range that ends before this
+  bool horizontal_global_attention = false;
+  int64_t num_random_blocks = 0;  ///< in each row
+};
+
+/// A sliding window, leading global rows and columns, and random blocks.
+struct BigBird {
+  static constexpr const char* kType = "bigbird";
+  int64_t num_sliding_window_blocks = 3;
+  int64_t num_global_blocks = 1;
+  int64_t num_random_blocks = 1;
+};
+
+/// A sliding window, and global rows and columns.
+struct Longformer {
+  static constexpr const char* kType = "longformer";
+  int64_t num_sliding_window_blocks = 3;
+  std::vector<int64_t> global_block_indices{0};
+  std::vector<int64_t> global_block_end_indices;
+};
+
+/// For an image whose tokens come row by row: the blocks that hold any token within `radius` rows and columns.
+struct Neighborhood {
+  static constexpr const char* kType = "neighborhood";
+  int64_t width = 0;   ///< of the image, in tokens
+  int64_t radius = 3;  ///< in tokens
+};
+
+/// The blocks in which a bool or integer [Sq, Sk] mask, with optional head and batch axes, has any nonzero entry. It
+/// serves its own lengths alone.
+struct TokenMask {
+  static constexpr const char* kType = "token_mask";
+  at::Tensor mask;
+};
+
+/// A layout as it stands. It serves its own count of blocks alone.
+struct Literal {
+  static constexpr const char* kType = "literal";
+  at::Tensor layout;
+};
+
+/// The blocks that any member has. Members take on its `unidirectional` and `different_layout_per_head`, and add its
+/// seed to theirs.
+struct Union {
+  static constexpr const char* kType = "union";
+  std::vector<BlockPattern> patterns;
+};
+
+using Rule = std::variant<Dense, SlidingWindow, Strided, Fixed, Variable, BigBird, Longformer, Neighborhood, TokenMask,
+                          Literal, Union>;
+
+}  // namespace patterns
+
+///   BlockPattern{.rule = patterns::BigBird{.num_random_blocks = 2}, .unidirectional = true, .seed = 7}
+struct BlockPattern {
+  patterns::Rule rule;
+  /// No row reaches a block past its own. Causality inside the blocks of the diagonal is the attention's option.
+  bool unidirectional = false;
+  /// Gives each head its own random blocks, or its own phase in `Strided`.
+  bool different_layout_per_head = false;
+  /// Random blocks depend on this, the head and the row alone, and on the number of columns that the row may see.
+  int64_t seed = 0;
+
+  /// The bool layout on the CPU, for that many heads and tokens: [heads or 1, query blocks, key blocks], after a batch
+  /// axis if a given tensor has one. Throws c10::ValueError for bad values, or lengths that the rule does not serve.
+  [[nodiscard]] at::Tensor layout(int64_t heads, int64_t queries, int64_t keys, int64_t block_size) const;
+
+  /// False if it holds a Literal or a TokenMask.
+  [[nodiscard]] bool serves_any_length() const;
+};
+
+/// Binds a pattern to YAML: `type`, the rule's members by their names, `attention` (bidirectional or unidirectional),
+/// `different_layout_per_head` and `seed`. A tensor is nested lists of 0 and 1, whose rows may be written as "xx..x".
+void describe(yaml::Fields& fields, BlockPattern& pattern);
+
+}  // namespace heddle

@@ -1,0 +1,4 @@
+type: BlockSparseAttention
+block_size: 16
+pattern:
+  type: fixed

@@ -1,0 +1,144 @@
+// Draws a config's block-sparse layout as an SVG picture.
+
+#include <heddle/core/files.h>
+#include <heddle/modules/block_sparse_attention.h>
+#include <heddle/modules/factory.h>
+
+#include <algorithm>
+#include <iomanip>
+#include <iostream>
+#include <span>
+#include <sstream>
+
+namespace {
+
+using heddle::yaml::Node;
+
+constexpr const char* kUsage = R"(usage: heddle-draw-layout CONFIG PICTURE.svg [length=N] [heads=N] [key.path=value ...]
+
+Draws the layout of a BlockSparseAttention config, or of a run config's model.sparse, and prints its density.
+The defaults are the run's own length and heads, a given layout's, or else 32 blocks and one head.
+Each key.path=value replaces one of the config's values.
+)";
+
+struct Request {
+  heddle::BlockSparseAttentionOptions options;
+  int64_t heads = 1;
+  int64_t queries = 0;
+  int64_t keys = 0;
+};
+
+const Node* find(const Node& document, std::initializer_list<const char*> path) {
+  const Node* node = &document;
+  for (const char* key : path) node = node != nullptr ? node->find(key) : nullptr;
+  return node != nullptr && node->kind() != Node::Kind::kNull ? node : nullptr;
+}
+
+Request read_request(const Node& document, const Node& sizes) {
+  const Node* config = document.find("model") != nullptr ? find(document, {"model", "sparse"}) : &document;
+  if (config == nullptr) document.fail("this run has no model.sparse to draw");
+  Request request{heddle::options_from_yaml<heddle::BlockSparseAttentionOptions>(*config)};
+  const auto adopt = [&](const at::Tensor& given, int64_t unit) {
+    request.heads = given.dim() > 2 ? given.size(-3) : 1;
+    request.queries = given.size(-2) * unit;
+    request.keys = given.size(-1) * unit;
+  };
+  const int64_t block_size = request.options.block_size();
+  const heddle::patterns::Rule& rule = request.options.pattern().rule;
+  request.queries = request.keys = 32 * block_size;
+  if (const auto* literal = std::get_if<heddle::patterns::Literal>(&rule)) adopt(literal->layout, block_size);
+  if (const auto* tokens = std::get_if<heddle::patterns::TokenMask>(&rule)) adopt(tokens->mask, 1);
+
+  const auto positive = [](const Node& node) {
+    if (node.as_integer() < 1 || node.as_integer() > int64_t{1} << 24U) node.fail("must be in [1, 2^24]");
+    return node.as_integer();
+  };
+  for (const Node* length : {find(document, {"data", "sequence_length"}), sizes.find("length")}) {
+    if (length != nullptr) request.queries = request.keys = positive(*length);
+  }
+  for (const Node* heads : {find(document, {"model", "attention", "num_heads"}), sizes.find("heads")}) {
+    if (heads != nullptr) request.heads = positive(*heads);
+  }
+  return request;
+}
+
+std::string density_of(const at::Tensor& layout) {
+  std::ostringstream text;
+  text << std::fixed << std::setprecision(1) << 100 * layout.sum().item<double>() / static_cast<double>(layout.numel())
+       << "% of " << layout.size(-2) << " by " << layout.size(-1) << " blocks";
+  return text.str();
+}
+
+// A rectangle for each run of kept blocks in a row.
+std::string outline_of(const at::Tensor& matrix) {
+  std::ostringstream path;
+  const auto kept = matrix.accessor<bool, 2>();
+  for (int64_t row = 0; row < matrix.size(0); ++row) {
+    for (int64_t column = 0; column < matrix.size(1); ++column) {
+      const int64_t first = column;
+      while (column < matrix.size(1) && kept[row][column]) ++column;
+      if (column > first) path << 'M' << first << ' ' << row << 'H' << column << "v1H" << first << 'z';
+    }
+  }
+  return path.str();
+}
+
+// A panel for each matrix, with queries down and keys across.
+std::string picture_of(const at::Tensor& matrices) {
+  constexpr int64_t kSide = 256;
+  constexpr int64_t kMargin = 12;
+  constexpr int64_t kCaption = 20;
+  constexpr int64_t kPerLine = 4;
+  const int64_t count = matrices.size(0);
+  std::ostringstream svg;
+  svg << "<svg xmlns='http://www.w3.org/2000/svg' font-family='sans-serif' font-size='13' width='"
+      << kMargin + (std::min(count, kPerLine) * (kSide + kMargin)) << "' height='"
+      << kMargin + ((count + kPerLine - 1) / kPerLine * (kSide + kCaption + kMargin))
+      << "'>\n<rect width='100%' height='100%' fill='white'/>\n";
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t x = kMargin + (i % kPerLine * (kSide + kMargin));
+    const int64_t y = kMargin + (i / kPerLine * (kSide + kCaption + kMargin));
+    svg << "<svg x='" << x << "' y='" << y << "' width='" << kSide << "' height='" << kSide << "' viewBox='0 0 "
+        << matrices.size(2) << ' ' << matrices.size(1) << "' shape-rendering='crispEdges'><path fill='#e8ecf1' d='M0 0H"
+        << matrices.size(2) << 'V' << matrices.size(1) << "H0z'/><path fill='#1f5fa8' d='" << outline_of(matrices[i])
+        << "'/></svg>\n<text x='" << x << "' y='" << y + kSide + kCaption - 4 << "'>"
+        << (count > 1 ? std::to_string(i) + ": " : "") << density_of(matrices[i]) << "</text>\n";
+  }
+  svg << "</svg>\n";
+  return svg.str();
+}
+
+int run(std::span<char*> arguments) {
+  if (arguments.size() < 2 || !std::string_view(arguments[1]).ends_with(".svg")) {
+    const bool asked =
+        !arguments.empty() && (std::string_view(arguments[0]) == "--help" || std::string_view(arguments[0]) == "-h");
+    (asked ? std::cout : std::cerr) << kUsage;
+    return asked ? 0 : 2;
+  }
+  Node document = heddle::yaml::load(arguments[0]);
+  Node sizes;
+  for (const std::string_view assignment : arguments.subspan(2)) {
+    (assignment.starts_with("length=") || assignment.starts_with("heads=") ? sizes : document)
+        .apply_override(assignment);
+  }
+  const Request request = read_request(document, sizes);
+  at::Tensor layout =
+      request.options.pattern().layout(request.heads, request.queries, request.keys, request.options.block_size());
+  if (request.options.causal()) layout = layout.tril();
+  heddle::write_file(arguments[1], picture_of(layout.flatten(0, -3)));
+  std::cout << arguments[1] << ": " << density_of(layout) << '\n';
+  return 0;
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  try {
+    return run(std::span(arguments, count).subspan(1));
+  } catch (const c10::Error& error) {
+    std::cerr << "heddle-draw-layout: " << error.what_without_backtrace() << '\n';
+  } catch (const std::exception& error) {
+    std::cerr << "heddle-draw-layout: " << error.what() << '\n';
+  }
+  return 1;
+}

@@ -1,0 +1,110 @@
+#include <c10/core/InferenceMode.h>
+#include <heddle/autograd/block_sparse.h>
+#include <heddle/autograd/checks.h>
+#include <heddle/autograd/findings.h>
+#include <heddle/core/blocks.h>
+#include <heddle/modules/block_sparse_attention.h>
+#include <heddle/modules/option_support.h>
+
+#include <algorithm>
+#include <array>
+#include <list>
+#include <mutex>
+
+namespace heddle {
+
+struct BlockSparseAttentionImpl::Cache {
+  static constexpr size_t kCapacity = 8;
+
+  struct Entry {
+    std::array<int64_t, 4> key;
+    at::Tensor layout;
+  };
+
+  std::mutex mutex;
+  std::list<Entry> entries;  // the latest first
+};
+
+BlockSparseAttentionOptions& BlockSparseAttentionOptions::keep_prob(double probability) {
+  return dropout(modules::dropout_from_keep_prob(kType, probability));
+}
+
+void describe_layout(yaml::Fields& fields, BlockSparseAttentionOptions& options) {
+  fields.optional("block_size", options.block_size());
+  fields.check(is_block_size(options.block_size()), "block_size",
+               c10::str("must be ", kBlockSizes, ", but is ", options.block_size()));
+  fields.section("pattern", [&](yaml::Fields& pattern) { describe(pattern, options.pattern()); });
+}
+
+void describe(yaml::Fields& fields, BlockSparseAttentionOptions& options) {
+  modules::describe_type(fields, BlockSparseAttentionOptions::kType);
+  describe_layout(fields, options);
+  fields.optional("causal", options.causal());
+  modules::describe_dropout(fields, options.dropout());
+  fields.optional("scale", options.scale());
+  modules::describe_backend(fields, options.backend());
+}
+
+BlockSparseAttentionImpl::BlockSparseAttentionImpl(BlockSparseAttentionOptions settings)
+    : options(std::move(settings)) {
+  BlockSparseAttentionImpl::reset();
+}
+
+void BlockSparseAttentionImpl::reset() {
+  modules::validate(options);
+  cache_ = std::make_shared<Cache>();
+  if (const auto* literal = std::get_if<patterns::Literal>(&options.pattern().rule)) {
+    const at::Tensor blocks = literal->layout.ne(0);
+    layout = register_buffer("layout", options.pattern().unidirectional ? blocks.tril() : blocks);
+  }
+}
+
+void BlockSparseAttentionImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
+
+void BlockSparseAttentionImpl::to(torch::Device device, torch::Dtype /*dtype*/, bool non_blocking) {
+  to(device, non_blocking);
+}
+
+void BlockSparseAttentionImpl::to(torch::Dtype /*dtype*/, bool /*non_blocking*/) {}
+
+at::Tensor BlockSparseAttentionImpl::layout_for(const at::Tensor& query, const at::Tensor& key) {
+  const autograd::Checks check(BlockSparseAttentionOptions::kType);
+  for (const auto& [name, tensor] : {std::pair{"query", query}, {"key", key}}) {
+    check.floats(name, tensor);
+    check(tensor.dim() >= 3, name, " must be [B, H, S, D], but is ", tensor.sym_sizes());
+  }
+  const int64_t size = options.block_size();
+  const bool is_given = layout.defined();
+  const std::array wanted = is_given ? std::array<int64_t, 4>{size, autograd::version_of(layout)}
+                                     : std::array{size, query.size(-3), query.size(-2), key.size(-2)};
+  const std::scoped_lock lock(cache_->mutex);
+  auto& entries = cache_->entries;
+  const auto found = std::ranges::find_if(entries, [&](const Cache::Entry& entry) {
+    const bool is_there = entry.layout.device() == (is_given ? layout : query).device();
+    return entry.key == wanted && is_there && (!is_given || entry.layout.is_set_to(layout));
+  });
+  if (found != entries.end()) {
+    entries.splice(entries.begin(), entries, found);
+  } else {
+    // What is kept may serve a later call that trains.
+    const c10::InferenceMode outside_inference(false);
+    const at::Tensor blocks =
+        is_given ? layout : options.pattern().layout(wanted[1], wanted[2], wanted[3], size).to(query.device());
+    check(is_block_size(size), "block_size must be ", kBlockSizes, ", but is ", size);
+    entries.push_front({wanted, autograd::with_findings(blocks, size)});
+    if (entries.size() > (is_given ? 1 : Cache::kCapacity)) entries.pop_back();
+  }
+  return entries.front().layout;
+}
+
+at::Tensor BlockSparseAttentionImpl::forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                             const at::Tensor& mask) {
+  return block_sparse_attention(query, key, value, layout_for(query, key), options.block_size(), mask,
+                                BlockSparseAttentionFuncOptions()
+                                    .dropout_p(is_training() ? options.dropout() : 0.0)
+                                    .is_causal(options.causal())
+                                    .scale(options.scale())
+                                    .backend(options.backend()));
+}
+
+}  // namespace heddle

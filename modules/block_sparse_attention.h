@@ -1,0 +1,86 @@
+#pragma once
+
+#include <heddle/core/block_pattern.h>
+#include <heddle/core/yaml_fields.h>
+#include <torch/arg.h>
+#include <torch/nn/cloneable.h>
+#include <torch/nn/modules/common.h>
+#include <torch/nn/modules/container/any_value.h>
+#include <torch/nn/pimpl.h>
+
+#include <memory>
+
+namespace heddle {
+
+struct BlockSparseAttentionOptions {
+  static constexpr const char* kType = "BlockSparseAttention";
+
+  BlockSparseAttentionOptions() = default;
+  explicit BlockSparseAttentionOptions(BlockPattern pattern, int64_t block_size = 16)
+      : pattern_(std::move(pattern)), block_size_(block_size) {}
+  /// A layout is a patterns::Literal.
+  explicit BlockSparseAttentionOptions(const at::Tensor& layout, int64_t block_size = 16)
+      : BlockSparseAttentionOptions(BlockPattern{patterns::Literal{layout}}, block_size) {}
+
+  TORCH_ARG(BlockPattern, pattern);
+  /// 16, 32, 64 or 128.
+  TORCH_ARG(int64_t, block_size) = 16;
+  /// A position sees no later one, inside blocks too.
+  TORCH_ARG(bool, causal) = false;
+  /// The probability of dropping an attention weight, in training mode.
+  TORCH_ARG(double, dropout) = 0.0;
+  /// These are as in AttentionOptions.
+  TORCH_ARG(std::optional<double>, scale) = std::nullopt;
+  TORCH_ARG(std::string, backend) = "auto";
+
+ public:
+  /// Sets `dropout` to 1 - `probability`, which is in (0, 1].
+  BlockSparseAttentionOptions& keep_prob(double probability);
+};
+
+/// Binds the options to YAML keys of the same names. `pattern` is required; any other that is left out keeps its value.
+void describe(yaml::Fields& fields, BlockSparseAttentionOptions& options);
+
+/// `block_size` and `pattern` alone, for a model that has the other options from elsewhere.
+void describe_layout(yaml::Fields& fields, BlockSparseAttentionOptions& options);
+
+/// heddle::block_sparse_attention under one pattern. It has no parameters, so layers can share it. It keeps the layouts
+/// of the last eight shapes, with the lists that the kernels make of them. Bad options throw c10::ValueError.
+class BlockSparseAttentionImpl : public torch::nn::Cloneable<BlockSparseAttentionImpl> {
+ public:
+  explicit BlockSparseAttentionImpl(BlockPattern pattern, int64_t block_size = 16)
+      : BlockSparseAttentionImpl(BlockSparseAttentionOptions(std::move(pattern), block_size)) {}
+  explicit BlockSparseAttentionImpl(const at::Tensor& blocks, int64_t block_size = 16)
+      : BlockSparseAttentionImpl(BlockSparseAttentionOptions(blocks, block_size)) {}
+  explicit BlockSparseAttentionImpl(BlockSparseAttentionOptions settings);
+
+  void reset() override;
+  void pretty_print(std::ostream& stream) const override;
+
+  /// These move the layout, but leave it bool.
+  using torch::nn::Module::to;
+  void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
+  void to(torch::Dtype dtype, bool non_blocking = false) override;
+
+  /// `query` is [B, H, Sq, D]; `key` and `value` are [B, Hkv, Sk, .]. `mask` broadcasts to [B, H, Sq, Sk].
+  at::Tensor forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                     const at::Tensor& mask = {});
+
+  BlockSparseAttentionOptions options;
+  /// A bool buffer if the pattern is a literal, and otherwise undefined. It is saved, and may be changed in place.
+  at::Tensor layout;
+
+ protected:
+  FORWARD_HAS_DEFAULT_ARGS({3, torch::nn::AnyValue(at::Tensor())})
+
+ private:
+  struct Cache;
+
+  at::Tensor layout_for(const at::Tensor& query, const at::Tensor& key);
+
+  std::shared_ptr<Cache> cache_;
+};
+
+TORCH_MODULE(BlockSparseAttention);
+
+}  // namespace heddle

@@ -1,0 +1,43 @@
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def draw(build, tmp_path):
+    def run(config, *options):
+        picture = tmp_path / "layout.svg"
+        done = subprocess.run([build / "heddle-draw-layout", config, picture, *options], capture_output=True, text=True)
+        return done, picture
+
+    return run
+
+
+@pytest.mark.parametrize("config", sorted((ROOT / "docs/patterns").glob("*.yaml")), ids=lambda file: file.stem)
+def test_the_manual_shows_what_each_pattern_draws(draw, config):
+    _, picture = draw(config)
+    assert picture.read_text() == config.with_suffix(".svg").read_text()
+
+
+def test_it_draws_a_run_at_its_own_length_and_heads(draw):
+    done, picture = draw(ROOT / "configs/long_context.yaml")
+    assert "of 128 by 128 blocks" in done.stdout
+    assert picture.read_text().count("<text") == 12
+
+
+def test_the_picture_and_the_density_are_the_layout(draw):
+    done, picture = draw(ROOT / "docs/patterns/sliding_window.yaml", "length=60", "pattern.num_sliding_window_blocks=3")
+    assert "62.5% of 4 by 4 blocks" in done.stdout
+    runs = re.findall(r"M(\d+) (\d+)H(\d+)v1", picture.read_text())
+    assert runs == [("0", "0", "2"), ("0", "1", "3"), ("1", "2", "4"), ("2", "3", "4")]
+
+
+def test_a_dense_run_is_an_error(draw):
+    done, picture = draw(ROOT / "configs/bytes.yaml")
+    assert done.returncode == 1
+    assert "no model.sparse" in done.stderr
+    assert not picture.exists()
