@@ -79,8 +79,8 @@ class Ring {
     return stage(item);
   }
 
-  /// Consumer: this thread has finished with the item. Every lane arrives, since racecheck does not follow an order that
-  /// passes through one elected lane.
+  /// Consumer: this thread has finished with the item. Every lane arrives, since racecheck does not follow an order
+  /// that passes through one elected lane.
   HEDDLE_DEVICE void release(uint32_t item) { freed_[stage(item)].arrive(); }
 
  private:
