@@ -129,6 +129,7 @@ HEDDLE_DEVICE void differentiate_scores(Fragment<kColumns>& scores, Fragment<kCo
       apply_rules<Variant>(scores, params.scores, place, [&](float slope, int group, int half, int odd) {
         if constexpr (kThroughSoftcap) gradients.at(group, half, odd) *= slope;
       });
+  hide_strips(scores, hidden_strips<Variant, kColumns>(place));
   recover_probabilities(scores, terms, any_shift, scale);
   if constexpr (!Variant::kModifiesScores) {
     wait_for_gradients();

@@ -177,21 +177,17 @@ HEDDLE_DEVICE void hide_scores(Fragment<kColumns>& scores, const MaskSummary& ma
   });
 }
 
-/// Sets a gathered fragment's strips that the layout hides from its rows to -inf. A warp's rows agree on that.
-template <int kColumns, bool kTransposed>
-HEDDLE_DEVICE void hide_strips(Fragment<kColumns>& scores, const Place<kTransposed>& place) {
-  const Strip own = place.strips[Lane().index % (kColumns / kStrip)];
-  const uint32_t hidden = __ballot_sync(kAllLanes, !own.is_seen_from(place.row()));
-  if (hidden == 0) return;
-  scores.for_each([&](float& score, int group, int, int) {
-    if ((hidden & (1U << (group / 2))) != 0) score = -kInfinity;
-  });
-}
-
 }  // namespace detail
 
-/// Applies all rules to a product, but perhaps a positive scale, which it returns for the softmax to apply for free.
-/// Calls `on_cap(slope, group, half, odd)` with the soft cap's derivative.
+/// Bit n says whether the layout hides a fragment's n-th 16 columns. A warp's rows agree on that.
+template <typename Variant, int kColumns, bool kTransposed>
+HEDDLE_DEVICE uint32_t hidden_strips(const Place<kTransposed>& place) {
+  if constexpr (!Variant::kGathers) return 0;
+  return __ballot_sync(kAllLanes, !place.strips[Lane().index % (kColumns / kStrip)].is_seen_from(place.row()));
+}
+
+/// Applies all rules to a product but the layout, and perhaps a positive scale, which it returns for the softmax to
+/// apply for free. Calls `on_cap(slope, group, half, odd)` with the soft cap's derivative.
 template <typename Variant, int kColumns, bool kTransposed, typename OnCap>
 HEDDLE_DEVICE float apply_rules(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place,
                                 OnCap on_cap) {
@@ -206,7 +202,6 @@ HEDDLE_DEVICE float apply_rules(Fragment<kColumns>& scores, const ScoreRules& ru
         detail::hide_scores(part, rules.mask, own);
       });
     }
-    detail::hide_strips(scores, place);
     return modifies ? 1 : rules.scale;
   } else {
     if constexpr (Variant::kModifiesScores) detail::modify_scores<T>(scores, rules, place, on_cap);

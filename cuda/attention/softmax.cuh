@@ -8,14 +8,32 @@ namespace heddle::cuda::attention {
 /// subtract their maximum first, which is exact.
 inline constexpr float kHugeScore = 512;
 
+/// Sets the n-th 16 columns to -inf for each bit n of `hidden`.
+template <int kColumns>
+HEDDLE_DEVICE void hide_strips(Fragment<kColumns>& scores, uint32_t hidden) {
+  if (hidden == 0) return;
+  scores.for_each([&](float& score, int group, int, int) {
+    if ((hidden & (1U << (group / 2))) != 0) score = -kInfinity;
+  });
+}
+
 /// The softmax of a lane's two rows, over tiles of keys that come one after another.
 class OnlineSoftmax {
  public:
   /// Turns scores, still to be multiplied by the positive `scale`, into weights relative to the largest so far.
+  /// `hidden` is as in `hide_strips`. Four such strips in a row cost no arithmetic; smaller gaps do not pay for a
+  /// branch.
   template <int kColumns>
-  HEDDLE_DEVICE void weigh(Fragment<kColumns>& scores, float scale) {
+  HEDDLE_DEVICE void weigh(Fragment<kColumns>& scores, float scale, uint32_t hidden) {
+    constexpr int kPart = 64;
+    constexpr uint32_t kWholePart = 0xF;
+    const auto hidden_in = [&](int part) { return (hidden >> (4 * part)) & kWholePart; };
     float tile_max[2] = {-kInfinity, -kInfinity};
-    scores.for_each([&](float& score, int, int half, int) { tile_max[half] = fmaxf(tile_max[half], score); });
+    scores.template for_each_part<kPart>([&](Fragment<kPart>& part, int number) {
+      if (hidden_in(number) == kWholePart) return;
+      hide_strips(part, hidden_in(number));
+      part.for_each([&](float& score, int, int half, int) { tile_max[half] = fmaxf(tile_max[half], score); });
+    });
 #pragma unroll
     for (int half = 0; half < 2; ++half) raise_max(half, __fmul_rn(max_over_lanes(tile_max[half], 4), scale));
 
@@ -25,9 +43,12 @@ class OnlineSoftmax {
       scale = 1;
       offset[0] = offset[1] = 0;
     }
-    scores.for_each([&](float& score, int, int half, int) {
-      score = fast_exp2(fmaf(score, scale * kLog2E, offset[half] * -kLog2E));
-      sum_[half] += score;
+    scores.template for_each_part<kPart>([&](Fragment<kPart>& part, int number) {
+      if (hidden_in(number) == kWholePart) return part.clear();
+      part.for_each([&](float& score, int, int half, int) {
+        score = fast_exp2(fmaf(score, scale * kLog2E, offset[half] * -kLog2E));
+        sum_[half] += score;
+      });
     });
   }
 

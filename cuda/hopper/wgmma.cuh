@@ -145,6 +145,12 @@ HEDDLE_DEVICE void start_accumulating(Fragment<kColumns>& sum, PackedFragment<kT
   detail::end_product();
 }
 
+/// Counts as a product, in the place of one that is left out.
+HEDDLE_DEVICE void start_nothing() {
+  detail::begin_product();
+  detail::end_product();
+}
+
 /// Waits for all products but the `kPending` latest. `results` are those that the caller goes on to read.
 template <int kPending, typename... Fragments>
 HEDDLE_DEVICE void finish_products(Fragments&... results) {

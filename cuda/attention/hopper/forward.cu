@@ -64,7 +64,8 @@ class ForwardConsumer {
     const auto draw = [&] { return draw_dropout<Config, Config::kKeys>(work.dropout, params_.dropout, place()); };
     const auto weigh_scores = [&] {
       stream_.key_ring.release(step_count_);
-      softmax.weigh(scores, apply_rules<Config>(scores, params_.scores, place(), [](auto...) {}));
+      const float scale = apply_rules<Config>(scores, params_.scores, place(), [](auto...) {});
+      softmax.weigh(scores, scale, hidden_strips<Config, Config::kKeys>(place()));
     };
 
     start_scores(stream_.key_ring.wait(step_count_));

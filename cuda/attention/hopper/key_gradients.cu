@@ -78,16 +78,23 @@ class BackwardConsumer {
     const bool needs_queries = mode == QueryGradient::kAtomic || mode == QueryGradient::kOwned;
 
     PackedFragment<kPart> grad_scores;
+    bool is_seen = true;
     const auto start_keys = [&](int part) {
+      if (!is_seen) return start_nothing();
       start_accumulating<T>(grad_keys, grad_scores, columns_of(queries, first_channel(), part * kPart));
     };
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
+      const int strip = part * kPart / kStrip;
+      if constexpr (V::kGathers && kParts > 1) is_seen = sees_any(work, &stream_.strips[stage][strip]);
+      if (!is_seen) {
+        if (needs_queries) share({}, part);
+        continue;
+      }
       Fragment<kPart> scores;
       Fragment<kPart> gradients;
       start_product<T, V::kHeadDim>(scores, rows_of(stream_.keys, key_row()), rows_of(queries, part * kPart));
       start_product<T, V::kHeadDim>(gradients, rows_of(stream_.values, key_row()), rows_of(grad_outputs, part * kPart));
-      const int strip = part * kPart / kStrip;
       const Place<true> place{work.sequence,   step.head,  step.query + (part * kPart),
                               first_key(work), step.flags, &stream_.strips[stage][strip]};
       const auto draw = [&] { return draw_dropout<V, kPart>(step.dropout, params_.dropout, place); };
@@ -123,6 +130,12 @@ class BackwardConsumer {
     const bool more = (step.flags & kLast) == 0;
     stream_.step_ring.release(step_count_++);
     return more;
+  }
+
+  /// Whether the layout shows any of a part's four strips to any of the warpgroup's four.
+  HEDDLE_DEVICE bool sees_any(const Work& work, const Strip* strips) const {
+    const int lane = Lane().index;
+    return __any_sync(kAllLanes, strips[lane % 4].is_seen_from(work.start + key_row() + (lane / 4 % 4 * kStrip)));
   }
 
   /// Puts a part of dS in shared memory.
