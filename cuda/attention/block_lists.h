@@ -22,7 +22,9 @@ class Strip {
   Strip() = default;
   HEDDLE_HOST_DEVICE Strip(int position, uint32_t seen_by)
       : bits_((static_cast<uint32_t>(position / kStrip) << 8U) | seen_by) {}
+  HEDDLE_HOST_DEVICE explicit Strip(uint32_t bits) : bits_(bits) {}
 
+  [[nodiscard]] HEDDLE_HOST_DEVICE uint32_t bits() const { return bits_; }
   [[nodiscard]] HEDDLE_HOST_DEVICE int position() const { return static_cast<int>(bits_ >> 8U) * kStrip; }
   [[nodiscard]] HEDDLE_HOST_DEVICE uint32_t seen_by() const { return bits_ & 0xFFU; }
   [[nodiscard]] HEDDLE_HOST_DEVICE bool is_seen_from(int held_position) const {

@@ -80,9 +80,14 @@ template <int kCount>
 HEDDLE_DEVICE void copy_strips(Strip (&strips)[kCount], const BlockLists& lists, const Work& work, int head,
                                int offset) {
   const BlockList& list = lists.at(work.sequence.index, head, work.start / kListSpan);
-  const int lane = Lane().index;
-  if (lane < kCount) strips[lane] = lists.strip(list, offset + (lane * kStrip));
-  __syncwarp();
+  const Strip own = lists.strip(list, offset + (Lane().index % kCount * kStrip));
+  // The lane that announces the step writes them all.
+  const bool announces = elect_one();
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const Strip strip(__shfl_sync(kAllLanes, own.bits(), i));
+    if (announces) strips[i] = strip;
+  }
 }
 
 /// Calls `load(position, tile_row)` for each run of a gathered tile.
