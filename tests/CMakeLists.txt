@@ -27,7 +27,8 @@ if(TARGET heddle_kernels)
   target_link_libraries(test_backends PRIVATE CUDA::cudart "${HEDDLE_TORCH_ROOT}/lib/libtorch_cuda.so")
 endif()
 get_directory_property(tests TESTS)
-set_tests_properties(${tests} PROPERTIES ENVIRONMENT CUBLAS_WORKSPACE_CONFIG=:4096:8)
+# The programs run side by side, so more threads would only wait for each other.
+set_tests_properties(${tests} PROPERTIES ENVIRONMENT "CUBLAS_WORKSPACE_CONFIG=:4096:8;OMP_NUM_THREADS=1")
 
 if(TARGET heddle_finetune)
   add_executable(model_probe python/model_probe.cpp)
