@@ -71,7 +71,7 @@ at::Tensor per_head(const Checks& check, std::string_view name, const at::Tensor
 Band band_of(const Checks& check, const AttentionOptions& options) {
   const auto window = [&](std::string_view name, int64_t size) {
     check(size >= Band::kUnbounded, name, " must be -1 (unbounded) or more, but is ", size);
-    constexpr int64_t kBeyondAnyLength = int64_t{1} << 48;  // and safe to add to one
+    constexpr int64_t kBeyondAnyLength = 1LL << 48;  // and safe to add to one
     return size < kBeyondAnyLength ? size : Band::kUnbounded;
   };
   const int64_t right = window("window_right", options.window_right());

@@ -29,7 +29,7 @@ Refusal refusal(const AttentionCall& call) {
   const c10::SymInt sequences = call.is_packed() ? call.query_starts.sym_numel() : query.sym_size(0);
   const c10::SymInt longest = call.is_packed() ? std::max(call.max_query_length, call.max_key_length) : rows;
   const c10::SymInt padded_rows = sequences * (longest + cuda::attention::kQueryPadding);
-  constexpr int64_t kMaxCount = int64_t{1} << 30;
+  constexpr int64_t kMaxCount = 1 << 30;
   if (rows >= cuda::attention::kMaxLength || padded_rows >= kMaxCount ||
       padded_rows / kMaskTile * query.sym_size(1) >= kMaxCount) {
     return "it takes lengths below 2^28, and fewer than 2^30 rows to a head and tiles in all";

@@ -12,7 +12,7 @@ namespace {
 
 using Kind = yaml::Node::Kind;
 
-constexpr int64_t kMaxCount = int64_t{1} << 24U;  // keeps sums and products from overflowing
+constexpr int64_t kMaxCount = 1 << 24;  // keeps sums and products from overflowing
 constexpr int64_t kMaxAxes = 4;
 
 std::string range_from(int64_t lowest) { return "in [" + std::to_string(lowest) + ", 2^24]"; }
@@ -142,11 +142,11 @@ void describe_rule(yaml::Fields& fields, TokenMask& rule) { describe_grid(fields
 void describe_rule(yaml::Fields& fields, Literal& rule) { describe_grid(fields, "layout", rule.layout); }
 
 void describe_rule(yaml::Fields& fields, Union& rule) {
-  std::vector<yaml::Node> nodes;
+  std::vector<yaml::Node> nodes(rule.patterns.size());
   const auto description = [&](size_t i) {
     return [&rule, i](yaml::Fields& member) { describe(member, rule.patterns[i]); };
   };
-  for (size_t i = 0; i < rule.patterns.size(); ++i) nodes.push_back(yaml::write(description(i)));
+  for (size_t i = 0; i < rule.patterns.size(); ++i) nodes[i] = yaml::write(description(i));
   fields.optional("patterns", nodes);
   fields.check(!nodes.empty(), "patterns", "must list at least one pattern");
   if (!fields.has("patterns")) return;

@@ -6,7 +6,7 @@ namespace {
 
 template <typename Options>
 void describe_attention(yaml::Fields& fields, Options& options) {
-  constexpr int64_t kMaxSize = int64_t{1} << 24;  // keeps the products of sizes from overflowing
+  constexpr int64_t kMaxSize = 1 << 24;  // keeps the products of sizes from overflowing
   const auto is_size = [](int64_t size) { return size > 0 && size <= kMaxSize; };
   const auto size = [&](const std::string& key, int64_t& value) {
     value > 0 ? fields.optional(key, value) : fields.required(key, value);

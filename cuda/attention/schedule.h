@@ -24,7 +24,7 @@ struct Schedule {
 
   /// Groups whose streamed operands fit in the L2 cache together. `streamed_bytes` is what one matrix's tiles read.
   static Schedule of(int matrices, int tiles, int64_t streamed_bytes, bool uneven_tiles) {
-    constexpr int64_t kCacheBudget = int64_t{16} << 20;  // data is held in both halves of a 50 MB cache
+    constexpr int64_t kCacheBudget = 16 << 20;  // data is held in both halves of a 50 MB cache
     const int64_t fitting = std::clamp<int64_t>(kCacheBudget / std::max<int64_t>(streamed_bytes, 1), 1, matrices);
     return {matrices, tiles, uneven_tiles ? equal_groups(matrices, static_cast<int>(fitting)) : 1, tiles};
   }

@@ -11,7 +11,7 @@
 namespace heddle::cuda::softmax {
 
 inline constexpr int kAlignment = 32;
-inline constexpr int64_t kMaxSize = int64_t{1} << 30;  ///< of each axis
+inline constexpr int64_t kMaxSize = 1 << 30;  ///< of each axis
 
 struct Problem {
   int64_t lines = 0;  ///< batch * heads * rows

@@ -50,7 +50,7 @@ Request read_request(const Node& document, const Node& sizes) {
   if (const auto* tokens = std::get_if<heddle::patterns::TokenMask>(&rule)) adopt(tokens->mask, 1);
 
   const auto positive = [](const Node& node) {
-    if (node.as_integer() < 1 || node.as_integer() > int64_t{1} << 24U) node.fail("must be in [1, 2^24]");
+    if (node.as_integer() < 1 || node.as_integer() > 1 << 24) node.fail("must be in [1, 2^24]");
     return node.as_integer();
   };
   for (const Node* length : {find(document, {"data", "sequence_length"}), sizes.find("length")}) {

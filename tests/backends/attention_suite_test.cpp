@@ -237,7 +237,7 @@ TEST_P(Attention, SlidesAWindow) {
 
 TEST_P(Attention, ClampsKeyLengths) {
   AttentionCase call = make({.batch = 5, .heads = 1, .queries = 100, .keys = 300});
-  call.options.key_lengths(integers({0, -7, 129, 300, int64_t{1} << 40}));
+  call.options.key_lengths(integers({0, -7, 129, 300, 1LL << 40}));
   call.check();
   call.options.is_causal(true).bottom_right(true);
   call.check();

@@ -95,7 +95,7 @@ TEST_P(Packed, GivesZerosForEmptySequencesAndTokensThatNoneOwns) {
 TEST_P(Packed, ClampsStartsThatReachOutside) {
   const Tensors in = inputs(100, 100, 64);
   const Deterministic deterministic;
-  expect_identical(evaluate(packed({-5, 40, 1000}, {-1, 40, int64_t{1} << 40}, 1000, {}), in),
+  expect_identical(evaluate(packed({-5, 40, 1000}, {-1, 40, 1LL << 40}, 1000, {}), in),
                    evaluate(packed({0, 40, 100}, {0, 40, 100}, 100, {}), in));
   EXPECT_TRUE(evaluate(packed({90, 10, 100}, {100, 0, 50}, 100, {}), in).outputs[0].isfinite().all().item<bool>());
 }

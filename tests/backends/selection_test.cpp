@@ -60,7 +60,7 @@ class ChunkedRegions : public ::testing::Test {
   // Counts the visits of each query, on a device that holds `capacity` scores.
   [[nodiscard]] Tensor visits(int64_t capacity) const {
     Tensor counts = torch::zeros({5, 2, 50}, torch::kLong);
-    backends::chunked::for_each_region(call_, int64_t{1} << 30, [&](const backends::Region& region) {
+    backends::chunked::for_each_region(call_, 1 << 30, [&](const backends::Region& region) {
       TORCH_CHECK_WITH(OutOfMemoryError,
                        region.batch.size() * 2 * region.queries.size() * region.keys.size() <= capacity,
                        "out of memory");
