@@ -8,6 +8,7 @@ link to the pretrained model's files. Language modelling adds `pieces.json`, eac
 from __future__ import annotations
 
 import hashlib
+import importlib.metadata
 import json
 import os
 import shutil
@@ -49,6 +50,12 @@ def fetch(name: str) -> Path:
         if not any(folder.glob(needed)):
             raise BadInputError(f"model.pretrained: {name} has no {needed.rstrip('*')}")
     return folder.resolve()
+
+
+def require_tokenizers() -> None:
+    """Version 1.0 has another interface, which transformers does not take either."""
+    if not importlib.metadata.version("tokenizers").startswith("0."):
+        raise ModuleNotFoundError(name="tokenizers<1")
 
 
 def pretrained_tokenizer(folder: Path) -> Tokenizer:
@@ -139,6 +146,8 @@ def prepare(config: Config) -> Path:
     folder = cache_folder(config, data)
     if folder.exists() and (name is None or (folder / "model" / "config.json").exists()):
         return folder
+    if config["data"].get("tokenizer") != "bytes":
+        require_tokenizers()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         draft = Path(scratch, "draft")
