@@ -41,18 +41,19 @@ def lines_of(file):
 
 
 def test_a_sparse_run_learns_and_equals_the_dense_one_when_it_keeps_every_block(finetune, tmp_path, device):
-    losses = {}
-    for name, sparse in {
-        "dense": "null",
-        "all": "{pattern: {type: dense}}",
-        "few": "{pattern: {type: bigbird}}",
-    }.items():
+    def run(name, sparse):
         options = (f"model.sparse={sparse}", f"train.device={device}", f"train.output_dir={name}")
         finetune(BYTES, *BRIEF, "data.sequence_length=96", *options)
-        losses[name] = [line["loss"] for line in lines_of(tmp_path / name / "held_out.jsonl")]
-    assert losses["all"] == pytest.approx(losses["dense"], rel=1e-3 if device == "cpu" else 2e-2)
-    assert losses["few"] != losses["all"]
-    assert losses["few"][1] < 0.7 * losses["few"][0]
+        # Later steps magnify rounding, until even two dense backends differ by percents in bfloat16.
+        return [
+            line[key] for line in lines_of(tmp_path / name / "metrics.jsonl")[:3] for key in ("loss", "gradient_norm")
+        ]
+
+    dense = run("dense", "null")
+    assert run("all", "{pattern: {type: dense}}") == pytest.approx(dense, rel=1e-4 if device == "cpu" else 1e-2)
+    assert run("few", "{pattern: {type: sliding_window}}") != pytest.approx(dense, rel=1e-3)
+    before, after = (line["loss"] for line in lines_of(tmp_path / "few/held_out.jsonl"))
+    assert after < 0.7 * before
 
 
 def test_a_run_on_a_users_text_learns_and_saves_what_transformers_loads(finetune, tmp_path, device):
