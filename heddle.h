@@ -7,6 +7,7 @@
 #include <heddle/autograd/fused_attention.h>
 #include <heddle/autograd/mask.h>
 #include <heddle/autograd/softmax.h>
+#include <heddle/autograd/spatial_attention.h>
 #include <heddle/core/block_pattern.h>
 #include <heddle/core/files.h>
 #include <heddle/core/yaml.h>
@@ -15,6 +16,7 @@
 #include <heddle/modules/factory.h>
 #include <heddle/modules/fused_attention.h>
 #include <heddle/modules/fused_softmax.h>
+#include <heddle/modules/spatial_attention.h>
 #include <heddle/training/autocast.h>
 #include <heddle/training/gradcheck.h>
 #include <heddle/training/optimizer.h>

@@ -7,11 +7,16 @@
 namespace heddle::autograd {
 namespace {
 
-// Uninitialized [B, H, S, width], with the heads inside the tokens if they are in `like`.
-at::Tensor empty_heads(const at::Tensor& like, const c10::SymInt& width) {
-  const bool heads_inside = like.sym_stride(1) < like.sym_stride(2);
-  return at::empty_permuted_symint({like.sym_size(0), like.sym_size(1), like.sym_size(2), width},
-                                   {0, heads_inside ? 2 : 1, heads_inside ? 1 : 2, 3}, like.options());
+// Uninitialized [B, H, S, width]: channels first, or with the heads inside the tokens if they are in `like`.
+at::Tensor empty_heads(const at::Tensor& like, const c10::SymInt& width, bool channels_first) {
+  std::array<int64_t, 4> order{0, 1, 2, 3};
+  if (channels_first) {
+    order = {0, 1, 3, 2};
+  } else if (like.sym_stride(1) < like.sym_stride(2)) {
+    order = {0, 2, 1, 3};
+  }
+  return at::empty_permuted_symint({like.sym_size(0), like.sym_size(1), like.sym_size(2), width}, order,
+                                   like.options());
 }
 
 class AttentionSteps {
@@ -21,7 +26,7 @@ class AttentionSteps {
   static Tensors inputs(const AttentionCall& call) { return {call.query, call.key, call.value, call.mask, call.sinks}; }
 
   static Tensors forward(Context& context, AttentionPass pass) {
-    pass.forward(empty_heads(pass.call.query, pass.call.value.sym_size(3)));
+    pass.forward(empty_heads(pass.call.query, pass.call.value.sym_size(3), pass.call.returns_channels_first));
     pass.save(context, inputs(pass.call));
     const AttentionResult& result = pass.result;
     const at::Tensor lse = pass.call.returns_lse ? result.row_stats[0] + result.row_stats[1] : at::Tensor();
@@ -37,7 +42,8 @@ class AttentionSteps {
     for (size_t i = 0; i < kInputs; ++i) {
       if (!state.needed[i]) continue;
       const at::Tensor& input = state.saved[i];
-      wanted[i] = i <= kValue ? empty_heads(input, input.sym_size(3)) : input.new_empty_symint(input.sym_sizes());
+      wanted[i] = i <= kValue ? empty_heads(input, input.sym_size(3), is_channels_first_view(input))
+                              : input.new_empty_symint(input.sym_sizes());
     }
     pass.backward({state.incoming[kOutput], state.incoming[kLse], state.incoming[kProbabilities], wanted[kQuery],
                    wanted[kKey], wanted[kValue], wanted[kMask], wanted[kSinks]});

@@ -5,6 +5,7 @@
 #include <heddle/autograd/fused_attention.h>
 #include <heddle/autograd/inner_operator.h>
 #include <heddle/autograd/softmax.h>
+#include <heddle/autograd/spatial_attention.h>
 
 namespace heddle::autograd {
 namespace {
@@ -58,6 +59,13 @@ Tensor block_sparse_operator(const Tensor& query, const Tensor& key, const Tenso
       query, key, value, layout, block_size, mask,
       BlockSparseAttentionFuncOptions().dropout_p(dropout_p).is_causal(is_causal).scale(scale).backend(
           std::string(backend)));
+}
+
+Tensor spatial_operator(const Tensor& query, const Tensor& key, const Tensor& value, int64_t num_heads,
+                        const MaybeTensor& mask, double dropout_p, Scale scale, std::string_view backend) {
+  return spatial_attention(
+      query, key, value, num_heads, mask,
+      SpatialAttentionFuncOptions().dropout_p(dropout_p).scale(scale).backend(std::string(backend)));
 }
 
 using Triple = std::tuple<Tensor, Tensor, Tensor>;
@@ -134,6 +142,10 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
       "block_sparse_attention",
       inputs + "Tensor layout, int block_size, " + common + ", Tensor? attn_mask=None, str backend=\"auto\") -> Tensor",
       block_sparse_operator);
+  define("spatial_attention",
+         inputs + "int num_heads=1, Tensor? attn_mask=None, float dropout_p=0.0, *, float? scale=None, " +
+             "str backend=\"auto\") -> Tensor",
+         spatial_operator);
   const std::string with_weights = " -> (Tensor output, Tensor probabilities, Tensor dropout_mask)";
   define("attention_with_weights", inputs + masked + ")" + with_weights, weights_operator);
 

@@ -24,6 +24,10 @@ Refusal refusal(const AttentionCall& call) {
   if (head_dim > cuda::attention::kMaxHeadDim) {
     return c10::str("it takes head sizes up to ", cuda::attention::kMaxHeadDim, ", and this one is ", head_dim);
   }
+  if (call.layout.defined() && head_dim > cuda::attention::kMaxNarrowHeadDim) {
+    return c10::str("it takes a layout at head sizes up to ", cuda::attention::kMaxNarrowHeadDim, ", and this one is ",
+                    head_dim);
+  }
   // The kernels count positions and tiles in 32 bits; only addresses have 64.
   const c10::SymInt rows = query.sym_size(2).max(call.key.sym_size(2));
   const c10::SymInt sequences = call.is_packed() ? call.query_starts.sym_numel() : query.sym_size(0);

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <heddle/backends/flash.h>
+#include <heddle/backends/flash_tensors_cuda.h>
 #include <heddle/backends/kernels_cuda.h>
 #include <heddle/cuda/attention/launch.h>
 
@@ -43,68 +44,6 @@ void summarize_mask(const at::Tensor& mask, const at::Tensor& summary) {
 
 #ifdef HEDDLE_WITH_HOPPER
 namespace {
-
-// 16 bytes of 16-bit values.
-constexpr int64_t kAlignment = 8;
-
-// Whether rows are dense and start at multiples of `elements`.
-bool has_aligned_rows(const at::Tensor& tensor, int64_t elements) {
-  bool aligned = tensor.stride(3) == 1 &&
-                 reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % (elements * tensor.element_size()) == 0;
-  for (int axis = 0; axis < 3; ++axis) {
-    aligned = aligned && (tensor.size(axis) == 1 || (tensor.stride(axis) > 0 && tensor.stride(axis) % elements == 0));
-  }
-  return aligned;
-}
-
-bool is_aligned(const at::Tensor& tensor) {
-  return tensor.size(3) > 0 && tensor.size(3) % kAlignment == 0 && has_aligned_rows(tensor, kAlignment);
-}
-
-at::Tensor empty_aligned(const at::Tensor& like) {
-  const int64_t width = std::max(cuda::ceil_div(like.size(3), kAlignment) * kAlignment, kAlignment);
-  return like.new_empty({like.size(0), like.size(1), like.size(2), width});
-}
-
-// The tensor itself if the kernels can read it, and otherwise a copy padded with zeros.
-at::Tensor readable(const at::Tensor& tensor) {
-  if (is_aligned(tensor)) return tensor;
-  at::Tensor copy = empty_aligned(tensor);
-  if (copy.size(3) != tensor.size(3)) copy.zero_();
-  copy.narrow(3, 0, tensor.size(3)).copy_(tensor);
-  return copy;
-}
-
-// Where a kernel writes a result: its destination if it can, and otherwise scratch space.
-class Target {
- public:
-  Target() = default;
-
-  // An undefined `destination` is a result, shaped as `like`, that nobody wants. With `splits` the kernel writes that
-  // many float32 parts. Packed calls leave the rows that no sequence owns as they were, so those start at zero.
-  Target(const AttentionCall& call, at::Tensor destination, const at::Tensor& like, int splits = 1)
-      : destination_(std::move(destination)), splits_(splits) {
-    if (splits > 1) {
-      written_ = like.new_empty({splits * like.size(0), like.size(1), like.size(2), like.size(3)}, at::kFloat);
-    } else {
-      written_ = destination_.defined() && is_aligned(destination_) ? destination_ : empty_aligned(like);
-    }
-    if (call.is_packed()) written_.zero_();
-  }
-
-  [[nodiscard]] cuda::HeadsView view() const { return heads_view(written_); }
-
-  void finish() const {
-    if (!destination_.defined() || destination_.is_same(written_)) return;
-    const at::Tensor sum = splits_ > 1 ? written_.unflatten(0, {splits_, -1}).sum(0) : written_;
-    destination_.copy_(sum.narrow(3, 0, destination_.size(3)));
-  }
-
- private:
-  at::Tensor destination_;
-  at::Tensor written_;
-  int splits_ = 1;
-};
 
 at::Tensor readable_bias(const AttentionCall& call) {
   if (!call.mask.defined() || !call.mask.is_floating_point()) return {};
@@ -147,6 +86,7 @@ kernels::MaskSummary summary_of(const AttentionCall& call) {
 
 // What both passes read. It keeps the copies alive until the launch.
 struct Operands {
+  Arrangement arrangement;
   at::Tensor query;
   at::Tensor key;
   at::Tensor value;
@@ -155,13 +95,15 @@ struct Operands {
   kernels::ForwardParams params;
 
   Operands(const AttentionCall& call, const AttentionResult& result)
-      : query(readable(call.query)),
-        key(readable(call.key)),
-        value(readable(call.value)),
+      : arrangement(call, result.output),
+        query(arrangement.readable(call.query)),
+        key(arrangement.readable(call.key)),
+        value(arrangement.readable(call.value)),
         bias(readable_bias(call)),
         work_counter(query.new_empty({1}, at::kInt)),
         params{
             .type = element_type(query),
+            .channels_first = arrangement.is_channels_first(),
             .geometry = geometry_of(call),
             .layout = layout_of(call.layout, call.block_size, call.block_lists),
             .scores = {.scale = static_cast<float>(call.scale),
@@ -197,7 +139,7 @@ at::Tensor bias_gradient_target(const at::Tensor& destination, const at::Tensor&
 void forward(const AttentionCall& call, const AttentionResult& result) {
   const LaunchScope scope(call.query);
   Operands operands(call, result);
-  const Target output(call, result.output, result.output);
+  const Target output(call, operands.arrangement, result.output, result.output);
   if (call.is_packed()) result.row_stats.fill_(-std::numeric_limits<float>::infinity());
   operands.params.output = output.view();
   kernels::forward(operands.params, scope.stream());
@@ -211,13 +153,17 @@ void backward(const AttentionCall& call, const AttentionResult& result, const At
   const kernels::BackwardPlan plan = kernels::plan_backward(operands.params, gradients.query.defined(), needs_keys,
                                                             at::globalContext().deterministicAlgorithms());
 
-  const at::Tensor output = readable(result.output);
-  const at::Tensor grad_output = readable(gradients.output);
+  const Arrangement arrangement = operands.arrangement;
+  const at::Tensor output = arrangement.readable(result.output);
+  const at::Tensor grad_output = arrangement.readable(gradients.output);
   const at::Tensor row_terms = output.new_empty({plan.term_floats}, at::kFloat);
-  const at::Tensor query_sums = output.new_empty({plan.sum_floats}, at::kFloat);
-  const Target grad_query = gradients.query.defined() ? Target(call, gradients.query, operands.query) : Target();
-  const Target grad_key = needs_keys ? Target(call, gradients.key, operands.key, plan.splits) : Target();
-  const Target grad_value = needs_keys ? Target(call, gradients.value, operands.value, plan.splits) : Target();
+  const at::Tensor sums = output.new_empty({plan.sum_floats}, at::kFloat);
+  const at::Tensor stored = output.new_empty({2, plan.stored_scores});
+  const Target grad_query =
+      gradients.query.defined() ? Target(call, arrangement, gradients.query, operands.query) : Target();
+  const Target grad_key = needs_keys ? Target(call, arrangement, gradients.key, operands.key, plan.splits) : Target();
+  const Target grad_value =
+      needs_keys ? Target(call, arrangement, gradients.value, operands.value, plan.splits) : Target();
   const at::Tensor grad_bias =
       gradients.mask.defined() ? bias_gradient_target(gradients.mask, operands.bias) : at::Tensor();
 
@@ -232,7 +178,9 @@ void backward(const AttentionCall& call, const AttentionResult& result, const At
   params.grad_bias = heads_view(grad_bias);
   params.grad_bias_is_float32 = grad_bias.defined() && grad_bias.scalar_type() == at::kFloat;
   params.row_terms = address_of<float>(row_terms);
-  params.query_sums = address_of<float>(query_sums);
+  params.sums = address_of<float>(sums);
+  params.weights = address_of<uint16_t>(stored);
+  params.grad_scores = address_of<uint16_t>(stored) + plan.stored_scores;
   kernels::backward(params, scope.stream());
 
   for (const Target* target : {&grad_query, &grad_key, &grad_value}) target->finish();

@@ -123,6 +123,25 @@ def block(shape: tuple[int, int, int, int], causal: bool) -> Contest:
     return Contest(inputs, ours, {name: partial(peer, kernel) for name, kernel in KERNELS.items()})
 
 
+def spatial(shape: tuple[int, int, int, int]) -> Contest:
+    """One head over the pixels of B x C x H x W maps."""
+
+    def ours(*maps: Tensor, dropout: float) -> Tensor:
+        output: Tensor = torch.ops.heddle.spatial_attention(*maps, dropout_p=dropout)
+        return output
+
+    def transposed(*maps: Tensor, dropout: float) -> Tensor:
+        q, k, v = (x.flatten(2).mT.contiguous().unsqueeze(1) for x in maps)
+        return pinned(SDPBackend.EFFICIENT_ATTENTION, q, k, v, None, False, dropout).mT.reshape(shape)
+
+    def eager(*maps: Tensor, dropout: float) -> Tensor:
+        q, k, v = (x.flatten(2) for x in maps)
+        weights = functional.dropout((q.mT @ k * shape[1] ** -0.5).softmax(-1), dropout)
+        return (v @ weights.mT).view(shape)
+
+    return Contest([normal(*shape) for _ in range(3)], ours, {"memory-efficient": transposed, "eager": eager})
+
+
 def softmax(shape: tuple[int, int, int], masked: bool = False, log: bool = False) -> Contest:
     mask = normal(*shape[1:]) if masked else None
 
@@ -148,7 +167,7 @@ class Case:
     deterministic: bool = False
 
 
-# Shapes are B, H, S, D.
+# Shapes are B, H, S, D, but for feature maps and softmax.
 CASES = {
     "plain 4x32x4096x64": Case(partial(attention, (4, 32, 4096, 64)), 1.16),
     "plain 4x16x4096x128": Case(partial(attention, (4, 16, 4096, 128)), 1.09),
@@ -177,6 +196,9 @@ CASES = {
     "sparse: 8 blocks of 64 a row 8x12x4096x64": Case(partial(sparse, (8, 12, 4096, 64), 64, 3), 5.0),
     "sparse: 14 blocks of 32 a row 4x16x4096x64": Case(partial(sparse, (4, 16, 4096, 64), 32, 9), 3.0),
     "sparse: 22 blocks of 16 a row 4x16x4096x64": Case(partial(sparse, (4, 16, 4096, 64), 16, 17), 3.0),
+    "spatial 4x512x64x64": Case(partial(spatial, (4, 512, 64, 64)), 1.5),
+    "spatial 2x512x75x75": Case(partial(spatial, (2, 512, 75, 75)), 3.0),
+    "spatial 1x512x128x128": Case(partial(spatial, (1, 512, 128, 128)), 1.6),
     "softmax: mask, dropout 512x512x512": Case(partial(softmax, (512, 512, 512), masked=True), 2.2, 0.1),
     "softmax 2x8192x8192": Case(partial(softmax, (2, 8192, 8192)), 2.15),
     "log-softmax 1x4096x50257": Case(partial(softmax, (1, 4096, 50257), log=True), 1.25),

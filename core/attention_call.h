@@ -57,13 +57,15 @@ struct AttentionCall {
   double softcap = 0.0;  ///< 0 is off
   double dropout_p = 0.0;
   bool returns_lse = false;
+  bool returns_channels_first = false;  ///< how the output is allocated; backends go by its strides
 
   [[nodiscard]] bool is_packed() const { return query_starts.defined(); }
 };
 
 /// What a forward pass fills and its backward pass reads. The caller allocates both tensors.
 struct AttentionResult {
-  at::Tensor output;  ///< [B, H, Sq, Dv]; laid out [B, Sq, H, Dv] or [B, H, Sq, Dv], whichever the query is
+  /// [B, H, Sq, Dv]. It is laid out [B, Sq, H, Dv] or [B, H, Sq, Dv], whichever the query is, or channels first.
+  at::Tensor output;
   /// float32 (float64 beside float64 inputs) [2, B, H, Sq], contiguous. A row's log-sum-exp, sink included, is
   /// `row_stats[0] + row_stats[1]`. The first is a shift of the backend's choice, such as the row's largest score: kept
   /// apart, a shift of -1e9 cannot absorb the second. A row with nothing to attend to has 0 and -inf.
@@ -75,7 +77,8 @@ struct AttentionResult {
 };
 
 /// What a backward pass reads besides the forward's result, and the tensors that it fills. The caller allocates those
-/// that it wants and leaves the rest undefined. Their last axis is dense; they may be views of one packed tensor.
+/// that it wants and leaves the rest undefined. One of their last two axes is dense; they may be views of one packed
+/// tensor.
 struct AttentionGradients {
   at::Tensor output;         ///< incoming, any strides
   at::Tensor lse;            ///< incoming, [B, H, Sq], any strides; undefined when no loss reads the log-sum-exp
@@ -87,6 +90,11 @@ struct AttentionGradients {
   at::Tensor mask;   ///< the mask's shape and dtype, contiguous
   at::Tensor sinks;  ///< [H]
 };
+
+/// Whether a [B, H, S, D] tensor has its tokens next to each other, and its channels apart.
+inline bool is_channels_first_view(const at::Tensor& tensor) {
+  return tensor.sym_stride(2) == 1 && tensor.sym_stride(3) > 1;
+}
 
 /// The type that scores and sums are computed in.
 inline at::ScalarType accumulation_type(const at::Tensor& tensor) {

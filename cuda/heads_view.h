@@ -22,6 +22,10 @@ struct HeadsView {
     return (batch_index * batch_stride) + (head * head_stride) + (row_index * row_stride);
   }
 
+  [[nodiscard]] HeadsView transposed() const {
+    return {data, batch, heads, columns, rows, batch_stride, head_stride, column_stride, row_stride};
+  }
+
   template <typename T>
   [[nodiscard]] HEDDLE_HOST_DEVICE T* row(int batch_index, int head, int row_index) const {
     return static_cast<T*>(data) + offset(batch_index, head, row_index);

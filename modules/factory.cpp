@@ -2,6 +2,7 @@
 #include <heddle/modules/factory.h>
 #include <heddle/modules/fused_attention.h>
 #include <heddle/modules/fused_softmax.h>
+#include <heddle/modules/spatial_attention.h>
 
 namespace heddle {
 namespace {
@@ -23,8 +24,8 @@ torch::nn::AnyModule make_one_of(const yaml::Node& config) {
 }  // namespace
 
 torch::nn::AnyModule make_module(const yaml::Node& config) {
-  return make_one_of<FusedAttentionImpl, FusedAttentionWithLayerNormImpl, BlockSparseAttentionImpl, FusedSoftmaxImpl>(
-      config);
+  return make_one_of<FusedAttentionImpl, FusedAttentionWithLayerNormImpl, BlockSparseAttentionImpl,
+                     SpatialAttentionImpl, FusedSoftmaxImpl>(config);
 }
 
 }  // namespace heddle

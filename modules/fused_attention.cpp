@@ -6,22 +6,15 @@ namespace {
 
 template <typename Options>
 void describe_attention(yaml::Fields& fields, Options& options) {
-  constexpr int64_t kMaxSize = 1 << 24;  // keeps the products of sizes from overflowing
-  const auto is_size = [](int64_t size) { return size > 0 && size <= kMaxSize; };
-  const auto size = [&](const std::string& key, int64_t& value) {
-    value > 0 ? fields.optional(key, value) : fields.required(key, value);
-    fields.check(is_size(value), key, "must be in [1, 2^24], but is " + std::to_string(value));
-  };
   const auto divides = [](int64_t part, int64_t whole) { return part > 0 && whole % part == 0; };
 
   modules::describe_type(fields, Options::kType);
-  size("embed_dim", options.embed_dim());
-  size("num_heads", options.num_heads());
+  modules::describe_size(fields, "embed_dim", options.embed_dim());
+  modules::describe_size(fields, "num_heads", options.num_heads());
   fields.optional("num_kv_heads", options.num_kv_heads());
   fields.check(divides(options.num_kv_heads().value_or(1), options.num_heads()), "num_kv_heads",
                "must divide num_heads = " + std::to_string(options.num_heads()));
-  fields.optional("head_dim", options.head_dim());
-  fields.check(is_size(options.head_dim().value_or(1)), "head_dim", "must be in [1, 2^24]");
+  modules::describe_size(fields, "head_dim", options.head_dim());
   fields.check(options.head_dim() || divides(options.num_heads(), options.embed_dim()), "num_heads",
                "must divide embed_dim = " + std::to_string(options.embed_dim()) + ", unless head_dim is set");
   fields.optional("bias", options.bias());

@@ -5,10 +5,28 @@
 #include <ostream>
 
 namespace heddle::modules {
+namespace {
+
+void check_size(yaml::Fields& fields, const std::string& key, int64_t size) {
+  constexpr int64_t kMaxSize = 1 << 24;  // keeps the products of sizes from overflowing
+  fields.check(size > 0 && size <= kMaxSize, key, "must be in [1, 2^24], but is " + std::to_string(size));
+}
+
+}  // namespace
 
 void describe_type(yaml::Fields& fields, const char* type) {
   std::string given = type;
   fields.choice("type", given, {type});
+}
+
+void describe_size(yaml::Fields& fields, const std::string& key, int64_t& size) {
+  size > 0 ? fields.optional(key, size) : fields.required(key, size);
+  check_size(fields, key, size);
+}
+
+void describe_size(yaml::Fields& fields, const std::string& key, std::optional<int64_t>& size) {
+  fields.optional(key, size);
+  check_size(fields, key, size.value_or(1));
 }
 
 void describe_dropout(yaml::Fields& fields, double& dropout) {

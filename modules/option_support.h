@@ -13,6 +13,10 @@ namespace heddle::modules {
 /// The `type` key, which may be left out.
 void describe_type(yaml::Fields& fields, const char* type);
 
+/// A size in [1, 2^24], which is required unless it already has a value.
+void describe_size(yaml::Fields& fields, const std::string& key, int64_t& size);
+void describe_size(yaml::Fields& fields, const std::string& key, std::optional<int64_t>& size);
+
 /// `dropout`, and `keep_prob` as another way to give it.
 void describe_dropout(yaml::Fields& fields, double& dropout);
 

@@ -1,12 +1,14 @@
-"""Real text that every machine with Python has. It is the Python Software Foundation's, under the PSF licence."""
+"""Data for runs without the user's own. The text is the Python Software Foundation's, under the PSF licence."""
 
 import ast
+import importlib.util
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
 from user_data import Example
+from user_images import ImageFile, image_file
 
 LIBRARY = Path(sysconfig.get_path("stdlib"))
 
@@ -40,3 +42,13 @@ def docstrings_by_package() -> list[Example]:
                     if text.count(" ") >= 4:
                         examples[text] = Example(text, package)
     return list(examples.values())
+
+
+def photographs() -> list[ImageFile]:
+    """Those that come with scikit-image, whose documentation of `skimage.data` credits each."""
+    package = importlib.util.find_spec("skimage")
+    if package is None or package.origin is None:
+        raise ModuleNotFoundError(name="scikit-image")
+    names = "astronaut brick camera chelsea coffee coins grass hubble_deep_field ihc motorcycle_left retina rocket"
+    folder = Path(package.origin).parent / "data"
+    return [image_file(path) for path in sorted(folder.iterdir()) if path.stem in names.split()]

@@ -1,8 +1,9 @@
-"""Fetches a run's pretrained model and tokenizes its data, once, and prints the folder that holds the result.
+"""Fetches a run's pretrained model and prepares its data, once, and prints the folder that holds the result.
 
-Reads the output of `heddle-finetune CONFIG --print-config=json`. The folder has `tokens.bin` (int32), and `model`, a
-link to the pretrained model's files. Language modelling adds `pieces.json`, each token's bytes. Classification adds
-`lengths.bin`, `labels.bin`, `classes.json` and `openings.json`.
+Reads the output of `heddle-finetune CONFIG --print-config=json`. For text the folder has `tokens.bin` (int32), and
+`model`, a link to the pretrained model's files. Language modelling adds `pieces.json`, each token's bytes.
+Classification adds `lengths.bin`, `labels.bin`, `classes.json` and `openings.json`. For images it has `pixels.bin`
+(RGB bytes) and `sizes.json`.
 """
 
 from __future__ import annotations
@@ -15,11 +16,12 @@ import shutil
 import sys
 import tempfile
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import builtin_data
+import user_images
 from user_data import BadInputError, Example, read_examples, read_text
 
 if TYPE_CHECKING:
@@ -32,9 +34,15 @@ UNREACHABLE = 3
 LACKS_PACKAGES = 4
 
 
+def local_model(name: str) -> Path:
+    """An earlier run's folder stands for its model."""
+    is_run = not Path(name, "config.json").exists() and Path(name, "model").exists()
+    return Path(name, "model") if is_run else Path(name)
+
+
 def fetch(name: str) -> Path:
     """The folder of a model on disk or on the Hugging Face hub."""
-    folder = Path(name)
+    folder = local_model(name)
     if not folder.is_dir():
         from huggingface_hub import errors, snapshot_download
 
@@ -131,36 +139,54 @@ def read_data(config: Config) -> str | list[Example]:
     return read_text(Path(data["path"]), data["encoding"])
 
 
-def cache_folder(config: Config, data: object) -> Path:
-    """Named after all that its contents depend on."""
-    name = config["model"]["pretrained"]
-    local = Path(name or "", "tokenizer.json").resolve()
-    tokenizer = (local, local.read_bytes()) if name and local.exists() else name
-    settings = (config["model"].get("vocab_size"), config["data"].get("tokenizer"), config["data"]["sequence_length"])
-    digest = hashlib.sha256(repr((Path(__file__).read_bytes(), tokenizer, settings, data)).encode()).hexdigest()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "heddle" / "prepared" / digest[:20]
-
-
-def prepare(config: Config) -> Path:
-    data, name = read_data(config), config["model"]["pretrained"]
-    folder = cache_folder(config, data)
-    if folder.exists() and (name is None or (folder / "model" / "config.json").exists()):
+def cached(key: object, fill: Callable[[Path], None]) -> Path:
+    """A folder named after all that its contents depend on. `fill` writes them, the first time."""
+    scripts = [Path(file).read_bytes() for file in (__file__, user_images.__file__)]
+    digest = hashlib.sha256(repr((scripts, key)).encode()).hexdigest()
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "heddle" / "prepared" / digest[:20]
+    if folder.exists() and (not (folder / "model").is_symlink() or (folder / "model" / "config.json").exists()):
         return folder
-    if config["data"].get("tokenizer") != "bytes":
-        require_tokenizers()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         draft = Path(scratch, "draft")
         draft.mkdir()
-        if name is not None:
-            (draft / "model").symlink_to(fetch(name))
-        if isinstance(data, str):
-            prepare_text(config, data, draft)
-        else:
-            prepare_examples(config, data, draft)
+        fill(draft)
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)
     return folder
+
+
+def prepare_tokens(config: Config) -> Path:
+    data, name = read_data(config), config["model"]["pretrained"]
+
+    def fill(folder: Path) -> None:
+        if config["data"].get("tokenizer") != "bytes":
+            require_tokenizers()
+        if name is not None:
+            (folder / "model").symlink_to(fetch(name))
+        if isinstance(data, str):
+            prepare_text(config, data, folder)
+        else:
+            prepare_examples(config, data, folder)
+
+    local = (local_model(name or "") / "tokenizer.json").resolve()
+    tokenizer = (local, local.read_bytes()) if name and local.exists() else name
+    settings = (config["model"].get("vocab_size"), config["data"].get("tokenizer"), config["data"]["sequence_length"])
+    return cached((tokenizer, settings, data), fill)
+
+
+def prepare_images(config: Config) -> Path:
+    name, path, side = config["model"]["pretrained"], config["data"]["path"], int(config["data"]["image_size"])
+    if name is not None and not Path(name).is_dir():
+        raise BadInputError(f"model.pretrained: '{name}' is not the folder of an earlier run")
+    files = builtin_data.photographs() if path is None else user_images.find_images(Path(path))
+    folder = cached((side, files), lambda draft: user_images.write_pixels(files, side, draft))
+    user_images.report_skipped(folder)
+    return folder
+
+
+def prepare(config: Config) -> Path:
+    return prepare_images(config) if config["task"] == "autoencoder" else prepare_tokens(config)
 
 
 if __name__ == "__main__":

@@ -52,6 +52,11 @@ void add_views(const WeightRule& rule, const std::vector<std::string>& names, co
   }
 }
 
+// A 1 x 1 convolution's weight as the matrix that it is.
+at::Tensor without_unit_kernel(const at::Tensor& tensor) {
+  return tensor.dim() > 2 && tensor.numel() == tensor.size(0) * tensor.size(1) ? tensor.flatten(1) : tensor;
+}
+
 std::string listed(const std::string& title, const std::vector<std::string>& names) {
   constexpr size_t kShown = 8;
   if (names.empty()) return "";
@@ -93,7 +98,7 @@ LoadReport load_weights(torch::nn::Module& module, const TensorMap& checkpoint, 
     const auto found = checkpoint.find(name);
     if (found == checkpoint.end()) {
       report.missing.push_back(name);
-    } else if (found->second.sizes() != target.sizes()) {
+    } else if (without_unit_kernel(found->second).sizes() != without_unit_kernel(target).sizes()) {
       misshapen.push_back(c10::str(name, " is ", found->second.sizes(), " for ", target.sizes()));
     }
   }
@@ -107,9 +112,32 @@ LoadReport load_weights(torch::nn::Module& module, const TensorMap& checkpoint, 
   if (!faults.empty()) throw std::runtime_error("load_weights: the checkpoint does not fit the module" + faults);
 
   for (const auto& [name, target] : targets) {
-    if (checkpoint.contains(name)) target.copy_(checkpoint.at(name).detach());
+    if (checkpoint.contains(name)) target.copy_(checkpoint.at(name).detach().reshape_as(target));
   }
   return report;
+}
+
+void load_spatial_attention(torch::nn::Module& module, const TensorMap& checkpoint, const std::string& prefix) {
+  struct Names {
+    std::string norm, query, key, value, out;
+  };
+  const std::string start = prefix.empty() || prefix.ends_with('.') ? prefix : prefix + ".";
+  TensorMap block = checkpoint;
+  std::erase_if(block, [&](const auto& entry) { return !entry.first.starts_with(start); });
+  for (const Names& names : {Names{"norm", "q", "k", "v", "proj_out"},
+                             {"group_norm", "to_q", "to_k", "to_v", "to_out.0"},
+                             {"group_norm", "query", "key", "value", "proj_attn"}}) {
+    if (!block.contains(start + names.query + ".weight")) continue;
+    load_weights(module, block,
+                 {{"norm", {start + names.norm}},
+                  {"qkv", {start + names.query, start + names.key, start + names.value}},
+                  {"q", {start + names.query}},
+                  {"kv", {start + names.key, start + names.value}},
+                  {"out", {start + names.out}}});
+    return;
+  }
+  throw std::runtime_error(c10::str("load_spatial_attention: the checkpoint has none of ", start, "q.weight, ", start,
+                                    "to_q.weight and ", start, "query.weight"));
 }
 
 }  // namespace heddle

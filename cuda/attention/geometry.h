@@ -21,6 +21,7 @@ struct Range {
   int end;
 
   [[nodiscard]] HEDDLE_HOST_DEVICE bool empty() const { return end <= begin; }
+  [[nodiscard]] HEDDLE_HOST_DEVICE int size() const { return end - begin; }
   /// The tiles of `size` that it touches.
   [[nodiscard]] HEDDLE_HOST_DEVICE Range in_tiles(int size) const {
     return empty() ? Range{0, 0} : Range{begin / size, ceil_div(end, size)};

@@ -3,20 +3,26 @@
 // The whole interface of the fused attention kernels.
 //
 // Queries, keys, values, outputs and their gradients have one 16-bit type. Their rows are dense, and their addresses,
-// strides and widths are multiples of 16 bytes. No size is 0.
+// strides and widths are multiples of 16 bytes. With `channels_first` their columns are dense instead, and have room
+// for such a multiple. No size is 0.
 
 #include <heddle/cuda/attention/block_lists.h>
 #include <heddle/cuda/attention/geometry.h>
 #include <heddle/cuda/attention/mask_summary.h>
+#include <heddle/cuda/attention/regions.h>
 #include <heddle/cuda/dropout/bits.h>
 #include <heddle/cuda/element_type.h>
 #include <heddle/cuda/heads_view.h>
 
+#include <bit>
 #include <cstdint>
 
 namespace heddle::cuda::attention {
 
-inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kMaxHeadDim = 512;
+
+/// The widest head of which a warpgroup's registers hold 64 whole rows. Wider ones take no layout.
+inline constexpr int kMaxNarrowHeadDim = 256;
 
 /// Bounds the row and column strides of a bias, so that offsets within a tile fit in an int.
 inline constexpr int64_t kMaxBiasStride = 1 << 24;
@@ -63,6 +69,7 @@ struct Dropout {
 
 struct ForwardParams {
   ElementType type = ElementType::kBFloat16;
+  bool channels_first = false;  ///< excludes packing and a layout
   Geometry geometry;
   Layout layout;
   ScoreRules scores;
@@ -86,8 +93,7 @@ struct ForwardParams {
   /// The head size that the kernels run at; loads fill the rest with zeros.
   [[nodiscard]] int padded_head_dim() const {
     const int widest = larger(query.columns, value.columns);
-    if (widest <= 64) return 64;
-    return widest <= 128 ? 128 : kMaxHeadDim;
+    return static_cast<int>(std::bit_ceil(static_cast<unsigned>(larger(widest, 64))));
   }
 };
 
@@ -97,15 +103,18 @@ enum class QueryGradient : uint8_t {
   kAtomic,    ///< added in float32 as they come, then converted
   kOwned,     ///< few keys: one block visits all key tiles in turn and writes the sum itself
   kSeparate,  ///< deterministic: a second kernel holds the queries and streams the keys
+  kStored,    ///< wide heads: all three gradients come from P and dS in memory, a region at a time
 };
 
 /// What `plan_backward` chose, and the scratch space that it needs.
 struct BackwardPlan {
   QueryGradient query_gradient = QueryGradient::kNone;
-  int splits = 1;           ///< parts that a key tile's queries are cut into
-  int carried_tiles = 0;    ///< kOwned: query tiles whose sums a block carries from one key tile to the next
-  int64_t term_floats = 0;  ///< the size of `BackwardParams::row_terms`
-  int64_t sum_floats = 0;   ///< the size of `BackwardParams::query_sums`
+  int splits = 1;             ///< parts that a key tile's queries are cut into
+  int carried_tiles = 0;      ///< kOwned: query tiles whose sums a block carries from one key tile to the next
+  Regions regions;            ///< kStored
+  int64_t term_floats = 0;    ///< the size of `BackwardParams::row_terms`
+  int64_t sum_floats = 0;     ///< the size of `BackwardParams::sums`
+  int64_t stored_scores = 0;  ///< the size of each of `BackwardParams::weights` and `grad_scores`
 };
 
 struct BackwardParams : ForwardParams {
@@ -124,7 +133,9 @@ struct BackwardParams : ForwardParams {
   bool grad_bias_is_float32 = false;
 
   float* row_terms = nullptr;   ///< scratch
-  float* query_sums = nullptr;  ///< scratch
+  float* sums = nullptr;        ///< scratch
+  void* weights = nullptr;      ///< scratch, in the inputs' type
+  void* grad_scores = nullptr;  ///< likewise
 };
 
 }  // namespace heddle::cuda::attention

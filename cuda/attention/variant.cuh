@@ -13,47 +13,52 @@ enum class ScoreKind : uint8_t {
   kGathered,  ///< tiles come from a layout's lists
 };
 
-template <typename T, int kHeadDimension, bool kHasDropout, ScoreKind kKind>
+template <typename T, int kHeadDimension, bool kHasDropout, ScoreKind kKind, bool kHasChannelsFirst>
 struct Variant {
   using Element = T;
   static constexpr int kHeadDim = kHeadDimension;
   static constexpr bool kDropout = kHasDropout;
+  static constexpr bool kChannelsFirst = kHasChannelsFirst;
   static constexpr bool kModifiesScores = kKind == ScoreKind::kModified;
   static constexpr bool kGathers = kKind == ScoreKind::kGathered;
   /// Leaves the most registers for large tiles.
   static constexpr bool kIsPlain = kKind == ScoreKind::kPlain && !kDropout;
 };
 
-/// Calls `body<T, kHeadDim>()`.
-template <typename Body>
-void with_type_and_head_dim(const ForwardParams& params, Body body) {
-  with_16_bit_type(params.type, [&]<typename T>() {
-    switch (params.padded_head_dim()) {
-      case 64:
-        return body.template operator()<T, 64>();
-      case 128:
-        return body.template operator()<T, 128>();
-      default:
-        return body.template operator()<T, kMaxHeadDim>();
+/// Calls `body<Variant>()` with the variant that can apply every rule but a layout, at a head size within the bounds.
+template <int kLowestHeadDim, int kHighestHeadDim, typename Body>
+void with_general_variant(const ForwardParams& params, Body body) {
+  if constexpr (kLowestHeadDim < kHighestHeadDim) {
+    if (params.padded_head_dim() > kLowestHeadDim) {
+      return with_general_variant<2 * kLowestHeadDim, kHighestHeadDim>(params, body);
     }
+  }
+  with_16_bit_type(params.type, [&]<typename T>() {
+    with_flag(params.dropout.seed != nullptr, [&]<bool kDropout>() {
+      with_flag(params.channels_first, [&]<bool kChannelsFirst>() {
+        body.template operator()<Variant<T, kLowestHeadDim, kDropout, ScoreKind::kModified, kChannelsFirst>>();
+      });
+    });
   });
 }
 
-/// Calls `body<Variant>()`, for the given kind of scores.
-template <ScoreKind kKind, typename Body>
-void with_variant(const ForwardParams& params, Body body) {
-  with_type_and_head_dim(params, [&]<typename T, int kHeadDim>() {
-    with_flag(params.dropout.seed != nullptr,
-              [&]<bool kDropout>() { body.template operator()<Variant<T, kHeadDim, kDropout, kKind>>(); });
-  });
-}
-
-/// Likewise, for the kind that the call needs.
+/// Likewise with the leanest variant that the call allows. The wider the head, the less the rules cost beside the
+/// products, so rare combinations are left to the general variant.
 template <typename Body>
 void with_variant(const ForwardParams& params, Body body) {
-  if (!params.layout.is_dense()) return with_variant<ScoreKind::kGathered>(params, body);
-  if (params.scores.modifies_scores()) return with_variant<ScoreKind::kModified>(params, body);
-  with_variant<ScoreKind::kPlain>(params, body);
+  with_general_variant<64, kMaxHeadDim>(params, [&]<typename V>() {
+    const auto run = [&]<ScoreKind kKind>() {
+      body.template operator()<Variant<typename V::Element, V::kHeadDim, V::kDropout, kKind, V::kChannelsFirst>>();
+    };
+    constexpr bool kIsCommon = !V::kChannelsFirst && V::kHeadDim <= kMaxNarrowHeadDim;
+    if constexpr (kIsCommon) {
+      if (!params.layout.is_dense()) return run.template operator()<ScoreKind::kGathered>();
+    }
+    if constexpr (kIsCommon || (V::kHeadDim <= 128 && !V::kDropout)) {
+      if (!params.scores.modifies_scores()) return run.template operator()<ScoreKind::kPlain>();
+    }
+    run.template operator()<ScoreKind::kModified>();
+  });
 }
 
 }  // namespace heddle::cuda::attention

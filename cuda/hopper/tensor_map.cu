@@ -32,7 +32,7 @@ CUtensorMap tensor_map(const HeadsView& tensor, int tile_rows) {
   const std::array sizes{count(tensor.columns), count(tensor.rows), count(tensor.heads), count(tensor.batch)};
   const std::array strides{bytes(tensor.rows, tensor.row_stride), bytes(tensor.heads, tensor.head_stride),
                            bytes(tensor.batch, tensor.batch_stride)};
-  const std::array<cuuint32_t, 4> box{kPanelColumns, static_cast<cuuint32_t>(tile_rows), 1, 1};
+  const std::array<cuuint32_t, 4> box{kPanelColumns, static_cast<cuuint32_t>(smaller(tile_rows, kMaxBoxRows)), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
 
   bind_context();

@@ -24,14 +24,18 @@ struct alignas(1024) Tile {
     return chunks[group / kRowChunks][row][(group % kRowChunks) ^ (row & 7)];
   }
 
-  /// Starts the copy of the map's box, from `row` of one head to `tile_row`. What lies outside arrives as zeros.
-  HEDDLE_DEVICE void load(const CUtensorMap& map, int batch, int head, int row, Barrier& arrived, int tile_row = 0) {
+  /// Starts the copy from (`row`, `column`) of one head to `tile_row`. What lies outside arrives as zeros.
+  HEDDLE_DEVICE void load(const CUtensorMap& map, int batch, int head, int row, int column, Barrier& arrived,
+                          int tile_row = 0) {
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
+    for (int box = 0; box < kPanels * ceil_div(kRows, kMaxBoxRows); ++box) {
+      const int panel = box % kPanels;
+      const int down = box / kPanels * kMaxBoxRows;
       asm volatile(
           "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
-          "[%2];" ::"r"(shared_address(chunks[panel][tile_row])),
-          "l"(&map), "r"(arrived.address()), "r"(panel * kPanelColumns), "r"(row), "r"(head), "r"(batch)
+          "[%2];" ::"r"(shared_address(chunks[panel][tile_row + down])),
+          "l"(&map), "r"(arrived.address()), "r"(column + (panel * kPanelColumns)), "r"(row + down), "r"(head),
+          "r"(batch)
           : "memory");
     }
   }
@@ -75,6 +79,31 @@ HEDDLE_DEVICE void store_rows(const Fragment<kColumns>& fragment, Staging& stagi
     }
     __syncwarp();
   }
+}
+
+/// The same for a tensor whose columns are dense, and have room for a multiple of 8 rows.
+template <typename T, int kColumns>
+HEDDLE_DEVICE void store_columns(const Fragment<kColumns>& fragment, Staging& staging, T* corner, int64_t column_stride,
+                                 int rows, int columns) {
+  const Lane lane;
+  const int column = lane.index / 2;
+  const int half = lane.index % 2;
+  T* target = corner + (column * column_stride) + (8 * half);
+#pragma unroll
+  for (int first = 0; first < kColumns; first += 16) {
+    // Slot 8 m + c receives column c of the m-th 8 x 8 quadrant.
+    uint4* const slots = staging.chunks[0][first % kPanelColumns / 4];
+    const PackedFragment<16> block = pack<T, 16>(fragment, first);
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     shared_address(slots + lane.index)),
+                 "r"(block.pairs[0]), "r"(block.pairs[1]), "r"(block.pairs[2]), "r"(block.pairs[3])
+                 : "memory");
+    __syncwarp();
+    const uint4 chunk = slots[(column / 8 * 16) + (8 * half) + (column % 8)];
+    if (8 * half < rows && first + column < columns) *reinterpret_cast<uint4*>(target) = chunk;
+    target += 16 * column_stride;
+  }
+  __syncwarp();
 }
 
 /// Starts the copy of contiguous bytes into shared memory.

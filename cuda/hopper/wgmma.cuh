@@ -34,10 +34,10 @@ class Operand {
   uint32_t start_;
 };
 
-/// The tile's rows from `row`, each a vector to take dot products with.
+/// The tile's rows from `row`, each a vector that starts at `column`.
 template <int kRows, int kColumns>
-HEDDLE_DEVICE Operand<kRows, false> rows_of(const Tile<kRows, kColumns>& tile, int row = 0) {
-  return {tile, row, 0};
+HEDDLE_DEVICE Operand<kRows, false> rows_of(const Tile<kRows, kColumns>& tile, int row = 0, int column = 0) {
+  return {tile, row, column};
 }
 
 /// The tile's columns from `column`, each a vector that starts at `row`.
@@ -59,6 +59,11 @@ namespace detail {
 #define HEDDLE_NEXT_32 \
   "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
   "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define HEDDLE_LAST_64 \
+  "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
+  "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95," \
+  "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
+  "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define HEDDLE_WGMMA(shape, ...) \
   if constexpr (std::is_same_v<T, __half>) { \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " __VA_ARGS__); \
@@ -72,28 +77,33 @@ HEDDLE_DEVICE void wgmma(float* d, uint64_t a, uint64_t b) {
   if constexpr (kColumns == 64) {
     HEDDLE_WGMMA("m64n64k16", "{" HEDDLE_FIRST_32 "}, %32, %33, %34, 1, 1, %35, %36;"
                  : HEDDLE_32(d, 0) : "l"(a), "l"(b), "n"(kAdd), "n"(kTransposeA), "n"(kTransposeB))
-  } else {
-    static_assert(kColumns == 128);
+  } else if constexpr (kColumns == 128) {
     HEDDLE_WGMMA("m64n128k16", "{" HEDDLE_FIRST_32 "," HEDDLE_NEXT_32 "}, %64, %65, %66, 1, 1, %67, %68;"
                  : HEDDLE_32(d, 0), HEDDLE_32(d, 32) : "l"(a), "l"(b), "n"(kAdd), "n"(kTransposeA), "n"(kTransposeB))
+  } else {
+    static_assert(kColumns == 256);
+    HEDDLE_WGMMA("m64n256k16", "{" HEDDLE_FIRST_32 "," HEDDLE_NEXT_32 "," HEDDLE_LAST_64 "}, %128, %129, %130, 1, 1, %131, %132;"
+                 : HEDDLE_32(d, 0), HEDDLE_32(d, 32), HEDDLE_32(d, 64), HEDDLE_32(d, 96)
+                 : "l"(a), "l"(b), "n"(kAdd), "n"(kTransposeA), "n"(kTransposeB))
   }
 }
 
-/// d += a b over 16 terms, `a` in registers and `b` summed over its rows.
-template <typename T, int kColumns>
+/// d += a b over 16 terms, `a` in registers.
+template <typename T, int kColumns, int kTransposeB>
 HEDDLE_DEVICE void wgmma(float* d, const uint32_t* a, uint64_t b) {
   if constexpr (kColumns == 64) {
-    HEDDLE_WGMMA("m64n64k16", "{" HEDDLE_FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
-                 : HEDDLE_32(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+    HEDDLE_WGMMA("m64n64k16", "{" HEDDLE_FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, %37;"
+                 : HEDDLE_32(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposeB))
   } else {
     static_assert(kColumns == 128);
-    HEDDLE_WGMMA("m64n128k16", "{" HEDDLE_FIRST_32 "," HEDDLE_NEXT_32 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;"
-                 : HEDDLE_32(d, 0), HEDDLE_32(d, 32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+    HEDDLE_WGMMA("m64n128k16", "{" HEDDLE_FIRST_32 "," HEDDLE_NEXT_32 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, %69;"
+                 : HEDDLE_32(d, 0), HEDDLE_32(d, 32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposeB))
   }
 }
 // clang-format on
 
 #undef HEDDLE_WGMMA
+#undef HEDDLE_LAST_64
 #undef HEDDLE_NEXT_32
 #undef HEDDLE_FIRST_32
 #undef HEDDLE_32
@@ -128,9 +138,23 @@ HEDDLE_DEVICE void start_product(Fragment<kColumns>& result, Operand<kRowsA, kSu
   detail::end_product();
 }
 
-/// Starts `sum += a b`. Neither `sum` nor `a` may change until the product has finished.
-template <typename T, int kColumns, int kTerms, int kRowsB>
-HEDDLE_DEVICE void start_accumulating(Fragment<kColumns>& sum, PackedFragment<kTerms>& a, Operand<kRowsB, true> b) {
+/// Starts `sum += a b`. `sum` may not change until the product has finished.
+template <typename T, int kTerms, int kColumns, int kRowsA, bool kSumsRowsA, int kRowsB, bool kSumsRowsB>
+HEDDLE_DEVICE void start_accumulating(Fragment<kColumns>& sum, Operand<kRowsA, kSumsRowsA> a,
+                                      Operand<kRowsB, kSumsRowsB> b) {
+  detail::pin(sum);
+  detail::begin_product();
+#pragma unroll
+  for (int term = 0; term < kTerms; term += 16) {
+    detail::wgmma<T, kColumns, 1, kSumsRowsA, kSumsRowsB>(sum.values, a.descriptor(term, 0), b.descriptor(term, 0));
+  }
+  detail::end_product();
+}
+
+/// The same with `a` in registers, which may not change either.
+template <typename T, int kColumns, int kTerms, int kRowsB, bool kSumsRowsB>
+HEDDLE_DEVICE void start_accumulating(Fragment<kColumns>& sum, PackedFragment<kTerms>& a,
+                                      Operand<kRowsB, kSumsRowsB> b) {
   constexpr int kWidth = kColumns < 128 ? kColumns : 128;
   detail::pin(sum);
   detail::pin(a);
@@ -139,7 +163,7 @@ HEDDLE_DEVICE void start_accumulating(Fragment<kColumns>& sum, PackedFragment<kT
   for (int term = 0; term < kTerms; term += 16) {
 #pragma unroll
     for (int column = 0; column < kColumns; column += kWidth) {
-      detail::wgmma<T, kWidth>(&sum.values[column / 2], &a.pairs[term / 4], b.descriptor(term, column));
+      detail::wgmma<T, kWidth, kSumsRowsB>(&sum.values[column / 2], &a.pairs[term / 4], b.descriptor(term, column));
     }
   }
   detail::end_product();

@@ -24,7 +24,7 @@ class Classification : public Task {
     };
     sources_.describe_model(root, describe_model, with_attention_shapes({}));
     root.section("data", [&](yaml::Fields& data) {
-      sources_.describe_data(data);
+      sources_.describe_text(data);
       data.optional("text_column", text_column_);
       data.optional("label_column", label_column_);
       data.optional("sequence_length", length_);
@@ -59,8 +59,8 @@ class Classification : public Task {
     return *model_;
   }
 
-  torch::Tensor loss(int64_t step, int64_t batch_size, int64_t& tokens) override {
-    const torch::Tensor rows = training_.index({torch::tensor(epochs_.batch(step, batch_size))});
+  torch::Tensor loss(int64_t first, int64_t count, int64_t& tokens) override {
+    const torch::Tensor rows = training_.index({torch::tensor(epochs_.batch(first, count))});
     tokens += lengths_.index({rows}).sum().item<int64_t>();
     return torch::cross_entropy_loss(logits(rows), labels_.index({rows}).to(device_, /*non_blocking=*/true));
   }
@@ -79,7 +79,7 @@ class Classification : public Task {
             {"majority_rate", hit_rate(labels.bincount().argmax())}};
   }
 
-  std::string demonstrate() override {
+  std::string demonstrate(const std::filesystem::path& /*folder*/) override {
     constexpr int64_t kShown = 5;
     const nlohmann::json openings = sources_.prepared_json("openings.json");
     const torch::Tensor rows = held_out_.slice(0, 0, kShown);

@@ -13,9 +13,9 @@ class Epochs {
   Epochs() = default;
   Epochs(int64_t items, int64_t seed) : items_(items), seed_(seed) {}
 
-  std::vector<int64_t> batch(int64_t step, int64_t size) {
+  std::vector<int64_t> batch(int64_t first, int64_t count) {
     std::vector<int64_t> chosen;
-    for (int64_t position = step * size; position < (step + 1) * size; ++position) {
+    for (int64_t position = first; position < first + count; ++position) {
       if (position / items_ != epoch_) shuffle(position / items_);
       chosen.push_back(order_.const_data_ptr<int64_t>()[position % items_]);
     }

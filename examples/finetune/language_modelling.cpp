@@ -49,10 +49,10 @@ class LanguageModelling : public Task {
     return *model_;
   }
 
-  torch::Tensor loss(int64_t step, int64_t batch_size, int64_t& tokens) override {
-    tokens += batch_size * length_;
+  torch::Tensor loss(int64_t first, int64_t count, int64_t& tokens) override {
+    tokens += count * length_;
     return model_->loss(
-        training_.index({torch::tensor(epochs_.batch(step, batch_size))}).to(device_, /*non_blocking=*/true),
+        training_.index({torch::tensor(epochs_.batch(first, count))}).to(device_, /*non_blocking=*/true),
         /*exact=*/false);
   }
 
@@ -68,7 +68,7 @@ class LanguageModelling : public Task {
     return {{"loss", mean}, {"perplexity", std::exp(mean)}};
   }
 
-  std::string demonstrate() override {
+  std::string demonstrate(const std::filesystem::path& /*folder*/) override {
     constexpr int64_t kPrompt = 12;
     constexpr int64_t kSample = 40;
     constexpr int64_t kCandidates = 20;
@@ -120,7 +120,7 @@ class LanguageModelling : public Task {
   }
 
   void describe_data(yaml::Fields& data) {
-    sources_.describe_data(data);
+    sources_.describe_text(data);
     data.choice("builtin", builtin_, {"python_docs", "python_source"});
     data.choice("tokenizer", tokenizer_, {"pretrained", "bytes", "bpe"});
     data.check((tokenizer_ == "pretrained") == sources_.is_pretrained(), "tokenizer",

@@ -1,5 +1,6 @@
 #include <heddle/examples/finetune/classification.h>
 #include <heddle/examples/finetune/language_modelling.h>
+#include <heddle/examples/finetune/reconstruction.h>
 #include <heddle/examples/finetune/run_config.h>
 
 namespace heddle::finetune {
@@ -36,9 +37,15 @@ void describe_train(yaml::Fields& fields, TrainConfig& train) {
 
 RunConfig::RunConfig(const yaml::Node& document) : task_name("language_modelling") {
   if (document.find("task") != nullptr) {
-    task_name = yaml::read_choice(document, "task", {"language_modelling", "classification"});
+    task_name = yaml::read_choice(document, "task", {"language_modelling", "classification", "autoencoder"});
   }
-  task = task_name == "classification" ? make_classification(document) : make_language_modelling(document);
+  if (task_name == "classification") {
+    task = make_classification(document);
+  } else if (task_name == "autoencoder") {
+    task = make_reconstruction(document);
+  } else {
+    task = make_language_modelling(document);
+  }
   yaml::read(document, [&](yaml::Fields& root) { describe(root); });
 }
 

@@ -20,16 +20,16 @@ bool RunLog::holds_a_run(const std::filesystem::path& folder) {
          std::filesystem::exists(folder / "config.yaml");
 }
 
-RunLog::RunLog(std::filesystem::path folder, int64_t total_steps)
-    : folder_(std::move(folder)), total_steps_(total_steps) {
+RunLog::RunLog(std::filesystem::path folder, int64_t total_steps, std::string unit)
+    : folder_(std::move(folder)), total_steps_(total_steps), unit_(std::move(unit)) {
   write_file(folder_ / kMetrics, "");
   write_file(folder_ / kHeldOut, "");
 }
 
-void RunLog::record_steps(const std::vector<StepRecord>& records, int64_t tokens,
+void RunLog::record_steps(const std::vector<StepRecord>& records, int64_t units,
                           std::chrono::duration<double> elapsed) {
   const auto count = static_cast<double>(records.size());
-  const int64_t speed = std::llround(static_cast<double>(tokens) / elapsed.count());
+  const int64_t speed = std::llround(static_cast<double>(units) / elapsed.count());
   double mean_loss = 0;
   std::string lines;
   for (const StepRecord& record : records) {
@@ -37,7 +37,7 @@ void RunLog::record_steps(const std::vector<StepRecord>& records, int64_t tokens
                                       {"loss", record.loss},
                                       {"gradient_norm", record.gradient_norm},
                                       {"learning_rate", record.learning_rate},
-                                      {"tokens_per_second", speed}};
+                                      {unit_ + "_per_second", speed}};
     lines += line.dump() + "\n";
     training_.push_back({record.step, record.loss});
     mean_loss += record.loss / count;
@@ -46,7 +46,7 @@ void RunLog::record_steps(const std::vector<StepRecord>& records, int64_t tokens
   const int64_t seconds_left =
       std::llround(elapsed.count() / count * static_cast<double>(total_steps_ - records.back().step));
   std::cout << "step " << records.back().step << "/" << total_steps_ << "  loss " << std::fixed << std::setprecision(4)
-            << mean_loss << "  " << speed << " tokens/s  " << seconds_left / 60 << ":" << std::setfill('0')
+            << mean_loss << "  " << speed << " " << unit_ << "/s  " << seconds_left / 60 << ":" << std::setfill('0')
             << std::setw(2) << seconds_left % 60 << " left\n"
             << std::flush;
 }

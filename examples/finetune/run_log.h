@@ -20,9 +20,9 @@ class RunLog {
  public:
   static bool holds_a_run(const std::filesystem::path& folder);
 
-  RunLog(std::filesystem::path folder, int64_t total_steps);
+  RunLog(std::filesystem::path folder, int64_t total_steps, std::string unit);
 
-  void record_steps(const std::vector<StepRecord>& records, int64_t tokens, std::chrono::duration<double> elapsed);
+  void record_steps(const std::vector<StepRecord>& records, int64_t units, std::chrono::duration<double> elapsed);
   void record_scores(int64_t step, const Scores& scores);
 
  private:
@@ -30,6 +30,7 @@ class RunLog {
 
   std::filesystem::path folder_;
   int64_t total_steps_;
+  std::string unit_;
   std::vector<LossPoint> training_;
   std::vector<LossPoint> held_out_;
 };

@@ -70,10 +70,14 @@ void Sources::describe_model(yaml::Fields& root, const yaml::Description& descri
 
 void Sources::describe_data(yaml::Fields& data) {
   data.optional("path", data_path_);
-  data.optional("encoding", encoding_);
   data.optional("held_out", held_out_);
   data.check(held_out_ > 0 && held_out_ < 1, "held_out", "must be a fraction between 0 and 1");
   data.optional("prepared", prepared_);
+}
+
+void Sources::describe_text(yaml::Fields& data) {
+  describe_data(data);
+  data.optional("encoding", encoding_);
 }
 
 int64_t Sources::held_out_of(int64_t count, int64_t fewest) const {
@@ -82,14 +86,15 @@ int64_t Sources::held_out_of(int64_t count, int64_t fewest) const {
 
 fs::path Sources::prepared_folder() const {
   if (!prepared_) {
-    throw std::runtime_error(
-        "this run needs data.prepared; start it with scripts/finetune, which fetches and tokenizes");
+    throw std::runtime_error("this run needs data.prepared; start it with scripts/finetune, which prepares the data");
   }
   return *prepared_;
 }
 
 fs::path Sources::pretrained_folder() const {
-  return pretrained_ && fs::is_directory(*pretrained_) ? fs::path(*pretrained_) : prepared_folder() / "model";
+  const fs::path folder = pretrained_ && fs::is_directory(*pretrained_) ? fs::path(*pretrained_) : prepared_folder();
+  // An earlier run's folder stands for its model.
+  return fs::exists(folder / "config.json") || !fs::exists(folder / "model") ? folder : folder / "model";
 }
 
 nlohmann::json Sources::prepared_json(const std::string& file) const { return read_json(prepared_folder() / file); }

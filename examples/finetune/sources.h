@@ -1,6 +1,6 @@
 #pragma once
 
-// Where a task's pretrained model and tokenized data come from. scripts/prepare.py fetches and tokenizes them into the
+// Where a task's pretrained model and data come from. scripts/prepare.py fetches, tokenizes or decodes them into the
 // folder `data.prepared`, whose link `model` leads to the pretrained model's files.
 
 #include <ATen/core/Tensor.h>
@@ -19,8 +19,10 @@ class Sources {
   /// `pretrained`, and the keys of `describe`. Those at the key paths `fixed` are the pretrained model's: the config
   /// may only repeat them, and they are left out of it until that model is at hand.
   void describe_model(yaml::Fields& root, const yaml::Description& describe, const std::vector<std::string>& fixed);
-  /// `path`, `encoding`, `held_out` and `prepared`.
+  /// `path`, `held_out` and `prepared`.
   void describe_data(yaml::Fields& data);
+  /// Those, and `encoding`.
+  void describe_text(yaml::Fields& data);
 
   [[nodiscard]] bool is_pretrained() const { return pretrained_.has_value(); }
   [[nodiscard]] bool is_prepared() const { return prepared_.has_value(); }
@@ -31,6 +33,7 @@ class Sources {
   [[nodiscard]] const nlohmann::json& pretrained_config() const { return pretrained_config_; }
   /// These throw when the run has not been prepared.
   [[nodiscard]] std::filesystem::path pretrained_folder() const;
+  [[nodiscard]] std::filesystem::path prepared_folder() const;
   [[nodiscard]] nlohmann::json prepared_json(const std::string& file) const;
   /// A file of int32, as int64.
   [[nodiscard]] at::Tensor prepared_integers(const std::string& file) const;
@@ -39,8 +42,6 @@ class Sources {
   void save_description(const std::filesystem::path& folder, const nlohmann::json& config) const;
 
  private:
-  [[nodiscard]] std::filesystem::path prepared_folder() const;
-
   std::optional<std::string> pretrained_;
   std::optional<std::string> data_path_;
   std::string encoding_ = "utf-8";

@@ -36,16 +36,20 @@ class Task {
   /// Reads the data and builds the model on the device.
   virtual torch::nn::Module& load(c10::Device device, int64_t seed) = 0;
 
-  /// The mean loss of a step's batch, which depends on the seed and the step alone. Adds its size to `tokens`.
-  virtual at::Tensor loss(int64_t step, int64_t batch_size, int64_t& tokens) = 0;
+  /// The mean loss of `count` items from `first` in the endless order of the data, which depends on the seed alone.
+  /// Adds their size to `units`.
+  virtual at::Tensor loss(int64_t first, int64_t count, int64_t& units) = 0;
+
+  /// What speed is counted in.
+  [[nodiscard]] virtual std::string unit() const { return "tokens"; }
 
   /// Over at most `batches` batches of held-out data.
   virtual Scores evaluate(int64_t batch_size, int64_t batches) = 0;
 
-  /// A few lines that show what the model does.
-  virtual std::string demonstrate() = 0;
+  /// A few lines that show what the model does. Files that they mention go to the run's `folder`.
+  virtual std::string demonstrate(const std::filesystem::path& folder) = 0;
 
-  /// Writes the model as a folder that Hugging Face loads.
+  /// Writes the model as a folder that `model.pretrained` takes.
   virtual void save(const std::filesystem::path& folder) = 0;
 };
 

@@ -102,7 +102,7 @@ class Trainer {
     torch::Tensor loss;
     {
       const AutocastGuard autocast(device_.type(), type_);
-      loss = task_.loss(step, train_.batch_size, tokens);
+      loss = task_.loss(step * train_.batch_size, train_.batch_size, tokens);
     }
     optimizer_.zero_grad();
     loss.backward();
@@ -129,7 +129,7 @@ void train(RunConfig& config, const std::string& name) {
   torch::manual_seed(config.train.seed);
   Trainer trainer(config);
   write_file(folder / "config.yaml", config.resolved().dump());
-  RunLog log(folder, config.train.steps);
+  RunLog log(folder, config.train.steps, config.task->unit());
 
   log.record_scores(0, trainer.evaluate());
   trainer.run(log);
@@ -138,8 +138,8 @@ void train(RunConfig& config, const std::string& name) {
   TORCH_CHECK(std::isfinite(scores.at("loss")),
               "the held-out loss is not finite, so the model is not saved; try a lower train.learning_rate");
   config.task->save(folder / "model");
-  std::cout << trainer.in_eval_mode([&] { return config.task->demonstrate(); }) << "\nSaved to " << folder.string()
-            << '\n';
+  std::cout << trainer.in_eval_mode([&] { return config.task->demonstrate(folder); }) << "\nSaved to "
+            << folder.string() << '\n';
 }
 
 }  // namespace heddle::finetune

@@ -55,6 +55,12 @@ TEST_P(Gradients, OfAttentionOnOneTensor) {
   check([](const Tensors& x) { return Tensors{attention(x[0], x[0], x[0], {}, dropping())}; }, {leaf({2, 1, 3, 2})});
 }
 
+TEST_P(Gradients, OfSpatialAttention) {
+  const auto options = SpatialAttentionFuncOptions().dropout_p(0.3).backend(GetParam().backend);
+  check([&](const Tensors& x) { return Tensors{spatial_attention(x[0], x[1], x[2], 2, x[3], options)}; },
+        {leaf({1, 4, 2, 2}), leaf({1, 4, 3}), leaf({1, 4, 3}), leaf({4, 3})});
+}
+
 TEST_P(Gradients, OfTheLogSumExpOrTheProbabilities) {
   const auto function = [](const Tensors& x) -> Tensors {
     // The first query sees nothing.

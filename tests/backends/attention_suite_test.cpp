@@ -23,7 +23,7 @@ INSTANTIATE_TEST_SUITE_P(Every, Attention, ::testing::ValuesIn(every_backend()),
 bool is_zero(const Tensor& tensor) { return (tensor == 0).all().item<bool>(); }
 
 TEST_P(Attention, MatchesTheFormulaAtEachTileWidth) {
-  for (const int64_t head_dim : {64, 128, 256}) {
+  for (const int64_t head_dim : {64, 128, 256, 512}) {
     for (const bool causal : {false, true}) {
       SCOPED_TRACE(c10::str("head size ", head_dim, ", causal ", causal));
       AttentionCase call = make({.batch = 1, .queries = 330, .head_dim = head_dim});
@@ -35,7 +35,7 @@ TEST_P(Attention, MatchesTheFormulaAtEachTileWidth) {
 
 TEST_P(Attention, TakesAnyHeadSizeAndScalesByTheTrueOne) {
   const int64_t step = GetParam().backend == "flash" ? 1 : 29;
-  for (int64_t head_dim = 1; head_dim <= 256; head_dim += step) {
+  for (int64_t head_dim = 1; head_dim <= 512; head_dim += head_dim < 256 ? step : 5 * step) {
     SCOPED_TRACE(head_dim);
     make({.batch = 1, .queries = 40, .head_dim = head_dim}).check();
   }
@@ -43,6 +43,8 @@ TEST_P(Attention, TakesAnyHeadSizeAndScalesByTheTrueOne) {
 
 TEST_P(Attention, TakesAnotherValueHeadSize) {
   make({.head_dim = 192, .value_dim = 128}).check();
+  make({.head_dim = 400, .value_dim = 8}).check();
+  make({.head_dim = 8, .value_dim = 400}).check();
   make({.queries = 300, .head_dim = 24, .value_dim = 100}).check();
 }
 
@@ -119,9 +121,11 @@ TEST_P(Attention, AlignsCausalityToTheBottomRight) {
 
 TEST_P(Attention, IsASoftmaxWhenAllLogitsAreHugeOrVeryNegative) {
   for (const double offset : {2048.0, -2048.0, 256.0}) {
-    AttentionCase call = make({.queries = 301});
-    call.logit_offset = offset;
-    call.check();
+    for (const int64_t head_dim : {64, 300}) {
+      AttentionCase call = make({.queries = 301, .head_dim = head_dim});
+      call.logit_offset = offset;
+      call.check();
+    }
   }
 }
 
@@ -298,7 +302,7 @@ TEST_P(Attention, DropsExactlyTheWeightsOfTheSharedMask) {
 
 TEST_P(Attention, DifferentiatesThroughDropoutAtEachTileWidth) {
   if (!draws_our_dropout()) GTEST_SKIP() << "LibTorch draws its own mask";
-  for (const auto& [head_dim, rate] : {std::pair{64, 0.1}, {128, 0.5}, {256, 0.6}, {32, 1.0}}) {
+  for (const auto& [head_dim, rate] : {std::pair{64, 0.1}, {128, 0.5}, {256, 0.6}, {512, 0.2}, {32, 1.0}}) {
     AttentionCase call = make({.batch = 1, .queries = 300, .head_dim = head_dim});
     call.options.dropout_p(rate);
     call.check();
@@ -335,7 +339,7 @@ class Sweep {
     const int64_t longest = target_.device == torch::kCUDA ? 700 : 150;
     const auto length = [&] { return between(1, one_in(3) ? 130 : longest); };
     const auto width = [&] {
-      return one_in(4) ? between(1, 256) : int64_t{32U << static_cast<unsigned>(between(0, 2))};
+      return one_in(3) ? between(1, 512) : int64_t{32U << static_cast<unsigned>(between(0, 2))};
     };
     const int64_t head_dim = width();
     AttentionCase call(target_, {between(1, 3), key_heads * between(1, 3), length(), length(), head_dim, key_heads,

@@ -98,8 +98,12 @@ class FlashCuda : public OnFlash {};
 
 TEST_F(FlashCuda, RepeatsBitForBitWhenDeterministic) {
   const Deterministic deterministic;
-  for (const Shape shape :
-       {Shape{4, 8, 1100, -1, 64, 2}, {4, 8, 700, -1, 128}, {2, 8, 520, -1, 256}, {40, 8, 197}, {1, 2, 3000, 77}}) {
+  for (const Shape shape : {Shape{4, 8, 1100, -1, 64, 2},
+                            {4, 8, 700, -1, 128},
+                            {2, 8, 520, -1, 256},
+                            {2, 4, 900, -1, 512, 2},
+                            {40, 8, 197},
+                            {1, 2, 3000, 77}}) {
     AttentionCase call(target_, shape);
     call.options.is_causal(shape.head_dim == 128);
     if (shape.queries == 1100) call.mask = target_.randn({1100, 1100}).requires_grad_();
@@ -143,6 +147,35 @@ TEST_F(FlashCuda, CopiesNeitherStridedInputsNorSharedKeyHeads) {
   EXPECT_LT(static_cast<double>(allocated() - before), 1.2 * static_cast<double>(output.nbytes()));
 }
 
+TEST_F(FlashCuda, CopiesNoFeatureMapInEitherMemoryFormat) {
+  // Under the deterministic flag, dQ needs no float32 sums.
+  const Deterministic deterministic;
+  for (const auto& [heads, head_dim] : {std::pair{1, 512}, {2, 256}, {4, 128}, {8, 64}}) {
+    AttentionCase call(target_, {.batch = 64, .heads = heads, .queries = 512, .head_dim = head_dim});
+    const auto map_bytes = static_cast<double>(call.query.nbytes());
+    const double stored_scores = head_dim > 128 ? 4.0 * 64 * heads * 512 * 512 : 0;
+    call.is_spatial = true;
+    // The output and three gradients.
+    EXPECT_LT(static_cast<double>(peak_bytes(call)), (4.3 * map_bytes) + stored_scores) << head_dim;
+    call.put_channels_first();
+    EXPECT_LT(static_cast<double>(peak_bytes(call)), (4.3 * map_bytes) + stored_scores) << head_dim;
+  }
+}
+
+TEST_F(FlashCuda, CarriesWideGradientsFromRegionToRegion) {
+  for (const Shape shape : {Shape{1, 1, 9000, 8200, 264},
+                            {2, 4, 3000, 7000, 512, 2, 72},
+                            {1, 1, 300, 120000, 256},
+                            {1, 1, 120000, 300, 256},
+                            {9, 2, 1500, -1, 320}}) {
+    AttentionCase call(target_, shape);
+    SCOPED_TRACE(call.query.sizes());
+    if (shape.key_heads == 2) call.options.is_causal(true).bottom_right(true).window_left(1000).dropout_p(0.1);
+    if (shape.head_dim == 264) call.put_channels_first();
+    call.check();
+  }
+}
+
 class HugeCuda : public OnTarget {
  protected:
   void TearDown() override {
@@ -177,6 +210,25 @@ TEST_P(HugeCuda, TakesMasksOfMoreThanTwoToThe31Elements) {
   expect_last_entry_right(call);
   call.mask = call.mask > 0;
   expect_last_entry_right(call);
+}
+
+TEST_P(HugeCuda, TakesOneHeadOf512Over384By384PositionsInLinearMemory) {
+  AttentionCase call(GetParam(), {.batch = 1, .heads = 1, .queries = 384 * 384, .head_dim = 512});
+  call.put_channels_first();
+  call.query.detach().mul_(4);
+  // Only the last queries pass a gradient on, so `reference` can check all three gradients from those alone.
+  call.incoming = {torch::zeros_like(call.query)};
+  call.incoming[0].slice(2, -64).normal_();
+  EXPECT_LT(peak_bytes(call), 8 * call.query.nbytes());
+
+  AttentionCase last = call;
+  last.query = call.query.detach().slice(2, -64).requires_grad_();
+  last.incoming = {call.incoming[0].slice(2, -64)};
+  Evaluation all = step(call);
+  all.outputs[0] = all.outputs[0].slice(2, -64);
+  all.gradients[0] = all.gradients[0].slice(2, -64);
+  expect_accurate(all, last.check(), evaluate(last.on("reference"), in_float64(last.inputs()), last.incoming),
+                  GetParam().type);
 }
 
 TEST_P(HugeCuda, DropsIndependentlyPastTwoToThe32Scores) {

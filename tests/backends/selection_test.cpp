@@ -40,8 +40,8 @@ TEST(Selection, AnUnknownNameIsAnErrorAnywhereInAList) {
 class SelectionCuda : public OnFlash {};
 
 TEST_F(SelectionCuda, AutoTakesFlashWhereItCan) {
-  EXPECT_EQ(explained(target_.randn({1, 1, 4, 256})).backend, "flash");
-  EXPECT_EQ(explained(target_.randn({1, 1, 4, 264})).backend, "chunked");
+  EXPECT_EQ(explained(target_.randn({1, 1, 4, 512})).backend, "flash");
+  EXPECT_EQ(explained(target_.randn({1, 1, 4, 520})).backend, "chunked");
   EXPECT_EQ(explained(target_.randn({1, 1, 4, 64}).to(torch::kDouble)).backend, "chunked");
 }
 

@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 #include <heddle/cuda/attention/geometry.h>
+#include <heddle/cuda/attention/regions.h>
 #include <heddle/cuda/attention/schedule.h>
 
 #include <array>
@@ -99,6 +100,28 @@ TEST(Schedule, SplitsOnlyWorkThatLeavesProcessorsIdle) {
   EXPECT_EQ(choose_splits(4000, 32, 132), 1);
   EXPECT_EQ(choose_splits(2, 1, 132), 1);
   EXPECT_GT(choose_splits(8, 64, 132), 8);
+}
+
+TEST(Regions, CoverEachScoreOnceWithinTheBudget) {
+  constexpr int64_t kBudget = int64_t{24} * kRegionTile * kRegionTile;
+  for (const int queries : {1, 128, 129, 700, 5000}) {
+    for (const int keys : {1, 77, 640, 4100}) {
+      for (const int group : {1, 3, 30}) {
+        const Geometry geometry{
+            .sequences = 5, .heads = 2 * group, .heads_per_key_head = group, .max_queries = queries, .max_keys = keys};
+        const Regions regions = Regions::of(geometry, kBudget);
+        EXPECT_LE(regions.scores(geometry), std::max<int64_t>(kBudget, int64_t{group} * kRegionTile * kRegionTile));
+        int64_t covered = 0;
+        std::set<std::array<int, 3>> corners;
+        regions.for_each(geometry, [&](const Region& region) {
+          covered += int64_t{region.matrices.size()} * region.queries.size() * region.keys.size();
+          EXPECT_TRUE(corners.insert({region.matrices.begin, region.queries.begin, region.keys.begin}).second);
+          EXPECT_EQ((region.queries.begin % kRegionTile) + (region.keys.begin % kRegionTile), 0);
+        });
+        EXPECT_EQ(covered, int64_t{10} * queries * keys);
+      }
+    }
+  }
 }
 
 }  // namespace

@@ -1,13 +1,17 @@
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="session")
 def build():
-    return Path(os.environ.get("HEDDLE_BUILD_DIR", Path(__file__).parents[2] / "build"))
+    return Path(os.environ.get("HEDDLE_BUILD_DIR", ROOT / "build"))
 
 
 @pytest.fixture(scope="session")
@@ -22,3 +26,27 @@ def device(request):
         pytest.skip("no GPU")
     torch.manual_seed(0)
     return request.param
+
+
+@pytest.fixture
+def probe(build, tmp_path):
+    def run(kind, folder, **tensors):
+        save_file(tensors, tmp_path / "in")
+        subprocess.run([build / "tests/model_probe", kind, folder, tmp_path / "in", tmp_path / "out"], check=True)
+        return load_file(tmp_path / "out")
+
+    return run
+
+
+@pytest.fixture
+def finetune(tmp_path):
+    def run(*arguments, status=0):
+        offline = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+        command = [ROOT / "scripts/finetune", *arguments]
+        done = subprocess.run(
+            command, cwd=tmp_path, env=os.environ | offline, capture_output=True, text=True, errors="replace"
+        )
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run

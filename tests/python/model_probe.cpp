@@ -1,6 +1,6 @@
-// usage: model_probe gpt2|bert MODEL_FOLDER INPUT OUTPUT
+// usage: model_probe gpt2|bert|spatial MODEL_FOLDER INPUT OUTPUT
 //
-// Runs an example model on the tensors of INPUT and saves what the Python tests compare with transformers.
+// Runs a model on the tensors of INPUT and saves what the Python tests compare with transformers and diffusers.
 
 #include <heddle/examples/finetune/bert.h>
 #include <heddle/examples/finetune/gpt2.h>
@@ -33,12 +33,29 @@ TensorMap probe_bert(const nlohmann::json& json, const std::string& folder, cons
   return {{"hidden_states", model.hidden_states(input.at("tokens"), input.at("mask"))}};
 }
 
+TensorMap probe_spatial(const nlohmann::json& json, const std::string& folder, const TensorMap& input) {
+  const torch::Device device(json.at("device").get<std::string>());
+  SpatialAttention block(options_from_yaml<SpatialAttentionOptions>(yaml::parse(json.at("options").dump())));
+  load_spatial_attention(*block, load_safetensors(folder), json.at("prefix"));
+  block->to(device, input.at("image").scalar_type());
+  const torch::Tensor image = input.at("image").to(device).requires_grad_();
+  const torch::Tensor result =
+      block(image, torch::Tensor(), input.contains("context") ? input.at("context").to(device) : torch::Tensor());
+  result.backward(input.at("gradient").to(device));
+  TensorMap output{{"output", result}, {"image", image.grad()}};
+  for (const auto& parameter : block->named_parameters()) output[parameter.key()] = parameter->grad();
+  return output;
+}
+
 }  // namespace
 }  // namespace heddle::finetune
 
 int main(int count, char** values) try {
   const std::vector<std::string> arguments(values + 1, values + count);
-  const auto probe = arguments.at(0) == "gpt2" ? heddle::finetune::probe_gpt2 : heddle::finetune::probe_bert;
+  using heddle::finetune::probe_bert, heddle::finetune::probe_gpt2, heddle::finetune::probe_spatial;
+  const auto probe =
+      std::map{std::pair{std::string("gpt2"), &probe_gpt2}, {"bert", probe_bert}, {"spatial", probe_spatial}}.at(
+          arguments.at(0));
   const nlohmann::json json = nlohmann::json::parse(std::ifstream(arguments.at(1) + "/config.json"));
   heddle::save_safetensors(probe(json, arguments.at(1), heddle::load_safetensors(arguments.at(2))), arguments.at(3));
 } catch (const std::exception& error) {

@@ -1,9 +1,7 @@
 """scripts/finetune, as a user runs it. Nothing here needs the network."""
 
 import json
-import os
 import random
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -22,36 +20,22 @@ BRIEF = (
 )
 
 
-@pytest.fixture
-def finetune(tmp_path):
-    def run(*arguments, status=0):
-        offline = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
-        command = [ROOT / "scripts/finetune", *arguments]
-        done = subprocess.run(
-            command, cwd=tmp_path, env=os.environ | offline, capture_output=True, text=True, errors="replace"
-        )
-        assert done.returncode == status, done.stderr
-        return done
-
-    return run
-
-
 def lines_of(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
 def test_a_sparse_run_learns_and_equals_the_dense_one_when_it_keeps_every_block(finetune, tmp_path, device):
-    def run(name, sparse):
+    def run(name, sparse, *more):
         options = (f"model.sparse={sparse}", f"train.device={device}", f"train.output_dir={name}")
-        finetune(BYTES, *BRIEF, "data.sequence_length=96", *options)
-        # Later steps magnify rounding, until even two dense backends differ by percents in bfloat16.
-        return [
-            line[key] for line in lines_of(tmp_path / name / "metrics.jsonl")[:3] for key in ("loss", "gradient_norm")
-        ]
+        finetune(BYTES, *BRIEF, "data.sequence_length=96", *options, *more)
+        return [line[key] for line in lines_of(tmp_path / name / "metrics.jsonl") for key in ("loss", "gradient_norm")]
 
-    dense = run("dense", "null")
-    assert run("all", "{pattern: {type: dense}}") == pytest.approx(dense, rel=1e-4 if device == "cpu" else 1e-2)
-    assert run("few", "{pattern: {type: sliding_window}}") != pytest.approx(dense, rel=1e-3)
+    # The weights stay as they are. Adam's first steps go by a gradient's sign, and so magnify rounding.
+    still = ("train.steps=3", "train.learning_rate=0")
+    dense = pytest.approx(run("dense", "null", *still), rel=1e-4 if device == "cpu" else 2e-3)
+    assert run("all", "{pattern: {type: dense}}", *still) == dense
+    assert run("some", "{pattern: {type: sliding_window}}", *still) != dense
+    run("few", "{pattern: {type: sliding_window}}")
     before, after = (line["loss"] for line in lines_of(tmp_path / "few/held_out.jsonl"))
     assert after < 0.7 * before
 

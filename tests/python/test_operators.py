@@ -18,6 +18,7 @@ def calls(device):
         "attention_with_weights": ((*heads, torch.rand(9, 7, device=device) < 0.8), {}),
         "packed_attention": ((leaf(9, 2, 8), leaf(9, 2, 8), leaf(9, 2, 8), starts, starts, 6, 6), {}),
         "block_sparse_attention": ((*heads, torch.ones(4, 1, 1, device=device, dtype=torch.int32), 16), {}),
+        "spatial_attention": ((leaf(2, 16, 4, 6), leaf(2, 16, 7), leaf(2, 16, 7), 2, leaf(24, 7)), {}),
         "fused_attention": ((leaf(2, 5, 16), *projection), {"is_causal": True}),
         "fused_attention_with_layer_norm": ((leaf(2, 5, 16), leaf(16), leaf(16), *projection), {}),
         "softmax": ((leaf(2, 5, 7), leaf(5, 7), True), {"scale": 0.5}),

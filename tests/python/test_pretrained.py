@@ -1,10 +1,7 @@
 """The example models against `transformers`, on real weights, in float32."""
 
-import subprocess
-
 import pytest
 import transformers as hf
-from safetensors.torch import load_file, save_file
 
 import prepare
 
@@ -16,16 +13,6 @@ def folder_of(name):
         return prepare.fetch(name)
     except SystemExit:
         pytest.skip(f"{name} cannot be downloaded")
-
-
-@pytest.fixture
-def probe(build, tmp_path):
-    def run(kind, folder, **tensors):
-        save_file(tensors, tmp_path / "in")
-        subprocess.run([build / "tests/model_probe", kind, folder, tmp_path / "in", tmp_path / "out"], check=True)
-        return load_file(tmp_path / "out")
-
-    return run
 
 
 def relative_error(actual, expected):

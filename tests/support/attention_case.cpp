@@ -22,6 +22,11 @@ AttentionCase::AttentionCase(const Target& where, Shape shape) : target(where) {
   options.enable_gqa(true);
 }
 
+void AttentionCase::put_channels_first() {
+  is_spatial = true;
+  for (Tensor* input : {&query, &key, &value}) *input = target.randn(input->mT().sizes()).mT().requires_grad_();
+}
+
 Tensor AttentionCase::with_layout(const Tensor& given) const {
   if (!layout.defined()) return given;
   const Tensor expanded = layout.ne(0).repeat_interleave(block_size, -2).repeat_interleave(block_size, -1);
@@ -30,8 +35,8 @@ Tensor AttentionCase::with_layout(const Tensor& given) const {
   return given.is_floating_point() ? torch::where(kept, given, -INFINITY) : kept & given;
 }
 
-TensorFunction AttentionCase::on(const std::string& backend, bool layout_as_mask) const {
-  return [this, backend, layout_as_mask](const Tensors& in) -> Tensors {
+TensorFunction AttentionCase::on(const std::string& backend, bool as_plain_attention) const {
+  return [this, backend, as_plain_attention](const Tensors& in) -> Tensors {
     AttentionOptions all = AttentionOptions(options).backend(backend).sinks(in[4]);
     Tensor queries = in[0];
     Tensor keys = in[1];
@@ -41,10 +46,16 @@ TensorFunction AttentionCase::on(const std::string& backend, bool layout_as_mask
       keys = with_channel(keys, logit_offset / kQueryChannel / scale_of(options, queries));
       queries = with_channel(queries, kQueryChannel);
     }
-    if (layout.defined() && !layout_as_mask) {
+    if (layout.defined() && !as_plain_attention) {
       auto sparse = BlockSparseAttentionFuncOptions().backend(backend);
       sparse.dropout_p(all.dropout_p()).is_causal(all.is_causal()).scale(all.scale());
       return {block_sparse_attention(queries, keys, in[2], layout, block_size, in[3], sparse)};
+    }
+    if (is_spatial && !as_plain_attention) {
+      const auto map = [](const Tensor& heads) { return heads.mT().flatten(1, 2).unsqueeze(2); };
+      const auto spatial = SpatialAttentionFuncOptions().dropout_p(all.dropout_p()).scale(all.scale()).backend(backend);
+      const Tensor output = spatial_attention(map(queries), map(keys), map(in[2]), queries.size(1), in[3], spatial);
+      return {output.squeeze(2).unflatten(1, {queries.size(1), -1}).mT()};
     }
     if (!with_lse) return {attention(queries, keys, in[2], with_layout(in[3]), all)};
     const auto [output, lse] = attention_with_lse(queries, keys, in[2], in[3], all);
@@ -64,7 +75,7 @@ Evaluation AttentionCase::check() const {
     return outputs;
   };
   // `reference` is the oracle of the others, and the formula is its own.
-  Evaluation exact = evaluate(target.backend == "reference" ? formula : on("reference", /*layout_as_mask=*/true),
+  Evaluation exact = evaluate(target.backend == "reference" ? formula : on("reference", /*as_plain_attention=*/true),
                               in_float64(inputs()), incoming);
 
   const bool is_sdpa = target.backend.starts_with("sdpa");

@@ -26,6 +26,7 @@ struct AttentionCase {
   Tensor layout;  ///< makes the call block-sparse; the oracle and the formula get it as a mask
   int64_t block_size = 16;
   bool with_lse = false;
+  bool is_spatial = false;  ///< the inputs go to `spatial_attention`, as [B, H * D, 1, S]
   Tensors incoming;
   /// Added to every score through one more channel, which must not change the result.
   double logit_offset = 0;
@@ -33,9 +34,13 @@ struct AttentionCase {
   /// Random inputs that require gradients, with the heads inside the tokens.
   AttentionCase(const Target& where, Shape shape);
 
+  /// Makes the call spatial, on inputs whose channels come first.
+  void put_channels_first();
+
   /// Query, key, value, mask and sinks.
   [[nodiscard]] Tensors inputs() const { return {query, key, value, mask, options.sinks()}; }
-  [[nodiscard]] TensorFunction on(const std::string& backend, bool layout_as_mask = false) const;
+  /// `as_plain_attention` calls `attention` whatever the case, with a layout as a mask.
+  [[nodiscard]] TensorFunction on(const std::string& backend, bool as_plain_attention = false) const;
   /// A mask that also hides what the layout does.
   [[nodiscard]] Tensor with_layout(const Tensor& given) const;
   [[nodiscard]] Evaluation run() const { return evaluate(on(target.backend), inputs(), incoming); }

@@ -6,6 +6,17 @@
 #include <heddle/cuda/launch.cuh>
 
 namespace heddle::cuda::attention {
+namespace {
+
+bool stores_scores(const ForwardParams& params) {
+  const int head_dim = params.padded_head_dim();
+  // At 256 channels the fused kernel computes each score twice. It still wins where few of a region's tiles are shown.
+  const bool is_mostly_shown = params.layout.is_dense() && params.scores.mask.query_tiles <= 1 &&
+                               !params.geometry.is_packed() && params.geometry.window_left == kUnbounded;
+  return !has_fused_backward(head_dim, params.channels_first) || (head_dim == kMaxNarrowHeadDim && is_mostly_shown);
+}
+
+}  // namespace
 
 BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool needs_keys, bool deterministic) {
   // An owner visits every tile, masked or not, and has fewer works to spread over the GPU: that pays only up to here.
@@ -18,6 +29,13 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
 
   BackwardPlan plan;
   plan.term_floats = rows / RowTerms::kRows * static_cast<int64_t>(sizeof(RowTerms) / sizeof(float));
+  if (stores_scores(params) && (needs_query || needs_keys)) {
+    plan.query_gradient = QueryGradient::kStored;
+    plan.regions = Regions::of(geometry);
+    plan.stored_scores = plan.regions.scores(geometry);
+    plan.sum_floats = (2 * plan.regions.carried_keys(geometry) + plan.regions.carried_queries(geometry)) * head_dim;
+    return plan;
+  }
   if (!needs_query) {
     plan.query_gradient = QueryGradient::kNone;
   } else if (needs_keys && key_tiles <= kMaxOwnedKeyTiles && params.layout.is_dense()) {
@@ -44,7 +62,14 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
 
 void backward(const BackwardParams& params, cudaStream_t stream) {
   prepare_rows(params, stream);
-  if (params.grad_key.data != nullptr) key_gradients(params, stream);
+  if (params.plan.query_gradient == QueryGradient::kStored) {
+    params.plan.regions.for_each(params.geometry, [&](const Region& region) {
+      store_scores(params, region, stream);
+      multiply_stored_scores(params, region, stream);
+    });
+  } else if (params.grad_key.data != nullptr) {
+    key_gradients(params, stream);
+  }
   if (params.plan.query_gradient == QueryGradient::kAtomic) convert_query_sums(params, stream);
   if (params.plan.query_gradient == QueryGradient::kSeparate) query_gradient(params, stream);
   if (params.grad_bias.data != nullptr) bias_gradient(params, stream);

@@ -11,17 +11,26 @@ namespace heddle::cuda::attention {
 HEDDLE_HOST_DEVICE constexpr int backward_keys(int head_dim) { return head_dim == 256 ? 64 : 128; }
 HEDDLE_HOST_DEVICE constexpr int backward_queries(int head_dim) { return head_dim == 64 ? 128 : 64; }
 
-/// Fills `row_terms`, and zeroes `query_sums` if they are to be added to.
+/// Whether `key_gradients` and `query_gradient` have kernels for such heads. The others' scores are stored.
+constexpr bool has_fused_backward(int head_dim, bool channels_first) {
+  return head_dim <= (channels_first ? 128 : kMaxNarrowHeadDim);
+}
+
+/// Fills `row_terms`, and zeroes dQ's `sums` if they are to be added to.
 void prepare_rows(const BackwardParams& params, cudaStream_t stream);
 
 /// The main kernel: dK and dV, and dQ unless the plan leaves that to `query_gradient`.
 void key_gradients(const BackwardParams& params, cudaStream_t stream);
 
-/// Scales and rounds `query_sums` into dQ.
+/// Scales and rounds `sums` into dQ.
 void convert_query_sums(const BackwardParams& params, cudaStream_t stream);
 
 /// dQ in a fixed order, at the price of recomputing the scores.
 void query_gradient(const BackwardParams& params, cudaStream_t stream);
+
+/// In place of the last three, for each region: P and dS into memory, then their products with dO, Q and K.
+void store_scores(const BackwardParams& params, const Region& region, cudaStream_t stream);
+void multiply_stored_scores(const BackwardParams& params, const Region& region, cudaStream_t stream);
 
 void bias_gradient(const BackwardParams& params, cudaStream_t stream);
 

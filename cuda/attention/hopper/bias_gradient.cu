@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kSide = kMaskTile;
 constexpr int kStrips = kSide / kStrip;
+constexpr int kMaxChannels = 128;  ///< of one load
 static_assert(kSide == kWarpgroupRows);
 
 struct BiasArguments {
@@ -21,13 +22,16 @@ struct BiasArguments {
   BackwardParams params;
 };
 
-/// One stage is enough: several blocks share a processor and hide each other's loads.
-template <int kHeadDim>
+/// One stage is enough: several blocks share a processor and hide each other's loads. Wider heads pass through it in
+/// parts.
+template <typename V>
 struct BiasStorage {
-  Tile<kSide, kHeadDim> queries;
-  Tile<kSide, kHeadDim> grad_outputs;
-  Tile<kSide, kHeadDim> keys;
-  Tile<kSide, kHeadDim> values;
+  using Operands = TokenTile<kSide, V::kHeadDim, V::kChannelsFirst>;
+
+  Operands queries;
+  Operands grad_outputs;
+  Operands keys;
+  Operands values;
   Barrier arrived;
 };
 
@@ -39,33 +43,44 @@ HEDDLE_DEVICE uint32_t kept_strips(const Layout& layout, int batch, int head, in
                        layout.keeps(batch, head, query + (part / kStrips * kStrip), key + (part % kStrips * kStrip)));
 }
 
-/// dS for the tile of scores at `place`. `parity` is that of the barrier's next phase.
 template <typename V>
-HEDDLE_DEVICE Fragment<kSide> tile_gradients(const BiasArguments& arguments, BiasStorage<V::kHeadDim>& storage,
-                                             const Place<false>& place, uint32_t parity) {
-  using T = typename V::Element;
-  const BackwardParams& params = arguments.params;
-  // Orders the last tile's reads, and the barrier's initialization, before these loads.
+HEDDLE_DEVICE void load_operands(const BiasArguments& arguments, BiasStorage<V>& storage, const Place<false>& place,
+                                 int channel) {
+  // Orders the last products' reads, and the barrier's initialization, before these loads.
   __syncthreads();
   if (thread_index() == 0) {
     const int batch = place.sequence.batch;
-    const int key_head = place.head / params.geometry.heads_per_key_head;
+    const int key_head = place.head / arguments.params.geometry.heads_per_key_head;
     storage.arrived.arrive_expecting(4 * sizeof(storage.queries));
-    storage.queries.load(arguments.query_map, batch, place.head, place.query, storage.arrived);
-    storage.grad_outputs.load(arguments.grad_output_map, batch, place.head, place.query, storage.arrived);
-    storage.keys.load(arguments.key_map, batch, key_head, place.key, storage.arrived);
-    storage.values.load(arguments.value_map, batch, key_head, place.key, storage.arrived);
+    storage.queries.load(arguments.query_map, batch, place.head, place.query, channel, storage.arrived);
+    storage.grad_outputs.load(arguments.grad_output_map, batch, place.head, place.query, channel, storage.arrived);
+    storage.keys.load(arguments.key_map, batch, key_head, place.key, channel, storage.arrived);
+    storage.values.load(arguments.value_map, batch, key_head, place.key, channel, storage.arrived);
   }
   __syncwarp();
+}
+
+/// dS for the tile of scores at `place`. `parity` is that of the barrier's next phase.
+template <typename V>
+HEDDLE_DEVICE Fragment<kSide> tile_gradients(const BiasArguments& arguments, BiasStorage<V>& storage,
+                                             const Place<false>& place, uint32_t& parity) {
+  using T = typename V::Element;
+  const BackwardParams& params = arguments.params;
+  load_operands(arguments, storage, place, 0);
   const TermsByRow terms(*row_terms(params, place.sequence, place.head, place.query));
   const auto draws = draw_dropout<V, kSide>(dropout_stream(params, place.sequence, place.head), params.dropout, place);
-  storage.arrived.wait(parity);
 
-  Fragment<kSide> scores;
-  Fragment<kSide> gradients;
-  start_product<T, V::kHeadDim>(scores, rows_of(storage.queries), rows_of(storage.keys));
-  start_product<T, V::kHeadDim>(gradients, rows_of(storage.grad_outputs), rows_of(storage.values));
-  finish_products<0>(scores, gradients);
+  Fragment<kSide> scores{};
+  Fragment<kSide> gradients{};
+  for (int channel = V::kHeadDim;; channel += V::kHeadDim) {
+    storage.arrived.wait(parity);
+    parity ^= 1U;
+    start_accumulating<T, V::kHeadDim>(scores, storage.queries.tokens(), storage.keys.tokens());
+    start_accumulating<T, V::kHeadDim>(gradients, storage.grad_outputs.tokens(), storage.values.tokens());
+    finish_products<0>(scores, gradients);
+    if (V::kHeadDim < kMaxChannels || channel >= larger(params.query.columns, params.value.columns)) break;
+    load_operands(arguments, storage, place, channel);
+  }
   // The bias is added after the soft cap.
   differentiate_scores<V, /*kThroughSoftcap=*/false>(scores, gradients, params, place, terms, draws, [] {});
   return gradients;
@@ -87,7 +102,7 @@ __global__ void __launch_bounds__(kWarpgroupSize)
   const BackwardParams& params = arguments.params;
   const Geometry& geometry = params.geometry;
   const HeadsView& bias = params.scores.bias;
-  auto& storage = shared_storage<BiasStorage<V::kHeadDim>>();
+  auto& storage = shared_storage<BiasStorage<V>>();
   if (thread_index() == 0) storage.arrived.init(1);
   fence_for_async_readers();
 
@@ -121,7 +136,6 @@ __global__ void __launch_bounds__(kWarpgroupSize)
         sums.for_each([&](float& sum, int group, int half, int odd) {
           if ((kept & (1U << ((warp_index() * kStrips) + (group / 2)))) != 0) sum += gradients.at(group, half, odd);
         });
-        parity ^= 1U;
       }
     }
   }
@@ -135,19 +149,19 @@ __global__ void __launch_bounds__(kWarpgroupSize)
 }  // namespace
 
 void bias_gradient(const BackwardParams& params, cudaStream_t stream) {
-  const BiasArguments arguments{
-      .query_map = tensor_map(params.query, kSide),
-      .grad_output_map = tensor_map(params.grad_output, kSide),
-      .key_map = tensor_map(params.key, kSide),
-      .value_map = tensor_map(params.value, kSide),
-      .params = params,
-  };
   const HeadsView& bias = params.scores.bias;
   const int64_t tiles = int64_t{bias.batch} * bias.heads * ceil_div(bias.rows, kSide) * ceil_div(bias.columns, kSide);
-  with_variant<ScoreKind::kModified>(params, [&]<typename V>() {
+  with_general_variant<64, kMaxChannels>(params, [&]<typename V>() {
+    using Operands = typename BiasStorage<V>::Operands;
+    const BiasArguments arguments{
+        .query_map = Operands::map_of(params.query),
+        .grad_output_map = Operands::map_of(params.grad_output),
+        .key_map = Operands::map_of(params.key),
+        .value_map = Operands::map_of(params.value),
+        .params = params,
+    };
     launch("attention's bias gradient", bias_gradient_kernel<V>,
-           {.blocks = tiles, .threads = kWarpgroupSize, .shared_bytes = sizeof(BiasStorage<V::kHeadDim>)}, stream,
-           arguments);
+           {.blocks = tiles, .threads = kWarpgroupSize, .shared_bytes = sizeof(BiasStorage<V>)}, stream, arguments);
   });
 }
 

@@ -11,11 +11,15 @@ namespace {
 template <typename V, int kWarpgroupCount>
 struct ForwardConfig : V {
   static constexpr int kWarpgroups = kWarpgroupCount;
+  /// At the widest heads both warpgroups score the same queries, and each keeps half of the output's channels.
+  static constexpr bool kSplitsChannels = V::kHeadDim > kMaxNarrowHeadDim;
+  static constexpr int kQueries = (kSplitsChannels ? 1 : kWarpgroups) * kWarpgroupRows;
+  static constexpr int kChannels = V::kHeadDim / (kSplitsChannels ? 2 : 1);
   // Registers hold the output, the scores and the last step's weights, and must leave room for what the variant adds.
   static constexpr int kKeys =
-      V::kHeadDim == 256 || (V::kHeadDim == 128 && V::kDropout && (V::kModifiesScores || V::kGathers)) ? 64 : 128;
-  static constexpr int kKeyStages = V::kHeadDim == 64 ? 4 : 2;
-  static constexpr int kQueryStages = V::kHeadDim == 256 ? 1 : 2;
+      V::kHeadDim >= 256 || (V::kHeadDim == 128 && V::kDropout && (V::kModifiesScores || V::kGathers)) ? 64 : 128;
+  static constexpr int kKeyStages = kSplitsChannels ? 1 : (V::kHeadDim == 64 ? 4 : 2);
+  static constexpr int kQueryStages = V::kHeadDim >= 256 ? 1 : 2;
   static constexpr int kQueryTensors = 1;
 };
 
@@ -37,7 +41,7 @@ class ForwardConsumer {
  private:
   using T = typename Config::Element;
   using Step = typename Stream::Step;
-  using Output = Fragment<Config::kHeadDim>;
+  using Output = Fragment<Config::kChannels>;
   using Scores = Fragment<Config::kKeys>;
   using Weights = PackedFragment<Config::kKeys>;
 
@@ -53,12 +57,12 @@ class ForwardConsumer {
       step = stream_.steps[stage];
       // Reading the index anew stops the compiler from keeping the queries' descriptors in registers, where few are
       // left.
-      const int row =
-          (Config::kHeadDim > 64 && !Config::kIsPlain ? warp_index() : warp_) / kWarpgroupWarps * kWarpgroupRows;
-      start_product<T, Config::kHeadDim>(scores, rows_of(queries, row), rows_of(stream_.keys[stage]));
+      const int warp = Config::kHeadDim > 64 && !Config::kIsPlain ? warp_index() : warp_;
+      const int row = Config::kSplitsChannels ? 0 : warp / kWarpgroupWarps * kWarpgroupRows;
+      start_product<T, Config::kHeadDim>(scores, queries.tokens(row), stream_.keys[stage].tokens());
     };
     const auto start_output = [&](uint32_t number) {
-      start_accumulating<T>(output, weights, columns_of(stream_.values[stream_.value_ring.wait(number)]));
+      start_accumulating<T>(output, weights, stream_.values[stream_.value_ring.wait(number)].channels(first_channel()));
     };
     const auto place = [&] { return stream_.place(work, query, step, step_count_); };
     const auto draw = [&] { return draw_dropout<Config, Config::kKeys>(work.dropout, params_.dropout, place()); };
@@ -99,7 +103,9 @@ class ForwardConsumer {
     const Sequence& sequence = work.sequence;
     softmax.finish(output, params_.sinks != nullptr ? params_.sinks[work.head] : -kInfinity,
                    params_.dropout.keep_scale);
-    store_query_rows<T>(output, stream_.staging[warp_], params_.output, sequence, work.head, first_query(work));
+    store_query_rows<Config>(output, stream_.staging[warp_], params_.output, sequence, work.head, first_query(work),
+                             first_channel());
+    if (first_channel() > 0) return;
     const Lane lane;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -110,7 +116,12 @@ class ForwardConsumer {
     }
   }
 
-  [[nodiscard]] HEDDLE_DEVICE int first_query(const Work& work) const { return work.start + (warp_ * kFragmentRows); }
+  [[nodiscard]] HEDDLE_DEVICE int first_query(const Work& work) const {
+    return work.start + ((Config::kSplitsChannels ? warp_ % kWarpgroupWarps : warp_) * kFragmentRows);
+  }
+  [[nodiscard]] HEDDLE_DEVICE int first_channel() const {
+    return Config::kSplitsChannels ? warp_ / kWarpgroupWarps * Config::kChannels : 0;
+  }
 
   const ForwardParams& params_;
   Stream& stream_;

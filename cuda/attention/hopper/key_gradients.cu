@@ -12,7 +12,7 @@ namespace {
 
 template <typename V>
 struct BackwardStorage {
-  using Stream = QueryStream<V::kHeadDim, V::kGathers>;
+  using Stream = QueryStream<V>;
   /// The two warpgroups take 64 keys each. At the widest heads both take the same keys, and half of the channels.
   static constexpr bool kSplitsChannels = Stream::kKeys == kWarpgroupRows;
   /// When one warpgroup reads the other's dS, a second buffer saves a barrier.
@@ -81,7 +81,7 @@ class BackwardConsumer {
     bool is_seen = true;
     const auto start_keys = [&](int part) {
       if (!is_seen) return start_nothing();
-      start_accumulating<T>(grad_keys, grad_scores, columns_of(queries, first_channel(), part * kPart));
+      start_accumulating<T>(grad_keys, grad_scores, queries.channels(first_channel(), part * kPart));
     };
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
@@ -93,8 +93,8 @@ class BackwardConsumer {
       }
       Fragment<kPart> scores;
       Fragment<kPart> gradients;
-      start_product<T, V::kHeadDim>(scores, rows_of(stream_.keys, key_row()), rows_of(queries, part * kPart));
-      start_product<T, V::kHeadDim>(gradients, rows_of(stream_.values, key_row()), rows_of(grad_outputs, part * kPart));
+      start_product<T, V::kHeadDim>(scores, stream_.keys.tokens(key_row()), queries.tokens(part * kPart));
+      start_product<T, V::kHeadDim>(gradients, stream_.values.tokens(key_row()), grad_outputs.tokens(part * kPart));
       const Place<true> place{work.sequence,   step.head,  step.query + (part * kPart),
                               first_key(work), step.flags, &stream_.strips[stage][strip]};
       const auto draw = [&] { return draw_dropout<V, kPart>(step.dropout, params_.dropout, place); };
@@ -106,7 +106,7 @@ class BackwardConsumer {
       grad_scores = pack<T>(gradients);
       if (needs_queries) share(grad_scores, part);
       (kDrawsTwice ? draw() : draws).drop(weights);
-      start_accumulating<T>(grad_values, weights, columns_of(grad_outputs, first_channel(), part * kPart));
+      start_accumulating<T>(grad_values, weights, grad_outputs.channels(first_channel(), part * kPart));
       if (part + 1 < kParts) start_keys(part);
     }
 
@@ -163,7 +163,7 @@ class BackwardConsumer {
     const auto& grad_scores = storage_.grad_scores[step_count_ % Storage::kBuffers];
     start_product<T, Stream::kKeys>(
         grad_queries, columns_of(grad_scores, piece_query(), kSplitsChannels ? warpgroup_ * kWarpgroupRows : 0),
-        columns_of(stream_.keys, piece_channel(piece)));
+        stream_.keys.channels(piece_channel(piece)));
   }
 
   /// Adds this key tile's part of dQ to the other key tiles'.
@@ -188,7 +188,7 @@ class BackwardConsumer {
     if (work.start > 0) carried.add_to(grad_queries);
     if (work.start + Stream::kKeys < work.sequence.key_rows) return carried.write(grad_queries);
     grad_queries.scale(params_.scores.scale);
-    store_query_rows<T>(grad_queries, storage_.scratch[warp_].staging, params_.grad_query, work.sequence, step.head,
+    store_query_rows<V>(grad_queries, storage_.scratch[warp_].staging, params_.grad_query, work.sequence, step.head,
                         step.query + row, channel);
   }
 
@@ -216,8 +216,8 @@ class BackwardConsumer {
     const int columns = tensor.columns - first_channel();
     sums.scale(factor);
     if (params_.plan.splits == 1) {
-      T* corner = tensor.row<T>(sequence.batch, work.head, row) + first_channel();
-      return store_rows(sums, storage_.scratch[warp_].staging, corner, tensor.row_stride, rows, columns);
+      return store_tokens<T, V::kChannelsFirst>(sums, storage_.scratch[warp_].staging, tensor, sequence.batch,
+                                                work.head, row, first_channel(), rows);
     }
     float* corner =
         tensor.row<float>((work.split * params_.key.batch) + sequence.batch, work.head, row) + first_channel();
@@ -260,8 +260,10 @@ __global__ void __launch_bounds__(Roles<2>::kThreads, 1)
 
 void key_gradients(const BackwardParams& params, cudaStream_t stream) {
   with_variant(params, [&]<typename V>() {
-    launch_persistent<BackwardStorage<V>>("attention's backward kernel", key_gradients_kernel<V>, Roles<2>::kThreads,
-                                          BackwardStorage<V>::Stream::arguments(params), stream);
+    if constexpr (has_fused_backward(V::kHeadDim, V::kChannelsFirst)) {
+      launch_persistent<BackwardStorage<V>>("attention's backward kernel", key_gradients_kernel<V>, Roles<2>::kThreads,
+                                            BackwardStorage<V>::Stream::arguments(params), stream);
+    }
   });
 }
 

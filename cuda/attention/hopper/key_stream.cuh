@@ -7,14 +7,14 @@
 
 namespace heddle::cuda::attention {
 
-/// `Config` is a Variant with kWarpgroups, kKeys (per step), kKeyStages, kQueryStages and kQueryTensors: 1 for the
-/// queries alone, 2 for the output's gradient beside them.
+/// `Config` is a Variant with kWarpgroups, kQueries, kKeys (per step), kKeyStages, kQueryStages and kQueryTensors: 1
+/// for the queries alone, 2 for the output's gradient beside them.
 template <typename Config>
 struct KeyStream {
-  static constexpr int kQueries = Config::kWarpgroups * kWarpgroupRows;
+  static constexpr int kQueries = Config::kQueries;
   using Block = Roles<Config::kWarpgroups>;
-  using QueryTile = Tile<kQueries, Config::kHeadDim>;
-  using KeyTile = Tile<Config::kKeys, Config::kHeadDim>;
+  using QueryTile = TokenTile<kQueries, Config::kHeadDim, Config::kChannelsFirst>;
+  using KeyTile = TokenTile<Config::kKeys, Config::kHeadDim, Config::kChannelsFirst>;
   static_assert(!Config::kGathers || kQueries == kListSpan);
 
   template <typename Params>
@@ -26,9 +26,9 @@ struct KeyStream {
     Schedule schedule;
 
     explicit Arguments(const Params& all)
-        : query_maps{tensor_map(all.query, kQueries)},
-          key_map(tensor_map(all.key, Config::kGathers ? all.layout.by_query.run : Config::kKeys)),
-          value_map(tensor_map(all.value, Config::kGathers ? all.layout.by_query.run : Config::kKeys)),
+        : query_maps{QueryTile::map_of(all.query)},
+          key_map(KeyTile::map_of(all.key, Config::kGathers ? all.layout.by_query.run : Config::kKeys)),
+          value_map(KeyTile::map_of(all.value, Config::kGathers ? all.layout.by_query.run : Config::kKeys)),
           params(all) {
       const Geometry& geometry = all.geometry;
       const int64_t key_bytes = int64_t{4} * geometry.max_keys * Config::kHeadDim / geometry.heads_per_key_head;
@@ -51,7 +51,7 @@ struct KeyStream {
   Step steps[Config::kKeyStages];  ///< announced with the keys
   /// Of gathered steps. They are still read after their keys are released, so they take turns half as often.
   Strip strips[2 * Config::kKeyStages][Config::kKeys / kStrip];
-  WorkQueue works;
+  WorkQueue<> works;
   Ring<Config::kQueryStages> query_ring;  ///< counts works that have steps
   Ring<Config::kKeyStages> key_ring;      ///< counts steps
   Ring<Config::kKeyStages> value_ring;
@@ -134,7 +134,8 @@ struct KeyStream {
     arrived.arrive_expecting(sizeof(queries[stage]));
 #pragma unroll
     for (int i = 0; i < Config::kQueryTensors; ++i) {
-      queries[stage][i].load(maps[i], work.sequence.batch, work.head, work.sequence.query_offset + work.start, arrived);
+      queries[stage][i].load(maps[i], work.sequence.batch, work.head, work.sequence.query_offset + work.start, 0,
+                             arrived);
     }
   }
 
@@ -160,9 +161,9 @@ struct KeyStream {
     arrived.arrive_expecting(sizeof(KeyTile));
     if constexpr (Config::kGathers) {
       for_each_run(strips_of(number), params.layout.by_query,
-                   [&](int key, int tile_row) { tile.load(map, batch, head, key, arrived, tile_row); });
+                   [&](int key, int tile_row) { tile.load(map, batch, head, key, 0, arrived, tile_row); });
     } else {
-      tile.load(map, batch, head, work.sequence.key_offset + step.key, arrived);
+      tile.load(map, batch, head, work.sequence.key_offset + step.key, 0, arrived);
     }
   }
 };

@@ -11,6 +11,7 @@ namespace {
 template <typename V>
 struct QueryGradientConfig : V {
   static constexpr int kWarpgroups = 2;
+  static constexpr int kQueries = kWarpgroups * kWarpgroupRows;
   // Registers hold dQ, the scores and their gradients, and must leave room for what the variant adds.
   static constexpr int kKeys = V::kHeadDim <= 128 && V::kIsPlain ? 128 : 64;
   static constexpr int kKeyStages = V::kHeadDim == 256 ? 1 : 2;
@@ -29,7 +30,7 @@ class QueryGradientConsumer {
     Fragment<Config::kHeadDim> grad_queries{};
     if (work.kind == Work::Kind::kSteps) accumulate(work, query, grad_queries);
     grad_queries.scale(params_.scores.scale);
-    store_query_rows<T>(grad_queries, stream_.staging[warp_], params_.grad_query, work.sequence, work.head, query);
+    store_query_rows<Config>(grad_queries, stream_.staging[warp_], params_.grad_query, work.sequence, work.head, query);
   }
 
  private:
@@ -46,9 +47,9 @@ class QueryGradientConsumer {
 
       Fragment<Config::kKeys> scores;
       Fragment<Config::kKeys> gradients;
-      start_product<T, Config::kHeadDim>(scores, rows_of(queries, row), rows_of(stream_.keys[stage]));
+      start_product<T, Config::kHeadDim>(scores, queries.tokens(row), stream_.keys[stage].tokens());
       stream_.value_ring.wait(step_count_);
-      start_product<T, Config::kHeadDim>(gradients, rows_of(grad_outputs, row), rows_of(stream_.values[stage]));
+      start_product<T, Config::kHeadDim>(gradients, grad_outputs.tokens(row), stream_.values[stage].tokens());
       const auto draws = draw_dropout<Config, Config::kKeys>(work.dropout, params_.dropout, place);
       finish_products<1>(scores);
       differentiate_scores<Config>(scores, gradients, params_, place, terms, draws, [&] {
@@ -57,7 +58,7 @@ class QueryGradientConsumer {
       });
 
       auto grad_scores = pack<T>(gradients);
-      start_accumulating<T>(grad_queries, grad_scores, columns_of(stream_.keys[stage]));
+      start_accumulating<T>(grad_queries, grad_scores, stream_.keys[stage].channels());
       finish_products<0>(grad_queries);
       stream_.key_ring.release(step_count_);
     }
@@ -89,11 +90,13 @@ __global__ void __launch_bounds__(Roles<2>::kThreads, 1)
 
 void query_gradient(const BackwardParams& params, cudaStream_t stream) {
   with_variant(params, [&]<typename V>() {
-    using Config = QueryGradientConfig<V>;
-    QueryGradientArguments<Config> arguments(params);
-    arguments.query_maps[1] = tensor_map(params.grad_output, KeyStream<Config>::kQueries);
-    launch_persistent<KeyStream<Config>>("attention's dQ kernel", query_gradient_kernel<Config>, Roles<2>::kThreads,
-                                         arguments, stream);
+    if constexpr (has_fused_backward(V::kHeadDim, V::kChannelsFirst)) {
+      using Config = QueryGradientConfig<V>;
+      QueryGradientArguments<Config> arguments(params);
+      arguments.query_maps[1] = KeyStream<Config>::QueryTile::map_of(params.grad_output);
+      launch_persistent<KeyStream<Config>>("attention's dQ kernel", query_gradient_kernel<Config>, Roles<2>::kThreads,
+                                           arguments, stream);
+    }
   });
 }
 

@@ -17,12 +17,16 @@ struct BackwardArguments {
   Schedule schedule;  ///< a matrix is a key head; a tile is a key tile's split, or a split of them all when owned
 };
 
-template <int kHeadDim, bool kGathers>
+template <typename V>
 struct QueryStream {
+  static constexpr int kHeadDim = V::kHeadDim;
+  static constexpr bool kGathers = V::kGathers;
   static constexpr int kKeys = backward_keys(kHeadDim);
   static constexpr int kQueries = backward_queries(kHeadDim);
   static constexpr int kStages = 2;
   using Block = Roles<2>;
+  using KeyTile = TokenTile<kKeys, kHeadDim, V::kChannelsFirst>;
+  using QueryTile = TokenTile<kQueries, kHeadDim, V::kChannelsFirst>;
 
   struct Step {
     int query;  ///< when gathered, the offset in the list
@@ -32,14 +36,14 @@ struct QueryStream {
     dropout::Stream dropout;
   };
 
-  Tile<kKeys, kHeadDim> keys;
-  Tile<kKeys, kHeadDim> values;
-  Tile<kQueries, kHeadDim> queries[kStages];
-  Tile<kQueries, kHeadDim> grad_outputs[kStages];
+  KeyTile keys;
+  KeyTile values;
+  QueryTile queries[kStages];
+  QueryTile grad_outputs[kStages];
   RowTerms terms[kStages][kQueries / kStrip];
   Strip strips[kStages][kQueries / kStrip];  ///< of gathered steps
   Step steps[kStages];
-  WorkQueue works;
+  WorkQueue<> works;
   Ring<1> key_ring;  ///< counts works that have steps
   Ring<kStages> step_ring;
 
@@ -53,10 +57,10 @@ struct QueryStream {
     const int matrices = geometry.sequences * params.key.heads;
     const int box = kGathers ? params.layout.by_key.run : kQueries;
     return {
-        .query_map = tensor_map(params.query, box),
-        .grad_output_map = tensor_map(params.grad_output, box),
-        .key_map = tensor_map(params.key, kKeys),
-        .value_map = tensor_map(params.value, kKeys),
+        .query_map = QueryTile::map_of(params.query, box),
+        .grad_output_map = QueryTile::map_of(params.grad_output, box),
+        .key_map = KeyTile::map_of(params.key),
+        .value_map = KeyTile::map_of(params.value),
         .params = params,
         .schedule = kGathers ? Schedule::of_lists(matrices, tiles)
                              : Schedule::of(matrices, tiles, query_bytes, params.has_uneven_tiles()),
@@ -165,8 +169,8 @@ struct QueryStream {
     Barrier& arrived = key_ring.filled(number);
     const int row = work.sequence.key_offset + work.start;
     arrived.arrive_expecting(sizeof(keys) + sizeof(values));
-    keys.load(arguments.key_map, work.sequence.batch, work.head, row, arrived);
-    values.load(arguments.value_map, work.sequence.batch, work.head, row, arrived);
+    keys.load(arguments.key_map, work.sequence.batch, work.head, row, 0, arrived);
+    values.load(arguments.value_map, work.sequence.batch, work.head, row, 0, arrived);
   }
 
   HEDDLE_DEVICE void load_step(const BackwardArguments& arguments, const Work& work, const Step& step,
@@ -183,8 +187,8 @@ struct QueryStream {
     const int offset = work.sequence.query_offset;
     const RowTerms* const all_terms = row_terms(arguments.params, work.sequence, step.head, 0);
     const auto load_rows = [&](int query, int tile_row) {
-      queries[stage].load(arguments.query_map, batch, step.head, offset + query, arrived, tile_row);
-      grad_outputs[stage].load(arguments.grad_output_map, batch, step.head, offset + query, arrived, tile_row);
+      queries[stage].load(arguments.query_map, batch, step.head, offset + query, 0, arrived, tile_row);
+      grad_outputs[stage].load(arguments.grad_output_map, batch, step.head, offset + query, 0, arrived, tile_row);
       load_bytes(&terms[stage][tile_row / kStrip], all_terms + (query / kStrip),
                  (kGathers ? lists.run : kQueries) / kStrip * sizeof(RowTerms), arrived);
     };

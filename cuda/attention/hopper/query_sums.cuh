@@ -48,7 +48,7 @@ struct WarpSums {
 template <int kHeadDim>
 HEDDLE_DEVICE WarpSums& warp_sums(const BackwardParams& params, int64_t strip, int channel) {
   const int64_t panel = (strip * (kHeadDim / hopper::kPanelColumns)) + (channel / hopper::kPanelColumns);
-  return reinterpret_cast<WarpSums*>(params.query_sums)[panel];
+  return reinterpret_cast<WarpSums*>(params.sums)[panel];
 }
 
 }  // namespace heddle::cuda::attention

@@ -65,7 +65,33 @@ HEDDLE_DEVICE void dot_rows(const BackwardParams& params, const RowBlock& block,
   }
 }
 
-template <typename T, int kHeadDim>
+/// The same where channels come first. Eight lanes share a channel.
+template <typename T>
+HEDDLE_DEVICE void dot_columns(const BackwardParams& params, const RowBlock& block, float* dots) {
+  constexpr int kChannelsAtOnce = kWarpgroupSize / 8;
+  __shared__ Vector<float, 8> parts[kChannelsAtOnce][8];
+  const int query = block.start + (thread_index() % 8 * 8);
+  const int channels = query < block.sequence.query_length ? params.output.columns : 0;
+  Vector<float, 8> sums{};
+#pragma unroll 4
+  for (int channel = thread_index() / 8; channel < channels; channel += kChannelsAtOnce) {
+    const auto chunk_of = [&](const HeadsView& tensor) {
+      return load_floats<T, 8>(
+          tensor.data, tensor.offset(block.sequence.batch, block.head, query) + (channel * tensor.column_stride));
+    };
+    const Vector<float, 8> outputs = chunk_of(params.output);
+    const Vector<float, 8> gradients = chunk_of(params.grad_output);
+    for (int i = 0; i < 8; ++i) sums.values[i] += outputs.values[i] * gradients.values[i];
+  }
+  parts[thread_index() / 8][thread_index() % 8] = sums;
+  __syncthreads();
+  if (thread_index() >= kWarpgroupRows) return;
+  float dot = 0;
+  for (const auto& part : parts) dot += part[thread_index() / 8].values[thread_index() % 8];
+  dots[thread_index()] = dot;
+}
+
+template <typename V>
 __global__ void __launch_bounds__(kWarpgroupSize) prepare_kernel(const __grid_constant__ BackwardParams params) {
   const RowBlock block(params.geometry, block_index());
   const Sequence& sequence = block.sequence;
@@ -82,7 +108,8 @@ __global__ void __launch_bounds__(kWarpgroupSize) prepare_kernel(const __grid_co
   const float grad_lse = read(params.grad_lse, 0);
 
   __shared__ float dots[kWarpgroupRows];
-  dot_rows<T>(params, block, dots);
+  using T = typename V::Element;
+  V::kChannelsFirst ? dot_columns<T>(params, block, dots) : dot_rows<T>(params, block, dots);
   __syncthreads();
   if (row < kWarpgroupRows) {
     RowTerms& terms = *row_terms(params, sequence, block.head, block.start + row);
@@ -95,12 +122,12 @@ __global__ void __launch_bounds__(kWarpgroupSize) prepare_kernel(const __grid_co
 
   if (params.plan.query_gradient != QueryGradient::kAtomic) return;
   const int64_t strip = row_strip(params.geometry, sequence, block.head, block.warp_start());
-  for (int channel = 0; channel < kHeadDim; channel += kPanelColumns) {
-    warp_sums<kHeadDim>(params, strip, channel).write({});
+  for (int channel = 0; channel < V::kHeadDim; channel += kPanelColumns) {
+    warp_sums<V::kHeadDim>(params, strip, channel).write({});
   }
 }
 
-template <typename T, int kHeadDim>
+template <typename V>
 __global__ void __launch_bounds__(kWarpgroupSize) convert_kernel(const __grid_constant__ BackwardParams params) {
   // Last rows first: the main kernel has left them in the cache.
   const RowBlock block(params.geometry, static_cast<int>(gridDim.x) - 1 - block_index());
@@ -110,24 +137,28 @@ __global__ void __launch_bounds__(kWarpgroupSize) convert_kernel(const __grid_co
   const int64_t strip = row_strip(params.geometry, block.sequence, block.head, block.warp_start());
   for (int channel = 0; channel < params.grad_query.columns; channel += kPanelColumns) {
     WarpSums::Values sums{};
-    warp_sums<kHeadDim>(params, strip, channel).add_to(sums);
+    warp_sums<V::kHeadDim>(params, strip, channel).add_to(sums);
     sums.scale(params.scores.scale);
-    store_query_rows<T>(sums, staging[warp], params.grad_query, block.sequence, block.head, block.warp_start(),
+    store_query_rows<V>(sums, staging[warp], params.grad_query, block.sequence, block.head, block.warp_start(),
                         channel);
   }
 }
 
+/// Neither pass depends on what happens to scores.
+template <typename V>
+using RowVariant = Variant<typename V::Element, V::kHeadDim, false, ScoreKind::kPlain, V::kChannelsFirst>;
+
 }  // namespace
 
 void prepare_rows(const BackwardParams& params, cudaStream_t stream) {
-  with_type_and_head_dim(params, [&]<typename T, int kHeadDim>() {
-    launch("attention's row pass", prepare_kernel<T, kHeadDim>, RowBlock::grid(params.geometry), stream, params);
+  with_variant(params, [&]<typename V>() {
+    launch("attention's row pass", prepare_kernel<RowVariant<V>>, RowBlock::grid(params.geometry), stream, params);
   });
 }
 
 void convert_query_sums(const BackwardParams& params, cudaStream_t stream) {
-  with_type_and_head_dim(params, [&]<typename T, int kHeadDim>() {
-    launch("attention's dQ conversion", convert_kernel<T, kHeadDim>, RowBlock::grid(params.geometry), stream, params);
+  with_variant(params, [&]<typename V>() {
+    launch("attention's dQ conversion", convert_kernel<RowVariant<V>>, RowBlock::grid(params.geometry), stream, params);
   });
 }
 

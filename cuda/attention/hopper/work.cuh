@@ -4,7 +4,7 @@
 // tiles of the other axis stream past it, one step each. Consumers know nothing of how either was chosen.
 
 #include <heddle/cuda/attention/tile_walk.cuh>
-#include <heddle/cuda/hopper/wgmma.cuh>
+#include <heddle/cuda/hopper/token_tile.cuh>
 #include <heddle/cuda/launch.cuh>
 
 namespace heddle::cuda::attention {
@@ -26,14 +26,16 @@ struct Work {
   dropout::Stream dropout;  ///< of a tile of queries
 };
 
+/// `Item` is a Work, or derives from one.
+template <typename Item = Work>
 class WorkQueue {
  public:
   HEDDLE_DEVICE void init(int consumer_warps) { ring_.init(consumer_warps); }
 
   /// Producer: where to describe work `number`. Reading it back from there spares the producer's few registers.
-  HEDDLE_DEVICE Work& draft(uint32_t number, const Work& work) {
+  HEDDLE_DEVICE Item& draft(uint32_t number, const Item& work) {
     ring_.acquire(number);
-    Work& slot = works_[Slots::stage(number)];
+    Item& slot = works_[Slots::stage(number)];
     __syncwarp();
     if (elect_one()) {
       slot = work;
@@ -58,7 +60,7 @@ class WorkQueue {
   template <typename Process>
   HEDDLE_DEVICE void for_each(Process process) {
     for (uint32_t number = 0;; ++number) {
-      const Work& work = works_[ring_.wait(number)];
+      const Item& work = works_[ring_.wait(number)];
       if (work.kind == Work::Kind::kStop) return;
       process(work);
       number = work.number;
@@ -71,7 +73,7 @@ class WorkQueue {
   // that another block might have finished sooner.
   using Slots = Ring<2>;
 
-  Work works_[2];
+  Item works_[2];
   Slots ring_;
 };
 
@@ -98,11 +100,12 @@ HEDDLE_DEVICE void for_each_run(const Strip (&strips)[kCount], const BlockLists&
 }
 
 /// Stores a warp's fragment to the rows from `query` and the columns from `column` of a tensor with a row per query.
-template <typename T, int kColumns>
+template <typename V, int kColumns>
 HEDDLE_DEVICE void store_query_rows(const Fragment<kColumns>& fragment, Staging& staging, const HeadsView& tensor,
                                     const Sequence& sequence, int head, int query, int column = 0) {
-  store_rows(fragment, staging, tensor.row<T>(sequence.batch, head, sequence.query_offset + query) + column,
-             tensor.row_stride, sequence.query_length - query, tensor.columns - column);
+  store_tokens<typename V::Element, V::kChannelsFirst>(fragment, staging, tensor, sequence.batch, head,
+                                                       sequence.query_offset + query, column,
+                                                       sequence.query_length - query);
 }
 
 /// Launches a persistent kernel, one block to a processor.

@@ -1,0 +1,30 @@
+#pragma once
+
+// Attention on feature maps. A call that is wrong throws c10::ValueError, which names the function and the argument.
+
+#include <ATen/core/Tensor.h>
+#include <torch/arg.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace heddle {
+
+/// As in AttentionOptions.
+struct SpatialAttentionFuncOptions {
+  TORCH_ARG(double, dropout_p) = 0.0;
+  TORCH_ARG(std::optional<double>, scale) = std::nullopt;
+  TORCH_ARG(std::string, backend) = "auto";
+};
+
+/// `attention` among the positions of [B, C, ...] tensors, such as images, videos or [B, C, 1, S]. A head is a run of
+/// C / `num_heads` channels. `key` and `value` have one shape, whose trailing axes may differ from the query's. Returns
+/// the query's shape, in its memory format.
+///
+/// `mask` is [Sq, Sk], [B, Sq, Sk] or [B, num_heads, Sq, Sk], with positions counted in row-major order.
+at::Tensor spatial_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                             int64_t num_heads = 1, const std::optional<at::Tensor>& mask = {},
+                             const SpatialAttentionFuncOptions& options = {});
+
+}  // namespace heddle

@@ -1,0 +1,164 @@
+// The first backward kernel of wide heads: P and dS of a region, a tile at a time, 64 queries to a warpgroup.
+
+#include <heddle/cuda/attention/hopper/stored_scores.cuh>
+#include <heddle/cuda/attention/score_gradients.cuh>
+#include <heddle/cuda/attention/variant.cuh>
+
+namespace heddle::cuda::attention {
+namespace {
+
+struct ScoreArguments {
+  CUtensorMap query_map;
+  CUtensorMap grad_output_map;
+  CUtensorMap key_map;
+  CUtensorMap value_map;
+  BackwardParams params;
+  HeadsView weights;
+  HeadsView grad_scores;
+  Region region;
+  int key_tiles;
+  Schedule schedule;  ///< a matrix is a query head
+};
+
+struct ScoreTile : Work {
+  int key;
+  TileFlags flags;
+};
+
+template <typename V>
+class ScoreBlock {
+ public:
+  using Operands = TokenTile<kRegionTile, kStepTerms, V::kChannelsFirst>;
+
+  HEDDLE_DEVICE void init() {
+    stream_.init();
+    works_.init(Roles<2>::kConsumerWarps);
+  }
+
+  HEDDLE_DEVICE void produce(const ScoreArguments& arguments) {
+    const BackwardParams& params = arguments.params;
+    uint32_t work_count = 0;
+    uint32_t step_count = 0;
+    claim_items(arguments.schedule, params.work_counter, [&](Schedule::Item item) {
+      const ScoreTile drafted = tile_of(arguments, item);
+      if ((drafted.flags & kVisible) == 0) return;
+      const ScoreTile& tile = works_.draft(work_count, drafted);
+      works_.publish(work_count++, Work::Kind::kSteps);
+      load(tile, arguments.query_map, arguments.key_map, params.key.columns, step_count);
+      load(tile, arguments.grad_output_map, arguments.value_map, params.value.columns, step_count);
+    });
+    works_.stop(work_count);
+  }
+
+  HEDDLE_DEVICE void consume(const ScoreArguments& arguments, int warp) {
+    const BackwardParams& params = arguments.params;
+    uint32_t step_count = 0;
+    works_.for_each([&](const ScoreTile& tile) {
+      const int query = tile.start + (warp * kFragmentRows);
+      const TermsByRow terms(*row_terms(params, tile.sequence, tile.head, query));
+      Scores scores = multiply(warp, step_count);
+      Scores gradients = multiply(warp, step_count);
+
+      const Place<false> place{tile.sequence, tile.head, query, tile.key, tile.flags};
+      const auto draws =
+          draw_dropout<V, kRegionTile>(dropout_stream(params, tile.sequence, tile.head), params.dropout, place);
+      differentiate_scores<V>(scores, gradients, params, place, terms, draws, [] {});
+      const auto store = [&](const Scores& values, const HeadsView& tensor) {
+        const Region& region = arguments.region;
+        store_tokens<T, false>(values, staging_[warp], tensor, 0,
+                               stored_head(params.geometry, region, tile.sequence, tile.head),
+                               query - region.queries.begin, tile.key - region.keys.begin, kFragmentRows);
+      };
+      store(gradients, arguments.grad_scores);
+      if (params.grad_value.data == nullptr) return;
+      for_each_pair<kRegionTile>([&](int group, int half) {
+        const float2 kept = draws.factors(group, half, 1);
+        scores.at(group, half, 0) *= kept.x;
+        scores.at(group, half, 1) *= kept.y;
+      });
+      store(scores, arguments.weights);
+    });
+  }
+
+ private:
+  using T = typename V::Element;
+  using Scores = Fragment<kRegionTile>;
+
+  /// Some channels of Q and K, or of dO and V.
+  struct Step {
+    Operands queries;
+    Operands keys;
+  };
+
+  HEDDLE_DEVICE static ScoreTile tile_of(const ScoreArguments& arguments, Schedule::Item item) {
+    const Geometry& geometry = arguments.params.geometry;
+    const Region& region = arguments.region;
+    const int matrix = (region.matrices.begin * geometry.heads_per_key_head) + item.matrix;
+    const Sequence sequence = geometry.sequence(matrix / geometry.heads);
+    const int head = matrix % geometry.heads;
+    const int query = region.queries.begin + (item.tile / arguments.key_tiles * kRegionTile);
+    const int key = region.keys.begin + (item.tile % arguments.key_tiles * kRegionTile);
+    return {{.sequence = sequence, .head = head, .key_head = head / geometry.heads_per_key_head, .start = query},
+            key,
+            classify_stored(arguments.params, sequence, head, query, key)};
+  }
+
+  HEDDLE_DEVICE void load(const ScoreTile& tile, const CUtensorMap& query_map, const CUtensorMap& key_map, int channels,
+                          uint32_t& step_count) {
+    const Sequence& sequence = tile.sequence;
+#pragma unroll 1
+    for (int channel = 0; channel < channels; channel += kStepTerms) {
+      stream_.push(step_count++, channel + kStepTerms >= channels, [&](Step& step, Barrier& arrived) {
+        step.queries.load(query_map, sequence.batch, tile.head, sequence.query_offset + tile.start, channel, arrived);
+        step.keys.load(key_map, sequence.batch, tile.key_head, sequence.key_offset + tile.key, channel, arrived);
+      });
+    }
+  }
+
+  HEDDLE_DEVICE Scores multiply(int warp, uint32_t& step_count) {
+    Scores sum{};
+    stream_.multiply(sum, step_count, [&](const Step& step) {
+      start_accumulating<T, kStepTerms>(sum, step.queries.tokens(warp / kWarpgroupWarps * kWarpgroupRows),
+                                        step.keys.tokens());
+    });
+    return sum;
+  }
+
+  ProductStream<Step, 6> stream_;
+  Staging staging_[Roles<2>::kConsumerWarps];
+  WorkQueue<ScoreTile> works_;
+};
+
+template <typename V>
+__global__ void __launch_bounds__(Roles<2>::kThreads, 1)
+    store_scores_kernel(const __grid_constant__ ScoreArguments arguments) {
+  auto& block = shared_storage<ScoreBlock<V>>();
+  if (thread_index() == 0) block.init();
+  Roles<2>::run([&] { block.produce(arguments); }, [&](int warp) { block.consume(arguments, warp); });
+}
+
+}  // namespace
+
+void store_scores(const BackwardParams& params, const Region& region, cudaStream_t stream) {
+  const int key_tiles = ceil_div(region.keys.size(), kRegionTile);
+  const int tiles = ceil_div(region.queries.size(), kRegionTile) * key_tiles;
+  with_general_variant<kMaxHeadDim, kMaxHeadDim>(params, [&]<typename V>() {
+    using Operands = typename ScoreBlock<V>::Operands;
+    const ScoreArguments arguments{
+        .query_map = Operands::map_of(params.query),
+        .grad_output_map = Operands::map_of(params.grad_output),
+        .key_map = Operands::map_of(params.key),
+        .value_map = Operands::map_of(params.value),
+        .params = params,
+        .weights = stored_view(params, params.weights),
+        .grad_scores = stored_view(params, params.grad_scores),
+        .region = region,
+        .key_tiles = key_tiles,
+        .schedule = {region.matrices.size() * params.geometry.heads_per_key_head, tiles, 1, tiles},
+    };
+    launch_persistent<ScoreBlock<V>>("attention's stored scores", store_scores_kernel<V>, Roles<2>::kThreads, arguments,
+                                     stream);
+  });
+}
+
+}  // namespace heddle::cuda::attention
