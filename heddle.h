@@ -17,8 +17,16 @@
 #include <heddle/modules/fused_attention.h>
 #include <heddle/modules/fused_softmax.h>
 #include <heddle/modules/spatial_attention.h>
+#include <heddle/training/activation_checkpoint.h>
 #include <heddle/training/autocast.h>
+#include <heddle/training/checkpoint.h>
+#include <heddle/training/context_parallel.h>
+#include <heddle/training/data_parallel.h>
+#include <heddle/training/freeze.h>
 #include <heddle/training/gradcheck.h>
+#include <heddle/training/loss_plot.h>
+#include <heddle/training/loss_scaler.h>
 #include <heddle/training/optimizer.h>
+#include <heddle/training/ranks.h>
 #include <heddle/training/safetensors.h>
 #include <heddle/training/weights.h>

@@ -20,8 +20,8 @@ ROOT = Path(__file__).resolve().parents[1]
 def sources_of(file: Path, found: set[Path]) -> set[Path]:
     if file not in found:
         found.add(file)
-        for name in re.findall(r"#include <heddle/(.*?)>", file.read_text()):
-            sources_of(ROOT / name, found)
+        for header, unity_part in re.findall(r'#include (?:<heddle/(.*?)>|"(.*?)")', file.read_text()):
+            sources_of(ROOT / (header or unity_part), found)
     return found
 
 
@@ -36,7 +36,11 @@ def is_clean(file: Path, flags: list[str], tools: bytes, cache: Path) -> bool:
     stamp = cache / hashlib.sha256(tools + " ".join(flags).encode() + contents).hexdigest()
     if stamp.exists():
         return True
-    done = subprocess.run(["clang-tidy", "--quiet", file, "--", *flags], capture_output=True, text=True)
+    done = subprocess.run(
+        ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", file, "--", *flags],
+        capture_output=True,
+        text=True,
+    )
     if done.returncode != 0:
         print(done.stdout or done.stderr, flush=True)
         return False
@@ -49,7 +53,8 @@ def main(build: Path, cache: Path) -> int:
     tools = subprocess.check_output(["clang-tidy", "--version"]) + (ROOT / ".clang-tidy").read_bytes()
     entries = json.loads((build / "compile_commands.json").read_text())
     jobs = {Path(entry["file"]): flags_of(entry["command"]) for entry in entries}
-    files = [file for file in jobs if file.suffix == ".cpp" and build not in file.parents]
+    files = [file for file in jobs if "Unity" in file.parts or (file.suffix == ".cpp" and build not in file.parents)]
+    files.sort(key=lambda file: -len(sources_of(file, set())))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         verdicts = list(pool.map(lambda file: is_clean(file, jobs[file], tools, cache), files))
     print(f"clang-tidy: {sum(verdicts)} of {len(verdicts)} files are clean")

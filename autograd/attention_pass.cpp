@@ -59,25 +59,25 @@ const backends::Backend& pair_named(std::string_view name) {
   return backend;
 }
 
-void forward_kernel(std::string_view backend, const TensorList& operands, at::IntArrayRef integers,
-                    at::ArrayRef<double> reals, const at::Tensor& output, const MaybeTensor& row_stats,
-                    const MaybeTensor& probabilities, const MaybeTensor& dropout_mask) {
+void attention_forward_kernel(std::string_view backend, const TensorList& operands, at::IntArrayRef integers,
+                              at::ArrayRef<double> reals, const at::Tensor& output, const MaybeTensor& row_stats,
+                              const MaybeTensor& probabilities, const MaybeTensor& dropout_mask) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   backends::run_forward(pair_named(backend), filled(call_of(integers, reals), kOperands, operands),
                         {output, plain(row_stats), plain(probabilities), plain(dropout_mask)});
 }
 
-const InnerOperator<forward_kernel> kForward(
+const InnerOperator<attention_forward_kernel> kAttentionForward(
     "_attention_forward(str backend, Tensor?[] operands, int[] integers, float[] reals, Tensor(a!) output, "
     "Tensor(b!)? row_stats, Tensor(c!)? probabilities, Tensor(d!)? dropout_mask) -> ()");
 
 constexpr std::array kIncoming{&AttentionGradients::output, &AttentionGradients::lse,
                                &AttentionGradients::probabilities};
 
-void backward_kernel(std::string_view backend, const TensorList& operands, at::IntArrayRef integers,
-                     at::ArrayRef<double> reals, const TensorList& results, const TensorList& incoming,
-                     const MaybeTensor& query, const MaybeTensor& key, const MaybeTensor& value,
-                     const MaybeTensor& mask, const MaybeTensor& sinks) {
+void attention_backward_kernel(std::string_view backend, const TensorList& operands, at::IntArrayRef integers,
+                               at::ArrayRef<double> reals, const TensorList& results, const TensorList& incoming,
+                               const MaybeTensor& query, const MaybeTensor& key, const MaybeTensor& value,
+                               const MaybeTensor& mask, const MaybeTensor& sinks) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const AttentionGradients wanted{
       .query = plain(query), .key = plain(key), .value = plain(value), .mask = plain(mask), .sinks = plain(sinks)};
@@ -85,7 +85,7 @@ void backward_kernel(std::string_view backend, const TensorList& operands, at::I
                          filled(AttentionResult{}, kResults, results), filled(wanted, kIncoming, incoming));
 }
 
-const InnerOperator<backward_kernel> kBackward(
+const InnerOperator<attention_backward_kernel> kAttentionBackward(
     "_attention_backward(str backend, Tensor?[] operands, int[] integers, float[] reals, Tensor?[] results, "
     "Tensor?[] incoming, Tensor(a!)? grad_query, Tensor(b!)? grad_key, Tensor(c!)? grad_value, Tensor(d!)? grad_mask, "
     "Tensor(e!)? grad_sinks) -> ()");
@@ -113,15 +113,15 @@ void AttentionPass::forward(const at::Tensor& output) {
   } else {
     result.row_stats = output.new_empty_symint({2, sizes[0], sizes[1], sizes[2]}, accumulation_type(output));
   }
-  kForward(backend->name, list_of(call, kOperands), integers_of(call), reals_of(call), output, maybe(result.row_stats),
-           maybe(result.probabilities), maybe(result.dropout_mask));
+  kAttentionForward(backend->name, list_of(call, kOperands), integers_of(call), reals_of(call), output,
+                    maybe(result.row_stats), maybe(result.probabilities), maybe(result.dropout_mask));
 }
 
 void AttentionPass::backward(AttentionGradients gradients) const {
   if (!gradients.output.defined()) gradients.output = result.output.new_zeros({}).expand_as(result.output);
-  kBackward(backend->name, list_of(call, kOperands), integers_of(call), reals_of(call), list_of(result, kResults),
-            list_of(gradients, kIncoming), maybe(gradients.query), maybe(gradients.key), maybe(gradients.value),
-            maybe(gradients.mask), maybe(gradients.sinks));
+  kAttentionBackward(backend->name, list_of(call, kOperands), integers_of(call), reals_of(call),
+                     list_of(result, kResults), list_of(gradients, kIncoming), maybe(gradients.query),
+                     maybe(gradients.key), maybe(gradients.value), maybe(gradients.mask), maybe(gradients.sinks));
 }
 
 void AttentionPass::save(Context& context, Tensors tensors) const {

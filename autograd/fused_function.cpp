@@ -3,6 +3,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/layer_norm.h>
 #include <heddle/autograd/attention_arguments.h>
+#include <heddle/autograd/attention_function.h>
 #include <heddle/autograd/fused_function.h>
 #include <heddle/autograd/layer_norm_pass.h>
 #include <heddle/backends/reference.h>
@@ -12,7 +13,8 @@ namespace {
 
 enum Input : uint8_t { kInput, kNormWeight, kNormBias, kWeight, kBias, kMemory, kMask, kInputs };
 enum Saved : uint8_t { kProjectedInput = kInputs, kNormStats };
-enum Output : uint8_t { kContext, kNormed, kProbabilities, kDropoutMask };
+// In the places of attention's first two outputs.
+enum FusedOutput : uint8_t { kContext = kOutput, kNormed = kLse };
 
 at::Tensor as_rows(const at::Tensor& tokens) { return tokens.flatten(0, 1); }
 

@@ -19,32 +19,32 @@ at::Tensor four_axes(const at::Tensor& tensor) {
   return tensor.defined() ? with_rank(tensor, 4).flatten(0, -4) : tensor;
 }
 
-void forward_kernel(const at::Tensor& input, const MaybeTensor& mask, const MaybeTensor& seed, bool causal, bool log,
-                    double scale, double dropout_p, const at::Tensor& output, const MaybeTensor& dropped,
-                    const MaybeTensor& keeps) {
+void softmax_forward_kernel(const at::Tensor& input, const MaybeTensor& mask, const MaybeTensor& seed, bool causal,
+                            bool log, double scale, double dropout_p, const at::Tensor& output,
+                            const MaybeTensor& dropped, const MaybeTensor& keeps) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   backend::forward({{causal, log, scale, dropout_p}, four_axes(input), plain(mask), plain(seed)},
                    {four_axes(output), four_axes(plain(dropped)), four_axes(plain(keeps))});
 }
 
-const InnerOperator<forward_kernel> kForward(
+const InnerOperator<softmax_forward_kernel> kSoftmaxForward(
     "_softmax_forward(Tensor input, Tensor? mask, Tensor? seed, bool causal, bool log, float scale, float dropout_p, "
     "Tensor(a!) output, Tensor(b!)? dropped, Tensor(c!)? keeps) -> ()");
 
-void backward_kernel(const at::Tensor& output, const MaybeTensor& keeps, const MaybeTensor& grad_output,
-                     const MaybeTensor& grad_dropped, bool causal, bool log, double scale, double dropout_p,
-                     const at::Tensor& grad_input, const MaybeTensor& grad_mask) {
+void softmax_backward_kernel(const at::Tensor& output, const MaybeTensor& keeps, const MaybeTensor& grad_output,
+                             const MaybeTensor& grad_dropped, bool causal, bool log, double scale, double dropout_p,
+                             const at::Tensor& grad_input, const MaybeTensor& grad_mask) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   backend::backward(
       {causal, log, scale, dropout_p}, {.output = four_axes(output), .keeps = four_axes(plain(keeps))},
       {four_axes(plain(grad_output)), four_axes(plain(grad_dropped)), four_axes(grad_input), plain(grad_mask)});
 }
 
-const InnerOperator<backward_kernel> kBackward(
+const InnerOperator<softmax_backward_kernel> kSoftmaxBackward(
     "_softmax_backward(Tensor output, Tensor? keeps, Tensor? grad_output, Tensor? grad_dropped, bool causal, bool log, "
     "float scale, float dropout_p, Tensor(a!) grad_input, Tensor(b!)? grad_mask) -> ()");
 
-enum Output : uint8_t { kOutput, kDropped, kKeeps };
+enum SoftmaxOutput : uint8_t { kSoftmax, kDropped, kKeeps };
 
 struct SoftmaxSteps {
   enum Input : uint8_t { kInput, kMask };
@@ -54,8 +54,8 @@ struct SoftmaxSteps {
     const at::Tensor output = empty(call.input.scalar_type());
     const at::Tensor dropped = call.dropout_p > 0 ? empty(call.input.scalar_type()) : at::Tensor();
     const at::Tensor keeps = call.dropout_p > 0 ? empty(at::kBool) : at::Tensor();
-    kForward(call.input, maybe(call.mask), maybe(call.dropout_seed), call.causal, call.log, call.scale, call.dropout_p,
-             output, maybe(dropped), maybe(keeps));
+    kSoftmaxForward(call.input, maybe(call.mask), maybe(call.dropout_seed), call.causal, call.log, call.scale,
+                    call.dropout_p, output, maybe(dropped), maybe(keeps));
     // Of the mask, backward needs only the sizes.
     const at::Tensor mask = call.mask.defined() ? call.mask.new_empty({}).expand_as(call.mask) : at::Tensor();
     context.save_for_backward({output, keeps, mask});
@@ -68,16 +68,17 @@ struct SoftmaxSteps {
         state.context.saved_data.at("settings").to<std::tuple<bool, bool, double, double>>();
     const auto [output, keeps, mask] = std::tie(state.saved[0], state.saved[1], state.saved[2]);
     const Tensors& incoming = state.incoming;
-    if (!incoming[kOutput].defined() && !incoming[kDropped].defined()) return Tensors(2);
+    if (!incoming[kSoftmax].defined() && !incoming[kDropped].defined()) return Tensors(2);
     if (at::GradMode::is_enabled()) {
-      const at::Tensor scores = backend::score_gradient(
-          {causal, log, scale, dropout_p}, {.output = output, .keeps = keeps}, {incoming[kOutput], incoming[kDropped]});
+      const at::Tensor scores =
+          backend::score_gradient({causal, log, scale, dropout_p}, {.output = output, .keeps = keeps},
+                                  {incoming[kSoftmax], incoming[kDropped]});
       return {scores.mul(scale), state.needed[kMask] ? at::sum_to(four_axes(scores), mask.sym_sizes()) : at::Tensor()};
     }
     const at::Tensor grad_input = output.new_empty_symint(output.sym_sizes());
     const at::Tensor grad_mask = state.needed[kMask] ? mask.new_empty_symint(mask.sym_sizes()) : at::Tensor();
-    kBackward(output, maybe(keeps), maybe(incoming[kOutput]), maybe(incoming[kDropped]), causal, log, scale, dropout_p,
-              grad_input, maybe(grad_mask));
+    kSoftmaxBackward(output, maybe(keeps), maybe(incoming[kSoftmax]), maybe(incoming[kDropped]), causal, log, scale,
+                     dropout_p, grad_input, maybe(grad_mask));
     return {grad_input, grad_mask};
   }
 };
@@ -121,7 +122,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> softmax_dropout(const at::Tensor&
   const autograd::Tensors outputs =
       autograd::run(autograd::Checks("softmax_dropout"), input, mask,
                     {.causal = options.is_causal(), .scale = options.scale(), .dropout_p = dropout_p});
-  const at::Tensor& probabilities = outputs[autograd::kOutput];
+  const at::Tensor& probabilities = outputs[autograd::kSoftmax];
   return {dropout_p > 0 ? outputs[autograd::kDropped] : probabilities, probabilities,
           autograd::dropout_mask_or_ones(outputs[autograd::kKeeps], probabilities)};
 }

@@ -22,9 +22,21 @@ endmacro()
 function(heddle_apply_conventions target)
   set(warnings -Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<BOOL:${HEDDLE_WERROR}>:-Werror>)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+  # LibTorch's headers take most of a file's compile time, so a target's files in one folder compile as one.
+  get_target_property(sources ${target} SOURCES)
+  list(LENGTH sources count)
+  if(count EQUAL 1 OR DEFINED CMAKE_UNITY_BUILD)
+    return()
+  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  foreach(source ${sources})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
 endfunction()
 
-# <torch/torch.h> takes most of a file's compile time, so examples and tests share one precompiled copy.
+# Examples and tests share one precompiled <torch/torch.h>.
 function(heddle_precompile_torch target)
   if(NOT TARGET heddle_torch_header)
     file(GENERATE OUTPUT "${PROJECT_BINARY_DIR}/torch_header.cpp" CONTENT "")

@@ -12,8 +12,8 @@ data:
   crop_size: 256
   held_out: 0.25
 train:
-  steps: 600
+  steps: 1000
   batch_size: 8
-  learning_rate: 4.0e-4
+  learning_rate: 2.0e-4
   warmup_steps: 100
   log_every: 100

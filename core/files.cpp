@@ -52,6 +52,11 @@ void AtomicFile::write(const void* data, size_t bytes) {
 void AtomicFile::commit() {
   require(fsync(descriptor_) == 0 && rename(draft_.c_str(), target_.c_str()) == 0);
   close(std::exchange(descriptor_, -1));
+  // The new name reaches the disk before the caller removes an older file. Not every file system can promise that.
+  const int folder = open((target_.parent_path() / ".").c_str(), O_RDONLY | O_CLOEXEC);
+  if (folder < 0) return;
+  fsync(folder);
+  close(folder);
 }
 
 void AtomicFile::require(bool succeeded) const {

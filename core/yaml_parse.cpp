@@ -16,7 +16,6 @@
 #include <utility>
 
 namespace heddle::yaml {
-namespace {
 
 constexpr size_t kNone = std::string_view::npos;
 
@@ -77,8 +76,6 @@ class Source {
   std::string name_;
   std::string text_;
 };
-
-}  // namespace
 
 class TreeBuilder final : public YAML::EventHandler {
  public:

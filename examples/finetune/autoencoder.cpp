@@ -1,4 +1,5 @@
 #include <heddle/examples/finetune/autoencoder.h>
+#include <heddle/examples/finetune/layers.h>
 #include <heddle/examples/finetune/sources.h>
 #include <torch/torch.h>
 
@@ -88,7 +89,13 @@ Autoencoder::Autoencoder(const AutoencoderConfig& config)
 }
 
 torch::Tensor Autoencoder::forward(const torch::Tensor& images) {
-  return (decoder_->forward(encoder_->forward((2 * images) - 1)).to(torch::kFloat) + 1) / 2;
+  torch::Tensor x = (2 * images) - 1;
+  for (nn::Sequential* half : {&encoder_, &decoder_}) {
+    for (nn::AnyModule& layer : **half) {
+      x = run_block(checkpoints_activations, [&layer](const torch::Tensor& input) { return layer.forward(input); }, x);
+    }
+  }
+  return (x.to(torch::kFloat) + 1) / 2;
 }
 
 }  // namespace heddle::finetune

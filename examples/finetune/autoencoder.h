@@ -26,6 +26,8 @@ class Autoencoder : public torch::nn::Module {
   /// Images are [B, 3, H, W] in [0, 1], with sides that can be halved `halvings` times.
   torch::Tensor forward(const torch::Tensor& images);
 
+  bool checkpoints_activations = false;
+
  private:
   torch::nn::Sequential encoder_;
   torch::nn::Sequential decoder_;

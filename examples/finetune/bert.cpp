@@ -6,9 +6,9 @@
 namespace heddle::finetune {
 namespace {
 
-class Block : public torch::nn::Module {
+class EncoderBlock : public torch::nn::Module {
  public:
-  explicit Block(const BertConfig& config)
+  explicit EncoderBlock(const BertConfig& config)
       : dropout_(config.dropout),
         attention_(register_module("attention", FusedAttention(config.attention))),
         attention_norm_(register_module("attention_norm", layer_norm(config.attention.embed_dim(), config.eps))),
@@ -85,7 +85,7 @@ Bert::Bert(const BertConfig& config, int64_t classes)
       blocks_(register_module("blocks", torch::nn::ModuleList())),
       pooler_(register_module("pooler", torch::nn::Linear(config.attention.embed_dim(), config.attention.embed_dim()))),
       classifier_(register_module("classifier", torch::nn::Linear(config.attention.embed_dim(), classes))) {
-  for (int64_t layer = 0; layer < config.layers; ++layer) blocks_->push_back(std::make_shared<Block>(config));
+  for (int64_t layer = 0; layer < config.layers; ++layer) blocks_->push_back(std::make_shared<EncoderBlock>(config));
   initialize(*this);
 }
 
@@ -94,7 +94,11 @@ torch::Tensor Bert::hidden_states(const torch::Tensor& tokens, const torch::Tens
       tokens_(tokens) + token_types_->weight[0] + positions_->weight.narrow(0, 0, tokens.size(1));
   torch::Tensor x = torch::dropout(norm_(embedded), dropout_, is_training());
   const PreparedMask mask(padding_mask(attention_mask));
-  for (const auto& block : *blocks_) x = block->as<Block>()->forward(x, mask);
+  for (const auto& block : *blocks_) {
+    x = run_block(
+        checkpoints_activations,
+        [block, mask](const torch::Tensor& input) { return block->as<EncoderBlock>()->forward(input, mask); }, x);
+  }
   return x;
 }
 

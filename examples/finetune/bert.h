@@ -38,6 +38,8 @@ class Bert : public torch::nn::Module {
   void load_pretrained(const std::filesystem::path& folder, bool with_classifier);
   static const WeightRules& weight_rules();
 
+  bool checkpoints_activations = false;
+
  private:
   double dropout_;
   torch::nn::Embedding tokens_;

@@ -32,8 +32,8 @@ class Classification : public Task {
     });
   }
 
-  torch::nn::Module& load(torch::Device device, int64_t seed) override {
-    device_ = device;
+  torch::nn::Module& load(const Setup& setup) override {
+    device_ = setup.ranks.device();
     TORCH_CHECK(length_ <= config_.positions, "data.sequence_length is ", length_, ", but the model has ",
                 config_.positions, " positions");
     classes_ = sources_.prepared_json("classes.json").get<decltype(classes_)>();
@@ -48,14 +48,15 @@ class Classification : public Task {
     const torch::Tensor order = torch::tensor(Epochs(count, 0).batch(0, count));
     training_ = order.slice(0, held_out);
     held_out_ = order.slice(0, 0, held_out);
-    epochs_ = Epochs(training_.size(0), seed);
+    epochs_ = Epochs(training_.size(0), setup.seed);
     std::cout << count - held_out << " texts to train on, " << held_out << " held out, in " << classes_.size()
               << " classes\n";
 
     model_ = std::make_shared<Bert>(config_, std::ssize(classes_));
     model_->load_pretrained(sources_.pretrained_folder(),
                             sources_.pretrained_config().value("id2label", nlohmann::json()) == class_names());
-    model_->to(device);
+    model_->checkpoints_activations = setup.checkpoints_activations;
+    model_->to(device_);
     return *model_;
   }
 

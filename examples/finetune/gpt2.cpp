@@ -6,9 +6,12 @@
 namespace heddle::finetune {
 namespace {
 
-class Block : public torch::nn::Module {
+/// From queries, keys and values [B, H, S, D] to the output. Empty for the fused module's own.
+using Attend = std::function<torch::Tensor(const torch::Tensor&, const torch::Tensor&, const torch::Tensor&)>;
+
+class DecoderBlock : public torch::nn::Module {
  public:
-  explicit Block(const Gpt2Config& config)
+  explicit DecoderBlock(const Gpt2Config& config)
       : dropout_(config.dropout),
         attention_(register_module("attention", FusedAttentionWithLayerNorm(config.attention))),
         norm_(register_module("norm", layer_norm(config.attention.embed_dim(), config.attention.eps()))) {
@@ -18,19 +21,19 @@ class Block : public torch::nn::Module {
     contract_ = register_module("contract", torch::nn::Linear(mlp_width, width));
   }
 
-  torch::Tensor forward(torch::Tensor x, BlockSparseAttention& sparse) {
-    x = x + torch::dropout(sparse ? attend_sparsely(x, sparse) : std::get<0>(attention_(x)), dropout_, is_training());
+  torch::Tensor forward(torch::Tensor x, const Attend& attend) {
+    x = x + torch::dropout(attend ? attend_with(attend, x) : std::get<0>(attention_(x)), dropout_, is_training());
     return x + torch::dropout(contract_(torch::gelu(expand_(norm_(x)), "tanh")), dropout_, is_training());
   }
 
  private:
   /// With the weights of `attention_`, so that a dense model can go on training as a sparse one.
-  torch::Tensor attend_sparsely(const torch::Tensor& x, BlockSparseAttention& sparse) {
+  torch::Tensor attend_with(const Attend& attend, const torch::Tensor& x) {
     const int64_t heads = attention_->options.num_heads();
     const int64_t key_heads = attention_->options.num_kv_heads().value_or(heads);
     const torch::Tensor projected = attention_->qkv(attention_->norm(x)).unflatten(2, {heads + (2 * key_heads), -1});
     const std::vector<torch::Tensor> parts = projected.split_with_sizes({heads, key_heads, key_heads}, 2);
-    const torch::Tensor context = sparse(parts[0].transpose(1, 2), parts[1].transpose(1, 2), parts[2].transpose(1, 2));
+    const torch::Tensor context = attend(parts[0].transpose(1, 2), parts[1].transpose(1, 2), parts[2].transpose(1, 2));
     return attention_->out(context.transpose(1, 2).flatten(2));
   }
 
@@ -85,7 +88,7 @@ Gpt2::Gpt2(const Gpt2Config& config)
       positions_(register_module("positions", torch::nn::Embedding(config.positions, config.attention.embed_dim()))),
       blocks_(register_module("blocks", torch::nn::ModuleList())),
       norm_(register_module("norm", layer_norm(config.attention.embed_dim(), config.attention.eps()))) {
-  for (int64_t layer = 0; layer < config.layers; ++layer) blocks_->push_back(std::make_shared<Block>(config));
+  for (int64_t layer = 0; layer < config.layers; ++layer) blocks_->push_back(std::make_shared<DecoderBlock>(config));
   if (config.sparse) {
     const auto& attention = config.attention;
     auto options = *config.sparse;
@@ -102,10 +105,36 @@ Gpt2::Gpt2(const Gpt2Config& config)
 }
 
 torch::Tensor Gpt2::hidden_states(const torch::Tensor& tokens) {
-  torch::Tensor x =
-      torch::dropout(tokens_(tokens) + positions_->weight.narrow(0, 0, tokens.size(1)), config_.dropout, is_training());
-  for (const auto& block : *blocks_) x = block->as<Block>()->forward(x, sparse_);
+  const torch::Tensor positions =
+      positions_->weight.narrow(0, is_split() ? ranks_.rank() * tokens.size(1) : 0, tokens.size(1));
+  torch::Tensor x = torch::dropout(tokens_(tokens) + positions, config_.dropout, is_training());
+  const Attend unfused = sparse_ || is_split() ? std::bind_front(&Gpt2::attend, this) : Attend();
+  for (const auto& block : *blocks_) {
+    x = run_block(
+        checkpoints_activations,
+        [block, unfused](const torch::Tensor& input) { return block->as<DecoderBlock>()->forward(input, unfused); }, x);
+  }
   return norm_(x);
+}
+
+torch::Tensor Gpt2::attend(const torch::Tensor& query, const torch::Tensor& key, const torch::Tensor& value) {
+  if (!is_split()) return sparse_(query, key, value);
+  const auto& attention = config_.attention;
+  const auto common = [&](auto options) {
+    return options.is_causal(true).dropout_p(attention.dropout()).scale(attention.scale()).backend(attention.backend());
+  };
+  if (!sparse_) {
+    return context_parallel_attention(
+        ranks_, query, key, value, {},
+        common(AttentionOptions().enable_gqa(true).window_left(attention.window_left()).softcap(attention.softcap())));
+  }
+  const int64_t length = query.size(2) * ranks_.size();
+  const int64_t size = sparse_->options.block_size();
+  if (!split_layout_.defined() || split_layout_.size(-1) != (length + size - 1) / size) {
+    split_layout_ = sparse_->options.pattern().layout(query.size(1), length, length, size).to(query.device());
+  }
+  return context_parallel_block_sparse_attention(ranks_, query, key, value, split_layout_, size, {},
+                                                 common(BlockSparseAttentionFuncOptions()));
 }
 
 torch::Tensor Gpt2::padded_logits(const torch::Tensor& hidden) {
@@ -116,10 +145,13 @@ torch::Tensor Gpt2::padded_logits(const torch::Tensor& hidden) {
 }
 
 torch::Tensor Gpt2::loss(const torch::Tensor& tokens, bool exact) {
-  const torch::Tensor logits = padded_logits(hidden_states(tokens.slice(1, 0, -1)));
+  const auto own = [&](const torch::Tensor& all) {
+    return is_split() ? all.chunk(ranks_.size(), 1)[ranks_.rank()] : all;
+  };
+  const torch::Tensor logits = padded_logits(hidden_states(own(tokens.slice(1, 0, -1))));
   const torch::Tensor is_real = torch::arange(logits.size(-1), tokens.options()) < config_.vocab_size;
   const torch::Tensor log_probabilities = heddle::log_softmax(exact ? logits.to(torch::kFloat) : logits, is_real);
-  return -log_probabilities.gather(-1, tokens.slice(1, 1).unsqueeze(-1)).mean(torch::kFloat);
+  return -log_probabilities.gather(-1, own(tokens.slice(1, 1)).unsqueeze(-1)).mean(torch::kFloat);
 }
 
 void Gpt2::load_pretrained(const std::filesystem::path& folder) {

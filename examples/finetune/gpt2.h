@@ -39,17 +39,28 @@ class Gpt2 : public torch::nn::Module {
   /// rounded to the logits' type, which halves the memory that a training step moves.
   torch::Tensor loss(const torch::Tensor& tokens, bool exact);
 
+  /// From now on, in training mode, `loss` covers only this rank's run of each sequence.
+  void split_sequences(const Ranks& ranks) { ranks_ = ranks; }
+
   /// Loads Hugging Face's GPT2Model or GPT2LMHeadModel.
   void load_pretrained(const std::filesystem::path& folder);
   static const WeightRules& weight_rules();
 
+  bool checkpoints_activations = false;
+
  private:
+  [[nodiscard]] bool is_split() const { return is_training() && ranks_.size() > 1; }
+  /// Attention that the fused module does not cover: block-sparse, or across ranks.
+  torch::Tensor attend(const torch::Tensor& query, const torch::Tensor& key, const torch::Tensor& value);
+
   Gpt2Config config_;
   torch::nn::Embedding tokens_;
   torch::nn::Embedding positions_;
   torch::nn::ModuleList blocks_;
   torch::nn::LayerNorm norm_;
   BlockSparseAttention sparse_{nullptr};  ///< shared by the blocks, so that they share its layouts
+  Ranks ranks_;
+  torch::Tensor split_layout_;  ///< of all heads and the whole sequence
 };
 
 }  // namespace heddle::finetune

@@ -24,8 +24,8 @@ class LanguageModelling : public Task {
     root.section("data", [&](yaml::Fields& data) { describe_data(data); });
   }
 
-  torch::nn::Module& load(torch::Device device, int64_t seed) override {
-    device_ = device;
+  torch::nn::Module& load(const Setup& setup) override {
+    device_ = setup.ranks.device();
     pieces_ = sources_.prepared_json("pieces.json").get<decltype(pieces_)>();
     const torch::Tensor tokens = sources_.prepared_integers("tokens.bin");
     TORCH_CHECK(length_ <= config_.positions, "data.sequence_length is ", length_, ", but the model has ",
@@ -40,14 +40,25 @@ class LanguageModelling : public Task {
     const torch::Tensor windows = tokens.unfold(0, length_ + 1, length_);
     training_ = windows.slice(0, 0, -held_out);
     held_out_ = windows.slice(0, -held_out);
-    epochs_ = Epochs(training_.size(0), seed);
+    epochs_ = Epochs(training_.size(0), setup.seed);
     std::cout << training_.size(0) * length_ << " tokens to train on, " << held_out * length_ << " held out\n";
 
     model_ = std::make_shared<Gpt2>(config_);
     if (sources_.is_pretrained()) model_->load_pretrained(sources_.pretrained_folder());
-    model_->to(device);
+    model_->checkpoints_activations = setup.checkpoints_activations;
+    if (setup.splits_sequences) {
+      const int parts = setup.ranks.size();
+      TORCH_CHECK(length_ % parts == 0 && config_.attention.num_heads() % parts == 0,
+                  "train.context_parallel needs the ", parts,
+                  " ranks to divide data.sequence_length and model.attention.num_heads, but they are ", length_,
+                  " and ", config_.attention.num_heads());
+      model_->split_sequences(setup.ranks);
+    }
+    model_->to(device_);
     return *model_;
   }
+
+  [[nodiscard]] bool can_split_sequences() const override { return true; }
 
   torch::Tensor loss(int64_t first, int64_t count, int64_t& tokens) override {
     tokens += count * length_;

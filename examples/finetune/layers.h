@@ -3,6 +3,7 @@
 // What the example models share.
 
 #include <heddle/core/yaml_fields.h>
+#include <heddle/training/activation_checkpoint.h>
 #include <torch/nn/module.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
@@ -12,6 +13,12 @@ namespace heddle::finetune {
 
 inline torch::nn::LayerNorm layer_norm(int64_t width, double eps) {
   return torch::nn::LayerNorm(torch::nn::LayerNormOptions({width}).eps(eps));
+}
+
+/// `block(x)`, which the backward pass runs again if `is_checkpointed`.
+inline torch::Tensor run_block(bool is_checkpointed, const std::function<torch::Tensor(const torch::Tensor&)>& block,
+                               const torch::Tensor& x) {
+  return is_checkpointed ? checkpoint_activations(block, x) : block(x);
 }
 
 /// GPT-2's and BERT's initialization: small normal weights and zero biases.

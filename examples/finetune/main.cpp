@@ -1,5 +1,5 @@
 #include <c10/util/Exception.h>
-#include <heddle/examples/finetune/trainer.h>
+#include <heddle/examples/finetune/run.h>
 
 #include <iostream>
 #include <nlohmann/json.hpp>
@@ -52,11 +52,8 @@ int run(std::span<char*> arguments) {
   if (document.kind() == heddle::yaml::Node::Kind::kNull) throw std::runtime_error(file->string() + " is empty");
   for (const std::string& assignment : overrides) document.apply_override(assignment);
   heddle::finetune::RunConfig config(document);
-  if (!print.empty()) {
-    std::cout << (print.ends_with("json") ? as_json(config.resolved()).dump() : config.resolved().dump());
-  } else {
-    heddle::finetune::train(config, file->stem().string());
-  }
+  if (print.empty()) return heddle::finetune::train(config, file->stem().string());
+  std::cout << (print.ends_with("json") ? as_json(config.resolved()).dump() : config.resolved().dump());
   return 0;
 }
 

@@ -32,21 +32,22 @@ class Reconstruction : public Task {
     });
   }
 
-  torch::nn::Module& load(torch::Device device, int64_t seed) override {
-    device_ = device;
-    seed_ = seed;
+  torch::nn::Module& load(const Setup& setup) override {
+    device_ = setup.ranks.device();
+    seed_ = setup.seed;
     // The same images are held out under every seed, so that runs can be compared.
     const std::vector<torch::Tensor> images = read_images();
     const int64_t held_out = sources_.held_out_of(std::ssize(images), 1);
     for (const int64_t index : Epochs(std::ssize(images), 0).batch(0, std::ssize(images))) {
       (std::ssize(held_out_) < held_out ? held_out_ : training_).push_back(images[index]);
     }
-    epochs_ = Epochs(std::ssize(training_), seed);
+    epochs_ = Epochs(std::ssize(training_), setup.seed);
     std::cout << training_.size() << " images to train on, " << held_out << " held out\n";
 
     model_ = std::make_shared<Autoencoder>(config_);
     if (sources_.is_pretrained()) load_weights(*model_, load_safetensors(sources_.pretrained_folder()));
-    model_->to(device);
+    model_->checkpoints_activations = setup.checkpoints_activations;
+    model_->to(device_);
     return *model_;
   }
 

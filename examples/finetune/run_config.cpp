@@ -19,18 +19,26 @@ void describe_train(yaml::Fields& fields, TrainConfig& train) {
   };
   at_least("steps", train.steps, 0);
   at_least("batch_size", train.batch_size, 1);
+  at_least("accumulation_steps", train.accumulation_steps, 1);
   at_least("learning_rate", train.learning_rate, 0);
   at_least("warmup_steps", train.warmup_steps, 0);
   at_least("weight_decay", train.weight_decay, 0);
   at_least("clip_norm", train.clip_norm, 0);
+  fields.optional("freeze", train.freeze);
   at_least("seed", train.seed, 0);
+  fields.optional("deterministic", train.deterministic);
   fields.optional("device", train.device);
   fields.check(is_device(train.device), "device", "must be auto, cpu, cuda or cuda:N");
-  fields.choice("precision", train.precision, {"auto", "float32", "bfloat16"});
+  fields.choice("precision", train.precision, {"auto", "float32", "bfloat16", "float16"});
+  fields.optional("activation_checkpointing", train.activation_checkpointing);
+  fields.optional("context_parallel", train.context_parallel);
   at_least("log_every", train.log_every, 1);
   at_least("eval_batches", train.eval_batches, 1);
   fields.optional("output_dir", train.output_dir);
   fields.optional("overwrite", train.overwrite);
+  at_least("checkpoint_every", train.checkpoint_every, 0);
+  at_least("keep_checkpoints", train.keep_checkpoints, 1);
+  fields.optional("resume", train.resume);
 }
 
 }  // namespace
@@ -56,7 +64,11 @@ yaml::Node RunConfig::resolved() {
 void RunConfig::describe(yaml::Fields& root) {
   root.optional("task", task_name);
   task->describe(root);
-  root.section("train", [&](yaml::Fields& fields) { describe_train(fields, train); });
+  root.section("train", [&](yaml::Fields& fields) {
+    describe_train(fields, train);
+    fields.check(!train.context_parallel || task->can_split_sequences(), "context_parallel",
+                 "is for language modelling alone, whose sequences are long");
+  });
 }
 
 }  // namespace heddle::finetune

@@ -15,15 +15,27 @@ constexpr const char* kHeldOut = "held_out.jsonl";
 
 }  // namespace
 
-bool RunLog::holds_a_run(const std::filesystem::path& folder) {
-  return std::filesystem::exists(folder / kMetrics) || std::filesystem::exists(folder / "model") ||
-         std::filesystem::exists(folder / "config.yaml");
-}
+RunLog::RunLog(std::filesystem::path folder, int64_t first_step, int64_t total_steps, std::string unit)
+    : folder_(std::move(folder)),
+      total_steps_(total_steps),
+      unit_(std::move(unit)),
+      training_(keep_lines(kMetrics, first_step)),
+      // Scores at the last step are taken again.
+      held_out_(keep_lines(kHeldOut, first_step > 0 ? std::min(first_step, total_steps - 1) : -1)) {}
 
-RunLog::RunLog(std::filesystem::path folder, int64_t total_steps, std::string unit)
-    : folder_(std::move(folder)), total_steps_(total_steps), unit_(std::move(unit)) {
-  write_file(folder_ / kMetrics, "");
-  write_file(folder_ / kHeldOut, "");
+std::vector<LossPoint> RunLog::keep_lines(const char* file, int64_t last_step) const {
+  std::vector<LossPoint> points;
+  std::string kept;
+  std::ifstream stream(folder_ / file);
+  for (std::string line; std::getline(stream, line);) {
+    // A killed run may have left half a line.
+    nlohmann::json record = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (!record.is_object() || !record["step"].is_number() || record["step"] > last_step) continue;
+    if (record["loss"].is_number()) points.push_back({record["step"], record["loss"]});
+    kept += line + "\n";
+  }
+  write_file(folder_ / file, kept);
+  return points;
 }
 
 void RunLog::record_steps(const std::vector<StepRecord>& records, int64_t units,
@@ -61,8 +73,10 @@ void RunLog::record_scores(int64_t step, const Scores& scores) {
   std::cout << '\n' << std::flush;
   append(kHeldOut, line.dump() + "\n");
   held_out_.push_back({step, scores.at("loss")});
-  write_file(folder_ / "loss.svg", plot_losses(training_, held_out_));
+  plot();
 }
+
+void RunLog::plot() const { write_file(folder_ / "loss.svg", plot_losses(training_, held_out_)); }
 
 void RunLog::append(const char* file, const std::string& lines) const {
   std::ofstream stream(folder_ / file, std::ios::app);

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <heddle/examples/finetune/loss_plot.h>
 #include <heddle/examples/finetune/task.h>
+#include <heddle/training/loss_plot.h>
 
 #include <chrono>
 #include <vector>
@@ -18,14 +18,16 @@ struct StepRecord {
 /// Reports a run: to the terminal, to `metrics.jsonl` (a line a step), to `held_out.jsonl` and to `loss.svg`.
 class RunLog {
  public:
-  static bool holds_a_run(const std::filesystem::path& folder);
-
-  RunLog(std::filesystem::path folder, int64_t total_steps, std::string unit);
+  /// Keeps what the files say up to `first_step`, where a resumed run goes on.
+  RunLog(std::filesystem::path folder, int64_t first_step, int64_t total_steps, std::string unit);
 
   void record_steps(const std::vector<StepRecord>& records, int64_t units, std::chrono::duration<double> elapsed);
   void record_scores(int64_t step, const Scores& scores);
 
+  void plot() const;
+
  private:
+  [[nodiscard]] std::vector<LossPoint> keep_lines(const char* file, int64_t last_step) const;
   void append(const char* file, const std::string& lines) const;
 
   std::filesystem::path folder_;

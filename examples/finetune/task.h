@@ -10,17 +10,26 @@
 namespace at {
 class Tensor;
 }
-namespace c10 {
-struct Device;
-}
 namespace torch::nn {
 class Module;
+}
+
+namespace heddle {
+class Ranks;
 }
 
 namespace heddle::finetune {
 
 /// Held-out results by name. "loss" is always there.
 using Scores = std::map<std::string, double>;
+
+/// How a run wants its task to train.
+struct Setup {
+  const Ranks& ranks;  ///< which also gives the device
+  int64_t seed;
+  bool checkpoints_activations;
+  bool splits_sequences;  ///< all ranks get the same items, and each takes a part of every one
+};
 
 /// A model with its data: all that the training loop knows of either.
 class Task {
@@ -34,7 +43,9 @@ class Task {
   virtual void describe(yaml::Fields& root) = 0;
 
   /// Reads the data and builds the model on the device.
-  virtual torch::nn::Module& load(c10::Device device, int64_t seed) = 0;
+  virtual torch::nn::Module& load(const Setup& setup) = 0;
+
+  [[nodiscard]] virtual bool can_split_sequences() const { return false; }
 
   /// The mean loss of `count` items from `first` in the endless order of the data, which depends on the seed alone.
   /// Adds their size to `units`.

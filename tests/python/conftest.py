@@ -39,13 +39,17 @@ def probe(build, tmp_path):
 
 
 @pytest.fixture
-def finetune(tmp_path):
+def offline(tmp_path):
+    """An environment without the hub or the user's caches, in which NCCL's ranks can share one GPU."""
+    caches = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+    return os.environ | caches | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "OMP_NUM_THREADS": "1"}
+
+
+@pytest.fixture
+def finetune(tmp_path, offline):
     def run(*arguments, status=0):
-        offline = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
         command = [ROOT / "scripts/finetune", *arguments]
-        done = subprocess.run(
-            command, cwd=tmp_path, env=os.environ | offline, capture_output=True, text=True, errors="replace"
-        )
+        done = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True, errors="replace")
         assert done.returncode == status, done.stderr
         return done
 

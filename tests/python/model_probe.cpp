@@ -1,4 +1,4 @@
-// usage: model_probe gpt2|bert|spatial MODEL_FOLDER INPUT OUTPUT
+// usage: model_probe gpt2|bert|spatial|copy MODEL_FOLDER INPUT OUTPUT
 //
 // Runs a model on the tensors of INPUT and saves what the Python tests compare with transformers and diffusers.
 
@@ -47,15 +47,21 @@ TensorMap probe_spatial(const nlohmann::json& json, const std::string& folder, c
   return output;
 }
 
+TensorMap probe_copy(const nlohmann::json& /*json*/, const std::string& folder, const TensorMap& /*input*/) {
+  return load_safetensors(folder);
+}
+
 }  // namespace
 }  // namespace heddle::finetune
 
 int main(int count, char** values) try {
   const std::vector<std::string> arguments(values + 1, values + count);
   using heddle::finetune::probe_bert, heddle::finetune::probe_gpt2, heddle::finetune::probe_spatial;
-  const auto probe =
-      std::map{std::pair{std::string("gpt2"), &probe_gpt2}, {"bert", probe_bert}, {"spatial", probe_spatial}}.at(
-          arguments.at(0));
+  const auto probe = std::map{std::pair{std::string("gpt2"), &probe_gpt2},
+                              {"bert", probe_bert},
+                              {"spatial", probe_spatial},
+                              {"copy", heddle::finetune::probe_copy}}
+                         .at(arguments.at(0));
   const nlohmann::json json = nlohmann::json::parse(std::ifstream(arguments.at(1) + "/config.json"));
   heddle::save_safetensors(probe(json, arguments.at(1), heddle::load_safetensors(arguments.at(2))), arguments.at(3));
 } catch (const std::exception& error) {

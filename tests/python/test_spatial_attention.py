@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 diffusers = pytest.importorskip("diffusers")
+processors = pytest.importorskip("diffusers.models.attention_processor")
 
 PREFIX = "decoder.mid_block.attentions.0"
 THEIRS = ("group_norm", "to_q", "to_k", "to_v", "to_out.0")
@@ -68,7 +69,7 @@ def test_the_autoencoders_block_has_the_same_output_and_gradients(compare, namin
 
 def test_heads_and_a_context_do_too(compare):
     settings = {"bias": True, "norm_num_groups": 32, "eps": 1e-6, "residual_connection": True}
-    block = diffusers.models.attention_processor.Attention(128, cross_attention_dim=24, heads=2, **settings)
+    block = processors.Attention(128, cross_attention_dim=24, heads=2, **settings)
     inputs = {
         "image": torch.randn(2, 128, 5, 7),
         "gradient": torch.randn(2, 128, 5, 7),

@@ -1,4 +1,4 @@
-// The optimizer, autocast and gradcheck.
+// The small pieces of a training loop.
 
 #include <heddle/tests/support/targets.h>
 
@@ -47,6 +47,74 @@ TEST_P(Loop, AutocastSeesUpdatedWeights) {
   weight.detach().fill_(2);
   EXPECT_EQ(product()[0][0].item<double>(), 32);
   EXPECT_EQ(weight.mm(weight).scalar_type(), torch::kFloat);
+}
+
+TEST_P(Loop, TheScalerSkipsAnOverflowAndKeepsSmallGradients) {
+  const Tensor weight = torch::ones({1}, GetParam().options()).requires_grad_();
+  LossScaler scaler;
+  const auto step = [&](double slope) {
+    weight.mutable_grad().reset();
+    scaler.scale(weight.to(torch::kHalf).to(torch::kFloat).sum() * slope).backward();
+    return scaler.unscale({weight, weight});
+  };
+  EXPECT_FALSE(step(1));
+  EXPECT_EQ(scaler.factor, 32768);
+  EXPECT_TRUE(step(0x1p-30));
+  EXPECT_EQ(weight.grad().item<double>(), 0x1p-30);
+  scaler.factor = 0x1p-24;
+  EXPECT_FAILS("not finite under any factor", step(NAN));
+}
+
+TEST_P(Loop, CheckpointedActivationsGiveTheSameGradientsUnderDropoutAndAutocast) {
+  const Deterministic deterministic;
+  FusedAttention module(FusedAttentionOptions(32, 2).dropout(0.4).output_projection(true));
+  module->to(GetParam().device);
+  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> activations;
+  const TensorFunction block = [&](const Tensors& in) {
+    const Tensor hidden = torch::dropout(module(in[0], in[1]), 0.2, true);
+    activations.emplace_back(hidden.getIntrusivePtr());
+    return Tensors{in[0] + hidden.sin(), hidden > 0};
+  };
+  const auto twice = [&](bool is_checkpointed) {
+    return [&, is_checkpointed](const Tensors& in) {
+      const AutocastGuard autocast(GetParam().device, torch::kBFloat16);
+      const auto run = [&](const Tensors& x) { return is_checkpointed ? checkpoint_activations(block, x) : block(x); };
+      Tensors outputs = run({run({in[0], Tensor()})[0], in[1] * 2});
+      EXPECT_EQ(activations.back().expired(), is_checkpointed);
+      return outputs;
+    };
+  };
+  Tensors inputs{GetParam().randn({2, 9, 32}).requires_grad_(), GetParam().randn({9, 9}).requires_grad_()};
+  inputs.push_back(module->qkv->bias);
+  const Evaluation expected = evaluate(twice(false), inputs);
+  const Tensor next_draw = torch::rand({3}, GetParam().device);
+  Evaluation actual = evaluate(twice(true), inputs);
+  EXPECT_TRUE(torch::rand({3}, GetParam().device).equal(next_draw));
+  // The two uses of a parameter are summed before or after they leave bfloat16.
+  EXPECT_TRUE(actual.gradients[2].allclose(expected.gradients[2], 0.01, 0.01));
+  actual.gradients[2] = expected.gradients[2];
+  expect_identical(actual, expected);
+}
+
+TEST(CheckpointActivations, RefusesATensorThatWouldLoseItsGradient) {
+  const Tensor leaf = torch::ones({2}).requires_grad_();
+  const Tensor outside = leaf.exp();
+  EXPECT_FAILS("uses a result of ExpBackward0 that was computed outside it",
+               checkpoint_activations([&](const Tensor& x) { return x * outside; }, leaf));
+}
+
+TEST(Freeze, TakesSubmodulesAndPatternsOrNothing) {
+  torch::nn::ModuleList model(FusedAttention(8, 2), FusedAttention(8, 2));
+  const auto trained = [&] {
+    std::string names;
+    for (const auto& parameter : model->named_parameters())
+      names += parameter->requires_grad() ? parameter.key() + " " : "";
+    return names;
+  };
+  EXPECT_FAILS("no parameter matches '1.q'; the first are 0.qkv.weight, ", freeze(*model, {"0", "1.q"}));
+  EXPECT_EQ(trained(), "0.qkv.weight 0.qkv.bias 1.qkv.weight 1.qkv.bias ");
+  freeze(*model, {"0", "*.bias"});
+  EXPECT_EQ(trained(), "1.qkv.weight ");
 }
 
 TEST(WarmupSchedule, RisesToThePeakAndEndsAtTheFloor) {

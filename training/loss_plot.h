@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-namespace heddle::finetune {
+namespace heddle {
 
 struct LossPoint {
   int64_t step;
@@ -14,4 +14,4 @@ struct LossPoint {
 /// An SVG picture: the training loss as a line, and the held-out loss as dots. Losses that are not finite are left out.
 std::string plot_losses(std::vector<LossPoint> training, std::vector<LossPoint> held_out);
 
-}  // namespace heddle::finetune
+}  // namespace heddle

@@ -1,10 +1,10 @@
-#include <heddle/examples/finetune/loss_plot.h>
+#include <heddle/training/loss_plot.h>
 
 #include <algorithm>
 #include <cmath>
 #include <sstream>
 
-namespace heddle::finetune {
+namespace heddle {
 namespace {
 
 // Maps values to pixels, with ticks at round numbers.
@@ -78,4 +78,4 @@ std::string plot_losses(std::vector<LossPoint> training, std::vector<LossPoint> 
   return svg.str();
 }
 
-}  // namespace heddle::finetune
+}  // namespace heddle

@@ -1,0 +1,208 @@
+"""heddle-finetune when it is killed, starved or run on several ranks."""
+
+import json
+import random
+import resource
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+TINY = (
+    CONFIGS / "bytes.yaml",
+    "model.attention.embed_dim=32",
+    "data.sequence_length=32",
+    "train.batch_size=4",
+    "train.steps=6",
+    "train.log_every=3",
+    "train.eval_batches=1",
+    "train.device=cpu",
+)
+RANDOM = ("model.dropout=0.1", "model.attention.dropout=0.1", "train.deterministic=true")
+
+
+@pytest.fixture
+def start(finetune, build, tmp_path, offline):
+    """Starts the program itself, on one rank or several, so that a signal reaches it."""
+    prepared = finetune(*TINY, "--prepare-only").stdout.strip()
+    started = []
+
+    def run(*arguments, ranks=1, **options):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        for rank in range(ranks):
+            world = {"RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": 0, "MASTER_PORT": port, "NCCL_HOSTID": rank}
+            environment = offline | {name: str(value) for name, value in world.items()}
+            command = [build / "heddle-finetune", *TINY, prepared, *arguments]
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+            started.append(subprocess.Popen(command, cwd=tmp_path, env=environment, **pipes, **options))
+        return started[-ranks:]
+
+    yield run
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def finish(processes, status=0):
+    outputs = [process.communicate(timeout=200)[0] for process in processes]
+    assert [process.returncode for process in processes] == [status] * len(processes), outputs
+    return outputs
+
+
+def read_until(process, words):
+    lines = []
+    for line in process.stdout:
+        if words in line:
+            return
+        lines.append(line)
+    pytest.fail(f"it ended before it said '{words}': {lines}")
+
+
+def results_of(run):
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [line[key] for line in lines for key in ("step", "loss", "gradient_norm")]
+
+
+def assert_same_run(run, other):
+    assert results_of(run) == results_of(other)
+    for file in ("held_out.jsonl", "model/model.safetensors", "loss.svg"):
+        assert (run / file).read_bytes() == (other / file).read_bytes(), file
+
+
+def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(start, tmp_path, device):
+    settings = (*RANDOM, f"train.device={device}", "train.steps=150", "train.checkpoint_every=2")
+    finish(start(*settings, "train.output_dir=unbroken"))
+    choose = random.Random(0)
+    for lines in (["held out"], *(["step "] * choose.randint(1, 4) for _ in range(7))):
+        [process] = start(*settings, "train.output_dir=broken é", "train.resume=true")
+        for words in lines:
+            read_until(process, words)
+        time.sleep(choose.uniform(0, 0.05))
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+    assert "Resuming from" in finish(start(*settings, "train.output_dir=broken é", "train.resume=true"))[0]
+    assert_same_run(tmp_path / "broken é", tmp_path / "unbroken")
+    kept = sorted(file.name for file in (tmp_path / "broken é/checkpoints").iterdir())
+    assert kept == ["step-148.safetensors", "step-150.safetensors"]
+
+
+@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 1), (signal.SIGTERM, 2)])
+def test_a_signal_to_one_rank_saves_and_ends_all(start, tmp_path, device, number, ranks):
+    settings = (*RANDOM, f"train.device={device}", "train.steps=100")
+    finish(start(*settings, "train.output_dir=unbroken", ranks=ranks))
+    processes = start(*settings, ranks=ranks)
+    read_until(processes[0], "step 3/")
+    processes[-1].send_signal(number)
+    assert "Stopped and saved at step" in finish(processes, status=128 + number)[0]
+    finish(start(*settings, "train.resume=true", ranks=ranks))
+    assert_same_run(tmp_path / "runs/bytes-1", tmp_path / "unbroken")
+    if ranks > 1:
+        states = load_file(tmp_path / "unbroken/checkpoints/step-100.safetensors")
+        assert not torch.equal(states[f"random/0/{device}"][:16], states[f"random/1/{device}"][:16])
+
+
+def test_no_fault_costs_the_last_good_checkpoint(start, tmp_path):
+    finish(start("train.output_dir=run", "train.checkpoint_every=3"))
+    files = {file: file.read_bytes() for file in (tmp_path / "run/checkpoints").iterdir()}
+    more = ("train.output_dir=run", "train.resume=true", "train.steps=12")
+
+    def fill_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    assert "cannot write run/checkpoints/step-12.safetensors" in finish(start(*more, preexec_fn=fill_the_disk), 1)[0]
+    [output] = finish(start(*more, "train.learning_rate=1e30"), 1)
+    assert "train.learning_rate has changed" in output and "nothing after step 6 is saved" in output
+    assert "already holds a run" in finish(start("train.output_dir=run"), 1)[0]
+    assert {file: file.read_bytes() for file in (tmp_path / "run/checkpoints").iterdir()} == files
+
+    latest = tmp_path / "run/checkpoints/step-6.safetensors"
+    latest.write_bytes(files[latest][:200_000] + bytes(4096) + files[latest][204_096:])
+    [output] = finish(start(*more), 1)
+    assert "step-6.safetensors: it is damaged" in output and "resume from run/checkpoints/step-3" in output
+    latest.unlink()
+    finish(start(*more))
+    assert results_of(tmp_path / "run")[::3] == [*range(1, 13)]
+
+
+def test_two_runs_cannot_share_a_folder(start):
+    [first] = start("train.output_dir=run", "train.steps=1e6")
+    read_until(first, "step ")
+    assert "is in use" in finish(start("train.output_dir=run", "train.resume=true"), 1)[0]
+
+
+@pytest.mark.parametrize("dead", [0, 1])
+def test_a_dead_rank_ends_the_other_with_a_message(start, device, dead):
+    processes = start(f"train.device={device}", "train.steps=1e6", ranks=2)
+    read_until(processes[0], "step ")
+    processes.pop(dead).kill()
+    assert f"rank {1 - dead} stops, since rank {dead}" in finish(processes, status=1)[0]
+
+
+def test_an_error_on_one_rank_ends_the_other(start, tmp_path):
+    (tmp_path / "run/model").mkdir(parents=True)
+    first, second = finish(start("train.output_dir=run", ranks=2), status=1)
+    assert "already holds a run" in first and "rank 1 stops, since rank 0" in second
+
+
+SPARSE = "model.sparse={pattern: {type: bigbird, num_sliding_window_blocks: 1, different_layout_per_head: true}}"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [
+        (2, ["train.batch_size=2"]),
+        (2, ["train.batch_size=1", "train.accumulation_steps=2", "train.activation_checkpointing=true"]),
+        (2, ["train.context_parallel=true"]),
+        (2, ["train.context_parallel=true", "train.activation_checkpointing=true", "data.sequence_length=128", SPARSE]),
+    ],
+)
+def test_a_batch_cut_in_any_way_gives_the_same_steps(start, tmp_path, device, ranks, settings):
+    common = (f"train.device={device}", "train.precision=float32", "train.freeze=[positions, '*.bias']")
+    model = [setting for setting in settings if not setting.startswith("train.")]
+    finish(start(*common, *model, "train.output_dir=whole"))
+    outputs = finish(start(*common, *settings, "train.output_dir=cut", ranks=ranks))
+    assert results_of(tmp_path / "cut") == pytest.approx(results_of(tmp_path / "whole"), rel=1e-4)
+    assert "step" not in outputs[1]
+    assert not load_file(tmp_path / "cut/model/model.safetensors")["transformer.ln_f.bias"].any()
+
+
+def test_the_script_starts_ranks_through_torchrun(finetune, tmp_path):
+    pytest.importorskip("skimage")
+    common = (
+        CONFIGS / "autoencoder.yaml",
+        "data.image_size=32",
+        "data.crop_size=16",
+        "train.steps=4",
+        "train.device=cpu",
+    )
+    finetune(*common, "train.output_dir=one")
+    done = finetune(
+        *common, "--gpus", "2", "train.batch_size=4", "train.activation_checkpointing=true", "train.output_dir=two"
+    )
+    assert done.stdout.count("held out, after") == 1
+    assert results_of(tmp_path / "two") == pytest.approx(results_of(tmp_path / "one"), rel=1e-4)
+
+
+def test_float16_skips_the_steps_that_overflow_and_learns(start, tmp_path, device):
+    finish(
+        start(
+            f"train.device={device}",
+            "train.precision=float16",
+            "train.steps=60",
+            "train.batch_size=1",
+            "data.sequence_length=4",
+        )
+    )
+    saved = load_file(tmp_path / "runs/bytes-1/checkpoints/step-60.safetensors")
+    skipped = results_of(tmp_path / "runs/bytes-1")[2::3].count(None)
+    assert skipped > 0 and saved["scaler/factor"] == 65536 / 2**skipped
+    assert saved["optimizer/norm.weight/step"] == 60 - skipped
+    before, after = (json.loads(line)["loss"] for line in (tmp_path / "runs/bytes-1/held_out.jsonl").open())
+    assert after < before

@@ -1,0 +1,150 @@
+// Several ranks against one.
+
+#include <heddle/tests/support/ranks.h>
+
+namespace heddle::testing {
+namespace {
+
+struct Net : torch::nn::Module {
+  explicit Net(const Target& target)
+      : frozen(register_module("frozen", torch::nn::Linear(32, 32))),
+        attention(register_module("attention", FusedAttentionWithLayerNorm(32, 2))),
+        rare(register_module("rare", torch::nn::Linear(32, 32))),
+        unused(register_module("unused", torch::nn::Linear(32, 32))) {
+    to(target.device, target.type);
+    freeze(*this, {"frozen"});
+  }
+
+  /// Only item 0 goes through `rare`. Attention is used twice, and recomputed.
+  Tensor loss(const Tensor& batch, int64_t item) {
+    const auto block = [this](const Tensor& x) { return x + std::get<0>(attention(x)); };
+    const Tensor x = checkpoint_activations(block, checkpoint_activations(block, frozen(batch[item].unsqueeze(0))));
+    return (item == 0 ? rare(x) : x).square().mean();
+  }
+
+  torch::nn::Linear frozen;
+  FusedAttentionWithLayerNorm attention;
+  torch::nn::Linear rare;
+  torch::nn::Linear unused;
+};
+
+class DataParallelRanks : public OnTarget {};
+
+INSTANTIATE_TEST_SUITE_P(Every, DataParallelRanks,
+                         ::testing::Values(Target{torch::kCPU, torch::kDouble}, Target{torch::kCUDA, torch::kDouble}),
+                         target_name);
+
+TEST_P(DataParallelRanks, GiveTheGradientsOfOneRankOnTheWholeBatch) {
+  const int size = GetParam().device == torch::kCPU ? 3 : 2;
+  const int64_t items = 2L * size;
+  const Tensor batch = GetParam().randn({items, 9, 32});
+  std::vector<Net> nets;
+  nets.reserve(size);
+  for (int rank = 0; rank < size; ++rank) nets.emplace_back(GetParam());
+  Net whole(GetParam());
+  load_weights(whole, export_weights(nets[0]));
+  for (int64_t item = 0; item < items; ++item) (whole.loss(batch, item) / items).backward();
+
+  on_ranks(GetParam(), size, [&](const Ranks& ranks) {
+    Net& net = nets[ranks.rank()];
+    DataParallel parallel(net, ranks, /*bucket_bytes=*/1024);
+    for (int step = 0; step < 3; ++step) {
+      net.zero_grad();
+      (net.loss(batch, ranks.rank()) / 2).backward();
+      parallel.backward(net.loss(batch, size + ranks.rank()) / 2);
+      for (const auto& expected : whole.named_parameters()) {
+        const Tensor actual = net.named_parameters()[expected.key()];
+        EXPECT_TRUE(actual.equal(*expected)) << expected.key();
+        ASSERT_EQ(actual.grad().defined(), expected->grad().defined()) << expected.key();
+        EXPECT_TRUE(!actual.grad().defined() || actual.grad().allclose(expected->grad(), 1e-10, 1e-14))
+            << expected.key();
+      }
+    }
+  });
+}
+
+class ContextParallel : public OnTarget {
+ protected:
+  using Split = std::function<Tensor(const Ranks&, const Tensors&)>;
+
+  /// `split` gets each rank's rows of query, key and value, and the other inputs whole.
+  static void check(const Split& split, const std::function<Tensor(const Tensors&)>& unsplit, const Tensors& inputs) {
+    const Tensor incoming = GetParam().randn(inputs[0].sizes());
+    const Deterministic deterministic;
+    const Evaluation expected = evaluate([&](const Tensors& in) { return Tensors{unsplit(in)}; }, inputs, {incoming});
+    // Sums over the heads that share keys or a mask are rounded in other places.
+    const double tolerance = GetParam().type == torch::kDouble ? 1e-12 : 0.01;
+    on_ranks(GetParam(), 2, [&](const Ranks& ranks) {
+      const auto own = [&](const Tensor& tensor) { return tensor.chunk(2, 2)[ranks.rank()]; };
+      Tensors leaves(inputs.size());
+      for (size_t i = 0; i < inputs.size(); ++i)
+        leaves[i] = (i < 3 ? own(inputs[i]) : inputs[i]).detach().requires_grad_();
+      const Tensor output = split(ranks, leaves);
+      output.backward(own(incoming));
+      const auto expect_close = [&](const Tensor& actual, const Tensor& wanted, size_t which) {
+        EXPECT_LE((actual - wanted).abs().max().item<double>(), tolerance * wanted.abs().max().item<double>()) << which;
+      };
+      expect_close(output, own(expected.outputs[0]), inputs.size());
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        expect_close(i < 3 ? leaves[i].grad() : ranks.sum(leaves[i].grad()),
+                     i < 3 ? own(expected.gradients[i]) : expected.gradients[i], i);
+      }
+    });
+  }
+
+  static Tensor leaf(at::IntArrayRef sizes) { return GetParam().randn(sizes).requires_grad_(); }
+};
+
+INSTANTIATE_TEST_SUITE_P(Every, ContextParallel,
+                         ::testing::Values(Target{torch::kCPU, torch::kDouble}, Target{torch::kCUDA, torch::kBFloat16}),
+                         target_name);
+
+TEST_P(ContextParallel, EqualsUnsplitAttention) {
+  // Two ranks share the middle one of three key heads.
+  const auto options =
+      AttentionOptions().is_causal(true).enable_gqa(true).alibi_slopes(torch::rand({6}, GetParam().device) / 8);
+  check(
+      [&](const Ranks& ranks, const Tensors& in) {
+        return context_parallel_attention(ranks, in[0], in[1], in[2], in[3], AttentionOptions(options).sinks(in[4]));
+      },
+      [&](const Tensors& in) { return attention(in[0], in[1], in[2], in[3], AttentionOptions(options).sinks(in[4])); },
+      {leaf({2, 6, 300, 32}), leaf({2, 3, 280, 32}), leaf({2, 3, 280, 32}), leaf({6, 300, 280}), leaf({6})});
+}
+
+TEST_P(ContextParallel, EqualsUnsplitBlockSparseAttention) {
+  const Tensor layout = torch::rand({4, 19, 19}, GetParam().device) < 0.4;
+  const auto options = BlockSparseAttentionFuncOptions().is_causal(true);
+  check(
+      [&](const Ranks& ranks, const Tensors& in) {
+        return context_parallel_block_sparse_attention(ranks, in[0], in[1], in[2], layout, 16, {}, options);
+      },
+      [&](const Tensors& in) { return block_sparse_attention(in[0], in[1], in[2], layout, 16, {}, options); },
+      {leaf({2, 4, 300, 32}), leaf({2, 4, 300, 32}), leaf({2, 4, 300, 32})});
+}
+
+TEST(RanksOnCpu, CarryValuesOfAnySize) {
+  on_ranks({torch::kCPU, torch::kFloat}, 3, [](const Ranks& ranks) {
+    for (const int64_t floats : {0, 1 << 20, (1 << 21) + 1}) {
+      EXPECT_TRUE(ranks.sum(torch::arange(floats, torch::kFloat) * ranks.rank())
+                      .equal(torch::arange(floats, torch::kFloat) * 3));
+    }
+    EXPECT_EQ(ranks.gather(std::string(ranks.rank(), 'x')), (std::vector<std::string>{"", "x", "xx"}));
+    EXPECT_TRUE(ranks.any(ranks.rank() == 2));
+    EXPECT_FALSE(ranks.any(false));
+  });
+}
+
+TEST(RanksOnCpu, ThatDisagreeAllGetAnError) {
+  on_ranks({torch::kCPU, torch::kFloat}, 2, [](const Ranks& ranks) {
+    torch::nn::Module model;
+    model.register_parameter("weight", torch::zeros({2 + ranks.rank()}));
+    EXPECT_FAILS("rank 0 has weight [2] Float and rank 1 has weight [3] Float", DataParallel(model, ranks));
+    const Tensor uneven = torch::zeros({1, 2, 4 + ranks.rank(), 8});
+    EXPECT_FAILS("shapes must be the same on every rank", context_parallel_attention(ranks, uneven, uneven, uneven));
+    const Tensor odd = torch::zeros({1, 3, 4, 8});
+    EXPECT_FAILS("the 2 ranks must divide query's heads", context_parallel_attention(ranks, odd, odd, odd));
+  });
+}
+
+}  // namespace
+}  // namespace heddle::testing

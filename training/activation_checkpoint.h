@@ -1,0 +1,18 @@
+#pragma once
+
+#include <heddle/training/gradcheck.h>
+
+namespace heddle {
+
+/// `function(inputs)`, but its activations are not kept: the backward pass runs it again, with the same dropout and
+/// autocast. Parameters that it uses get their gradients as usual. Any other tensor that requires a gradient must be
+/// among `inputs`, or the call throws c10::ValueError.
+///
+/// `function` is kept until the backward pass, so what it refers to must live that long. It has no second derivative.
+std::vector<at::Tensor> checkpoint_activations(const TensorFunction& function, const std::vector<at::Tensor>& inputs);
+
+/// The same from one tensor to another.
+at::Tensor checkpoint_activations(const std::function<at::Tensor(const at::Tensor&)>& function,
+                                  const at::Tensor& input);
+
+}  // namespace heddle

@@ -1,0 +1,170 @@
+// docs/checkpoints.md describes the format.
+
+#include <heddle/training/checkpoint.h>
+#include <heddle/training/random_state.h>
+#include <heddle/training/weights.h>
+#include <torch/nn/module.h>
+#include <torch/optim/adamw.h>
+
+#include <bit>
+#include <cstring>
+
+namespace heddle {
+namespace {
+
+using torch::optim::AdamWParamState;
+
+constexpr const char* kVersionKey = "heddle_checkpoint";
+constexpr const char* kVersion = "1";
+constexpr const char* kChecksumKey = "checksum";
+
+/// Each step is a bijection of the sum, so a change to any one word changes the result.
+class Checksum {
+ public:
+  Checksum(const TensorMap& tensors, const Metadata& metadata) {
+    for (const auto& [name, tensor] : tensors) {
+      add(name);
+      add({static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()});
+    }
+    for (const auto& [key, value] : metadata) {
+      if (key == kChecksumKey || key == "format") continue;
+      add(key);
+      add(value);
+    }
+  }
+
+  [[nodiscard]] std::string text() const { return std::to_string(sum_); }
+
+ private:
+  void add(std::string_view bytes) {
+    for (size_t start = 0; start < bytes.size(); start += sizeof(uint64_t)) {
+      uint64_t word = 0;
+      std::memcpy(&word, bytes.data() + start, std::min(sizeof(word), bytes.size() - start));
+      sum_ = std::rotl(sum_ ^ word, 29) * 0x9E3779B97F4A7C15U;
+    }
+  }
+
+  uint64_t sum_ = 1;
+};
+
+template <typename Map>
+Map under(const std::string& prefix, const Map& all) {
+  Map part;
+  for (const auto& [name, value] : all) {
+    if (name.starts_with(prefix)) part[name.substr(prefix.size())] = value;
+  }
+  return part;
+}
+
+std::vector<at::Device> generator_devices(const TrainingState& state) {
+  const std::vector<at::Tensor> parameters = state.model.parameters();
+  const auto on_gpu = std::ranges::find_if(parameters, [](const at::Tensor& parameter) { return parameter.is_cuda(); });
+  if (on_gpu == parameters.end()) return {at::kCPU};
+  return {at::kCPU, on_gpu->device()};
+}
+
+std::string random_name(size_t rank, at::Device device) {
+  return c10::str("random/", rank, device.is_cpu() ? "/cpu" : "/cuda");
+}
+
+TensorMap gather_random_states(const TrainingState& state) {
+  TensorMap tensors;
+  for (const at::Device device : generator_devices(state)) {
+    const at::Tensor own = training::random_state(device);
+    std::vector<std::string> all = state.ranks.gather({static_cast<const char*>(own.const_data_ptr()), own.nbytes()});
+    for (size_t rank = 0; rank < all.size(); ++rank) {
+      tensors[random_name(rank, device)] = at::from_blob(all[rank].data(), {std::ssize(all[rank])}, at::kByte).clone();
+    }
+  }
+  return tensors;
+}
+
+void add_moments(const TrainingState& state, TensorMap& tensors) {
+  std::unordered_map<const void*, std::string> names;
+  for (const auto& parameter : state.model.named_parameters())
+    names.emplace(parameter->unsafeGetTensorImpl(), parameter.key());
+  for (const auto& [parameter, slot] : state.optimizer.state()) {
+    TORCH_CHECK_VALUE(names.contains(parameter),
+                      "save_checkpoint: the optimizer has a parameter that is not the model's");
+    const std::string prefix = "optimizer/" + names[parameter] + "/";
+    const auto& moments = dynamic_cast<const AdamWParamState&>(*slot);
+    tensors[prefix + "step"] = at::scalar_tensor(moments.step(), at::kLong);
+    tensors[prefix + "exp_avg"] = moments.exp_avg();
+    tensors[prefix + "exp_avg_sq"] = moments.exp_avg_sq();
+    if (moments.max_exp_avg_sq().defined()) tensors[prefix + "max_exp_avg_sq"] = moments.max_exp_avg_sq();
+  }
+}
+
+void load_moments(const TrainingState& state, const TensorMap& saved) {
+  state.optimizer.state().clear();
+  for (const auto& parameter : state.model.named_parameters()) {
+    const std::string prefix = parameter.key() + "/";
+    if (!saved.contains(prefix + "step")) continue;
+    const auto moment = [&](const char* name) {
+      return saved.contains(prefix + name) ? at::empty_like(parameter->detach()).copy_(saved.at(prefix + name))
+                                           : at::Tensor();
+    };
+    auto moments = std::make_unique<AdamWParamState>();
+    moments->step(saved.at(prefix + "step").item<int64_t>());
+    moments->exp_avg(moment("exp_avg")).exp_avg_sq(moment("exp_avg_sq")).max_exp_avg_sq(moment("max_exp_avg_sq"));
+    state.optimizer.state()[parameter->unsafeGetTensorImpl()] = std::move(moments);
+  }
+}
+
+}  // namespace
+
+void save_checkpoint(const std::filesystem::path& file, const TrainingState& state, const Progress& progress) {
+  TensorMap tensors = gather_random_states(state);
+  if (state.ranks.rank() != 0) return;
+  for (const auto& parameter : state.model.named_parameters()) tensors["model/" + parameter.key()] = *parameter;
+  add_moments(state, tensors);
+  for (const auto& [name, tensor] : tensors) {
+    if (!tensor.isfinite().all().item<bool>())
+      throw std::runtime_error(file.string() + " is not written, since " + name + " is not finite");
+  }
+  // A buffer may be a mask of infinities.
+  for (const auto& buffer : state.model.named_buffers()) tensors["model/" + buffer.key()] = *buffer;
+  tensors["progress/step"] = at::scalar_tensor(progress.step, at::kLong);
+  tensors["progress/data_position"] = at::scalar_tensor(progress.data_position, at::kLong);
+  if (state.scaler != nullptr) {
+    tensors["scaler/factor"] = at::scalar_tensor(state.scaler->factor, at::kDouble);
+    tensors["scaler/good_steps"] = at::scalar_tensor(state.scaler->good_steps, at::kLong);
+  }
+  for (auto& [name, tensor] : tensors) tensor = tensor.detach().cpu().contiguous();
+
+  Metadata metadata{{kVersionKey, kVersion}};
+  for (const auto& [key, note] : progress.notes) metadata["notes/" + key] = note;
+  metadata[kChecksumKey] = Checksum(tensors, metadata).text();
+  save_safetensors(tensors, file, metadata);
+}
+
+Progress load_checkpoint(const std::filesystem::path& file, const TrainingState& state) {
+  const auto fault = [&](const std::string& cause) { return std::runtime_error(file.string() + ": " + cause); };
+  const Metadata metadata = load_safetensors_metadata(file);
+  if (!metadata.contains(kVersionKey)) throw fault("it is no checkpoint; weights alone go through load_weights");
+  if (metadata.at(kVersionKey) != kVersion) {
+    throw fault("its format is version " + metadata.at(kVersionKey) + ", but this release reads version " + kVersion);
+  }
+  const TensorMap tensors = load_safetensors(file);
+  if (!metadata.contains(kChecksumKey) || metadata.at(kChecksumKey) != Checksum(tensors, metadata).text()) {
+    throw fault("it is damaged: its contents do not match its checksum");
+  }
+  try {
+    load_weights(state.model, under("model/", tensors));
+  } catch (const std::runtime_error& error) {
+    throw fault(error.what());
+  }
+  load_moments(state, under("optimizer/", tensors));
+  if (state.scaler != nullptr && tensors.contains("scaler/factor")) {
+    state.scaler->factor = tensors.at("scaler/factor").item<double>();
+    state.scaler->good_steps = tensors.at("scaler/good_steps").item<int64_t>();
+  }
+  for (const at::Device device : generator_devices(state)) {
+    const auto found = tensors.find(random_name(state.ranks.rank(), device));
+    if (found != tensors.end()) training::set_random_state(device, found->second);
+  }
+  return {tensors.at("progress/step").item<int64_t>(), tensors.at("progress/data_position").item<int64_t>(),
+          under("notes/", metadata)};
+}
+
+}  // namespace heddle

@@ -1,0 +1,40 @@
+#pragma once
+
+// All that a run needs to go on as if it had not stopped, in one safetensors file.
+
+#include <heddle/training/loss_scaler.h>
+#include <heddle/training/ranks.h>
+#include <heddle/training/safetensors.h>
+
+namespace torch::nn {
+class Module;
+}
+namespace torch::optim {
+class AdamW;
+}
+
+namespace heddle {
+
+/// What a checkpoint is saved from and loaded into, together with the default generators.
+struct TrainingState {
+  torch::nn::Module& model;
+  torch::optim::AdamW& optimizer;  ///< its moments and step counts; its options stay as they are
+  LossScaler* scaler = nullptr;
+  Ranks ranks;
+};
+
+struct Progress {
+  int64_t step = 0;
+  int64_t data_position = 0;
+  Metadata notes;  ///< anything else of your own
+};
+
+/// Every rank calls it, and rank 0 writes. The file appears whole or not at all. Throws std::runtime_error, and leaves
+/// an older file as it was, when it cannot be written or when a parameter or a moment is not finite.
+void save_checkpoint(const std::filesystem::path& file, const TrainingState& state, const Progress& progress);
+
+/// Every rank reads the file. A rank or a device that the saved run lacked keeps its random state. Throws
+/// std::runtime_error, and changes nothing, for a file that is damaged, of a later format or of another model.
+Progress load_checkpoint(const std::filesystem::path& file, const TrainingState& state);
+
+}  // namespace heddle

@@ -1,0 +1,28 @@
+#pragma once
+
+// Attention over a sequence that is split across ranks. Rank n holds the n-th of equal runs of the queries, and of the
+// keys and values. An all-to-all gives each rank the whole sequence for some of the heads, and another brings the
+// output back.
+
+#include <heddle/autograd/attention.h>
+#include <heddle/autograd/block_sparse.h>
+#include <heddle/training/ranks.h>
+
+namespace heddle {
+
+/// This rank's rows of `attention`. `query` is [B, H, Sq / ranks, D], with H a multiple of the ranks; `key` and `value`
+/// are [B, Hkv, Sk / ranks, .].
+///
+/// `mask` and the options are those of the whole call, on every rank. A mask's or a sink's gradient covers this rank's
+/// heads, so it is to be summed over the ranks as any parameter's is. Dropout draws from each rank's own generator.
+at::Tensor context_parallel_attention(const Ranks& ranks, const at::Tensor& query, const at::Tensor& key,
+                                      const at::Tensor& value, const std::optional<at::Tensor>& mask = {},
+                                      const AttentionOptions& options = {});
+
+/// Likewise for `block_sparse_attention`, with the whole call's layout.
+at::Tensor context_parallel_block_sparse_attention(const Ranks& ranks, const at::Tensor& query, const at::Tensor& key,
+                                                   const at::Tensor& value, const at::Tensor& layout,
+                                                   int64_t block_size, const std::optional<at::Tensor>& mask = {},
+                                                   const BlockSparseAttentionFuncOptions& options = {});
+
+}  // namespace heddle

@@ -1,0 +1,71 @@
+#include <heddle/training/data_parallel.h>
+#include <torch/nn/module.h>
+
+#include <torch/csrc/distributed/c10d/reducer.hpp>
+
+namespace heddle {
+namespace {
+
+// The reducer warns when it has searched for unused parameters and found none, which is the usual case here.
+class IgnoreWarnings : public c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+void copy_from_rank_0(const torch::nn::Module& model, const Ranks& ranks) {
+  for (const auto& tensors : {model.named_parameters(), model.named_buffers()}) {
+    ranks.require_same("DataParallel: the number of the model's tensors", std::to_string(tensors.size()));
+    for (const auto& tensor : tensors) {
+      if (!tensor->defined()) continue;
+      ranks.require_same("DataParallel: the model",
+                         c10::str(tensor.key(), " ", tensor->sizes(), " ", tensor->scalar_type(),
+                                  tensor->requires_grad() ? "" : " (frozen)"));
+      ranks.broadcast(*tensor);
+    }
+  }
+}
+
+}  // namespace
+
+DataParallel::DataParallel(const torch::nn::Module& model, Ranks ranks, int64_t bucket_bytes)
+    : ranks_(std::move(ranks)) {
+  TORCH_CHECK_VALUE(bucket_bytes > 0, "DataParallel: bucket_bytes must be positive, but is ", bucket_bytes);
+  if (ranks_.size() == 1) return;
+  copy_from_rank_0(model, ranks_);
+
+  std::vector<at::Tensor> parameters;
+  std::unordered_map<size_t, std::string> names;
+  std::unordered_set<const void*> seen;  // a tied parameter has several names
+  for (const auto& parameter : model.named_parameters()) {
+    if (!parameter->requires_grad() || !seen.insert(parameter->unsafeGetTensorImpl()).second) continue;
+    TORCH_CHECK_VALUE(parameter->device() == ranks_.device(), "DataParallel: ", parameter.key(), " is on ",
+                      parameter->device(), ", but this rank's device is ", ranks_.device());
+    names[parameters.size()] = parameter.key();
+    parameters.push_back(*parameter);
+  }
+  TORCH_CHECK_VALUE(!parameters.empty(), "DataParallel: no parameter requires a gradient");
+
+  // Gradients come in reverse order. The first layers' bucket is small, since nothing is left to hide it behind.
+  const int64_t first_bytes = std::min<int64_t>(bucket_bytes, c10d::kDefaultFirstBucketBytes);
+  auto buckets = std::get<0>(c10d::compute_bucket_assignment_by_size(
+      parameters, {static_cast<size_t>(first_bytes), static_cast<size_t>(bucket_bytes)}));
+  std::ranges::reverse(buckets);
+  // The search for unused parameters also keeps the buckets as they are, so a resumed run sums in the same order.
+  reducer_ = std::make_shared<c10d::Reducer>(
+      parameters, buckets, ranks_.group(), std::vector<bool>(), bucket_bytes,
+      /*find_unused_parameters=*/true, /*gradient_as_bucket_view=*/false, names, first_bytes,
+      /*skip_all_reduce_unused_params=*/false, /*use_python_reducer=*/false, std::vector<int64_t>());
+}
+
+void DataParallel::backward(const at::Tensor& loss) {
+  if (!reducer_) return loss.backward();
+  {
+    IgnoreWarnings ignore;
+    const c10::WarningUtils::WarningHandlerGuard guard(&ignore);
+    reducer_->prepare_for_forward();
+    reducer_->prepare_for_backward({loss});
+  }
+  loss.backward();
+  reducer_->check_finalized();
+}
+
+}  // namespace heddle

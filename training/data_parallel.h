@@ -1,0 +1,37 @@
+#pragma once
+
+#include <heddle/training/ranks.h>
+
+#include <memory>
+
+namespace c10d {
+class Reducer;
+}
+namespace torch::nn {
+class Module;
+}
+
+namespace heddle {
+
+/// Keeps the copies of a model on all ranks equal, by averaging their gradients. Buckets of gradients travel while the
+/// rest of the backward pass runs.
+///
+///   for (const auto& part : earlier_parts) loss_of(part).backward();  // accumulates, without communication
+///   parallel.backward(loss_of(last_part));                            // averages all that has accumulated
+class DataParallel {
+ public:
+  static constexpr int64_t kDefaultBucketBytes = 25 << 20;
+
+  /// Copies rank 0's parameters and buffers to every rank. Move and freeze the model before this.
+  DataParallel(const torch::nn::Module& model, Ranks ranks, int64_t bucket_bytes = kDefaultBucketBytes);
+
+  /// `loss.backward()`, after which each gradient is the mean over the ranks. A parameter that some ranks did not use
+  /// counts as zero there, and one that no rank used keeps its gradient.
+  void backward(const at::Tensor& loss);
+
+ private:
+  Ranks ranks_;
+  std::shared_ptr<c10d::Reducer> reducer_;  ///< null when alone
+};
+
+}  // namespace heddle

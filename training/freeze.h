@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace torch::nn {
+class Module;
+}
+
+namespace heddle {
+
+/// Stops training the parameters, and the submodules, whose names match a pattern, such as "tokens", "blocks.[0-3]" or
+/// "*.bias". Patterns are the shell's. Throws c10::ValueError, and freezes nothing, when one of them matches no name.
+void freeze(torch::nn::Module& module, const std::vector<std::string>& patterns);
+
+}  // namespace heddle

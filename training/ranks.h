@@ -1,0 +1,62 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <string>
+
+namespace c10d {
+class ProcessGroup;
+class Store;
+}  // namespace c10d
+
+namespace heddle {
+
+/// The processes that train together, as one of them sees it. Copies share one membership.
+///
+/// Every rank must make the same collective calls in the same order. Tensors on a GPU travel by NCCL, without making
+/// the host wait. Everything else goes through the store, which suits small values and tests.
+class Ranks {
+ public:
+  /// One rank alone, whose collective calls change nothing.
+  Ranks();
+
+  /// Ranks that meet at `store`. With a c10d::HashStore they can be threads.
+  Ranks(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, at::Device device);
+
+  /// Ranks on a process group of your own.
+  Ranks(c10::intrusive_ptr<c10d::ProcessGroup> group, at::Device device);
+
+  /// Joins the ranks that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe, as torchrun sets them; without them,
+  /// it is alone. A GPU without an index becomes number LOCAL_RANK.
+  ///
+  /// These ranks watch each other. When one dies, or leaves by an exception, the others print why and exit with
+  /// status 1. Otherwise the last copy's destructor waits for them.
+  static Ranks from_environment(at::Device device);
+
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int size() const;
+  [[nodiscard]] at::Device device() const;
+  /// Null when alone.
+  [[nodiscard]] const c10::intrusive_ptr<c10d::ProcessGroup>& group() const;
+
+  /// The sum of all ranks' tensors, which have one shape. It has no gradient.
+  [[nodiscard]] at::Tensor sum(const at::Tensor& tensor) const;
+  /// Overwrites each rank's tensor with rank 0's.
+  void broadcast(const at::Tensor& tensor) const;
+  /// All-to-all, differentiable. `parts` is [size, ...]: part n goes to rank n, and comes back as what rank n sent.
+  [[nodiscard]] at::Tensor exchange(const at::Tensor& parts) const;
+  /// Every rank's bytes, in order.
+  [[nodiscard]] std::vector<std::string> gather(const std::string& bytes) const;
+  /// Whether any rank says true.
+  [[nodiscard]] bool any(bool flag) const;
+  /// Throws c10::ValueError on every rank unless all give the same `value`, which `what` names.
+  void require_same(const std::string& what, const std::string& value) const;
+
+ private:
+  struct State;
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace heddle
