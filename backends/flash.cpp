@@ -7,26 +7,28 @@ namespace heddle::backends::flash {
 
 using cuda::attention::kMaskTile;
 
-bool runs_on(at::Device device) {
-  if constexpr (kWithHopper) return device.is_cuda() && compute_capability_cuda(device) == 90;
-  return false;
+bool runs_on(at::Device device) { return device.is_cuda() && lack_of_kernels(device).empty(); }
+
+Mainloop best_mainloop(const AttentionCall& call) {
+  return c10::elementSize(call.query.scalar_type()) == 2 && runs_hopper_kernels(call.query.device()) ? Mainloop::kHopper
+                                                                                                     : Mainloop::kSm80;
 }
 
-Refusal refusal(const AttentionCall& call) {
+Refusal refusal(Mainloop mainloop, const AttentionCall& call) {
   const at::Tensor& query = call.query;
   if (!query.is_cuda()) return c10::str("it needs CUDA tensors, and these are on ", query.device());
-  if (!kWithHopper) return "this build has no kernels for it; build with HEDDLE_CUDA_ARCHS=90a";
-  if (!runs_on(query.device())) return "it needs a Hopper GPU (compute capability 9.0)";
-  if (query.scalar_type() != at::kHalf && query.scalar_type() != at::kBFloat16) {
-    return c10::str("it needs float16 or bfloat16, and the inputs are ", query.scalar_type());
+  if (const std::string lack = lack_of_kernels(query.device()); !lack.empty()) {
+    TORCH_WARN_ONCE("heddle: attention cannot use its fused kernels: ", lack);
+    return lack;
   }
+  if (query.scalar_type() == at::kDouble) return "it needs float16, bfloat16 or float32, and the inputs are float64";
   const c10::SymInt head_dim = query.sym_size(3).max(call.value.sym_size(3));
   if (head_dim > cuda::attention::kMaxHeadDim) {
     return c10::str("it takes head sizes up to ", cuda::attention::kMaxHeadDim, ", and this one is ", head_dim);
   }
-  if (call.layout.defined() && head_dim > cuda::attention::kMaxNarrowHeadDim) {
-    return c10::str("it takes a layout at head sizes up to ", cuda::attention::kMaxNarrowHeadDim, ", and this one is ",
-                    head_dim);
+  if (head_dim > cuda::attention::kMaxNarrowHeadDim && (mainloop != Mainloop::kHopper || call.layout.defined())) {
+    return c10::str("it needs Hopper's kernels, a 16-bit type and no layout at head sizes above ",
+                    cuda::attention::kMaxNarrowHeadDim, ", and this one is ", head_dim);
   }
   // The kernels count positions and tiles in 32 bits; only addresses have 64.
   const c10::SymInt rows = query.sym_size(2).max(call.key.sym_size(2));

@@ -6,7 +6,12 @@
 
 namespace heddle::backends::flash {
 
-Refusal refusal(const AttentionCall& call);
+enum class Mainloop : uint8_t { kHopper, kSm80 };
+
+/// Hopper's where it can run: on that GPU, for 16-bit types.
+Mainloop best_mainloop(const AttentionCall& call);
+
+Refusal refusal(Mainloop mainloop, const AttentionCall& call);
 
 /// Whether this build has kernels for the device.
 bool runs_on(at::Device device);
@@ -22,8 +27,9 @@ at::Tensor empty_block_lists(const at::Tensor& layout, int64_t block_size);
 
 void list_blocks(const at::Tensor& layout, int64_t block_size, const at::Tensor& lists);
 
-void forward(const AttentionCall& call, const AttentionResult& result);
+void forward(Mainloop mainloop, const AttentionCall& call, const AttentionResult& result);
 
-void backward(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& gradients);
+void backward(Mainloop mainloop, const AttentionCall& call, const AttentionResult& result,
+              const AttentionGradients& gradients);
 
 }  // namespace heddle::backends::flash

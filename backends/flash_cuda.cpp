@@ -42,8 +42,19 @@ void summarize_mask(const at::Tensor& mask, const at::Tensor& summary) {
                           LaunchScope(mask).stream());
 }
 
-#ifdef HEDDLE_WITH_HOPPER
 namespace {
+
+const kernels::Kernels& kernels_of([[maybe_unused]] Mainloop mainloop) {
+#ifdef HEDDLE_WITH_HOPPER
+  if (mainloop == Mainloop::kHopper) return kernels::kHopperKernels;
+#endif
+  return kernels::kSm80Kernels;
+}
+
+bool allows_tf32() {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
+}
 
 at::Tensor readable_bias(const AttentionCall& call) {
   if (!call.mask.defined() || !call.mask.is_floating_point()) return {};
@@ -94,8 +105,8 @@ struct Operands {
   at::Tensor work_counter;
   kernels::ForwardParams params;
 
-  Operands(const AttentionCall& call, const AttentionResult& result)
-      : arrangement(call, result.output),
+  Operands(Mainloop mainloop, const AttentionCall& call, const AttentionResult& result)
+      : arrangement(mainloop, call, result.output),
         query(arrangement.readable(call.query)),
         key(arrangement.readable(call.key)),
         value(arrangement.readable(call.value)),
@@ -103,6 +114,7 @@ struct Operands {
         work_counter(query.new_empty({1}, at::kInt)),
         params{
             .type = element_type(query),
+            .rounds_to_tf32 = query.scalar_type() == at::kFloat && allows_tf32(),
             .channels_first = arrangement.is_channels_first(),
             .geometry = geometry_of(call),
             .layout = layout_of(call.layout, call.block_size, call.block_lists),
@@ -136,22 +148,23 @@ at::Tensor bias_gradient_target(const at::Tensor& destination, const at::Tensor&
 
 }  // namespace
 
-void forward(const AttentionCall& call, const AttentionResult& result) {
+void forward(Mainloop mainloop, const AttentionCall& call, const AttentionResult& result) {
   const LaunchScope scope(call.query);
-  Operands operands(call, result);
+  Operands operands(mainloop, call, result);
   const Target output(call, operands.arrangement, result.output, result.output);
   if (call.is_packed()) result.row_stats.fill_(-std::numeric_limits<float>::infinity());
   operands.params.output = output.view();
-  kernels::forward(operands.params, scope.stream());
+  kernels_of(mainloop).forward(operands.params, scope.stream());
   output.finish();
 }
 
-void backward(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& gradients) {
+void backward(Mainloop mainloop, const AttentionCall& call, const AttentionResult& result,
+              const AttentionGradients& gradients) {
   const LaunchScope scope(call.query);
-  const Operands operands(call, result);
+  const Operands operands(mainloop, call, result);
   const bool needs_keys = gradients.key.defined() || gradients.value.defined();
-  const kernels::BackwardPlan plan = kernels::plan_backward(operands.params, gradients.query.defined(), needs_keys,
-                                                            at::globalContext().deterministicAlgorithms());
+  const kernels::BackwardPlan plan = kernels_of(mainloop).plan_backward(
+      operands.params, gradients.query.defined(), needs_keys, at::globalContext().deterministicAlgorithms());
 
   const Arrangement arrangement = operands.arrangement;
   const at::Tensor output = arrangement.readable(result.output);
@@ -181,11 +194,10 @@ void backward(const AttentionCall& call, const AttentionResult& result, const At
   params.sums = address_of<float>(sums);
   params.weights = address_of<uint16_t>(stored);
   params.grad_scores = address_of<uint16_t>(stored) + plan.stored_scores;
-  kernels::backward(params, scope.stream());
+  kernels_of(mainloop).backward(params, scope.stream());
 
   for (const Target* target : {&grad_query, &grad_key, &grad_value}) target->finish();
   if (grad_bias.defined()) gradients.mask.copy_(at::sum_to(grad_bias, gradients.mask.sizes()));
 }
-#endif
 
 }  // namespace heddle::backends::flash

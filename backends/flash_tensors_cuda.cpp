@@ -4,7 +4,7 @@
 namespace heddle::backends::flash {
 namespace {
 
-// 16 bytes of 16-bit values.
+// A fragment's group of columns, and at least 16 bytes.
 constexpr int64_t kAlignment = 8;
 
 int64_t padded(int64_t size) { return std::max(cuda::ceil_div(size, kAlignment) * kAlignment, kAlignment); }
@@ -20,9 +20,9 @@ bool has_aligned_rows(const at::Tensor& tensor, int64_t elements) {
   return aligned;
 }
 
-Arrangement::Arrangement(const AttentionCall& call, const at::Tensor& output)
-    : channels_first_(is_channels_first_view(output) && call.query.size(3) > 0 && output.size(3) > 0 &&
-                      !call.is_packed() && !call.layout.defined()) {}
+Arrangement::Arrangement(Mainloop mainloop, const AttentionCall& call, const at::Tensor& output)
+    : channels_first_(mainloop == Mainloop::kHopper && is_channels_first_view(output) && call.query.size(3) > 0 &&
+                      output.size(3) > 0 && !call.is_packed() && !call.layout.defined()) {}
 
 bool Arrangement::holds(const at::Tensor& tensor) const {
   const at::Tensor rows = channels_first_ ? tensor.mT() : tensor;

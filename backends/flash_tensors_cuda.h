@@ -2,7 +2,7 @@
 
 // Which tensors the fused kernels use in place, and the copies that stand in for the others.
 
-#include <heddle/core/attention_call.h>
+#include <heddle/backends/flash.h>
 #include <heddle/cuda/heads_view.h>
 
 namespace heddle::backends::flash {
@@ -14,11 +14,11 @@ bool has_aligned_rows(const at::Tensor& tensor, int64_t elements);
 class Arrangement {
  public:
   /// That of the output, where the kernels have it.
-  Arrangement(const AttentionCall& call, const at::Tensor& output);
+  Arrangement(Mainloop mainloop, const AttentionCall& call, const at::Tensor& output);
 
   [[nodiscard]] bool is_channels_first() const { return channels_first_; }
   [[nodiscard]] bool holds(const at::Tensor& tensor) const;
-  /// With the dense axis padded to 16 bytes. Padding of the channels is part of the result.
+  /// With the dense axis padded to 8 values. Padding of the channels is part of the result.
   [[nodiscard]] at::Tensor empty(const at::Tensor& like) const;
   /// The tensor itself if the kernels can read it, and otherwise a copy.
   [[nodiscard]] at::Tensor readable(const at::Tensor& tensor) const;

@@ -13,11 +13,24 @@ inline constexpr bool kWithCuda = true;
 inline constexpr bool kWithCuda = false;
 #endif
 
-#ifdef HEDDLE_WITH_HOPPER
-inline constexpr bool kWithHopper = true;
-#else
-inline constexpr bool kWithHopper = false;
-#endif
+/// Why a build for the compute capabilities `built`, such as {80, 90}, has no kernels for a GPU; empty if it has.
+std::string lack_of_kernels(int capability, at::ArrayRef<int> built);
+
+/// The same for this build and a CUDA device.
+std::string lack_of_kernels(at::Device device);
+
+/// While one lives, a Hopper GPU runs the kernels of other GPUs, in all threads. It is how tests reach them.
+class WithoutHopper {
+ public:
+  WithoutHopper();
+  WithoutHopper(const WithoutHopper&) = delete;
+  WithoutHopper& operator=(const WithoutHopper&) = delete;
+  ~WithoutHopper();
+
+  static bool is_active();
+};
+
+bool runs_hopper_kernels(at::Device device);
 
 /// Whether a tensor is one for the kernels that every GPU runs.
 inline bool suits_kernels(const at::Tensor& tensor) {

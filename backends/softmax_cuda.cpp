@@ -35,6 +35,7 @@ kernels::Problem problem_of(const Settings& settings, const Result& result, cons
           .wide_type = element_type(wide),
           .causal = settings.causal,
           .log = settings.log,
+          .may_cluster = !WithoutHopper::is_active(),
           .scale = static_cast<float>(settings.scale),
           .keep_scale = result.keeps.defined() ? static_cast<float>(cuda::dropout::keep_scale(settings.dropout_p)) : 1,
           .output = address_of(output),

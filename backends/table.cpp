@@ -1,6 +1,7 @@
 #include <heddle/backends/backend.h>
 #include <heddle/backends/chunked.h>
 #include <heddle/backends/flash.h>
+#include <heddle/backends/kernels.h>
 #include <heddle/backends/materialized.h>
 #include <heddle/backends/reference.h>
 #include <heddle/backends/sdpa.h>
@@ -18,14 +19,28 @@ constexpr Backend sdpa_backend(std::string_view name) {
           .compose = [](const AttentionCall& call) { return sdpa::compose(call, kKernel); }};
 }
 
+template <flash::Mainloop (*kChoose)(const AttentionCall&)>
+constexpr Backend flash_backend(std::string_view name) {
+  Backend backend{.name = name,
+                  .refusal = [](const AttentionCall& call) { return flash::refusal(kChoose(call), call); },
+                  .needs_pre_pass = true};
+  if constexpr (kWithCuda) {
+    backend.forward = [](const AttentionCall& call, const AttentionResult& result) {
+      flash::forward(kChoose(call), call, result);
+    };
+    backend.backward = [](const AttentionCall& call, const AttentionResult& result,
+                          const AttentionGradients& gradients) {
+      flash::backward(kChoose(call), call, result, gradients);
+    };
+  }
+  return backend;
+}
+
+flash::Mainloop always_sm80(const AttentionCall& /*call*/) { return flash::Mainloop::kSm80; }
+
 constexpr std::array kBackends{
-    Backend{.name = "flash",
-            .refusal = flash::refusal,
-#ifdef HEDDLE_WITH_HOPPER
-            .forward = flash::forward,
-            .backward = flash::backward,
-#endif
-            .needs_pre_pass = true},
+    flash_backend<flash::best_mainloop>("flash"),
+    flash_backend<always_sm80>("flash_sm80"),
     Backend{.name = "materialized",
             .refusal = refuse_extras,
             .forward = materialized::forward,

@@ -14,10 +14,20 @@ void summarize_mask(const HeadsView& mask, ElementType type, MaskTile* tiles, cu
 /// Fills the layout's lists from its blocks.
 void list_blocks(const Layout& layout, cudaStream_t stream);
 
-void forward(const ForwardParams& params, cudaStream_t stream);
+/// One architecture's mainloops.
+struct Kernels {
+  void (*forward)(const ForwardParams& params, cudaStream_t stream);
+  BackwardPlan (*plan_backward)(const ForwardParams& params, bool needs_query, bool needs_keys, bool deterministic);
+  void (*backward)(const BackwardParams& params, cudaStream_t stream);
+};
 
-BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool needs_keys, bool deterministic);
+/// wgmma and TMA, for 16-bit types. Only in a build for Hopper.
+extern const Kernels kHopperKernels;
 
-void backward(const BackwardParams& params, cudaStream_t stream);
+/// mma.sync and cp.async, for every GPU from Ampere on and also for float32, up to kMaxNarrowHeadDim.
+extern const Kernels kSm80Kernels;
+
+/// The first step of either backward pass. Fills `row_terms`, and zeroes dQ's `sums` if they are to be added to.
+void prepare_rows(const BackwardParams& params, cudaStream_t stream);
 
 }  // namespace heddle::cuda::attention

@@ -2,7 +2,7 @@
 
 // The whole interface of the fused attention kernels.
 //
-// Queries, keys, values, outputs and their gradients have one 16-bit type. Their rows are dense, and their addresses,
+// Queries, keys, values, outputs and their gradients have one type. Their rows are dense, and their addresses,
 // strides and widths are multiples of 16 bytes. With `channels_first` their columns are dense instead, and have room
 // for such a multiple. No size is 0.
 
@@ -69,7 +69,8 @@ struct Dropout {
 
 struct ForwardParams {
   ElementType type = ElementType::kBFloat16;
-  bool channels_first = false;  ///< excludes packing and a layout
+  bool rounds_to_tf32 = false;  ///< float32 takes one product in place of three
+  bool channels_first = false;  ///< only on Hopper; excludes packing and a layout
   Geometry geometry;
   Layout layout;
   ScoreRules scores;

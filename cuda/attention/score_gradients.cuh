@@ -16,6 +16,11 @@ struct RowTerms {
   float shift[kRows];     ///< the row's largest score if that is huge, else 0
 };
 
+inline int64_t row_term_floats(const Geometry& geometry) {
+  return int64_t{geometry.heads} * geometry.padded_rows() / RowTerms::kRows *
+         static_cast<int64_t>(sizeof(RowTerms) / sizeof(float));
+}
+
 /// The number, in backward's per-query buffers, of the strip that holds a query.
 HEDDLE_DEVICE int64_t row_strip(const Geometry& geometry, const Sequence& sequence, int head, int query) {
   return ((int64_t{head} * geometry.padded_rows()) + sequence.padded_offset + query) / kStrip;
@@ -72,7 +77,8 @@ struct TermsByColumn {
     uint64_t bits = 0;
 #pragma unroll
     for (int first = 0; first < kQueries / kStrip; first += 4) {
-      bits |= reinterpret_cast<const uint64_t*>(strips[first + (lane.index / 8)].shift)[lane.index % 8];
+      bits |= reinterpret_cast<const uint64_t*>(
+          strips[first + (lane.index / 8 % smaller(kQueries / kStrip, 4))].shift)[lane.index % 8];
     }
     return __any_sync(kAllLanes, bits != 0);
   }

@@ -126,8 +126,11 @@ HEDDLE_DEVICE void add_bias(Fragment<kColumns>& scores, const ScoreRules& rules,
   const HeadsView& bias = rules.bias;
   const bool inside = (bias.rows == 1 || place.query + (kTransposed ? kColumns : kFragmentRows) <= bias.rows) &&
                       place.key + (kTransposed ? kFragmentRows : kColumns) <= bias.columns;
-  if (rules.bias_has_pairs && inside) return add_bias_pairs<T>(scores, bias, place);
-  rules.bias_is_float32 ? add_bias_entries<float>(scores, bias, place) : add_bias_entries<T>(scores, bias, place);
+  if constexpr (sizeof(T) == 2) {
+    if (rules.bias_has_pairs && inside) return add_bias_pairs<T>(scores, bias, place);
+    if (!rules.bias_is_float32) return add_bias_entries<T>(scores, bias, place);
+  }
+  add_bias_entries<float>(scores, bias, place);
 }
 
 /// Products are rounded on their own, never fused, so that forward and backward get the same bits.
@@ -143,7 +146,7 @@ HEDDLE_DEVICE void modify_scores(Fragment<kColumns>& scores, const ScoreRules& r
   if (rules.softcap != 0) {
     const float inner_scale = __fdividef(rules.scale, rules.softcap);
     scores.for_each([&](float& score, int group, int half, int odd) {
-      const float capped = fast_tanh(score * inner_scale);
+      const float capped = sizeof(T) == 4 ? tanhf(score * inner_scale) : fast_tanh(score * inner_scale);
       on_cap(1 - (capped * capped), group, half, odd);
       score = __fmul_rn(capped, rules.softcap);
     });

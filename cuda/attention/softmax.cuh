@@ -1,5 +1,6 @@
 #pragma once
 
+#include <heddle/cuda/attention/params.h>
 #include <heddle/cuda/warp/fragment.cuh>
 
 namespace heddle::cuda::attention {
@@ -25,8 +26,8 @@ class OnlineSoftmax {
   /// branch.
   template <int kColumns>
   HEDDLE_DEVICE void weigh(Fragment<kColumns>& scores, float scale, uint32_t hidden) {
-    constexpr int kPart = 64;
-    constexpr uint32_t kWholePart = 0xF;
+    constexpr int kPart = smaller(kColumns, 64);
+    constexpr uint32_t kWholePart = (1U << (kPart / 16)) - 1;
     const auto hidden_in = [&](int part) { return (hidden >> (4 * part)) & kWholePart; };
     float tile_max[2] = {-kInfinity, -kInfinity};
     scores.template for_each_part<kPart>([&](Fragment<kPart>& part, int number) {
@@ -72,8 +73,20 @@ class OnlineSoftmax {
 
   /// The row's largest score, or 0 while it has none.
   [[nodiscard]] HEDDLE_DEVICE float base(int half) const { return max_[half] == -kInfinity ? 0 : max_[half]; }
-  /// After `finish`.
-  [[nodiscard]] HEDDLE_DEVICE float log_sum(int half) const { return __logf(sum_[half]); }
+
+  /// After `finish`: saves what backward needs of the rows from `first_query`.
+  template <typename T>
+  HEDDLE_DEVICE void save(const ForwardParams& params, const Sequence& sequence, int head, int first_query) const {
+    const Lane lane;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = first_query + lane.row(half);
+      if (lane.index % 4 != 0 || query >= sequence.query_length) continue;
+      *params.row_max.row<float>(sequence.batch, head, sequence.query_offset + query) = base(half);
+      *params.row_log_sum.row<float>(sequence.batch, head, sequence.query_offset + query) =
+          sizeof(T) == 4 ? logf(sum_[half]) : __logf(sum_[half]);
+    }
+  }
 
  private:
   HEDDLE_DEVICE void raise_max(int half, float candidate) {

@@ -34,55 +34,54 @@ HEDDLE_DEVICE TileFlags classify_tile(const MaskSummary& mask, const Sequence& s
   return edge | mask_flags<kQueries, kKeys>(mask, sequence, head, query, key);
 }
 
-/// The flags of the tile that is gathered from `offset` in the list of the held positions from `start`.
-template <int kHeld, int kStreamed, bool kHoldsKeys>
-HEDDLE_DEVICE TileFlags classify_gathered(const ForwardParams& params, const Sequence& sequence, int head, int start,
-                                          int offset) {
-  const BlockLists& lists = kHoldsKeys ? params.layout.by_key : params.layout.by_query;
-  const BlockList& list = lists.at(sequence.index, head, start / kListSpan);
-  if (offset >= list.length) return 0;
-  const Range held{start, start + kHeld};
-  const Range hull{lists.strip(list, offset).position(),
-                   lists.strip(list, offset + kStreamed - kStrip).position() + kStrip};
-  const Range queries = kHoldsKeys ? hull : held;
-  const Range keys = kHoldsKeys ? held : hull;
-  if (!sequence.sees_any(queries, keys)) return 0;
-  TileFlags flags = sequence.sees_all(queries, keys) ? 0 : kEdge;
-  const MaskSummary& mask = params.scores.mask;
-  if (mask.tiles == nullptr) return flags | kVisible;
-#pragma unroll 1
-  for (int run = 0; run < kStreamed; run += lists.run) {
-    const int position = lists.strip(list, offset + run).position();
-    flags |= kHoldsKeys ? mask_flags<kStrip, kHeld>(mask, sequence, head, position, start)
-                        : mask_flags<kHeld, kStrip>(mask, sequence, head, start, position);
-  }
-  return flags;
-}
+/// Finds the candidates whose `classify(index)` is visible, in order. A warp's lanes classify 32 at once, so hidden
+/// tiles cost next to nothing.
+class TileWalk {
+ public:
+  struct Step {
+    int index;
+    TileFlags flags;
+  };
 
-/// Has one warp call `visit(index, flags)` for each candidate whose `classify(index)` is visible, in order. Lanes
-/// classify 32 candidates at once, so hidden tiles cost next to nothing. Returns
-/// whether there was any.
+  HEDDLE_DEVICE explicit TileWalk(Range candidates) : base_(candidates.begin - kWarpSize), end_(candidates.end) {}
+
+  template <typename Classify>
+  HEDDLE_DEVICE bool has_next(Classify classify) {
+    while (pending_ == 0 && base_ + kWarpSize < end_) {
+      base_ += kWarpSize;
+      const int candidate = base_ + Lane().index;
+      lane_flags_ = candidate < end_ ? classify(candidate) : 0;
+      pending_ = __ballot_sync(kAllLanes, (lane_flags_ & kVisible) != 0);
+    }
+    return pending_ != 0;
+  }
+
+  /// After `has_next` has said true.
+  HEDDLE_DEVICE Step take() {
+    const int lane = __ffs(static_cast<int>(pending_)) - 1;
+    pending_ &= pending_ - 1;
+    return {base_ + lane, __shfl_sync(kAllLanes, lane_flags_, lane)};
+  }
+
+ private:
+  int base_;
+  int end_;
+  uint32_t pending_ = 0;
+  TileFlags lane_flags_ = 0;
+};
+
+/// Has one warp call `visit(index, flags)` on each step of such a walk. Returns whether there was any.
 template <typename Classify, typename Visit>
 HEDDLE_DEVICE bool walk_tiles(Range candidates, Classify classify, Visit visit) {
   // A step is held back until the next is found, to learn whether it is the last.
-  int held_index = 0;
-  TileFlags held_flags = 0;
-  int base = candidates.begin - kWarpSize;
-  uint32_t pending = 0;
-  TileFlags lane_flags = 0;
+  TileWalk walk(candidates);
+  TileWalk::Step held{};
   while (true) {
-    while (pending == 0 && base + kWarpSize < candidates.end) {
-      base += kWarpSize;
-      const int candidate = base + Lane().index;
-      lane_flags = candidate < candidates.end ? classify(candidate) : 0;
-      pending = __ballot_sync(kAllLanes, (lane_flags & kVisible) != 0);
-    }
-    if (held_flags != 0) visit(held_index, pending == 0 ? held_flags | kLast : held_flags);
-    if (pending == 0) return held_flags != 0;
-    const int lane = __ffs(static_cast<int>(pending)) - 1;
-    pending &= pending - 1;
-    held_index = base + lane;
-    held_flags = __shfl_sync(kAllLanes, lane_flags, lane) | (held_flags == 0 ? kFirst : 0);
+    const bool more = walk.has_next(classify);
+    if (held.flags != 0) visit(held.index, more ? held.flags : held.flags | kLast);
+    if (!more) return held.flags != 0;
+    const TileWalk::Step next = walk.take();
+    held = {next.index, next.flags | (held.flags == 0 ? kFirst : 0)};
   }
 }
 

@@ -25,40 +25,4 @@ struct Variant {
   static constexpr bool kIsPlain = kKind == ScoreKind::kPlain && !kDropout;
 };
 
-/// Calls `body<Variant>()` with the variant that can apply every rule but a layout, at a head size within the bounds.
-template <int kLowestHeadDim, int kHighestHeadDim, typename Body>
-void with_general_variant(const ForwardParams& params, Body body) {
-  if constexpr (kLowestHeadDim < kHighestHeadDim) {
-    if (params.padded_head_dim() > kLowestHeadDim) {
-      return with_general_variant<2 * kLowestHeadDim, kHighestHeadDim>(params, body);
-    }
-  }
-  with_16_bit_type(params.type, [&]<typename T>() {
-    with_flag(params.dropout.seed != nullptr, [&]<bool kDropout>() {
-      with_flag(params.channels_first, [&]<bool kChannelsFirst>() {
-        body.template operator()<Variant<T, kLowestHeadDim, kDropout, ScoreKind::kModified, kChannelsFirst>>();
-      });
-    });
-  });
-}
-
-/// Likewise with the leanest variant that the call allows. The wider the head, the less the rules cost beside the
-/// products, so rare combinations are left to the general variant.
-template <typename Body>
-void with_variant(const ForwardParams& params, Body body) {
-  with_general_variant<64, kMaxHeadDim>(params, [&]<typename V>() {
-    const auto run = [&]<ScoreKind kKind>() {
-      body.template operator()<Variant<typename V::Element, V::kHeadDim, V::kDropout, kKind, V::kChannelsFirst>>();
-    };
-    constexpr bool kIsCommon = !V::kChannelsFirst && V::kHeadDim <= kMaxNarrowHeadDim;
-    if constexpr (kIsCommon) {
-      if (!params.layout.is_dense()) return run.template operator()<ScoreKind::kGathered>();
-    }
-    if constexpr (kIsCommon || (V::kHeadDim <= 128 && !V::kDropout)) {
-      if (!params.scores.modifies_scores()) return run.template operator()<ScoreKind::kPlain>();
-    }
-    run.template operator()<ScoreKind::kModified>();
-  });
-}
-
 }  // namespace heddle::cuda::attention

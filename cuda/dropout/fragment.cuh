@@ -9,6 +9,9 @@ namespace heddle::cuda::dropout {
 template <int kColumns, bool kTransposed>
 class FragmentDraws {
  public:
+  /// Keeps every score.
+  FragmentDraws() = default;
+
   /// The fragment's rows start at position `row`, and its n-th 16 columns at `column_of(n)`: multiples of 16.
   template <typename ColumnOf>
   HEDDLE_DEVICE FragmentDraws(const Stream& stream, Threshold threshold, int row, ColumnOf column_of)
@@ -39,6 +42,14 @@ class FragmentDraws {
     });
   }
 
+  HEDDLE_DEVICE void drop(Fragment<kColumns>& values) const {
+    for_each_pair<kColumns>([&](int group, int half) {
+      const float2 kept = factors(group, half, 1);
+      values.at(group, half, 0) *= kept.x;
+      values.at(group, half, 1) *= kept.y;
+    });
+  }
+
   /// `kept` for each of a pair's scores that is kept, and 0 for each that is dropped.
   [[nodiscard]] HEDDLE_DEVICE float2 factors(int group, int half, float kept) const {
     float2 result;
@@ -56,17 +67,18 @@ class FragmentDraws {
     return draws(bits_[group / 2], kTransposed ? right : lower, kTransposed ? lower : right);
   }
 
-  Words bits_[kColumns / 16];
-  uint32_t bounds_;
-  uint32_t keeps_above_;
+  Words bits_[kColumns / 16] = {};
+  uint32_t bounds_ = Threshold::kMinusInfinity * 0x10001U;
+  uint32_t keeps_above_ = 1;
 };
 
 /// Stands in for FragmentDraws in kernels without dropout.
 struct KeepAll {
+  KeepAll() = default;
   template <typename ColumnOf>
   HEDDLE_DEVICE KeepAll(const Stream& /*stream*/, Threshold /*threshold*/, int /*row*/, ColumnOf /*column_of*/) {}
-  template <int kColumns>
-  HEDDLE_DEVICE void drop(PackedFragment<kColumns>& /*values*/) const {}
+  template <typename Values>
+  HEDDLE_DEVICE void drop(Values& /*values*/) const {}
   [[nodiscard]] HEDDLE_DEVICE static float2 factors(int /*group*/, int /*half*/, float /*kept*/) { return {1, 1}; }
 };
 

@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 void backward(const BackwardParams& params, cudaStream_t stream) {
   with_types(params, [&]<typename Wide, typename T>() {
     // The dropout mask's byte is left out of the budget, which would otherwise hold an odd number of chunks.
-    TeamShape shape = TeamShape::of(params.columns, sizeof(Wide) + sizeof(T));
+    TeamShape shape = TeamShape::of(params, sizeof(Wide) + sizeof(T));
     if (params.keeps != nullptr) shape.chunk_bytes += kChunk;
     with_flag(params.log, [&]<bool kLog>() {
       launch("softmax's backward kernel", softmax_backward_kernel<Wide, T, kLog>, shape.grid(params.lines), stream,

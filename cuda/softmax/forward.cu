@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 
 void forward(const ForwardParams& params, cudaStream_t stream) {
   with_types(params, [&]<typename Wide, typename T>() {
-    const TeamShape shape = TeamShape::of(params.columns, sizeof(Wide));
+    const TeamShape shape = TeamShape::of(params, sizeof(Wide));
     with_flag(params.keeps != nullptr, [&]<bool kDropout>() {
       launch("softmax's forward kernel", softmax_forward_kernel<Wide, T, kDropout>, shape.grid(params.lines), stream,
              params, shape);

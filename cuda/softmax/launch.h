@@ -22,6 +22,7 @@ struct Problem {
   ElementType wide_type = ElementType::kFloat32;  ///< of the input and the incoming gradient: `type` or float32
   bool causal = false;                            ///< row r sees columns 0 to r
   bool log = false;
+  bool may_cluster = true;  ///< where the GPU has clusters
   float scale = 1;
   float keep_scale = 1;
   void* output = nullptr;  ///< before dropout

@@ -29,11 +29,14 @@ struct TeamShape {
   int chunk_bytes = 0;
 
   /// `element_bytes` counts all arrays that are read.
-  static TeamShape of(int columns, int element_bytes) {
+  static TeamShape of(const Problem& problem, int element_bytes) {
+    const int columns = problem.columns;
     constexpr int kBytesPerThread = 128;  // so many loads in flight fill the memory bus
     constexpr int kUsualThreads = 256;    // smaller blocks overlap their passes better
     constexpr int kMaxCluster = 8;
     constexpr int kMinLanes = 8;  // whose loads cover a cache line
+    static_assert(kMaxThreads * kBytesPerThread < 99 * 1024,
+                  "more shared memory than a block of a consumer card can have");
     TeamShape shape{.chunk_bytes = kChunk * element_bytes};
     const int most = larger(kBytesPerThread / shape.chunk_bytes, 1);
     // A row may start inside a chunk.
@@ -42,8 +45,9 @@ struct TeamShape {
     if (threads <= kWarpSize) {
       shape.threads = static_cast<int>(std::bit_ceil(static_cast<unsigned>(threads)));
     } else {
-      shape.blocks =
-          device_attribute(cudaDevAttrClusterLaunch) != 0 ? smaller(ceil_div(threads, kUsualThreads), kMaxCluster) : 1;
+      shape.blocks = problem.may_cluster && device_attribute(cudaDevAttrClusterLaunch) != 0
+                         ? smaller(ceil_div(threads, kUsualThreads), kMaxCluster)
+                         : 1;
       shape.threads = smaller(ceil_div(threads, shape.blocks * kWarpSize) * kWarpSize, kMaxThreads);
     }
     shape.staged = smaller(ceil_div(chunks, shape.threads * shape.blocks), most);

@@ -101,6 +101,19 @@ HEDDLE_DEVICE PackedFragment<kColumns> pack(const Fragment<kColumns>& fragment) 
   return pack<T, kColumns>(fragment, 0);
 }
 
+/// Stores a fragment's first `rows` rows and `columns` columns (a multiple of 8) unrounded.
+template <int kColumns>
+HEDDLE_DEVICE void store_float_rows(const Fragment<kColumns>& fragment, float* corner, int64_t row_stride, int rows,
+                                    int columns) {
+  const Lane lane;
+  float* const lines[2] = {corner + (lane.row(0) * row_stride), corner + (lane.row(1) * row_stride)};
+  for_each_pair<kColumns>([&](int group, int half) {
+    auto* target = reinterpret_cast<float2*>(lines[half] + lane.column(0, 0)) + (4 * group);
+    if (lane.row(half) < rows && 8 * group < columns)
+      *target = {fragment.at(group, half, 0), fragment.at(group, half, 1)};
+  });
+}
+
 /// Transposes an 8 x 8 matrix of 16-bit values of which each lane holds one pair.
 HEDDLE_DEVICE uint32_t transpose_pairs(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

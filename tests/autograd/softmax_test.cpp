@@ -1,3 +1,4 @@
+#include <heddle/backends/kernels.h>
 #include <heddle/tests/support/attention_case.h>
 
 namespace heddle::testing {
@@ -64,6 +65,11 @@ TEST_P(Softmax, TakesLongRows) {
     SCOPED_TRACE(length);
     SoftmaxCase{leaf({3, length}), torch::rand({length}, GetParam().device) < 0.9}.check_each_kind();
   }
+}
+
+TEST_P(Softmax, TakesLongRowsWithoutClusters) {
+  const backends::WithoutHopper other_gpu;
+  for (const int64_t length : {20000, 131075}) SoftmaxCase{leaf({3, length}), leaf({length})}.check_each_kind();
 }
 
 TEST_P(Softmax, TakesRowsOfMillions) {

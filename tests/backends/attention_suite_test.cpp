@@ -34,8 +34,8 @@ TEST_P(Attention, MatchesTheFormulaAtEachTileWidth) {
 }
 
 TEST_P(Attention, TakesAnyHeadSizeAndScalesByTheTrueOne) {
-  const int64_t step = GetParam().backend == "flash" ? 1 : 29;
-  for (int64_t head_dim = 1; head_dim <= 512; head_dim += head_dim < 256 ? step : 5 * step) {
+  const int64_t step = GetParam().is_flash() ? 1 : 29;
+  for (int64_t head_dim = 1; head_dim <= GetParam().widest_head(); head_dim += head_dim < 256 ? step : 5 * step) {
     SCOPED_TRACE(head_dim);
     make({.batch = 1, .queries = 40, .head_dim = head_dim}).check();
   }
@@ -339,7 +339,7 @@ class Sweep {
     const int64_t longest = target_.device == torch::kCUDA ? 700 : 150;
     const auto length = [&] { return between(1, one_in(3) ? 130 : longest); };
     const auto width = [&] {
-      return one_in(3) ? between(1, 512) : int64_t{32U << static_cast<unsigned>(between(0, 2))};
+      return one_in(3) ? between(1, target_.widest_head()) : int64_t{32U << static_cast<unsigned>(between(0, 2))};
     };
     const int64_t head_dim = width();
     AttentionCase call(target_, {between(1, 3), key_heads * between(1, 3), length(), length(), head_dim, key_heads,
@@ -394,7 +394,7 @@ class Sweep {
 };
 
 TEST_P(Attention, PassesARandomSweep) {
-  const unsigned cases = GetParam().backend == "flash" ? 400 : 40;
+  const unsigned cases = GetParam().is_flash() ? 400 : 40;
   for (unsigned seed = 0; seed < cases; ++seed) {
     torch::manual_seed(seed);
     Sweep sweep(GetParam(), seed);

@@ -21,7 +21,7 @@ class BlockSparse : public OnTarget {
     return call;
   }
   static double dropout_p() { return GetParam().backend == "sdpa" ? 0 : 0.2; }
-  static bool is_flash() { return GetParam().backend == "flash"; }
+  static bool is_flash() { return GetParam().is_flash(); }
 };
 
 INSTANTIATE_TEST_SUITE_P(Every, BlockSparse, ::testing::ValuesIn(every_backend()), target_name);
@@ -134,18 +134,20 @@ TEST_P(BlockSparse, PassesARandomSweep) {
   }
 }
 
-using BlockSparseCuda = OnFlash;
+class BlockSparseCuda : public OnTarget {};
 
-TEST_F(BlockSparseCuda, WalksListsOfMoreTilesThanAWarpHasLanes) {
-  AttentionCase call(target_, {.batch = 1, .queries = 4500, .key_heads = 1});
+INSTANTIATE_TEST_SUITE_P(Every, BlockSparseCuda, ::testing::ValuesIn(every_mainloop()), target_name);
+
+TEST_P(BlockSparseCuda, WalksListsOfMoreTilesThanAWarpHasLanes) {
+  AttentionCase call(GetParam(), {.batch = 1, .queries = 4500, .key_heads = 1});
   call.block_size = 16;
   call.layout = BlockPattern{patterns::BigBird{}, false, true}.layout(2, 4500, 4500, 16).cuda();
   call.check();
 }
 
-TEST_F(BlockSparseCuda, RepeatsBitForBitWhenDeterministic) {
+TEST_P(BlockSparseCuda, RepeatsBitForBitWhenDeterministic) {
   const Deterministic deterministic;
-  AttentionCase call(target_, {.batch = 5, .heads = 8, .queries = 1100, .key_heads = 4});
+  AttentionCase call(GetParam(), {.batch = 5, .heads = 8, .queries = 1100, .key_heads = 4});
   call.block_size = 32;
   call.layout = torch::rand({8, 35, 35}, torch::kCUDA) < 0.2;
   call.options.dropout_p(0.1);

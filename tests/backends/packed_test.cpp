@@ -59,7 +59,7 @@ INSTANTIATE_TEST_SUITE_P(Every, Packed, ::testing::ValuesIn(packing_backends()),
 
 TEST_P(Packed, AttendsWithinEachSequence) {
   const Starts starts{0, 1, 130, 430, 500};
-  for (const int64_t head_dim : {40, 128, 256, 512}) {
+  for (const int64_t head_dim : {40L, 128L, 256L, GetParam().widest_head()}) {
     Tensors in = inputs(500, 500, head_dim);
     in[3].reset();
     check(in, starts, starts, 300, AttentionOptions().is_causal(head_dim != 128));
@@ -72,7 +72,7 @@ TEST_P(Packed, TakesEveryOption) {
       AttentionOptions().dropout_p(0.2).is_causal(true).bottom_right(true).window_left(150).softcap(4).alibi_slopes(
           slopes);
   check(inputs(400, 450, 64), {0, 100, 110, 400}, {0, 290, 440, 450}, 300, options);
-  check(inputs(400, 450, 320), {0, 100, 110, 400}, {0, 290, 440, 450}, 300, options);
+  check(inputs(400, 450, GetParam().widest_head() - 56), {0, 100, 110, 400}, {0, 290, 440, 450}, 300, options);
   check(inputs(200, 260, 64), {0, 170, 200}, {0, 60, 260}, 200, options);
   const Deterministic deterministic;
   check(inputs(400, 450, 64), {0, 100, 110, 400}, {0, 290, 440, 450}, 300, options);

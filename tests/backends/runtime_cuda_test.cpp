@@ -29,6 +29,7 @@ class Runtime : public OnTarget {};
 
 INSTANTIATE_TEST_SUITE_P(Every, Runtime,
                          ::testing::Values(Target{torch::kCUDA, torch::kBFloat16, "flash"},
+                                           Target{torch::kCUDA, torch::kHalf, "flash_sm80"},
                                            Target{torch::kCUDA, torch::kFloat, "chunked"},
                                            Target{torch::kCUDA, torch::kHalf, "materialized"}),
                          target_name);
@@ -94,27 +95,29 @@ TEST_P(Runtime, ReplaysInAGraphWithNewDropout) {
   EXPECT_FALSE(replay().slice(3, 64).any().item<bool>());
 }
 
-class FlashCuda : public OnFlash {};
+class Mainloops : public OnTarget {};
 
-TEST_F(FlashCuda, RepeatsBitForBitWhenDeterministic) {
+INSTANTIATE_TEST_SUITE_P(Every, Mainloops, ::testing::ValuesIn(every_mainloop()), target_name);
+
+TEST_P(Mainloops, RepeatsBitForBitWhenDeterministic) {
   const Deterministic deterministic;
   for (const Shape shape : {Shape{4, 8, 1100, -1, 64, 2},
                             {4, 8, 700, -1, 128},
                             {2, 8, 520, -1, 256},
-                            {2, 4, 900, -1, 512, 2},
+                            {2, 4, 900, -1, GetParam().widest_head(), 2},
                             {40, 8, 197},
                             {1, 2, 3000, 77}}) {
-    AttentionCase call(target_, shape);
+    AttentionCase call(GetParam(), shape);
     call.options.is_causal(shape.head_dim == 128);
-    if (shape.queries == 1100) call.mask = target_.randn({1100, 1100}).requires_grad_();
+    if (shape.queries == 1100) call.mask = GetParam().randn({1100, 1100}).requires_grad_();
     const Evaluation first = step(call);
     for (int repeat = 0; repeat < 200 && !HasFailure(); ++repeat) expect_identical(step(call), first);
   }
 }
 
-TEST_F(FlashCuda, VariesOnlyByRoundingOtherwise) {
+TEST_P(Mainloops, VariesOnlyByRoundingOtherwise) {
   for (const int64_t head_dim : {64, 128, 256}) {
-    AttentionCase call(target_, {3, 12, 900, -1, head_dim});
+    AttentionCase call(GetParam(), {3, 12, 900, -1, head_dim});
     call.options.is_causal(true);
     call.check();
     const Evaluation first = step(call);
@@ -127,19 +130,19 @@ TEST_F(FlashCuda, VariesOnlyByRoundingOtherwise) {
   }
 }
 
-TEST_F(FlashCuda, TakesMemoryInProportionToTheLength) {
+TEST_P(Mainloops, TakesMemoryInProportionToTheLength) {
   const auto bytes_at = [&](int64_t length) {
-    AttentionCase call(target_, {2, 16, length});
+    AttentionCase call(GetParam(), {2, 16, length});
     call.options.is_causal(true).dropout_p(0.1).alibi_slopes(torch::rand({16}, torch::kCUDA));
-    call.mask = target_.randn({2, 1, 1, length}).requires_grad_();
+    call.mask = GetParam().randn({2, 1, 1, length}).requires_grad_();
     return static_cast<double>(peak_bytes(call));
   };
   EXPECT_NEAR(bytes_at(20480) / bytes_at(2048), 10, 0.5);
 }
 
-TEST_F(FlashCuda, CopiesNeitherStridedInputsNorSharedKeyHeads) {
+TEST_P(Mainloops, CopiesNeitherStridedInputsNorSharedKeyHeads) {
   const torch::NoGradGuard no_grad;
-  const Tensor packed = target_.randn({4, 2048, 12, 64}).transpose(1, 2);
+  const Tensor packed = GetParam().randn({4, 2048, 12, 64}).transpose(1, 2);
   const auto allocated = [] { return c10::cuda::CUDACachingAllocator::getDeviceStats(0).allocated_bytes[0].allocated; };
   const int64_t before = allocated();
   const Tensor output = attention(packed.slice(1, 0, 8), packed.slice(1, 8, 10), packed.slice(1, 10), {},
@@ -147,7 +150,15 @@ TEST_F(FlashCuda, CopiesNeitherStridedInputsNorSharedKeyHeads) {
   EXPECT_LT(static_cast<double>(allocated() - before), 1.2 * static_cast<double>(output.nbytes()));
 }
 
-TEST_F(FlashCuda, CopiesNoFeatureMapInEitherMemoryFormat) {
+class HopperCuda : public OnFlash {
+ protected:
+  void SetUp() override {
+    OnFlash::SetUp();
+    if (!IsSkipped() && target_.widest_head() < 512) GTEST_SKIP() << "no Hopper GPU";
+  }
+};
+
+TEST_F(HopperCuda, CopiesNoFeatureMapInEitherMemoryFormat) {
   // Under the deterministic flag, dQ needs no float32 sums.
   const Deterministic deterministic;
   for (const auto& [heads, head_dim] : {std::pair{1, 512}, {2, 256}, {4, 128}, {8, 64}}) {
@@ -162,7 +173,7 @@ TEST_F(FlashCuda, CopiesNoFeatureMapInEitherMemoryFormat) {
   }
 }
 
-TEST_F(FlashCuda, CarriesWideGradientsFromRegionToRegion) {
+TEST_F(HopperCuda, CarriesWideGradientsFromRegionToRegion) {
   for (const Shape shape : {Shape{1, 1, 9000, 8200, 264},
                             {2, 4, 3000, 7000, 512, 2, 72},
                             {1, 1, 300, 120000, 256},
@@ -197,7 +208,9 @@ class HugeCuda : public OnTarget {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(Every, HugeCuda, ::testing::Values(Target{torch::kCUDA, torch::kBFloat16, "flash"}),
+INSTANTIATE_TEST_SUITE_P(Every, HugeCuda,
+                         ::testing::Values(Target{torch::kCUDA, torch::kBFloat16, "flash"},
+                                           Target{torch::kCUDA, torch::kBFloat16, "flash_sm80"}),
                          target_name);
 
 TEST_P(HugeCuda, TakesTensorsOfMoreThanTwoToThe31Elements) {
@@ -212,8 +225,8 @@ TEST_P(HugeCuda, TakesMasksOfMoreThanTwoToThe31Elements) {
   expect_last_entry_right(call);
 }
 
-TEST_P(HugeCuda, TakesOneHeadOf512Over384By384PositionsInLinearMemory) {
-  AttentionCase call(GetParam(), {.batch = 1, .heads = 1, .queries = 384 * 384, .head_dim = 512});
+TEST_F(HopperCuda, TakesOneHeadOf512Over384By384PositionsInLinearMemory) {
+  AttentionCase call(target_, {.batch = 1, .heads = 1, .queries = 384 * 384, .head_dim = 512});
   call.put_channels_first();
   call.query.detach().mul_(4);
   // Only the last queries pass a gradient on, so `reference` can check all three gradients from those alone.
@@ -228,7 +241,7 @@ TEST_P(HugeCuda, TakesOneHeadOf512Over384By384PositionsInLinearMemory) {
   all.outputs[0] = all.outputs[0].slice(2, -64);
   all.gradients[0] = all.gradients[0].slice(2, -64);
   expect_accurate(all, last.check(), evaluate(last.on("reference"), in_float64(last.inputs()), last.incoming),
-                  GetParam().type);
+                  target_.type);
 }
 
 TEST_P(HugeCuda, DropsIndependentlyPastTwoToThe32Scores) {

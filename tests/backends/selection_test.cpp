@@ -1,4 +1,5 @@
 #include <heddle/backends/chunked.h>
+#include <heddle/backends/kernels.h>
 #include <heddle/tests/support/attention_case.h>
 
 namespace heddle::testing {
@@ -37,12 +38,42 @@ TEST(Selection, AnUnknownNameIsAnErrorAnywhereInAList) {
   }
 }
 
+TEST(Selection, AGpuWithoutKernelsIsToldHowToRebuild) {
+  EXPECT_EQ(backends::lack_of_kernels(89, {80, 90}), "");
+  EXPECT_EQ(backends::lack_of_kernels(80, {86, 90}),
+            "this build has no kernels for compute capability 8.0; rebuild with HEDDLE_CUDA_ARCHS=80");
+  EXPECT_TRUE(backends::lack_of_kernels(120, {100}).ends_with("HEDDLE_CUDA_ARCHS=120"));
+  EXPECT_TRUE(backends::lack_of_kernels(75, {80}).starts_with("the kernels need compute capability 8.0"));
+}
+
 class SelectionCuda : public OnFlash {};
 
 TEST_F(SelectionCuda, AutoTakesFlashWhereItCan) {
-  EXPECT_EQ(explained(target_.randn({1, 1, 4, 512})).backend, "flash");
+  EXPECT_EQ(explained(target_.randn({1, 1, 4, target_.widest_head()})).backend, "flash");
+  EXPECT_EQ(explained(target_.randn({1, 1, 4, 256}).to(torch::kFloat)).backend, "flash");
   EXPECT_EQ(explained(target_.randn({1, 1, 4, 520})).backend, "chunked");
   EXPECT_EQ(explained(target_.randn({1, 1, 4, 64}).to(torch::kDouble)).backend, "chunked");
+}
+
+TEST_F(SelectionCuda, WideHeadsHaveAPathWithoutHopper) {
+  const backends::WithoutHopper other_gpu;
+  AttentionCase call({torch::kCUDA, torch::kBFloat16}, {.heads = 1, .queries = 400, .head_dim = 512});
+  call.put_channels_first();
+  EXPECT_EQ(explained(call.query).backend, "chunked");
+  call.check();
+}
+
+TEST_F(SelectionCuda, Float32TakesOneProductUnderLibTorchsTf32Switch) {
+  const AttentionCase call({torch::kCUDA, torch::kFloat, "flash"}, {.queries = 300, .head_dim = 128});
+  const Evaluation exact = call.check();
+  at::globalContext().setAllowTF32CuBLAS(true);
+  const Evaluation rounded = call.run();
+  at::globalContext().setAllowTF32CuBLAS(false);
+  for (const auto& [a, b] :
+       {std::pair{rounded.outputs[0], exact.outputs[0]}, {rounded.gradients[1], exact.gradients[1]}}) {
+    const auto error = ((a - b).norm() / b.norm()).item<double>();
+    EXPECT_TRUE(error > 1e-5 && error < 1e-3) << error;
+  }
 }
 
 TEST_F(SelectionCuda, EachOfLibTorchsKernelsCanBePinned) {

@@ -37,8 +37,8 @@ INSTANTIATE_TEST_SUITE_P(Every, Spatial, ::testing::ValuesIn(every_backend()), t
 
 TEST_P(Spatial, TakesImagesAndVideosInEitherMemoryFormat) {
   using Sizes = std::vector<int64_t>;
-  for (const auto& [sizes, heads] : {std::pair{Sizes{2, 512, 12, 14}, 1},
-                                     {{1, 512, 15, 15}, 1},
+  for (const auto& [sizes, heads] : {std::pair{Sizes{2, GetParam().widest_head(), 12, 14}, 1},
+                                     {{1, GetParam().widest_head(), 15, 15}, 1},
                                      {{2, 96, 3, 5, 8}, 2},
                                      {{2, 64, 1, 1}, 4},
                                      {{2, 1, 4, 6}, 1}}) {
@@ -59,7 +59,7 @@ TEST_P(Spatial, AttendsToAContextUnderAKeyMajorMask) {
 }
 
 TEST_P(Spatial, TakesEveryOptionAtEachTileWidth) {
-  const bool is_flash = GetParam().backend == "flash";
+  const bool is_flash = GetParam().is_flash();
   for (const int64_t head_dim : {20, 64, 128, 200, 256, 333, 512}) {
     for (const auto& [queries, keys] : {std::pair{136, 72}, {75, 203}, {584, 408}}) {
       if (!is_flash && (head_dim > 64 || queries > 136)) continue;

@@ -82,7 +82,8 @@ Evaluation AttentionCase::check() const {
   const bool has_extras = with_lse || options.softcap() != 0 || options.sinks().defined();
   const bool suits_sdpa =
       query.numel() * value.numel() > 0 && (query.is_cpu() || std::max(query.size(0), query.size(1)) < 65536);
-  if ((has_extras && (is_sdpa || target.backend == "materialized")) || (is_sdpa && !suits_sdpa)) {
+  const bool is_too_wide = target.is_flash() && std::max(query.size(3), value.size(3)) > target.widest_head();
+  if ((has_extras && (is_sdpa || target.backend == "materialized")) || (is_sdpa && !suits_sdpa) || is_too_wide) {
     EXPECT_FAILS("cannot run this call", run());
     return exact;
   }
@@ -143,7 +144,8 @@ std::vector<Target> every_backend() {
           {kCPU, kHalf, "chunked"},     {kCPU, kDouble, "materialized"}, {kCPU, kBFloat16, "materialized"},
           {kCPU, kDouble, "sdpa"},      {kCUDA, kBFloat16, "flash"},     {kCUDA, kHalf, "flash"},
           {kCUDA, kFloat, "chunked"},   {kCUDA, kHalf, "materialized"},  {kCUDA, kFloat, "materialized"},
-          {kCUDA, kBFloat16, "sdpa"}};
+          {kCUDA, kBFloat16, "sdpa"},   {kCUDA, kFloat, "flash"},        {kCUDA, kBFloat16, "flash_sm80"},
+          {kCUDA, kHalf, "flash_sm80"}};
 }
 
 }  // namespace heddle::testing

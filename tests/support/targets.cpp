@@ -1,3 +1,4 @@
+#include <heddle/backends/kernels.h>
 #include <heddle/tests/support/targets.h>
 
 namespace heddle::testing {
@@ -53,6 +54,13 @@ Tensor Target::randn(at::IntArrayRef sizes) const {
   return buffer.narrow(0, kMargin, count).view(sizes).normal_();
 }
 
+int64_t Target::widest_head() const {
+  if (!is_flash()) return 512;
+  const bool is_on_hopper =
+      backend == "flash" && type != torch::kFloat && backends::runs_hopper_kernels(torch::Device(device, 0));
+  return is_on_hopper ? 512 : 256;
+}
+
 std::ostream& operator<<(std::ostream& stream, const Target& target) {
   return stream << (target.device == torch::kCUDA ? "Cuda_" : "Cpu_") << target.backend << "_" << target.type;
 }
@@ -62,6 +70,12 @@ std::string target_name(const ::testing::TestParamInfo<Target>& info) { return c
 void OnTarget::SetUp() { skip_unless_runnable(GetParam()); }
 
 void OnFlash::SetUp() { skip_unless_runnable(target_); }
+
+std::vector<Target> every_mainloop() {
+  return {{torch::kCUDA, torch::kBFloat16, "flash"},
+          {torch::kCUDA, torch::kBFloat16, "flash_sm80"},
+          {torch::kCUDA, torch::kFloat, "flash"}};
+}
 
 std::vector<Target> every_type() {
   std::vector<Target> targets;

@@ -18,6 +18,9 @@ struct Target {
   std::string backend = "auto";
 
   [[nodiscard]] torch::TensorOptions options() const { return torch::dtype(type).device(device); }
+  [[nodiscard]] bool is_flash() const { return backend.starts_with("flash"); }
+  /// 512, or 256 where the backend stops there.
+  [[nodiscard]] int64_t widest_head() const;
   /// Normal values, cut from a buffer of NaNs.
   [[nodiscard]] Tensor randn(at::IntArrayRef sizes) const;
 };
@@ -39,6 +42,9 @@ class OnFlash : public ::testing::Test {
 
   Target target_{torch::kCUDA, torch::kBFloat16, "flash"};
 };
+
+/// On each of the fused mainloops.
+std::vector<Target> every_mainloop();
 
 /// Each float type on the CPU and on the GPU.
 std::vector<Target> every_type();

@@ -1,9 +1,9 @@
 // Attention's forward pass on Hopper. A block holds a tile of queries, 64 to a warpgroup, and streams keys and values.
 
-#include <heddle/cuda/attention/launch.h>
+#include <heddle/cuda/attention/hopper/kernels.h>
 #include <heddle/cuda/attention/hopper/key_stream.cuh>
+#include <heddle/cuda/attention/hopper/variants.cuh>
 #include <heddle/cuda/attention/softmax.cuh>
-#include <heddle/cuda/attention/variant.cuh>
 
 namespace heddle::cuda::attention {
 namespace {
@@ -105,15 +105,7 @@ class ForwardConsumer {
                    params_.dropout.keep_scale);
     store_query_rows<Config>(output, stream_.staging[warp_], params_.output, sequence, work.head, first_query(work),
                              first_channel());
-    if (first_channel() > 0) return;
-    const Lane lane;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int query = first_query(work) + lane.row(half);
-      if (lane.index % 4 != 0 || query >= sequence.query_length) continue;
-      *params_.row_max.row<float>(sequence.batch, work.head, sequence.query_offset + query) = softmax.base(half);
-      *params_.row_log_sum.row<float>(sequence.batch, work.head, sequence.query_offset + query) = softmax.log_sum(half);
-    }
+    if (first_channel() == 0) softmax.save<T>(params_, sequence, work.head, first_query(work));
   }
 
   [[nodiscard]] HEDDLE_DEVICE int first_query(const Work& work) const {

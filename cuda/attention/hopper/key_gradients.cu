@@ -5,7 +5,7 @@
 
 #include <heddle/cuda/attention/hopper/query_stream.cuh>
 #include <heddle/cuda/attention/hopper/query_sums.cuh>
-#include <heddle/cuda/attention/variant.cuh>
+#include <heddle/cuda/attention/hopper/variants.cuh>
 
 namespace heddle::cuda::attention {
 namespace {
@@ -221,12 +221,7 @@ class BackwardConsumer {
     }
     float* corner =
         tensor.row<float>((work.split * params_.key.batch) + sequence.batch, work.head, row) + first_channel();
-    const Lane lane;
-    float* const lines[2] = {corner + (lane.row(0) * tensor.row_stride), corner + (lane.row(1) * tensor.row_stride)};
-    for_each_pair<kChannels>([&](int group, int half) {
-      auto* target = reinterpret_cast<float2*>(lines[half] + lane.column(0, 0)) + (4 * group);
-      if (lane.row(half) < rows && 8 * group < columns) *target = {sums.at(group, half, 0), sums.at(group, half, 1)};
-    });
+    store_float_rows(sums, corner, tensor.row_stride, rows, columns);
   }
 
   /// The warpgroup's first row in the key tile, its first channel, and the warp's first key.

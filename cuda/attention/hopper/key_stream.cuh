@@ -13,6 +13,7 @@ template <typename Config>
 struct KeyStream {
   static constexpr int kQueries = Config::kQueries;
   using Block = Roles<Config::kWarpgroups>;
+  using Walk = KeyWalk<kQueries, Config::kKeys, Config::kGathers>;
   using QueryTile = TokenTile<kQueries, Config::kHeadDim, Config::kChannelsFirst>;
   using KeyTile = TokenTile<Config::kKeys, Config::kHeadDim, Config::kChannelsFirst>;
   static_assert(!Config::kGathers || kQueries == kListSpan);
@@ -29,14 +30,8 @@ struct KeyStream {
         : query_maps{QueryTile::map_of(all.query)},
           key_map(KeyTile::map_of(all.key, Config::kGathers ? all.layout.by_query.run : Config::kKeys)),
           value_map(KeyTile::map_of(all.value, Config::kGathers ? all.layout.by_query.run : Config::kKeys)),
-          params(all) {
-      const Geometry& geometry = all.geometry;
-      const int64_t key_bytes = int64_t{4} * geometry.max_keys * Config::kHeadDim / geometry.heads_per_key_head;
-      const int matrices = geometry.sequences * geometry.heads;
-      const int tiles = ceil_div(geometry.max_queries, kQueries);
-      schedule = Config::kGathers ? Schedule::of_lists(matrices, tiles)
-                                  : Schedule::of(matrices, tiles, key_bytes, all.has_uneven_tiles());
-    }
+          params(all),
+          schedule(Walk::schedule(all)) {}
   };
 
   struct alignas(8) Step {
@@ -77,9 +72,7 @@ struct KeyStream {
     claim_items(arguments.schedule, params.work_counter, [&](Schedule::Item item) {
       const Sequence sequence = params.geometry.sequence(item.matrix / params.geometry.heads);
       const int head = item.matrix % params.geometry.heads;
-      // Longest first. Under a causal mask the last queries see the most keys.
-      const int start = kQueries * (Config::kGathers ? params.layout.by_query.at(sequence.index, head, item.tile).ranked
-                                                     : arguments.schedule.tiles - 1 - item.tile);
+      const int start = Walk::first_query(params, arguments.schedule, item);
       if (start >= sequence.query_length) return;
       const dropout::Stream bits = Config::kDropout ? dropout_stream(params, sequence, head) : dropout::Stream();
       const Work& work = works.draft(work_count, {.sequence = sequence,
@@ -90,7 +83,7 @@ struct KeyStream {
                                                   .dropout = bits});
 
       const bool has_steps = walk_tiles(
-          candidates(params, work), [&](int tile) { return classify(params, work, tile * Config::kKeys); },
+          Walk::candidates(params, work), [&](int tile) { return Walk::classify(params, work, tile * Config::kKeys); },
           [&](int tile, TileFlags flags) {
             const Step step{tile * Config::kKeys, flags};
             load_keys(params, arguments.key_map, work, step, step_count);
@@ -109,23 +102,6 @@ struct KeyStream {
 
  private:
   HEDDLE_DEVICE auto& strips_of(uint32_t number) { return strips[number % (2 * Config::kKeyStages)]; }
-
-  HEDDLE_DEVICE static Range candidates(const ForwardParams& params, const Work& work) {
-    if constexpr (Config::kGathers) {
-      const BlockList& list = params.layout.by_query.at(work.sequence.index, work.head, work.start / kListSpan);
-      return Range{0, list.length}.in_tiles(Config::kKeys);
-    } else {
-      return work.sequence.keys_seen_by({work.start, work.start + kQueries}).in_tiles(Config::kKeys);
-    }
-  }
-
-  HEDDLE_DEVICE static TileFlags classify(const ForwardParams& params, const Work& work, int key) {
-    if constexpr (Config::kGathers) {
-      return classify_gathered<kQueries, Config::kKeys, false>(params, work.sequence, work.head, work.start, key);
-    } else {
-      return classify_tile<kQueries, Config::kKeys>(params.scores.mask, work.sequence, work.head, work.start, key);
-    }
-  }
 
   HEDDLE_DEVICE void load_queries(const CUtensorMap* maps, const Work& work, uint32_t number) {
     const uint32_t stage = query_ring.acquire(number);

@@ -2,7 +2,7 @@
 
 // The producer of the main backward kernel, which holds a tile of keys and values and streams queries past it.
 
-#include <heddle/cuda/attention/hopper/backward.h>
+#include <heddle/cuda/attention/hopper/kernels.h>
 #include <heddle/cuda/attention/hopper/work.cuh>
 #include <heddle/cuda/attention/score_gradients.cuh>
 
@@ -14,7 +14,7 @@ struct BackwardArguments {
   CUtensorMap key_map;
   CUtensorMap value_map;
   BackwardParams params;
-  Schedule schedule;  ///< a matrix is a key head; a tile is a key tile's split, or a split of them all when owned
+  Schedule schedule;
 };
 
 template <typename V>
@@ -25,6 +25,7 @@ struct QueryStream {
   static constexpr int kQueries = backward_queries(kHeadDim);
   static constexpr int kStages = 2;
   using Block = Roles<2>;
+  using Walk = QueryWalk<kKeys, kQueries, kGathers>;
   using KeyTile = TokenTile<kKeys, kHeadDim, V::kChannelsFirst>;
   using QueryTile = TokenTile<kQueries, kHeadDim, V::kChannelsFirst>;
 
@@ -48,13 +49,6 @@ struct QueryStream {
   Ring<kStages> step_ring;
 
   static BackwardArguments arguments(const BackwardParams& params) {
-    const Geometry& geometry = params.geometry;
-    const bool owned = params.plan.query_gradient == QueryGradient::kOwned;
-    const int keys = kGathers ? params.layout.by_key.count * kListSpan : geometry.max_keys;
-    const int tiles = (owned ? 1 : ceil_div(keys, kKeys)) * params.plan.splits;
-    // Q and dO in 16 bits, and dQ in 32.
-    const int64_t query_bytes = int64_t{8} * geometry.max_queries * kHeadDim * geometry.heads_per_key_head;
-    const int matrices = geometry.sequences * params.key.heads;
     const int box = kGathers ? params.layout.by_key.run : kQueries;
     return {
         .query_map = QueryTile::map_of(params.query, box),
@@ -62,8 +56,7 @@ struct QueryStream {
         .key_map = KeyTile::map_of(params.key),
         .value_map = KeyTile::map_of(params.value),
         .params = params,
-        .schedule = kGathers ? Schedule::of_lists(matrices, tiles)
-                             : Schedule::of(matrices, tiles, query_bytes, params.has_uneven_tiles()),
+        .schedule = Walk::schedule(params),
     };
   }
 
@@ -78,7 +71,7 @@ struct QueryStream {
     const bool owned = !kGathers && params.plan.query_gradient == QueryGradient::kOwned;
     Counts counts;
     claim_items(arguments.schedule, params.work_counter, [&](Schedule::Item item) {
-      for (int start = first_key(params, item);; start += kKeys) {
+      for (int start = Walk::first_key(params, item);; start += kKeys) {
         const Sequence sequence = params.geometry.sequence(item.matrix / params.key.heads);
         // An owner runs at least once, to write the zero gradients of queries that have no keys.
         if (start >= larger(sequence.key_rows, owned ? 1 : 0)) break;
@@ -101,59 +94,15 @@ struct QueryStream {
     uint32_t steps = 0;
   };
 
-  HEDDLE_DEVICE static int first_key(const BackwardParams& params, Schedule::Item item) {
-    const int start = item.tile / params.plan.splits * kKeys;
-    if constexpr (!kGathers) return start;
-    // Longest first, as the group's first query head ranks them.
-    const int head = item.matrix % params.key.heads * params.geometry.heads_per_key_head;
-    const int ranked = params.layout.by_key.at(item.matrix / params.key.heads, head, start / kListSpan).ranked;
-    return (ranked * kListSpan) + (start % kListSpan);
-  }
-
-  /// The queries, or the offsets in the lists, that any of the work's heads may visit.
-  HEDDLE_DEVICE static Range candidates(const BackwardParams& params, const Work& work) {
-    if constexpr (kGathers) {
-      const int group = params.geometry.heads_per_key_head;
-      int longest = 0;
-      for (int head = Lane().index; head < group; head += kWarpSize) {
-        const BlockList& list =
-            params.layout.by_key.at(work.sequence.index, (work.head * group) + head, work.start / kListSpan);
-        longest = larger(longest, list.length);
-      }
-      return {0, __reduce_max_sync(kAllLanes, longest)};
-    } else {
-      if (params.plan.query_gradient == QueryGradient::kOwned) return {0, work.sequence.query_length};
-      return work.sequence.queries_seeing({work.start, work.start + kKeys});
-    }
-  }
-
-  HEDDLE_DEVICE static TileFlags classify(const BackwardParams& params, const Work& work, int head, int query) {
-    if constexpr (kGathers) {
-      return classify_gathered<kKeys, kQueries, true>(params, work.sequence, head, work.start, query);
-    } else {
-      // An owner skips nothing, since it must write every query's gradient.
-      return classify_tile<kQueries, kKeys>(params.scores.mask, work.sequence, head, query, work.start) |
-             (params.plan.query_gradient == QueryGradient::kOwned ? kVisible : 0);
-    }
-  }
-
-  /// Walks the work's query tiles, for each query head that shares its keys.
   HEDDLE_DEVICE void stream_queries(const BackwardArguments& arguments, const Work& work, Counts& counts) {
     const BackwardParams& params = arguments.params;
     const Sequence& sequence = work.sequence;
-    const Range all = candidates(params, work).in_tiles(kQueries);
-    const int per_split = ceil_div(all.end - all.begin, params.plan.splits);
-    const int first = all.begin + (work.split * per_split);
-    const int tiles = clamped(all.end - first, 0, per_split);
-    const int group = params.geometry.heads_per_key_head;
-    const auto head_of = [&](int index) { return (work.head * group) + (index / tiles); };
-    const auto query_of = [&](int index) { return (first + (index % tiles)) * kQueries; };
-
+    const Walk walk(params, work);
     const bool has_steps = walk_tiles(
-        {0, group * tiles}, [&](int index) { return classify(params, work, head_of(index), query_of(index)); },
+        walk.candidates(), [&](int index) { return walk.classify(index); },
         [&](int index, TileFlags flags) {
-          const int head = head_of(index);
-          load_step(arguments, work, {query_of(index), head, flags, index, dropout_stream(params, sequence, head)},
+          const int head = walk.head(index);
+          load_step(arguments, work, {walk.query(index), head, flags, index, dropout_stream(params, sequence, head)},
                     counts.steps++);
           if ((flags & kFirst) == 0) return;
           works.publish(counts.works, Work::Kind::kSteps);

@@ -1,8 +1,8 @@
 // The first backward kernel of wide heads: P and dS of a region, a tile at a time, 64 queries to a warpgroup.
 
 #include <heddle/cuda/attention/hopper/stored_scores.cuh>
+#include <heddle/cuda/attention/hopper/variants.cuh>
 #include <heddle/cuda/attention/score_gradients.cuh>
-#include <heddle/cuda/attention/variant.cuh>
 
 namespace heddle::cuda::attention {
 namespace {
@@ -71,11 +71,7 @@ class ScoreBlock {
       };
       store(gradients, arguments.grad_scores);
       if (params.grad_value.data == nullptr) return;
-      for_each_pair<kRegionTile>([&](int group, int half) {
-        const float2 kept = draws.factors(group, half, 1);
-        scores.at(group, half, 0) *= kept.x;
-        scores.at(group, half, 1) *= kept.y;
-      });
+      draws.drop(scores);
       store(scores, arguments.weights);
     });
   }

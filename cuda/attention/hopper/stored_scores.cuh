@@ -5,7 +5,7 @@
 // No block's registers hold dK and dV of such heads. But a score costs so much arithmetic there that a trip through
 // memory is cheap beside it. So both kernels are plain tiled matrix products.
 
-#include <heddle/cuda/attention/hopper/backward.h>
+#include <heddle/cuda/attention/hopper/kernels.h>
 #include <heddle/cuda/attention/hopper/work.cuh>
 
 namespace heddle::cuda::attention {

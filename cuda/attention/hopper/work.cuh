@@ -1,30 +1,14 @@
 #pragma once
 
-// What the producer warp of a persistent block tells its consumers. A work is a tile that stays in shared memory while
-// tiles of the other axis stream past it, one step each. Consumers know nothing of how either was chosen.
+// What the producer warp of a persistent block tells its consumers. They know nothing of how it was chosen.
 
-#include <heddle/cuda/attention/tile_walk.cuh>
+#include <heddle/cuda/attention/walks.cuh>
 #include <heddle/cuda/hopper/token_tile.cuh>
 #include <heddle/cuda/launch.cuh>
 
 namespace heddle::cuda::attention {
 
 using namespace hopper;  // NOLINT(google-build-using-namespace): these kernels are written in its terms
-
-struct Work {
-  enum class Kind : uint8_t { kSteps, kNoSteps, kStop };
-
-  Sequence sequence;
-  int head;
-  int key_head;  ///< forward: the one that `head` reads
-  int start;     ///< its first query or key
-  int split;     ///< backward: which part of the queries it covers
-  Kind kind;
-  // Counters that would otherwise each hold a register through the mainloop.
-  uint32_t number;          ///< in the queue
-  uint32_t load;            ///< of its tile, among the works that have steps
-  dropout::Stream dropout;  ///< of a tile of queries
-};
 
 /// `Item` is a Work, or derives from one.
 template <typename Item = Work>

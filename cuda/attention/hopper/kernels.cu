@@ -1,6 +1,6 @@
 // Chooses and launches the kernels of a backward pass.
 
-#include <heddle/cuda/attention/hopper/backward.h>
+#include <heddle/cuda/attention/hopper/kernels.h>
 #include <heddle/cuda/attention/schedule.h>
 #include <heddle/cuda/attention/score_gradients.cuh>
 #include <heddle/cuda/launch.cuh>
@@ -16,8 +16,6 @@ bool stores_scores(const ForwardParams& params) {
   return !has_fused_backward(head_dim, params.channels_first) || (head_dim == kMaxNarrowHeadDim && is_mostly_shown);
 }
 
-}  // namespace
-
 BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool needs_keys, bool deterministic) {
   // An owner visits every tile, masked or not, and has fewer works to spread over the GPU: that pays only up to here.
   constexpr int kMaxOwnedKeyTiles = 2;
@@ -28,7 +26,7 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
   const int64_t rows = int64_t{geometry.heads} * geometry.padded_rows();
 
   BackwardPlan plan;
-  plan.term_floats = rows / RowTerms::kRows * static_cast<int64_t>(sizeof(RowTerms) / sizeof(float));
+  plan.term_floats = row_term_floats(geometry);
   if (stores_scores(params) && (needs_query || needs_keys)) {
     plan.query_gradient = QueryGradient::kStored;
     plan.regions = Regions::of(geometry);
@@ -74,5 +72,9 @@ void backward(const BackwardParams& params, cudaStream_t stream) {
   if (params.plan.query_gradient == QueryGradient::kSeparate) query_gradient(params, stream);
   if (params.grad_bias.data != nullptr) bias_gradient(params, stream);
 }
+
+}  // namespace
+
+const Kernels kHopperKernels{forward, plan_backward, backward};
 
 }  // namespace heddle::cuda::attention

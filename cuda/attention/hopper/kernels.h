@@ -1,13 +1,13 @@
 #pragma once
 
-// The kernels of the backward pass, in the order in which `backward` launches them.
+// Hopper's kernels, in the order in which a training step launches them.
 
 #include <heddle/cuda/attention/launch.h>
 
 namespace heddle::cuda::attention {
 
-/// The main kernel's tile. Registers bound it: a warpgroup holds 64 keys' dK and dV, at most 128 channels of each,
-/// beside its scores and their gradients.
+/// The main backward kernel's tile. Registers bound it: a warpgroup holds 64 keys' dK and dV, at most 128 channels of
+/// each, beside its scores and their gradients.
 HEDDLE_HOST_DEVICE constexpr int backward_keys(int head_dim) { return head_dim == 256 ? 64 : 128; }
 HEDDLE_HOST_DEVICE constexpr int backward_queries(int head_dim) { return head_dim == 64 ? 128 : 64; }
 
@@ -16,10 +16,9 @@ constexpr bool has_fused_backward(int head_dim, bool channels_first) {
   return head_dim <= (channels_first ? 128 : kMaxNarrowHeadDim);
 }
 
-/// Fills `row_terms`, and zeroes dQ's `sums` if they are to be added to.
-void prepare_rows(const BackwardParams& params, cudaStream_t stream);
+void forward(const ForwardParams& params, cudaStream_t stream);
 
-/// The main kernel: dK and dV, and dQ unless the plan leaves that to `query_gradient`.
+/// The main backward kernel: dK and dV, and dQ unless the plan leaves that to `query_gradient`.
 void key_gradients(const BackwardParams& params, cudaStream_t stream);
 
 /// Scales and rounds `sums` into dQ.

@@ -1,0 +1,110 @@
+// Attention's forward pass with mma.sync. A block holds a tile of queries, and streams keys and values.
+
+#include <heddle/cuda/attention/sm80/steps.cuh>
+#include <heddle/cuda/attention/softmax.cuh>
+
+namespace heddle::cuda::attention::sm80 {
+namespace {
+
+template <typename V>
+struct ForwardBlock {
+  using T = typename V::Element;
+  static constexpr int kWarps = 4;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  /// With one strip to a warp, reading keys and values from shared memory takes longer than multiplying them. Only the
+  /// plain variant has the registers for two.
+  static constexpr int kStrips = V::kIsPlain ? 2 : 1;
+  static constexpr int kQueries = kWarps * kStrips * kStrip;
+  static constexpr int kKeys = smaller(16384 / kTokenBytes<V>, V::kIsPlain ? 128 : 64);
+  using Walk = KeyWalk<kQueries, kKeys, V::kGathers>;
+  using Keys = StepTokens<kKeys, V::kGathers>;
+
+  Tile<T, kQueries, V::kHeadDim> queries;
+  Tile<T, kKeys, V::kHeadDim> keys;
+  Tile<T, kKeys, V::kHeadDim> values;
+  Strip strips[kKeys / kStrip];
+  Work work;
+
+  /// The mainloop. A step's values arrive while its scores are computed, and the next step's keys during the rest.
+  HEDDLE_DEVICE void attend(const ForwardParams& params, int row, Fragment<V::kHeadDim> (&outputs)[kStrips],
+                            OnlineSoftmax (&softmax)[kStrips]) {
+    const Products<T> products(params.rounds_to_tf32);
+    const auto rows_of = [&](const HeadsView& tensor) {
+      return [&](int key) { return key_rows<T>(tensor, work.sequence, work.key_head, key); };
+    };
+    TileWalk walk(Walk::candidates(params, work));
+    TileWalk::Step step{};
+    const auto tokens = [&] { return Keys(params.layout.by_query, work, work.head, step.index * kKeys); };
+    const auto start_next_keys = [&] {
+      if (!walk.has_next([&](int tile) { return Walk::classify(params, work, tile * kKeys); })) return false;
+      step = walk.take();
+      const Keys next = tokens();
+      next.template load<kThreads>(keys, rows_of(params.key));
+      next.publish(strips);
+      return true;
+    };
+
+    if (!start_next_keys()) return;
+    queries.template load<kThreads>(query_rows<T>(params.query, work.sequence, work.head, work.start));
+    for (bool more = true; more;) {
+      wait_for_loads();
+      tokens().template load<kThreads>(values, rows_of(params.value));
+      const auto place = [&](int strip) {
+        return Place<false>{work.sequence,      work.head,  work.start + row + (strip * kStrip),
+                            step.index * kKeys, step.flags, strips};
+      };
+      const uint32_t hidden = hidden_strips<V, kKeys>(place(0)) & Keys::kAllStrips;
+      Fragment<kKeys> scores[kStrips] = {};
+      Weights<T, kKeys> weights[kStrips];
+      products.dot_rows(scores, queries, row, keys, hidden);
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        if (hidden == Keys::kAllStrips) break;
+        const float scale = apply_rules<V>(scores[strip], params.scores, place(strip), [](auto...) {});
+        softmax[strip].weigh(scores[strip], scale, hidden);
+        softmax[strip].rescale(outputs[strip]);
+        weights[strip] = as_weights<T>(scores[strip]);
+        draw_if_dropping<V, kKeys>(params, place(strip)).drop(weights[strip]);
+      }
+      wait_for_loads();
+      more = start_next_keys();
+      products.weigh_rows(outputs, weights, values, 0, hidden);
+    }
+  }
+
+  HEDDLE_DEVICE void run(const ForwardParams& params) {
+    const int row = warp_index() * kStrips * kStrip;
+    Fragment<V::kHeadDim> outputs[kStrips] = {};
+    OnlineSoftmax softmax[kStrips];
+    attend(params, row, outputs, softmax);
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const int query = work.start + row + (strip * kStrip);
+      softmax[strip].finish(outputs[strip], params.sinks != nullptr ? params.sinks[work.head] : -kInfinity,
+                            params.dropout.keep_scale);
+      softmax[strip].template save<T>(params, work.sequence, work.head, query);
+      queries.store(row, outputs[strip], query_rows<T>(params.output, work.sequence, work.head, query));
+    }
+  }
+};
+
+template <typename Block>
+__global__ void __launch_bounds__(Block::kThreads, 2)
+    forward_kernel(const __grid_constant__ ForwardParams params, const Schedule schedule) {
+  auto& block = shared_storage<Block>();
+  const Work& work = share(block.work, query_work<typename Block::Walk>(params, schedule));
+  if (work.start < work.sequence.query_length) block.run(params);
+}
+
+}  // namespace
+
+void forward(const ForwardParams& params, cudaStream_t stream) {
+  with_variant(params, [&]<typename V>() {
+    using Block = ForwardBlock<V>;
+    const Schedule schedule = Block::Walk::schedule(params);
+    launch("attention's forward kernel", forward_kernel<Block>, {schedule.size(), Block::kThreads, sizeof(Block)},
+           stream, params, schedule);
+  });
+}
+
+}  // namespace heddle::cuda::attention::sm80

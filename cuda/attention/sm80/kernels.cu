@@ -1,0 +1,22 @@
+// Launches the kernels of a backward pass.
+
+#include <heddle/cuda/attention/sm80/kernels.h>
+
+namespace heddle::cuda::attention {
+namespace sm80 {
+namespace {
+
+void backward(const BackwardParams& params, cudaStream_t stream) {
+  prepare_rows(params, stream);
+  if (params.grad_key.data != nullptr) key_gradients(params, stream);
+  if (params.plan.query_gradient == QueryGradient::kAtomic) convert_query_sums(params, stream);
+  if (params.plan.query_gradient == QueryGradient::kSeparate) query_gradient(params, stream);
+  if (params.grad_bias.data != nullptr) bias_gradient(params, stream);
+}
+
+}  // namespace
+}  // namespace sm80
+
+const Kernels kSm80Kernels{sm80::forward, sm80::plan_backward, sm80::backward};
+
+}  // namespace heddle::cuda::attention

@@ -1,0 +1,198 @@
+// The main backward kernel with mma.sync. A block holds a tile of keys and values, and streams queries. As on Hopper,
+// scores are computed transposed, and only dS goes through shared memory, for dQ.
+
+#include <heddle/cuda/attention/sm80/query_sums.cuh>
+#include <heddle/cuda/attention/sm80/steps.cuh>
+
+namespace heddle::cuda::attention::sm80 {
+namespace {
+
+template <typename V>
+struct BackwardBlock {
+  using T = typename V::Element;
+  /// Registers hold dK and dV of 16 keys by 128 channels. At the widest heads, two blocks each take half of the
+  /// channels.
+  static constexpr int kChannels = smaller(V::kHeadDim, 128);
+  static constexpr int kChannelParts = V::kHeadDim / kChannels;
+  static constexpr int kStrips = V::kIsPlain ? 128 / kChannels : 1;
+  static constexpr int kWarps = kTokenBytes<V> > 512 ? 2 : 4;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kKeys = kWarps * kStrips * kStrip;
+  static constexpr int kQueries = kTokenBytes<V> >= 512 ? 16 : (V::kIsPlain ? 64 / kStrips : 32);
+  /// The largest tokens leave no room for dS.
+  static constexpr bool kHasQueryGradient = kTokenBytes<V> <= 512;
+  using Walk = QueryWalk<kKeys, kQueries, V::kGathers>;
+  using Queries = StepTokens<kQueries, V::kGathers>;
+  using Sums = Fragment<kChannels>[kStrips];
+
+  struct Step {
+    int head;
+    Queries tokens;
+    TileFlags flags;
+  };
+
+  Tile<T, kKeys, V::kHeadDim> keys;
+  Tile<T, kKeys, V::kHeadDim> values;
+  Tile<T, kQueries, V::kHeadDim> queries;
+  Tile<T, kQueries, V::kHeadDim> grad_outputs;
+  Tile<T, kHasQueryGradient ? kKeys : 1, kQueries> grad_scores;
+  alignas(16) RowTerms terms[kQueries / kStrip];
+  Strip strips[kQueries / kStrip];
+  Work work;
+
+  /// The mainloop. A step's part of dQ is computed while the next step's queries arrive.
+  HEDDLE_DEVICE void accumulate(const BackwardParams& params, Sums& grad_keys, Sums& grad_values) {
+    const Walk order(params, work);
+    const auto classify = [&](int index) { return order.classify(index); };
+    TileWalk walk(order.candidates());
+    const auto start_next = [&] {
+      const auto [index, flags] = walk.take();
+      const Step step{order.head(index), {params.layout.by_key, work, order.head(index), order.query(index)}, flags};
+      load(params, step);
+      return step;
+    };
+
+    if (!walk.has_next(classify)) return;
+    keys.template load<kThreads>(key_rows<T>(params.key, work.sequence, work.head, work.start));
+    values.template load<kThreads>(key_rows<T>(params.value, work.sequence, work.head, work.start));
+    Step next = start_next();
+    for (bool more = true; more;) {
+      const Step step = next;
+      wait_for_loads();
+      differentiate(params, step, grad_keys, grad_values);
+      __syncthreads();  // dS is written, and the step's tiles have been read.
+      more = walk.has_next(classify);
+      if (more) next = start_next();
+      if constexpr (kHasQueryGradient) {
+        if (params.plan.query_gradient == QueryGradient::kAtomic) add_query_gradient(params, step);
+      }
+    }
+  }
+
+  HEDDLE_DEVICE void load(const BackwardParams& params, const Step& step) {
+    const auto rows_of = [&](const HeadsView& tensor) {
+      return [&](int query) { return query_rows<T>(tensor, work.sequence, step.head, query); };
+    };
+    step.tokens.template load<kThreads>(queries, rows_of(params.query));
+    step.tokens.template load<kThreads>(grad_outputs, rows_of(params.grad_output));
+    step.tokens.publish(strips);
+    constexpr int kChunks = sizeof(RowTerms) / sizeof(uint4);
+    const int strip = thread_index() / kChunks;
+    const int query = step.tokens.token(strip * kStrip);
+    if (strip >= kQueries / kStrip) return;
+    const auto* source = reinterpret_cast<const uint4*>(row_terms(params, work.sequence, step.head, query));
+    load_chunk(reinterpret_cast<uint4*>(terms) + thread_index(), source + (thread_index() % kChunks));
+  }
+
+  /// Four products and the softmax's derivative.
+  HEDDLE_DEVICE void differentiate(const BackwardParams& params, const Step& step, Sums& grad_keys, Sums& grad_values) {
+    const Products<T> products(params.rounds_to_tf32);
+    const int row = first_row();
+    const auto place = [&](int strip) {
+      return Place<true>{work.sequence, step.head, step.tokens.position(), work.start + row + (strip * kStrip),
+                         step.flags,    strips};
+    };
+    const uint32_t hidden = hidden_strips<V, kQueries>(place(0)) & Queries::kAllStrips;
+    Fragment<kQueries> scores[kStrips] = {};
+    Fragment<kQueries> gradients[kStrips] = {};
+    products.dot_rows(scores, keys, row, queries, hidden);
+    products.dot_rows(gradients, values, row, grad_outputs, hidden);
+    Weights<T, kQueries> weights[kStrips];
+    Weights<T, kQueries> grad_weights[kStrips];
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      if (hidden != Queries::kAllStrips) {
+        const auto draws = draw_if_dropping<V, kQueries>(params, place(strip));
+        differentiate_scores<V>(scores[strip], gradients[strip], params, place(strip), TermsByColumn<kQueries>{terms},
+                                draws, [] {});
+        weights[strip] = as_weights<T>(scores[strip]);
+        draws.drop(weights[strip]);
+      }
+      grad_weights[strip] = as_weights<T>(gradients[strip]);
+      if constexpr (kHasQueryGradient) grad_scores.write(row + (strip * kStrip), gradients[strip]);
+    }
+    products.weigh_rows(grad_values, weights, grad_outputs, first_channel(), hidden);
+    products.weigh_rows(grad_keys, grad_weights, queries, first_channel(), hidden);
+  }
+
+  /// Each warp takes an equal piece of the step's queries and the block's channels.
+  HEDDLE_DEVICE void add_query_gradient(const BackwardParams& params, const Step& step) {
+    constexpr int kPieceStrips = kQueries == 64 ? 2 : 1;
+    constexpr int kPiecesDown = kQueries / (kPieceStrips * kStrip);
+    constexpr int kWidth = kChannels * kPiecesDown / kWarps;
+    const int row = warp_index() % kPiecesDown * kPieceStrips * kStrip;
+    const int channel = first_channel() + (warp_index() / kPiecesDown * kWidth);
+    Fragment<kWidth> parts[kPieceStrips] = {};
+    Products<T>(params.rounds_to_tf32).dot_columns(parts, grad_scores, row, keys, channel);
+#pragma unroll
+    for (int strip = 0; strip < kPieceStrips; ++strip) {
+      with_query_sums(params, V::kHeadDim, work.sequence, step.head, step.tokens.token(row + (strip * kStrip)), channel,
+                      parts[strip], [](float value, float& sum) { atomicAdd(&sum, value); });
+    }
+  }
+
+  HEDDLE_DEVICE void store(const BackwardParams& params, Sums& sums, float factor, const HeadsView& tensor) {
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const int key = work.start + first_row() + (strip * kStrip);
+      sums[strip].scale(factor);
+      if (params.plan.splits == 1) {
+        values.store(first_row(), sums[strip], key_rows<T>(tensor, work.sequence, work.head, key, first_channel()));
+        continue;
+      }
+      const Rows<float> part = key_rows<float>(tensor, work.sequence, work.head, key, first_channel());
+      store_float_rows(sums[strip], part.corner + (work.split * params.key.batch * tensor.batch_stride), part.stride,
+                       part.count, part.columns);
+    }
+  }
+
+  HEDDLE_DEVICE static int first_row() { return warp_index() * kStrips * kStrip; }
+  HEDDLE_DEVICE static int first_channel() { return block_index() % kChannelParts * kChannels; }
+};
+
+template <typename Block>
+__global__ void __launch_bounds__(Block::kThreads, 2)
+    key_gradients_kernel(const __grid_constant__ BackwardParams params, const Schedule schedule) {
+  auto& block = shared_storage<Block>();
+  const Schedule::Item item = schedule.item(block_index() / Block::kChannelParts);
+  const Work& work = share(block.work, {.sequence = params.geometry.sequence(item.matrix / params.key.heads),
+                                        .head = item.matrix % params.key.heads,
+                                        .start = Block::Walk::first_key(params, item),
+                                        .split = item.tile % params.plan.splits});
+  if (work.start >= work.sequence.key_rows) return;
+  typename Block::Sums grad_keys = {};
+  typename Block::Sums grad_values = {};
+  block.accumulate(params, grad_keys, grad_values);
+  block.store(params, grad_keys, params.scores.scale, params.grad_key);
+  block.store(params, grad_values, params.dropout.keep_scale, params.grad_value);
+}
+
+}  // namespace
+
+BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool needs_keys, bool deterministic) {
+  const Geometry& geometry = params.geometry;
+  BackwardPlan plan{.term_floats = row_term_floats(geometry)};
+  with_variant(params, [&]<typename V>() {
+    using Block = BackwardBlock<V>;
+    if (needs_query) {
+      const bool adds = needs_keys && !deterministic && Block::kHasQueryGradient;
+      plan.query_gradient = adds ? QueryGradient::kAtomic : QueryGradient::kSeparate;
+      plan.sum_floats = adds ? int64_t{geometry.heads} * geometry.padded_rows() * V::kHeadDim : 0;
+    }
+    const int64_t items = int64_t{geometry.sequences} * params.key.heads * ceil_div(geometry.max_keys, Block::kKeys) *
+                          Block::kChannelParts;
+    plan.splits = choose_splits(items, ceil_div(geometry.max_queries, Block::kQueries), 2 * processor_count());
+  });
+  return plan;
+}
+
+void key_gradients(const BackwardParams& params, cudaStream_t stream) {
+  with_variant(params, [&]<typename V>() {
+    using Block = BackwardBlock<V>;
+    const Schedule schedule = Block::Walk::schedule(params);
+    const Grid grid{int64_t{schedule.size()} * Block::kChannelParts, Block::kThreads, sizeof(Block)};
+    launch("attention's backward kernel", key_gradients_kernel<Block>, grid, stream, params, schedule);
+  });
+}
+
+}  // namespace heddle::cuda::attention::sm80

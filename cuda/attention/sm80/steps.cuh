@@ -1,0 +1,89 @@
+#pragma once
+
+// What the mma.sync kernels share. A block has one work. There is no producer: all warps walk the tiles side by side,
+// and all threads load them. Tiles have one buffer each, and the blocks of a processor hide each other's loads.
+
+#include <heddle/cuda/attention/sm80/kernels.h>
+#include <heddle/cuda/attention/sm80/variants.cuh>
+#include <heddle/cuda/attention/walks.cuh>
+#include <heddle/cuda/sm80/mma.cuh>
+
+namespace heddle::cuda::attention::sm80 {
+
+using namespace cuda::sm80;  // NOLINT(google-build-using-namespace): these kernels are written in its terms
+
+/// The bytes of one token, which decide what fits in shared memory.
+template <typename V>
+inline constexpr int kTokenBytes = V::kHeadDim * sizeof(typename V::Element);
+
+/// The rows from `query` of a tensor that has one for each query.
+template <typename T>
+HEDDLE_DEVICE Rows<T> query_rows(const HeadsView& tensor, const Sequence& sequence, int head, int query,
+                                 int channel = 0) {
+  return {tensor.row<T>(sequence.batch, head, sequence.query_offset + query) + channel, tensor.row_stride,
+          sequence.query_length - query, tensor.columns - channel};
+}
+
+template <typename T>
+HEDDLE_DEVICE Rows<T> key_rows(const HeadsView& tensor, const Sequence& sequence, int head, int key, int channel = 0) {
+  return {tensor.row<T>(sequence.batch, head, sequence.key_offset + key) + channel, tensor.row_stride,
+          sequence.key_rows - key, tensor.columns - channel};
+}
+
+/// Where the `kTokens` of a step lie: from `position` on, or where a list has them from that offset on.
+template <int kTokens, bool kGathers>
+class StepTokens {
+ public:
+  static constexpr int kRun = kGathers ? kStrip : kTokens;
+  static constexpr uint32_t kAllStrips = (1U << (kTokens / kStrip)) - 1;
+
+  HEDDLE_DEVICE StepTokens(const BlockLists& lists, const Work& work, int head, int position) : position_(position) {
+    if constexpr (kGathers) {
+      const BlockList& list = lists.at(work.sequence.index, head, work.start / kListSpan);
+      own_ = lists.strip(list, position + (Lane().index % (kTokens / kStrip) * kStrip));
+    }
+  }
+
+  [[nodiscard]] HEDDLE_DEVICE int position() const { return position_; }
+
+  /// The first token of the run at a row of the tile. All lanes call it.
+  [[nodiscard]] HEDDLE_DEVICE int token(int tile_row) const {
+    return kGathers ? Strip(__shfl_sync(kAllLanes, own_.bits(), tile_row / kStrip)).position() : position_ + tile_row;
+  }
+
+  /// Starts the copies of `rows_from(token)`.
+  template <int kThreads, typename TokenTile, typename RowsFrom>
+  HEDDLE_DEVICE void load(TokenTile& tile, RowsFrom rows_from) const {
+#pragma unroll 1
+    for (int row = 0; row < kTokens; row += kRun) tile.template load<kThreads, kRun>(rows_from(token(row)), row);
+  }
+
+  /// Leaves the strips where a Place reads them. The block must pass a barrier before and after.
+  HEDDLE_DEVICE void publish(Strip (&strips)[kTokens / kStrip]) const {
+    if (kGathers && thread_index() < kTokens / kStrip) strips[thread_index()] = own_;
+  }
+
+ private:
+  int position_;
+  Strip own_{0};
+};
+
+/// Puts the block's work where it costs no registers.
+HEDDLE_DEVICE const Work& share(Work& slot, const Work& work) {
+  if (thread_index() == 0) slot = work;
+  __syncthreads();
+  return slot;
+}
+
+/// The work of a block that holds queries.
+template <typename Walk>
+HEDDLE_DEVICE Work query_work(const ForwardParams& params, const Schedule& schedule) {
+  const Schedule::Item item = schedule.item(block_index());
+  const int head = item.matrix % params.geometry.heads;
+  return {.sequence = params.geometry.sequence(item.matrix / params.geometry.heads),
+          .head = head,
+          .key_head = head / params.geometry.heads_per_key_head,
+          .start = Walk::first_query(params, schedule, item)};
+}
+
+}  // namespace heddle::cuda::attention::sm80

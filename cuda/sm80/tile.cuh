@@ -1,0 +1,101 @@
+#pragma once
+
+// Tiles in shared memory on every GPU from Ampere on, and the ways in and out of them.
+
+#include <heddle/cuda/portable.h>
+#include <heddle/cuda/warp/fragment.cuh>
+
+namespace heddle::cuda::sm80 {
+
+/// What a block may have on consumer cards.
+inline constexpr size_t kMaxSharedBytes = size_t{99} * 1024;
+
+/// The block's dynamic shared memory.
+template <typename Storage>
+HEDDLE_DEVICE Storage& shared_storage() {
+  static_assert(sizeof(Storage) <= kMaxSharedBytes, "more shared memory than a block of a consumer card can have");
+  extern __shared__ __align__(16) unsigned char sm80_bytes[];
+  return *reinterpret_cast<Storage*>(sm80_bytes);
+}
+
+/// Starts the copy of 16 bytes, which arrive as zeros unless they exist.
+HEDDLE_DEVICE void load_chunk(void* target, const void* source, bool exists = true) {
+  asm volatile(
+      "{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent;}" ::"r"(
+          shared_address(target)),
+      "l"(source), "r"(exists ? 1 : 0)
+      : "memory");
+}
+
+/// Waits for all of the block's copies. It also orders all earlier reads of shared memory before the next copies.
+HEDDLE_DEVICE void wait_for_loads() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+/// Rows in global memory, from some corner on. `columns` is a multiple of 8.
+template <typename T>
+struct Rows {
+  T* corner;
+  int64_t stride;
+  int count;
+  int columns;
+};
+
+/// Row-major, with a chunk of 16 bytes between rows, which puts any eight of them in different banks.
+template <typename T, int kRows, int kColumns>
+struct Tile {
+  static constexpr int kChunk = 16 / sizeof(T);
+  static constexpr int kRowChunks = kColumns / kChunk;
+
+  alignas(16) T rows[kRows][kColumns + kChunk];
+
+  /// The block's `kThreads` start to copy `kCount` rows to `tile_row`.
+  template <int kThreads, int kCount = kRows>
+  HEDDLE_DEVICE void load(const Rows<T>& source, int tile_row = 0) {
+    constexpr int kRowsAtOnce = kThreads / kRowChunks;
+    const int row = static_cast<int>(threadIdx.x / kRowChunks);
+    const int column = static_cast<int>(threadIdx.x % kRowChunks) * kChunk;
+    if (kRowsAtOnce > kCount && row >= kCount) return;
+    const int remaining = column < source.columns ? source.count - row : 0;
+    const T* next = source.corner + (row * source.stride) + column;
+#pragma unroll 8
+    for (int down = 0; down < kCount; down += kRowsAtOnce, next += kRowsAtOnce * source.stride) {
+      load_chunk(&rows[tile_row + row + down][column], next, down < remaining);
+    }
+  }
+
+  /// Writes a warp's fragment to the start of the rows from `row`.
+  template <int kWidth>
+  HEDDLE_DEVICE void write(int row, const Fragment<kWidth>& fragment) {
+    const Lane lane;
+    for_each_pair<kWidth>([&](int group, int half) {
+      void* const target = &rows[row + lane.row(half)][lane.column(group, 0)];
+      if constexpr (sizeof(T) == 4) {
+        *static_cast<float2*>(target) = {fragment.at(group, half, 0), fragment.at(group, half, 1)};
+      } else {
+        *static_cast<uint32_t*>(target) = pack_pair<T>(fragment.at(group, half, 0), fragment.at(group, half, 1));
+      }
+    });
+  }
+
+  /// Stores a warp's fragment to global memory in whole lines, by way of the rows from `row`, which no other warp may
+  /// use.
+  template <int kWidth>
+  HEDDLE_DEVICE void store(int row, const Fragment<kWidth>& fragment, const Rows<T>& target) {
+    constexpr int kChunks = kWidth / kChunk;
+    __syncwarp();
+    write(row, fragment);
+    __syncwarp();
+#pragma unroll 4
+    for (int index = Lane().index; index < kFragmentRows * kChunks; index += kWarpSize) {
+      const int down = index / kChunks;
+      const int column = index % kChunks * kChunk;
+      if (down >= target.count || column >= target.columns) continue;
+      *reinterpret_cast<uint4*>(target.corner + (down * target.stride) + column) =
+          reinterpret_cast<const uint4&>(rows[row + down][column]);
+    }
+  }
+};
+
+}  // namespace heddle::cuda::sm80
