@@ -4,6 +4,7 @@
 #include <heddle/backends/kernels.h>
 #include <heddle/backends/materialized.h>
 #include <heddle/backends/reference.h>
+#include <heddle/backends/sage.h>
 #include <heddle/backends/sdpa.h>
 
 #include <algorithm>
@@ -36,6 +37,18 @@ constexpr Backend flash_backend(std::string_view name) {
   return backend;
 }
 
+template <sage::Values kValues>
+constexpr Backend sage_backend(std::string_view name) {
+  Backend backend{.name = name, .refusal = sage::refusal, .needs_pre_pass = true};
+#ifdef HEDDLE_WITH_HOPPER
+  backend.forward = [](const AttentionCall& call, const AttentionResult& result) {
+    sage::forward(kValues, call, result);
+  };
+  backend.backward = sage::backward;
+#endif
+  return backend;
+}
+
 flash::Mainloop always_sm80(const AttentionCall& /*call*/) { return flash::Mainloop::kSm80; }
 
 constexpr std::array kBackends{
@@ -47,6 +60,8 @@ constexpr std::array kBackends{
             .backward = materialized::backward,
             .saves_probabilities = true},
     Backend{.name = "chunked", .forward = chunked::forward, .backward = chunked::backward},
+    sage_backend<sage::Values::kFp8>("sage"),
+    sage_backend<sage::Values::kFloat16>("sage_fp16"),
     Backend{.name = "reference", .compose = reference::compose},
     sdpa_backend<sdpa::Kernel::kAny>("sdpa"),
     sdpa_backend<sdpa::Kernel::kCudnn>("sdpa_cudnn"),

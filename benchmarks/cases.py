@@ -62,17 +62,26 @@ def mask_of(kind: str | None, batch: int, length: int) -> Tensor | None:
 
 
 def attention(
-    shape: tuple[int, int, int, int], causal: bool = False, mask: str | None = None, key_heads: int = 0, keys: int = 0
+    shape: tuple[int, int, int, int],
+    causal: bool = False,
+    mask: str | None = None,
+    key_heads: int = 0,
+    keys: int = 0,
+    backend: str = "auto",
+    dtype: torch.dtype = torch.bfloat16,
 ) -> Contest:
     batch, heads, length, width = shape
     key_shape = (batch, keys or length, key_heads or heads, width)
-    inputs = [normal(*sizes).transpose(1, 2) for sizes in ((batch, length, heads, width), key_shape, key_shape)]
+    inputs = [
+        torch.randn(sizes, dtype=dtype).transpose(1, 2)
+        for sizes in ((batch, length, heads, width), key_shape, key_shape)
+    ]
     if mask == "learned":
         inputs.append(normal(1, heads, length, length))
     fixed = mask_of(mask, batch, length)
 
     def ours(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = fixed, *, dropout: float) -> Tensor:
-        output: Tensor = torch.ops.heddle.attention(q, k, v, bias, dropout, causal, enable_gqa=True)
+        output: Tensor = torch.ops.heddle.attention(q, k, v, bias, dropout, causal, enable_gqa=True, backend=backend)
         return output
 
     def peer(
@@ -80,7 +89,10 @@ def attention(
     ) -> Tensor:
         return pinned(kernel, q, k, v, bias, causal, dropout)
 
-    return Contest(inputs, ours, {name: partial(peer, kernel) for name, kernel in KERNELS.items()})
+    peers: dict[str, Function] = {name: partial(peer, kernel) for name, kernel in KERNELS.items()}
+    if backend == "flash_sm80":  # against its own kind: cuDNN uses Hopper's instructions
+        del peers["cuDNN"]
+    return Contest(inputs, ours, peers)
 
 
 def sparse(shape: tuple[int, int, int, int], size: int, window: int) -> Contest:
@@ -165,6 +177,7 @@ class Case:
     goal: float  # the speed-up that the project aims at, on an H100
     dropout: float = 0.0
     deterministic: bool = False
+    quantized: bool = False  # then the forward pass alone is timed
 
 
 # Shapes are B, H, S, D, but for feature maps and softmax.
@@ -190,6 +203,15 @@ CASES = {
     ),
     "ViT 128x12x197x64": Case(partial(attention, (128, 12, 197, 64)), 1.5),
     "cross-attention, 77 keys 8x10x4096x64": Case(partial(attention, (8, 10, 4096, 64), keys=77), 2.0),
+    "float32 causal 8x12x1024x64": Case(partial(attention, (8, 12, 1024, 64), causal=True, dtype=torch.float32), 1.3),
+    "flash_sm80 4x32x4096x64": Case(partial(attention, (4, 32, 4096, 64), backend="flash_sm80"), 1.0),
+    "flash_sm80 causal 4x16x4096x128": Case(
+        partial(attention, (4, 16, 4096, 128), causal=True, backend="flash_sm80"), 1.0
+    ),
+    "sage, forward 1x24x16384x128": Case(partial(attention, (1, 24, 16384, 128), backend="sage"), 1.3, quantized=True),
+    "sage, forward, causal 4x16x8192x128": Case(
+        partial(attention, (4, 16, 8192, 128), causal=True, backend="sage"), 1.2, quantized=True
+    ),
     "block: causal, dropout 16x12x1024x64": Case(partial(block, (16, 12, 1024, 64), causal=True), 1.25, 0.1),
     "block: padding, dropout 32x16x512x64": Case(partial(block, (32, 16, 512, 64), causal=False), 1.45, 0.1),
     "sparse: 14 blocks of 128 a row 1x16x16384x128": Case(partial(sparse, (1, 16, 16384, 128), 128, 9), 6.0),

@@ -14,20 +14,21 @@ from cases import CASES, Case, Contest, Function
 
 Step = Callable[[], list[Tensor]]
 MAX_ERROR = 0.02  # relative to the norm of the float32 result; bfloat16 has 8 bits
+MAX_QUANTIZED_ERROR = 0.045  # a cosine of 0.999
 
 
-def train(function: Function, inputs: list[Tensor], incoming: Tensor, dropout: float) -> list[Tensor]:
+def train(function: Function, inputs: list[Tensor], incoming: Tensor | None, dropout: float) -> list[Tensor]:
     leaves = [x.detach().requires_grad_() for x in inputs]
     output = function(*leaves, dropout=dropout)
-    return [output.detach(), *torch.autograd.grad(output, leaves, incoming)]
+    return [output.detach(), *(() if incoming is None else torch.autograd.grad(output, leaves, incoming))]
 
 
-def check(contest: Contest, incoming: Tensor) -> None:
+def check(contest: Contest, incoming: Tensor, max_error: float) -> None:
     formula = contest.check or [*contest.peers.values()][-1]
     exact = train(formula, [x.float() for x in contest.inputs], incoming.float(), 0.0)
     for ours, expected in zip(train(contest.ours, contest.inputs, incoming, 0.0), exact, strict=True):
         error = torch.dist(ours.float(), expected) / expected.norm()
-        if not error < MAX_ERROR:
+        if not error < max_error:
             raise SystemExit(f"a result is wrong by {error:.1e}")
 
 
@@ -59,11 +60,10 @@ def table_row(name: str, case: Case, repeats: int) -> str:
     torch.use_deterministic_algorithms(case.deterministic)
     contest = case.build()
     incoming = torch.randn_like(contest.ours(*contest.inputs, dropout=0.0))
-    check(contest, incoming)
+    check(contest, incoming, MAX_QUANTIZED_ERROR if case.quantized else MAX_ERROR)
+    timed = None if case.quantized else incoming
     functions = {"Heddle": contest.ours} | contest.peers
-    steps = {
-        who: partial(train, function, contest.inputs, incoming, case.dropout) for who, function in functions.items()
-    }
+    steps = {who: partial(train, function, contest.inputs, timed, case.dropout) for who, function in functions.items()}
     memory = {who: peak for who, step in steps.items() if (peak := mebibytes(step)) is not None}
     rounds = [{who: milliseconds(steps[who]) for who in memory} for _ in range(repeats)]
     times = {who: statistics.median(sample[who] for sample in rounds) for who in memory}

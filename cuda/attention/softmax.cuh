@@ -26,6 +26,13 @@ class OnlineSoftmax {
   /// branch.
   template <int kColumns>
   HEDDLE_DEVICE void weigh(Fragment<kColumns>& scores, float scale, uint32_t hidden) {
+    weigh<0>(scores, {scale, scale}, hidden);
+  }
+
+  /// The same with a scale for each of the lane's rows, and weights that are 2^kLog2Gain times as large.
+  template <int kLog2Gain, int kColumns>
+  HEDDLE_DEVICE void weigh(Fragment<kColumns>& scores, const float (&scales)[2], uint32_t hidden) {
+    float scale[2] = {scales[0], scales[1]};
     constexpr int kPart = smaller(kColumns, 64);
     constexpr uint32_t kWholePart = (1U << (kPart / 16)) - 1;
     const auto hidden_in = [&](int part) { return (hidden >> (4 * part)) & kWholePart; };
@@ -36,18 +43,19 @@ class OnlineSoftmax {
       part.for_each([&](float& score, int, int half, int) { tile_max[half] = fmaxf(tile_max[half], score); });
     });
 #pragma unroll
-    for (int half = 0; half < 2; ++half) raise_max(half, __fmul_rn(max_over_lanes(tile_max[half], 4), scale));
+    for (int half = 0; half < 2; ++half) raise_max(half, max_over_lanes(__fmul_rn(tile_max[half], scale[half]), 4));
 
     float offset[2] = {base(0), base(1)};
     if (__any_sync(kAllLanes, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kHugeScore)) {
-      scores.for_each([&](float& score, int, int half, int) { score = __fmul_rn(score, scale) - offset[half]; });
-      scale = 1;
+      scores.for_each([&](float& score, int, int half, int) { score = __fmul_rn(score, scale[half]) - offset[half]; });
+      scale[0] = scale[1] = 1;
       offset[0] = offset[1] = 0;
     }
     scores.template for_each_part<kPart>([&](Fragment<kPart>& part, int number) {
       if (hidden_in(number) == kWholePart) return part.clear();
       part.for_each([&](float& score, int, int half, int) {
-        score = fast_exp2(fmaf(score, scale * kLog2E, offset[half] * -kLog2E));
+        score = fast_exp2(fmaf(score, scale[half] * kLog2E,
+                               kLog2Gain == 0 ? offset[half] * -kLog2E : kLog2Gain - (offset[half] * kLog2E)));
         sum_[half] += score;
       });
     });
@@ -58,6 +66,8 @@ class OnlineSoftmax {
   HEDDLE_DEVICE void rescale(Fragment<kColumns>& weighted_sum) const {
     weighted_sum.scale_rows(correction_);
   }
+
+  [[nodiscard]] HEDDLE_DEVICE float correction(int half) const { return correction_[half]; }
 
   /// Ends the rows: adds the sink's logit (-inf for none) and turns `weighted_sum` into `factor` times the average.
   template <int kColumns>

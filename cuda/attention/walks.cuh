@@ -83,6 +83,14 @@ struct KeyWalk {
     }
   }
 
+  HEDDLE_DEVICE static Work work(const ForwardParams& params, const Schedule& schedule, Schedule::Item item) {
+    const int head = item.matrix % params.geometry.heads;
+    return {.sequence = params.geometry.sequence(item.matrix / params.geometry.heads),
+            .head = head,
+            .key_head = head / params.geometry.heads_per_key_head,
+            .start = first_query(params, schedule, item)};
+  }
+
   HEDDLE_DEVICE static Range candidates(const ForwardParams& params, const Work& work) {
     if constexpr (kGathers) {
       const BlockList& list = params.layout.by_query.at(work.sequence.index, work.head, work.start / kListSpan);

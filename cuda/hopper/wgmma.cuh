@@ -2,6 +2,7 @@
 
 // A warpgroup's matrix products: 64 rows of float32 results from 16-bit operands. They run asynchronously.
 
+#include <heddle/cuda/hopper/register_lists.h>
 #include <heddle/cuda/hopper/tile.cuh>
 
 namespace heddle::cuda::hopper {
@@ -48,22 +49,7 @@ HEDDLE_DEVICE Operand<kRows, true> columns_of(const Tile<kRows, kColumns>& tile,
 
 namespace detail {
 
-// PTX names every accumulator register, so the instruction is spelled by macros.
 // clang-format off
-#define HEDDLE_8(d, i) \
-  "+f"((d)[i]), "+f"((d)[(i) + 1]), "+f"((d)[(i) + 2]), "+f"((d)[(i) + 3]), \
-  "+f"((d)[(i) + 4]), "+f"((d)[(i) + 5]), "+f"((d)[(i) + 6]), "+f"((d)[(i) + 7])
-#define HEDDLE_32(d, i) HEDDLE_8(d, i), HEDDLE_8(d, (i) + 8), HEDDLE_8(d, (i) + 16), HEDDLE_8(d, (i) + 24)
-#define HEDDLE_FIRST_32 \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define HEDDLE_NEXT_32 \
-  "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
-  "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define HEDDLE_LAST_64 \
-  "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
-  "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95," \
-  "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
-  "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define HEDDLE_WGMMA(shape, ...) \
   if constexpr (std::is_same_v<T, __half>) { \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " __VA_ARGS__); \
@@ -76,14 +62,14 @@ template <typename T, int kColumns, int kAdd, int kTransposeA, int kTransposeB>
 HEDDLE_DEVICE void wgmma(float* d, uint64_t a, uint64_t b) {
   if constexpr (kColumns == 64) {
     HEDDLE_WGMMA("m64n64k16", "{" HEDDLE_FIRST_32 "}, %32, %33, %34, 1, 1, %35, %36;"
-                 : HEDDLE_32(d, 0) : "l"(a), "l"(b), "n"(kAdd), "n"(kTransposeA), "n"(kTransposeB))
+                 : HEDDLE_32("+f", d, 0) : "l"(a), "l"(b), "n"(kAdd), "n"(kTransposeA), "n"(kTransposeB))
   } else if constexpr (kColumns == 128) {
     HEDDLE_WGMMA("m64n128k16", "{" HEDDLE_FIRST_32 "," HEDDLE_NEXT_32 "}, %64, %65, %66, 1, 1, %67, %68;"
-                 : HEDDLE_32(d, 0), HEDDLE_32(d, 32) : "l"(a), "l"(b), "n"(kAdd), "n"(kTransposeA), "n"(kTransposeB))
+                 : HEDDLE_32("+f", d, 0), HEDDLE_32("+f", d, 32) : "l"(a), "l"(b), "n"(kAdd), "n"(kTransposeA), "n"(kTransposeB))
   } else {
     static_assert(kColumns == 256);
     HEDDLE_WGMMA("m64n256k16", "{" HEDDLE_FIRST_32 "," HEDDLE_NEXT_32 "," HEDDLE_LAST_64 "}, %128, %129, %130, 1, 1, %131, %132;"
-                 : HEDDLE_32(d, 0), HEDDLE_32(d, 32), HEDDLE_32(d, 64), HEDDLE_32(d, 96)
+                 : HEDDLE_32("+f", d, 0), HEDDLE_32("+f", d, 32), HEDDLE_32("+f", d, 64), HEDDLE_32("+f", d, 96)
                  : "l"(a), "l"(b), "n"(kAdd), "n"(kTransposeA), "n"(kTransposeB))
   }
 }
@@ -93,21 +79,16 @@ template <typename T, int kColumns, int kTransposeB>
 HEDDLE_DEVICE void wgmma(float* d, const uint32_t* a, uint64_t b) {
   if constexpr (kColumns == 64) {
     HEDDLE_WGMMA("m64n64k16", "{" HEDDLE_FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, %37;"
-                 : HEDDLE_32(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposeB))
+                 : HEDDLE_32("+f", d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposeB))
   } else {
     static_assert(kColumns == 128);
     HEDDLE_WGMMA("m64n128k16", "{" HEDDLE_FIRST_32 "," HEDDLE_NEXT_32 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, %69;"
-                 : HEDDLE_32(d, 0), HEDDLE_32(d, 32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposeB))
+                 : HEDDLE_32("+f", d, 0), HEDDLE_32("+f", d, 32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposeB))
   }
 }
 // clang-format on
 
 #undef HEDDLE_WGMMA
-#undef HEDDLE_LAST_64
-#undef HEDDLE_NEXT_32
-#undef HEDDLE_FIRST_32
-#undef HEDDLE_32
-#undef HEDDLE_8
 
 /// Keeps the compiler from moving reads and writes of these registers across this point.
 template <int kColumns>

@@ -28,38 +28,43 @@ namespace detail {
 template <typename T>
 inline constexpr int kTerms = 32 / sizeof(T);
 
-/// 16 vectors of that many terms. Word `2 * v + t` has the v-th eight vectors, and the t-th half of their terms.
+/// 16 vectors of that many terms. A word has eight of the vectors, and half of their terms.
 struct Operand {
   uint32_t words[4];
 };
 
+/// The instruction wants the words of its two operands in different orders.
+enum Side : uint8_t { kLeft, kRight };
+
+HEDDLE_DEVICE constexpr int first_vector(Side side, int word) { return 8 * (side == kLeft ? word % 2 : word / 2); }
+HEDDLE_DEVICE constexpr int half_of_terms(Side side, int word) { return side == kLeft ? word / 2 : word % 2; }
+
 /// The tile's rows from `row` as vectors, from term `column`.
-template <typename T, int kRows, int kColumns>
+template <Side kSide, typename T, int kRows, int kColumns>
 HEDDLE_DEVICE Operand load_rows(const Tile<T, kRows, kColumns>& tile, int row, int column, int lane) {
   Operand operand;
   uint32_t* words = operand.words;
-  const T* source = &tile.rows[row + (lane % 8) + (lane / 16 * 8)][column + (lane / 8 % 2 * tile.kChunk)];
+  const T* source = &tile.rows[row + first_vector(kSide, lane / 8) + (lane % 8)][column + (half_of_terms(kSide, lane / 8) * tile.kChunk)];
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(shared_address(source)));
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(source)));
   return operand;
 }
 
 /// The tile's columns from `column` as vectors, from term `row`. In float32 the halves are the even and the odd terms,
 /// which is how a fragment holds them.
-template <typename T, int kRows, int kColumns>
+template <Side kSide, typename T, int kRows, int kColumns>
 HEDDLE_DEVICE Operand load_columns(const Tile<T, kRows, kColumns>& tile, int row, int column, int lane) {
   Operand operand;
   uint32_t* words = operand.words;
   if constexpr (sizeof(T) == 4) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      words[i] = __float_as_uint(tile.rows[row + (lane % 4 * 2) + (i % 2)][column + (lane / 4) + (i / 2 * 8)]);
+    for (int i = 0; i < 4; ++i) {
+      words[i] = __float_as_uint(tile.rows[row + (lane % 4 * 2) + half_of_terms(kSide, i)][column + first_vector(kSide, i) + (lane / 4)]);
+    }
   } else {
-    const T* source = &tile.rows[row + (lane % 16)][column + (lane / 16 * 8)];
+    const T* source = &tile.rows[row + (8 * half_of_terms(kSide, lane / 8)) + (lane % 8)][column + first_vector(kSide, lane / 8)];
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(shared_address(source)));
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(source)));
   }
   return operand;
 }
@@ -67,25 +72,22 @@ HEDDLE_DEVICE Operand load_columns(const Tile<T, kRows, kColumns>& tile, int row
 template <int kColumns>
 HEDDLE_DEVICE Operand terms_of(const PackedFragment<kColumns>& weights, int term) {
   const uint32_t* pairs = &weights.pairs[term / 4];
-  return {pairs[0], pairs[2], pairs[1], pairs[3]};
+  return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
 template <int kColumns>
 HEDDLE_DEVICE Operand terms_of(const Fragment<kColumns>& weights, int term) {
   const float* values = &weights.values[term / 2];
-  return {__float_as_uint(values[0]), __float_as_uint(values[1]), __float_as_uint(values[2]),
-          __float_as_uint(values[3])};
+  return {__float_as_uint(values[0]), __float_as_uint(values[2]), __float_as_uint(values[1]), __float_as_uint(values[3])};
 }
 
 /// Adds the dot products of all of `a`'s vectors with all of `b`'s to the 8 values at `d`.
 template <typename T>
 HEDDLE_DEVICE void mma(float* d, const Operand& a, const Operand& b) {
-#define HEDDLE_MMA(shape, type)                                                                 \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                   \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                              \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                          \
-      : "r"(a.words[0]), "r"(a.words[2]), "r"(a.words[1]), "r"(a.words[3]), "r"(b.words[word]), \
-        "r"(b.words[word + 1]))
+#define HEDDLE_MMA(shape, type) \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) \
+      : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b.words[word]), "r"(b.words[word + 1]))
 #pragma unroll
   for (int word = 0; word < 4; word += 2, d += 4) {
     if constexpr (std::is_same_v<T, float>) {
@@ -108,10 +110,10 @@ struct Split {
     constexpr uint32_t kHalfUnit = 0x1000;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      // Rounding may turn a NaN into zero, but the low part then carries it.
-      const float value = __uint_as_float(exact.words[i]);
       high.words[i] = (exact.words[i] + kHalfUnit) & ~((2 * kHalfUnit) - 1);
-      low.words[i] = __float_as_uint(value - __uint_as_float(high.words[i]));
+      // Rounding may turn a NaN into zero. The low part is then one too, and the maximum keeps it so.
+      const uint32_t rest = __float_as_uint(__uint_as_float(exact.words[i]) - __uint_as_float(high.words[i]));
+      low.words[i] = max(static_cast<int>(rest + kHalfUnit), static_cast<int>(rest));
     }
   }
 };
@@ -156,8 +158,8 @@ class Products {
                               const Tile<T, kColumns, kWidth>& b, uint32_t skipped = 0) const {
     const int lane = Lane().index;
     run<kWidth, kLoopedUnroll>(
-        sums, [&](int strip, int term) { return detail::load_rows(a, row + (strip * kFragmentRows), term, lane); },
-        [&](int column, int term) { return detail::load_rows(b, column, term, lane); }, skipped, 0);
+        sums, [&](int strip, int term) { return detail::load_rows<detail::kLeft>(a, row + (strip * kFragmentRows), term, lane); },
+        [&](int column, int term) { return detail::load_rows<detail::kRight>(b, column, term, lane); }, skipped, 0);
   }
 
   /// Adds the weighted sums of `b`'s rows, from `column` on, but not the n-th 16 rows for each bit n of `skipped`.
@@ -167,7 +169,7 @@ class Products {
     const int lane = Lane().index;
     run<kRows, kRows>(
         sums, [&](int strip, int term) { return detail::terms_of(weights[strip], term); },
-        [&](int offset, int term) { return detail::load_columns(b, term, column + offset, lane); }, 0, skipped);
+        [&](int offset, int term) { return detail::load_columns<detail::kRight>(b, term, column + offset, lane); }, 0, skipped);
   }
 
   /// Adds the dot products of `a`'s columns from `a_column` with `b`'s from `b_column`.
@@ -177,8 +179,8 @@ class Products {
     const int lane = Lane().index;
     run<kRows, kLoopedUnroll>(
         sums,
-        [&](int strip, int term) { return detail::load_columns(a, term, a_column + (strip * kFragmentRows), lane); },
-        [&](int offset, int term) { return detail::load_columns(b, term, b_column + offset, lane); }, 0, 0);
+        [&](int strip, int term) { return detail::load_columns<detail::kLeft>(a, term, a_column + (strip * kFragmentRows), lane); },
+        [&](int offset, int term) { return detail::load_columns<detail::kRight>(b, term, b_column + offset, lane); }, 0, 0);
   }
 
  private:

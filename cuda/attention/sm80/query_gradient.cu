@@ -64,7 +64,7 @@ template <typename Block>
 __global__ void __launch_bounds__(Block::kThreads, 2)
     query_gradient_kernel(const __grid_constant__ BackwardParams params, const Schedule schedule) {
   auto& block = shared_storage<Block>();
-  const Work& work = share(block.work, query_work<typename Block::Walk>(params, schedule));
+  const Work& work = share(block.work, Block::Walk::work(params, schedule, schedule.item(block_index())));
   if (work.start < work.sequence.query_length) block.run(params);
 }
 

@@ -75,15 +75,4 @@ HEDDLE_DEVICE const Work& share(Work& slot, const Work& work) {
   return slot;
 }
 
-/// The work of a block that holds queries.
-template <typename Walk>
-HEDDLE_DEVICE Work query_work(const ForwardParams& params, const Schedule& schedule) {
-  const Schedule::Item item = schedule.item(block_index());
-  const int head = item.matrix % params.geometry.heads;
-  return {.sequence = params.geometry.sequence(item.matrix / params.geometry.heads),
-          .head = head,
-          .key_head = head / params.geometry.heads_per_key_head,
-          .start = Walk::first_query(params, schedule, item)};
-}
-
 }  // namespace heddle::cuda::attention::sm80

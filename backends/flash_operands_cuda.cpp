@@ -1,0 +1,104 @@
+#include <ATen/Context.h>
+#include <heddle/backends/flash_operands_cuda.h>
+#include <heddle/backends/kernels_cuda.h>
+
+namespace heddle::backends::flash {
+
+namespace kernels = cuda::attention;
+
+namespace {
+
+bool allows_tf32() {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
+}
+
+at::Tensor readable_bias(const AttentionCall& call) {
+  if (!call.mask.defined() || !call.mask.is_floating_point()) return {};
+  const at::Tensor bias = call.mask.scalar_type() == call.query.scalar_type() ? call.mask : call.mask.to(at::kFloat);
+  return std::max(bias.stride(2), bias.stride(3)) > kernels::kMaxBiasStride ? bias.contiguous() : bias;
+}
+
+kernels::Geometry geometry_of(const AttentionCall& call) {
+  const auto count = [](int64_t size) { return static_cast<int>(size); };
+  const auto window = [&](int64_t size) {
+    return size == Band::kUnbounded || size >= kernels::kUnbounded ? kernels::kUnbounded : count(size);
+  };
+  return {
+      .sequences = count(call.is_packed() ? call.query_starts.numel() - 1 : call.query.size(0)),
+      .heads = count(call.query.size(1)),
+      .heads_per_key_head = count(call.query.size(1) / call.key.size(1)),
+      .max_queries = count(call.is_packed() ? call.max_query_length : call.query.size(2)),
+      .max_keys = count(call.is_packed() ? call.max_key_length : call.key.size(2)),
+      .query_rows = count(call.query.size(2)),
+      .key_rows = count(call.key.size(2)),
+      .key_lengths = address_of<int>(call.key_lengths),
+      .query_starts = address_of<int>(call.query_starts),
+      .key_starts = address_of<int>(call.key_starts),
+      .window_left = window(call.band.left),
+      .window_right = window(call.band.right),
+      .bottom_right = call.band.bottom_right,
+  };
+}
+
+kernels::MaskSummary summary_of(const AttentionCall& call) {
+  if (!call.mask.defined()) return {};
+  const at::Tensor& summary = call.mask_summary;
+  const auto stride = [&](int axis) { return summary.size(axis) == 1 ? 0 : summary.stride(axis) / summary.size(4); };
+  return {.tiles = address_of<kernels::MaskTile>(summary),
+          .batch_stride = stride(0),
+          .head_stride = stride(1),
+          .query_tiles = static_cast<int>(summary.size(2)),
+          .key_tiles = static_cast<int>(summary.size(3))};
+}
+
+}  // namespace
+
+kernels::Layout layout_of(const at::Tensor& blocks, int64_t block_size, const at::Tensor& lists) {
+  if (!blocks.defined()) return {};
+  kernels::Layout layout{.blocks = heads_view(blocks), .block_size = static_cast<int>(block_size)};
+  const auto placed = [&](int held, int streamed, int64_t offset) {
+    auto direction = kernels::BlockLists::shaped(held, streamed, layout.block_size);
+    direction.words = address_of<int>(lists) + offset;
+    direction.batch_stride = lists.size(0) == 1 ? 0 : lists.stride(0);
+    direction.head_stride = lists.size(1) == 1 ? 0 : lists.stride(1);
+    return direction;
+  };
+  layout.by_query = placed(layout.blocks.rows, layout.blocks.columns, 0);
+  layout.by_key = placed(layout.blocks.columns, layout.blocks.rows, layout.by_query.matrix_words());
+  return layout;
+}
+
+Operands::Operands(Mainloop mainloop, const AttentionCall& call, const AttentionResult& result)
+    : arrangement(mainloop, call, result.output),
+      query(arrangement.readable(call.query)),
+      key(arrangement.readable(call.key)),
+      value(arrangement.readable(call.value)),
+      bias(readable_bias(call)),
+      work_counter(query.new_empty({1}, at::kInt)),
+      params{
+          .type = element_type(query),
+          .rounds_to_tf32 = query.scalar_type() == at::kFloat && allows_tf32(),
+          .channels_first = arrangement.is_channels_first(),
+          .geometry = geometry_of(call),
+          .layout = layout_of(call.layout, call.block_size, call.block_lists),
+          .scores = {.scale = static_cast<float>(call.scale),
+                     .softcap = static_cast<float>(call.softcap),
+                     .alibi_slopes = address_of<float>(call.alibi_slopes),
+                     .bias = heads_view(bias),
+                     .bias_is_float32 = bias.defined() && bias.scalar_type() == at::kFloat,
+                     .bias_has_pairs = bias.defined() && bias.scalar_type() != at::kFloat && has_aligned_rows(bias, 2),
+                     .mask = summary_of(call)},
+          .dropout = {.seed = address_of<int64_t>(call.dropout_seed),
+                      .threshold = cuda::dropout::Threshold::for_rate(call.dropout_p),
+                      .keep_scale = static_cast<float>(cuda::dropout::keep_scale(call.dropout_p))},
+          .sinks = address_of<float>(call.sinks),
+          .query = heads_view(query),
+          .key = heads_view(key),
+          .value = heads_view(value),
+          .row_max = heads_view(result.row_stats[0].unsqueeze(3)),
+          .row_log_sum = heads_view(result.row_stats[1].unsqueeze(3)),
+          .work_counter = address_of<int>(work_counter),
+      } {}
+
+}  // namespace heddle::backends::flash
