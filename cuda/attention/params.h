@@ -81,7 +81,7 @@ struct ForwardParams {
   HeadsView key;
   HeadsView value;
   HeadsView output;
-  HeadsView row_max;      ///< float32 [batch, heads, queries, 1]: the largest score, or 0 if there is none
+  HeadsView row_max;      ///< float32 [batch, heads, queries, 1]: near the largest score, or 0 if there is none
   HeadsView row_log_sum;  ///< likewise: log sum exp(score - row_max)
 
   int* work_counter = nullptr;  ///< scratch

@@ -18,44 +18,79 @@ HEDDLE_DEVICE void hide_strips(Fragment<kColumns>& scores, uint32_t hidden) {
   });
 }
 
+/// How far, in nats, a score may pass the base of its row before the base is raised. Weights must have room for that.
+/// float32's backward pass counts on an exact maximum.
+template <typename T>
+inline constexpr float kSlack = sizeof(T) == 4 ? 0 : 5;
+
 /// The softmax of a lane's two rows, over tiles of keys that come one after another.
+///
+/// Weights are relative to a base near the row's largest score. After the first tiles it rarely has to rise, and a tile
+/// that leaves it alone needs no exact maximum, no exchange between lanes and no rescaling.
 class OnlineSoftmax {
  public:
-  /// Turns scores, still to be multiplied by the positive `scale`, into weights relative to the largest so far.
-  /// `hidden` is as in `hide_strips`. Four such strips in a row cost no arithmetic; smaller gaps do not pay for a
-  /// branch.
-  template <int kColumns>
+  /// Turns scores, still to be multiplied by the positive `scale`, into weights. `hidden` is as in `hide_strips`. Four
+  /// such strips in a row cost no arithmetic; smaller gaps do not pay for a branch.
+  template <typename T, int kColumns>
   HEDDLE_DEVICE void weigh(Fragment<kColumns>& scores, float scale, uint32_t hidden) {
-    weigh<0>(scores, {scale, scale}, hidden);
+    weigh(scores, {scale, scale}, hidden, kSlack<T>, 0);
   }
 
-  /// The same with a scale for each of the lane's rows, and weights that are 2^kLog2Gain times as large.
-  template <int kLog2Gain, int kColumns>
-  HEDDLE_DEVICE void weigh(Fragment<kColumns>& scores, const float (&scales)[2], uint32_t hidden) {
-    float scale[2] = {scales[0], scales[1]};
+  /// The same with a scale for each of the lane's rows, and weights that are 2^`log2_gain` times as large.
+  template <int kColumns>
+  HEDDLE_DEVICE void weigh(Fragment<kColumns>& scores, const float (&scales)[2], uint32_t hidden, float slack,
+                           float log2_gain) {
     constexpr int kPart = smaller(kColumns, 64);
     constexpr uint32_t kWholePart = (1U << (kPart / 16)) - 1;
     const auto hidden_in = [&](int part) { return (hidden >> (4 * part)) & kWholePart; };
-    float tile_max[2] = {-kInfinity, -kInfinity};
-    scores.template for_each_part<kPart>([&](Fragment<kPart>& part, int number) {
-      if (hidden_in(number) == kWholePart) return;
-      hide_strips(part, hidden_in(number));
-      part.for_each([&](float& score, int, int half, int) { tile_max[half] = fmaxf(tile_max[half], score); });
-    });
-#pragma unroll
-    for (int half = 0; half < 2; ++half) raise_max(half, max_over_lanes(__fmul_rn(tile_max[half], scale[half]), 4));
+    const auto for_each_shown = [&](auto visit) {
+      scores.template for_each_part<kPart>([&](Fragment<kPart>& part, int number) {
+        if (hidden_in(number) != kWholePart) visit(part, number);
+      });
+    };
+    for_each_shown([&](Fragment<kPart>& part, int number) { hide_strips(part, hidden_in(number)); });
 
-    float offset[2] = {base(0), base(1)};
-    if (__any_sync(kAllLanes, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kHugeScore)) {
-      scores.for_each([&](float& score, int, int half, int) { score = __fmul_rn(score, scale[half]) - offset[half]; });
-      scale[0] = scale[1] = 1;
-      offset[0] = offset[1] = 0;
+    has_risen_ = !is_settled_;
+    if (is_settled_) {
+      // As integers, floats from 0 on keep their order, and Hopper takes the maximum of three at once.
+      int top[2] = {0, 0};
+      for_each_shown([&](Fragment<kPart>& part, int) {
+        for_each_pair<kPart>([&](int group, int half) {
+          top[half] =
+              __vimax3_s32(top[half], __float_as_int(part.at(group, half, 0)), __float_as_int(part.at(group, half, 1)));
+        });
+      });
+      const auto fits = [&](int half) {
+        return __fmul_rn(__int_as_float(top[half]), scales[half]) <= max_[half] + slack;
+      };
+      has_risen_ = !__all_sync(kAllLanes, fits(0) && fits(1));
+    }
+
+    float scale[2] = {scales[0], scales[1]};
+    float offset[2] = {max_[0], max_[1]};
+    if (has_risen_) {
+      float top[2] = {-kInfinity, -kInfinity};
+      for_each_shown([&](Fragment<kPart>& part, int) {
+        part.for_each([&](float& score, int, int half, int) { top[half] = fmaxf(top[half], score); });
+      });
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        raise_max(half, max_over_lanes(__fmul_rn(top[half], scale[half]), 4));
+        offset[half] = base(half);
+      }
+      is_settled_ =
+          __all_sync(kAllLanes, fminf(max_[0], max_[1]) >= -slack && fmaxf(max_[0], max_[1]) < kHugeScore / 2);
+      if (__any_sync(kAllLanes, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kHugeScore)) {
+        scores.for_each(
+            [&](float& score, int, int half, int) { score = __fmul_rn(score, scale[half]) - offset[half]; });
+        scale[0] = scale[1] = 1;
+        offset[0] = offset[1] = 0;
+      }
     }
     scores.template for_each_part<kPart>([&](Fragment<kPart>& part, int number) {
       if (hidden_in(number) == kWholePart) return part.clear();
       part.for_each([&](float& score, int, int half, int) {
-        score = fast_exp2(fmaf(score, scale[half] * kLog2E,
-                               kLog2Gain == 0 ? offset[half] * -kLog2E : kLog2Gain - (offset[half] * kLog2E)));
+        score = fast_exp2(fmaf(score, scale[half] * kLog2E, fmaf(offset[half], -kLog2E, log2_gain)));
         sum_[half] += score;
       });
     });
@@ -64,10 +99,12 @@ class OnlineSoftmax {
   /// Brings a sum of earlier weights to the scale of the latest.
   template <int kColumns>
   HEDDLE_DEVICE void rescale(Fragment<kColumns>& weighted_sum) const {
-    weighted_sum.scale_rows(correction_);
+    if (has_risen_) weighted_sum.scale_rows(correction_);
   }
 
-  [[nodiscard]] HEDDLE_DEVICE float correction(int half) const { return correction_[half]; }
+  /// Whether the latest tile has raised a base in this warp, and what `rescale` multiplies a row by.
+  [[nodiscard]] HEDDLE_DEVICE bool has_risen() const { return has_risen_; }
+  [[nodiscard]] HEDDLE_DEVICE float correction(int half) const { return has_risen_ ? correction_[half] : 1; }
 
   /// Ends the rows: adds the sink's logit (-inf for none) and turns `weighted_sum` into `factor` times the average.
   template <int kColumns>
@@ -78,10 +115,10 @@ class OnlineSoftmax {
       sum_[half] = sum_over_lanes(sum_[half], 4) + fast_exp(sink - base(half));
       correction_[half] *= sum_[half] == 0 ? 0 : __fdividef(factor, sum_[half]);
     }
-    rescale(weighted_sum);
+    weighted_sum.scale_rows(correction_);
   }
 
-  /// The row's largest score, or 0 while it has none.
+  /// 0 while the row has no score.
   [[nodiscard]] HEDDLE_DEVICE float base(int half) const { return max_[half] == -kInfinity ? 0 : max_[half]; }
 
   /// After `finish`: saves what backward needs of the rows from `first_query`.
@@ -109,6 +146,8 @@ class OnlineSoftmax {
   float max_[2] = {-kInfinity, -kInfinity};
   float sum_[2] = {0, 0};  // each lane's own part, until `finish`
   float correction_[2] = {0, 0};
+  bool is_settled_ = false;  // all of the warp's bases are moderate, and no negative score can pass one
+  bool has_risen_ = false;
 };
 
 }  // namespace heddle::cuda::attention

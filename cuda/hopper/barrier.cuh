@@ -95,6 +95,33 @@ HEDDLE_DEVICE void sync_at(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+/// Has warpgroups start their products in turn, so that one's softmax meets another's products. All must take equally
+/// many.
+template <int kWarpgroups>
+class Turns {
+ public:
+  HEDDLE_DEVICE explicit Turns(int warp) : warpgroup_(warp / kWarpgroupWarps) {
+    if (warpgroup_ == kWarpgroups - 1) pass();
+  }
+
+  template <typename Start>
+  HEDDLE_DEVICE void take(Start start) const {
+    if constexpr (kWarpgroups > 1) sync_at(1 + warpgroup_, 2 * kWarpgroupSize);
+    start();
+    pass();
+  }
+
+ private:
+  HEDDLE_DEVICE void pass() const {
+    if constexpr (kWarpgroups > 1) {
+      asm volatile("bar.arrive %0, %1;" ::"r"(1 + ((warpgroup_ + 1) % kWarpgroups)), "n"(2 * kWarpgroupSize)
+                   : "memory");
+    }
+  }
+
+  int warpgroup_;
+};
+
 /// Makes this thread's writes to shared memory visible to TMA and wgmma.
 HEDDLE_DEVICE void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

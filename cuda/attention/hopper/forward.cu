@@ -21,6 +21,8 @@ struct ForwardConfig : V {
   static constexpr int kKeyStages = kSplitsChannels ? 1 : (V::kHeadDim == 64 ? 4 : 2);
   static constexpr int kQueryStages = V::kHeadDim >= 256 ? 1 : 2;
   static constexpr int kQueryTensors = 1;
+  /// Two warpgroups on narrow heads are faster left to themselves.
+  static constexpr bool kTakesTurns = kWarpgroups == 3 || (V::kIsPlain && V::kHeadDim == 128);
 };
 
 template <typename Config>
@@ -29,7 +31,7 @@ class ForwardConsumer {
   using Stream = KeyStream<Config>;
 
   HEDDLE_DEVICE ForwardConsumer(const ForwardParams& params, Stream& stream, int warp)
-      : params_(params), stream_(stream), warp_(warp) {}
+      : params_(params), stream_(stream), warp_(warp), turns_(warp) {}
 
   HEDDLE_DEVICE void process(const Work& work) {
     Output output{};
@@ -69,7 +71,7 @@ class ForwardConsumer {
     const auto weigh_scores = [&] {
       stream_.key_ring.release(step_count_);
       const float scale = apply_rules<Config>(scores, params_.scores, place(), [](auto...) {});
-      softmax.weigh(scores, scale, hidden_strips<Config, Config::kKeys>(place()));
+      softmax.weigh<T>(scores, scale, hidden_strips<Config, Config::kKeys>(place()));
     };
 
     start_scores(stream_.key_ring.wait(step_count_));
@@ -81,8 +83,11 @@ class ForwardConsumer {
 
     while ((step.flags & kLast) == 0) {
       const uint32_t previous = step_count_++;
-      start_scores(stream_.key_ring.wait(step_count_));
-      start_output(previous);
+      const uint32_t stage = stream_.key_ring.wait(step_count_);
+      turns_.take([&] {
+        start_scores(stage);
+        start_output(previous);
+      });
       const auto draws = draw();
       finish_products<1>(scores);
       weigh_scores();
@@ -118,6 +123,7 @@ class ForwardConsumer {
   const ForwardParams& params_;
   Stream& stream_;
   int warp_;
+  Turns<Config::kTakesTurns ? Config::kWarpgroups : 1> turns_;
   uint32_t step_count_ = 0;
 };
 

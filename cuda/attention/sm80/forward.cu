@@ -61,7 +61,7 @@ struct ForwardBlock {
       for (int strip = 0; strip < kStrips; ++strip) {
         if (hidden == Keys::kAllStrips) break;
         const float scale = apply_rules<V>(scores[strip], params.scores, place(strip), [](auto...) {});
-        softmax[strip].weigh(scores[strip], scale, hidden);
+        softmax[strip].template weigh<T>(scores[strip], scale, hidden);
         softmax[strip].rescale(outputs[strip]);
         weights[strip] = as_weights<T>(scores[strip]);
         draw_if_dropping<V, kKeys>(params, place(strip)).drop(weights[strip]);

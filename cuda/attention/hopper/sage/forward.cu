@@ -50,13 +50,14 @@ class OutputSum {
 
   /// Readies it for weights after `softmax`'s latest, and values of the scale `unit`.
   HEDDLE_DEVICE void advance(const OnlineSoftmax& softmax, float unit) {
-    float ratio = __fdividef(unit_, unit);
-    if (C::kFp8Values && ++steps_ % kStepsInRegisters == 0) {
+    const bool moves = C::kFp8Values && ++steps_ % kStepsInRegisters == 0;
+    if (moves) {
       add_carried(steps_ > kStepsInRegisters);
       partial.template for_each_part<kPanelColumns>([&](auto& part, int panel) { carried_[panel].write(part); });
       carried_factors_[0] = carried_factors_[1] = 1;
-      ratio = 0;
     }
+    if (!moves && !softmax.has_risen() && unit == unit_) return;
+    const float ratio = moves ? 0 : __fdividef(unit_, unit);
     partial.scale_rows({softmax.correction(0) * ratio, softmax.correction(1) * ratio});
     for (int half = 0; half < 2; ++half) carried_factors_[half] *= softmax.correction(half);
     unit_ = unit;
@@ -66,7 +67,7 @@ class OutputSum {
   HEDDLE_DEVICE void finish() { add_carried(steps_ >= kStepsInRegisters); }
 
  private:
-  static constexpr uint32_t kStepsInRegisters = 8;
+  static constexpr uint32_t kStepsInRegisters = 16;
 
   HEDDLE_DEVICE void add_carried(bool has_any) {
     partial.scale(unit_);
@@ -90,7 +91,7 @@ template <typename C>
 class Consumer {
  public:
   HEDDLE_DEVICE Consumer(const Params& params, Stream<C>& stream, int warp)
-      : params_(params), stream_(stream), warp_(warp) {}
+      : params_(params), stream_(stream), warp_(warp), turns_(warp) {}
 
   HEDDLE_DEVICE void process(const Work& work) {
     OnlineSoftmax softmax;
@@ -103,8 +104,9 @@ class Consumer {
   using Output = Fragment<C::kHeadDim>;
   using Weights = std::conditional_t<C::kFp8Values, ByteFragment<kKeys>, PackedFragment<kKeys>>;
 
-  /// The largest weight becomes 256, near the top of FP8's range.
-  static constexpr int kLog2Gain = 8;
+  /// Weights then reach up to 445, the top of FP8's range.
+  static constexpr float kLog2Gain = 6;
+  static constexpr float kWeightSlack = 1.94;
 
   /// The mainloop. Step n's softmax runs while step n - 1's weights are multiplied with their values.
   HEDDLE_DEVICE Output attend(const Work& work, OnlineSoftmax& softmax) {
@@ -118,27 +120,31 @@ class Consumer {
     const auto start_scores = [&] {
       start_int8_product<C::kHeadDim>(products, queries.words, stream_.keys[stream_.key_ring.wait(step_count_)]);
     };
-    const auto weigh = [&](Fragment<kKeys> scores) {
+    const auto weigh = [&] {
       const auto& step = stream_.steps[stream_.key_ring.stage(step_count_)];
       const Place<false> place{work.sequence, work.head, first_query(work), step.key, step.flags};
-      const float key_scale = step.scales.keys[place.lane.index % 4];
+      const float scale = params_.scores.scale * step.scales.keys[place.lane.index % 4];
       flags = place.flags;
       value_scale = step.scales.values;
+      Fragment<kKeys> scores = finish_int8_product<1>(products);
       stream_.key_ring.release(step_count_);
-      const float scale = key_scale * apply_rules<C>(scores, params_.scores, place, [](auto...) {});
-      softmax.weigh<kLog2Gain>(scores, {scale * queries.scales[0], scale * queries.scales[1]}, 0);
+      apply_rules<C>(scores, params_.scores, place, [](auto...) {});
+      softmax.weigh(scores, {scale * queries.scales[0], scale * queries.scales[1]}, 0, kWeightSlack, kLog2Gain);
       return scores;
     };
 
     start_scores();
-    Weights weights = round(weigh(finish_int8_product<0>(products)));
+    start_nothing();
+    Weights weights = round(weigh());
     OutputSum<C> sum(stream_.carried[C::kFp8Values ? warp_ : 0], value_scale);
     while ((flags & kLast) == 0) {
       const uint32_t previous = step_count_++;
-      start_scores();
-      start_output(sum.partial, weights, previous);
-      Fragment<kKeys> scores = weigh(finish_int8_product<1>(products));
-      finish_products<0>(sum.partial, scores);
+      turns_.take([&] {
+        start_scores();
+        start_output(sum.partial, weights, previous);
+      });
+      const Fragment<kKeys> scores = weigh();
+      finish_products<0>(sum.partial);
       stream_.value_ring.release(previous);
       weights = round(scores);
       sum.advance(softmax, value_scale);
@@ -177,6 +183,7 @@ class Consumer {
   const Params& params_;
   Stream<C>& stream_;
   int warp_;
+  Turns<2> turns_;
   uint32_t step_count_ = 0;
 };
 

@@ -82,15 +82,17 @@ __global__ void __launch_bounds__(kThreads) key_means_kernel(const __grid_consta
   for (int i = 0; i < kChunk; ++i) reader.means()[i] = sum.values[i] / static_cast<float>(larger(count, 1));
 }
 
-/// The keys of a block's tile, or its values. A thread has eight tokens that share a scale, and make two words of a row of
-/// FP8 values.
+/// The keys of a block's tile, or its values. A thread has eight tokens that share a scale, and make two words of a row
+/// of FP8 values.
 template <typename C, bool kOfKeys>
 class Quantizer {
  public:
   using Quantized = std::conditional_t<kOfKeys, typename C::Keys, typename C::Values>;
 
   HEDDLE_DEVICE Quantizer(const Params& params, int tile)
-      : params_(params), reader_(params, tile / ceil_div(params.key.rows, kKeys)), start_(tile % ceil_div(params.key.rows, kKeys) * kKeys) {}
+      : params_(params),
+        reader_(params, tile / ceil_div(params.key.rows, kKeys)),
+        start_(tile % ceil_div(params.key.rows, kKeys) * kKeys) {}
 
   HEDDLE_DEVICE void run() {
     if (start_ >= reader_.length) return;
@@ -112,7 +114,9 @@ class Quantizer {
  private:
   static constexpr int kScales = kOfKeys ? 4 : 1;
 
-  [[nodiscard]] HEDDLE_DEVICE int row(int number) const { return (group_ / 4 * 32) + (number / 2 * 8) + (group_ % 4 * 2) + (number % 2); }
+  [[nodiscard]] HEDDLE_DEVICE int row(int number) const {
+    return (group_ / 4 * 32) + (number / 2 * 8) + (group_ % 4 * 2) + (number % 2);
+  }
 
   /// Keys less their mean. Padding becomes zeros.
   HEDDLE_DEVICE void load() {
@@ -142,7 +146,9 @@ class Quantizer {
     __syncthreads();
 #pragma unroll
     for (int first = 0; first < kRowGroups; first += kScales) magnitude.include(magnitudes[first + (group_ % kScales)]);
-    return magnitude.value() * (1 / (kOfKeys ? kLargestInt8 : kLargestFp8));
+    if (kOfKeys) return magnitude.value() * (1 / kLargestInt8);
+    // A power of four costs floats no digits. It is mostly the last tile's, which spares the sums a rescaling.
+    return exp2f(2 * ceilf(__log2f(magnitude.value() * (1 / kLargestFp8)) / 2));
   }
 
   HEDDLE_DEVICE void write(Quantized& tile, float factor) {
@@ -157,7 +163,8 @@ class Quantizer {
       } else if constexpr (C::kFp8Values) {
 #pragma unroll
         for (int i = 0; i < kChunk; ++i) {
-          reinterpret_cast<uint32_t*>(&tile.chunk(channel + i, row(n) / 16))[group_ % 4] = hopper::pack_fp8(at(n, i), at(n + 1, i), at(n + 2, i), at(n + 3, i));
+          reinterpret_cast<uint32_t*>(&tile.chunk(channel + i, row(n) / 16))[group_ % 4] =
+              hopper::pack_fp8(at(n, i), at(n + 1, i), at(n + 2, i), at(n + 3, i));
         }
       } else {
         const auto pair = [&](int i) { return pack_pair<__half>(at(n, i), at(n, i + 1)); };

@@ -19,7 +19,7 @@ struct Arguments {
 
 template <typename C>
 struct Stream {
-  static constexpr int kStages = 3;
+  static constexpr int kStages = 2;
   static constexpr int kWarps = Roles<2>::kConsumerWarps;
 
   struct Step {
