@@ -121,6 +121,9 @@ class OnlineSoftmax {
   /// 0 while the row has no score.
   [[nodiscard]] HEDDLE_DEVICE float base(int half) const { return max_[half] == -kInfinity ? 0 : max_[half]; }
 
+  /// After `finish`.
+  [[nodiscard]] HEDDLE_DEVICE bool has_weights(int half) const { return sum_[half] != 0; }
+
   /// After `finish`: saves what backward needs of the rows from `first_query`.
   template <typename T>
   HEDDLE_DEVICE void save(const ForwardParams& params, const Sequence& sequence, int head, int first_query) const {

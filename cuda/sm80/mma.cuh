@@ -44,9 +44,11 @@ template <Side kSide, typename T, int kRows, int kColumns>
 HEDDLE_DEVICE Operand load_rows(const Tile<T, kRows, kColumns>& tile, int row, int column, int lane) {
   Operand operand;
   uint32_t* words = operand.words;
-  const T* source = &tile.rows[row + first_vector(kSide, lane / 8) + (lane % 8)][column + (half_of_terms(kSide, lane / 8) * tile.kChunk)];
+  const T* source = &tile.rows[row + first_vector(kSide, lane / 8) + (lane % 8)]
+                              [column + (half_of_terms(kSide, lane / 8) * tile.kChunk)];
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(source)));
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(source)));
   return operand;
 }
 
@@ -59,12 +61,15 @@ HEDDLE_DEVICE Operand load_columns(const Tile<T, kRows, kColumns>& tile, int row
   if constexpr (sizeof(T) == 4) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      words[i] = __float_as_uint(tile.rows[row + (lane % 4 * 2) + half_of_terms(kSide, i)][column + first_vector(kSide, i) + (lane / 4)]);
+      words[i] = __float_as_uint(
+          tile.rows[row + (lane % 4 * 2) + half_of_terms(kSide, i)][column + first_vector(kSide, i) + (lane / 4)]);
     }
   } else {
-    const T* source = &tile.rows[row + (8 * half_of_terms(kSide, lane / 8)) + (lane % 8)][column + first_vector(kSide, lane / 8)];
+    const T* source =
+        &tile.rows[row + (8 * half_of_terms(kSide, lane / 8)) + (lane % 8)][column + first_vector(kSide, lane / 8)];
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(source)));
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(shared_address(source)));
   }
   return operand;
 }
@@ -78,16 +83,19 @@ HEDDLE_DEVICE Operand terms_of(const PackedFragment<kColumns>& weights, int term
 template <int kColumns>
 HEDDLE_DEVICE Operand terms_of(const Fragment<kColumns>& weights, int term) {
   const float* values = &weights.values[term / 2];
-  return {__float_as_uint(values[0]), __float_as_uint(values[2]), __float_as_uint(values[1]), __float_as_uint(values[3])};
+  return {__float_as_uint(values[0]), __float_as_uint(values[2]), __float_as_uint(values[1]),
+          __float_as_uint(values[3])};
 }
 
 /// Adds the dot products of all of `a`'s vectors with all of `b`'s to the 8 values at `d`.
 template <typename T>
 HEDDLE_DEVICE void mma(float* d, const Operand& a, const Operand& b) {
-#define HEDDLE_MMA(shape, type) \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) \
-      : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b.words[word]), "r"(b.words[word + 1]))
+#define HEDDLE_MMA(shape, type)                                                                 \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                   \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                              \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                          \
+      : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b.words[word]), \
+        "r"(b.words[word + 1]))
 #pragma unroll
   for (int word = 0; word < 4; word += 2, d += 4) {
     if constexpr (std::is_same_v<T, float>) {
@@ -158,7 +166,10 @@ class Products {
                               const Tile<T, kColumns, kWidth>& b, uint32_t skipped = 0) const {
     const int lane = Lane().index;
     run<kWidth, kLoopedUnroll>(
-        sums, [&](int strip, int term) { return detail::load_rows<detail::kLeft>(a, row + (strip * kFragmentRows), term, lane); },
+        sums,
+        [&](int strip, int term) {
+          return detail::load_rows<detail::kLeft>(a, row + (strip * kFragmentRows), term, lane);
+        },
         [&](int column, int term) { return detail::load_rows<detail::kRight>(b, column, term, lane); }, skipped, 0);
   }
 
@@ -169,7 +180,8 @@ class Products {
     const int lane = Lane().index;
     run<kRows, kRows>(
         sums, [&](int strip, int term) { return detail::terms_of(weights[strip], term); },
-        [&](int offset, int term) { return detail::load_columns<detail::kRight>(b, term, column + offset, lane); }, 0, skipped);
+        [&](int offset, int term) { return detail::load_columns<detail::kRight>(b, term, column + offset, lane); }, 0,
+        skipped);
   }
 
   /// Adds the dot products of `a`'s columns from `a_column` with `b`'s from `b_column`.
@@ -179,8 +191,11 @@ class Products {
     const int lane = Lane().index;
     run<kRows, kLoopedUnroll>(
         sums,
-        [&](int strip, int term) { return detail::load_columns<detail::kLeft>(a, term, a_column + (strip * kFragmentRows), lane); },
-        [&](int offset, int term) { return detail::load_columns<detail::kRight>(b, term, b_column + offset, lane); }, 0, 0);
+        [&](int strip, int term) {
+          return detail::load_columns<detail::kLeft>(a, term, a_column + (strip * kFragmentRows), lane);
+        },
+        [&](int offset, int term) { return detail::load_columns<detail::kRight>(b, term, b_column + offset, lane); }, 0,
+        0);
   }
 
  private:

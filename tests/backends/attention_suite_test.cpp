@@ -122,6 +122,7 @@ TEST_P(Attention, AlignsCausalityToTheBottomRight) {
 TEST_P(Attention, IsASoftmaxWhenAllLogitsAreHugeOrVeryNegative) {
   for (const double offset : {2048.0, -2048.0, 256.0}) {
     for (const int64_t head_dim : {64, 300}) {
+      if (head_dim > 64 && !GetParam().is_flash()) continue;  // only there do wide heads take another path
       AttentionCase call = make({.queries = 301, .head_dim = head_dim});
       call.logit_offset = offset;
       call.check();

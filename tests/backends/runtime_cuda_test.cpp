@@ -137,7 +137,9 @@ TEST_P(Mainloops, TakesMemoryInProportionToTheLength) {
     call.mask = GetParam().randn({2, 1, 1, length}).requires_grad_();
     return static_cast<double>(peak_bytes(call));
   };
-  EXPECT_NEAR(bytes_at(20480) / bytes_at(2048), 10, 0.5);
+  // The short one first: autograd's thread may free a step's tensors while the next is measured.
+  const double short_bytes = bytes_at(2048);
+  EXPECT_NEAR(bytes_at(20480) / short_bytes, 10, 0.5);
 }
 
 TEST_P(Mainloops, CopiesNeitherStridedInputsNorSharedKeyHeads) {

@@ -67,7 +67,7 @@ class OutputSum {
   HEDDLE_DEVICE void finish() { add_carried(steps_ >= kStepsInRegisters); }
 
  private:
-  static constexpr uint32_t kStepsInRegisters = 16;
+  static constexpr uint32_t kStepsInRegisters = 8;
 
   HEDDLE_DEVICE void add_carried(bool has_any) {
     partial.scale(unit_);
@@ -97,6 +97,7 @@ class Consumer {
     OnlineSoftmax softmax;
     Output output = work.kind == Work::Kind::kSteps ? attend(work, softmax) : Output{};
     softmax.finish(output, -kInfinity, 1);
+    add_value_means(work, softmax, output);
     store_query_rows<C>(output, stream_.staging[warp_], params_.output, work.sequence, work.head, first_query(work));
   }
 
@@ -156,6 +157,17 @@ class Consumer {
     return sum.partial;
   }
 
+  HEDDLE_DEVICE void add_value_means(const Work& work, const OnlineSoftmax& softmax, Output& output) const {
+    const HeadsView& means = params_.value_means;
+    const float* const first = means.row<float>(work.sequence.batch, work.key_head, 0) + Lane().column(0, 0);
+    for_each_pair<C::kHeadDim>([&](int group, int half) {
+      const float2 pair = __ldg(reinterpret_cast<const float2*>(first + smaller(8 * group, means.columns - 8)));
+      if (!softmax.has_weights(half)) return;
+      output.at(group, half, 0) += pair.x;
+      output.at(group, half, 1) += pair.y;
+    });
+  }
+
   HEDDLE_DEVICE void start_output(Output& sum, Weights& weights, uint32_t number) {
     const auto& values = stream_.values[stream_.value_ring.wait(number)];
     if constexpr (C::kFp8Values) {
@@ -201,7 +213,11 @@ __global__ void __launch_bounds__(Roles<2>::kThreads, 1) sage_kernel(const __gri
 }  // namespace
 
 void forward(const Params& params, cudaStream_t stream) {
-  const Arguments arguments{tensor_map(params.query, kQueries), params, Walk::schedule(params)};
+  const Geometry& geometry = params.geometry;
+  const int64_t key_bytes = key_tile_bytes(params) / geometry.sequences / geometry.heads;
+  const Arguments arguments{tensor_map(params.query, kQueries), params,
+                            Schedule::of(geometry.sequences * geometry.heads, ceil_div(geometry.max_queries, kQueries),
+                                         key_bytes, params.has_uneven_tiles())};
   with_config(params, [&]<typename C>() {
     launch_persistent<Stream<C>>("sage's forward kernel", sage_kernel<C>, Roles<2>::kThreads, arguments, stream);
   });
