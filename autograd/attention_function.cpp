@@ -1,8 +1,10 @@
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/empty_permuted.h>
+#include <ATen/ops/empty_strided.h>
 #include <heddle/autograd/attention_function.h>
 #include <heddle/autograd/attention_pass.h>
 #include <heddle/backends/reference.h>
+
+#include <ranges>
 
 namespace heddle::autograd {
 namespace {
@@ -15,8 +17,12 @@ at::Tensor empty_heads(const at::Tensor& like, const c10::SymInt& width, bool ch
   } else if (like.sym_stride(1) < like.sym_stride(2)) {
     order = {0, 2, 1, 3};
   }
-  return at::empty_permuted_symint({like.sym_size(0), like.sym_size(1), like.sym_size(2), width}, order,
-                                   like.options());
+  const std::array sizes{like.sym_size(0), like.sym_size(1), like.sym_size(2), width};
+  std::array<c10::SymInt, 4> strides;
+  c10::SymInt stride = 1;
+  for (const int64_t axis : order | std::views::reverse)
+    strides[axis] = std::exchange(stride, stride * sizes[axis].max(1));
+  return at::empty_strided_symint(sizes, strides, like.options());
 }
 
 class AttentionSteps {

@@ -1,5 +1,6 @@
 #include <ATen/ops/empty.h>
 #include <heddle/backends/flash.h>
+#include <heddle/backends/geometry.h>
 #include <heddle/backends/kernels.h>
 #include <heddle/cuda/attention/params.h>
 
@@ -30,17 +31,7 @@ Refusal refusal(Mainloop mainloop, const AttentionCall& call) {
     return c10::str("it needs Hopper's kernels, a 16-bit type and no layout at head sizes above ",
                     cuda::attention::kMaxNarrowHeadDim, ", and this one is ", head_dim);
   }
-  // The kernels count positions and tiles in 32 bits; only addresses have 64.
-  const c10::SymInt rows = query.sym_size(2).max(call.key.sym_size(2));
-  const c10::SymInt sequences = call.is_packed() ? call.query_starts.sym_numel() : query.sym_size(0);
-  const c10::SymInt longest = call.is_packed() ? std::max(call.max_query_length, call.max_key_length) : rows;
-  const c10::SymInt padded_rows = sequences * (longest + cuda::attention::kQueryPadding);
-  constexpr int64_t kMaxCount = 1 << 30;
-  if (rows >= cuda::attention::kMaxLength || padded_rows >= kMaxCount ||
-      padded_rows / kMaskTile * query.sym_size(1) >= kMaxCount) {
-    return "it takes lengths below 2^28, and fewer than 2^30 rows to a head and tiles in all";
-  }
-  return std::nullopt;
+  return refuse_huge_counts(call);
 }
 
 at::Tensor empty_mask_summary(const at::Tensor& mask) {

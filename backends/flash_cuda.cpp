@@ -62,9 +62,9 @@ void backward(Mainloop mainloop, const AttentionCall& call, const AttentionResul
   const Arrangement arrangement = operands.arrangement;
   const at::Tensor output = arrangement.readable(result.output);
   const at::Tensor grad_output = arrangement.readable(gradients.output);
-  const at::Tensor row_terms = output.new_empty({plan.term_floats}, at::kFloat);
-  const at::Tensor sums = output.new_empty({plan.sum_floats}, at::kFloat);
-  const at::Tensor stored = output.new_empty({2, plan.stored_scores});
+  const c10::DataPtr row_terms = scratch<float>(plan.term_floats);
+  const c10::DataPtr sums = scratch<float>(plan.sum_floats);
+  const c10::DataPtr stored = scratch<uint16_t>(2 * plan.stored_scores);
   const Target grad_query =
       gradients.query.defined() ? Target(call, arrangement, gradients.query, operands.query) : Target();
   const Target grad_key = needs_keys ? Target(call, arrangement, gradients.key, operands.key, plan.splits) : Target();
@@ -83,10 +83,10 @@ void backward(Mainloop mainloop, const AttentionCall& call, const AttentionResul
   params.grad_value = grad_value.view();
   params.grad_bias = heads_view(grad_bias);
   params.grad_bias_is_float32 = grad_bias.defined() && grad_bias.scalar_type() == at::kFloat;
-  params.row_terms = address_of<float>(row_terms);
-  params.sums = address_of<float>(sums);
-  params.weights = address_of<uint16_t>(stored);
-  params.grad_scores = address_of<uint16_t>(stored) + plan.stored_scores;
+  params.row_terms = static_cast<float*>(row_terms.get());
+  params.sums = static_cast<float*>(sums.get());
+  params.weights = stored.get();
+  params.grad_scores = static_cast<uint16_t*>(stored.get()) + plan.stored_scores;
   kernels_of(mainloop).backward(params, scope.stream());
 
   for (const Target* target : {&grad_query, &grad_key, &grad_value}) target->finish();

@@ -1,5 +1,6 @@
 #include <ATen/Context.h>
 #include <heddle/backends/flash_operands_cuda.h>
+#include <heddle/backends/geometry.h>
 #include <heddle/backends/kernels_cuda.h>
 
 namespace heddle::backends::flash {
@@ -19,26 +20,17 @@ at::Tensor readable_bias(const AttentionCall& call) {
   return std::max(bias.stride(2), bias.stride(3)) > kernels::kMaxBiasStride ? bias.contiguous() : bias;
 }
 
-kernels::Geometry geometry_of(const AttentionCall& call) {
-  const auto count = [](int64_t size) { return static_cast<int>(size); };
-  const auto window = [&](int64_t size) {
-    return size == Band::kUnbounded || size >= kernels::kUnbounded ? kernels::kUnbounded : count(size);
-  };
-  return {
-      .sequences = count(call.is_packed() ? call.query_starts.numel() - 1 : call.query.size(0)),
-      .heads = count(call.query.size(1)),
-      .heads_per_key_head = count(call.query.size(1) / call.key.size(1)),
-      .max_queries = count(call.is_packed() ? call.max_query_length : call.query.size(2)),
-      .max_keys = count(call.is_packed() ? call.max_key_length : call.key.size(2)),
-      .query_rows = count(call.query.size(2)),
-      .key_rows = count(call.key.size(2)),
-      .key_lengths = address_of<int>(call.key_lengths),
-      .query_starts = address_of<int>(call.query_starts),
-      .key_starts = address_of<int>(call.key_starts),
-      .window_left = window(call.band.left),
-      .window_right = window(call.band.right),
-      .bottom_right = call.band.bottom_right,
-  };
+// `stats[which].unsqueeze(3)`, without the microseconds that two operators cost.
+cuda::HeadsView row_stat(const at::Tensor& stats, int64_t which) {
+  const cuda::HeadsView all = heads_view(stats);
+  return {.data = address_of<float>(stats) + (which * all.batch_stride),
+          .batch = all.heads,
+          .heads = all.rows,
+          .rows = all.columns,
+          .columns = 1,
+          .batch_stride = all.head_stride,
+          .head_stride = all.row_stride,
+          .row_stride = all.column_stride};
 }
 
 kernels::MaskSummary summary_of(const AttentionCall& call) {
@@ -75,7 +67,7 @@ Operands::Operands(Mainloop mainloop, const AttentionCall& call, const Attention
       key(arrangement.readable(call.key)),
       value(arrangement.readable(call.value)),
       bias(readable_bias(call)),
-      work_counter(query.new_empty({1}, at::kInt)),
+      work_counter(scratch<uint32_t>(1)),
       params{
           .type = element_type(query),
           .rounds_to_tf32 = query.scalar_type() == at::kFloat && allows_tf32(),
@@ -96,9 +88,9 @@ Operands::Operands(Mainloop mainloop, const AttentionCall& call, const Attention
           .query = heads_view(query),
           .key = heads_view(key),
           .value = heads_view(value),
-          .row_max = heads_view(result.row_stats[0].unsqueeze(3)),
-          .row_log_sum = heads_view(result.row_stats[1].unsqueeze(3)),
-          .work_counter = address_of<int>(work_counter),
+          .row_max = row_stat(result.row_stats, 0),
+          .row_log_sum = row_stat(result.row_stats, 1),
+          .work_counter = static_cast<uint32_t*>(work_counter.get()),
       } {}
 
 }  // namespace heddle::backends::flash

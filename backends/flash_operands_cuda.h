@@ -16,7 +16,7 @@ struct Operands {
   at::Tensor key;
   at::Tensor value;
   at::Tensor bias;
-  at::Tensor work_counter;
+  c10::DataPtr work_counter;
   cuda::attention::ForwardParams params;
 
   Operands(Mainloop mainloop, const AttentionCall& call, const AttentionResult& result);

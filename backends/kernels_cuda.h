@@ -3,6 +3,7 @@
 // From tensors to what launchers take.
 
 #include <ATen/core/Tensor.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <heddle/cuda/element_type.h>
 #include <heddle/cuda/heads_view.h>
@@ -19,6 +20,13 @@ class LaunchScope {
  private:
   c10::cuda::CUDAGuard guard_;
 };
+
+/// Uninitialized memory from LibTorch's allocator, for the current device and stream. A tensor would cost the host
+/// more.
+template <typename T>
+c10::DataPtr scratch(int64_t count) {
+  return c10::cuda::CUDACachingAllocator::get()->allocate(count * sizeof(T));
+}
 
 cuda::ElementType element_type(const at::Tensor& tensor);
 

@@ -11,28 +11,21 @@ namespace {
 
 namespace kernels = cuda::attention::sage;
 
-/// A call's operands, and the vectors that are subtracted from each head's keys and values.
+/// A call's operands, and the vector that is subtracted from each head's keys.
 struct SmoothedOperands {
   flash::Operands operands;
   at::Tensor key_means;
-  at::Tensor value_means;
   kernels::Params params;
 
   // These kernels need dense channels, as those of the mma.sync mainloop do.
   SmoothedOperands(const AttentionCall& call, const AttentionResult& result, cudaStream_t stream)
       : operands(flash::Mainloop::kSm80, call, result),
-        key_means(empty_means(operands.key)),
-        value_means(empty_means(operands.value)),
+        key_means(operands.key.new_empty({call.key.size(0), call.key.size(1), 1, operands.key.size(3)}, at::kFloat)),
         params{operands.params} {
     if (call.mask.defined() && call.mask.size(1) == 1 && call.mask.size(2) == 1)
       params.key_mask = heads_view(call.mask);
     params.key_means = heads_view(key_means);
-    params.value_means = heads_view(value_means);
-    kernels::estimate_means(params, stream);
-  }
-
-  static at::Tensor empty_means(const at::Tensor& tokens) {
-    return tokens.new_empty({tokens.size(0), tokens.size(1), 1, tokens.size(3)}, at::kFloat);
+    kernels::estimate_key_means(params, stream);
   }
 };
 

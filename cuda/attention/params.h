@@ -84,7 +84,7 @@ struct ForwardParams {
   HeadsView row_max;      ///< float32 [batch, heads, queries, 1]: near the largest score, or 0 if there is none
   HeadsView row_log_sum;  ///< likewise: log sum exp(score - row_max)
 
-  int* work_counter = nullptr;  ///< scratch
+  uint32_t* work_counter = nullptr;  ///< scratch for `claim_items`, which each pass zeroes once
 
   /// Whether some tiles of queries may see far more keys than others.
   [[nodiscard]] bool has_uneven_tiles() const {

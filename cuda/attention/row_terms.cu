@@ -71,6 +71,7 @@ HEDDLE_DEVICE void dot_columns(const BackwardParams& params, const RowBlock& blo
 template <typename T>
 __global__ void __launch_bounds__(RowBlock::kThreads)
     prepare_kernel(const __grid_constant__ BackwardParams params, int head_dim) {
+  if (block_index() == 0 && thread_index() == 0) *params.work_counter = 0;
   const RowBlock block(params.geometry, block_index());
   const Sequence& sequence = block.sequence;
   if (block.start >= ceil_div(sequence.query_length, kQueryPadding) * kQueryPadding) return;

@@ -96,6 +96,35 @@ class OnlineSoftmax {
     });
   }
 
+  /// Tries to weigh a tile without raising a base: `keep(group, half, weights)` gets the lane's four weights in each 16
+  /// columns, made from `score(group, half, odd)`. Returns whether each four add up to at most `limit`; if not, nothing
+  /// has changed. Since the test comes last, all of the other work can hide between the exponentials.
+  template <int kColumns, typename Score, typename Keep>
+  HEDDLE_DEVICE bool try_weighing(Score score, const float (&scales)[2], float log2_gain, float limit, Keep keep) {
+    float sums[2] = {sum_[0], sum_[1]};
+    int largest = 0;  // of the sums of four, as an integer
+    const auto weigh_four = [&](int group, int half) {
+      const auto weight = [&](int i) {
+        return fast_exp2(fmaf(score((2 * group) + (i / 2), half, i % 2), scales[half] * kLog2E,
+                              fmaf(max_[half], -kLog2E, log2_gain)));
+      };
+      const float4 four{weight(0), weight(1), weight(2), weight(3)};
+      const float sum = (four.x + four.y) + (four.z + four.w);
+      sums[half] += sum;
+      keep(group, half, four);
+      return __float_as_int(sum);
+    };
+#pragma unroll
+    for (int group = 0; group < kColumns / 16; ++group) {
+      largest = __vimax3_s32(largest, weigh_four(group, 0), weigh_four(group, 1));
+    }
+    const bool is_moderate = fmaxf(fabsf(max_[0]), fabsf(max_[1])) <= kHugeScore;
+    if (!__all_sync(kAllLanes, is_moderate && largest <= __float_as_int(limit))) return false;
+    for (int half = 0; half < 2; ++half) sum_[half] = sums[half];
+    has_risen_ = false;
+    return true;
+  }
+
   /// Brings a sum of earlier weights to the scale of the latest.
   template <int kColumns>
   HEDDLE_DEVICE void rescale(Fragment<kColumns>& weighted_sum) const {
@@ -120,9 +149,6 @@ class OnlineSoftmax {
 
   /// 0 while the row has no score.
   [[nodiscard]] HEDDLE_DEVICE float base(int half) const { return max_[half] == -kInfinity ? 0 : max_[half]; }
-
-  /// After `finish`.
-  [[nodiscard]] HEDDLE_DEVICE bool has_weights(int half) const { return sum_[half] != 0; }
 
   /// After `finish`: saves what backward needs of the rows from `first_query`.
   template <typename T>

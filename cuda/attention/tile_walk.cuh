@@ -86,13 +86,14 @@ HEDDLE_DEVICE bool walk_tiles(Range candidates, Classify classify, Visit visit) 
 }
 
 /// Has one warp of each persistent block call `visit(item)` on items of the schedule until none is left. `counter`
-/// starts at 0.
+/// starts at 0, and the last claim leaves it so for the next kernel. With a block for each item it is not used.
 template <typename Visit>
-HEDDLE_DEVICE void claim_items(const Schedule& schedule, int* counter, Visit visit) {
+HEDDLE_DEVICE void claim_items(const Schedule& schedule, uint32_t* counter, Visit visit) {
   for (int number = block_index(); number < schedule.size();) {
     visit(schedule.item(number));
-    const int claimed = Lane().index == 0 ? atomicAdd(counter, 1) : 0;
-    number = static_cast<int>(gridDim.x) + __shfl_sync(kAllLanes, claimed, 0);
+    if (schedule.size() == gridDim.x) return;
+    const uint32_t claimed = Lane().index == 0 ? atomicInc(counter, schedule.size() - 1) : 0;
+    number = static_cast<int>(gridDim.x + __shfl_sync(kAllLanes, claimed, 0));
   }
 }
 

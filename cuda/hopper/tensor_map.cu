@@ -35,11 +35,15 @@ CUtensorMap tensor_map(const HeadsView& tensor, int tile_rows) {
   const std::array<cuuint32_t, 4> box{kPanelColumns, static_cast<cuuint32_t>(smaller(tile_rows, kMaxBoxRows)), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
 
-  bind_context();
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data, sizes.data(), strides.data(),
-                                 box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const auto try_encoding = [&] {
+    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data, sizes.data(), strides.data(), box.data(),
+                  steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  if (try_encoding() == CUDA_SUCCESS) return map;
+  bind_context();
+  const CUresult status = try_encoding();
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("heddle: cuTensorMapEncodeTiled failed with driver error " + std::to_string(status));
   }

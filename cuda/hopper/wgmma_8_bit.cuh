@@ -18,10 +18,16 @@ using ByteFragment = PackedFragment<kTerms / 2>;
 struct IntegerFragment {
   int values[64];
 
+  /// Each call converts anew, so that no register holds the float beside the integer.
+  [[nodiscard]] HEDDLE_DEVICE float as_float(int group, int half, int odd) const {
+    float value = 0;
+    asm volatile("cvt.rn.f32.s32 %0, %1;" : "=f"(value) : "r"(values[(4 * group) + (2 * half) + odd]));
+    return value;
+  }
+
   [[nodiscard]] HEDDLE_DEVICE Fragment<128> as_floats() const {
     Fragment<128> floats;
-#pragma unroll
-    for (int i = 0; i < 64; ++i) floats.values[i] = static_cast<float>(values[i]);
+    floats.for_each([&](float& value, int group, int half, int odd) { value = as_float(group, half, odd); });
     return floats;
   }
 };
@@ -61,9 +67,10 @@ HEDDLE_DEVICE void start_int8_product(IntegerFragment& result, ByteFragment<kTer
   detail::end_product();
 }
 
-/// Starts `sum += a b`. The tensor cores keep only about 14 bits of `sum`.
+/// Starts `sum = a b`, or `sum += a b` if it `adds`. The tensor cores keep only about 14 bits of `sum`.
 template <int kColumns>
-HEDDLE_DEVICE void start_fp8_accumulating(Fragment<kColumns>& sum, ByteFragment<128>& a, const ByteTile<kColumns>& b) {
+HEDDLE_DEVICE void start_fp8_product(Fragment<kColumns>& sum, ByteFragment<128>& a, const ByteTile<kColumns>& b,
+                                     bool adds) {
   detail::pin(sum);
   detail::pin(a);
   detail::begin_product();
@@ -71,29 +78,29 @@ HEDDLE_DEVICE void start_fp8_accumulating(Fragment<kColumns>& sum, ByteFragment<
   for (int step = 0; step < 4; ++step) {
     const uint32_t* words = &a.pairs[4 * step];
     const uint64_t descriptor = rows_of(b).descriptor(16 * step, 0);
+    const int keeps = adds || step > 0 ? 1 : 0;
     if constexpr (kColumns == 64) {
-      asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "
-                   "{" HEDDLE_FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1;"
+      asm volatile("{.reg .pred adds; setp.ne.b32 adds, %37, 0; wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "
+                   "{" HEDDLE_FIRST_32 "}, {%32,%33,%34,%35}, %36, adds, 1, 1;}"
                    : HEDDLE_32("+f", sum.values, 0)
-                   : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(descriptor));
+                   : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(descriptor), "r"(keeps));
     } else {
-      asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
-                   "{" HEDDLE_FIRST_32 "," HEDDLE_NEXT_32 "}, {%64,%65,%66,%67}, %68, 1, 1, 1;"
+      asm volatile("{.reg .pred adds; setp.ne.b32 adds, %69, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
+                   "{" HEDDLE_FIRST_32 "," HEDDLE_NEXT_32 "}, {%64,%65,%66,%67}, %68, adds, 1, 1;}"
                    : HEDDLE_32("+f", sum.values, 0), HEDDLE_32("+f", sum.values, 32)
-                   : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(descriptor));
+                   : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(descriptor), "r"(keeps));
     }
   }
   detail::end_product();
 }
 // clang-format on
 
-/// Waits for all products but the `kPending` latest, and returns one of their results.
+/// Waits for all products but the `kPending` latest. `result` is what the caller goes on to read.
 template <int kPending>
-HEDDLE_DEVICE Fragment<128> finish_int8_product(IntegerFragment& result) {
+HEDDLE_DEVICE void finish_int8_product(IntegerFragment& result) {
   finish_products<kPending>();
 #pragma unroll
   for (int& value : result.values) asm volatile("" : "+r"(value)::"memory");
-  return result.as_floats();
 }
 
 }  // namespace heddle::cuda::hopper

@@ -54,8 +54,10 @@ struct Tile {
   template <int kThreads, int kCount = kRows>
   HEDDLE_DEVICE void load(const Rows<T>& source, int tile_row = 0) {
     constexpr int kRowsAtOnce = kThreads / kRowChunks;
-    const int row = static_cast<int>(threadIdx.x / kRowChunks);
-    const int column = static_cast<int>(threadIdx.x % kRowChunks) * kChunk;
+    uint32_t thread = 0;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));  // anew, for the reason that Lane gives
+    const int row = static_cast<int>(thread / kRowChunks);
+    const int column = static_cast<int>(thread % kRowChunks) * kChunk;
     if (kRowsAtOnce > kCount && row >= kCount) return;
     const int remaining = column < source.columns ? source.count - row : 0;
     const T* next = source.corner + (row * source.stride) + column;

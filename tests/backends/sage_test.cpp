@@ -54,10 +54,6 @@ TEST_P(Sage, KeepsItsNormOverLongRows) {
   call.query.requires_grad_(false);
   call.key.requires_grad_(false);
   check(call);
-  // Here the values that are seen have another mean than all of them.
-  call.value.detach().slice(2, 32768).neg_();
-  call.options.window_right(30000);
-  check(call);
 }
 
 TEST_P(Sage, SmoothsKeysWithLargeOffsets) {

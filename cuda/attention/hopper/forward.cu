@@ -144,8 +144,13 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
 
 template <typename Config>
 void launch_forward(const ForwardParams& params, cudaStream_t stream) {
-  launch_persistent<KeyStream<Config>>("attention's forward kernel", forward_kernel<Config>,
-                                       Roles<Config::kWarpgroups>::kThreads, ForwardArguments<Config>(params), stream);
+  constexpr const char* kName = "attention's forward kernel";
+  const ForwardArguments<Config> arguments(params);
+  if (arguments.schedule.size() > processor_count()) {
+    check(cudaMemsetAsync(params.work_counter, 0, sizeof(uint32_t), stream), kName);
+  }
+  launch_persistent<KeyStream<Config>>(kName, forward_kernel<Config>, Roles<Config::kWarpgroups>::kThreads, arguments,
+                                       stream);
 }
 
 /// Narrow heads are bound by the softmax. A third warpgroup hides more of it, unless its taller tile is mostly padding.

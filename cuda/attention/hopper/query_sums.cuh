@@ -31,16 +31,23 @@ struct WarpSums {
     }
   }
 
-  HEDDLE_DEVICE void add_to(Values& values) const {
+  [[nodiscard]] HEDDLE_DEVICE Values read() const {
     const Lane lane;
+    Values values;
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       const float4 sums = groups[g][lane.index];
-      values.at(g, 0, 0) += sums.x;
-      values.at(g, 0, 1) += sums.y;
-      values.at(g, 1, 0) += sums.z;
-      values.at(g, 1, 1) += sums.w;
+      values.at(g, 0, 0) = sums.x;
+      values.at(g, 0, 1) = sums.y;
+      values.at(g, 1, 0) = sums.z;
+      values.at(g, 1, 1) = sums.w;
     }
+    return values;
+  }
+
+  HEDDLE_DEVICE void add_to(Values& values) const {
+    const Values sums = read();
+    values.for_each([&](float& value, int group, int half, int odd) { value += sums.at(group, half, odd); });
   }
 };
 

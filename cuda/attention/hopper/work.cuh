@@ -96,7 +96,6 @@ HEDDLE_DEVICE void store_query_rows(const Fragment<kColumns>& fragment, Staging&
 template <typename Storage, typename Arguments>
 void launch_persistent(const char* name, void (*kernel)(Arguments), int threads, const Arguments& arguments,
                        cudaStream_t stream) {
-  check(cudaMemsetAsync(arguments.params.work_counter, 0, sizeof(int), stream), name);
   const int blocks = std::min(arguments.schedule.size(), processor_count());
   launch(name, kernel, {.blocks = blocks, .threads = threads, .shared_bytes = sizeof(Storage)}, stream, arguments);
 }

@@ -14,17 +14,16 @@ struct Params : ForwardParams {
   bool fp8_values = true;     ///< else weights and values are multiplied in float16
   HeadsView key_mask;         ///< optional: bool [sequences, 1, 1, keys], false for padding, which then sets no scale
   HeadsView key_means;        ///< float32 [sequences, key heads, 1, channels]
-  HeadsView value_means;      ///< likewise
   void* key_tiles = nullptr;  ///< scratch, at a multiple of 16 bytes
 };
 
 int64_t key_tile_bytes(const Params& params);
 
-/// Fills the means. Any vector may be subtracted from all keys, and from all values if it is added to the output. One
-/// near their mean leaves less to quantize, so a sample of them is enough.
-void estimate_means(const Params& params, cudaStream_t stream);
+/// Fills `key_means`. Subtracting any vector from all keys leaves the softmax as it is, and one near their mean leaves
+/// them less to quantize. So a sample of them is enough.
+void estimate_key_means(const Params& params, cudaStream_t stream);
 
-/// Fills `key_tiles`, in one pass over the keys and values.
+/// Fills `key_tiles`, in one pass over the keys and values, and zeroes `work_counter`.
 void quantize(const Params& params, cudaStream_t stream);
 
 void forward(const Params& params, cudaStream_t stream);

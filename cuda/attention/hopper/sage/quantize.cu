@@ -36,9 +36,7 @@ struct Reader {
     return *reinterpret_cast<const uint4*>(row + smaller(channel, tensor.columns - kChunk));
   }
 
-  [[nodiscard]] HEDDLE_DEVICE float* means(bool of_keys) const {
-    return (of_keys ? params.key_means : params.value_means).row<float>(batch, head, 0) + channel;
-  }
+  [[nodiscard]] HEDDLE_DEVICE float* means() const { return params.key_means.row<float>(batch, head, 0) + channel; }
 };
 
 template <typename T>
@@ -47,12 +45,10 @@ HEDDLE_DEVICE float channel_of(const uint4& chunk, int channel) {
   return channel % 2 == 0 ? pair.x : pair.y;
 }
 
-/// The mean of the first real token in each of some equal runs. Even blocks take keys, and odd ones values.
+/// The mean of the first real key in each of some equal runs of keys.
 template <typename T>
-__global__ void __launch_bounds__(kThreads) means_kernel(const __grid_constant__ Params params) {
-  const Reader reader(params, block_index() / 2);
-  const bool of_keys = block_index() % 2 == 0;
-  const HeadsView& tensor = of_keys ? params.key : params.value;
+__global__ void __launch_bounds__(kThreads) key_means_kernel(const __grid_constant__ Params params) {
+  const Reader reader(params, block_index());
   const int group = thread_index() / kRowThreads;
   const int spacing = ceil_div(reader.length, kKeys);
   uint4 chunks[kThreadKeys];
@@ -64,7 +60,7 @@ __global__ void __launch_bounds__(kThreads) means_kernel(const __grid_constant__
 #pragma unroll 1
     while (key < last && !reader.is_real(key)) ++key;
     is_real[n] = reader.is_real(key);
-    chunks[n] = reader.read(tensor, key);
+    chunks[n] = reader.read(params.key, key);
   }
   Vector<float, kChunk> sum{};
   int count = 0;
@@ -78,12 +74,12 @@ __global__ void __launch_bounds__(kThreads) means_kernel(const __grid_constant__
   sums[group][thread_index() % kRowThreads] = sum;
   if (reader.channel == 0) counts[group] = count;
   __syncthreads();
-  if (group > 0 || reader.channel >= tensor.columns) return;
+  if (group > 0 || reader.channel >= params.key.columns) return;
   for (int other = 1; other < kRowGroups; ++other) {
     for (int i = 0; i < kChunk; ++i) sum.values[i] += sums[other][thread_index()].values[i];
     count += counts[other];
   }
-  for (int i = 0; i < kChunk; ++i) reader.means(of_keys)[i] = sum.values[i] / static_cast<float>(larger(count, 1));
+  for (int i = 0; i < kChunk; ++i) reader.means()[i] = sum.values[i] / static_cast<float>(larger(count, 1));
 }
 
 /// The keys of a block's tile, or its values. A thread has eight tokens that share a scale, and make two words of a row
@@ -122,14 +118,14 @@ class Quantizer {
     return (group_ / 4 * 32) + (number / 2 * 8) + (group_ % 4 * 2) + (number % 2);
   }
 
-  /// Less their mean. Padding becomes zeros.
+  /// Keys less their mean. Padding becomes zeros.
   HEDDLE_DEVICE void load() {
     const HeadsView& tensor = kOfKeys ? params_.key : params_.value;
     const bool has_channels = reader_.channel < tensor.columns;
     uint4 chunks[kThreadKeys];
 #pragma unroll
     for (int n = 0; n < kThreadKeys; ++n) chunks[n] = reader_.read(tensor, start_ + row(n));
-    const auto means = has_channels ? load_vector<float, kChunk>(reader_.means(kOfKeys)) : Vector<float, kChunk>{};
+    const auto means = kOfKeys && has_channels ? load_vector<float, kChunk>(reader_.means()) : Vector<float, kChunk>{};
 #pragma unroll
     for (int n = 0; n < kThreadKeys; ++n) {
       const bool is_real = has_channels && reader_.is_real(start_ + row(n));
@@ -186,6 +182,7 @@ class Quantizer {
 
 template <typename C>
 __global__ void __launch_bounds__(kThreads, 2) quantize_kernel(const __grid_constant__ Params params) {
+  if (block_index() == 0 && thread_index() == 0) *params.work_counter = 0;
   const int tile = block_index() / 2;
   block_index() % 2 == 0 ? Quantizer<C, true>(params, tile).run() : Quantizer<C, false>(params, tile).run();
 }
@@ -201,9 +198,9 @@ int64_t key_tile_bytes(const Params& params) {
   return bytes;
 }
 
-void estimate_means(const Params& params, cudaStream_t stream) {
+void estimate_key_means(const Params& params, cudaStream_t stream) {
   with_16_bit_type(params.type, [&]<typename T>() {
-    launch("sage's means", means_kernel<T>, {2 * count_matrices(params), kThreads}, stream, params);
+    launch("sage's key means", key_means_kernel<T>, {count_matrices(params), kThreads}, stream, params);
   });
 }
 

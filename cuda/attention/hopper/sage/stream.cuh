@@ -19,7 +19,7 @@ struct Arguments {
 
 template <typename C>
 struct Stream {
-  static constexpr int kStages = 2;
+  static constexpr int kStages = C::kFp8Values ? 4 : 2;
   static constexpr int kWarps = Roles<2>::kConsumerWarps;
 
   struct Step {
@@ -28,12 +28,16 @@ struct Stream {
     TileFlags flags;
   };
 
+  union Scratch {
+    Staging staging;
+    WarpSums carried[C::kHeadDim / kPanelColumns];  ///< see OutputSum
+  };
+
   Tile<kQueries, C::kHeadDim> queries;
   typename C::Keys keys[kStages];
   typename C::Values values[kStages];
-  Staging staging[kWarps];
-  WarpSums carried[C::kFp8Values ? kWarps : 1][C::kHeadDim / kPanelColumns];  ///< see OutputSum
-  Step steps[kStages];                                                        ///< announced with the keys
+  Scratch scratch[kWarps];
+  Step steps[kStages];  ///< announced with the keys
   WorkQueue<> works;
   Ring<1> query_ring;      ///< counts works that have steps
   Ring<kStages> key_ring;  ///< counts steps
