@@ -6,6 +6,7 @@
 #include <heddle/backends/reference.h>
 #include <heddle/backends/sage.h>
 #include <heddle/backends/sdpa.h>
+#include <heddle/backends/tiled.h>
 
 #include <algorithm>
 #include <array>
@@ -54,6 +55,7 @@ flash::Mainloop always_sm80(const AttentionCall& /*call*/) { return flash::Mainl
 constexpr std::array kBackends{
     flash_backend<flash::best_mainloop>("flash"),
     flash_backend<always_sm80>("flash_sm80"),
+    Backend{.name = "tiled", .refusal = tiled::refusal, .forward = tiled::forward, .backward = tiled::backward},
     Backend{.name = "materialized",
             .refusal = refuse_extras,
             .forward = materialized::forward,
@@ -70,7 +72,7 @@ constexpr std::array kBackends{
 };
 
 // What "auto" stands for. The last takes every call.
-constexpr std::array<std::string_view, 2> kAutomatic{"flash", "chunked"};
+constexpr std::array<std::string_view, 3> kAutomatic{"flash", "tiled", "chunked"};
 
 // Null for an unknown name.
 const Backend* named(std::string_view name) {

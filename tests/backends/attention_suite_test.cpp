@@ -386,7 +386,8 @@ class Sweep {
     }
     if (one_in(5)) options.alibi_slopes(torch::rand({call.query.size(1)}, target_.device) / 16);
     if (one_in(6)) options.softcap(3);
-    if (one_in(6)) options.sinks(target_.randn({call.query.size(1)}).requires_grad_());
+    // A lone sink's gradient is one number, in which the formula's own error can be next to nothing by chance.
+    if (one_in(6)) options.sinks(target_.randn({call.query.size(1)}).requires_grad_(call.query.size(1) > 1));
     call.with_lse = one_in(6);
   }
 
@@ -395,7 +396,7 @@ class Sweep {
 };
 
 TEST_P(Attention, PassesARandomSweep) {
-  const unsigned cases = GetParam().is_flash() ? 400 : 40;
+  const unsigned cases = GetParam().is_flash() ? 400 : GetParam().backend == "tiled" ? 150 : 40;
   for (unsigned seed = 0; seed < cases; ++seed) {
     torch::manual_seed(seed);
     Sweep sweep(GetParam(), seed);
@@ -405,6 +406,15 @@ TEST_P(Attention, PassesARandomSweep) {
     if (sweep.one_in(4)) deterministic.emplace();
     call.check();
   }
+}
+
+TEST(Tiled, SharesOneHeadAmongThreads) {
+  const int threads = at::get_num_threads();
+  at::set_num_threads(3);
+  AttentionCase call({torch::kCPU, torch::kFloat, "tiled"}, {.batch = 1, .heads = 2, .queries = 500, .key_heads = 1});
+  call.options.is_causal(true).dropout_p(0.2);
+  expect_identical(call.check(), call.run());
+  at::set_num_threads(threads);
 }
 
 }  // namespace

@@ -50,8 +50,9 @@ class Packed : public OnTarget {
 
 std::vector<Target> packing_backends() {
   std::vector<Target> targets = every_backend();
-  std::erase_if(targets,
-                [](const Target& target) { return target.backend == "sdpa" || target.backend == "materialized"; });
+  std::erase_if(targets, [](const Target& target) {
+    return target.backend == "sdpa" || target.backend == "materialized" || target.backend == "tiled";
+  });
   return targets;
 }
 

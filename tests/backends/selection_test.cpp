@@ -11,7 +11,8 @@ Explanation explained(const Tensor& input, const AttentionOptions& options = {})
 
 TEST(Selection, AutoSaysWhyItPassedOverFlash) {
   EXPECT_EQ(c10::str(explained(torch::zeros({1, 1, 4, 8}))),
-            "chunked; not flash, since it needs CUDA tensors, and these are on cpu");
+            "tiled; not flash, since it needs CUDA tensors, and these are on cpu");
+  EXPECT_EQ(explained(torch::zeros({1, 1, 4, 8}, torch::kDouble)).backend, "chunked");
 }
 
 TEST(Selection, AListTakesTheFirstThatCan) {

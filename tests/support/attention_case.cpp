@@ -9,6 +9,23 @@ double scale_of(const AttentionOptions& options, const Tensor& query) {
   return options.scale().value_or(1 / std::sqrt(std::max(static_cast<double>(query.size(-1)), 1.0)));
 }
 
+bool must_be_refused(const AttentionCase& call) {
+  const Target& target = call.target;
+  const Tensor& query = call.query;
+  const bool is_capped = call.options.softcap() != 0;
+  const bool has_extras = is_capped || call.with_lse || call.options.sinks().defined();
+  if (target.is_flash()) return std::max(query.size(3), call.value.size(3)) > target.widest_head();
+  if (target.backend.starts_with("sdpa")) {
+    return has_extras || query.numel() * call.value.numel() == 0 ||
+           (query.is_cuda() && std::max(query.size(0), query.size(1)) >= 65536);
+  }
+  if (target.backend == "tiled") {
+    return is_capped || call.options.alibi_slopes().defined() || query.size(3) * call.value.size(3) == 0 ||
+           (call.mask.defined() && call.mask.requires_grad());
+  }
+  return has_extras && target.backend == "materialized";
+}
+
 }  // namespace
 
 AttentionCase::AttentionCase(const Target& where, Shape shape) : target(where) {
@@ -78,12 +95,7 @@ Evaluation AttentionCase::check() const {
   Evaluation exact = evaluate(target.backend == "reference" ? formula : on("reference", /*as_plain_attention=*/true),
                               in_float64(inputs()), incoming);
 
-  const bool is_sdpa = target.backend.starts_with("sdpa");
-  const bool has_extras = with_lse || options.softcap() != 0 || options.sinks().defined();
-  const bool suits_sdpa =
-      query.numel() * value.numel() > 0 && (query.is_cpu() || std::max(query.size(0), query.size(1)) < 65536);
-  const bool is_too_wide = target.is_flash() && std::max(query.size(3), value.size(3)) > target.widest_head();
-  if ((has_extras && (is_sdpa || target.backend == "materialized")) || (is_sdpa && !suits_sdpa) || is_too_wide) {
+  if (must_be_refused(*this)) {
     EXPECT_FAILS("cannot run this call", run());
     return exact;
   }
@@ -145,7 +157,7 @@ std::vector<Target> every_backend() {
           {kCPU, kDouble, "sdpa"},      {kCUDA, kBFloat16, "flash"},     {kCUDA, kHalf, "flash"},
           {kCUDA, kFloat, "chunked"},   {kCUDA, kHalf, "materialized"},  {kCUDA, kFloat, "materialized"},
           {kCUDA, kBFloat16, "sdpa"},   {kCUDA, kFloat, "flash"},        {kCUDA, kBFloat16, "flash_sm80"},
-          {kCUDA, kHalf, "flash_sm80"}};
+          {kCUDA, kHalf, "flash_sm80"}, {kCPU, kFloat, "tiled"},         {kCPU, kBFloat16, "tiled"}};
 }
 
 }  // namespace heddle::testing

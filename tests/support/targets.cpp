@@ -141,10 +141,7 @@ void expect_accurate(const Evaluation& actual, const Evaluation& plain, const Ev
   for (const Tensor& gradient : exact.gradients) magnitude = std::max(magnitude, largest(gradient));
   for (size_t i = 0; i < exact.gradients.size(); ++i) {
     SCOPED_TRACE(c10::str("input ", i, " of those that require a gradient"));
-    // So is a lone float32 sum, such as one sink's: the formula's error in a single number is no measure of what is
-    // usual.
-    const bool cancels =
-        largest(exact.gradients[i]) < magnitude * 1e-6 || (type == torch::kFloat && exact.gradients[i].numel() == 1);
+    const bool cancels = largest(exact.gradients[i]) < magnitude * 1e-6;
     expect_group_accurate("gradient", {actual.gradients.at(i)}, {plain.gradients.at(i)}, {exact.gradients[i]}, type, 3,
                           cancels ? magnitude : 0);
   }
