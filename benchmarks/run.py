@@ -1,98 +1,96 @@
-"""Times forward plus backward beside the fastest of LibTorch's kernels, and prints a Markdown table."""
+"""Measures Heddle beside its peers, and prints the Markdown tables of docs/performance.md. scripts/test builds it."""
 
 import argparse
-import statistics
+import os
+import subprocess
 import warnings
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from cases import CASES, Case, Contest, Function
+import training_runs
+from cases import CPU_CASES, GPU_CASES
+from measure import FLEX, OURS, Result, measure
 
-Step = Callable[[], list[Tensor]]
-MAX_ERROR = 0.02  # relative to the norm of the float32 result; bfloat16 has 8 bits
-MAX_QUANTIZED_ERROR = 0.045  # a cosine of 0.999
-
-
-def train(function: Function, inputs: list[Tensor], incoming: Tensor | None, dropout: float) -> list[Tensor]:
-    leaves = [x.detach().requires_grad_() for x in inputs]
-    output = function(*leaves, dropout=dropout)
-    return [output.detach(), *(() if incoming is None else torch.autograd.grad(output, leaves, incoming))]
+BUILD = Path(os.environ.get("HEDDLE_BUILD_DIR", Path(__file__).parents[1] / "build"))
 
 
-def check(contest: Contest, incoming: Tensor, max_error: float) -> None:
-    formula = contest.check or [*contest.peers.values()][-1]
-    exact = train(formula, [x.float() for x in contest.inputs], incoming.float(), 0.0)
-    for ours, expected in zip(train(contest.ours, contest.inputs, incoming, 0.0), exact, strict=True):
-        error = torch.dist(ours.float(), expected) / expected.norm()
-        if not error < max_error:
-            raise SystemExit(f"a result is wrong by {error:.1e}")
+def memory_cell(result: Result) -> str:
+    return f"{result.mebibytes[OURS]:.0f} / {result.mebibytes[result.peer]:.0f}"
 
 
-def milliseconds(step: Step) -> float:
-    """The GPU's time, from a cold cache. A delay ahead of the step lets the host queue all of it first."""
-    torch.zeros(1 << 26)
-    torch.cuda._sleep(10**7)
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-    marks[0].record()
-    step()
-    marks[1].record()
-    marks[1].synchronize()
-    return float(marks[0].elapsed_time(marks[1]))
+def gpu_table(options: argparse.Namespace) -> Iterator[str]:
+    yield f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}\n"
+    yield "| Case | Heddle, ms | LibTorch's fastest, ms | Speed-up | Goal | Flex's | Peak MiB, ours / theirs |"
+    yield "|---|--:|--:|--:|--:|--:|--:|"
+    for name, case in GPU_CASES.items():
+        if options.only in name:
+            torch.set_default_device("cuda")
+            result = measure(case, options.repeats, not options.no_flex)
+            times = result.milliseconds
+            goal = f"{case.goal:.2f}" if case.goal else ""
+            flex = f"{result.speed_up(FLEX):.2f}" if FLEX in times else ""
+            yield (
+                f"| {name} | {times[OURS]:.2f} | {times[result.peer]:.2f} ({result.peer}) "
+                f"| {result.speed_up(OURS):.2f} | {goal} | {flex} | {memory_cell(result)} |"
+            )
 
 
-def mebibytes(step: Step) -> float | None:
-    """The peak above the inputs, or None for a kernel that refuses the case."""
-    torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated()
-    try:
-        step()
-    except RuntimeError:
-        return None
-    return (torch.cuda.max_memory_allocated() - held) / 2**20
+def cpu_table(options: argparse.Namespace) -> Iterator[str]:
+    yield f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}\n"
+    yield "| Case | Heddle, ms | SDPA, ms | Speed-up | Peak MiB, ours / theirs |\n|---|--:|--:|--:|--:|"
+    for name, case in CPU_CASES.items():
+        if options.only in name:
+            torch.set_default_device("cpu")
+            result = measure(case, options.repeats, not options.no_flex)
+            ours, theirs = result.milliseconds[OURS], result.milliseconds[result.peer]
+            yield f"| {name} | {ours:.0f} | {theirs:.0f} | {result.speed_up(OURS):.2f} | {memory_cell(result)} |"
 
 
-def table_row(name: str, case: Case, repeats: int) -> str:
-    torch.manual_seed(0)
-    torch.use_deterministic_algorithms(case.deterministic)
-    contest = case.build()
-    incoming = torch.randn_like(contest.ours(*contest.inputs, dropout=0.0))
-    check(contest, incoming, MAX_QUANTIZED_ERROR if case.quantized else MAX_ERROR)
-    timed = None if case.quantized else incoming
-    functions = {"Heddle": contest.ours} | contest.peers
-    steps = {who: partial(train, function, contest.inputs, timed, case.dropout) for who, function in functions.items()}
-    memory = {who: peak for who, step in steps.items() if (peak := mebibytes(step)) is not None}
-    rounds = [{who: milliseconds(steps[who]) for who in memory} for _ in range(repeats)]
-    times = {who: statistics.median(sample[who] for sample in rounds) for who in memory}
-    ours = times.pop("Heddle")
-    peer = min(times, key=times.__getitem__)
-    return (
-        f"| {name} | {ours:.2f} | {times[peer]:.2f} ({peer}) | {times[peer] / ours:.2f} | {case.goal:.2f} "
-        f"| {memory['Heddle']:.0f} / {memory[peer]:.0f} |"
-    )
+def cxx_table(_options: argparse.Namespace) -> Iterator[str]:
+    yield subprocess.check_output([BUILD / "benchmarks/wall_time"], text=True).rstrip()
+
+
+def training_table(options: argparse.Namespace) -> Iterator[str]:
+    yield training_runs.HEADER
+    yield from (training_runs.table_row(run, options.set) for run in training_runs.RUNS if options.only in run)
+
+
+TABLES = {"gpu": gpu_table, "cxx": cxx_table, "cpu": cpu_table, "training": training_table}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="?", default="", help="run only the cases whose names hold this text")
-    parser.add_argument("--library", type=Path, default=Path(__file__).parents[1] / "build/libheddle.so")
+    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; by default, all that suit the machine")
+    parser.add_argument("--only", default="", metavar="TEXT", help="only the rows whose names hold this")
     parser.add_argument("--repeats", type=int, default=20)
-    arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("the benchmarks need a GPU")
+    parser.add_argument("--no-flex", action="store_true", help="leave out FlexAttention, which compiles for a while")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for each training run")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the GPU table there, with matplotlib")
+    options = parser.parse_args()
+    tables = options.tables or ([*TABLES] if torch.cuda.is_available() else ["cxx", "cpu"])
+    if unknown := set(tables) - TABLES.keys():
+        parser.error(f"there is no table '{unknown.pop()}'; there are {', '.join(TABLES)}")
+    if "gpu" in tables and not torch.cuda.is_available():
+        parser.error("the gpu table needs a GPU")
+    if options.chart and "gpu" not in tables:
+        parser.error("--chart needs the gpu table")
+    if not (BUILD / "libheddle.so").exists():
+        parser.error(f"there is no {BUILD / 'libheddle.so'}; run scripts/test first")
     warnings.simplefilter("ignore")  # each kernel that refuses a case says why
-    torch.ops.load_library(arguments.library)
-    torch.set_default_device("cuda")
+    torch.ops.load_library(BUILD / "libheddle.so")
     torch._C._set_deterministic_fill_uninitialized_memory(False)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}\n")
-    print("| Case | Heddle, ms | LibTorch's fastest, ms | Speed-up | Goal | Peak MiB, ours / theirs |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for name, case in CASES.items():
-        if arguments.words in name:
-            print(table_row(name, case, arguments.repeats), flush=True)
+    for table in tables:
+        lines = []
+        for line in TABLES[table](options):
+            print(line, flush=True)
+            lines.append(line)
+        print()
+        if table == "gpu" and options.chart:
+            import chart
+
+            chart.draw("\n".join(lines), options.chart)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,194 @@
+"""What is timed: each contest has its inputs, Heddle's call, and the same computation in LibTorch."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+Function = Callable[..., Tensor]
+KERNELS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "FlashAttention-2": SDPBackend.FLASH_ATTENTION,
+    "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+
+
+@dataclass
+class Contest:
+    """Each function takes the inputs and a keyword `dropout`. The last peer also serves, in float32, as the check."""
+
+    inputs: list[Tensor]
+    ours: Function
+    peers: dict[str, Function]
+    check: Function | None = None  # in place of the last peer
+    flex: Function | None = None
+
+
+def normal(*sizes: int) -> Tensor:
+    return torch.randn(sizes, dtype=torch.bfloat16)
+
+
+def real_keys(batch: int, length: int) -> Tensor:
+    """[B, 1, 1, S], for texts that fill from a quarter to all of the length."""
+    return torch.arange(length) < torch.linspace(length / 4, length, batch).view(-1, 1, 1, 1)
+
+
+def kernels() -> dict[str, SDPBackend | None]:
+    """On the CPU, LibTorch chooses."""
+    return {**KERNELS} if torch.get_default_device().type == "cuda" else {"SDPA": None}
+
+
+def pinned(
+    kernel: SDPBackend | None, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, dropout: float
+) -> Tensor:
+    if kernel == SDPBackend.EFFICIENT_ATTENTION and q.size(1) != k.size(1):
+        k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
+    if mask is not None and mask.is_floating_point():
+        mask = mask.to(q.dtype)
+    with sdpa_kernel(kernel) if kernel and q.is_cuda else nullcontext():
+        return functional.scaled_dot_product_attention(
+            q, k, v, mask, dropout, causal, enable_gqa=q.size(1) != k.size(1)
+        )
+
+
+def flex_on(blocks: BlockMask) -> Function:
+    """Its mask is prepared ahead, and that is not timed."""
+    attend: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
+    return lambda q, k, v, dropout: attend(q, k, v, block_mask=blocks)
+
+
+def mask_of(kind: str | None, batch: int, length: int) -> Tensor | None:
+    position = torch.arange(length)
+    earlier = position <= position.unsqueeze(1)
+    if kind == "causal and padding":
+        hidden = ~(real_keys(batch, length) & earlier)
+        return hidden.to(torch.bfloat16) * torch.finfo(torch.bfloat16).min
+    if kind == "documents":
+        number = torch.rand(batch, 1, 1, length).lt(1 / 700).cumsum(-1)
+        return (number == number.mT) & earlier
+    return real_keys(batch, length) if kind == "padding" else None
+
+
+def attention(
+    shape: tuple[int, int, int, int],
+    causal: bool = False,
+    mask: str | None = None,
+    key_heads: int = 0,
+    keys: int = 0,
+    backend: str = "auto",
+    dtype: torch.dtype = torch.bfloat16,
+) -> Contest:
+    batch, heads, length, width = shape
+    key_shape = (batch, keys or length, key_heads or heads, width)
+    inputs = [
+        torch.randn(sizes, dtype=dtype).transpose(1, 2)
+        for sizes in ((batch, length, heads, width), key_shape, key_shape)
+    ]
+    if mask == "learned":
+        inputs.append(normal(1, heads, length, length))
+    fixed = mask_of(mask, batch, length)
+
+    def ours(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = fixed, *, dropout: float) -> Tensor:
+        output: Tensor = torch.ops.heddle.attention(q, k, v, bias, dropout, causal, enable_gqa=True, backend=backend)
+        return output
+
+    def peer(
+        kernel: SDPBackend | None, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = fixed, *, dropout: float
+    ) -> Tensor:
+        return pinned(kernel, q, k, v, bias, causal, dropout)
+
+    peers: dict[str, Function] = {name: partial(peer, kernel) for name, kernel in kernels().items()}
+    if backend == "flash_sm80":  # against its own kind: cuDNN uses Hopper's instructions
+        del peers["cuDNN"]
+    if mask == "documents" and fixed is not None:
+        blocks = create_block_mask(lambda b, _, i, j: fixed[b, 0, i, j], batch, None, length, length)
+        return Contest(inputs, ours, peers, flex=flex_on(blocks))
+    return Contest(inputs, ours, peers)
+
+
+def sparse(shape: tuple[int, int, int, int], size: int, window: int) -> Contest:
+    """A window of blocks, one global row and column, and four random blocks a row. The peers are dense."""
+    _, heads, length, _ = shape
+    block_number = torch.arange(length // size)
+    layout = ((block_number - block_number.unsqueeze(1)).abs() <= window // 2).repeat(heads, 1, 1)
+    layout[:, 0] = layout[:, :, 0] = True
+    layout.scatter_(2, torch.randint(length // size, (heads, length // size, 4)), True)
+
+    def ours(q: Tensor, k: Tensor, v: Tensor, *, dropout: float) -> Tensor:
+        output: Tensor = torch.ops.heddle.block_sparse_attention(q, k, v, layout, size, dropout)
+        return output
+
+    def masked(q: Tensor, k: Tensor, v: Tensor, *, dropout: float) -> Tensor:
+        mask = layout.repeat_interleave(size, 1).repeat_interleave(size, 2).unsqueeze(0)
+        return pinned(SDPBackend.EFFICIENT_ATTENTION, q, k, v, mask, False, dropout)
+
+    dense = attention(shape)
+    if size != 128:  # which FlexAttention's backward pass needs
+        return Contest(dense.inputs, ours, dense.peers, masked)
+    counts = layout.sum(-1, dtype=torch.int32).unsqueeze(0)
+    columns = (~layout).int().argsort(stable=True).int().unsqueeze(0)
+    whole_blocks = BlockMask.from_kv_blocks(torch.zeros_like(counts), columns, counts, columns.clone())
+    return Contest(dense.inputs, ours, dense.peers, masked, flex_on(whole_blocks))
+
+
+def block(shape: tuple[int, int, int, int], causal: bool) -> Contest:
+    """LayerNorm, the QKV projection and attention. Without `causal`, the keys are padded."""
+    batch, heads, length, width = shape
+    channels = heads * width
+    mask = None if causal else real_keys(batch, length)
+    inputs = [normal(batch, length, channels), normal(channels), normal(channels)]
+    inputs += [normal(3 * channels, channels) / channels**0.5, normal(3 * channels)]
+
+    def ours(*tensors: Tensor, dropout: float) -> Tensor:
+        context: Tensor = torch.ops.heddle.fused_attention_with_layer_norm(*tensors, heads, mask, dropout, causal)[0]
+        return context
+
+    def peer(kernel: SDPBackend | None, x: Tensor, *weights: Tensor, dropout: float) -> Tensor:
+        packed = functional.linear(functional.layer_norm(x, [channels], weights[0], weights[1]), *weights[2:])
+        q, k, v = (part.view(batch, length, heads, width).transpose(1, 2) for part in packed.chunk(3, -1))
+        return pinned(kernel, q, k, v, mask, causal, dropout).transpose(1, 2).flatten(2)
+
+    return Contest(inputs, ours, {name: partial(peer, kernel) for name, kernel in kernels().items()})
+
+
+def spatial(shape: tuple[int, int, int, int]) -> Contest:
+    """One head over the pixels of B x C x H x W maps."""
+
+    def ours(*maps: Tensor, dropout: float) -> Tensor:
+        output: Tensor = torch.ops.heddle.spatial_attention(*maps, dropout_p=dropout)
+        return output
+
+    def transposed(*maps: Tensor, dropout: float) -> Tensor:
+        q, k, v = (x.flatten(2).mT.contiguous().unsqueeze(1) for x in maps)
+        return pinned(SDPBackend.EFFICIENT_ATTENTION, q, k, v, None, False, dropout).mT.reshape(shape)
+
+    def eager(*maps: Tensor, dropout: float) -> Tensor:
+        q, k, v = (x.flatten(2) for x in maps)
+        weights = functional.dropout((q.mT @ k * shape[1] ** -0.5).softmax(-1), dropout)
+        return (v @ weights.mT).view(shape)
+
+    return Contest([normal(*shape) for _ in range(3)], ours, {"memory-efficient": transposed, "eager": eager})
+
+
+def softmax(shape: tuple[int, int, int], masked: bool = False, log: bool = False) -> Contest:
+    mask = normal(*shape[1:]) if masked else None
+
+    def ours(x: Tensor, *, dropout: float) -> Tensor:
+        operators = torch.ops.heddle
+        output: Tensor = (
+            operators.log_softmax(x, mask) if log else operators.softmax_dropout(x, mask, False, dropout)[0]
+        )
+        return output
+
+    def peer(x: Tensor, *, dropout: float) -> Tensor:
+        scores = x if mask is None else x + mask
+        return scores.log_softmax(-1) if log else functional.dropout(scores.softmax(-1), dropout)
+
+    return Contest([normal(*shape)], ours, {"eager": peer})
