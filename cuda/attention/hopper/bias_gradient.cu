@@ -56,6 +56,8 @@ class BiasOperands {
     using T = typename V::Element;
     storage_.arrived.wait(parity_);
     parity_ ^= 1U;
+    // Both must hold their values before the first product starts, or the second waits for it.
+    finish_products<0>(scores, gradients);
     start_accumulating<T, V::kHeadDim>(scores, storage_.queries.tokens(), storage_.keys.tokens());
     start_accumulating<T, V::kHeadDim>(gradients, storage_.grad_outputs.tokens(), storage_.values.tokens());
     finish_products<0>(scores, gradients);
