@@ -1,4 +1,4 @@
-# `cmake --install`: the library, its public headers and the package that find_package(heddle) reads.
+# `cmake --install` and `cpack`: the library, its public headers and the package that find_package(heddle) reads.
 include(CMakePackageConfigHelpers)
 
 # Private dependencies are linked into the shared library, so the package exports no target but this one.
@@ -20,3 +20,10 @@ write_basic_package_version_file(package/heddle-config-version.cmake COMPATIBILI
 install(FILES "${PROJECT_BINARY_DIR}/package/heddle-config.cmake"
               "${PROJECT_BINARY_DIR}/package/heddle-config-version.cmake" cmake/LibTorch.cmake
         DESTINATION "${package_dir}")
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_PACKAGE_FILE_NAME "heddle-${PROJECT_VERSION}-torch-${HEDDLE_TORCH_VERSION}-${CMAKE_SYSTEM_PROCESSOR}")
+  set(CPACK_STRIP_FILES ON)
+  include(CPack)
+endif()

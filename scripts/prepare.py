@@ -1,6 +1,6 @@
 """Fetches a run's pretrained model and prepares its data, once, and prints the folder that holds the result.
 
-Reads the output of `heddle-finetune CONFIG --print-config=json`. For text the folder has `tokens.bin` (int32), and
+heddle-finetune runs it, with the resolved config as JSON on stdin. For text the folder has `tokens.bin` (int32), and
 `model`, a link to the pretrained model's files. Language modelling adds `pieces.json`, each token's bytes.
 Classification adds `lengths.bin`, `labels.bin`, `classes.json` and `openings.json`. For images it has `pixels.bin`
 (RGB bytes) and `sizes.json`.
@@ -8,6 +8,8 @@ Classification adds `lengths.bin`, `labels.bin`, `classes.json` and `openings.js
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import hashlib
 import importlib.metadata
 import json
@@ -144,15 +146,17 @@ def cached(key: object, fill: Callable[[Path], None]) -> Path:
     scripts = [Path(file).read_bytes() for file in (__file__, user_images.__file__)]
     digest = hashlib.sha256(repr((scripts, key)).encode()).hexdigest()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "heddle" / "prepared" / digest[:20]
-    if folder.exists() and (not (folder / "model").is_symlink() or (folder / "model" / "config.json").exists()):
-        return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        draft = Path(scratch, "draft")
-        draft.mkdir()
-        fill(draft)
-        shutil.rmtree(folder, ignore_errors=True)
-        draft.rename(folder)
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the ranks of a run all come here
+        if folder.exists() and (not (folder / "model").is_symlink() or (folder / "model" / "config.json").exists()):
+            return folder
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            draft = Path(scratch, "draft")
+            draft.mkdir()
+            fill(draft)
+            shutil.rmtree(folder, ignore_errors=True)
+            draft.rename(folder)
     return folder
 
 
@@ -191,9 +195,12 @@ def prepare(config: Config) -> Path:
 
 if __name__ == "__main__":
     try:
-        print(prepare(json.load(sys.stdin)))
+        with contextlib.redirect_stdout(sys.stderr):
+            prepared = prepare(json.load(sys.stdin))
+        print(prepared)
     except (BadInputError, OSError) as fault:
         sys.exit(f"heddle: {fault}")
     except ModuleNotFoundError as missing:
-        print(f"heddle: this run needs the Python package {missing.name}", file=sys.stderr)
+        package = {"PIL": "pillow", "skimage": "scikit-image"}.get(missing.name or "", missing.name)
+        print(f"heddle: this run needs the Python package {package}", file=sys.stderr)
         sys.exit(LACKS_PACKAGES)

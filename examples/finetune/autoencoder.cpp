@@ -67,8 +67,9 @@ Autoencoder::Autoencoder(const AutoencoderConfig& config)
     : encoder_(register_module("encoder", nn::Sequential())), decoder_(register_module("decoder", nn::Sequential())) {
   // Level 0 is the image, and the last is the middle.
   std::vector<int64_t> widths(config.halvings + 1, config.attention.channels());
-  for (int64_t level = config.halvings - 1; level > 0; --level)
+  for (int64_t level = config.halvings - 1; level > 0; --level) {
     widths[level] = std::max(widths[level + 1] / 2, kNarrowest);
+  }
   widths[0] = 3;
 
   for (int64_t level = 1; level <= config.halvings; ++level) {

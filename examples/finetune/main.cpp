@@ -1,40 +1,56 @@
 #include <c10/util/Exception.h>
+#include <heddle/examples/finetune/preparation.h>
 #include <heddle/examples/finetune/run.h>
+#include <heddle/examples/finetune/sources.h>
 
 #include <iostream>
-#include <nlohmann/json.hpp>
 #include <span>
 
 namespace {
 
-constexpr const char* kUsage = R"(usage: heddle-finetune CONFIG [key.path=value ...] [--print-config]
+namespace finetune = heddle::finetune;
+namespace yaml = heddle::yaml;
+
+constexpr const char* kUsage = R"(usage: heddle-finetune CONFIG [key.path=value ...] [--print-config | --prepare-only]
 
 Trains the model that the YAML file CONFIG describes. Each key.path=value replaces one of its values.
 --print-config prints the config with every default filled in, and stops.
+--prepare-only fetches the model and prepares the data, prints the key.path=value that names the result, and stops.
 )";
 
-// For scripts/prepare.py, which then needs no YAML library. Every scalar is a string.
-nlohmann::json as_json(const heddle::yaml::Node& node) {
-  using Kind = heddle::yaml::Node::Kind;
-  if (node.kind() == Kind::kScalar) return node.as_string();
-  nlohmann::json json;
-  for (const heddle::yaml::Node& child : node.children()) {
-    (node.kind() == Kind::kMap ? json[child.key()] : json.emplace_back()) = as_json(child);
+int carry_out(const std::string& option, const std::filesystem::path& file, const std::vector<std::string>& overrides) {
+  yaml::Node document = yaml::load(file);
+  if (document.kind() == yaml::Node::Kind::kNull) throw std::runtime_error(file.string() + " is empty");
+  for (const std::string& assignment : overrides) document.apply_override(assignment);
+  if (option == "--print-config") {
+    std::cout << finetune::RunConfig(document).resolved().dump();
+    return 0;
   }
-  return json;
+  if (option == "--prepare-only") document.apply_override("data.prepared=null");
+  if (!finetune::Sources(document).is_prepared()) {
+    const auto [status, folder] = finetune::prepare(finetune::RunConfig(document).resolved());
+    if (status != 0) return status;
+    if (option == "--prepare-only") {
+      std::cout << "data.prepared=" << folder << '\n';
+      return 0;
+    }
+    document.apply_override("data.prepared=" + folder);
+  }
+  finetune::RunConfig config(document);
+  return finetune::train(config, file.stem().string());
 }
 
 int run(std::span<char*> arguments) {
   std::optional<std::filesystem::path> file;
   std::vector<std::string> overrides;
-  std::string print;
+  std::string option;
   for (const std::string argument : arguments) {
     if (argument == "--help" || argument == "-h") {
       std::cout << kUsage;
       return 0;
     }
-    if (argument == "--print-config" || argument == "--print-config=json") {
-      print = argument;
+    if (argument == "--print-config" || argument == "--prepare-only") {
+      option = argument;
     } else if (argument.starts_with('-')) {
       throw std::runtime_error("unknown option '" + argument + "'; see --help");
     } else if (!file) {
@@ -47,14 +63,7 @@ int run(std::span<char*> arguments) {
     std::cerr << kUsage;
     return 2;
   }
-
-  heddle::yaml::Node document = heddle::yaml::load(*file);
-  if (document.kind() == heddle::yaml::Node::Kind::kNull) throw std::runtime_error(file->string() + " is empty");
-  for (const std::string& assignment : overrides) document.apply_override(assignment);
-  heddle::finetune::RunConfig config(document);
-  if (print.empty()) return heddle::finetune::train(config, file->stem().string());
-  std::cout << (print.ends_with("json") ? as_json(config.resolved()).dump() : config.resolved().dump());
-  return 0;
+  return carry_out(option, *file, overrides);
 }
 
 }  // namespace

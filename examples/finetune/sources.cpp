@@ -85,9 +85,7 @@ int64_t Sources::held_out_of(int64_t count, int64_t fewest) const {
 }
 
 fs::path Sources::prepared_folder() const {
-  if (!prepared_) {
-    throw std::runtime_error("this run needs data.prepared; start it with scripts/finetune, which prepares the data");
-  }
+  if (!prepared_) throw std::logic_error("the run has not been prepared");
   return *prepared_;
 }
 

@@ -173,6 +173,12 @@ def test_a_batch_cut_in_any_way_gives_the_same_steps(start, tmp_path, device, ra
     assert not load_file(tmp_path / "cut/model/model.safetensors")["transformer.ln_f.bias"].any()
 
 
+def test_ranks_prepare_their_data_themselves(start, tmp_path):
+    (tmp_path / "text.txt").write_text("warp and weft\n" * 200)
+    finish(start("data.prepared=null", "data.path=text.txt", ranks=2))
+    assert len([*(tmp_path / "cache/heddle/prepared").glob("*/tokens.bin")]) == 2  # with the built-in text's
+
+
 def test_the_script_starts_ranks_through_torchrun(finetune, tmp_path):
     pytest.importorskip("skimage")
     common = (
