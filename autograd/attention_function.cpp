@@ -20,8 +20,9 @@ at::Tensor empty_heads(const at::Tensor& like, const c10::SymInt& width, bool ch
   const std::array sizes{like.sym_size(0), like.sym_size(1), like.sym_size(2), width};
   std::array<c10::SymInt, 4> strides;
   c10::SymInt stride = 1;
-  for (const int64_t axis : order | std::views::reverse)
+  for (const int64_t axis : order | std::views::reverse) {
     strides[axis] = std::exchange(stride, stride * sizes[axis].max(1));
+  }
   return at::empty_strided_symint(sizes, strides, like.options());
 }
 

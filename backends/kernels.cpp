@@ -33,8 +33,9 @@ WithoutHopper::~WithoutHopper() { --without_hopper_count; }
 bool WithoutHopper::is_active() { return without_hopper_count > 0; }
 
 bool runs_hopper_kernels(at::Device device) {
-  if constexpr (kWithCuda)
+  if constexpr (kWithCuda) {
     return device.is_cuda() && !WithoutHopper::is_active() && compute_capability_cuda(device) == 90;
+  }
   return false;
 }
 

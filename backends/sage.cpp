@@ -12,8 +12,9 @@ Refusal refusal(const AttentionCall& call) {
   if (call.mask.defined() && call.mask.is_floating_point()) return "it takes bool masks, and this one is a float mask";
   if (call.scale <= 0) return c10::str("it needs a positive scale, and this one is ", call.scale);
   const c10::SymInt head_dim = call.query.sym_size(3).max(call.value.sym_size(3));
-  if (head_dim > kWidestHead)
+  if (head_dim > kWidestHead) {
     return c10::str("it takes head sizes up to ", kWidestHead, ", and this one is ", head_dim);
+  }
   if (c10::elementSize(call.query.scalar_type()) != 2) {
     return c10::str("it needs float16 or bfloat16, and the inputs are ", call.query.scalar_type());
   }

@@ -22,8 +22,9 @@ struct SmoothedOperands {
       : operands(flash::Mainloop::kSm80, call, result),
         key_means(operands.key.new_empty({call.key.size(0), call.key.size(1), 1, operands.key.size(3)}, at::kFloat)),
         params{operands.params} {
-    if (call.mask.defined() && call.mask.size(1) == 1 && call.mask.size(2) == 1)
+    if (call.mask.defined() && call.mask.size(1) == 1 && call.mask.size(2) == 1) {
       params.key_mask = heads_view(call.mask);
+    }
     params.key_means = heads_view(key_means);
     kernels::estimate_key_means(params, stream);
   }

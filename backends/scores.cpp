@@ -72,8 +72,9 @@ ScoreTerms::ScoreTerms(const AttentionCall& call, const Region& region) {
   }
   if (band.left != Band::kUnbounded) hide(keys < diagonal - band.left);
   if (band.right != Band::kUnbounded) hide(keys > diagonal + band.right);
-  if (call.alibi_slopes.defined())
+  if (call.alibi_slopes.defined()) {
     add((diagonal - keys).abs() * -region.heads.of(call.alibi_slopes, 0).unsqueeze(1).unsqueeze(2));
+  }
 }
 
 at::Tensor ScoreTerms::apply(at::Tensor scores) const {

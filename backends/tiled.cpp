@@ -203,13 +203,15 @@ void backward(const AttentionCall& call, const AttentionResult& result, const At
   if (gradients.lse.defined()) by_part.lse = gradients.lse.unsqueeze(3);
   for (const auto member : summed) {
     at::Tensor& sum = by_part.*member;
-    if (sum.defined() && parts > 1)
+    if (sum.defined() && parts > 1) {
       sum = sum.new_empty({parts * sum.size(0), sum.size(1), sum.size(2), sum.size(3)}, at::kFloat);
+    }
   }
   pass.run<BackwardWorker>(by_part);
   for (const auto member : summed) {
-    if ((by_part.*member).defined() && parts > 1)
+    if ((by_part.*member).defined() && parts > 1) {
       (gradients.*member).copy_((by_part.*member).unflatten(0, {parts, -1}).sum(0));
+    }
   }
 }
 

@@ -108,7 +108,7 @@ def attention(
     if backend == "flash_sm80":  # against its own kind: cuDNN uses Hopper's instructions
         del peers["cuDNN"]
     if mask == "documents" and fixed is not None:
-        blocks = create_block_mask(lambda b, _, i, j: fixed[b, 0, i, j], batch, None, length, length)
+        blocks = create_block_mask(lambda b, _, i, j: fixed[b, 0, i, j], batch, None, length, length, fixed.device)
         return Contest(inputs, ours, peers, flex=flex_on(blocks))
     return Contest(inputs, ours, peers)
 

@@ -26,13 +26,22 @@ endforeach()
 if(TARGET heddle_kernels)
   target_link_libraries(test_backends PRIVATE CUDA::cudart "${HEDDLE_TORCH_ROOT}/lib/libtorch_cuda.so")
 endif()
-get_directory_property(tests TESTS)
-# The programs run side by side, so more threads would only wait for each other.
-set_tests_properties(${tests} PROPERTIES ENVIRONMENT "CUBLAS_WORKSPACE_CONFIG=:4096:8;OMP_NUM_THREADS=1")
 
 if(TARGET heddle_finetune)
+  include(docs/snippets.cmake)
+  heddle_glob(sources docs/*.cpp)
+  add_executable(test_docs ${sources})
+  heddle_apply_conventions(test_docs)
+  heddle_precompile_torch(test_docs)
+  target_link_libraries(test_docs PRIVATE heddle_finetune heddle_test_support GTest::gtest_main)
+  add_test(NAME docs COMMAND test_docs --gtest_brief=1 WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+
   add_executable(model_probe python/model_probe.cpp)
   heddle_apply_conventions(model_probe)
   heddle_precompile_torch(model_probe)
   target_link_libraries(model_probe PRIVATE heddle_finetune)
 endif()
+
+get_directory_property(tests TESTS)
+# The programs run side by side, so more threads would only wait for each other.
+set_tests_properties(${tests} PROPERTIES ENVIRONMENT "CUBLAS_WORKSPACE_CONFIG=:4096:8;OMP_NUM_THREADS=1")

@@ -51,8 +51,9 @@ struct Replay : torch::CustomClassHolder {
   static std::vector<at::Device> devices_of(const Tensors& inputs) {
     std::vector<at::Device> devices{at::kCPU};
     for (const at::Tensor& input : inputs) {
-      if (input.defined() && input.is_cuda() && std::ranges::count(devices, input.device()) == 0)
+      if (input.defined() && input.is_cuda() && std::ranges::count(devices, input.device()) == 0) {
         devices.push_back(input.device());
+      }
     }
     return devices;
   }
@@ -111,8 +112,9 @@ struct ReplaySteps {
     context.save_for_backward(call.inputs);
     context.saved_data["replay"] = c10::IValue::make_capsule(call.replay);
     Tensors outputs;
-    for (const at::Tensor& output : call.outputs)
+    for (const at::Tensor& output : call.outputs) {
       outputs.push_back(output.requires_grad() ? output.detach() : at::Tensor());
+    }
     return outputs;
   }
 

@@ -81,8 +81,9 @@ TensorMap gather_random_states(const TrainingState& state) {
 
 void add_moments(const TrainingState& state, TensorMap& tensors) {
   std::unordered_map<const void*, std::string> names;
-  for (const auto& parameter : state.model.named_parameters())
+  for (const auto& parameter : state.model.named_parameters()) {
     names.emplace(parameter->unsafeGetTensorImpl(), parameter.key());
+  }
   for (const auto& [parameter, slot] : state.optimizer.state()) {
     TORCH_CHECK_VALUE(names.contains(parameter),
                       "save_checkpoint: the optimizer has a parameter that is not the model's");
@@ -119,8 +120,9 @@ void save_checkpoint(const std::filesystem::path& file, const TrainingState& sta
   for (const auto& parameter : state.model.named_parameters()) tensors["model/" + parameter.key()] = *parameter;
   add_moments(state, tensors);
   for (const auto& [name, tensor] : tensors) {
-    if (!tensor.isfinite().all().item<bool>())
+    if (!tensor.isfinite().all().item<bool>()) {
       throw std::runtime_error(file.string() + " is not written, since " + name + " is not finite");
+    }
   }
   // A buffer may be a mask of infinities.
   for (const auto& buffer : state.model.named_buffers()) tensors["model/" + buffer.key()] = *buffer;

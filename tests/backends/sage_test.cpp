@@ -20,8 +20,9 @@ class Sage : public OnTarget {
     Evaluation actual = call.run();
     const Evaluation exact = evaluate(call.on("reference", /*as_plain_attention=*/true), in_float64(call.inputs()));
     expect_aligned(actual.outputs[0], exact.outputs[0], "output");
-    for (size_t i = 0; i < exact.gradients.size(); ++i)
+    for (size_t i = 0; i < exact.gradients.size(); ++i) {
       expect_aligned(actual.gradients[i], exact.gradients[i], std::array{"dQ", "dK", "dV"}.at(i));
+    }
     return actual;
   }
 };

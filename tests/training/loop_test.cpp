@@ -107,8 +107,9 @@ TEST(Freeze, TakesSubmodulesAndPatternsOrNothing) {
   torch::nn::ModuleList model(FusedAttention(8, 2), FusedAttention(8, 2));
   const auto trained = [&] {
     std::string names;
-    for (const auto& parameter : model->named_parameters())
+    for (const auto& parameter : model->named_parameters()) {
       names += parameter->requires_grad() ? parameter.key() + " " : "";
+    }
     return names;
   };
   EXPECT_FAILS("no parameter matches '1.q'; the first are 0.qkv.weight, ", freeze(*model, {"0", "1.q"}));

@@ -77,8 +77,9 @@ class ContextParallel : public OnTarget {
     on_ranks(GetParam(), 2, [&](const Ranks& ranks) {
       const auto own = [&](const Tensor& tensor) { return tensor.chunk(2, 2)[ranks.rank()]; };
       Tensors leaves(inputs.size());
-      for (size_t i = 0; i < inputs.size(); ++i)
+      for (size_t i = 0; i < inputs.size(); ++i) {
         leaves[i] = (i < 3 ? own(inputs[i]) : inputs[i]).detach().requires_grad_();
+      }
       const Tensor output = split(ranks, leaves);
       output.backward(own(incoming));
       const auto expect_close = [&](const Tensor& actual, const Tensor& wanted, size_t which) {
