@@ -18,7 +18,7 @@ Mainloop best_mainloop(const AttentionCall& call) {
 Refusal refusal(Mainloop mainloop, const AttentionCall& call) {
   const at::Tensor& query = call.query;
   if (!query.is_cuda()) return c10::str("it needs CUDA tensors, and these are on ", query.device());
-  if (const std::string lack = lack_of_kernels(query.device()); !lack.empty()) {
+  if (std::string lack = lack_of_kernels(query.device()); !lack.empty()) {
     TORCH_WARN_ONCE("heddle: attention cannot use its fused kernels: ", lack);
     return lack;
   }

@@ -21,9 +21,9 @@ constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 /// exp(x) for x <= 0, to an ulp or two. Unlike std::exp it can be vectorized.
 float exp_of_negative(float x) {
-  constexpr float kLowest = -80;        // below it, products with the result would be subnormal and slow
-  constexpr float kRounder = 0x1.8p23;  // adding it leaves the nearest integer in the low bits
-  constexpr float kLog2High = 0.693359375F;
+  constexpr float kLowest = -80;            // below it, products with the result would be subnormal and slow
+  constexpr float kRounder = 0x1.8p23;      // adding it leaves the nearest integer in the low bits
+  constexpr float kLog2High = 355.F / 512;  // few enough bits that its product with the power is exact
   constexpr float kLog2Low = -2.12194440e-4F;
   const float rounded = (x * std::numbers::log2e_v<float>)+kRounder;
   const float power = rounded - kRounder;
@@ -155,7 +155,7 @@ HEDDLE_VECTORIZED void dot_columns(Matrix& sums, const Matrix& left, const Matri
 
 HEDDLE_VECTORIZED void draw_dropout(Matrix& factors, const cuda::dropout::Stream& bits,
                                     cuda::dropout::Threshold threshold, float kept, int query, int key) {
-  for (int64_t block = 0; block < factors.rows() * factors.columns() / (kLanes * kLanes); ++block) {
+  for (int64_t block = 0; block < factors.rows() * factors.columns() / kLanes / kLanes; ++block) {
     const int64_t down = block % (factors.rows() / kLanes) * kLanes;
     const int64_t across = block / (factors.rows() / kLanes) * kLanes;
     uint32_t pairs[2][2][32];  // by the half of the keys and of the queries; then by the pair of keys and the query
@@ -169,8 +169,9 @@ HEDDLE_VECTORIZED void draw_dropout(Matrix& factors, const cuda::dropout::Stream
       uint32_t own[kLanes];
       for (int64_t half = 0; half < 2; ++half) std::copy_n(&pairs[row / 8][half][row % 8 / 2 * 8], 8, &own[8 * half]);
       float* const target = factors.row(down + row) + across;
+      const unsigned shift = row % 2 == 0 ? 0 : 16;
 #pragma omp simd
-      for (int i = 0; i < kLanes; ++i) target[i] = threshold.keeps(own[i] >> (row % 2 * 16)) ? kept : 0;
+      for (int i = 0; i < kLanes; ++i) target[i] = threshold.keeps(own[i] >> shift) ? kept : 0;
     }
   }
 }

@@ -22,7 +22,7 @@ int64_t broadcast_stride(const at::Tensor& tensor, int axis) {
 
 template <typename Entry>
 const Entry* entry_at(const at::Tensor& tensor, std::array<int64_t, 4> index) {
-  const Entry* entry = tensor.const_data_ptr<Entry>();
+  const auto* entry = tensor.const_data_ptr<Entry>();
   for (int axis = 0; axis < 4; ++axis) entry += index[axis] * broadcast_stride(tensor, axis);
   return entry;
 }

@@ -49,7 +49,7 @@ int number_in(const char* name, int lowest, int highest) {
 
 at::Device device_of_rank(at::Device device, int rank) {
   if (!device.is_cuda() || device.has_index()) return device;
-  const int gpus = torch::cuda::device_count();
+  const int gpus = static_cast<uint8_t>(torch::cuda::device_count());
   const int index = variable("LOCAL_RANK") ? number_in("LOCAL_RANK", 0, INT_MAX) : rank % std::max(gpus, 1);
   TORCH_CHECK_VALUE(index < gpus, "Ranks: rank ", rank, " needs GPU ", index, ", but LibTorch sees ", gpus, " GPUs");
   return {at::kCUDA, static_cast<at::DeviceIndex>(index)};

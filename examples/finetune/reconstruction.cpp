@@ -22,7 +22,7 @@ class Reconstruction : public Task {
                             {"halvings", "code_channels", "attention.channels"});
     root.section("data", [&](yaml::Fields& data) {
       sources_.describe_data(data);
-      const int64_t step = 1 << std::clamp<int64_t>(config_.halvings, 0, kMaxHalvings);
+      const int64_t step = 1U << static_cast<unsigned>(std::clamp<int64_t>(config_.halvings, 0, kMaxHalvings));
       for (const auto& [key, size] : {std::pair{"image_size", &image_size_}, {"crop_size", &crop_size_}}) {
         data.optional(key, *size);
         data.check(*size > 0 && *size <= kMaxSide && *size % step == 0, key,

@@ -228,7 +228,7 @@ TEST_P(HugeCuda, TakesMasksOfMoreThanTwoToThe31Elements) {
 }
 
 TEST_F(HopperCuda, TakesOneHeadOf512Over384By384PositionsInLinearMemory) {
-  AttentionCase call(target_, {.batch = 1, .heads = 1, .queries = 384 * 384, .head_dim = 512});
+  AttentionCase call(target_, {.batch = 1, .heads = 1, .queries = int64_t{384} * 384, .head_dim = 512});
   call.put_channels_first();
   call.query.detach().mul_(4);
   // Only the last queries pass a gradient on, so `reference` can check all three gradients from those alone.
