@@ -29,10 +29,14 @@ endif()
 add_library(heddle::torch INTERFACE IMPORTED GLOBAL)
 target_include_directories(heddle::torch INTERFACE "${HEDDLE_TORCH_ROOT}/include"
                                                    "${HEDDLE_TORCH_ROOT}/include/torch/csrc/api/include")
+set(heddle_libstdcxx -lstdc++)
+if(EXISTS "${HEDDLE_TORCH_ROOT}/lib/libstdc++.so.6") # conda's LibTorch needs the newer one beside it
+  set(heddle_libstdcxx "\"${HEDDLE_TORCH_ROOT}/lib/libstdc++.so.6\"")
+endif()
 # libtorch loads the CUDA operators. No symbol of it is used, so the linker must be told to keep it.
 # libstdc++ comes first, because the wheel's libtorch exports a copy of std::filesystem::remove_all that crashes.
 target_link_libraries(heddle::torch INTERFACE
-                      "-Wl,--push-state,--no-as-needed,-lstdc++,\"${HEDDLE_TORCH_ROOT}/lib/libtorch.so\",--pop-state"
+                      "-Wl,--push-state,--no-as-needed,${heddle_libstdcxx},\"${HEDDLE_TORCH_ROOT}/lib/libtorch.so\",--pop-state"
                       "${HEDDLE_TORCH_ROOT}/lib/libtorch_cpu.so" "${HEDDLE_TORCH_ROOT}/lib/libc10.so")
 if(EXISTS "${HEDDLE_TORCH_ROOT}/lib/libc10_cuda.so")
   set(HEDDLE_TORCH_HAS_CUDA ON)

@@ -94,13 +94,22 @@ Group make_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int siz
 #endif
 }
 
+// LibTorch renamed it after 2.11.
+void all_to_all(auto& group, at::Tensor& received, at::Tensor& sent) {
+  std::vector<int64_t> equal_parts;
+  if constexpr (requires { group.all_to_all_single(received, sent, equal_parts, equal_parts); }) {
+    group.all_to_all_single(received, sent, equal_parts, equal_parts)->wait();
+  } else {
+    group.alltoall_base(received, sent, equal_parts, equal_parts)->wait();
+  }
+}
+
 struct ExchangeSteps {
   static autograd::Tensors forward(autograd::Context& context, const std::pair<Group, at::Tensor>& call) {
     context.saved_data["group"] = c10::IValue::make_capsule(call.first);
     at::Tensor sent = call.second.contiguous();
     at::Tensor received = at::empty_like(sent);
-    std::vector<int64_t> equal_parts;
-    call.first->alltoall_base(received, sent, equal_parts, equal_parts)->wait();
+    all_to_all(*call.first, received, sent);
     return {received};
   }
 
