@@ -38,6 +38,20 @@ class Source {
     }
   }
 
+  /// What text copied from a web page or a chat brings along. Only for a document that has failed to parse.
+  void reject_pasted_marks() const {
+    constexpr const char* kSpace = "a no-break space (U+00A0) stands where YAML needs a plain one";
+    const std::string lines = '\n' + text_;
+    for (const auto& [marks, message] : {std::pair{":\u00A0", kSpace},
+                                         {"\n\u00A0", kSpace},
+                                         {"\n```", "a Markdown fence is no part of YAML; remove the lines of ```"}}) {
+      if (const size_t found = lines.find(marks); found != kNone) {
+        const auto line = std::ranges::count(std::string_view(lines).substr(0, found + 1), '\n');
+        throw Error(name_ + ":" + std::to_string(line) + ": " + message);
+      }
+    }
+  }
+
   /// A quote that is never closed runs to the next one or to the end, and takes the keys on the way for text.
   void reject_open_quote(const YAML::Mark& mark) const {
     size_t position = offset(mark);
@@ -241,6 +255,7 @@ Node parse(std::string_view text, const std::string& name) {
     }
   } catch (const YAML::Exception& error) {
     source.reject_tabs(error.mark);
+    source.reject_pasted_marks();
     source.fail(error.mark, "not valid YAML: " + error.msg);
   }
   return builder.take_root();

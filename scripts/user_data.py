@@ -141,7 +141,7 @@ def cell_text(line: int, column: str, value: object) -> str:
 def warn_of_lookalikes(file: Path, first_lines: dict[str, int]) -> None:
     seen: dict[str, str] = {}
     for label, line in first_lines.items():
-        other = seen.setdefault(label.casefold().removesuffix(".0"), label)
+        other = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().removesuffix(".0").rstrip("."), label)
         if other != label:
             print(f"heddle: {file}:{line}: warning: '{label}' and '{other}' count as two labels", file=sys.stderr)
 

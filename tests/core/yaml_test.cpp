@@ -102,6 +102,11 @@ TEST(Yaml, RefusesWhatCouldBeReadInTwoWays) {
   EXPECT_FAILS("tags such as", config_of("steps: !!int 1"));
 }
 
+TEST(Yaml, NamesWhatPastedTextBringsAlong) {
+  EXPECT_FAILS("run.yaml:2: a no-break space", config_of("# a run\nsteps:\u00A01\nrate: 2\n"));
+  EXPECT_FAILS("run.yaml:1: a Markdown fence", config_of("```yaml\nsteps: 1\n```\n"));
+}
+
 TEST(Yaml, RefusesDocumentsBeyondItsLimits) {
   std::stringstream bomb("a0: &a0 [x]\n", std::ios::out | std::ios::ate);
   for (int n = 1; n < 28; ++n) bomb << "a" << n << ": &a" << n << " [*a" << n - 1 << ", *a" << n - 1 << "]\n";

@@ -58,6 +58,7 @@ def test_a_bad_file_names_its_fault(read, content, message):
     assert message in str(error.value)
 
 
-def test_labels_that_differ_only_in_case_are_pointed_out(read, capsys):
-    assert len(read("text,label\na,Spam\nb,spam\n")) == 2
-    assert ":3: warning: 'spam' and 'Spam' count as two labels" in capsys.readouterr().err
+@pytest.mark.parametrize("label", ["spam", "Spam.", "\uff33pam"])
+def test_labels_that_look_alike_are_pointed_out(read, capsys, label):
+    assert len(read(f"text,label\na,Spam\nb,{label}\n")) == 2
+    assert f":3: warning: '{label}' and 'Spam' count as two labels" in capsys.readouterr().err
