@@ -1,6 +1,9 @@
 #include <heddle/core/text.h>
+#include <iconv.h>
 
 #include <cstdint>
+#include <memory>
+#include <tuple>
 
 namespace heddle {
 namespace {
@@ -47,6 +50,15 @@ std::string normalize_text(std::string_view bytes) {
     if (bytes[i] != '\n' || i == 0 || bytes[i - 1] != '\r') text.push_back(bytes[i] == '\r' ? '\n' : bytes[i]);
   }
   return text;
+}
+
+bool is_utf8(std::string_view bytes) {
+  std::string source(bytes);
+  std::string wide(4 * bytes.size(), '\0');
+  auto [from, from_left, to, to_left] = std::tuple(source.data(), source.size(), wide.data(), wide.size());
+  const std::unique_ptr<void, int (*)(iconv_t)> converter(iconv_open("WCHAR_T", "UTF-8"), iconv_close);
+  iconv(converter.get(), &from, &from_left, &to, &to_left);
+  return from_left == 0;
 }
 
 }  // namespace heddle

@@ -9,4 +9,6 @@ namespace heddle {
 /// turns CRLF and CR into LF.
 std::string normalize_text(std::string_view bytes);
 
+bool is_utf8(std::string_view bytes);
+
 }  // namespace heddle

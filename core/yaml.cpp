@@ -1,5 +1,6 @@
 // A node's values, and editing a tree.
 
+#include <heddle/core/text.h>
 #include <heddle/core/yaml.h>
 
 #include <algorithm>
@@ -87,6 +88,7 @@ double Node::as_number() const {
 
 std::string Node::as_string() const {
   if (kind_ != Kind::kScalar) fail_to_be("text");
+  if (!is_utf8(text_)) fail("this text is in another encoding than UTF-8");
   return text_;
 }
 

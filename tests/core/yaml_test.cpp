@@ -102,6 +102,11 @@ TEST(Yaml, RefusesWhatCouldBeReadInTwoWays) {
   EXPECT_FAILS("tags such as", config_of("steps: !!int 1"));
 }
 
+TEST(Yaml, RefusesTextInALegacyEncoding) {
+  EXPECT_EQ(config_of("# caf\xE9\nname: caf\u00E9").name, "caf\u00E9");
+  EXPECT_FAILS("run.yaml:1: name: this text is in another encoding", config_of("name: caf\xE9.txt"));
+}
+
 TEST(Yaml, NamesWhatPastedTextBringsAlong) {
   EXPECT_FAILS("run.yaml:2: a no-break space", config_of("# a run\nsteps:\u00A01\nrate: 2\n"));
   EXPECT_FAILS("run.yaml:1: a Markdown fence", config_of("```yaml\nsteps: 1\n```\n"));
