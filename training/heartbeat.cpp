@@ -8,6 +8,7 @@ namespace {
 constexpr std::chrono::milliseconds kInterval{250};
 // Silence is counted in this rank's own beats, so a machine that was suspended as a whole carries on.
 constexpr int kSilentBeats = 60;
+constexpr int kSilentBeatsAfterAnError = 8;
 
 constexpr const char* kFailure = "heddle/failure";
 constexpr const char* kFinished = "heddle/finished";
@@ -36,17 +37,21 @@ void Heartbeat::beat() {
   int64_t last_pulse = 0;
   int silent_beats = 0;
   bool has_finished = false;
-  while (stage_ != Stage::kFailed) {
+  bool has_failed = false;
+  while (true) {
     store_->add(pulse_of(rank_), 1);
     const bool finishes = stage_ == Stage::kFinished && !std::exchange(has_finished, true);
     if (store_->add(kFinished, finishes ? 1 : 0) == size_) return leave();
     if (store_->check({kFailure})) return give_up(store_->get_to_str(kFailure));
 
+    const bool had_failed = std::exchange(has_failed, stage_ == Stage::kFailed);
     const int64_t pulse = store_->add(pulse_of(watched), 0);
     silent_beats = pulse == std::exchange(last_pulse, pulse) ? silent_beats + 1 : 0;
-    if (silent_beats == kSilentBeats) {
+    // An exception may be NCCL's news of a death, so this rank takes the blame only once the other has beaten again.
+    if (had_failed && silent_beats == 0) break;
+    if (silent_beats >= (has_failed ? kSilentBeatsAfterAnError : kSilentBeats)) {
       store_->set(kFailure, c10::str("rank ", watched, " has died, or not answered for ",
-                                     (kSilentBeats * kInterval).count() / 1000, " s"));
+                                     (silent_beats * kInterval).count() / 1000, " s"));
     }
     std::this_thread::sleep_for(kInterval);
   }

@@ -24,7 +24,15 @@ struct Ranks::State {
   State& operator=(const State&) = delete;
   ~State() {
     heartbeat.reset();
-    if (owns_group) std::uncaught_exceptions() > 0 ? group->abort() : group->shutdown();
+    if (!owns_group) return;
+    if (std::uncaught_exceptions() == 0) {
+      group->shutdown();
+      return;
+    }
+    group->abort();
+    // Destroying it would wait for NCCL's watchdog, which sleeps for a minute after an error and then kills the
+    // process.
+    if (device.is_cuda()) std::ignore = group.release();
   }
 };
 

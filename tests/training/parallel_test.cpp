@@ -1,6 +1,9 @@
 // Several ranks against one.
 
 #include <heddle/tests/support/ranks.h>
+#include <heddle/training/heartbeat.h>
+
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 namespace heddle::testing {
 namespace {
@@ -145,6 +148,16 @@ TEST(RanksOnCpu, ThatDisagreeAllGetAnError) {
     const Tensor odd = torch::zeros({1, 3, 4, 8});
     EXPECT_FAILS("the 2 ranks must divide query's heads", context_parallel_attention(ranks, odd, odd, odd));
   });
+}
+
+TEST(RanksOnCpu, NameADeadRankThoughACollectiveCallThrewFirst) {
+  const auto rank_0 = [] {
+    const training::Heartbeat heartbeat(c10::make_intrusive<c10d::HashStore>(), 0, 2);
+    throw std::runtime_error("the remote process exited");
+  };
+  ::testing::internal::CaptureStderr();
+  EXPECT_FAILS("the remote process exited", rank_0());
+  EXPECT_TRUE(::testing::internal::GetCapturedStderr().starts_with("heddle: rank 0 stops, since rank 1 has died"));
 }
 
 }  // namespace
