@@ -48,7 +48,9 @@ GPU_CASES = {
     "T5: learned bias, dropout 16x16x1024x64": Case(
         partial(attention, (16, 16, 1024, 64), mask="learned"), 2.5, 0.1, label="learned bias, dropout (T5)"
     ),
-    "Swin: learned bias 2048x4x49x32": Case(partial(attention, (2048, 4, 49, 32), mask="learned")),
+    "Swin: learned bias 2048x4x49x32": Case(
+        partial(attention, (2048, 4, 49, 32), mask="learned"), label="learned bias, tiny windows (Swin)"
+    ),
     "document mask 4x16x4096x128": Case(
         partial(attention, (4, 16, 4096, 128), mask="documents"), 7.0, label="packed documents"
     ),

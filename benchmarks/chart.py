@@ -24,7 +24,7 @@ def draw(markdown: str, file: Path) -> None:
     axes.axvline(1, color="#c05621", linestyle="--")
     axes.set_xlabel("Forward plus backward: speed-up over LibTorch's fastest kernel (dashed)")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.margins(y=0.02)
+    axes.margins(x=0.1, y=0.02)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "heddle"}):
         figure.savefig(file, metadata={"Date": None} if file.suffix == ".svg" else None)
 
