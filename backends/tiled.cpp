@@ -169,7 +169,8 @@ struct BackwardWorker {
     grad_queries.fill(0);
     tile.for_each(tokens, queries, keys.tiles, [&](int number) {
       recover_probabilities(tile.scores, shift, log_sum);
-      grad_scores.set_product(values.tiles[number], grad_outputs);
+      // In longer runs, dP would lose the digits that are left when delta is subtracted.
+      grad_scores.set_product(values.tiles[number], grad_outputs, /*terms=*/32);
       if (call.dropout_p > 0) grad_scores.multiply(tile.dropout_factors);
       differentiate_softmax(grad_scores, tile.scores, delta);
       if (call.dropout_p > 0) tile.scores.multiply(tile.dropout_factors);

@@ -53,9 +53,7 @@ void for_each_pair(Entry* entries, int64_t rows, int64_t columns, const at::Tens
   });
 }
 
-void multiply_matrices(Matrix& result, const Matrix& left, const Matrix& right, bool adds) {
-  // Summed in one run over the channels, dP would lose the digits that are left when delta is subtracted.
-  const int64_t terms = adds ? left.columns() : 32;
+void multiply_matrices(Matrix& result, const Matrix& left, const Matrix& right, int64_t terms, bool adds) {
   for (int64_t term = 0; term < left.columns(); term += terms) {
     at::native::cpublas::brgemm(left.rows(), right.columns(), std::min(terms, left.columns() - term), left.columns(),
                                 right.columns(), result.columns(), adds || term > 0, left.row(0) + term,
@@ -76,8 +74,13 @@ void Matrix::store(const at::Tensor& tensor, Tokens tokens, Along along, float f
                 [factor](float entry, auto& element) { element = entry * factor; });
 }
 
-void Matrix::set_product(const Matrix& left, const Matrix& right) { multiply_matrices(*this, left, right, false); }
-void Matrix::add_product(const Matrix& left, const Matrix& right) { multiply_matrices(*this, left, right, true); }
+void Matrix::set_product(const Matrix& left, const Matrix& right, int64_t terms) {
+  multiply_matrices(*this, left, right, terms, /*adds=*/false);
+}
+
+void Matrix::add_product(const Matrix& left, const Matrix& right) {
+  multiply_matrices(*this, left, right, left.columns(), /*adds=*/true);
+}
 
 HEDDLE_VECTORIZED void Matrix::add(const Matrix& other) {
   std::transform(row(0), row(rows_), other.row(0), row(0), std::plus());

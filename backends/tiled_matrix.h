@@ -36,7 +36,8 @@ class Matrix {
   void load(const at::Tensor& tensor, Tokens tokens, Along along, float factor = 1);
   void store(const at::Tensor& tensor, Tokens tokens, Along along, float factor = 1) const;
 
-  void set_product(const Matrix& left, const Matrix& right);
+  /// Sums in runs of `terms` products. Shorter runs lose fewer digits, and take longer.
+  void set_product(const Matrix& left, const Matrix& right, int64_t terms);
   void add_product(const Matrix& left, const Matrix& right);
 
   /// Element by element.

@@ -63,7 +63,8 @@ bool ScoreTile::compute(const Sequence& sequence, Tokens queries, int key, const
     fill_bias(sequence, queries, key);
     if (std::all_of(bias_.row(0), bias_.row(bias_.rows()), [](float bias) { return bias == kHidden; })) return false;
   }
-  scores.set_product(keys, scaled_queries);
+  // Two runs are accurate enough, and more cost a tenth of the time at head size 128.
+  scores.set_product(keys, scaled_queries, std::max<int64_t>((keys.columns() + 1) / 2, 32));
   if (is_biased) scores.add(bias_);
   if (call_.dropout_p > 0) {
     using namespace cuda::dropout;
