@@ -34,21 +34,38 @@ float exp_of_negative(float x) {
   return std::bit_cast<float>(std::bit_cast<uint32_t>(result) & (x < kLowest ? 0U : ~0U));
 }
 
-/// Calls `visit(entry, element)` for each pair of a matrix's and a tensor's that belong together.
+/// The tokens or the channels of a tile.
+struct Axis {
+  int64_t size;
+  int64_t matrix_stride;
+  int64_t tensor_stride;
+};
+
+/// Calls `visit(entry, element)` for each pair of a matrix's and a tensor's that belong together, in the tensor's
+/// order.
 template <typename Entry, typename Visit>
 void for_each_pair(Entry* entries, int64_t rows, int64_t columns, const at::Tensor& tensor, Tokens tokens, Along along,
                    Visit visit) {
   const bool by_rows = along == Along::kRows;
-  const int64_t count = std::min(by_rows ? rows : columns, tensor.size(2) - tokens.first);
-  const int64_t height = by_rows ? count : rows;
-  const int64_t width = by_rows ? columns : count;
-  const int64_t down = tensor.stride(by_rows ? 2 : 3);
-  const int64_t across = tensor.stride(by_rows ? 3 : 2);
+  Axis outer{std::min(by_rows ? rows : columns, tensor.size(2) - tokens.first), by_rows ? columns : 1,
+             tensor.stride(2)};
+  Axis inner{by_rows ? columns : rows, by_rows ? 1 : columns, tensor.stride(3)};
+  if (inner.size == 1 || outer.tensor_stride < inner.tensor_stride) std::swap(outer, inner);
   AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, tensor.scalar_type(), "tiled", [&] {
+    constexpr int64_t kPerLine = 64 / sizeof(scalar_t);
     scalar_t* const corner = tensor.data_ptr<scalar_t>() + (tokens.batch * tensor.stride(0)) +
                              (tokens.head * tensor.stride(1)) + (tokens.first * tensor.stride(2));
-    for (int64_t row = 0; row < height; ++row) {
-      for (int64_t i = 0; i < width; ++i) visit(entries[(row * columns) + i], corner[(row * down) + (i * across)]);
+    const auto element = [&](int64_t i, int64_t j) {
+      return corner + (i * outer.tensor_stride) + (j * inner.tensor_stride);
+    };
+    // A head's rows are too short, and too far apart, for the processor to fetch them ahead by itself.
+    for (int64_t i = 0; i < outer.size; ++i) {
+      for (int64_t j = 0; j < inner.size; j += kPerLine) __builtin_prefetch(element(i, j), /*rw=*/0, /*locality=*/2);
+    }
+    for (int64_t i = 0; i < outer.size; ++i) {
+      for (int64_t j = 0; j < inner.size; ++j) {
+        visit(entries[(i * outer.matrix_stride) + (j * inner.matrix_stride)], *element(i, j));
+      }
     }
   });
 }
