@@ -9,11 +9,14 @@ namespace {
 
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
-/// Up to 64, at which a step's matrices stay in the first-level cache, and within one block of a layout.
+/// Within one block of a layout. Otherwise up to 64, at which a step's matrices stay in the first-level cache, or up to
+/// twice that where it leaves less of the last tile empty.
 int tile_side(const AttentionCall& call, int length) {
-  constexpr int kLargest = 64;
-  if (call.layout.defined()) return std::min(static_cast<int>(call.block_size), kLargest);
-  return cuda::ceil_div(length, 16 * cuda::ceil_div(length, kLargest)) * 16;
+  constexpr int kCached = 64;
+  if (call.layout.defined()) return std::min(static_cast<int>(call.block_size), kCached);
+  const auto up_to = [&](int largest) { return cuda::ceil_div(length, 16 * cuda::ceil_div(length, largest)) * 16; };
+  return std::ranges::min(up_to(kCached), up_to(2 * kCached), {},
+                          [&](int side) { return cuda::ceil_div(length, side) * side; });
 }
 
 int64_t broadcast_stride(const at::Tensor& tensor, int axis) {

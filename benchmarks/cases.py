@@ -90,6 +90,8 @@ CPU_CASES = {
     "float32 2x8x1024x64": Case(partial(attention, (2, 8, 1024, 64), dtype=torch.float32)),
     "float32 causal 1x4x4096x128": Case(partial(attention, (1, 4, 4096, 128), causal=True, dtype=torch.float32)),
     "float32 16x12x128x64": Case(partial(attention, (16, 12, 128, 64), dtype=torch.float32)),
+    "float32 8x12x197x64": Case(partial(attention, (8, 12, 197, 64), dtype=torch.float32)),
+    "float32 one query, 2048 keys 4x8x1x64": Case(partial(attention, (4, 8, 1, 64), keys=2048, dtype=torch.float32)),
     "bfloat16 2x8x1024x64": Case(partial(attention, (2, 8, 1024, 64))),
     "float32 causal, dropout 2x8x1024x64": Case(
         partial(attention, (2, 8, 1024, 64), causal=True, dtype=torch.float32), dropout=0.1
