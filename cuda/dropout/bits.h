@@ -93,11 +93,14 @@ struct Threshold {
 /// What kept probabilities are multiplied by.
 inline double keep_scale(double p) { return p < 1 ? 1 / (1 - p) : 0; }
 
-/// Whether one score is kept. Loops call `bits` and `draws` themselves, to use all eight draws of a call.
-HEDDLE_HOST_DEVICE bool keeps(const Stream& stream, Threshold threshold, uint32_t row, uint32_t column) {
+/// The draws of a score and its neighbour. Loops call `bits` and `draws` themselves, to use all eight draws of a call.
+HEDDLE_HOST_DEVICE uint32_t pair_of_draws(const Stream& stream, uint32_t row, uint32_t column) {
   const Words bits = stream.bits(row / 16, column / 16, (4 * (row % 8)) + ((column % 8) / 2));
-  const uint32_t pair = draws(bits, row % 16 >= 8, column % 16 >= 8);
-  return threshold.keeps(static_cast<uint16_t>(pair >> (16 * (column % 2))));
+  return draws(bits, row % 16 >= 8, column % 16 >= 8);
+}
+
+HEDDLE_HOST_DEVICE bool keeps(const Stream& stream, Threshold threshold, uint32_t row, uint32_t column) {
+  return threshold.keeps(static_cast<uint16_t>(pair_of_draws(stream, row, column) >> (16 * (column % 2))));
 }
 
 }  // namespace heddle::cuda::dropout

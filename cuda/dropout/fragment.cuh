@@ -5,6 +5,38 @@
 
 namespace heddle::cuda::dropout {
 
+/// A Threshold for the two draws in a word.
+class PairThreshold {
+ public:
+  /// Keeps every score.
+  PairThreshold() = default;
+  HEDDLE_DEVICE explicit PairThreshold(Threshold threshold)
+      : bounds_(threshold.bound * 0x10001U), keeps_above_(threshold.keeps_below ? 0 : 1) {}
+
+  /// 16 ones for each draw that is kept.
+  [[nodiscard]] HEDDLE_DEVICE uint32_t mask(uint32_t pair) const {
+    uint32_t kept = 0;
+    asm("{.reg .pred flip; setp.ne.u32 flip, %3, 0; set.lt.xor.u32.f16x2 %0, %1, %2, flip;}"
+        : "=r"(kept)
+        : "r"(pair), "r"(bounds_), "r"(keeps_above_));
+    return kept;
+  }
+
+  /// `kept` for each draw that is kept, and 0 for each that is dropped.
+  [[nodiscard]] HEDDLE_DEVICE float2 factors(uint32_t pair, float kept) const {
+    float2 result;
+    asm("{.reg .pred flip, low, high; setp.ne.u32 flip, %4, 0; setp.lt.xor.f16x2 low|high, %2, %3, flip;"
+        "selp.f32 %0, %5, 0.0, low; selp.f32 %1, %5, 0.0, high;}"
+        : "=&f"(result.x), "=&f"(result.y)
+        : "r"(pair), "r"(bounds_), "r"(keeps_above_), "f"(kept));
+    return result;
+  }
+
+ private:
+  uint32_t bounds_ = Threshold::kMinusInfinity * 0x10001U;
+  uint32_t keeps_above_ = 1;
+};
+
 /// Dropout's decisions for one fragment of scores. A transposed fragment has keys for rows.
 template <int kColumns, bool kTransposed>
 class FragmentDraws {
@@ -15,7 +47,7 @@ class FragmentDraws {
   /// The fragment's rows start at position `row`, and its n-th 16 columns at `column_of(n)`: multiples of 16.
   template <typename ColumnOf>
   HEDDLE_DEVICE FragmentDraws(const Stream& stream, Threshold threshold, int row, ColumnOf column_of)
-      : bounds_(threshold.bound * 0x10001U), keeps_above_(threshold.keeps_below ? 0 : 1) {
+      : threshold_(threshold) {
     const Lane lane;
 #pragma unroll
     for (int block = 0; block < kColumns / 16; ++block) {
@@ -33,13 +65,7 @@ class FragmentDraws {
 
   /// Zeroes the dropped values.
   HEDDLE_DEVICE void drop(PackedFragment<kColumns>& values) const {
-    for_each_pair<kColumns>([&](int group, int half) {
-      uint32_t kept = 0;
-      asm("{.reg .pred flip; setp.ne.u32 flip, %3, 0; set.lt.xor.u32.f16x2 %0, %1, %2, flip;}"
-          : "=r"(kept)
-          : "r"(pair(group, half)), "r"(bounds_), "r"(keeps_above_));
-      values.at(group, half) &= kept;
-    });
+    for_each_pair<kColumns>([&](int group, int half) { values.at(group, half) &= threshold_.mask(pair(group, half)); });
   }
 
   HEDDLE_DEVICE void drop(Fragment<kColumns>& values) const {
@@ -50,14 +76,8 @@ class FragmentDraws {
     });
   }
 
-  /// `kept` for each of a pair's scores that is kept, and 0 for each that is dropped.
   [[nodiscard]] HEDDLE_DEVICE float2 factors(int group, int half, float kept) const {
-    float2 result;
-    asm("{.reg .pred flip, low, high; setp.ne.u32 flip, %4, 0; setp.lt.xor.f16x2 low|high, %2, %3, flip;"
-        "selp.f32 %0, %5, 0.0, low; selp.f32 %1, %5, 0.0, high;}"
-        : "=&f"(result.x), "=&f"(result.y)
-        : "r"(pair(group, half)), "r"(bounds_), "r"(keeps_above_), "f"(kept));
-    return result;
+    return threshold_.factors(pair(group, half), kept);
   }
 
  private:
@@ -68,8 +88,7 @@ class FragmentDraws {
   }
 
   Words bits_[kColumns / 16] = {};
-  uint32_t bounds_ = Threshold::kMinusInfinity * 0x10001U;
-  uint32_t keeps_above_ = 1;
+  PairThreshold threshold_;
 };
 
 /// Stands in for FragmentDraws in kernels without dropout.

@@ -11,13 +11,16 @@ struct Sum {
   [[nodiscard]] HEDDLE_DEVICE Sum over_lanes(int lanes) const { return {sum_over_lanes(value, lanes)}; }
 };
 
-template <typename Wide, typename T, bool kLog>
+template <typename Wide, typename T, bool kLog, bool kIsRegular>
 __global__ void __launch_bounds__(kMaxThreads, 2)
     softmax_backward_kernel(const __grid_constant__ BackwardParams params, const TeamShape shape) {
-  const Team team(params, shape);
-  const StagedRow<Wide> grad_output(team, params.grad_output, 0);
-  const StagedRow<T> output(team, params.output, sizeof(Wide));
-  const StagedRow<uint8_t> keeps(team, params.keeps, sizeof(Wide) + sizeof(T));
+  const Team team(params, shape, kIsRegular);
+  const StagedRow<Wide> grad_output(team, params.grad_output, team.start(), 0);
+  const StagedRow<T> output(team, params.output, team.start(), sizeof(Wide));
+  const StagedRow<uint8_t> keeps(team, params.keeps, team.start(), sizeof(Wide) + sizeof(T));
+  grad_output.start_copies();
+  output.start_copies();
+  if (params.keeps != nullptr) keeps.start_copies();
   wait_for_staging();
 
   // Calls `visit(i, y, g)`. An output that is a constant, being dropped or the logarithm of 0, passes on no gradient.
@@ -49,7 +52,6 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     }
     team.write(params.grad_input, column, convert<T>(result));
   });
-  team.leave();
 }
 
 }  // namespace
@@ -60,8 +62,10 @@ void backward(const BackwardParams& params, cudaStream_t stream) {
     TeamShape shape = TeamShape::of(params, sizeof(Wide) + sizeof(T));
     if (params.keeps != nullptr) shape.chunk_bytes += kChunk;
     with_flag(params.log, [&]<bool kLog>() {
-      launch("softmax's backward kernel", softmax_backward_kernel<Wide, T, kLog>, shape.grid(params.lines), stream,
-             params, shape);
+      with_flag(shape.is_regular(params.columns), [&]<bool kIsRegular>() {
+        launch("softmax's backward kernel", softmax_backward_kernel<Wide, T, kLog, kIsRegular>,
+               shape.grid(params.lines), stream, params, shape);
+      });
     });
   });
 }

@@ -1,3 +1,4 @@
+#include <heddle/cuda/dropout/fragment.cuh>
 #include <heddle/cuda/softmax/staged_row.cuh>
 #include <heddle/cuda/warp/mask_entry.cuh>
 
@@ -36,12 +37,16 @@ template <typename Wide, typename T, bool kDropout>
 class Row {
  public:
   HEDDLE_DEVICE Row(const ForwardParams& params, const Team& team)
-      : params_(params), team_(team), input_(team, params.input, 0) {
+      : params_(params), team_(team), input_(team, params.input, team.start(), 0) {
+    input_.start_copies();
     if (params.mask.data == nullptr && !kDropout) return;
     const int64_t matrix = quotient(team.line(), params.rows);
     const int64_t batch = quotient(matrix, params.heads);
     row_ = static_cast<int>(team.line() - (matrix * params.rows));
     mask_start_ = params.mask.offset(static_cast<int>(batch), static_cast<int>(matrix - (batch * params.heads)), row_);
+    if (team.is_regular() && params.mask.data != nullptr) {
+      with_mask_type([&]<typename Entry>() { staged_mask<Entry>().start_copies(); });
+    }
     if constexpr (kDropout) bits_ = dropout::Stream(*params.seed, matrix);
   }
 
@@ -51,12 +56,12 @@ class Row {
     if (column < team_.visible()) {
       scores = input_.read(number, column);
       if (params_.mask.data != nullptr) {
-        with_mask_type([&]<typename Entry>() { scale_and_mask<Entry>(scores, column); });
+        with_mask_type([&]<typename Entry>() { scale_and_mask<Entry>(scores, number, column); });
       } else {
         for (float& score : scores.values) score *= params_.scale;
       }
     }
-    if (column >= 0 && column + kChunk <= team_.visible()) return scores;
+    if (team_.is_whole(column) && column + kChunk <= team_.visible()) return scores;
     for (int i = 0; i < kChunk; ++i) {
       if (column + i < 0 || column + i >= team_.visible()) scores.values[i] = -kInfinity;
     }
@@ -75,10 +80,17 @@ class Row {
     params_.mask_type == ElementType::kFloat32 ? body.template operator()<float>() : body.template operator()<T>();
   }
 
+  /// Of a regular row.
   template <typename Entry>
-  HEDDLE_DEVICE void scale_and_mask(Chunk<float>& scores, int column) const {
+  [[nodiscard]] HEDDLE_DEVICE StagedRow<Entry> staged_mask() const {
+    return {team_, params_.mask.data, mask_start_, sizeof(Wide)};
+  }
+
+  template <typename Entry>
+  HEDDLE_DEVICE void scale_and_mask(Chunk<float>& scores, int number, int column) const {
+    const Entry* const row = static_cast<const Entry*>(params_.mask.data) + mask_start_;
     const Chunk<Entry> entries =
-        read_mask_entries(params_.mask, static_cast<const Entry*>(params_.mask.data) + mask_start_, column);
+        team_.is_regular() ? staged_mask<Entry>().staged(number) : read_mask_entries(params_.mask, row, column);
     Entry lowest = entries.values[0];
     for (int i = 0; i < kChunk; ++i) {
       scores.values[i] = fmaf(scores.values[i], params_.scale, addend(entries.values[i]));
@@ -90,14 +102,26 @@ class Row {
     }
   }
 
-  HEDDLE_DEVICE void drop(Chunk<float> values, int column) const {
+  [[nodiscard]] HEDDLE_DEVICE Chunk<uint8_t> draw(int column) const {
     Chunk<uint8_t> keeps;
-    const auto decide = [&](uint32_t first) {
+    if (!team_.is_regular() && column % kChunk != 0) {
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) keeps.values[i] = dropout::keeps(bits_, params_.threshold, row_, first + i);
+      for (int i = 0; i < kChunk; ++i) keeps.values[i] = dropout::keeps(bits_, params_.threshold, row_, column + i);
+      return keeps;
+    }
+    // Neighbours share a Philox call and a comparison.
+    const dropout::PairThreshold threshold(params_.threshold);
+    const auto mask = [&](int pair) {
+      return threshold.mask(dropout::pair_of_draws(bits_, row_, (column & -kChunk) + (2 * pair)));
     };
-    // Told of the alignment, the compiler shares each Philox call between two neighbours.
-    column % kChunk == 0 ? decide(column & -kChunk) : decide(column);
+    const auto four = [&](int pair) { return __byte_perm(mask(pair), mask(pair + 1), 0x6420) & 0x01010101U; };
+    const uint2 words{four(0), four(2)};
+    memcpy(keeps.values, &words, sizeof(words));
+    return keeps;
+  }
+
+  HEDDLE_DEVICE void drop(Chunk<float> values, int column) const {
+    const Chunk<uint8_t> keeps = draw(column);
     for (int i = 0; i < kChunk; ++i) {
       values.values[i] = keeps.values[i] != 0 ? values.values[i] * params_.keep_scale : 0;
     }
@@ -113,10 +137,10 @@ class Row {
   int row_ = 0;
 };
 
-template <typename Wide, typename T, bool kDropout>
+template <typename Wide, typename T, bool kDropout, bool kIsRegular>
 __global__ void __launch_bounds__(kMaxThreads, 2)
     softmax_forward_kernel(const __grid_constant__ ForwardParams params, const TeamShape shape) {
-  const Team team(params, shape);
+  const Team team(params, shape, kIsRegular);
   const Row<Wide, T, kDropout> row(params, team);
   wait_for_staging();
 
@@ -136,17 +160,35 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     }
     row.write(values, column);
   });
-  team.leave();
+}
+
+int mask_entry_bytes(const ForwardParams& params) {
+  if (params.mask.data == nullptr) return 0;
+  if (params.mask_type == ElementType::kBool) return 1;
+  return params.mask_type == ElementType::kFloat32 ? 4 : 2;
+}
+
+/// Whether each chunk of the mask, if there is one, takes one aligned load.
+bool has_regular_mask(const ForwardParams& params) {
+  const HeadsView& mask = params.mask;
+  if (mask.data == nullptr) return true;
+  return mask.columns == params.columns && mask.column_stride == 1 &&
+         reinterpret_cast<uintptr_t>(mask.data) % kAlignment == 0 && mask.row_stride % kChunk == 0 &&
+         mask.head_stride % kChunk == 0 && mask.batch_stride % kChunk == 0;
 }
 
 }  // namespace
 
 void forward(const ForwardParams& params, cudaStream_t stream) {
   with_types(params, [&]<typename Wide, typename T>() {
-    const TeamShape shape = TeamShape::of(params, sizeof(Wide));
+    const TeamShape regular = TeamShape::of(params, sizeof(Wide) + mask_entry_bytes(params));
+    const bool is_regular = regular.is_regular(params.columns) && has_regular_mask(params);
+    const TeamShape shape = is_regular ? regular : TeamShape::of(params, sizeof(Wide));
     with_flag(params.keeps != nullptr, [&]<bool kDropout>() {
-      launch("softmax's forward kernel", softmax_forward_kernel<Wide, T, kDropout>, shape.grid(params.lines), stream,
-             params, shape);
+      with_flag(is_regular, [&]<bool kIsRegular>() {
+        launch("softmax's forward kernel", softmax_forward_kernel<Wide, T, kDropout, kIsRegular>,
+               shape.grid(params.lines), stream, params, shape);
+      });
     });
   });
 }

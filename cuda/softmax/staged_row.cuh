@@ -10,14 +10,16 @@ namespace heddle::cuda::softmax {
 template <typename T>
 class StagedRow {
  public:
-  /// Starts the copies. `bytes_before` is the size of an element of each array that is staged before this one.
-  HEDDLE_DEVICE StagedRow(const Team& team, const void* array, int bytes_before)
-      : team_(team), row_(static_cast<const T*>(array) + team.start()) {
+  /// `bytes_before` is the size of an element of each array that is staged before this one.
+  HEDDLE_DEVICE StagedRow(const Team& team, const void* array, int64_t start, int bytes_before)
+      : team_(team), row_(static_cast<const T*>(array) + start) {
     extern __shared__ __align__(32) unsigned char storage[];
     slots_ =
         reinterpret_cast<Chunk<T>*>(storage + (blockDim.x * team.staged() * kChunk * bytes_before)) + thread_index();
-    if (array == nullptr) return;
-    team.for_each_chunk(team.visible(), [&](int number, int column) {
+  }
+
+  HEDDLE_DEVICE void start_copies() const {
+    team_.for_each_chunk(team_.visible(), [&](int number, int column) {
       if (!is_staged(number, column)) return;
       constexpr int kPiece = sizeof(Chunk<T>) < 16 ? sizeof(Chunk<T>) : 16;
       for (int i = 0; i < kChunk; i += kPiece / sizeof(T)) {
@@ -38,9 +40,12 @@ class StagedRow {
     return chunk;
   }
 
+  /// The same for a regular row, unconverted.
+  [[nodiscard]] HEDDLE_DEVICE Chunk<T> staged(int number) const { return load_vector<T, kChunk>(slot(number).values); }
+
  private:
   [[nodiscard]] HEDDLE_DEVICE bool is_staged(int number, int column) const {
-    return number < team_.staged() && team_.is_whole(column);
+    return team_.is_regular() || (number < team_.staged() && team_.is_whole(column));
   }
   [[nodiscard]] HEDDLE_DEVICE Chunk<T>& slot(int number) const { return slots_[number * blockDim.x]; }
 

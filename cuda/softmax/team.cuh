@@ -13,6 +13,7 @@ namespace heddle::cuda::softmax {
 
 inline constexpr int kChunk = 8;
 inline constexpr int kMaxThreads = 512;
+inline constexpr int kMaxCluster = 8;
 
 template <typename T>
 using Chunk = Vector<T, kChunk>;
@@ -27,20 +28,23 @@ struct TeamShape {
   int blocks = 1;
   int staged = 1;  ///< chunks that each thread keeps in shared memory between the passes
   int chunk_bytes = 0;
+  int alignment = kChunk;  ///< of the first thread's chunk in memory, in elements
 
   /// `element_bytes` counts all arrays that are read.
   static TeamShape of(const Problem& problem, int element_bytes) {
     const int columns = problem.columns;
     constexpr int kBytesPerThread = 128;  // so many loads in flight fill the memory bus
     constexpr int kUsualThreads = 256;    // smaller blocks overlap their passes better
-    constexpr int kMaxCluster = 8;
-    constexpr int kMinLanes = 8;  // whose loads cover a cache line
+    constexpr int kMinLanes = 8;          // whose loads cover a cache line
     static_assert(kMaxThreads * kBytesPerThread < 99 * 1024,
                   "more shared memory than a block of a consumer card can have");
     TeamShape shape{.chunk_bytes = kChunk * element_bytes};
     const int most = larger(kBytesPerThread / shape.chunk_bytes, 1);
-    // A row may start inside a chunk.
-    const int chunks = columns % kChunk == 0 ? columns / kChunk : (columns / kChunk) + 2;
+    // A row may start inside a chunk. In a long one, each warp then still takes whole cache lines.
+    constexpr int kLongRow = 4096;
+    const bool is_ragged = columns % kChunk != 0;
+    if (is_ragged && columns >= kLongRow) shape.alignment = 64;
+    const int chunks = ceil_div(columns + (is_ragged ? shape.alignment - 1 : 0), kChunk);
     const int threads = larger(ceil_div(chunks, most), smaller(chunks, kMinLanes));
     if (threads <= kWarpSize) {
       shape.threads = static_cast<int>(std::bit_ceil(static_cast<unsigned>(threads)));
@@ -52,6 +56,11 @@ struct TeamShape {
     }
     shape.staged = smaller(ceil_div(chunks, shape.threads * shape.blocks), most);
     return shape;
+  }
+
+  /// Whether all chunks of a row are whole, and staged.
+  [[nodiscard]] bool is_regular(int columns) const {
+    return columns % kChunk == 0 && columns <= threads * blocks * staged * kChunk;
   }
 
   [[nodiscard]] Grid grid(int64_t lines) const {
@@ -68,7 +77,12 @@ struct TeamShape {
 /// One thread's view of its team and its row. Chunks are aligned in memory, so a row's first and last may be partial.
 class Team {
  public:
-  HEDDLE_DEVICE Team(const Problem& problem, TeamShape shape) : shape_(shape) {
+  /// A kernel that passes a constant true for `is_regular` loses half of its instructions.
+  HEDDLE_DEVICE Team(const Problem& problem, TeamShape shape, bool is_regular)
+      : shape_(shape), is_regular_(is_regular) {
+#if __CUDA_ARCH__ >= 900
+    if (shape.blocks > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
     int rank = 0;
     if (shape.threads <= kWarpSize) {
       line_ = ((int64_t{block_index()} * blockDim.x) + thread_index()) >> (__ffs(shape.threads) - 1);
@@ -78,9 +92,10 @@ class Team {
       rank = (block_index() % shape.blocks * shape.threads) + thread_index();
     }
     // A team past the last row still takes part in its warp's shuffles.
-    columns_ = line_ < problem.lines ? problem.columns : -kChunk;
+    columns_ = line_ < problem.lines ? problem.columns : -shape.alignment;
     start_ = line_ * problem.columns;
-    first_ = (rank * kChunk) - static_cast<int>(start_ & (kChunk - 1));
+    first_ = (rank * kChunk) - (is_regular ? 0 : static_cast<int>(start_ & (shape.alignment - 1)));
+    __builtin_assume(!is_regular || first_ >= 0);
     visible_ = problem.causal
                    ? smaller(static_cast<int>(line_ - (quotient(line_, problem.rows) * problem.rows)) + 1, columns_)
                    : columns_;
@@ -92,7 +107,10 @@ class Team {
   [[nodiscard]] HEDDLE_DEVICE int visible() const { return visible_; }
   [[nodiscard]] HEDDLE_DEVICE int staged() const { return shape_.staged; }
   [[nodiscard]] HEDDLE_DEVICE int64_t start() const { return start_; }
-  [[nodiscard]] HEDDLE_DEVICE bool is_whole(int column) const { return column >= 0 && column + kChunk <= columns_; }
+  [[nodiscard]] HEDDLE_DEVICE bool is_whole(int column) const {
+    return is_regular_ || (column >= 0 && column + kChunk <= columns_);
+  }
+  [[nodiscard]] HEDDLE_DEVICE bool is_regular() const { return is_regular_; }
 
   /// Calls `visit(number, column)` for this thread's chunks that start before `end`. The first may start before 0.
   template <typename Visit>
@@ -126,27 +144,22 @@ class Team {
     value = (lane_index() < shape_.threads / kWarpSize ? by_warp[lane_index()] : Value{}).over_lanes(kWarpSize);
 #if __CUDA_ARCH__ >= 900
     if (shape_.blocks > 1) {
-      __shared__ Value by_block;
-      if (thread_index() == 0) by_block = value;
+      // Each block writes to all, so that none has to outlive the others' reads.
+      __shared__ Value by_block[kMaxCluster];
       const auto cluster = cooperative_groups::this_cluster();
-      cluster.sync();  // Every block's value is written.
-      value = (lane_index() < shape_.blocks ? *cluster.map_shared_rank(&by_block, lane_index()) : Value{})
-                  .over_lanes(kWarpSize);
-      asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+      asm volatile("barrier.cluster.wait;" ::: "memory");  // Every block has started.
+      if (thread_index() < shape_.blocks)
+        *cluster.map_shared_rank(&by_block[cluster.block_rank()], thread_index()) = value;
+      cluster.sync();
+      value = (lane_index() < shape_.blocks ? by_block[lane_index()] : Value{}).over_lanes(kWarpSize);
     }
 #endif
     return value;
   }
 
-  /// Keeps a block alive until the others have read its value.
-  HEDDLE_DEVICE void leave() const {
-#if __CUDA_ARCH__ >= 900
-    if (shape_.blocks > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
-#endif
-  }
-
  private:
   TeamShape shape_;
+  bool is_regular_;
   int64_t line_;
   int64_t start_;
   int columns_;

@@ -98,6 +98,16 @@ TEST_P(Softmax, FusesScaleMaskAndCausality) {
   }
 }
 
+TEST_P(Softmax, TakesAlignedRowsWithMasksOfEachType) {
+  for (const int64_t length : {8, 152, 4104}) {
+    const Tensor mask = GetParam().randn({2, 1, 21, length});
+    for (const Tensor& typed : {mask, mask.to(torch::kFloat), mask > -1}) {
+      SCOPED_TRACE(c10::str(length, " of ", typed.scalar_type()));
+      SoftmaxCase{leaf({2, 3, 21, length}), typed, SoftmaxOptions().is_causal(length == 152)}.check_each_kind();
+    }
+  }
+}
+
 TEST_P(Softmax, TakesViewsAndStridedGradients) {
   const SoftmaxCase call{GetParam().randn({41, 40}).t().slice(1, 1).requires_grad_()};
   call.check_each_kind();
@@ -131,11 +141,13 @@ TEST_P(Softmax, IsOrdinaryUnderLargeFiniteMasks) {
 }
 
 TEST_P(Softmax, DropsByTheMaskThatAttentionDraws) {
-  torch::manual_seed(4);
-  const Tensor keeps = std::get<2>(softmax_dropout(torch::zeros({2, 3, 50, 77}, GetParam().options()), {}, 0.3));
-  torch::manual_seed(4);
-  EXPECT_TRUE(keeps.equal(next_dropout_mask(keeps.sizes(), 0.3, GetParam().device)));
-  EXPECT_NEAR(keeps.to(torch::kDouble).mean().item<double>(), 0.7, 0.015);
+  for (const int64_t length : {77, 80, 4099}) {
+    torch::manual_seed(4);
+    const Tensor keeps = std::get<2>(softmax_dropout(torch::zeros({2, 3, 50, length}, GetParam().options()), {}, 0.3));
+    torch::manual_seed(4);
+    EXPECT_TRUE(keeps.equal(next_dropout_mask(keeps.sizes(), 0.3, GetParam().device)));
+    EXPECT_NEAR(keeps.to(torch::kDouble).mean().item<double>(), 0.7, 0.015);
+  }
 }
 
 TEST_P(Softmax, BackwardDoesNotReadTheInput) {
