@@ -16,26 +16,22 @@ HEDDLE_DEVICE TileFlags flags_of(Entry entry) {
   return addend(entry) == 0 ? kVisible : kVisible | kBiased;
 }
 
+/// Whether all entries of the warp have the same bits, as they do in most tiles of most masks.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 1) summarize_kernel(const HeadsView mask, MaskTile* tiles) {
-  const int key_tiles = ceil_div(mask.columns, kMaskTile);
-  const int query_tiles = ceil_div(mask.rows, kMaskTile);
-  const int first_key = block_index() % key_tiles * kMaskTile;
-  const int first_query = block_index() / key_tiles % query_tiles * kMaskTile;
-  const int matrix = block_index() / key_tiles / query_tiles;
-
-  // Thread (a, c) reads keys 8c to 8c + 7 of every eighth row, and holds key 8c + b's bits in words[b].
-  const int a = thread_index() / 8;
-  const int c = thread_index() % 8;
-  Vector<T, 8> entries[8];
+HEDDLE_DEVICE bool are_all_alike(const Vector<T, 8> (&entries)[8]) {
+  uint64_t words[sizeof(entries) / sizeof(uint64_t)];
+  memcpy(words, entries, sizeof(entries));
+  const uint64_t first = __shfl_sync(kAllLanes, words[0], 0);
+  uint64_t differences = sizeof(T) == 8 ? 0 : (first ^ (first >> (sizeof(T) % 8 * 8))) << (sizeof(T) % 8 * 8);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const int query = smaller(first_query + (8 * i) + a, mask.rows - 1);
-    entries[i] = read_mask_entries(mask, mask.row<const T>(matrix / mask.heads, matrix % mask.heads, query),
-                                   first_key + (8 * c));
-  }
-  uint64_t words[8] = {};
-  TileFlags flags = 0;
+  for (const uint64_t word : words) differences |= word ^ first;
+  return __all_sync(kAllLanes, differences == 0);
+}
+
+/// Returns the word of `visible` that thread (a, c) writes, and adds to `flags`.
+template <typename T>
+HEDDLE_DEVICE uint64_t pack_bits(const Vector<T, 8> (&entries)[8], int c, TileFlags& flags) {
+  uint64_t words[8] = {};  // key 8c + b's bits are in words[b]
 #pragma unroll
   for (int i = 0; i < 64; ++i) {
     const TileFlags entry = flags_of(entries[i / 8].values[i % 8]);
@@ -55,8 +51,37 @@ __global__ void __launch_bounds__(kThreads, 1) summarize_kernel(const HeadsView 
       words[b] = (upper ? words[b + held] : words[b]) | received;
     }
   }
+  return words[0];
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 1) summarize_kernel(const HeadsView mask, MaskTile* tiles) {
+  const int key_tiles = ceil_div(mask.columns, kMaskTile);
+  const int query_tiles = ceil_div(mask.rows, kMaskTile);
+  const int first_key = block_index() % key_tiles * kMaskTile;
+  const int first_query = block_index() / key_tiles % query_tiles * kMaskTile;
+  const int matrix = block_index() / key_tiles / query_tiles;
+
+  // Thread (a, c) reads keys 8c to 8c + 7 of every eighth row.
+  const int a = thread_index() / 8;
+  const int c = thread_index() % 8;
+  Vector<T, 8> entries[8];
+  const auto row = [&](int i) {
+    return mask.row<const T>(matrix / mask.heads, matrix % mask.heads,
+                             smaller(first_query + (8 * i) + a, mask.rows - 1));
+  };
+  const int key = first_key + (8 * c);
+  if (mask.row_stride % 8 == 0 && has_aligned_entries(mask, row(0), key)) {
+    // With no branch between them, all loads are in flight together.
+#pragma unroll
+    for (int i = 0; i < 8; ++i) entries[i] = load_vector<T, 8>(row(i) + key);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) entries[i] = read_mask_entries(mask, row(i), key);
+  }
+  TileFlags flags = flags_of(entries[0].values[0]);
   MaskTile& tile = tiles[block_index()];
-  tile.visible[a][c] = words[0];
+  tile.visible[a][c] = are_all_alike(entries) ? (flags == kHoles ? 0 : ~uint64_t{0}) : pack_bits(entries, c, flags);
 
   __shared__ TileFlags warp_flags[kThreads / kWarpSize];
   flags = __reduce_or_sync(kAllLanes, flags);

@@ -26,16 +26,19 @@ HEDDLE_DEVICE float addend(Entry entry) {
   return std::is_same_v<Entry, uint8_t> ? 0 : static_cast<float>(entry);
 }
 
+/// Whether one load can read 8 entries of a row.
+template <typename Entry>
+HEDDLE_DEVICE bool has_aligned_entries(const HeadsView& mask, const Entry* row, int column) {
+  return mask.column_stride == 1 && column >= 0 && column + 8 <= mask.columns &&
+         reinterpret_cast<uintptr_t>(row + column) % sizeof(Vector<Entry, 8>) == 0;
+}
+
 /// Reads 8 entries of a row. Positions outside it repeat the nearest one, which also spreads an axis of size 1.
 template <typename Entry>
 HEDDLE_DEVICE Vector<Entry, 8> read_mask_entries(const HeadsView& mask, const Entry* row, int column) {
-  using Eight = Vector<Entry, 8>;
-  if (mask.column_stride == 1 && column >= 0 && column + 8 <= mask.columns &&
-      reinterpret_cast<uintptr_t>(row + column) % sizeof(Eight) == 0) {
-    return load_vector<Entry, 8>(row + column);
-  }
+  if (has_aligned_entries(mask, row, column)) return load_vector<Entry, 8>(row + column);
   // A real loop, shifting as it goes: unrolled, its addresses would take the registers that the usual case needs.
-  Eight entries{};
+  Vector<Entry, 8> entries{};
 #pragma unroll 1
   for (int position = column; position < column + 8; ++position) {
     for (int i = 0; i < 7; ++i) entries.values[i] = entries.values[i + 1];
