@@ -17,7 +17,8 @@ bool has_no_scores(const AttentionCall& call) {
 at::Tensor sink_gradients(const AttentionCall& call, const AttentionResult& result,
                           const AttentionGradients& gradients) {
   const at::Tensor log_sum = result.row_stats[1];
-  const at::Tensor probability = (call.sinks.unsqueeze(1) - result.row_stats[0] - log_sum).exp_();
+  // The rows' gradients mostly cancel in their sum, so they are kept in float64.
+  const at::Tensor probability = (call.sinks.to(at::kDouble).unsqueeze(1) - result.row_stats[0] - log_sum).exp_();
   at::Tensor pull = result.output.to(log_sum.scalar_type(), false, /*copy=*/true).mul_(gradients.output).sum(-1).neg_();
   if (gradients.lse.defined()) pull += gradients.lse;
   return (probability * pull).masked_fill_(log_sum == -kInfinity, 0);
