@@ -7,6 +7,8 @@
 #include <heddle/backends/kernels_cuda.h>
 #include <heddle/cuda/attention/launch.h>
 
+#include <algorithm>
+#include <array>
 #include <limits>
 
 namespace heddle::backends::flash {
@@ -25,18 +27,32 @@ void summarize_mask(const at::Tensor& mask, const at::Tensor& summary) {
 
 namespace {
 
-const kernels::Kernels& kernels_of([[maybe_unused]] Mainloop mainloop) {
+// Tiny matrices would leave most of Hopper's tiles empty.
+const kernels::Kernels& kernels_of([[maybe_unused]] Mainloop mainloop,
+                                   [[maybe_unused]] const kernels::ForwardParams& params) {
 #ifdef HEDDLE_WITH_HOPPER
-  if (mainloop == Mainloop::kHopper) return kernels::kHopperKernels;
+  if (mainloop == Mainloop::kHopper && !params.is_tiny()) return kernels::kHopperKernels;
 #endif
   return kernels::kSm80Kernels;
 }
 
-// The kernel leaves a tile's height unsummed where the mask broadcasts over the queries.
-at::Tensor bias_gradient_target(const at::Tensor& destination, const at::Tensor& bias) {
-  if (bias.size(2) > 1 && destination.scalar_type() == bias.scalar_type()) return destination;
-  const int64_t rows = bias.size(2) == 1 ? kernels::kMaskTile : bias.size(2);
-  return bias.new_empty({bias.size(0), bias.size(1), rows, bias.size(3)}, at::kFloat);
+// A block of threads sums each tile of it. Where the bias has too few to fill a GPU, the axes along which it broadcasts
+// are summed in parts.
+at::Tensor bias_gradient_target(const at::Tensor& destination, const at::Tensor& bias,
+                                const kernels::Geometry& geometry) {
+  constexpr int64_t kEnoughTiles = 1024;
+  const auto tiles = [](int64_t size) { return cuda::ceil_div<int64_t>(size, kernels::kMaskTile); };
+  int64_t wanted = kEnoughTiles / (bias.size(0) * bias.size(1) * tiles(bias.size(2)) * tiles(bias.size(3)));
+  const auto size = [&](int axis, int64_t most_parts, int64_t part_size) {
+    if (bias.size(axis) > 1) return bias.size(axis);
+    const int64_t parts = std::clamp<int64_t>(wanted, 1, most_parts);
+    wanted /= parts;
+    return parts * part_size;
+  };
+  const std::array sizes{size(0, geometry.sequences, 1), size(1, geometry.heads, 1),
+                         size(2, tiles(geometry.max_queries), kernels::kBiasPartRows), bias.size(3)};
+  const bool fits = bias.sizes() == at::IntArrayRef(sizes) && destination.scalar_type() == bias.scalar_type();
+  return fits ? destination : bias.new_empty(sizes, at::kFloat);
 }
 
 }  // namespace
@@ -47,7 +63,7 @@ void forward(Mainloop mainloop, const AttentionCall& call, const AttentionResult
   const Target output(call, operands.arrangement, result.output, result.output);
   if (call.is_packed()) result.row_stats.fill_(-std::numeric_limits<float>::infinity());
   operands.params.output = output.view();
-  kernels_of(mainloop).forward(operands.params, scope.stream());
+  kernels_of(mainloop, operands.params).forward(operands.params, scope.stream());
   output.finish();
 }
 
@@ -56,8 +72,9 @@ void backward(Mainloop mainloop, const AttentionCall& call, const AttentionResul
   const LaunchScope scope(call.query);
   const Operands operands(mainloop, call, result);
   const bool needs_keys = gradients.key.defined() || gradients.value.defined();
-  const kernels::BackwardPlan plan = kernels_of(mainloop).plan_backward(
-      operands.params, gradients.query.defined(), needs_keys, at::globalContext().deterministicAlgorithms());
+  const kernels::BackwardPlan plan = kernels_of(mainloop, operands.params)
+                                         .plan_backward(operands.params, gradients.query.defined(), needs_keys,
+                                                        at::globalContext().deterministicAlgorithms());
 
   const Arrangement arrangement = operands.arrangement;
   const at::Tensor output = arrangement.readable(result.output);
@@ -70,8 +87,9 @@ void backward(Mainloop mainloop, const AttentionCall& call, const AttentionResul
   const Target grad_key = needs_keys ? Target(call, arrangement, gradients.key, operands.key, plan.splits) : Target();
   const Target grad_value =
       needs_keys ? Target(call, arrangement, gradients.value, operands.value, plan.splits) : Target();
-  const at::Tensor grad_bias =
-      gradients.mask.defined() ? bias_gradient_target(gradients.mask, operands.bias) : at::Tensor();
+  const at::Tensor grad_bias = gradients.mask.defined()
+                                   ? bias_gradient_target(gradients.mask, operands.bias, operands.params.geometry)
+                                   : at::Tensor();
 
   kernels::BackwardParams params{operands.params};
   params.plan = plan;
@@ -87,7 +105,7 @@ void backward(Mainloop mainloop, const AttentionCall& call, const AttentionResul
   params.sums = static_cast<float*>(sums.get());
   params.weights = stored.get();
   params.grad_scores = static_cast<uint16_t*>(stored.get()) + plan.stored_scores;
-  kernels_of(mainloop).backward(params, scope.stream());
+  kernels_of(mainloop, operands.params).backward(params, scope.stream());
 
   for (const Target* target : {&grad_query, &grad_key, &grad_value}) target->finish();
   if (grad_bias.defined()) gradients.mask.copy_(at::sum_to(grad_bias, gradients.mask.sizes()));

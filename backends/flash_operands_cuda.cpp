@@ -48,7 +48,9 @@ kernels::MaskSummary summary_of(const AttentionCall& call) {
 
 kernels::Layout layout_of(const at::Tensor& blocks, int64_t block_size, const at::Tensor& lists) {
   if (!blocks.defined()) return {};
-  kernels::Layout layout{.blocks = heads_view(blocks), .block_size = static_cast<int>(block_size)};
+  kernels::Layout layout{.blocks = heads_view(blocks),
+                         .block_size = static_cast<int>(block_size),
+                         .block_size_log2 = static_cast<unsigned>(std::countr_zero(static_cast<uint64_t>(block_size)))};
   const auto placed = [&](int held, int streamed, int64_t offset) {
     auto direction = kernels::BlockLists::shaped(held, streamed, layout.block_size);
     direction.words = address_of<int>(lists) + offset;

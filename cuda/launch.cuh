@@ -12,8 +12,20 @@ struct Grid {
   int64_t blocks = 1;
   int threads = 0;
   size_t shared_bytes = 0;
-  int cluster = 1;  ///< blocks
+  int cluster = 1;            ///< blocks
+  bool starts_early = false;  ///< on Hopper, for a kernel that begins with `wait_for_earlier_kernels`
 };
+
+/// Of the current device.
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int device = 0;
+  int value = 0;
+  check(cudaGetDevice(&device), "cudaGetDevice");
+  check(cudaDeviceGetAttribute(&value, attribute, device), "cudaDeviceGetAttribute");
+  return value;
+}
+
+inline int processor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
 /// Launches a kernel; `name` stands for it in errors.
 template <typename... Parameters, typename... Arguments>
@@ -26,27 +38,24 @@ void launch(const char* name, void (*kernel)(Parameters...), Grid grid, cudaStre
     const auto bytes = static_cast<int>(grid.shared_bytes);
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), name);
   }
-  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  if (grid.starts_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(grid.blocks),
                                   .blockDim = static_cast<unsigned>(grid.threads),
                                   .dynamicSmemBytes = grid.shared_bytes,
                                   .stream = stream,
-                                  .attrs = &cluster,
-                                  .numAttrs = grid.cluster > 1 ? 1U : 0U};
+                                  .attrs = attributes,
+                                  .numAttrs = count};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), name);
 }
-
-/// Of the current device.
-inline int device_attribute(cudaDeviceAttr attribute) {
-  int device = 0;
-  int value = 0;
-  check(cudaGetDevice(&device), "cudaGetDevice");
-  check(cudaDeviceGetAttribute(&value, attribute, device), "cudaDeviceGetAttribute");
-  return value;
-}
-
-inline int processor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
 /// These turn a run-time value into a template argument of the generic lambda `body`.
 template <typename Body>

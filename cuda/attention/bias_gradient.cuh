@@ -1,7 +1,7 @@
 #pragma once
 
-// The gradient of a float mask. A block owns one tile of it, recomputes dS for every tile of scores that the mask is
-// broadcast to, and writes the sum once: no atomics, and no buffer the size of the scores.
+// The gradient of a float mask. A block owns one tile of `grad_bias`, recomputes dS for the tiles of scores that add to
+// it, and writes the sum once: no atomics, and no buffer the size of the scores.
 
 #include <heddle/cuda/attention/score_gradients.cuh>
 #include <heddle/cuda/attention/tile_walk.cuh>
@@ -13,8 +13,16 @@ inline constexpr int kSide = kMaskTile;
 inline constexpr int kStrips = kSide / kStrip;
 inline constexpr int kThreads = kStrips * kWarpSize;
 
-inline Grid grid(const HeadsView& bias, size_t shared_bytes) {
-  return {.blocks = int64_t{bias.batch} * bias.heads * ceil_div(bias.rows, kSide) * ceil_div(bias.columns, kSide),
+/// The rows of `grad_bias` that a block writes.
+HEDDLE_HOST_DEVICE int rows_of_tile(const BackwardParams& params) {
+  static_assert(kBiasPartRows == kStrips);
+  return params.scores.bias.rows == 1 ? kBiasPartRows : kSide;
+}
+
+inline Grid grid(const BackwardParams& params, size_t shared_bytes) {
+  const HeadsView& sums = params.grad_bias;
+  return {.blocks = int64_t{sums.batch} * sums.heads * ceil_div(sums.rows, rows_of_tile(params)) *
+                    ceil_div(sums.columns, kSide),
           .threads = kThreads,
           .shared_bytes = shared_bytes};
 }
@@ -27,13 +35,24 @@ HEDDLE_DEVICE uint32_t kept_strips(const Layout& layout, int batch, int head, in
                        layout.keeps(batch, head, query + (part / kStrips * kStrip), key + (part % kStrips * kStrip)));
 }
 
+/// Stores the block's tile from (`first_row`, `key`). Where the bias has one row, each warp sums its own into one.
 template <typename Out>
-HEDDLE_DEVICE void store_tile(Fragment<kSide>& sums, const HeadsView& tensor, int batch, int head, int query, int key) {
+HEDDLE_DEVICE void store_tile(Fragment<kSide>& sums, const BackwardParams& params, int batch, int head, int first_row,
+                              int key) {
+  const HeadsView& tensor = params.grad_bias;
   const Lane lane;
-  sums.for_each([&](float& sum, int group, int half, int odd) {
-    const int row = query + lane.row(half);
+  const bool folds = params.scores.bias.rows == 1;
+  const int warp_row = first_row + (warp_index() * (folds ? 1 : kFragmentRows));
+  sums.for_each([&](float sum, int group, int half, int odd) {
+    if (folds && half == 0) {
+      sum += sums.at(group, 1, odd);
+#pragma unroll
+      for (int distance = 4; distance < kWarpSize; distance *= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    }
+    const int row = warp_row + lane.row(half);
     const int column = key + lane.column(group, odd);
-    if (row < tensor.rows && column < tensor.columns) tensor.row<Out>(batch, head, row)[column] = static_cast<Out>(sum);
+    if (row < (folds ? warp_row + 1 : tensor.rows) && column < tensor.columns)
+      tensor.row<Out>(batch, head, row)[column] = static_cast<Out>(sum);
   });
 }
 
@@ -43,26 +62,29 @@ HEDDLE_DEVICE void store_tile(Fragment<kSide>& sums, const HeadsView& tensor, in
 template <typename V, typename Operands>
 HEDDLE_DEVICE void sum_tile(const BackwardParams& params, Operands operands) {
   const Geometry& geometry = params.geometry;
-  const HeadsView& bias = params.scores.bias;
-  // Along each axis the block covers its own index, or all of them where the bias broadcasts.
+  const HeadsView& target = params.grad_bias;
+  // The block's own index along each axis. Where the scores have more, it also takes every n-th of those after it.
   int number = block_index();
-  const auto covered = [&](int bias_size, int full_size, int step) {
-    const int count = ceil_div(bias_size, step);
-    const int own = number % count * step;
+  const auto own = [&](int size, int step) {
+    const int count = ceil_div(size, step);
+    const int index = number % count;
     number /= count;
-    return Range{own, bias_size == 1 ? full_size : own + 1};
+    return index * step;
   };
-  const int key = covered(bias.columns, geometry.max_keys, kSide).begin;
-  const Range queries = covered(bias.rows, geometry.max_queries, kSide);
-  const Range heads = covered(bias.heads, geometry.heads, 1);
-  const Range batch = covered(bias.batch, geometry.sequences, 1);
+  const int key = own(target.columns, kSide);
+  const int tile_rows = rows_of_tile(params);
+  const int first_row = own(target.rows, tile_rows);
+  const int first_head = own(target.heads, 1);
+  const int first_index = own(target.batch, 1);
+  const int first_query = first_row / tile_rows * kSide;
+  const int query_step = ceil_div(target.rows, tile_rows) * kSide;
   const int warp_row = warp_index() * kFragmentRows;
 
   Fragment<kSide> sums{};
-  for (int index = batch.begin; index < batch.end; ++index) {
+  for (int index = first_index; index < geometry.sequences; index += target.batch) {
     const Sequence sequence = geometry.sequence(index);
-    for (int head = heads.begin; head < heads.end; ++head) {
-      for (int query = queries.begin; query < queries.end; query += kSide) {
+    for (int head = first_head; head < geometry.heads; head += target.heads) {
+      for (int query = first_query; query < geometry.max_queries; query += query_step) {
         if (!sequence.sees_any({query, query + kSide}, {key, key + kSide})) continue;
         const TileFlags flags = classify_tile<kSide, kSide>(params.scores.mask, sequence, head, query, key);
         if ((flags & kVisible) == 0) continue;
@@ -90,9 +112,9 @@ HEDDLE_DEVICE void sum_tile(const BackwardParams& params, Operands operands) {
     }
   }
   if (params.grad_bias_is_float32) {
-    store_tile<float>(sums, params.grad_bias, batch.begin, heads.begin, queries.begin + warp_row, key);
+    store_tile<float>(sums, params, first_index, first_head, first_row, key);
   } else {
-    store_tile<typename V::Element>(sums, params.grad_bias, batch.begin, heads.begin, queries.begin + warp_row, key);
+    store_tile<typename V::Element>(sums, params, first_index, first_head, first_row, key);
   }
 }
 

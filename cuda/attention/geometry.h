@@ -87,6 +87,9 @@ struct Geometry {
 
   [[nodiscard]] HEDDLE_HOST_DEVICE bool is_packed() const { return query_starts != nullptr; }
 
+  /// The key heads of all sequences.
+  [[nodiscard]] HEDDLE_HOST_DEVICE int key_matrices() const { return sequences * (heads / heads_per_key_head); }
+
   /// Rows per head of backward's per-query buffers.
   [[nodiscard]] HEDDLE_HOST_DEVICE int padded_rows() const {
     const int tiles =

@@ -27,6 +27,9 @@ inline constexpr int kMaxNarrowHeadDim = 256;
 /// Bounds the row and column strides of a bias, so that offsets within a tile fit in an int.
 inline constexpr int64_t kMaxBiasStride = 1 << 24;
 
+/// See `BackwardParams::grad_bias`.
+inline constexpr int kBiasPartRows = 4;
+
 /// What happens to a score, in this order.
 struct ScoreRules {
   float scale = 1;
@@ -47,6 +50,7 @@ struct ScoreRules {
 struct Layout {
   HeadsView blocks;  ///< bool [sequences, heads, query blocks, key blocks]; empty for dense attention
   int block_size = 0;
+  unsigned block_size_log2 = 0;
   BlockLists by_query;  ///< lists of keys
   BlockLists by_key;    ///< lists of queries
 
@@ -54,10 +58,14 @@ struct Layout {
 
   /// False outside the layout.
   [[nodiscard]] HEDDLE_HOST_DEVICE bool keeps(int batch, int head, int query, int key) const {
-    const int row = query / block_size;
-    const int column = key / block_size;
-    return row < blocks.rows && column < blocks.columns &&
-           blocks.row<bool>(batch, head, row)[column * blocks.column_stride];
+    const int row = static_cast<int>(static_cast<unsigned>(query) >> block_size_log2);
+    const int column = static_cast<int>(static_cast<unsigned>(key) >> block_size_log2);
+    // It reads in any case, so that no branch stands between a thread's loads.
+    const bool is_kept =
+        blocks.row<uint8_t>(
+            batch, head, smaller(row, blocks.rows - 1))[smaller(column, blocks.columns - 1) * blocks.column_stride] !=
+        0;
+    return is_kept && row < blocks.rows && column < blocks.columns;
   }
 };
 
@@ -86,15 +94,37 @@ struct ForwardParams {
 
   uint32_t* work_counter = nullptr;  ///< scratch for `claim_items`, which each pass zeroes once
 
+  struct Matrix {
+    int sequence;
+    int head;
+  };
+
+  /// The order in which kernels take the `heads` of all sequences. Where those share a bias that is too large to stay
+  /// in the cache, they go head by head.
+  [[nodiscard]] HEDDLE_HOST_DEVICE Matrix matrix(int number, int heads) const {
+    constexpr int64_t kCachedEntries = 1 << 22;
+    const HeadsView& bias = scores.bias;
+    const bool by_head = bias.batch == 1 && int64_t{bias.rows} * bias.columns * bias.heads > kCachedEntries;
+    const int period = by_head ? geometry.sequences : heads;
+    return by_head ? Matrix{number % period, number / period} : Matrix{number / period, number % period};
+  }
+
   /// Whether some tiles of queries may see far more keys than others.
   [[nodiscard]] bool has_uneven_tiles() const {
     return geometry.window_right != kUnbounded || scores.mask.query_tiles > 1;
   }
 
+  /// Whether each matrix of scores is at most a quarter of the usual tile, as in a window of an image.
+  [[nodiscard]] bool is_tiny() const {
+    return larger(geometry.max_queries, geometry.max_keys) <= 64 && padded_head_dim() == 64 && layout.is_dense() &&
+           !channels_first;
+  }
+
+  [[nodiscard]] int widest_head_dim() const { return larger(query.columns, value.columns); }
+
   /// The head size that the kernels run at; loads fill the rest with zeros.
   [[nodiscard]] int padded_head_dim() const {
-    const int widest = larger(query.columns, value.columns);
-    return static_cast<int>(std::bit_ceil(static_cast<unsigned>(larger(widest, 64))));
+    return static_cast<int>(std::bit_ceil(static_cast<unsigned>(larger(widest_head_dim(), 64))));
   }
 };
 
@@ -128,8 +158,8 @@ struct BackwardParams : ForwardParams {
   /// Both or neither. When the plan has splits they are float32 and hold each split's part, as [splits * batch, ...].
   HeadsView grad_key;
   HeadsView grad_value;
-  /// Optional, with the sizes of the bias, which has a column for each key. Where the bias has one row, this has
-  /// kMaskTile, and the caller sums over them.
+  /// Optional, with the sizes of the bias, which has a column for each key. Along an axis where the bias broadcasts it
+  /// may have several parts, which the caller sums; along the rows, each is kBiasPartRows high.
   HeadsView grad_bias;
   bool grad_bias_is_float32 = false;
 

@@ -12,8 +12,8 @@ namespace heddle::cuda::attention {
 /// Regions are made of square tiles of this side. A tile that is hidden is neither written nor read.
 inline constexpr int kRegionTile = kQueryPadding;
 
-/// P and dS of this many scores take 128 MiB. Fewer would not give each processor two tiles of gradients.
-inline constexpr int64_t kRegionScores = 1 << 25;
+/// P and dS of this many scores take 192 MiB. With fewer, processors stand idle at the end of each region.
+inline constexpr int64_t kRegionScores = 3 << 24;
 
 /// A matrix is one key head of one sequence, with all query heads that read it.
 struct Region {
@@ -33,7 +33,7 @@ struct Regions {
     Regions regions{1, side(geometry.max_queries, 1), side(geometry.max_keys, 1)};
     const auto scores = [&] { return regions.scores(geometry); };
     if (scores() <= budget) {
-      regions.matrices = static_cast<int>(std::min<int64_t>(budget / scores(), count_matrices(geometry)));
+      regions.matrices = static_cast<int>(std::min<int64_t>(budget / scores(), geometry.key_matrices()));
       return regions;
     }
     // Square regions make the three gradients' tiles equally long.
@@ -45,10 +45,6 @@ struct Regions {
       }
     }
     return regions;
-  }
-
-  static int count_matrices(const Geometry& geometry) {
-    return geometry.sequences * (geometry.heads / geometry.heads_per_key_head);
   }
 
   [[nodiscard]] int64_t scores(const Geometry& geometry) const {
@@ -67,7 +63,7 @@ struct Regions {
   /// Queries change fastest, so that only one run of keys has unfinished gradients at a time.
   template <typename Visit>
   void for_each(const Geometry& geometry, Visit visit) const {
-    const int count = count_matrices(geometry);
+    const int count = geometry.key_matrices();
     for (int matrix = 0; matrix < count; matrix += matrices) {
       for (int key = 0; key < geometry.max_keys; key += keys) {
         for (int query = 0; query < geometry.max_queries; query += queries) {

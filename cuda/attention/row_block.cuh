@@ -3,33 +3,56 @@
 // How the passes before and after a main backward kernel divide the queries. They are bound by memory bandwidth.
 
 #include <heddle/cuda/attention/params.h>
+#include <heddle/cuda/attention/schedule.h>
 #include <heddle/cuda/launch.cuh>
 
 namespace heddle::cuda::attention {
 
-/// The 64 queries of one head that a block takes. Heads vary fastest, as they do in a projection's output.
+/// Some queries of one head. A matrix is a key head of one sequence, and has the blocks of all heads that read it.
 struct RowBlock {
-  static constexpr int kRows = 64;
-  static constexpr int kThreads = kRows / kStrip * kWarpSize;
+  static constexpr int kRows = kQueryPadding;
+  static constexpr int kStrips = kRows / kStrip;
+  /// In a kernel with a block of threads for each, a warp takes two strips.
+  static constexpr int kWarpStrips = 2;
+  static constexpr int kThreads = kStrips / kWarpStrips * kWarpSize;
 
   Sequence sequence;
   int head;
   int start;
 
-  HEDDLE_HOST_DEVICE static int per_sequence(const Geometry& geometry) {
-    return ceil_div(geometry.max_queries, kQueryPadding) * (kQueryPadding / kRows);
+  HEDDLE_HOST_DEVICE static int per_matrix(const Geometry& geometry, int queries) {
+    return geometry.heads_per_key_head * ceil_div(queries, kRows);
   }
 
-  static Grid grid(const Geometry& geometry) {
-    return {.blocks = int64_t{geometry.sequences} * per_sequence(geometry) * geometry.heads, .threads = kThreads};
+  HEDDLE_DEVICE static RowBlock of_matrix(const ForwardParams& params, int matrix, int number) {
+    const int group = params.geometry.heads_per_key_head;
+    const auto [index, key_head] = params.matrix(matrix, params.key.heads);
+    return {params.geometry.sequence(index), (key_head * group) + (number % group), number / group * kRows};
   }
 
-  HEDDLE_DEVICE RowBlock(const Geometry& geometry, int number)
-      : sequence(geometry.sequence(number / geometry.heads / per_sequence(geometry))),
-        head(number % geometry.heads),
-        start(number / geometry.heads % per_sequence(geometry) * kRows) {}
+  /// The blocks of the first `matrices`. A few of those vary fastest, as heads do in a projection's output.
+  static Schedule schedule(const Geometry& geometry, int matrices) {
+    constexpr int kNeighbours = 16;
+    const int blocks = per_matrix(geometry, geometry.max_queries);
+    return {matrices, blocks, kNeighbours, blocks};
+  }
 
-  [[nodiscard]] HEDDLE_DEVICE int warp_start() const { return start + (thread_index() / kWarpSize * kStrip); }
+  HEDDLE_DEVICE static RowBlock of_schedule(const ForwardParams& params, const Schedule& schedule, int number) {
+    const Schedule::Item item = schedule.item(number);
+    return of_matrix(params, item.matrix, item.tile);
+  }
+
+  [[nodiscard]] HEDDLE_DEVICE bool is_empty() const { return start >= sequence.query_length; }
+
+  /// Calls `visit(query)` for each of the warp's strips that has a query.
+  template <typename Visit>
+  HEDDLE_DEVICE void for_each_own_strip(Visit visit) const {
+#pragma unroll
+    for (int strip = 0; strip < kWarpStrips; ++strip) {
+      const int query = start + (((warp_index() * kWarpStrips) + strip) * kStrip);
+      if (query < sequence.query_length) visit(query);
+    }
+  }
 };
 
 }  // namespace heddle::cuda::attention

@@ -32,7 +32,7 @@ struct Schedule {
   /// For block lists, of which a few are often far longer than all of a matrix's share of a processor. Only those few
   /// lead, since they read their matrix's operands long before the others do.
   static Schedule of_lists(int matrices, int tiles) {
-    constexpr int kGroup = 32;
+    constexpr int kGroup = 16;
     constexpr int kTilesPerLeader = 32;
     return {matrices, tiles, equal_groups(matrices, kGroup), ceil_div(tiles, kTilesPerLeader)};
   }

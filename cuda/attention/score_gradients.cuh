@@ -16,9 +16,14 @@ struct RowTerms {
   float shift[kRows];     ///< the row's largest score if that is huge, else 0
 };
 
-inline int64_t row_term_floats(const Geometry& geometry) {
+HEDDLE_HOST_DEVICE int64_t row_term_floats(const Geometry& geometry) {
   return int64_t{geometry.heads} * geometry.padded_rows() / RowTerms::kRows *
          static_cast<int64_t>(sizeof(RowTerms) / sizeof(float));
+}
+
+/// The words after the terms, in which a kernel's blocks tell each other how far they are.
+HEDDLE_DEVICE uint32_t* progress_counters(const BackwardParams& params) {
+  return reinterpret_cast<uint32_t*>(params.row_terms + row_term_floats(params.geometry));
 }
 
 /// The number, in backward's per-query buffers, of the strip that holds a query.
@@ -62,6 +67,15 @@ template <int kQueries>
 struct TermsByColumn {
   const RowTerms* strips;
   Lane lane{};
+  uint64_t shift_bits = 0;
+
+  HEDDLE_DEVICE explicit TermsByColumn(const RowTerms* terms) : strips(terms) {
+#pragma unroll
+    for (int first = 0; first < kQueries / kStrip; first += 4) {
+      shift_bits |= reinterpret_cast<const uint64_t*>(
+          strips[first + (lane.index / 8 % smaller(kQueries / kStrip, 4))].shift)[lane.index % 8];
+    }
+  }
 
   [[nodiscard]] HEDDLE_DEVICE float2 log2_sum(int group, int /*half*/) const {
     return pair(strips[group / 2].log2_sum, group);
@@ -73,15 +87,7 @@ struct TermsByColumn {
     return pair(strips[group / 2].shift, group);
   }
 
-  [[nodiscard]] HEDDLE_DEVICE bool any_shift() const {
-    uint64_t bits = 0;
-#pragma unroll
-    for (int first = 0; first < kQueries / kStrip; first += 4) {
-      bits |= reinterpret_cast<const uint64_t*>(
-          strips[first + (lane.index / 8 % smaller(kQueries / kStrip, 4))].shift)[lane.index % 8];
-    }
-    return __any_sync(kAllLanes, bits != 0);
-  }
+  [[nodiscard]] HEDDLE_DEVICE bool any_shift() const { return __any_sync(kAllLanes, shift_bits != 0); }
 
   [[nodiscard]] HEDDLE_DEVICE float2 pair(const float* values, int group) const {
     return *reinterpret_cast<const float2*>(values + lane.column(group % 2, 0));

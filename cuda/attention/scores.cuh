@@ -16,7 +16,8 @@ struct Place {
   int query;  ///< of its corner
   int key;
   TileFlags flags;
-  const Strip* strips = nullptr;  ///< of a gathered fragment: where its columns lie, in place of the corner's
+  const Strip* strips = nullptr;         ///< of a gathered fragment: where its columns lie, in place of the corner's
+  const uint32_t* bias_pairs = nullptr;  ///< see EarlyBias
   Lane lane{};
 
   [[nodiscard]] HEDDLE_DEVICE int row() const { return kTransposed ? key : query; }
@@ -69,17 +70,37 @@ HEDDLE_DEVICE void add_bias_entries(Fragment<kColumns>& scores, const HeadsView&
   });
 }
 
-/// The same for a 16-bit bias whose rows can be read in pairs, when all of the fragment lies inside it.
+/// Whether a fragment has a 16-bit bias whose rows can be read in pairs, and lies inside it.
+template <int kColumns, bool kTransposed>
+HEDDLE_DEVICE bool has_bias_pairs(const ScoreRules& rules, const Place<kTransposed>& place) {
+  const HeadsView& bias = rules.bias;
+  return (place.flags & kBiased) != 0 && rules.bias_has_pairs &&
+         (bias.rows == 1 || place.query + (kTransposed ? kColumns : kFragmentRows) <= bias.rows) &&
+         place.key + (kTransposed ? kFragmentRows : kColumns) <= bias.columns;
+}
+
+template <int kColumns, bool kTransposed>
+HEDDLE_DEVICE PackedFragment<kColumns> read_bias_pairs(const HeadsView& bias, const Place<kTransposed>& place) {
+  constexpr int kAcross = (kTransposed ? kFragmentRows : kColumns) / 8;
+  const uint16_t* line = bias.row<uint16_t>(place.sequence.index, place.head, place.query + place.lane.row(0)) +
+                         place.key + place.lane.column(0, 0);
+  PackedFragment<kColumns> pairs;
+#pragma unroll
+  for (int down = 0; down < kColumns / 4 / kAcross; ++down, line += 8 * bias.row_stride) {
+#pragma unroll
+    for (int across = 0; across < kAcross; ++across) {
+      (kTransposed ? pairs.at(down, across) : pairs.at(across, down)) =
+          __ldg(reinterpret_cast<const uint32_t*>(line + (8 * across)));
+    }
+  }
+  return pairs;
+}
+
 template <typename Bias, int kColumns, bool kTransposed>
 HEDDLE_DEVICE void add_bias_pairs(Fragment<kColumns>& scores, const HeadsView& bias, const Place<kTransposed>& place) {
-  const Bias* const corner = bias.row<const Bias>(place.sequence.index, place.head, place.query + place.lane.row(0)) +
-                             place.key + place.lane.column(0, 0);
-  const auto stride = static_cast<int>(bias.row_stride);
-  PackedFragment<kColumns> pairs;
-  for_each_pair<kColumns>([&](int group, int half) {
-    const int offset = kTransposed ? (group * stride) + half : (half * stride) + group;
-    pairs.at(group, half) = __ldg(reinterpret_cast<const uint32_t*>(corner + (8 * offset)));
-  });
+  PackedFragment<kColumns> pairs = place.bias_pairs != nullptr
+                                       ? *reinterpret_cast<const PackedFragment<kColumns>*>(place.bias_pairs)
+                                       : read_bias_pairs<kColumns>(bias, place);
   for_each_pair<kColumns>([&](int group, int half) {
     const float2 values =
         unpack_pair<Bias>(kTransposed ? transpose_pairs(pairs.at(group, half)) : pairs.at(group, half));
@@ -124,10 +145,8 @@ template <typename T, int kColumns, bool kTransposed>
 HEDDLE_DEVICE void add_bias(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place) {
   if ((place.flags & kBiased) == 0) return;
   const HeadsView& bias = rules.bias;
-  const bool inside = (bias.rows == 1 || place.query + (kTransposed ? kColumns : kFragmentRows) <= bias.rows) &&
-                      place.key + (kTransposed ? kFragmentRows : kColumns) <= bias.columns;
   if constexpr (sizeof(T) == 2) {
-    if (rules.bias_has_pairs && inside) return add_bias_pairs<T>(scores, bias, place);
+    if (has_bias_pairs<kColumns>(rules, place)) return add_bias_pairs<T>(scores, bias, place);
     if (!rules.bias_is_float32) return add_bias_entries<T>(scores, bias, place);
   }
   add_bias_entries<float>(scores, bias, place);
@@ -168,9 +187,11 @@ HEDDLE_DEVICE void modify_scores(Fragment<kColumns>& scores, const ScoreRules& r
 template <int kColumns, bool kTransposed>
 HEDDLE_DEVICE void hide_scores(Fragment<kColumns>& scores, const MaskSummary& mask, const Place<kTransposed>& place) {
   if ((place.flags & (kEdge | kHoles)) == 0) return;
-  uint32_t shown[2][2];
+  uint32_t shown[2][2] = {{~0U, ~0U}, {~0U, ~0U}};
+  if ((place.flags & kEdge) != 0) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) shown[i / 2][i % 2] = band_bits(place, i / 2, i % 2);
+    for (int i = 0; i < 4; ++i) shown[i / 2][i % 2] = band_bits(place, i / 2, i % 2);
+  }
   if ((place.flags & kHoles) != 0) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) shown[i / 2][i % 2] &= mask_bits<kColumns>(mask, place, i / 2, i % 2);
@@ -181,6 +202,29 @@ HEDDLE_DEVICE void hide_scores(Fragment<kColumns>& scores, const MaskSummary& ma
 }
 
 }  // namespace detail
+
+/// Starts to read a fragment's bias while its product runs, in the variants that have registers for it.
+template <typename Variant, int kColumns>
+class EarlyBias {
+ public:
+  template <bool kTransposed>
+  HEDDLE_DEVICE EarlyBias(const ScoreRules& rules, const Place<kTransposed>& place) {
+    if (kIsRead && detail::has_bias_pairs<kColumns>(rules, place))
+      pairs_ = detail::read_bias_pairs<kColumns>(rules.bias, place);
+  }
+
+  /// The same place, with what was read.
+  template <bool kTransposed>
+  [[nodiscard]] HEDDLE_DEVICE Place<kTransposed> added_to(Place<kTransposed> place) const {
+    if constexpr (kIsRead) place.bias_pairs = pairs_.pairs;
+    return place;
+  }
+
+ private:
+  static constexpr bool kIsRead = Variant::kModifiesScores && Variant::kHeadDim == 64;
+
+  PackedFragment<kColumns> pairs_{};
+};
 
 /// Bit n says whether the layout hides a fragment's n-th 16 columns. A warp's rows agree on that.
 template <typename Variant, int kColumns, bool kTransposed>

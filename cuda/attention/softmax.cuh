@@ -18,122 +18,73 @@ HEDDLE_DEVICE void hide_strips(Fragment<kColumns>& scores, uint32_t hidden) {
   });
 }
 
-/// How far, in nats, a score may pass the base of its row before the base is raised. Weights must have room for that.
-/// float32's backward pass counts on an exact maximum.
-template <typename T>
-inline constexpr float kSlack = sizeof(T) == 4 ? 0 : 5;
-
 /// The softmax of a lane's two rows, over tiles of keys that come one after another.
 ///
-/// Weights are relative to a base near the row's largest score. After the first tiles it rarely has to rise, and a tile
-/// that leaves it alone needs no exact maximum, no exchange between lanes and no rescaling.
+/// Weights are relative to a base near the row's largest score. After the first tile it rarely has to rise, and a tile
+/// that leaves it alone needs no maximum, no exchange between lanes and no rescaling.
 class OnlineSoftmax {
  public:
-  /// Turns scores, still to be multiplied by the positive `scale`, into weights. `hidden` is as in `hide_strips`. Four
-  /// such strips in a row cost no arithmetic; smaller gaps do not pay for a branch.
-  template <typename T, int kColumns>
-  HEDDLE_DEVICE void weigh(Fragment<kColumns>& scores, float scale, uint32_t hidden) {
-    weigh(scores, {scale, scale}, hidden, kSlack<T>, 0);
+  /// Turns scores, still to be multiplied by the positive `scale`, into weights, and brings `weighted_sum` of the
+  /// earlier ones to the same base. `hidden` is as in `hide_strips`.
+  template <typename T, int kColumns, int kChannels>
+  HEDDLE_DEVICE PackedFragment<kColumns> weigh(Fragment<kColumns>& scores, float scale, uint32_t hidden,
+                                               Fragment<kChannels>& weighted_sum) {
+    PackedFragment<kColumns> weights;
+    if (is_settled_ && try_keeping_bases<T>(scores, scale, hidden, weights)) return weights;
+    weigh_exactly(scores, {scale, scale}, hidden);
+    rescale(weighted_sum);
+    return pack<T>(scores);
   }
 
-  /// The same with a scale for each of the lane's rows, and weights that are 2^`log2_gain` times as large.
+  /// Raises the bases to the rows' largest scores, and turns those into weights, 2^`log2_gain` times as large.
   template <int kColumns>
-  HEDDLE_DEVICE void weigh(Fragment<kColumns>& scores, const float (&scales)[2], uint32_t hidden, float slack,
-                           float log2_gain) {
-    constexpr int kPart = smaller(kColumns, 64);
-    constexpr uint32_t kWholePart = (1U << (kPart / 16)) - 1;
-    const auto hidden_in = [&](int part) { return (hidden >> (4 * part)) & kWholePart; };
-    const auto for_each_shown = [&](auto visit) {
-      scores.template for_each_part<kPart>([&](Fragment<kPart>& part, int number) {
-        if (hidden_in(number) != kWholePart) visit(part, number);
-      });
-    };
-    for_each_shown([&](Fragment<kPart>& part, int number) { hide_strips(part, hidden_in(number)); });
-
-    has_risen_ = !is_settled_;
-    if (is_settled_) {
-      // As integers, floats from 0 on keep their order, and Hopper takes the maximum of three at once.
-      int top[2] = {0, 0};
-      for_each_shown([&](Fragment<kPart>& part, int) {
-        for_each_pair<kPart>([&](int group, int half) {
-          top[half] =
-              __vimax3_s32(top[half], __float_as_int(part.at(group, half, 0)), __float_as_int(part.at(group, half, 1)));
-        });
-      });
-      const auto fits = [&](int half) {
-        return __fmul_rn(__int_as_float(top[half]), scales[half]) <= max_[half] + slack;
-      };
-      has_risen_ = !__all_sync(kAllLanes, fits(0) && fits(1));
+  HEDDLE_DEVICE void weigh_exactly(Fragment<kColumns>& scores, const float (&scales)[2], uint32_t hidden,
+                                   float log2_gain = 0) {
+    hide_strips(scores, hidden);
+    float top[2] = {-kInfinity, -kInfinity};
+    scores.for_each([&](float& score, int, int half, int) { top[half] = fmaxf(top[half], score); });
+    bool is_settled = true;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float previous = max_[half];
+      raise_max(half, max_over_lanes(__fmul_rn(top[half], scales[half]), 4));
+      // Scores that keep climbing, as under ALiBi, would make each try fail.
+      const float rise = previous == -kInfinity ? 0 : max_[half] - previous;
+      is_settled &= fabsf(max_[half]) < kHugeScore / 2 && rise < kSteepRise;
     }
+    is_settled_ = __all_sync(kAllLanes, is_settled);
 
     float scale[2] = {scales[0], scales[1]};
-    float offset[2] = {max_[0], max_[1]};
-    if (has_risen_) {
-      float top[2] = {-kInfinity, -kInfinity};
-      for_each_shown([&](Fragment<kPart>& part, int) {
-        part.for_each([&](float& score, int, int half, int) { top[half] = fmaxf(top[half], score); });
-      });
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        raise_max(half, max_over_lanes(__fmul_rn(top[half], scale[half]), 4));
-        offset[half] = base(half);
-      }
-      is_settled_ =
-          __all_sync(kAllLanes, fminf(max_[0], max_[1]) >= -slack && fmaxf(max_[0], max_[1]) < kHugeScore / 2);
-      if (__any_sync(kAllLanes, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kHugeScore)) {
-        scores.for_each(
-            [&](float& score, int, int half, int) { score = __fmul_rn(score, scale[half]) - offset[half]; });
-        scale[0] = scale[1] = 1;
-        offset[0] = offset[1] = 0;
-      }
+    float offset[2] = {base(0), base(1)};
+    if (__any_sync(kAllLanes, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kHugeScore)) {
+      scores.for_each([&](float& score, int, int half, int) { score = __fmul_rn(score, scale[half]) - offset[half]; });
+      scale[0] = scale[1] = 1;
+      offset[0] = offset[1] = 0;
     }
-    scores.template for_each_part<kPart>([&](Fragment<kPart>& part, int number) {
-      if (hidden_in(number) == kWholePart) return part.clear();
-      part.for_each([&](float& score, int, int half, int) {
-        score = fast_exp2(fmaf(score, scale[half] * kLog2E, fmaf(offset[half], -kLog2E, log2_gain)));
-        sum_[half] += score;
-      });
+    scores.for_each([&](float& score, int, int half, int) {
+      score = weight_of(score, scale[half], offset[half], log2_gain);
+      sum_[half] += score;
     });
   }
 
-  /// Tries to weigh a tile without raising a base: `keep(group, half, weights)` gets the lane's four weights in each 16
-  /// columns, made from `score(group, half, odd)`. Returns whether each four add up to at most `limit`; if not, nothing
-  /// has changed. Since the test comes last, all of the other work can hide between the exponentials.
-  template <int kColumns, typename Score, typename Keep>
-  HEDDLE_DEVICE bool try_weighing(Score score, const float (&scales)[2], float log2_gain, float limit, Keep keep) {
-    float sums[2] = {sum_[0], sum_[1]};
-    int largest = 0;  // of the sums of four, as an integer
-    const auto weigh_four = [&](int group, int half) {
-      const auto weight = [&](int i) {
-        return fast_exp2(fmaf(score((2 * group) + (i / 2), half, i % 2), scales[half] * kLog2E,
-                              fmaf(max_[half], -kLog2E, log2_gain)));
-      };
-      const float4 four{weight(0), weight(1), weight(2), weight(3)};
-      const float sum = (four.x + four.y) + (four.z + four.w);
-      sums[half] += sum;
-      keep(group, half, four);
-      return __float_as_int(sum);
-    };
-#pragma unroll
-    for (int group = 0; group < kColumns / 16; ++group) {
-      largest = __vimax3_s32(largest, weigh_four(group, 0), weigh_four(group, 1));
-    }
-    const bool is_moderate = fmaxf(fabsf(max_[0]), fabsf(max_[1])) <= kHugeScore;
-    if (!__all_sync(kAllLanes, is_moderate && largest <= __float_as_int(limit))) return false;
-    for (int half = 0; half < 2; ++half) sum_[half] = sums[half];
-    has_risen_ = false;
-    return true;
+  /// Whether all of the warp's bases can stay, for scores up to `tops`, if weights have room for `slack` nats.
+  [[nodiscard]] HEDDLE_DEVICE bool has_room(const float (&tops)[2], float slack) const {
+    return is_settled_ && __all_sync(kAllLanes, tops[0] <= max_[0] + slack && tops[1] <= max_[1] + slack);
   }
 
-  /// Brings a sum of earlier weights to the scale of the latest.
+  /// The weight of one score, where there is such room.
+  HEDDLE_DEVICE float weigh_one(float score, int half, float scale, float log2_gain) {
+    const float weight = weight_of(score, scale, max_[half], log2_gain);
+    sum_[half] += weight;
+    return weight;
+  }
+
+  /// After `weigh_exactly`: what brings a sum of earlier weights to the new bases.
+  [[nodiscard]] HEDDLE_DEVICE float correction(int half) const { return correction_[half]; }
   template <int kColumns>
   HEDDLE_DEVICE void rescale(Fragment<kColumns>& weighted_sum) const {
-    if (has_risen_) weighted_sum.scale_rows(correction_);
+    weighted_sum.scale_rows(correction_);
   }
-
-  /// Whether the latest tile has raised a base in this warp, and what `rescale` multiplies a row by.
-  [[nodiscard]] HEDDLE_DEVICE bool has_risen() const { return has_risen_; }
-  [[nodiscard]] HEDDLE_DEVICE float correction(int half) const { return has_risen_ ? correction_[half] : 1; }
 
   /// Ends the rows: adds the sink's logit (-inf for none) and turns `weighted_sum` into `factor` times the average.
   template <int kColumns>
@@ -165,6 +116,41 @@ class OnlineSoftmax {
   }
 
  private:
+  static constexpr float kSteepRise = 4;
+
+  HEDDLE_DEVICE static float weight_of(float score, float scale, float base, float log2_gain) {
+    return fast_exp2(fmaf(score, scale * kLog2E, fmaf(base, -kLog2E, log2_gain)));
+  }
+
+  /// Returns whether the weights are small enough for 16 bits. Since that test comes last, all other work hides between
+  /// the exponentials. Four hidden strips in a row cost no arithmetic; smaller gaps do not pay for a branch.
+  template <typename T, int kColumns>
+  HEDDLE_DEVICE bool try_keeping_bases(Fragment<kColumns>& scores, float scale, uint32_t hidden,
+                                       PackedFragment<kColumns>& weights) {
+    constexpr float kLargestSum = 4096;
+    constexpr int kPartStrips = smaller(kColumns / kStrip, 4);
+    constexpr uint32_t kWholePart = (1U << kPartStrips) - 1;
+    float sums[2] = {0, 0};
+#pragma unroll
+    for (int first = 0; first < kColumns / kStrip; first += kPartStrips) {
+      if (((hidden >> first) & kWholePart) == kWholePart) {
+        for_each_pair<kPartStrips * kStrip>([&](int group, int half) { weights.at((2 * first) + group, half) = 0; });
+        continue;
+      }
+      for_each_pair<kPartStrips * kStrip>([&](int own_group, int half) {
+        const int group = (2 * first) + own_group;
+        const float base = (hidden & (1U << (group / 2))) != 0 ? kInfinity : max_[half];
+        const float low = weight_of(scores.at(group, half, 0), scale, base, 0);
+        const float high = weight_of(scores.at(group, half, 1), scale, base, 0);
+        sums[half] += low + high;
+        weights.at(group, half) = pack_pair<T>(low, high);
+      });
+    }
+    if (!__all_sync(kAllLanes, sums[0] + sums[1] <= kLargestSum)) return false;
+    for (int half = 0; half < 2; ++half) sum_[half] += sums[half];
+    return true;
+  }
+
   HEDDLE_DEVICE void raise_max(int half, float candidate) {
     const float previous = max_[half];
     max_[half] = fmaxf(previous, candidate);
@@ -175,8 +161,7 @@ class OnlineSoftmax {
   float max_[2] = {-kInfinity, -kInfinity};
   float sum_[2] = {0, 0};  // each lane's own part, until `finish`
   float correction_[2] = {0, 0};
-  bool is_settled_ = false;  // all of the warp's bases are moderate, and no negative score can pass one
-  bool has_risen_ = false;
+  bool is_settled_ = false;  // all of the warp's bases are moderate, and likely to stay
 };
 
 }  // namespace heddle::cuda::attention

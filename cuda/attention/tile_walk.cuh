@@ -85,6 +85,12 @@ HEDDLE_DEVICE bool walk_tiles(Range candidates, Classify classify, Visit visit) 
   }
 }
 
+/// Takes the next number from a counter, for a whole warp. The `claims`-th call leaves it at 0 again.
+HEDDLE_DEVICE int claim(uint32_t* counter, uint32_t claims = ~0U) {
+  const uint32_t claimed = Lane().index == 0 ? atomicInc(counter, claims - 1) : 0;
+  return static_cast<int>(__shfl_sync(kAllLanes, claimed, 0));
+}
+
 /// Has one warp of each persistent block call `visit(item)` on items of the schedule until none is left. `counter`
 /// starts at 0, and the last claim leaves it so for the next kernel. With a block for each item it is not used.
 template <typename Visit>
@@ -92,8 +98,7 @@ HEDDLE_DEVICE void claim_items(const Schedule& schedule, uint32_t* counter, Visi
   for (int number = block_index(); number < schedule.size();) {
     visit(schedule.item(number));
     if (schedule.size() == gridDim.x) return;
-    const uint32_t claimed = Lane().index == 0 ? atomicInc(counter, schedule.size() - 1) : 0;
-    number = static_cast<int>(gridDim.x + __shfl_sync(kAllLanes, claimed, 0));
+    number = static_cast<int>(gridDim.x) + claim(counter, schedule.size());
   }
 }
 

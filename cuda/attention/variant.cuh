@@ -13,10 +13,12 @@ enum class ScoreKind : uint8_t {
   kGathered,  ///< tiles come from a layout's lists
 };
 
-template <typename T, int kHeadDimension, bool kHasDropout, ScoreKind kKind, bool kHasChannelsFirst>
+template <typename T, int kHeadDimension, bool kHasDropout, ScoreKind kKind, bool kHasChannelsFirst,
+          int kChannels = kHeadDimension>
 struct Variant {
   using Element = T;
   static constexpr int kHeadDim = kHeadDimension;
+  static constexpr int kUsedChannels = kChannels;  ///< the others are zeros, which products may leave out
   static constexpr bool kDropout = kHasDropout;
   static constexpr bool kChannelsFirst = kHasChannelsFirst;
   static constexpr bool kModifiesScores = kKind == ScoreKind::kModified;

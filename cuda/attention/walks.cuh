@@ -57,7 +57,7 @@ HEDDLE_DEVICE TileFlags classify_gathered(const ForwardParams& params, const Seq
 /// The first position of a matrix's `rank`-th work under a layout: those with the longest lists come first.
 template <int kHeld>
 HEDDLE_DEVICE int ranked_start(const BlockLists& lists, int batch, int head, int rank) {
-  constexpr int kPerList = kListSpan / kHeld;
+  constexpr int kPerList = ceil_div(kListSpan, kHeld);
   return (lists.at(batch, head, rank / kPerList).ranked * kListSpan) + (rank % kPerList * kHeld);
 }
 
@@ -74,21 +74,13 @@ struct KeyWalk {
   }
 
   /// Longest first. Under a causal mask the last queries see the most keys.
-  HEDDLE_DEVICE static int first_query(const ForwardParams& params, const Schedule& schedule, Schedule::Item item) {
-    if constexpr (kGathers) {
-      return ranked_start<kQueries>(params.layout.by_query, item.matrix / params.geometry.heads,
-                                    item.matrix % params.geometry.heads, item.tile);
-    } else {
-      return kQueries * (schedule.tiles - 1 - item.tile);
-    }
-  }
-
   HEDDLE_DEVICE static Work work(const ForwardParams& params, const Schedule& schedule, Schedule::Item item) {
-    const int head = item.matrix % params.geometry.heads;
-    return {.sequence = params.geometry.sequence(item.matrix / params.geometry.heads),
+    const auto [index, head] = params.matrix(item.matrix, params.geometry.heads);
+    return {.sequence = params.geometry.sequence(index),
             .head = head,
             .key_head = head / params.geometry.heads_per_key_head,
-            .start = first_query(params, schedule, item)};
+            .start = kGathers ? ranked_start<kQueries>(params.layout.by_query, index, head, item.tile)
+                              : kQueries * (schedule.tiles - 1 - item.tile)};
   }
 
   HEDDLE_DEVICE static Range candidates(const ForwardParams& params, const Work& work) {
@@ -110,7 +102,7 @@ struct KeyWalk {
 };
 
 /// Holds `kKeys` keys and streams `kQueries` queries at a time: the work's split of them, for each head that reads the
-/// keys.
+/// keys. The last queries come first: causal works all have those, so neighbours meet them in the cache.
 template <int kKeys, int kQueries, bool kGathers>
 class QueryWalk {
  public:
@@ -127,24 +119,28 @@ class QueryWalk {
                     : Schedule::of(matrices, tiles, query_bytes, params.has_uneven_tiles());
   }
 
-  HEDDLE_DEVICE static int first_key(const BackwardParams& params, Schedule::Item item) {
+  HEDDLE_DEVICE static Work work(const BackwardParams& params, Schedule::Item item) {
+    const auto [index, head] = params.matrix(item.matrix, params.key.heads);
     const int rank = item.tile / params.plan.splits;
-    if constexpr (!kGathers) return rank * kKeys;
-    // As the group's first query head ranks them.
-    const int head = item.matrix % params.key.heads * params.geometry.heads_per_key_head;
-    return ranked_start<kKeys>(params.layout.by_key, item.matrix / params.key.heads, head, rank);
+    // Lists are taken as the group's first query head ranks them.
+    const int ranking_head = head * params.geometry.heads_per_key_head;
+    return {.sequence = params.geometry.sequence(index),
+            .head = head,
+            .start = kGathers ? ranked_start<kKeys>(params.layout.by_key, index, ranking_head, rank) : rank * kKeys,
+            .split = item.tile % params.plan.splits};
   }
 
   HEDDLE_DEVICE QueryWalk(const BackwardParams& params, const Work& work) : params_(params), work_(work) {
     const Range all = reach().in_tiles(kQueries);
     const int per_split = ceil_div(all.size(), params.plan.splits);
-    first_ = all.begin + (work.split * per_split);
-    tiles_ = clamped(all.end - first_, 0, per_split);
+    const int first = all.begin + (work.split * per_split);
+    tiles_ = clamped(all.end - first, 0, per_split);
+    last_ = first + tiles_ - 1;
   }
 
   [[nodiscard]] HEDDLE_DEVICE Range candidates() const { return {0, group() * tiles_}; }
-  [[nodiscard]] HEDDLE_DEVICE int head(int index) const { return (work_.head * group()) + (index / tiles_); }
-  [[nodiscard]] HEDDLE_DEVICE int query(int index) const { return (first_ + (index % tiles_)) * kQueries; }
+  [[nodiscard]] HEDDLE_DEVICE int head(int index) const { return (work_.head * group()) + (index % group()); }
+  [[nodiscard]] HEDDLE_DEVICE int query(int index) const { return (last_ - (index / group())) * kQueries; }
 
   [[nodiscard]] HEDDLE_DEVICE TileFlags classify(int index) const {
     if constexpr (kGathers) {
@@ -181,7 +177,7 @@ class QueryWalk {
 
   const BackwardParams& params_;
   const Work& work_;
-  int first_;
+  int last_;
   int tiles_;
 };
 

@@ -50,16 +50,16 @@ class Barrier {
   uint64_t state_;
 };
 
-/// Guards `kStages` buffers that one producer fills and consumer warps read. Both sides count the items that have
+/// Guards `kStages` buffers that a producer fills and consumer warps read. Both sides count the items that have
 /// passed; item n lives in buffer `stage(n)`.
 template <int kStages>
 class Ring {
  public:
   HEDDLE_DEVICE static uint32_t stage(uint32_t item) { return item % kStages; }
 
-  HEDDLE_DEVICE void init(int consumer_warps) {
+  HEDDLE_DEVICE void init(int consumer_warps, int producer_threads = 1) {
     for (int i = 0; i < kStages; ++i) {
-      filled_[i].init(1);
+      filled_[i].init(producer_threads);
       freed_[i].init(consumer_warps * kWarpSize);
     }
   }
@@ -125,7 +125,31 @@ class Turns {
 /// Makes this thread's writes to shared memory visible to TMA and wgmma.
 HEDDLE_DEVICE void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-/// A block of one producer warpgroup, of which one warp works, and `kConsumers` warpgroups that take its registers.
+/// Orders the global memory that this thread has seen before its next TMA copies.
+HEDDLE_DEVICE void fence_global_for_async() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+/// Adds one to a counter in global memory, after all writes that this thread has made or waited for.
+HEDDLE_DEVICE void add_to_count(uint32_t* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+/// Waits until so many threads of any block have done so.
+HEDDLE_DEVICE void wait_for_count(const uint32_t* counter, uint32_t count) {
+  while (true) {
+    uint32_t seen = 0;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    if (__all_sync(kAllLanes, seen >= count)) return;
+    __nanosleep(200);
+  }
+}
+
+/// A kernel's blocks can start while the kernel before it ends, which saves microseconds between them. This waits for
+/// that kernel's results, and lets the next one start.
+HEDDLE_DEVICE void wait_for_earlier_kernels() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+/// A block of one warpgroup whose first warp is the producer, and `kConsumers` warpgroups that take its registers.
 template <int kConsumers>
 struct Roles {
   static_assert(kConsumers == 2 || kConsumers == 3);
@@ -138,13 +162,20 @@ struct Roles {
   /// Runs `produce()` on one warp and `consume(warp)` on each consumer warp.
   template <typename Produce, typename Consume>
   HEDDLE_DEVICE static void run(Produce produce, Consume consume) {
+    run(produce, consume, [] {});
+  }
+
+  /// The same, and `help()` on the three spare warps beside the producer.
+  template <typename Produce, typename Consume, typename Help>
+  HEDDLE_DEVICE static void run(Produce produce, Consume consume, Help help) {
     // Orders the barriers' initialization before their use.
     fence_for_async_readers();
     __syncthreads();
+    wait_for_earlier_kernels();
     const int warp = warp_index();
     if (warp >= kConsumerWarps) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
-      if (warp == kConsumerWarps) produce();
+      warp == kConsumerWarps ? produce() : help();
     } else {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
       consume(warp);

@@ -66,9 +66,13 @@ HEDDLE_DEVICE void store_rows(const Fragment<kColumns>& fragment, Staging& stagi
   const Lane lane;
   const int group = lane.index % 8;
   T* const first = corner + (lane.index / 8 * row_stride) + (8 * group);
+  columns = smaller(columns, kColumns);
 #pragma unroll
   for (int panel = 0; panel < kColumns; panel += kPanelColumns) {
-    staging.write(0, 0, pack<T, kPanelColumns>(fragment, panel));
+#pragma unroll
+    for (int column = 0; column < smaller(kPanelColumns, kColumns - panel); column += 16) {
+      staging.write(0, column, pack<T, 16>(fragment, panel + column));
+    }
     __syncwarp();
 #pragma unroll
     for (int pass = 0; pass < kFragmentRows / 4; ++pass) {

@@ -64,11 +64,11 @@ HEDDLE_DEVICE void wgmma(float* d, uint64_t a, uint64_t b) {
     HEDDLE_WGMMA("m64n64k16", "{" HEDDLE_FIRST_32 "}, %32, %33, %34, 1, 1, %35, %36;"
                  : HEDDLE_32("+f", d, 0) : "l"(a), "l"(b), "n"(kAdd), "n"(kTransposeA), "n"(kTransposeB))
   } else if constexpr (kColumns == 128) {
-    HEDDLE_WGMMA("m64n128k16", "{" HEDDLE_FIRST_32 "," HEDDLE_NEXT_32 "}, %64, %65, %66, 1, 1, %67, %68;"
+    HEDDLE_WGMMA("m64n128k16", "{" HEDDLE_FIRST_64 "}, %64, %65, %66, 1, 1, %67, %68;"
                  : HEDDLE_32("+f", d, 0), HEDDLE_32("+f", d, 32) : "l"(a), "l"(b), "n"(kAdd), "n"(kTransposeA), "n"(kTransposeB))
   } else {
     static_assert(kColumns == 256);
-    HEDDLE_WGMMA("m64n256k16", "{" HEDDLE_FIRST_32 "," HEDDLE_NEXT_32 "," HEDDLE_LAST_64 "}, %128, %129, %130, 1, 1, %131, %132;"
+    HEDDLE_WGMMA("m64n256k16", "{" HEDDLE_FIRST_64 "," HEDDLE_LAST_64 "}, %128, %129, %130, 1, 1, %131, %132;"
                  : HEDDLE_32("+f", d, 0), HEDDLE_32("+f", d, 32), HEDDLE_32("+f", d, 64), HEDDLE_32("+f", d, 96)
                  : "l"(a), "l"(b), "n"(kAdd), "n"(kTransposeA), "n"(kTransposeB))
   }
@@ -77,12 +77,18 @@ HEDDLE_DEVICE void wgmma(float* d, uint64_t a, uint64_t b) {
 /// d += a b over 16 terms, `a` in registers.
 template <typename T, int kColumns, int kTransposeB>
 HEDDLE_DEVICE void wgmma(float* d, const uint32_t* a, uint64_t b) {
-  if constexpr (kColumns == 64) {
+  if constexpr (kColumns == 48) {
+    HEDDLE_WGMMA("m64n48k16", "{" HEDDLE_FIRST_24 "}, {%24,%25,%26,%27}, %28, 1, 1, 1, %29;"
+                 : HEDDLE_16("+f", d, 0), HEDDLE_8("+f", d, 16) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposeB))
+  } else if constexpr (kColumns == 96) {
+    HEDDLE_WGMMA("m64n96k16", "{" HEDDLE_FIRST_48 "}, {%48,%49,%50,%51}, %52, 1, 1, 1, %53;"
+                 : HEDDLE_32("+f", d, 0), HEDDLE_16("+f", d, 32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposeB))
+  } else if constexpr (kColumns == 64) {
     HEDDLE_WGMMA("m64n64k16", "{" HEDDLE_FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, %37;"
                  : HEDDLE_32("+f", d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposeB))
   } else {
     static_assert(kColumns == 128);
-    HEDDLE_WGMMA("m64n128k16", "{" HEDDLE_FIRST_32 "," HEDDLE_NEXT_32 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, %69;"
+    HEDDLE_WGMMA("m64n128k16", "{" HEDDLE_FIRST_64 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, %69;"
                  : HEDDLE_32("+f", d, 0), HEDDLE_32("+f", d, 32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposeB))
   }
 }

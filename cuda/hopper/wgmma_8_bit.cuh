@@ -1,7 +1,7 @@
 #pragma once
 
-// A warpgroup's matrix products of INT8 and FP8 (E4M3) operands. The left one is in registers, four terms to a word.
-// The right one is a Tile with a row of 128 bytes for each result: 8-bit operands cannot be read along the other axis.
+// A warpgroup's matrix products of INT8 and FP8 (E4M3) operands. One in shared memory is a Tile with a row of 128 bytes
+// for each vector: 8-bit operands cannot be read along the other axis.
 
 #include <heddle/cuda/hopper/wgmma.cuh>
 
@@ -16,7 +16,7 @@ using ByteFragment = PackedFragment<kTerms / 2>;
 
 /// int32 values, laid out as a Fragment<128>.
 struct IntegerFragment {
-  int values[64];
+  int values[Fragment<128>::kSize];
 
   /// Each call converts anew, so that no register holds the float beside the integer.
   [[nodiscard]] HEDDLE_DEVICE float as_float(int group, int half, int odd) const {
@@ -29,6 +29,16 @@ struct IntegerFragment {
     Fragment<128> floats;
     floats.for_each([&](float& value, int group, int half, int odd) { value = as_float(group, half, odd); });
     return floats;
+  }
+
+  /// The lane's largest in one of its rows. Hopper takes the maximum of three at once, and a tree keeps it busy.
+  [[nodiscard]] HEDDLE_DEVICE int largest(int half) const {
+    const auto at = [&](int index) { return values[(index / 2 * 4) + (2 * half) + (index % 2)]; };
+    int tops[2] = {at(0), at(1)};
+#pragma unroll
+    for (int index = 2; index < 32; index += 2)
+      tops[index / 2 % 2] = __vimax3_s32(tops[index / 2 % 2], at(index), at(index + 1));
+    return max(tops[0], tops[1]);
   }
 };
 
@@ -50,21 +60,23 @@ HEDDLE_DEVICE uint32_t pack_fp8(float a, float b, float c, float d) {
 }
 
 // clang-format off
-/// Starts `result = a b`.
-template <int kTerms>
-HEDDLE_DEVICE void start_int8_product(IntegerFragment& result, ByteFragment<kTerms>& a, const ByteTile<128>& b) {
-  detail::pin(a);
+/// `a b`, for the 64 rows of `a` from `row`.
+template <int kTerms, int kRows>
+HEDDLE_DEVICE IntegerFragment int8_product(const ByteTile<kRows>& a, int row, const ByteTile<128>& b) {
+  IntegerFragment result;
   detail::begin_product();
 #pragma unroll
   for (int step = 0; step < kTerms / 32; ++step) {
-    const uint32_t* words = &a.pairs[4 * step];
-    asm volatile("{.reg .pred adds; setp.ne.b32 adds, %69, 0; wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 "
-                 "{" HEDDLE_FIRST_32 "," HEDDLE_NEXT_32 "}, {%64,%65,%66,%67}, %68, adds;}"
+    asm volatile("{.reg .pred adds; setp.ne.b32 adds, %66, 0; wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 "
+                 "{" HEDDLE_FIRST_64 "}, %64, %65, adds;}"
                  : HEDDLE_32("+r", result.values, 0), HEDDLE_32("+r", result.values, 32)
-                 : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]),
-                   "l"(rows_of(b).descriptor(16 * step, 0)), "r"(step));
+                 : "l"(rows_of(a, row).descriptor(16 * step, 0)), "l"(rows_of(b).descriptor(16 * step, 0)), "r"(step));
   }
   detail::end_product();
+  finish_products<0>();
+#pragma unroll
+  for (int& value : result.values) asm volatile("" : "+r"(value)::"memory");
+  return result;
 }
 
 /// Starts `sum = a b`, or `sum += a b` if it `adds`. The tensor cores keep only about 14 bits of `sum`.
@@ -86,7 +98,7 @@ HEDDLE_DEVICE void start_fp8_product(Fragment<kColumns>& sum, ByteFragment<128>&
                    : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(descriptor), "r"(keeps));
     } else {
       asm volatile("{.reg .pred adds; setp.ne.b32 adds, %69, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
-                   "{" HEDDLE_FIRST_32 "," HEDDLE_NEXT_32 "}, {%64,%65,%66,%67}, %68, adds, 1, 1;}"
+                   "{" HEDDLE_FIRST_64 "}, {%64,%65,%66,%67}, %68, adds, 1, 1;}"
                    : HEDDLE_32("+f", sum.values, 0), HEDDLE_32("+f", sum.values, 32)
                    : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(descriptor), "r"(keeps));
     }
@@ -94,13 +106,5 @@ HEDDLE_DEVICE void start_fp8_product(Fragment<kColumns>& sum, ByteFragment<128>&
   detail::end_product();
 }
 // clang-format on
-
-/// Waits for all products but the `kPending` latest. `result` is what the caller goes on to read.
-template <int kPending>
-HEDDLE_DEVICE void finish_int8_product(IntegerFragment& result) {
-  finish_products<kPending>();
-#pragma unroll
-  for (int& value : result.values) asm volatile("" : "+r"(value)::"memory");
-}
 
 }  // namespace heddle::cuda::hopper

@@ -18,6 +18,14 @@ HEDDLE_DEVICE Storage& shared_storage() {
   return *reinterpret_cast<Storage*>(sm80_bytes);
 }
 
+/// Read anew, for the reason that Lane gives.
+HEDDLE_DEVICE int fresh_thread_index() {
+  int index = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < 1024);
+  return index;
+}
+
 /// Starts the copy of 16 bytes, which arrive as zeros unless they exist.
 HEDDLE_DEVICE void load_chunk(void* target, const void* source, bool exists = true) {
   asm volatile(
@@ -54,10 +62,9 @@ struct Tile {
   template <int kThreads, int kCount = kRows>
   HEDDLE_DEVICE void load(const Rows<T>& source, int tile_row = 0) {
     constexpr int kRowsAtOnce = kThreads / kRowChunks;
-    uint32_t thread = 0;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));  // anew, for the reason that Lane gives
-    const int row = static_cast<int>(thread / kRowChunks);
-    const int column = static_cast<int>(thread % kRowChunks) * kChunk;
+    const int thread = fresh_thread_index();
+    const int row = thread / kRowChunks;
+    const int column = thread % kRowChunks * kChunk;
     if (kRowsAtOnce > kCount && row >= kCount) return;
     const int remaining = column < source.columns ? source.count - row : 0;
     const T* next = source.corner + (row * source.stride) + column;

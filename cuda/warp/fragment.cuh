@@ -65,11 +65,6 @@ struct Fragment {
     }
   }
 
-  /// In place. For a plain assignment the compiler may take other registers, and then serializes the products.
-  HEDDLE_DEVICE void clear() {
-    for_each([](float& value, int, int, int) { asm volatile("mov.f32 %0, 0.0;" : "+f"(value)); });
-  }
-
   HEDDLE_DEVICE void scale_rows(const float (&factors)[2]) {
     for_each([&](float& value, int, int half, int) { value *= factors[half]; });
   }

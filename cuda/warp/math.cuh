@@ -94,6 +94,18 @@ HEDDLE_DEVICE Vector<T, kSize> load_vector(const T* source) {
   return vector;
 }
 
+/// Reads 16 bytes of global memory, and has the cache fetch the 256 around them.
+template <typename T>
+HEDDLE_DEVICE Vector<T, 16 / sizeof(T)> load_with_neighbours(const T* source) {
+  uint4 bits;
+  asm volatile("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+               : "l"(source));
+  Vector<T, 16 / sizeof(T)> vector;
+  memcpy(static_cast<void*>(&vector), &bits, sizeof(bits));
+  return vector;
+}
+
 template <typename To, typename From, int kSize>
 HEDDLE_DEVICE Vector<To, kSize> convert(const Vector<From, kSize>& from) {
   Vector<To, kSize> to;

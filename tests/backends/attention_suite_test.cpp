@@ -37,7 +37,7 @@ TEST_P(Attention, TakesAnyHeadSizeAndScalesByTheTrueOne) {
   const int64_t step = GetParam().is_flash() ? 1 : 29;
   for (int64_t head_dim = 1; head_dim <= GetParam().widest_head(); head_dim += head_dim < 256 ? step : 5 * step) {
     SCOPED_TRACE(head_dim);
-    make({.batch = 1, .queries = 40, .head_dim = head_dim}).check();
+    for (const int64_t queries : {40, 70}) make({.batch = 1, .queries = queries, .head_dim = head_dim}).check();
   }
 }
 
@@ -130,6 +130,17 @@ TEST_P(Attention, IsASoftmaxWhenAllLogitsAreHugeOrVeryNegative) {
   }
 }
 
+TEST_P(Attention, FollowsScoresThatLeapAlongARow) {
+  // A leap too small to raise a row's base, one that must, and one that would overflow float32.
+  for (const double leap : {3.0, 12.0, 120.0}) {
+    SCOPED_TRACE(leap);
+    AttentionCase call = make({.batch = 1, .queries = 100, .keys = 900});
+    call.query.detach().select(3, 0).fill_(8 * leap);
+    call.key.detach().select(3, 0).zero_().slice(2, 300, 600).fill_(1);
+    call.check();
+  }
+}
+
 TEST_P(Attention, IsASoftmaxUnderLargeFiniteMasks) {
   for (const double level : {-1e4, -1e9}) {
     // With queries of zero, no score is lost beside the mask, and the rule stays tight.
@@ -180,6 +191,14 @@ TEST_P(Attention, SumsABiasGradientOverItsBroadcastAxes) {
     call.mask = randn({size(0, 2), size(1, 3), size(2, 140), size(3, 270)}).requires_grad_();
     SCOPED_TRACE(call.mask.sizes());
     call.options.is_causal(axes % 3 == 0);
+    call.check();
+  }
+}
+
+TEST_P(Attention, SharesABiasAmongManyTinyWindows) {
+  for (const int64_t head_dim : {32, 64}) {
+    AttentionCase call = make({.batch = 300, .heads = 4, .queries = 49, .head_dim = head_dim});
+    call.mask = randn({4, 49, 49}).requires_grad_();
     call.check();
   }
 }
@@ -333,12 +352,11 @@ TEST_P(Attention, DrawsAnotherMaskForEachCallAndHead) {
 
 class Sweep {
  public:
-  Sweep(Target target, unsigned seed) : target_(std::move(target)), random_(seed) {}
+  Sweep(Target target, unsigned seed, int64_t longest) : target_(std::move(target)), random_(seed), longest_(longest) {}
 
   AttentionCase draw() {
     const int64_t key_heads = between(1, 2);
-    const int64_t longest = target_.device == torch::kCUDA ? 700 : 150;
-    const auto length = [&] { return between(1, one_in(3) ? 130 : longest); };
+    const auto length = [&] { return between(1, one_in(3) ? std::min<int64_t>(130, longest_) : longest_); };
     const auto width = [&] {
       return one_in(3) ? between(1, target_.widest_head()) : int64_t{32U << static_cast<unsigned>(between(0, 2))};
     };
@@ -393,19 +411,28 @@ class Sweep {
 
   Target target_;
   std::mt19937 random_;
+  int64_t longest_;
 };
 
-TEST_P(Attention, PassesARandomSweep) {
-  const unsigned cases = GetParam().is_flash() ? 400 : GetParam().backend == "tiled" ? 150 : 40;
+void check_random_cases(const Target& target, unsigned cases, int64_t longest) {
   for (unsigned seed = 0; seed < cases; ++seed) {
     torch::manual_seed(seed);
-    Sweep sweep(GetParam(), seed);
+    Sweep sweep(target, seed, longest);
     const AttentionCase call = sweep.draw();
     SCOPED_TRACE(c10::str("seed ", seed, ": query ", call.query.sizes(), ", value ", call.value.sizes()));
     std::optional<Deterministic> deterministic;
     if (sweep.one_in(4)) deterministic.emplace();
     call.check();
   }
+}
+
+TEST_P(Attention, PassesARandomSweep) {
+  const unsigned cases = GetParam().is_flash() ? 400 : GetParam().backend == "tiled" ? 150 : 40;
+  check_random_cases(GetParam(), cases, GetParam().device == torch::kCUDA ? 700 : 150);
+}
+
+TEST_P(Attention, PassesARandomSweepOfTinyMatrices) {
+  check_random_cases(GetParam(), GetParam().is_flash() ? 100 : 10, 64);
 }
 
 TEST(Tiled, SharesOneHeadAmongThreads) {

@@ -67,6 +67,19 @@ TEST_P(Packed, AttendsWithinEachSequence) {
   }
 }
 
+TEST_P(Packed, TakesManySequences) {
+  for (const int64_t longest : {50, 270}) {
+    // Some are empty, and most are far shorter than the longest.
+    Starts starts{0};
+    for (int64_t n = 0; n < (GetParam().device == torch::kCUDA ? 160 : 10); ++n) {
+      starts.push_back(starts.back() + (n % 9 == 0 ? longest : n % 4 * 15));
+    }
+    Tensors in = inputs(starts.back(), starts.back(), 32);
+    in[3].reset();
+    check(in, starts, starts, longest, AttentionOptions().is_causal(longest > 50));
+  }
+}
+
 TEST_P(Packed, TakesEveryOption) {
   const Tensor slopes = torch::rand({4}, GetParam().device) / 8;
   const auto options =

@@ -115,6 +115,29 @@ TEST_P(Mainloops, RepeatsBitForBitWhenDeterministic) {
   }
 }
 
+// With more works than a few waves, Hopper's backward kernel prepares most rows itself.
+TEST_P(Mainloops, TakesMoreMatricesThanProcessors) {
+  for (const auto& [keys, head_dim] : {std::pair{100, 32}, {200, 64}, {300, 64}, {300, 96}, {300, 128}, {200, 256}}) {
+    SCOPED_TRACE(c10::str(keys, " keys of ", head_dim));
+    AttentionCase call(GetParam(),
+                       {.batch = 150, .heads = 4, .queries = 150, .keys = keys, .head_dim = head_dim, .key_heads = 2});
+    call.check();
+    call.options.window_left(100).dropout_p(0.1).key_lengths(
+        torch::randint(keys + 1, {150}, torch::dtype(torch::kInt).device(torch::kCUDA)));
+    call.with_lse = true;
+    call.check();
+  }
+}
+
+TEST_P(Mainloops, GoesHeadByHeadUnderALargeSharedBias) {
+  AttentionCase call(GetParam(), {.batch = 5, .heads = 16, .queries = 600, .key_heads = 8});
+  call.mask = GetParam().randn({16, 600, 600}).requires_grad_();
+  call.options.dropout_p(0.1);
+  call.check();
+  call.layout = torch::rand({16, 38, 38}, torch::kCUDA) < 0.3;
+  call.check();
+}
+
 TEST_P(Mainloops, VariesOnlyByRoundingOtherwise) {
   for (const int64_t head_dim : {64, 128, 256}) {
     AttentionCase call(GetParam(), {3, 12, 900, -1, head_dim});
@@ -176,11 +199,11 @@ TEST_F(HopperCuda, CopiesNoFeatureMapInEitherMemoryFormat) {
 }
 
 TEST_F(HopperCuda, CarriesWideGradientsFromRegionToRegion) {
-  for (const Shape shape : {Shape{1, 1, 9000, 8200, 264},
-                            {2, 4, 3000, 7000, 512, 2, 72},
-                            {1, 1, 300, 120000, 256},
-                            {1, 1, 120000, 300, 256},
-                            {9, 2, 1500, -1, 320}}) {
+  for (const Shape shape : {Shape{1, 1, 11000, 10000, 264},
+                            {2, 4, 3700, 8500, 512, 2, 72},
+                            {1, 1, 300, 180000, 256},
+                            {1, 1, 180000, 300, 256},
+                            {13, 2, 1500, -1, 320}}) {
     AttentionCase call(target_, shape);
     SCOPED_TRACE(call.query.sizes());
     if (shape.key_heads == 2) call.options.is_causal(true).bottom_right(true).window_left(1000).dropout_p(0.1);

@@ -88,7 +88,7 @@ void bias_gradient(const BackwardParams& params, cudaStream_t stream) {
         .params = params,
     };
     launch("attention's bias gradient", bias_gradient_kernel<V>,
-           bias_tiles::grid(params.scores.bias, sizeof(typename BiasOperands<V>::Storage)), stream, arguments);
+           bias_tiles::grid(params, sizeof(typename BiasOperands<V>::Storage)), stream, arguments);
   });
 }
 

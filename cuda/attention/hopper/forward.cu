@@ -14,15 +14,15 @@ struct ForwardConfig : V {
   /// At the widest heads both warpgroups score the same queries, and each keeps half of the output's channels.
   static constexpr bool kSplitsChannels = V::kHeadDim > kMaxNarrowHeadDim;
   static constexpr int kQueries = (kSplitsChannels ? 1 : kWarpgroups) * kWarpgroupRows;
-  static constexpr int kChannels = V::kHeadDim / (kSplitsChannels ? 2 : 1);
+  static constexpr int kChannels = V::kUsedChannels / (kSplitsChannels ? 2 : 1);
   // Registers hold the output, the scores and the last step's weights, and must leave room for what the variant adds.
   static constexpr int kKeys =
       V::kHeadDim >= 256 || (V::kHeadDim == 128 && V::kDropout && (V::kModifiesScores || V::kGathers)) ? 64 : 128;
   static constexpr int kKeyStages = kSplitsChannels ? 1 : (V::kHeadDim == 64 ? 4 : 2);
   static constexpr int kQueryStages = V::kHeadDim >= 256 ? 1 : 2;
   static constexpr int kQueryTensors = 1;
-  /// Two warpgroups on narrow heads are faster left to themselves.
-  static constexpr bool kTakesTurns = kWarpgroups == 3 || (V::kIsPlain && V::kHeadDim == 128);
+  /// Two warpgroups are as fast left to themselves.
+  static constexpr bool kTakesTurns = kWarpgroups == 3;
 };
 
 template <typename Config>
@@ -47,7 +47,8 @@ class ForwardConsumer {
   using Scores = Fragment<Config::kKeys>;
   using Weights = PackedFragment<Config::kKeys>;
 
-  /// The mainloop. Step n's softmax runs while step n - 1's weights are multiplied with their values.
+  /// The mainloop. A warpgroup starts step n's scores and step n - 1's output together, and its softmax then meets
+  /// the other warpgroups' products.
   HEDDLE_DEVICE void attend(const Work& work, Output& output, OnlineSoftmax& softmax) {
     const auto& queries = stream_.queries[stream_.query_ring.wait(work.load)][0];
     const int query = first_query(work);
@@ -61,41 +62,40 @@ class ForwardConsumer {
       // left.
       const int warp = Config::kHeadDim > 64 && !Config::kIsPlain ? warp_index() : warp_;
       const int row = Config::kSplitsChannels ? 0 : warp / kWarpgroupWarps * kWarpgroupRows;
-      start_product<T, Config::kHeadDim>(scores, queries.tokens(row), stream_.keys[stage].tokens());
+      start_product<T, Config::kUsedChannels>(scores, queries.tokens(row), stream_.keys[stage].tokens());
     };
     const auto start_output = [&](uint32_t number) {
       start_accumulating<T>(output, weights, stream_.values[stream_.value_ring.wait(number)].channels(first_channel()));
     };
     const auto place = [&] { return stream_.place(work, query, step, step_count_); };
-    const auto draw = [&] { return draw_dropout<Config, Config::kKeys>(work.dropout, params_.dropout, place()); };
-    const auto weigh_scores = [&] {
+    // A step's bias is read, and its random bits are drawn, while its scores are computed.
+    const auto weigh_scores = [&]<bool kIsFirst>(std::bool_constant<kIsFirst>) {
+      const EarlyBias<Config, Config::kKeys> bias(params_.scores, place());
+      const auto draws = draw_dropout<Config, Config::kKeys>(work.dropout, params_.dropout, place());
+      finish_products<kIsFirst ? 0 : 1>(scores);
       stream_.key_ring.release(step_count_);
-      const float scale = apply_rules<Config>(scores, params_.scores, place(), [](auto...) {});
-      softmax.weigh<T>(scores, scale, hidden_strips<Config, Config::kKeys>(place()));
+      const float scale = apply_rules<Config>(scores, params_.scores, bias.added_to(place()), [](auto...) {});
+      const uint32_t hidden = hidden_strips<Config, Config::kKeys>(place());
+      if constexpr (kIsFirst) {
+        softmax.weigh_exactly(scores, {scale, scale}, hidden);
+        weights = pack<T>(scores);
+      } else {
+        finish_products<0>(output, weights);
+        stream_.value_ring.release(step_count_ - 1);
+        weights = softmax.weigh<T>(scores, scale, hidden, output);
+      }
+      draws.drop(weights);
     };
 
     start_scores(stream_.key_ring.wait(step_count_));
-    const auto first_draws = draw();
-    finish_products<0>(scores);
-    weigh_scores();
-    weights = pack<T>(scores);
-    first_draws.drop(weights);
-
+    weigh_scores(std::true_type());
     while ((step.flags & kLast) == 0) {
-      const uint32_t previous = step_count_++;
-      const uint32_t stage = stream_.key_ring.wait(step_count_);
+      const uint32_t stage = stream_.key_ring.wait(++step_count_);
       turns_.take([&] {
         start_scores(stage);
-        start_output(previous);
+        start_output(step_count_ - 1);
       });
-      const auto draws = draw();
-      finish_products<1>(scores);
-      weigh_scores();
-      finish_products<0>(output, scores);
-      stream_.value_ring.release(previous);
-      softmax.rescale(output);
-      weights = pack<T>(scores);
-      draws.drop(weights);
+      weigh_scores(std::false_type());
     }
 
     stream_.query_ring.release(work.load);

@@ -2,7 +2,7 @@
 
 #include <heddle/cuda/attention/hopper/kernels.h>
 #include <heddle/cuda/attention/schedule.h>
-#include <heddle/cuda/attention/score_gradients.cuh>
+#include <heddle/cuda/attention/hopper/rows_ahead.cuh>
 #include <heddle/cuda/launch.cuh>
 
 namespace heddle::cuda::attention {
@@ -26,7 +26,7 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
   const int64_t rows = int64_t{geometry.heads} * geometry.padded_rows();
 
   BackwardPlan plan;
-  plan.term_floats = row_term_floats(geometry);
+  plan.term_floats = row_term_floats(geometry) + RowsAhead::counters(geometry.key_matrices());
   if (stores_scores(params) && (needs_query || needs_keys)) {
     plan.query_gradient = QueryGradient::kStored;
     plan.regions = Regions::of(geometry);
@@ -59,14 +59,17 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
 }
 
 void backward(const BackwardParams& params, cudaStream_t stream) {
-  prepare_rows(params, stream);
-  if (params.plan.query_gradient == QueryGradient::kStored) {
+  const bool is_stored = params.plan.query_gradient == QueryGradient::kStored;
+  if (!is_stored && params.grad_key.data != nullptr) {
+    key_gradients(params, stream);
+  } else {
+    prepare_rows(params, params.geometry.key_matrices(), /*counters=*/0, stream);
+  }
+  if (is_stored) {
     params.plan.regions.for_each(params.geometry, [&](const Region& region) {
       store_scores(params, region, stream);
       multiply_stored_scores(params, region, stream);
     });
-  } else if (params.grad_key.data != nullptr) {
-    key_gradients(params, stream);
   }
   if (params.plan.query_gradient == QueryGradient::kAtomic) convert_query_sums(params, stream);
   if (params.plan.query_gradient == QueryGradient::kSeparate) query_gradient(params, stream);

@@ -18,7 +18,7 @@ constexpr bool has_fused_backward(int head_dim, bool channels_first) {
 
 void forward(const ForwardParams& params, cudaStream_t stream);
 
-/// The main backward kernel: dK and dV, and dQ unless the plan leaves that to `query_gradient`.
+/// The main backward kernel: the rows' terms, dK and dV, and dQ unless the plan leaves that to `query_gradient`.
 void key_gradients(const BackwardParams& params, cudaStream_t stream);
 
 /// Scales and rounds `sums` into dQ.
@@ -27,7 +27,7 @@ void convert_query_sums(const BackwardParams& params, cudaStream_t stream);
 /// dQ in a fixed order, at the price of recomputing the scores.
 void query_gradient(const BackwardParams& params, cudaStream_t stream);
 
-/// In place of the last three, for each region: P and dS into memory, then their products with dO, Q and K.
+/// In place of the last two, for each region: P and dS into memory, then their products with dO, Q and K.
 void store_scores(const BackwardParams& params, const Region& region, cudaStream_t stream);
 void multiply_stored_scores(const BackwardParams& params, const Region& region, cudaStream_t stream);
 

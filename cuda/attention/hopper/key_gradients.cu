@@ -1,33 +1,13 @@
 // The main backward kernel on Hopper. A block holds a tile of keys and values and streams queries.
 //
-// Scores are computed transposed, a row per key, so that P and dS feed dV and dK straight from registers. Only dQ needs
-// dS the other way round, and gets it through shared memory.
+// Scores are computed transposed, a row per key, so that P and dS feed dV and dK straight from registers. The two
+// warpgroups drift apart, and one's softmax meets the other's products.
 
-#include <heddle/cuda/attention/hopper/query_stream.cuh>
-#include <heddle/cuda/attention/hopper/query_sums.cuh>
+#include <heddle/cuda/attention/hopper/query_parts.cuh>
 #include <heddle/cuda/attention/hopper/variants.cuh>
 
 namespace heddle::cuda::attention {
 namespace {
-
-template <typename V>
-struct BackwardStorage {
-  using Stream = QueryStream<V>;
-  /// The two warpgroups take 64 keys each. At the widest heads both take the same keys, and half of the channels.
-  static constexpr bool kSplitsChannels = Stream::kKeys == kWarpgroupRows;
-  /// When one warpgroup reads the other's dS, a second buffer saves a barrier.
-  static constexpr int kBuffers = kSplitsChannels ? 1 : 2;
-  static constexpr bool kStagesSums = !kSplitsChannels;
-
-  union Scratch {
-    Staging staging;
-    std::conditional_t<kStagesSums, WarpSums, Staging> sums;
-  };
-
-  Tile<2 * kWarpgroupRows, Stream::kQueries> grad_scores[kBuffers];
-  Scratch scratch[Stream::Block::kConsumerWarps];
-  Stream stream;
-};
 
 template <typename V>
 class BackwardConsumer {
@@ -35,22 +15,35 @@ class BackwardConsumer {
   using Storage = BackwardStorage<V>;
 
   HEDDLE_DEVICE BackwardConsumer(const BackwardParams& params, Storage& storage, int warp)
-      : params_(params), storage_(storage), stream_(storage.stream), warp_(warp), warpgroup_(warp / kWarpgroupWarps) {}
+      : params_(params),
+        storage_(storage),
+        stream_(storage.stream),
+        warp_(warp),
+        warpgroup_(warp / kWarpgroupWarps),
+        query_parts_(params, storage, warp) {}
 
   HEDDLE_DEVICE void process(const Work& work) {
     Sums grad_keys{};
     Sums grad_values{};
-    if (work.kind == Work::Kind::kSteps) {
-      stream_.key_ring.wait(work.load);
+    const bool has_steps = work.kind == Work::Kind::kSteps;
+    if (has_steps) {
+      key_stage_ = stream_.key_ring.wait(work.load);
+      stream_.value_ring.wait(work.load);
       while (run_step(work, grad_keys, grad_values)) {
       }
-      stream_.key_ring.release(work.load);
+      if (query_parts_.are_needed()) query_parts_.publish(step_count_ - 1);
     }
     // The staging space may still be on its way into dQ.
     wait_for_adding();
     __syncwarp();
     store(work, grad_keys, params_.scores.scale, params_.grad_key);
     store(work, grad_values, params_.dropout.keep_scale, params_.grad_value);
+    if (!has_steps) return;
+    if (query_parts_.are_needed()) {
+      query_parts_.template add<0>(work, step_count_ - 1, key_stage_, [] {});
+      query_parts_.flush();
+    }
+    stream_.key_ring.release(work.load);
   }
 
  private:
@@ -59,154 +52,89 @@ class BackwardConsumer {
   using Step = typename Stream::Step;
   static constexpr int kQueries = Stream::kQueries;
   static constexpr bool kSplitsChannels = Storage::kSplitsChannels;
-  static constexpr int kChannels = kSplitsChannels ? V::kHeadDim / 2 : V::kHeadDim;
+  static constexpr int kChannels = kSplitsChannels ? V::kHeadDim / 2 : V::kUsedChannels;
   using Sums = Fragment<kChannels>;
 
   /// A step's queries are taken in parts of 64, unless the variant is plain and leaves registers for them all.
   static constexpr int kPart = V::kIsPlain ? kQueries : 64;
   /// Where no registers are left to keep dropout's bits while a bias is read.
   static constexpr bool kDrawsTwice = kSplitsChannels && V::kModifiesScores;
-  static constexpr int kParts = kQueries / kPart;
 
-  /// The mainloop's body: five products and the softmax's derivative. Returns whether more steps follow.
+  struct Part {
+    PackedFragment<kPart> weights;
+    PackedFragment<kPart> grad_scores{};
+  };
+
+  /// The mainloop's body: the step's dV and dK, and the previous step's dQ. Returns whether more steps follow.
   HEDDLE_DEVICE bool run_step(const Work& work, Sums& grad_keys, Sums& grad_values) {
     const uint32_t stage = stream_.step_ring.wait(step_count_);
-    const Step& step = stream_.steps[stage];
-    const auto& queries = stream_.queries[stage];
-    const auto& grad_outputs = stream_.grad_outputs[stage];
-    const QueryGradient mode = params_.plan.query_gradient;
-    const bool needs_queries = mode == QueryGradient::kAtomic || mode == QueryGradient::kOwned;
-
-    PackedFragment<kPart> grad_scores;
-    bool is_seen = true;
-    const auto start_keys = [&](int part) {
-      if (!is_seen) return start_nothing();
-      start_accumulating<T>(grad_keys, grad_scores, queries.channels(first_channel(), part * kPart));
-    };
+    const TileFlags flags = stream_.step(step_count_).flags;
+    const bool owes = query_parts_.are_needed() && (flags & kFirst) == 0;
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      const int strip = part * kPart / kStrip;
-      if constexpr (V::kGathers && kParts > 1) is_seen = sees_any(work, &stream_.strips[stage][strip]);
-      if (!is_seen) {
-        if (needs_queries) share({}, part);
-        continue;
+    for (int row = 0; row < kQueries; row += kPart) {
+      const bool is_last_part = row + kPart == kQueries;
+      const bool is_seen = !V::kGathers || kPart == kQueries || sees_any(work, row);
+      const auto meanwhile = [&] {
+        if (row == 0 && owes) query_parts_.publish(step_count_ - 1);
+      };
+      Part part;
+      if (is_seen) {
+        part = differentiate(work, stage, flags, row, meanwhile);
+      } else {
+        meanwhile();
       }
-      Fragment<kPart> scores;
-      Fragment<kPart> gradients;
-      start_product<T, V::kHeadDim>(scores, stream_.keys.tokens(key_row()), queries.tokens(part * kPart));
-      start_product<T, V::kHeadDim>(gradients, stream_.values.tokens(key_row()), grad_outputs.tokens(part * kPart));
-      const Place<true> place{work.sequence,   step.head,  step.query + (part * kPart),
-                              first_key(work), step.flags, &stream_.strips[stage][strip]};
-      const auto draw = [&] { return draw_dropout<V, kPart>(step.dropout, params_.dropout, place); };
-      const auto draws = draw();
-      finish_products<1>(scores);
-      differentiate_scores<V>(scores, gradients, params_, place, TermsByColumn<kPart>{&stream_.terms[stage][strip]},
-                              draws, [&] { finish_products<0>(gradients, scores); });
-      auto weights = pack<T>(scores);
-      grad_scores = pack<T>(gradients);
-      if (needs_queries) share(grad_scores, part);
-      (kDrawsTwice ? draw() : draws).drop(weights);
-      start_accumulating<T>(grad_values, weights, grad_outputs.channels(first_channel(), part * kPart));
-      if (part + 1 < kParts) start_keys(part);
-    }
-
-    if (needs_queries) {
-      wait_for_shares();
-      WarpSums::Values grad_queries;
-      start_query_gradient(grad_queries, 0);
-      start_keys(kParts - 1);
-      finish_products<1>(grad_queries);
-      deliver(work, step, grad_queries, 0);
-      if constexpr (kSplitsChannels) {
-        start_query_gradient(grad_queries, 1);
-        finish_products<0>(grad_queries);
-        deliver(work, step, grad_queries, 1);
+      if (is_last_part && (flags & kLast) != 0) stream_.value_ring.release(work.load);
+      if (query_parts_.are_needed()) query_parts_.share(step_count_, part.grad_scores, row);
+      const auto start_sums = [&] {
+        if (is_seen) {
+          start_accumulating<T>(grad_values, part.weights, stream_.grad_outputs[stage].channels(first_channel(), row));
+          start_accumulating<T>(grad_keys, part.grad_scores, stream_.queries[stage].channels(first_channel(), row));
+        } else {
+          start_nothing();
+          start_nothing();
+        }
+      };
+      if (is_last_part && owes) {
+        query_parts_.template add<2>(work, step_count_ - 1, key_stage_, start_sums);
+      } else {
+        start_sums();
       }
-      finish_products<0>(grad_keys, grad_values);
-    } else {
-      start_keys(kParts - 1);
-      finish_products<0>(grad_keys, grad_values);
     }
-    const bool more = (step.flags & kLast) == 0;
+    finish_products<0>(grad_keys, grad_values);
     stream_.step_ring.release(step_count_++);
-    return more;
+    return (flags & kLast) == 0;
   }
 
-  /// Whether the layout shows any of a part's four strips to any of the warpgroup's four.
-  HEDDLE_DEVICE bool sees_any(const Work& work, const Strip* strips) const {
+  /// P and dS of the step's queries from `row`. `meanwhile()` is called once the first product runs.
+  template <typename Meanwhile>
+  HEDDLE_DEVICE Part differentiate(const Work& work, uint32_t stage, TileFlags flags, int row, Meanwhile meanwhile) {
+    const Step& step = stream_.step(step_count_);
+    const TermsByColumn<kPart> terms(&stream_.terms[stage][row / kStrip]);
+    Fragment<kPart> scores;
+    Fragment<kPart> gradients;
+    start_product<T, V::kUsedChannels>(scores, stream_.keys[key_stage_].tokens(key_row()),
+                                       stream_.queries[stage].tokens(row));
+    meanwhile();
+    start_product<T, V::kUsedChannels>(gradients, stream_.values.tokens(key_row()),
+                                       stream_.grad_outputs[stage].tokens(row));
+    const Place<true> place{work.sequence,   step.head, step.query + row,
+                            first_key(work), flags,     &stream_.strips(step_count_)[row / kStrip]};
+    const EarlyBias<V, kPart> bias(params_.scores, place);
+    const auto draw = [&] { return draw_dropout<V, kPart>(step.dropout, params_.dropout, place); };
+    const auto draws = draw();
+    finish_products<1>(scores);
+    differentiate_scores<V>(scores, gradients, params_, bias.added_to(place), terms, draws,
+                            [&] { finish_products<0>(gradients, scores); });
+    Part part{pack<T>(scores), pack<T>(gradients)};
+    (kDrawsTwice ? draw() : draws).drop(part.weights);
+    return part;
+  }
+
+  /// Whether the layout shows any of the four strips from `row` to any of the warpgroup's four.
+  HEDDLE_DEVICE bool sees_any(const Work& work, int row) const {
     const int lane = Lane().index;
-    return __any_sync(kAllLanes, strips[lane % 4].is_seen_from(work.start + key_row() + (lane / 4 % 4 * kStrip)));
-  }
-
-  /// Puts a part of dS in shared memory.
-  HEDDLE_DEVICE void share(const PackedFragment<kPart>& grad_scores, int part) {
-    // A single buffer is free again once all of the warpgroup has finished the last step's dQ.
-    if constexpr (kSplitsChannels) sync_at(1 + warpgroup_, kWarpgroupSize);
-    storage_.grad_scores[step_count_ % Storage::kBuffers].write(warp_ * kFragmentRows, part * kPart, grad_scores);
-  }
-
-  /// Waits for the rows of dS, from other warps, that this warpgroup's dQ needs.
-  HEDDLE_DEVICE void wait_for_shares() {
-    fence_for_async_readers();
-    kSplitsChannels ? sync_at(1 + warpgroup_, kWarpgroupSize) : sync_at(1, 2 * kWarpgroupSize);
-  }
-
-  // A step's dQ is cut into pieces of 64 queries by 64 channels: one for each warpgroup, or two at the widest heads.
-  [[nodiscard]] HEDDLE_DEVICE int piece_query() const {
-    return kQueries > kWarpgroupRows ? warpgroup_ * kWarpgroupRows : 0;
-  }
-  [[nodiscard]] HEDDLE_DEVICE int piece_channel(int piece) const {
-    return kQueries > kWarpgroupRows ? 0 : (warpgroup_ * (V::kHeadDim / 2)) + (piece * kPanelColumns);
-  }
-
-  HEDDLE_DEVICE void start_query_gradient(WarpSums::Values& grad_queries, int piece) {
-    const auto& grad_scores = storage_.grad_scores[step_count_ % Storage::kBuffers];
-    start_product<T, Stream::kKeys>(
-        grad_queries, columns_of(grad_scores, piece_query(), kSplitsChannels ? warpgroup_ * kWarpgroupRows : 0),
-        stream_.keys.channels(piece_channel(piece)));
-  }
-
-  /// Adds this key tile's part of dQ to the other key tiles'.
-  HEDDLE_DEVICE void deliver(const Work& work, const Step& step, WarpSums::Values& grad_queries, int piece) {
-    const int row = piece_query() + (warp_ % kWarpgroupWarps * kStrip);
-    const int channel = piece_channel(piece);
-    if constexpr (V::kGathers) {
-      const Strip strip = stream_.strips[stream_.step_ring.stage(step_count_)][row / kStrip];
-      if (strip.seen_by() != 0) add_atomically(work, step, strip.position(), channel, grad_queries);
-    } else if (params_.plan.query_gradient == QueryGradient::kAtomic) {
-      add_atomically(work, step, step.query + row, channel, grad_queries);
-    } else {
-      add_as_owner(work, step, row, channel, grad_queries);
-    }
-  }
-
-  /// An owner carries the sums in space of its own, which is small enough to stay in the cache.
-  HEDDLE_DEVICE void add_as_owner(const Work& work, const Step& step, int row, int channel,
-                                  WarpSums::Values& grad_queries) {
-    const int64_t tile = (int64_t{block_index()} * params_.plan.carried_tiles) + step.number;
-    WarpSums& carried = warp_sums<V::kHeadDim>(params_, (tile * (kQueries / kStrip)) + (row / kStrip), channel);
-    if (work.start > 0) carried.add_to(grad_queries);
-    if (work.start + Stream::kKeys < work.sequence.key_rows) return carried.write(grad_queries);
-    grad_queries.scale(params_.scores.scale);
-    store_query_rows<V>(grad_queries, storage_.scratch[warp_].staging, params_.grad_query, work.sequence, step.head,
-                        step.query + row, channel);
-  }
-
-  HEDDLE_DEVICE void add_atomically(const Work& work, const Step& step, int query, int channel,
-                                    const WarpSums::Values& values) {
-    WarpSums& sums =
-        warp_sums<V::kHeadDim>(params_, row_strip(params_.geometry, work.sequence, step.head, query), channel);
-    if constexpr (Storage::kStagesSums) {
-      WarpSums& staged = storage_.scratch[warp_].sums;
-      wait_for_adding();
-      __syncwarp();
-      staged.write(values);
-      fence_for_async_readers();
-      __syncwarp();
-      if (elect_one()) start_adding(&sums, &staged, sizeof(WarpSums));
-    } else {
-      sums.add_atomically(values);
-    }
+    const Strip strip = stream_.strips(step_count_)[(row / kStrip) + (lane % 4)];
+    return __any_sync(kAllLanes, strip.is_seen_from(work.start + key_row() + (lane / 4 % 4 * kStrip)));
   }
 
   HEDDLE_DEVICE void store(const Work& work, Sums& sums, float factor, const HeadsView& tensor) {
@@ -236,7 +164,9 @@ class BackwardConsumer {
   Stream& stream_;
   int warp_;
   int warpgroup_;
+  QueryParts<V> query_parts_;
   uint32_t step_count_ = 0;
+  uint32_t key_stage_ = 0;
 };
 
 template <typename V>
@@ -248,7 +178,9 @@ __global__ void __launch_bounds__(Roles<2>::kThreads, 1)
                 [&](int warp) {
                   BackwardConsumer<V> consumer(arguments.params, storage, warp);
                   storage.stream.works.for_each([&](const Work& work) { consumer.process(work); });
-                });
+                  wait_for_adding();  // The block's shared memory must outlast its last copy.
+                },
+                [&] { arguments.rows.template prepare<V>(arguments.params, storage.stream.spare_words); });
 }
 
 }  // namespace
@@ -256,8 +188,10 @@ __global__ void __launch_bounds__(Roles<2>::kThreads, 1)
 void key_gradients(const BackwardParams& params, cudaStream_t stream) {
   with_variant(params, [&]<typename V>() {
     if constexpr (has_fused_backward(V::kHeadDim, V::kChannelsFirst)) {
+      const BackwardArguments arguments = BackwardStorage<V>::Stream::arguments(params);
+      arguments.rows.prepare_first(params, stream);
       launch_persistent<BackwardStorage<V>>("attention's backward kernel", key_gradients_kernel<V>, Roles<2>::kThreads,
-                                            BackwardStorage<V>::Stream::arguments(params), stream);
+                                            arguments, stream);
     }
   });
 }

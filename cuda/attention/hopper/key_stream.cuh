@@ -70,17 +70,11 @@ struct KeyStream {
     uint32_t query_count = 0;
     uint32_t step_count = 0;
     claim_items(arguments.schedule, params.work_counter, [&](Schedule::Item item) {
-      const Sequence sequence = params.geometry.sequence(item.matrix / params.geometry.heads);
-      const int head = item.matrix % params.geometry.heads;
-      const int start = Walk::first_query(params, arguments.schedule, item);
-      if (start >= sequence.query_length) return;
-      const dropout::Stream bits = Config::kDropout ? dropout_stream(params, sequence, head) : dropout::Stream();
-      const Work& work = works.draft(work_count, {.sequence = sequence,
-                                                  .head = head,
-                                                  .key_head = head / params.geometry.heads_per_key_head,
-                                                  .start = start,
-                                                  .load = query_count,
-                                                  .dropout = bits});
+      Work drafted = Walk::work(params, arguments.schedule, item);
+      if (drafted.start >= drafted.sequence.query_length) return;
+      drafted.load = query_count;
+      if constexpr (Config::kDropout) drafted.dropout = dropout_stream(params, drafted.sequence, drafted.head);
+      const Work& work = works.draft(work_count, drafted);
 
       const bool has_steps = walk_tiles(
           Walk::candidates(params, work), [&](int tile) { return Walk::classify(params, work, tile * Config::kKeys); },

@@ -27,7 +27,7 @@ class QueryGradientConsumer {
 
   HEDDLE_DEVICE void process(const Work& work) {
     const int query = work.start + (warp_ * kFragmentRows);
-    Fragment<Config::kHeadDim> grad_queries{};
+    Fragment<Config::kUsedChannels> grad_queries{};
     if (work.kind == Work::Kind::kSteps) accumulate(work, query, grad_queries);
     grad_queries.scale(params_.scores.scale);
     store_query_rows<Config>(grad_queries, stream_.staging[warp_], params_.grad_query, work.sequence, work.head, query);
@@ -36,7 +36,7 @@ class QueryGradientConsumer {
  private:
   using T = typename Config::Element;
 
-  HEDDLE_DEVICE void accumulate(const Work& work, int query, Fragment<Config::kHeadDim>& grad_queries) {
+  HEDDLE_DEVICE void accumulate(const Work& work, int query, Fragment<Config::kUsedChannels>& grad_queries) {
     const TermsByRow terms(*row_terms(params_, work.sequence, work.head, query));
     const auto& [queries, grad_outputs] = stream_.queries[stream_.query_ring.wait(work.load)];
     const int row = warp_ / kWarpgroupWarps * kWarpgroupRows;
@@ -47,9 +47,9 @@ class QueryGradientConsumer {
 
       Fragment<Config::kKeys> scores;
       Fragment<Config::kKeys> gradients;
-      start_product<T, Config::kHeadDim>(scores, queries.tokens(row), stream_.keys[stage].tokens());
+      start_product<T, Config::kUsedChannels>(scores, queries.tokens(row), stream_.keys[stage].tokens());
       stream_.value_ring.wait(step_count_);
-      start_product<T, Config::kHeadDim>(gradients, grad_outputs.tokens(row), stream_.values[stage].tokens());
+      start_product<T, Config::kUsedChannels>(gradients, grad_outputs.tokens(row), stream_.values[stage].tokens());
       const auto draws = draw_dropout<Config, Config::kKeys>(work.dropout, params_.dropout, place);
       finish_products<1>(scores);
       differentiate_scores<Config>(scores, gradients, params_, place, terms, draws, [&] {

@@ -3,6 +3,7 @@
 // The producer of the main backward kernel, which holds a tile of keys and values and streams queries past it.
 
 #include <heddle/cuda/attention/hopper/kernels.h>
+#include <heddle/cuda/attention/hopper/rows_ahead.cuh>
 #include <heddle/cuda/attention/hopper/work.cuh>
 #include <heddle/cuda/attention/score_gradients.cuh>
 
@@ -15,6 +16,7 @@ struct BackwardArguments {
   CUtensorMap value_map;
   BackwardParams params;
   Schedule schedule;
+  RowsAhead rows;
 };
 
 template <typename V>
@@ -24,6 +26,8 @@ struct QueryStream {
   static constexpr int kKeys = backward_keys(kHeadDim);
   static constexpr int kQueries = backward_queries(kHeadDim);
   static constexpr int kStages = 2;
+  /// A work needs its keys to the very end, so the next work's get a buffer of their own where there is room.
+  static constexpr int kKeyStages = kHeadDim == kMaxNarrowHeadDim ? 1 : 2;
   using Block = Roles<2>;
   using Walk = QueryWalk<kKeys, kQueries, kGathers>;
   using KeyTile = TokenTile<kKeys, kHeadDim, V::kChannelsFirst>;
@@ -33,37 +37,48 @@ struct QueryStream {
     int query;  ///< when gathered, the offset in the list
     int head;
     TileFlags flags;
-    int number;  ///< within its work
+    int first_strip;  ///< of its sums of dQ; when gathered, of query 0's
     dropout::Stream dropout;
   };
 
-  KeyTile keys;
+  KeyTile keys[kKeyStages];
   KeyTile values;
   QueryTile queries[kStages];
   QueryTile grad_outputs[kStages];
   RowTerms terms[kStages][kQueries / kStrip];
-  Strip strips[kStages][kQueries / kStrip];  ///< of gathered steps
-  Step steps[kStages];
+  // These are still read for a step's dQ after its tiles are released, so they take turns half as often.
+  Step steps[2 * kStages];
+  Strip gathered[2 * kStages][kQueries / kStrip];
+  int spare_words[kWarpgroupWarps];  ///< for RowsAhead
   WorkQueue<> works;
-  Ring<1> key_ring;  ///< counts works that have steps
+  Ring<kKeyStages> key_ring;  ///< counts works that have steps
+  Ring<1> value_ring;
   Ring<kStages> step_ring;
+  Ring<2> grad_score_ring;  ///< counts steps; consumers fill these buffers for each other
 
   static BackwardArguments arguments(const BackwardParams& params) {
     const int box = kGathers ? params.layout.by_key.run : kQueries;
+    const Schedule schedule = Walk::schedule(params);
     return {
         .query_map = QueryTile::map_of(params.query, box),
         .grad_output_map = QueryTile::map_of(params.grad_output, box),
         .key_map = KeyTile::map_of(params.key),
         .value_map = KeyTile::map_of(params.value),
         .params = params,
-        .schedule = Walk::schedule(params),
+        .schedule = schedule,
+        .rows = {params, schedule},
     };
   }
+
+  HEDDLE_DEVICE Step& step(uint32_t number) { return steps[number % (2 * kStages)]; }
+  HEDDLE_DEVICE auto& strips(uint32_t number) { return gathered[number % (2 * kStages)]; }
 
   HEDDLE_DEVICE void init() {
     works.init(Block::kConsumerWarps);
     key_ring.init(Block::kConsumerWarps);
+    value_ring.init(Block::kConsumerWarps);
     step_ring.init(Block::kConsumerWarps);
+    grad_score_ring.init(Block::kConsumerWarps, Block::kConsumerWarps * kWarpSize);
   }
 
   HEDDLE_DEVICE void produce(const BackwardArguments& arguments) {
@@ -71,15 +86,13 @@ struct QueryStream {
     const bool owned = !kGathers && params.plan.query_gradient == QueryGradient::kOwned;
     Counts counts;
     claim_items(arguments.schedule, params.work_counter, [&](Schedule::Item item) {
-      for (int start = Walk::first_key(params, item);; start += kKeys) {
-        const Sequence sequence = params.geometry.sequence(item.matrix / params.key.heads);
+      for (int offset = 0;; offset += kKeys) {
+        Work work = Walk::work(params, item);
+        work.start += offset;
+        work.load = counts.keys;
         // An owner runs at least once, to write the zero gradients of queries that have no keys.
-        if (start >= larger(sequence.key_rows, owned ? 1 : 0)) break;
-        const Work work{.sequence = sequence,
-                        .head = item.matrix % params.key.heads,
-                        .start = start,
-                        .split = item.tile % params.plan.splits,
-                        .load = counts.keys};
+        if (work.start >= larger(work.sequence.key_rows, owned ? 1 : 0)) break;
+        if (offset == 0) arguments.rows.wait(params, item.matrix, work.sequence);
         stream_queries(arguments, works.draft(counts.works, work), counts);
         if (!owned) break;
       }
@@ -102,33 +115,43 @@ struct QueryStream {
         walk.candidates(), [&](int index) { return walk.classify(index); },
         [&](int index, TileFlags flags) {
           const int head = walk.head(index);
-          load_step(arguments, work, {walk.query(index), head, flags, index, dropout_stream(params, sequence, head)},
+          const int query = walk.query(index);
+          // An owner has sums of its own.
+          const int first_strip =
+              !kGathers && params.plan.query_gradient == QueryGradient::kOwned
+                  ? ((block_index() * params.plan.carried_tiles) + index) * (kQueries / kStrip)
+                  : static_cast<int>(row_strip(params.geometry, sequence, head, kGathers ? 0 : query));
+          load_step(arguments, work,
+                    {query, head, flags, first_strip,
+                     V::kDropout ? dropout_stream(params, sequence, head) : dropout::Stream()},
                     counts.steps++);
           if ((flags & kFirst) == 0) return;
-          works.publish(counts.works, Work::Kind::kSteps);
-          load_keys(arguments, work, counts.keys++);
+          works.publish(work.number, Work::Kind::kSteps);
+          load_held(keys, key_ring, arguments.key_map, work);
+          load_held(&values, value_ring, arguments.value_map, work);
         });
-    if (!has_steps) works.publish(counts.works, Work::Kind::kNoSteps);
-    ++counts.works;
+    if (!has_steps) works.publish(work.number, Work::Kind::kNoSteps);
+    counts.works = work.number + 1;
+    counts.keys = work.load + (has_steps ? 1 : 0);
   }
 
-  HEDDLE_DEVICE void load_keys(const BackwardArguments& arguments, const Work& work, uint32_t number) {
-    key_ring.acquire(number);
+  /// The work's keys, or its values.
+  template <int kCount>
+  HEDDLE_DEVICE static void load_held(KeyTile* tiles, Ring<kCount>& ring, const CUtensorMap& map, const Work& work) {
+    const uint32_t stage = ring.acquire(work.load);
     if (!elect_one()) return;
-    Barrier& arrived = key_ring.filled(number);
-    const int row = work.sequence.key_offset + work.start;
-    arrived.arrive_expecting(sizeof(keys) + sizeof(values));
-    keys.load(arguments.key_map, work.sequence.batch, work.head, row, 0, arrived);
-    values.load(arguments.value_map, work.sequence.batch, work.head, row, 0, arrived);
+    Barrier& arrived = ring.filled(work.load);
+    arrived.arrive_expecting(sizeof(KeyTile));
+    tiles[stage].load(map, work.sequence.batch, work.head, work.sequence.key_offset + work.start, 0, arrived);
   }
 
   HEDDLE_DEVICE void load_step(const BackwardArguments& arguments, const Work& work, const Step& step,
                                uint32_t number) {
     const BlockLists& lists = arguments.params.layout.by_key;
     const uint32_t stage = step_ring.acquire(number);
-    if constexpr (kGathers) copy_strips(strips[stage], lists, work, step.head, step.query);
+    if constexpr (kGathers) copy_strips(strips(number), lists, work, step.head, step.query);
     if (!elect_one()) return;
-    steps[stage] = step;
+    this->step(number) = step;
     Barrier& arrived = step_ring.filled(number);
     arrived.arrive_expecting(sizeof(queries[0]) + sizeof(grad_outputs[0]) + sizeof(terms[0]));
 
@@ -141,7 +164,7 @@ struct QueryStream {
       load_bytes(&terms[stage][tile_row / kStrip], all_terms + (query / kStrip),
                  (kGathers ? lists.run : kQueries) / kStrip * sizeof(RowTerms), arrived);
     };
-    kGathers ? for_each_run(strips[stage], lists, load_rows) : load_rows(step.query, 0);
+    kGathers ? for_each_run(strips(number), lists, load_rows) : load_rows(step.query, 0);
   }
 };
 

@@ -35,6 +35,14 @@ void with_variant(const ForwardParams& params, Body body) {
     if constexpr (kIsCommon) {
       if (!params.layout.is_dense()) return run.template operator()<ScoreKind::kGathered>();
     }
+    // Head sizes such as 40, 80 and 96.
+    if constexpr (kIsCommon && V::kHeadDim <= 128 && !V::kDropout) {
+      constexpr int kUsed = V::kHeadDim / 4 * 3;
+      if (!params.scores.modifies_scores() && params.widest_head_dim() <= kUsed) {
+        return body
+            .template operator()<Variant<typename V::Element, V::kHeadDim, false, ScoreKind::kPlain, false, kUsed>>();
+      }
+    }
     if constexpr (kIsCommon || (V::kHeadDim <= 128 && !V::kDropout)) {
       if (!params.scores.modifies_scores()) return run.template operator()<ScoreKind::kPlain>();
     }

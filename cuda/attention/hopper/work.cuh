@@ -97,7 +97,8 @@ template <typename Storage, typename Arguments>
 void launch_persistent(const char* name, void (*kernel)(Arguments), int threads, const Arguments& arguments,
                        cudaStream_t stream) {
   const int blocks = std::min(arguments.schedule.size(), processor_count());
-  launch(name, kernel, {.blocks = blocks, .threads = threads, .shared_bytes = sizeof(Storage)}, stream, arguments);
+  launch(name, kernel, {.blocks = blocks, .threads = threads, .shared_bytes = sizeof(Storage), .starts_early = true},
+         stream, arguments);
 }
 
 }  // namespace heddle::cuda::attention

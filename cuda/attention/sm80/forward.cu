@@ -10,6 +10,7 @@ template <typename V>
 struct ForwardBlock {
   using T = typename V::Element;
   static constexpr int kWarps = 4;
+  static constexpr int kBlocks = kBlocksPerProcessor<V::kHeadDim>;
   static constexpr int kThreads = kWarps * kWarpSize;
   /// With one strip to a warp, reading keys and values from shared memory takes longer than multiplying them. Only the
   /// plain variant has the registers for two.
@@ -23,10 +24,10 @@ struct ForwardBlock {
   Tile<T, kKeys, V::kHeadDim> keys;
   Tile<T, kKeys, V::kHeadDim> values;
   Strip strips[kKeys / kStrip];
-  Work work;
+  alignas(16) Work work;  ///< so that no wide read of it touches the strips
 
   /// The mainloop. A step's values arrive while its scores are computed, and the next step's keys during the rest.
-  HEDDLE_DEVICE void attend(const ForwardParams& params, int row, Fragment<V::kHeadDim> (&outputs)[kStrips],
+  HEDDLE_DEVICE void attend(const ForwardParams& params, Fragment<V::kHeadDim> (&outputs)[kStrips],
                             OnlineSoftmax (&softmax)[kStrips]) {
     const Products<T> products(params.rounds_to_tf32);
     const auto rows_of = [&](const HeadsView& tensor) {
@@ -50,20 +51,25 @@ struct ForwardBlock {
       wait_for_loads();
       tokens().template load<kThreads>(values, rows_of(params.value));
       const auto place = [&](int strip) {
-        return Place<false>{work.sequence,      work.head,  work.start + row + (strip * kStrip),
+        return Place<false>{work.sequence,      work.head,  work.start + first_row() + (strip * kStrip),
                             step.index * kKeys, step.flags, strips};
       };
       const uint32_t hidden = hidden_strips<V, kKeys>(place(0)) & Keys::kAllStrips;
       Fragment<kKeys> scores[kStrips] = {};
       Weights<T, kKeys> weights[kStrips];
-      products.dot_rows(scores, queries, row, keys, hidden);
+      products.dot_rows(scores, queries, first_row(), keys, hidden);
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         if (hidden == Keys::kAllStrips) break;
         const float scale = apply_rules<V>(scores[strip], params.scores, place(strip), [](auto...) {});
-        softmax[strip].template weigh<T>(scores[strip], scale, hidden);
-        softmax[strip].rescale(outputs[strip]);
-        weights[strip] = as_weights<T>(scores[strip]);
+        if constexpr (sizeof(T) == 2) {
+          weights[strip] = softmax[strip].template weigh<T>(scores[strip], scale, hidden, outputs[strip]);
+        } else {
+          // float32's backward pass counts on an exact maximum.
+          softmax[strip].weigh_exactly(scores[strip], {scale, scale}, hidden);
+          softmax[strip].rescale(outputs[strip]);
+          weights[strip] = scores[strip];
+        }
         draw_if_dropping<V, kKeys>(params, place(strip)).drop(weights[strip]);
       }
       wait_for_loads();
@@ -72,24 +78,26 @@ struct ForwardBlock {
     }
   }
 
+  /// Of the warp. Computed anew, it holds no register.
+  HEDDLE_DEVICE static int first_row() { return fresh_thread_index() / kWarpSize * kStrips * kStrip; }
+
   HEDDLE_DEVICE void run(const ForwardParams& params) {
-    const int row = warp_index() * kStrips * kStrip;
     Fragment<V::kHeadDim> outputs[kStrips] = {};
     OnlineSoftmax softmax[kStrips];
-    attend(params, row, outputs, softmax);
+    attend(params, outputs, softmax);
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      const int query = work.start + row + (strip * kStrip);
+      const int query = work.start + first_row() + (strip * kStrip);
       softmax[strip].finish(outputs[strip], params.sinks != nullptr ? params.sinks[work.head] : -kInfinity,
                             params.dropout.keep_scale);
       softmax[strip].template save<T>(params, work.sequence, work.head, query);
-      queries.store(row, outputs[strip], query_rows<T>(params.output, work.sequence, work.head, query));
+      queries.store(first_row(), outputs[strip], query_rows<T>(params.output, work.sequence, work.head, query));
     }
   }
 };
 
 template <typename Block>
-__global__ void __launch_bounds__(Block::kThreads, 2)
+__global__ void __launch_bounds__(Block::kThreads, Block::kBlocks)
     forward_kernel(const __grid_constant__ ForwardParams params, const Schedule schedule) {
   auto& block = shared_storage<Block>();
   const Work& work = share(block.work, Block::Walk::work(params, schedule, schedule.item(block_index())));

@@ -7,7 +7,7 @@ namespace sm80 {
 namespace {
 
 void backward(const BackwardParams& params, cudaStream_t stream) {
-  prepare_rows(params, stream);
+  prepare_rows(params, params.geometry.key_matrices(), /*counters=*/0, stream);
   if (params.grad_key.data != nullptr) key_gradients(params, stream);
   if (params.plan.query_gradient == QueryGradient::kAtomic) convert_query_sums(params, stream);
   if (params.plan.query_gradient == QueryGradient::kSeparate) query_gradient(params, stream);

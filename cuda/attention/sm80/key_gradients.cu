@@ -16,11 +16,18 @@ struct BackwardBlock {
   static constexpr int kChannelParts = V::kHeadDim / kChannels;
   static constexpr int kStrips = V::kIsPlain ? 128 / kChannels : 1;
   static constexpr int kWarps = kTokenBytes<V> > 512 ? 2 : 4;
+  static constexpr int kBlocks = kBlocksPerProcessor<V::kHeadDim>;
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kKeys = kWarps * kStrips * kStrip;
   static constexpr int kQueries = kTokenBytes<V> >= 512 ? 16 : (V::kIsPlain ? 64 / kStrips : 32);
   /// The largest tokens leave no room for dS.
   static constexpr bool kHasQueryGradient = kTokenBytes<V> <= 512;
+  /// Whether it can write dQ itself where it holds all of the keys.
+  static constexpr bool kCanOwn = sizeof(T) == 2 && V::kModifiesScores && V::kHeadDim <= 64;
+  /// Each warp takes an equal piece of a step's dQ.
+  static constexpr int kPieceStrips = kQueries == 64 ? 2 : 1;
+  static constexpr int kPiecesDown = kQueries / (kPieceStrips * kStrip);
+  static constexpr int kPieceWidth = kChannels * kPiecesDown / kWarps;
   using Walk = QueryWalk<kKeys, kQueries, V::kGathers>;
   using Queries = StepTokens<kQueries, V::kGathers>;
   using Sums = Fragment<kChannels>[kStrips];
@@ -36,9 +43,10 @@ struct BackwardBlock {
   Tile<T, kQueries, V::kHeadDim> queries;
   Tile<T, kQueries, V::kHeadDim> grad_outputs;
   Tile<T, kHasQueryGradient ? kKeys : 1, kQueries> grad_scores;
+  Tile<T, kCanOwn ? kWarps * kStrip : 1, kPieceWidth> staging;
   alignas(16) RowTerms terms[kQueries / kStrip];
   Strip strips[kQueries / kStrip];
-  Work work;
+  alignas(16) Work work;  ///< so that no wide read of it touches the strips
 
   /// The mainloop. A step's part of dQ is computed while the next step's queries arrive.
   HEDDLE_DEVICE void accumulate(const BackwardParams& params, Sums& grad_keys, Sums& grad_values) {
@@ -64,7 +72,7 @@ struct BackwardBlock {
       more = walk.has_next(classify);
       if (more) next = start_next();
       if constexpr (kHasQueryGradient) {
-        if (params.plan.query_gradient == QueryGradient::kAtomic) add_query_gradient(params, step);
+        if (params.plan.query_gradient == QueryGradient::kAtomic || is_owner(params)) add_query_gradient(params, step);
       }
     }
   }
@@ -95,6 +103,7 @@ struct BackwardBlock {
     const uint32_t hidden = hidden_strips<V, kQueries>(place(0)) & Queries::kAllStrips;
     Fragment<kQueries> scores[kStrips] = {};
     Fragment<kQueries> gradients[kStrips] = {};
+    const TermsByColumn<kQueries> step_terms(terms);
     products.dot_rows(scores, keys, row, queries, hidden);
     products.dot_rows(gradients, values, row, grad_outputs, hidden);
     Weights<T, kQueries> weights[kStrips];
@@ -103,8 +112,7 @@ struct BackwardBlock {
     for (int strip = 0; strip < kStrips; ++strip) {
       if (hidden != Queries::kAllStrips) {
         const auto draws = draw_if_dropping<V, kQueries>(params, place(strip));
-        differentiate_scores<V>(scores[strip], gradients[strip], params, place(strip), TermsByColumn<kQueries>{terms},
-                                draws, [] {});
+        differentiate_scores<V>(scores[strip], gradients[strip], params, place(strip), step_terms, draws, [] {});
         weights[strip] = as_weights<T>(scores[strip]);
         draws.drop(weights[strip]);
       }
@@ -115,15 +123,20 @@ struct BackwardBlock {
     products.weigh_rows(grad_keys, grad_weights, queries, first_channel(), hidden);
   }
 
-  /// Each warp takes an equal piece of the step's queries and the block's channels.
+  HEDDLE_DEVICE static bool is_owner(const BackwardParams& params) {
+    return kCanOwn && params.plan.query_gradient == QueryGradient::kOwned;
+  }
+
   HEDDLE_DEVICE void add_query_gradient(const BackwardParams& params, const Step& step) {
-    constexpr int kPieceStrips = kQueries == 64 ? 2 : 1;
-    constexpr int kPiecesDown = kQueries / (kPieceStrips * kStrip);
-    constexpr int kWidth = kChannels * kPiecesDown / kWarps;
     const int row = warp_index() % kPiecesDown * kPieceStrips * kStrip;
-    const int channel = first_channel() + (warp_index() / kPiecesDown * kWidth);
-    Fragment<kWidth> parts[kPieceStrips] = {};
+    const int channel = first_channel() + (warp_index() / kPiecesDown * kPieceWidth);
+    Fragment<kPieceWidth> parts[kPieceStrips] = {};
     Products<T>(params.rounds_to_tf32).dot_columns(parts, grad_scores, row, keys, channel);
+    if (is_owner(params)) {
+      parts[0].scale(params.scores.scale);
+      return staging.store(warp_index() * kStrip, parts[0],
+                           query_rows<T>(params.grad_query, work.sequence, step.head, step.tokens.token(row), channel));
+    }
 #pragma unroll
     for (int strip = 0; strip < kPieceStrips; ++strip) {
       with_query_sums(params, V::kHeadDim, work.sequence, step.head, step.tokens.token(row + (strip * kStrip)), channel,
@@ -151,15 +164,13 @@ struct BackwardBlock {
 };
 
 template <typename Block>
-__global__ void __launch_bounds__(Block::kThreads, 2)
+__global__ void __launch_bounds__(Block::kThreads, Block::kBlocks)
     key_gradients_kernel(const __grid_constant__ BackwardParams params, const Schedule schedule) {
   auto& block = shared_storage<Block>();
   const Schedule::Item item = schedule.item(block_index() / Block::kChannelParts);
-  const Work& work = share(block.work, {.sequence = params.geometry.sequence(item.matrix / params.key.heads),
-                                        .head = item.matrix % params.key.heads,
-                                        .start = Block::Walk::first_key(params, item),
-                                        .split = item.tile % params.plan.splits});
-  if (work.start >= work.sequence.key_rows) return;
+  const Work& work = share(block.work, Block::Walk::work(params, item));
+  // An owner runs at least once, to write the zero gradients of queries that have no keys.
+  if (work.start >= larger(work.sequence.key_rows, Block::is_owner(params) ? 1 : 0)) return;
   typename Block::Sums grad_keys = {};
   typename Block::Sums grad_values = {};
   block.accumulate(params, grad_keys, grad_values);
@@ -174,7 +185,9 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
   BackwardPlan plan{.term_floats = row_term_floats(geometry)};
   with_variant(params, [&]<typename V>() {
     using Block = BackwardBlock<V>;
-    if (needs_query) {
+    if (needs_query && needs_keys && Block::kCanOwn && geometry.max_keys <= Block::kKeys) {
+      plan.query_gradient = QueryGradient::kOwned;
+    } else if (needs_query) {
       const bool adds = needs_keys && !deterministic && Block::kHasQueryGradient;
       plan.query_gradient = adds ? QueryGradient::kAtomic : QueryGradient::kSeparate;
       plan.sum_floats = adds ? int64_t{geometry.heads} * geometry.padded_rows() * V::kHeadDim : 0;

@@ -1,4 +1,5 @@
-// Quantized attention's forward pass. Its mainloop is that of the 16-bit kernel, with other products and their scales.
+// Quantized attention's forward pass. With 8-bit products the softmax takes most of the time, so three warpgroups
+// share the tensor cores, and each does one thing at a time.
 
 #include <heddle/cuda/attention/hopper/sage/stream.cuh>
 #include <heddle/cuda/attention/scores.cuh>
@@ -6,38 +7,6 @@
 
 namespace heddle::cuda::attention::sage {
 namespace {
-
-/// A warp's queries in INT8, each row with its own scale. Doing it here saves a pass over them.
-template <typename C>
-struct Queries {
-  ByteFragment<C::kHeadDim> words;
-  float scales[2];
-
-  HEDDLE_DEVICE Queries(Tile<kQueries, C::kHeadDim>& tile, int first_row) {
-    using T = typename C::Element;
-    constexpr int kGroups = C::kHeadDim / 16;
-    const Lane lane;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Vector<float, 4> values[kGroups];
-      Magnitude magnitude;
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        values[group] = load_floats<T, 4>(&tile.chunk(first_row + lane.row(half), (2 * group) + (lane.index % 4 / 2)),
-                                          lane.index % 2 * 4);
-        for (const float value : values[group].values) magnitude.include(value);
-      }
-      magnitude.include_lanes(4);
-      scales[half] = magnitude.value() * (1 / kLargestInt8);
-      const float factor = __fdividef(1, scales[half]);
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        const float* four = values[group].values;
-        words.at(group, half) = pack_int8(four[0] * factor, four[1] * factor, four[2] * factor, four[3] * factor);
-      }
-    }
-  }
-};
 
 template <typename C>
 using Weights = std::conditional_t<C::kFp8Values, ByteFragment<kKeys>, PackedFragment<kKeys>>;
@@ -49,39 +18,45 @@ class OutputSum {
  public:
   Fragment<C::kHeadDim> partial{};
 
-  HEDDLE_DEVICE OutputSum(WarpSums* carried, float unit) : carried_(carried), unit_(unit) {}
+  HEDDLE_DEVICE explicit OutputSum(WarpSums* carried) : carried_(carried) {}
 
-  HEDDLE_DEVICE void start_adding(Weights<C>& weights, const typename C::Values& values) {
+  /// Adds the weighted values, whose scale is `unit`.
+  HEDDLE_DEVICE void add(Weights<C>& weights, const typename C::Values& values, float unit) {
+    const bool starts_anew = C::kFp8Values && steps_ % kStepsInRegisters == 0;
+    if (starts_anew && steps_ > 0) carry();
+    if (unit != unit_) {
+      const float ratio = __fdividef(unit_, unit);
+      scale_rows({ratio, ratio});
+      unit_ = unit;
+    }
     if constexpr (C::kFp8Values) {
-      start_fp8_product(partial, weights, values, /*adds=*/steps_ % kStepsInRegisters != 0);
+      start_fp8_product(partial, weights, values, /*adds=*/!starts_anew);
+      ++steps_;
     } else {
       start_accumulating<__half>(partial, weights, columns_of(values));
     }
+    finish_products<0>(partial);
   }
 
-  /// Readies it for weights after `softmax`'s latest, and values of the scale `unit`.
-  HEDDLE_DEVICE void advance(const OnlineSoftmax& softmax, float unit) {
-    if (C::kFp8Values && ++steps_ % kStepsInRegisters == 0) {
-      if (steps_ > kStepsInRegisters) add_carried();
-      partial.template for_each_part<kPanelColumns>([&](auto& part, int panel) { carried_[panel].write(part); });
-      carried_factors_[0] = carried_factors_[1] = 1;
-    }
-    if (!softmax.has_risen() && unit == unit_) return;
-    const float ratio = __fdividef(unit_, unit);
-    const float factors[2] = {softmax.correction(0) * ratio, softmax.correction(1) * ratio};
+  HEDDLE_DEVICE void scale_rows(const float (&factors)[2]) {
     partial.scale_rows(factors);
     for (int half = 0; half < 2; ++half) carried_factors_[half] *= factors[half];
-    unit_ = unit;
   }
 
   /// Leaves the whole sum in `partial`, and returns its unit.
   HEDDLE_DEVICE float finish() {
-    if (steps_ >= kStepsInRegisters) add_carried();
+    if (steps_ > kStepsInRegisters) add_carried();
     return unit_;
   }
 
  private:
   static constexpr uint32_t kStepsInRegisters = 8;
+
+  HEDDLE_DEVICE void carry() {
+    if (steps_ > kStepsInRegisters) add_carried();
+    partial.template for_each_part<kPanelColumns>([&](auto& part, int panel) { carried_[panel].write(part); });
+    carried_factors_[0] = carried_factors_[1] = 1;
+  }
 
   HEDDLE_DEVICE void add_carried() {
     partial.template for_each_part<kPanelColumns>([&](auto& part, int panel) {
@@ -94,7 +69,7 @@ class OutputSum {
 
   WarpSums* carried_;
   float carried_factors_[2] = {};
-  float unit_;
+  float unit_ = 1;
   uint32_t steps_ = 0;
 };
 
@@ -119,100 +94,100 @@ class Consumer {
   static constexpr float kLog2Gain = 6;
   static constexpr float kWeightSlack = 1.94;
 
-  /// What a lane needs of the producer's announcement.
-  struct Step {
-    int key;
-    TileFlags flags;
-    float scales[2];  ///< of the integer products, by row
-    float value_scale;
-  };
-
-  /// The mainloop. Step n's softmax runs while step n - 1's weights are multiplied with their values.
+  /// The mainloop.
   HEDDLE_DEVICE Output attend(const Work& work) {
-    stream_.query_ring.wait(work.load);
-    Queries<C> queries(stream_.queries, warp_ * kFragmentRows);
-    stream_.query_ring.release(work.load);
+    const float2 query_scales = quantize_queries(work);
     OnlineSoftmax softmax;
-    IntegerFragment products;
+    OutputSum<C> sum(stream_.scratch[warp_].carried);
+    for (TileFlags flags = 0; (flags & kLast) == 0;) {
+      const uint32_t stage = stream_.ring.wait(step_count_);
+      const auto& step = stream_.steps[stage];
+      flags = step.flags;
+      const float key_scale = step.scales.keys[Lane().index % 4];
+      const int row = warp_ / kWarpgroupWarps * kWarpgroupRows;
+      const float scales[2] = {query_scales.x * key_scale, query_scales.y * key_scale};
+      const IntegerFragment products = int8_product<C::kHeadDim>(stream_.queries, row, stream_.keys[stage]);
+      const auto top = [&](int half) { return static_cast<float>(products.largest(half)) * scales[half]; };
 
-    Step step = start_scores(products, queries);
-    finish_int8_product<0>(products);
-    stream_.key_ring.release(step_count_);
-    Weights weights = unswap(weigh(work, step, products, softmax));
-    OutputSum<C> sum(stream_.scratch[warp_].carried, step.value_scale);
-
-    while ((step.flags & kLast) == 0) {
-      const uint32_t previous = step_count_++;
-      step = start_scores(products, queries);
-      sum.start_adding(weights, stream_.values[stream_.value_ring.wait(previous)]);
-      finish_int8_product<1>(products);
-      stream_.key_ring.release(step_count_);
-      Weights next;
-      if (!try_weighing(step, products, softmax, next)) next = weigh(work, step, products, softmax);
-      finish_products<0>(sum.partial, weights);
-      stream_.value_ring.release(previous);
-      weights = unswap(next);
-      sum.advance(softmax, step.value_scale);
+      // Most steps leave the bases alone, and convert each product in the shadow of an exponential.
+      Weights weights;
+      if ((flags & (kEdge | kHoles)) == 0 && softmax.has_room({top(0), top(1)}, kWeightSlack)) {
+        weights = round([&](int group, int half, int odd) {
+          return softmax.weigh_one(products.as_float(group, half, odd), half, scales[half], kLog2Gain);
+        });
+      } else {
+        Fragment<kKeys> scores = products.as_floats();
+        const Place<false> place{work.sequence, work.head, first_query(work), step.key, flags};
+        apply_rules<C>(scores, params_.scores, place, [](auto...) {});
+        softmax.weigh_exactly(scores, scales, 0, kLog2Gain);
+        weights = round([&](int group, int half, int odd) { return scores.at(group, half, odd); });
+        sum.scale_rows({softmax.correction(0), softmax.correction(1)});
+      }
+      sum.add(weights, stream_.values[stage], step.scales.values);
+      stream_.ring.release(step_count_++);
     }
-
-    sum.start_adding(weights, stream_.values[stream_.value_ring.wait(step_count_)]);
-    finish_products<0>(sum.partial);
-    stream_.value_ring.release(step_count_++);
     softmax.finish(sum.partial, -kInfinity, sum.finish());
     return sum.partial;
   }
 
-  HEDDLE_DEVICE Step start_scores(IntegerFragment& products, Queries<C>& queries) {
-    const int quarter = Lane().index % 4;
-    const uint32_t stage = stream_.key_ring.wait(step_count_);
-    const auto& step = stream_.steps[stage];
-    const float scale = params_.scores.scale * step.scales.keys[quarter];
-    const Step own{step.key, step.flags, {scale * queries.scales[0], scale * queries.scales[1]}, step.scales.values};
-    start_int8_product<C::kHeadDim>(products, queries.words, stream_.keys[stage]);
-    return own;
-  }
-
-  /// The quick way, which serves most steps.
-  HEDDLE_DEVICE static bool try_weighing(const Step& step, const IntegerFragment& products, OnlineSoftmax& softmax,
-                                         Weights& weights) {
-    if ((step.flags & (kEdge | kHoles)) != 0) return false;
-    return softmax.try_weighing<kKeys>(
-        [&](int group, int half, int odd) { return products.as_float(group, half, odd); }, step.scales, kLog2Gain,
-        kLargestFp8, [&](int group, int half, float4 four) { round(weights, group, half, four); });
-  }
-
-  HEDDLE_DEVICE Weights weigh(const Work& work, const Step& step, const IntegerFragment& products,
-                              OnlineSoftmax& softmax) const {
-    Fragment<kKeys> scores = products.as_floats();
-    const Place<false> place{work.sequence, work.head, first_query(work), step.key, step.flags};
-    apply_rules<C>(scores, params_.scores, place, [](auto...) {});
-    softmax.weigh(scores, step.scales, 0, kWeightSlack, kLog2Gain);
-    Weights weights;
-    for_each_pair<kKeys / 2>([&](int group, int half) {
-      round(weights, group, half,
-            {scores.at(2 * group, half, 0), scores.at(2 * group, half, 1), scores.at((2 * group) + 1, half, 0),
-             scores.at((2 * group) + 1, half, 1)});
-    });
-    return weights;
-  }
-
-  /// Rounds a lane's four weights among the `group`-th 16 keys, with the halves of each word swapped.
-  HEDDLE_DEVICE static void round(Weights& weights, int group, int half, float4 four) {
-    if constexpr (C::kFp8Values) {
-      weights.at(group, half) = pack_fp8(four.z, four.w, four.x, four.y);
-    } else {
-      weights.at(2 * group, half) = pack_pair<__half>(four.y, four.x);
-      weights.at((2 * group) + 1, half) = pack_pair<__half>(four.w, four.z);
-    }
-  }
-
-  /// Given a plain copy, ptxas would round into the registers that the running product reads, and so wait for it.
-  HEDDLE_DEVICE static Weights unswap(Weights weights) {
+  /// Puts the warp's queries in shared memory as INT8, which saves a pass over them. Returns what the products of the
+  /// lane's two rows are to be multiplied by.
+  HEDDLE_DEVICE float2 quantize_queries(const Work& work) {
+    using T = typename C::Element;
+    constexpr int kChunks = C::kHeadDim / 32;  // of 8 channels, for each of a row's four lanes
+    const HeadsView& tensor = params_.query;
+    const Lane lane;
+    float scales[2];
+    sync_warpgroup();  // The last work's products have read them.
 #pragma unroll
-    for (uint32_t& word : weights.pairs) word = __byte_perm(word, 0, 0x1032);
-    return weights;
+    for (int half = 0; half < 2; ++half) {
+      const T* row =
+          tensor.row<T>(work.sequence.batch, work.head, smaller(first_query(work) + lane.row(half), tensor.rows - 1));
+      Vector<float, 8> values[kChunks];
+      Magnitude magnitude;
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const int channel = (32 * chunk) + (lane.index % 4 * 8);
+        values[chunk] = convert<float>(channel < tensor.columns ? load_vector<T, 8>(row + channel) : Vector<T, 8>{});
+        for (const float value : values[chunk].values) magnitude.include(value);
+      }
+      magnitude.include_lanes(4);
+      scales[half] = magnitude.value() * (1 / kLargestInt8);
+      const float factor = __fdividef(1, scales[half]);
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const auto word = [&](const float* four) {
+          return pack_int8(four[0] * factor, four[1] * factor, four[2] * factor, four[3] * factor);
+        };
+        uint4& target =
+            stream_.queries.chunk((warp_ * kFragmentRows) + lane.row(half), (2 * chunk) + (lane.index % 4 / 2));
+        reinterpret_cast<uint2*>(&target)[lane.index % 2] = {word(values[chunk].values),
+                                                             word(values[chunk].values + 4)};
+      }
+    }
+    fence_for_async_readers();
+    sync_warpgroup();
+    return {scales[0] * params_.scores.scale, scales[1] * params_.scores.scale};
   }
 
+  /// Rounds each `weight(group, half, odd)`, as the left operand of a product.
+  template <typename Weight>
+  HEDDLE_DEVICE static Weights round(Weight weight) {
+    Weights words;
+    for_each_pair<kKeys / 2>([&](int group, int half) {
+      const float4 four{weight(2 * group, half, 0), weight(2 * group, half, 1), weight((2 * group) + 1, half, 0),
+                        weight((2 * group) + 1, half, 1)};
+      if constexpr (C::kFp8Values) {
+        words.at(group, half) = pack_fp8(four.x, four.y, four.z, four.w);
+      } else {
+        words.at(2 * group, half) = pack_pair<__half>(four.x, four.y);
+        words.at((2 * group) + 1, half) = pack_pair<__half>(four.z, four.w);
+      }
+    });
+    return words;
+  }
+
+  HEDDLE_DEVICE void sync_warpgroup() const { sync_at(1 + (warp_ / kWarpgroupWarps), kWarpgroupSize); }
   [[nodiscard]] HEDDLE_DEVICE int first_query(const Work& work) const { return work.start + (warp_ * kFragmentRows); }
 
   const Params& params_;
@@ -222,22 +197,22 @@ class Consumer {
 };
 
 template <typename C>
-__global__ void __launch_bounds__(Roles<2>::kThreads, 1) sage_kernel(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(Block::kThreads, 1) sage_kernel(const __grid_constant__ Arguments arguments) {
   auto& stream = shared_storage<Stream<C>>();
   if (thread_index() == 0) stream.init();
-  Roles<2>::run([&] { stream.produce(arguments); },
-                [&](int warp) {
-                  Consumer<C> consumer(arguments.params, stream, warp);
-                  stream.works.for_each([&](const Work& work) { consumer.process(work); });
-                });
+  Block::run([&] { stream.produce(arguments); },
+             [&](int warp) {
+               Consumer<C> consumer(arguments.params, stream, warp);
+               stream.works.for_each([&](const Work& work) { consumer.process(work); });
+             });
 }
 
 }  // namespace
 
 void forward(const Params& params, cudaStream_t stream) {
-  const Arguments arguments{tensor_map(params.query, kQueries), params, Walk::schedule(params)};
+  const Arguments arguments{params, Walk::schedule(params)};
   with_config(params, [&]<typename C>() {
-    launch_persistent<Stream<C>>("sage's forward kernel", sage_kernel<C>, Roles<2>::kThreads, arguments, stream);
+    launch_persistent<Stream<C>>("sage's forward kernel", sage_kernel<C>, Block::kThreads, arguments, stream);
   });
 }
 

@@ -187,8 +187,9 @@ __global__ void __launch_bounds__(kThreads, 2) quantize_kernel(const __grid_cons
   block_index() % 2 == 0 ? Quantizer<C, true>(params, tile).run() : Quantizer<C, false>(params, tile).run();
 }
 
-int64_t count_matrices(const Params& params) { return int64_t{params.key.batch} * params.key.heads; }
-int64_t count_tiles(const Params& params) { return count_matrices(params) * ceil_div(params.key.rows, kKeys); }
+int64_t count_tiles(const Params& params) {
+  return int64_t{params.geometry.key_matrices()} * ceil_div(params.key.rows, kKeys);
+}
 
 }  // namespace
 
@@ -200,7 +201,7 @@ int64_t key_tile_bytes(const Params& params) {
 
 void estimate_key_means(const Params& params, cudaStream_t stream) {
   with_16_bit_type(params.type, [&]<typename T>() {
-    launch("sage's key means", key_means_kernel<T>, {count_matrices(params), kThreads}, stream, params);
+    launch("sage's key means", key_means_kernel<T>, {params.geometry.key_matrices(), kThreads}, stream, params);
   });
 }
 
