@@ -12,6 +12,9 @@ command -v python3 >/dev/null || fail "python3 is needed, to fetch and tokenize"
 command -v "${CXX:-c++}" >/dev/null || fail "a C++20 compiler is needed, such as g++ 12 or later"
 if [ -x "$root/.venv/bin/python3" ]; then PATH=$root/.venv/bin:$PATH; fi
 
+# nproc obeys OMP_NUM_THREADS, which training jobs often set to 1.
+cores() { env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc; }
+
 has_modules() { python3 -c 'import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))' "$@"; }
 
 # Installs into .venv/, which also sees what python3 already has.
@@ -67,5 +70,5 @@ build() {
   elif [ -n "${HEDDLE_CUDA_ARCHS:-}" ] && ! grep -qx "HEDDLE_CUDA_ARCHS:STRING=$HEDDLE_CUDA_ARCHS" "$build/CMakeCache.txt"; then
     configure
   fi
-  cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "$@" >&2
+  cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(cores)}" --target "$@" >&2
 }
