@@ -18,6 +18,12 @@ enum FusedOutput : uint8_t { kContext = kOutput, kNormed = kLse };
 
 at::Tensor as_rows(const at::Tensor& tokens) { return tokens.flatten(0, 1); }
 
+// On a GPU, a 16-bit product with ones is faster than LibTorch's sum. A float32 one might be rounded to TF32.
+at::Tensor sum_of_rows(const at::Tensor& rows) {
+  if (!rows.is_cuda() || rows.element_size() != 2) return rows.sum(0);
+  return rows.new_ones_symint({1, rows.sym_size(0)}).mm(rows).squeeze(0);
+}
+
 // One matrix product: some of the packed weight's rows, applied to the input or to the memory.
 struct Projection {
   at::Tensor source;  ///< [B, S, E]
@@ -176,7 +182,7 @@ class FusedAttentionSteps {
       }
       if (state.needed[kBias]) {
         gradients[kBias] =
-            joined(projections.map([&](const Projection&, size_t i) { return as_rows(packed[i]).sum(0); }));
+            joined(projections.map([&](const Projection&, size_t i) { return sum_of_rows(as_rows(packed[i])); }));
       }
       if (state.needed[kMemory]) {
         gradients[kMemory] =
