@@ -61,6 +61,7 @@ void backward(const BackwardParams& params, cudaStream_t stream) {
     // The dropout mask's byte is left out of the budget, which would otherwise hold an odd number of chunks.
     TeamShape shape = TeamShape::of(params, sizeof(Wide) + sizeof(T));
     if (params.keeps != nullptr) shape.chunk_bytes += kChunk;
+    shape.starts_at_end = true;  // which the kernel before has left in the cache
     with_flag(params.log, [&]<bool kLog>() {
       with_flag(shape.is_regular(params.columns), [&]<bool kIsRegular>() {
         launch("softmax's backward kernel", softmax_backward_kernel<Wide, T, kLog, kIsRegular>,

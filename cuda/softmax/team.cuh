@@ -2,8 +2,8 @@
 
 // The threads that share a row: part of a warp, a block, or on Hopper a cluster of blocks. They pass over it twice.
 
-#include <cooperative_groups.h>
 #include <heddle/cuda/softmax/launch.h>
+#include <heddle/cuda/hopper/cluster.cuh>
 #include <heddle/cuda/launch.cuh>
 
 #include <algorithm>
@@ -28,7 +28,8 @@ struct TeamShape {
   int blocks = 1;
   int staged = 1;  ///< chunks that each thread keeps in shared memory between the passes
   int chunk_bytes = 0;
-  int alignment = kChunk;  ///< of the first thread's chunk in memory, in elements
+  int alignment = kChunk;      ///< of the first thread's chunk in memory, in elements
+  bool starts_at_end = false;  ///< the first blocks take the last rows
 
   /// `element_bytes` counts all arrays that are read.
   static TeamShape of(const Problem& problem, int element_bytes) {
@@ -81,15 +82,16 @@ class Team {
   HEDDLE_DEVICE Team(const Problem& problem, TeamShape shape, bool is_regular)
       : shape_(shape), is_regular_(is_regular) {
 #if __CUDA_ARCH__ >= 900
-    if (shape.blocks > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    if (shape.blocks > 1) hopper::ClusterExchange::open();
 #endif
+    const int block = shape.starts_at_end ? static_cast<int>(gridDim.x) - 1 - block_index() : block_index();
     int rank = 0;
     if (shape.threads <= kWarpSize) {
-      line_ = ((int64_t{block_index()} * blockDim.x) + thread_index()) >> (__ffs(shape.threads) - 1);
+      line_ = ((int64_t{block} * blockDim.x) + thread_index()) >> (__ffs(shape.threads) - 1);
       rank = thread_index() & (shape.threads - 1);
     } else {
-      line_ = block_index() / shape.blocks;
-      rank = (block_index() % shape.blocks * shape.threads) + thread_index();
+      line_ = block / shape.blocks;
+      rank = (block % shape.blocks * shape.threads) + thread_index();
     }
     // A team past the last row still takes part in its warp's shuffles.
     columns_ = line_ < problem.lines ? problem.columns : -shape.alignment;
@@ -144,13 +146,8 @@ class Team {
     value = (lane_index() < shape_.threads / kWarpSize ? by_warp[lane_index()] : Value{}).over_lanes(kWarpSize);
 #if __CUDA_ARCH__ >= 900
     if (shape_.blocks > 1) {
-      // Each block writes to all, so that none has to outlive the others' reads.
       __shared__ Value by_block[kMaxCluster];
-      const auto cluster = cooperative_groups::this_cluster();
-      asm volatile("barrier.cluster.wait;" ::: "memory");  // Every block has started.
-      if (thread_index() < shape_.blocks)
-        *cluster.map_shared_rank(&by_block[cluster.block_rank()], thread_index()) = value;
-      cluster.sync();
+      hopper::ClusterExchange::gather(value, by_block, shape_.blocks);
       value = (lane_index() < shape_.blocks ? by_block[lane_index()] : Value{}).over_lanes(kWarpSize);
     }
 #endif
