@@ -1,5 +1,6 @@
 #include <heddle/backends/flash_tensors_cuda.h>
 #include <heddle/backends/kernels_cuda.h>
+#include <heddle/cuda/attention/launch.h>
 
 namespace heddle::backends::flash {
 namespace {
@@ -59,8 +60,12 @@ cuda::HeadsView Target::view() const { return heads_view(written_); }
 
 void Target::finish() const {
   if (!destination_.defined() || destination_.is_same(written_)) return;
-  const at::Tensor sum = splits_ > 1 ? written_.unflatten(0, {splits_, -1}).sum(0) : written_;
-  destination_.copy_(sum.narrow(3, 0, destination_.size(3)));
+  if (splits_ == 1) {
+    destination_.copy_(written_.narrow(3, 0, destination_.size(3)));
+  } else if (destination_.numel() > 0) {
+    cuda::attention::add_splits(view(), heads_view(destination_), element_type(destination_),
+                                LaunchScope(destination_).stream());
+  }
 }
 
 }  // namespace heddle::backends::flash

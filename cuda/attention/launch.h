@@ -31,4 +31,7 @@ extern const Kernels kSm80Kernels;
 /// and zeroes dQ's `sums` if they are to be added to. It also zeroes `work_counter`, and as many `counters`.
 void prepare_rows(const BackwardParams& params, int matrices, int counters, cudaStream_t stream);
 
+/// The last step of a plan with splits: adds the float32 `parts` of dK or dV, and rounds them into `sum`.
+void add_splits(const HeadsView& parts, const HeadsView& sum, ElementType type, cudaStream_t stream);
+
 }  // namespace heddle::cuda::attention
