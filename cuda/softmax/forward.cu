@@ -33,19 +33,20 @@ struct Normalizer {
   }
 };
 
-template <typename Wide, typename T, bool kDropout>
+/// `Entry` is that of the mask, or void.
+template <typename Wide, typename T, typename Entry, bool kDropout>
 class Row {
  public:
   HEDDLE_DEVICE Row(const ForwardParams& params, const Team& team)
       : params_(params), team_(team), input_(team, params.input, team.start(), 0) {
     input_.start_copies();
-    if (params.mask.data == nullptr && !kDropout) return;
+    if (!kIsMasked && !kDropout) return;
     const int64_t matrix = quotient(team.line(), params.rows);
     const int64_t batch = quotient(matrix, params.heads);
     row_ = static_cast<int>(team.line() - (matrix * params.rows));
     mask_start_ = params.mask.offset(static_cast<int>(batch), static_cast<int>(matrix - (batch * params.heads)), row_);
-    if (team.is_regular() && params.mask.data != nullptr) {
-      with_mask_type([&]<typename Entry>() { staged_mask<Entry>().start_copies(); });
+    if constexpr (kIsMasked) {
+      if (team.is_regular()) staged_mask().start_copies();
     }
     if constexpr (kDropout) bits_ = dropout::Stream(*params.seed, matrix);
   }
@@ -55,8 +56,8 @@ class Row {
     Chunk<float> scores{};
     if (column < team_.visible()) {
       scores = input_.read(number, column);
-      if (params_.mask.data != nullptr) {
-        with_mask_type([&]<typename Entry>() { scale_and_mask<Entry>(scores, number, column); });
+      if constexpr (kIsMasked) {
+        scale_and_mask(scores, number, column);
       } else {
         for (float& score : scores.values) score *= params_.scale;
       }
@@ -74,23 +75,17 @@ class Row {
   }
 
  private:
-  template <typename Body>
-  HEDDLE_DEVICE void with_mask_type(Body body) const {
-    if (params_.mask_type == ElementType::kBool) return body.template operator()<uint8_t>();
-    params_.mask_type == ElementType::kFloat32 ? body.template operator()<float>() : body.template operator()<T>();
-  }
+  static constexpr bool kIsMasked = !std::is_void_v<Entry>;
 
   /// Of a regular row.
-  template <typename Entry>
   [[nodiscard]] HEDDLE_DEVICE StagedRow<Entry> staged_mask() const {
     return {team_, params_.mask.data, mask_start_, sizeof(Wide)};
   }
 
-  template <typename Entry>
   HEDDLE_DEVICE void scale_and_mask(Chunk<float>& scores, int number, int column) const {
     const Entry* const row = static_cast<const Entry*>(params_.mask.data) + mask_start_;
     const Chunk<Entry> entries =
-        team_.is_regular() ? staged_mask<Entry>().staged(number) : read_mask_entries(params_.mask, row, column);
+        team_.is_regular() ? staged_mask().staged(number) : read_mask_entries(params_.mask, row, column);
     Entry lowest = entries.values[0];
     for (int i = 0; i < kChunk; ++i) {
       scores.values[i] = fmaf(scores.values[i], params_.scale, addend(entries.values[i]));
@@ -137,11 +132,11 @@ class Row {
   int row_ = 0;
 };
 
-template <typename Wide, typename T, bool kDropout, bool kIsRegular>
+template <typename Wide, typename T, typename Entry, bool kDropout, bool kIsRegular>
 __global__ void __launch_bounds__(kMaxThreads, 2)
     softmax_forward_kernel(const __grid_constant__ ForwardParams params, const TeamShape shape) {
   const Team team(params, shape, kIsRegular);
-  const Row<Wide, T, kDropout> row(params, team);
+  const Row<Wide, T, Entry, kDropout> row(params, team);
   wait_for_staging();
 
   Normalizer own;
@@ -162,10 +157,13 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   });
 }
 
-int mask_entry_bytes(const ForwardParams& params) {
-  if (params.mask.data == nullptr) return 0;
-  if (params.mask_type == ElementType::kBool) return 1;
-  return params.mask_type == ElementType::kFloat32 ? 4 : 2;
+/// Calls `body<Entry>(bytes)`.
+template <typename T, typename Body>
+void with_mask_type(const ForwardParams& params, Body body) {
+  if (params.mask.data == nullptr) return body.template operator()<void>(0);
+  if (params.mask_type == ElementType::kBool) return body.template operator()<uint8_t>(1);
+  if (params.mask_type == ElementType::kFloat32) return body.template operator()<float>(sizeof(float));
+  body.template operator()<T>(sizeof(T));
 }
 
 /// Whether each chunk of the mask, if there is one, takes one aligned load.
@@ -181,13 +179,15 @@ bool has_regular_mask(const ForwardParams& params) {
 
 void forward(const ForwardParams& params, cudaStream_t stream) {
   with_types(params, [&]<typename Wide, typename T>() {
-    const TeamShape regular = TeamShape::of(params, sizeof(Wide) + mask_entry_bytes(params));
-    const bool is_regular = regular.is_regular(params.columns) && has_regular_mask(params);
-    const TeamShape shape = is_regular ? regular : TeamShape::of(params, sizeof(Wide));
-    with_flag(params.keeps != nullptr, [&]<bool kDropout>() {
-      with_flag(is_regular, [&]<bool kIsRegular>() {
-        launch("softmax's forward kernel", softmax_forward_kernel<Wide, T, kDropout, kIsRegular>,
-               shape.grid(params.lines), stream, params, shape);
+    with_mask_type<T>(params, [&]<typename Entry>(int entry_bytes) {
+      const TeamShape regular = TeamShape::of(params, sizeof(Wide) + entry_bytes);
+      const bool is_regular = regular.is_regular(params.columns) && has_regular_mask(params);
+      const TeamShape shape = is_regular ? regular : TeamShape::of(params, sizeof(Wide));
+      with_flag(params.keeps != nullptr, [&]<bool kDropout>() {
+        with_flag(is_regular, [&]<bool kIsRegular>() {
+          launch("softmax's forward kernel", softmax_forward_kernel<Wide, T, Entry, kDropout, kIsRegular>,
+                 shape.grid(params.lines), stream, params, shape);
+        });
       });
     });
   });

@@ -65,9 +65,10 @@ struct TeamShape {
   }
 
   [[nodiscard]] Grid grid(int64_t lines) const {
-    constexpr int kSharedBlock = 128;
+    // Small blocks wait less for their slowest warp, but each must be worth starting.
+    const int shared_block = staged >= 4 ? 64 : 128;
     const bool shares = threads <= kWarpSize;
-    const int block = shares ? kSharedBlock : threads;
+    const int block = shares ? shared_block : threads;
     return {.blocks = shares ? ceil_div<int64_t>(lines * threads, block) : lines * blocks,
             .threads = block,
             .shared_bytes = static_cast<size_t>(block) * staged * chunk_bytes,
