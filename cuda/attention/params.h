@@ -90,7 +90,7 @@ struct ForwardParams {
   HeadsView value;
   HeadsView output;
   HeadsView row_max;      ///< float32 [batch, heads, queries, 1]: near the largest score, or 0 if there is none
-  HeadsView row_log_sum;  ///< likewise: log sum exp(score - row_max)
+  HeadsView row_log_sum;  ///< with the same strides: log sum exp(score - row_max)
 
   uint32_t* work_counter = nullptr;  ///< scratch for `claim_items`, which each pass zeroes once
 

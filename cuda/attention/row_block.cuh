@@ -33,8 +33,7 @@ struct RowBlock {
   /// The blocks of the first `matrices`. A few of those vary fastest, as heads do in a projection's output.
   static Schedule schedule(const Geometry& geometry, int matrices) {
     constexpr int kNeighbours = 16;
-    const int blocks = per_matrix(geometry, geometry.max_queries);
-    return {matrices, blocks, kNeighbours, blocks};
+    return {matrices, per_matrix(geometry, geometry.max_queries), {kNeighbours}};
   }
 
   HEDDLE_DEVICE static RowBlock of_schedule(const ForwardParams& params, const Schedule& schedule, int number) {

@@ -2,31 +2,46 @@
 
 // The order in which persistent blocks take work, and how backward divides it.
 
-#include <heddle/cuda/portable.h>
+#include <heddle/cuda/attention/geometry.h>
 
 #include <algorithm>
 #include <cstdint>
 
 namespace heddle::cuda::attention {
 
-/// Numbers the tiles of all matrices, which go in groups. In a group, every matrix's tile 0 comes first, then every
-/// tile 1, so that the longest tiles can start first. After `lead` of those, the rest go matrix by matrix.
+/// Numbers the tiles of all matrices, which go in groups.
 struct Schedule {
-  int matrices = 0;
-  int tiles = 0;  ///< per matrix
-  int group = 1;
-  int lead = 0;
+  /// The first `lead` tiles of each of its matrices come first, so that the longest can start first. Then each matrix
+  /// has a `run` of tiles, in turn.
+  struct Group {
+    int matrices = 1;
+    int lead = 1;
+    int run = 1;
+  };
 
   struct Item {
     int matrix;
     int tile;
   };
 
-  /// Groups whose streamed operands fit in the L2 cache together. `streamed_bytes` is what one matrix's tiles read.
-  static Schedule of(int matrices, int tiles, int64_t streamed_bytes, bool uneven_tiles) {
+  int matrices = 0;
+  int tiles = 0;  ///< per matrix
+  Group usual{};
+  Group last{.matrices = 0};  ///< The group before it takes what is left, and may be small.
+
+  /// For tiles that get shorter and shorter, on so many `blocks` at once. A matrix's tiles read `streamed_bytes`.
+  static Schedule of_uneven(int matrices, int tiles, int64_t streamed_bytes, int blocks) {
     constexpr int64_t kCacheBudget = 16 << 20;  // data is held in both halves of a 50 MB cache
-    const int64_t fitting = std::clamp<int64_t>(kCacheBudget / std::max<int64_t>(streamed_bytes, 1), 1, matrices);
-    return {matrices, tiles, uneven_tiles ? equal_groups(matrices, static_cast<int>(fitting)) : 1, tiles};
+    const auto fitting =
+        static_cast<int>(std::clamp<int64_t>(kCacheBudget / std::max<int64_t>(streamed_bytes, 1), 1, matrices));
+    // The last group must keep all blocks busy for as long as its longest tiles take, which is twice the average. If it
+    // then exceeds the cache, a run's tiles still share what they read. After many waves, that gains nothing.
+    constexpr int kManyWaves = 12;
+    constexpr int kRuns = 8;
+    const int last = smaller(ceil_div(2 * blocks, tiles), matrices);
+    if (last <= fitting || matrices * tiles > kManyWaves * blocks) return {matrices, tiles, {fitting}, {fitting}};
+    const int run = ceil_div(tiles, kRuns);
+    return {matrices, tiles, {fitting}, {last, run, run}};
   }
 
   /// For block lists, of which a few are often far longer than all of a matrix's share of a processor. Only those few
@@ -34,23 +49,29 @@ struct Schedule {
   static Schedule of_lists(int matrices, int tiles) {
     constexpr int kGroup = 16;
     constexpr int kTilesPerLeader = 32;
-    return {matrices, tiles, equal_groups(matrices, kGroup), ceil_div(tiles, kTilesPerLeader)};
+    const Group group{smaller(kGroup, matrices), ceil_div(tiles, kTilesPerLeader), tiles};
+    return {matrices, tiles, group, group};
   }
-
-  /// A small last group would start its longest tiles late.
-  static int equal_groups(int matrices, int largest) { return ceil_div(matrices, ceil_div(matrices, largest)); }
 
   [[nodiscard]] HEDDLE_HOST_DEVICE int size() const { return matrices * tiles; }
 
+  /// The matrices of the group that holds an item.
+  [[nodiscard]] HEDDLE_HOST_DEVICE Range group_of(int number) const {
+    const int others = matrices - last.matrices;
+    if (number >= others * tiles) return {others, matrices};
+    const int first = number / (usual.matrices * tiles) * usual.matrices;
+    return {first, smaller(first + usual.matrices, others)};
+  }
+
   [[nodiscard]] HEDDLE_HOST_DEVICE Item item(int number) const {
-    const int first = number / (group * tiles) * group;
-    const int members = smaller(group, matrices - first);
-    const int within = number - (first * tiles);
-    const bool leads = within < members * lead;
-    const int index = leads ? within : within - (members * lead);
-    const int period = leads ? members : tiles - lead;
-    return leads ? Item{first + (index % period), index / period}
-                 : Item{first + (index / period), lead + (index % period)};
+    const Range members = group_of(number);
+    const Group group = members.end > matrices - last.matrices ? last : usual;
+    const int within = number - (members.begin * tiles);
+    const int rank = within / members.size();
+    const int first_tile = rank < group.lead ? 0 : rank - ((rank - group.lead) % group.run);
+    const int width = smaller(rank < group.lead ? group.lead : group.run, tiles - first_tile);
+    const int index = within - (first_tile * members.size());
+    return {members.begin + (index / width), first_tile + (index % width)};
   }
 };
 

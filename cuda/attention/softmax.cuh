@@ -104,15 +104,17 @@ class OnlineSoftmax {
   /// After `finish`: saves what backward needs of the rows from `first_query`.
   template <typename T>
   HEDDLE_DEVICE void save(const ForwardParams& params, const Sequence& sequence, int head, int first_query) const {
+    // The four lanes of two rows store a number each.
     const Lane lane;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int query = first_query + lane.row(half);
-      if (lane.index % 4 != 0 || query >= sequence.query_length) continue;
-      *params.row_max.row<float>(sequence.batch, head, sequence.query_offset + query) = base(half);
-      *params.row_log_sum.row<float>(sequence.batch, head, sequence.query_offset + query) =
-          sizeof(T) == 4 ? logf(sum_[half]) : __logf(sum_[half]);
-    }
+    const bool is_lower = (lane.index & 1) != 0;
+    const bool is_sum = (lane.index & 2) != 0;
+    const float sum = is_lower ? sum_[1] : sum_[0];
+    const float log_sum = sizeof(T) == 4 ? logf(sum) : __logf(sum);
+    const int query = first_query + lane.row(is_lower ? 1 : 0);
+    if (query >= sequence.query_length) return;
+    auto* const stats = static_cast<float*>(is_sum ? params.row_log_sum.data : params.row_max.data);
+    stats[params.row_max.offset(sequence.batch, head, sequence.query_offset + query)] =
+        is_sum ? log_sum : (is_lower ? base(1) : base(0));
   }
 
  private:

@@ -4,6 +4,7 @@
 // while tiles of the other axis stream past it, one step each.
 
 #include <heddle/cuda/attention/tile_walk.cuh>
+#include <heddle/cuda/launch.cuh>
 
 namespace heddle::cuda::attention {
 
@@ -65,12 +66,14 @@ HEDDLE_DEVICE int ranked_start(const BlockLists& lists, int batch, int head, int
 /// offset in the work's list.
 template <int kQueries, int kKeys, bool kGathers>
 struct KeyWalk {
-  static Schedule schedule(const ForwardParams& params) {
+  static Schedule schedule(const ForwardParams& params, int blocks_per_processor = 1) {
     const Geometry& geometry = params.geometry;
     const int matrices = geometry.sequences * geometry.heads;
     if (kGathers) return Schedule::of_lists(matrices, params.layout.by_query.count * (kListSpan / kQueries));
+    const int tiles = ceil_div(geometry.max_queries, kQueries);
+    if (!params.has_uneven_tiles()) return {matrices, tiles};
     const int64_t key_bytes = int64_t{4} * geometry.max_keys * params.padded_head_dim() / geometry.heads_per_key_head;
-    return Schedule::of(matrices, ceil_div(geometry.max_queries, kQueries), key_bytes, params.has_uneven_tiles());
+    return Schedule::of_uneven(matrices, tiles, key_bytes, blocks_per_processor * processor_count());
   }
 
   /// Longest first. Under a causal mask the last queries see the most keys.
@@ -107,16 +110,17 @@ template <int kKeys, int kQueries, bool kGathers>
 class QueryWalk {
  public:
   /// A matrix is a key head. A tile is a key tile's split, or a split of them all when dQ is owned.
-  static Schedule schedule(const BackwardParams& params) {
+  static Schedule schedule(const BackwardParams& params, int blocks_per_processor = 1) {
     const Geometry& geometry = params.geometry;
     const int keys = kGathers ? params.layout.by_key.count * kListSpan : geometry.max_keys;
     const int tiles = (is_owned(params) ? 1 : ceil_div(keys, kKeys)) * params.plan.splits;
     const int matrices = geometry.sequences * params.key.heads;
+    if (kGathers) return Schedule::of_lists(matrices, tiles);
+    if (!params.has_uneven_tiles()) return {matrices, tiles};
     // Q and dO in 16 bits, and dQ in 32.
     const int64_t query_bytes =
         int64_t{8} * geometry.max_queries * params.padded_head_dim() * geometry.heads_per_key_head;
-    return kGathers ? Schedule::of_lists(matrices, tiles)
-                    : Schedule::of(matrices, tiles, query_bytes, params.has_uneven_tiles());
+    return Schedule::of_uneven(matrices, tiles, query_bytes, blocks_per_processor * processor_count());
   }
 
   HEDDLE_DEVICE static Work work(const BackwardParams& params, Schedule::Item item) {

@@ -162,10 +162,10 @@ struct Roles {
   /// Runs `produce()` on one warp and `consume(warp)` on each consumer warp.
   template <typename Produce, typename Consume>
   HEDDLE_DEVICE static void run(Produce produce, Consume consume) {
-    run(produce, consume, [] {});
+    run(produce, consume, [](int) {});
   }
 
-  /// The same, and `help()` on the three spare warps beside the producer.
+  /// The same, and `help(0 to 2)` on the three spare warps beside the producer.
   template <typename Produce, typename Consume, typename Help>
   HEDDLE_DEVICE static void run(Produce produce, Consume consume, Help help) {
     // Orders the barriers' initialization before their use.
@@ -175,7 +175,7 @@ struct Roles {
     const int warp = warp_index();
     if (warp >= kConsumerWarps) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
-      warp == kConsumerWarps ? produce() : help();
+      warp == kConsumerWarps ? produce() : help(warp - kConsumerWarps - 1);
     } else {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
       consume(warp);

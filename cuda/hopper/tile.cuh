@@ -118,6 +118,22 @@ HEDDLE_DEVICE void load_bytes(void* target, const void* source, uint32_t bytes, 
                : "memory");
 }
 
+/// The same with a hint for the L2 cache.
+HEDDLE_DEVICE void load_bytes(void* target, const void* source, uint32_t bytes, Barrier& arrived, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(target)),
+      "l"(source), "r"(bytes), "r"(arrived.address()), "l"(policy)
+      : "memory");
+}
+
+/// Starts the copy of contiguous bytes out of shared memory.
+HEDDLE_DEVICE void start_storing(void* target, const void* source, uint32_t bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target), "r"(shared_address(source)),
+               "r"(bytes)
+               : "memory");
+}
+
 /// Starts adding floats in shared memory to floats in global memory, atomically.
 HEDDLE_DEVICE void start_adding(void* target, const void* source, uint32_t bytes) {
   asm volatile(
@@ -127,8 +143,11 @@ HEDDLE_DEVICE void start_adding(void* target, const void* source, uint32_t bytes
       : "memory");
 }
 
-/// Waits until this thread's `start_adding` calls have read their sources.
-HEDDLE_DEVICE void wait_for_adding() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+/// Follows a thread's `start_storing` calls.
+HEDDLE_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Waits until this thread's additions and committed stores have read their sources.
+HEDDLE_DEVICE void wait_for_sending() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 /// The block's dynamic shared memory.
 template <typename Storage>

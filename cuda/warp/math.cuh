@@ -94,6 +94,13 @@ HEDDLE_DEVICE Vector<T, kSize> load_vector(const T* source) {
   return vector;
 }
 
+/// A hint for data that is read once or twice, so that it pushes nothing else out of the L2 cache.
+HEDDLE_DEVICE uint64_t evict_first() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 /// Reads 16 bytes of global memory, and has the cache fetch the 256 around them.
 template <typename T>
 HEDDLE_DEVICE Vector<T, 16 / sizeof(T)> load_with_neighbours(const T* source) {

@@ -3,6 +3,7 @@
 #include <heddle/cuda/attention/regions.h>
 #include <heddle/cuda/attention/schedule.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <random>
@@ -76,17 +77,22 @@ TEST(Geometry, BadPackedLengthsStayInsideTheTensors) {
 }
 
 TEST(Schedule, NumbersEveryTileOnce) {
-  std::vector schedules{Schedule::of_lists(37, 5)};
-  for (const int64_t bytes : {0, 1 << 20, 5 << 20, 1 << 30}) {
-    schedules.push_back(Schedule::of(37, 5, bytes, /*uneven_tiles=*/true));
+  std::vector<Schedule> schedules;
+  for (const int tiles : {1, 5, 43}) {
+    schedules.push_back({37, tiles});
+    schedules.push_back(Schedule::of_lists(37, tiles));
+    for (const int64_t bytes : {0, 1 << 20, 5 << 20, 1 << 30}) {
+      for (const int blocks : {4, 140, 1000}) schedules.push_back(Schedule::of_uneven(37, tiles, bytes, blocks));
+    }
   }
   for (const Schedule& schedule : schedules) {
     std::set<std::pair<int, int>> items;
     for (int number = 0; number < schedule.size(); ++number) {
       items.emplace(schedule.item(number).matrix, schedule.item(number).tile);
     }
-    EXPECT_EQ(items.size(), 37 * 5);
-    EXPECT_EQ(*items.rbegin(), std::pair(36, 4));
+    EXPECT_EQ(items.size(), 37 * schedule.tiles);
+    EXPECT_EQ(*items.begin(), std::pair(0, 0));
+    EXPECT_EQ(*items.rbegin(), std::pair(36, schedule.tiles - 1));
   }
 }
 
@@ -94,6 +100,17 @@ TEST(Schedule, StartsEveryLongestListBeforeTheOthers) {
   const Schedule schedule = Schedule::of_lists(16, 32);
   for (int number = 0; number < 16; ++number) EXPECT_EQ(schedule.item(number).tile, 0);
   for (int number = 16; number < 16 + 31; ++number) EXPECT_EQ(schedule.item(number).matrix, 0);
+}
+
+TEST(Schedule, EndsAFewLargeCausalMatricesEvenly) {
+  constexpr int kBlocks = 132;
+  constexpr int kTiles = 64;
+  const Schedule schedule = Schedule::of_uneven(16, kTiles, /*streamed_bytes=*/32 << 20, kBlocks);
+  std::vector<int> ends(kBlocks);
+  for (int number = 0; number < schedule.size(); ++number) {
+    *std::ranges::min_element(ends) += kTiles - schedule.item(number).tile;
+  }
+  EXPECT_LT(std::ranges::max(ends), 1.05 * std::ranges::min(ends));
 }
 
 TEST(Schedule, SplitsOnlyWorkThatLeavesProcessorsIdle) {

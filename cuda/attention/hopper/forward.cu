@@ -57,7 +57,7 @@ class ForwardConsumer {
     Step step;
 
     const auto start_scores = [&](uint32_t stage) {
-      step = stream_.steps[stage];
+      step = stream_.steps.step(step_count_);
       // Reading the index anew stops the compiler from keeping the queries' descriptors in registers, where few are
       // left.
       const int warp = Config::kHeadDim > 64 && !Config::kIsPlain ? warp_index() : warp_;
@@ -135,11 +135,12 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
     forward_kernel(const __grid_constant__ ForwardArguments<Config> arguments) {
   auto& stream = shared_storage<KeyStream<Config>>();
   if (thread_index() == 0) stream.init();
-  Roles<Config::kWarpgroups>::run([&] { stream.produce(arguments); },
+  Roles<Config::kWarpgroups>::run([&] { stream.plan(arguments); },
                                   [&](int warp) {
                                     ForwardConsumer<Config> consumer(arguments.params, stream, warp);
                                     stream.works.for_each([&](const Work& work) { consumer.process(work); });
-                                  });
+                                  },
+                                  [&](int spare) { stream.load(arguments, spare); });
 }
 
 template <typename Config>

@@ -58,18 +58,28 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
   return plan;
 }
 
+void backward_by_region(const BackwardParams& params, cudaStream_t stream) {
+  const Regions& regions = params.plan.regions;
+  const int matrices = params.geometry.key_matrices();
+  // Spare warps have too few registers where channels come first, and a bias may change the row pass's order.
+  const bool prepares_ahead = !params.channels_first && params.scores.bias.data == nullptr;
+  int prepared = prepares_ahead ? regions.matrices : matrices;
+  prepare_rows(params, prepared, /*counters=*/0, stream);
+  regions.for_each(params.geometry, [&](const Region& region) {
+    const Range next{prepared, clamped(region.matrices.end + regions.matrices, prepared, matrices)};
+    prepared = next.end;
+    store_scores(params, region, next, stream);
+    multiply_stored_scores(params, region, stream);
+  });
+}
+
 void backward(const BackwardParams& params, cudaStream_t stream) {
-  const bool is_stored = params.plan.query_gradient == QueryGradient::kStored;
-  if (!is_stored && params.grad_key.data != nullptr) {
+  if (params.plan.query_gradient == QueryGradient::kStored) {
+    backward_by_region(params, stream);
+  } else if (params.grad_key.data != nullptr) {
     key_gradients(params, stream);
   } else {
     prepare_rows(params, params.geometry.key_matrices(), /*counters=*/0, stream);
-  }
-  if (is_stored) {
-    params.plan.regions.for_each(params.geometry, [&](const Region& region) {
-      store_scores(params, region, stream);
-      multiply_stored_scores(params, region, stream);
-    });
   }
   if (params.plan.query_gradient == QueryGradient::kAtomic) convert_query_sums(params, stream);
   if (params.plan.query_gradient == QueryGradient::kSeparate) query_gradient(params, stream);

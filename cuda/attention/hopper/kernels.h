@@ -27,8 +27,9 @@ void convert_query_sums(const BackwardParams& params, cudaStream_t stream);
 /// dQ in a fixed order, at the price of recomputing the scores.
 void query_gradient(const BackwardParams& params, cudaStream_t stream);
 
-/// In place of the last two, for each region: P and dS into memory, then their products with dO, Q and K.
-void store_scores(const BackwardParams& params, const Region& region, cudaStream_t stream);
+/// In place of the last two, for each region: P and dS into memory, then their products with dO, Q and K. The first
+/// also prepares the rows of `next_matrices`.
+void store_scores(const BackwardParams& params, const Region& region, Range next_matrices, cudaStream_t stream);
 void multiply_stored_scores(const BackwardParams& params, const Region& region, cudaStream_t stream);
 
 void bias_gradient(const BackwardParams& params, cudaStream_t stream);

@@ -34,7 +34,7 @@ class BackwardConsumer {
       if (query_parts_.are_needed()) query_parts_.publish(step_count_ - 1);
     }
     // The staging space may still be on its way into dQ.
-    wait_for_adding();
+    wait_for_sending();
     __syncwarp();
     store(work, grad_keys, params_.scores.scale, params_.grad_key);
     store(work, grad_values, params_.dropout.keep_scale, params_.grad_value);
@@ -178,9 +178,9 @@ __global__ void __launch_bounds__(Roles<2>::kThreads, 1)
                 [&](int warp) {
                   BackwardConsumer<V> consumer(arguments.params, storage, warp);
                   storage.stream.works.for_each([&](const Work& work) { consumer.process(work); });
-                  wait_for_adding();  // The block's shared memory must outlast its last copy.
+                  wait_for_sending();  // The block's shared memory must outlast its last copy.
                 },
-                [&] { arguments.rows.template prepare<V>(arguments.params, storage.stream.spare_words); });
+                [&](int) { arguments.rows.template prepare<V>(arguments.params, storage.stream.spare_words); });
 }
 
 }  // namespace

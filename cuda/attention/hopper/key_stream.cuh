@@ -1,8 +1,8 @@
 #pragma once
 
-// The producer of kernels that hold a tile of queries and stream keys and values past it.
+// The producers of kernels that hold a tile of queries and stream keys and values past it.
 
-#include <heddle/cuda/attention/hopper/work.cuh>
+#include <heddle/cuda/attention/hopper/step_queue.cuh>
 #include <heddle/cuda/attention/scores.cuh>
 
 namespace heddle::cuda::attention {
@@ -43,16 +43,15 @@ struct KeyStream {
   KeyTile keys[Config::kKeyStages];
   KeyTile values[Config::kKeyStages];
   Staging staging[Block::kConsumerWarps];
-  Step steps[Config::kKeyStages];  ///< announced with the keys
-  /// Of gathered steps. They are still read after their keys are released, so they take turns half as often.
-  Strip strips[2 * Config::kKeyStages][Config::kKeys / kStrip];
+  StepQueue<Step, Config::kKeys / kStrip> steps;
   WorkQueue<> works;
   Ring<Config::kQueryStages> query_ring;  ///< counts works that have steps
   Ring<Config::kKeyStages> key_ring;      ///< counts steps
   Ring<Config::kKeyStages> value_ring;
 
   HEDDLE_DEVICE void init() {
-    works.init(Block::kConsumerWarps);
+    works.init(Block::kConsumerWarps + kLoaders);
+    steps.init(kLoaders - 1);
     query_ring.init(Block::kConsumerWarps);
     key_ring.init(Block::kConsumerWarps);
     value_ring.init(Block::kConsumerWarps);
@@ -60,11 +59,11 @@ struct KeyStream {
 
   /// Consumer: the place of a warp's scores in step `number`.
   HEDDLE_DEVICE Place<false> place(const Work& work, int query, Step step, uint32_t number) {
-    return {work.sequence, work.head, query, step.key, step.flags, strips_of(number)};
+    return {work.sequence, work.head, query, step.key, step.flags, steps.strips(number)};
   }
 
   template <typename Params>
-  HEDDLE_DEVICE void produce(const Arguments<Params>& arguments) {
+  HEDDLE_DEVICE void plan(const Arguments<Params>& arguments) {
     const Params& params = arguments.params;
     uint32_t work_count = 0;
     uint32_t query_count = 0;
@@ -79,13 +78,12 @@ struct KeyStream {
       const bool has_steps = walk_tiles(
           Walk::candidates(params, work), [&](int tile) { return Walk::classify(params, work, tile * Config::kKeys); },
           [&](int tile, TileFlags flags) {
-            const Step step{tile * Config::kKeys, flags};
-            load_keys(params, arguments.key_map, work, step, step_count);
-            if ((flags & kFirst) != 0) {
-              works.publish(work.number, Work::Kind::kSteps);
-              load_queries(arguments.query_maps, work, work.load);
+            const int key = tile * Config::kKeys;
+            if constexpr (Config::kGathers) {
+              copy_strips(steps.draft_strips(step_count), params.layout.by_query, work, work.head, key);
             }
-            load_values(params, arguments.value_map, work, step, step_count++);
+            steps.push(step_count++, {key, flags});
+            if ((flags & kFirst) != 0) works.publish(work.number, Work::Kind::kSteps);
           });
       if (!has_steps) works.publish(work.number, Work::Kind::kNoSteps);
       work_count = work.number + 1;
@@ -94,13 +92,29 @@ struct KeyStream {
     works.stop(work_count);
   }
 
- private:
-  HEDDLE_DEVICE auto& strips_of(uint32_t number) { return strips[number % (2 * Config::kKeyStages)]; }
+  /// Each of the spare warps loads one kind of tile.
+  template <typename Params>
+  HEDDLE_DEVICE void load(const Arguments<Params>& arguments, int loader) {
+    uint32_t step_count = 0;
+    works.for_each([&](const Work& work) {
+      if (work.kind != Work::Kind::kSteps) return;
+      if (loader == kOfQueries) return load_queries(arguments.query_maps, work);
+      const bool of_keys = loader == kOfKeys;
+      steps.load_each(step_count, of_keys ? key_ring : value_ring,
+                      [&](uint32_t number, uint32_t stage, Barrier& arrived) {
+                        load_tile((of_keys ? keys : values)[stage], arguments.params,
+                                  of_keys ? arguments.key_map : arguments.value_map, work, number, arrived);
+                      });
+    });
+  }
 
-  HEDDLE_DEVICE void load_queries(const CUtensorMap* maps, const Work& work, uint32_t number) {
-    const uint32_t stage = query_ring.acquire(number);
+ private:
+  enum Loader : uint8_t { kOfQueries, kOfKeys, kOfValues, kLoaders };
+
+  HEDDLE_DEVICE void load_queries(const CUtensorMap* maps, const Work& work) {
+    const uint32_t stage = query_ring.acquire(work.load);
     if (!elect_one()) return;
-    Barrier& arrived = query_ring.filled(number);
+    Barrier& arrived = query_ring.filled(work.load);
     arrived.arrive_expecting(sizeof(queries[stage]));
 #pragma unroll
     for (int i = 0; i < Config::kQueryTensors; ++i) {
@@ -109,31 +123,16 @@ struct KeyStream {
     }
   }
 
-  HEDDLE_DEVICE void load_keys(const ForwardParams& params, const CUtensorMap& map, const Work& work, Step step,
-                               uint32_t number) {
-    const uint32_t stage = key_ring.acquire(number);
-    if constexpr (Config::kGathers) copy_strips(strips_of(number), params.layout.by_query, work, work.head, step.key);
-    if (!elect_one()) return;
-    steps[stage] = step;
-    load_tile(keys[stage], params, map, work, step, number, key_ring.filled(number));
-  }
-
-  HEDDLE_DEVICE void load_values(const ForwardParams& params, const CUtensorMap& map, const Work& work, Step step,
-                                 uint32_t number) {
-    const uint32_t stage = value_ring.acquire(number);
-    if (elect_one()) load_tile(values[stage], params, map, work, step, number, value_ring.filled(number));
-  }
-
   HEDDLE_DEVICE void load_tile(KeyTile& tile, const ForwardParams& params, const CUtensorMap& map, const Work& work,
-                               Step step, uint32_t number, Barrier& arrived) {
+                               uint32_t number, Barrier& arrived) {
     const int batch = work.sequence.batch;
     const int head = work.key_head;
     arrived.arrive_expecting(sizeof(KeyTile));
     if constexpr (Config::kGathers) {
-      for_each_run(strips_of(number), params.layout.by_query,
+      for_each_run(steps.strips(number), params.layout.by_query,
                    [&](int key, int tile_row) { tile.load(map, batch, head, key, 0, arrived, tile_row); });
     } else {
-      tile.load(map, batch, head, work.sequence.key_offset + step.key, 0, arrived);
+      tile.load(map, batch, head, work.sequence.key_offset + steps.step(number).key, 0, arrived);
     }
   }
 };

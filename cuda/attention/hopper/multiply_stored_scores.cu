@@ -13,8 +13,8 @@ constexpr int kPanels = kChannels / kPanelColumns;
 enum Gradient : uint8_t { kOfKey, kOfValue, kOfQuery, kGradients };
 
 struct Product {
-  CUtensorMap scores_map;
   CUtensorMap factor_map;
+  void* scores;
   HeadsView result;  ///< empty when nobody needs it
   float scale;
   bool resumes;   ///< an earlier region has left sums
@@ -72,7 +72,7 @@ class ProductBlock {
 
  private:
   struct Step {
-    Tile<kWarpgroupRows, kStepTerms> scores[2];  ///< queries by keys, one for each warpgroup
+    StoredSquare scores[2];  ///< one for each warpgroup
     Factor factor;
   };
 
@@ -138,9 +138,9 @@ class ProductBlock {
 #pragma unroll
     for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
       const int own = tile.start + (warpgroup * kWarpgroupRows);
-      step.scores[warpgroup].load(product.scores_map, 0, stored_head(arguments.params.geometry, region, sequence, head),
-                                  (of_query ? own : token) - region.queries.begin,
-                                  (of_query ? token : own) - region.keys.begin, arrived);
+      const StoredSquare& square = stored_square(product.scores, arguments.params, region, sequence, head,
+                                                 of_query ? own : token, of_query ? token : own);
+      load_bytes(&step.scores[warpgroup], &square, sizeof(square), arrived, evict_first());
     }
     step.factor.load(product.factor_map, sequence.batch, of_query ? tile.key_head : head,
                      (of_query ? sequence.key_offset : sequence.query_offset) + token, tile.channel, arrived);
@@ -210,8 +210,8 @@ ProductArguments arguments_of(const BackwardParams& params, const Region& region
   const Geometry& geometry = params.geometry;
   const auto product = [&](void* scores, const HeadsView& factor, const HeadsView& result, float scale, Range summed,
                            int length) {
-    return Product{.scores_map = tensor_map(stored_view(params, scores), kWarpgroupRows),
-                   .factor_map = Block::Factor::map_of(factor),
+    return Product{.factor_map = Block::Factor::map_of(factor),
+                   .scores = scores,
                    .result = result,
                    .scale = scale,
                    .resumes = summed.begin > 0,
@@ -232,7 +232,7 @@ ProductArguments arguments_of(const BackwardParams& params, const Region& region
       .params = params,
       .region = region,
       .channel_tiles = channel_tiles,
-      .schedule = {matrices, tiles, params.has_uneven_tiles() ? matrices : 1, tiles},
+      .schedule = {matrices, tiles, {params.has_uneven_tiles() ? matrices : 1}},
   };
 }
 

@@ -42,7 +42,7 @@ class QueryGradientConsumer {
     const int row = warp_ / kWarpgroupWarps * kWarpgroupRows;
     for (bool last = false; !last; ++step_count_) {
       const uint32_t stage = stream_.key_ring.wait(step_count_);
-      const Place<false> place = stream_.place(work, query, stream_.steps[stage], step_count_);
+      const Place<false> place = stream_.place(work, query, stream_.steps.step(step_count_), step_count_);
       last = (place.flags & kLast) != 0;
 
       Fragment<Config::kKeys> scores;
@@ -79,11 +79,12 @@ __global__ void __launch_bounds__(Roles<2>::kThreads, 1)
     query_gradient_kernel(const __grid_constant__ QueryGradientArguments<Config> arguments) {
   auto& stream = shared_storage<KeyStream<Config>>();
   if (thread_index() == 0) stream.init();
-  Roles<2>::run([&] { stream.produce(arguments); },
+  Roles<2>::run([&] { stream.plan(arguments); },
                 [&](int warp) {
                   QueryGradientConsumer<Config> consumer(arguments.params, stream, warp);
                   stream.works.for_each([&](const Work& work) { consumer.process(work); });
-                });
+                },
+                [&](int spare) { stream.load(arguments, spare); });
 }
 
 }  // namespace

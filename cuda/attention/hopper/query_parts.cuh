@@ -122,7 +122,7 @@ class QueryParts {
 
   HEDDLE_DEVICE void add_atomically(int strip, int channel, const WarpSums::Values& values) {
     if constexpr (Storage::kStagesSums) {
-      wait_for_adding();
+      wait_for_sending();
       __syncwarp();
       storage_.scratch[warp_].sums.write(values);
       staged_strip_ = strip;

@@ -125,6 +125,7 @@ struct QueryStream {
                     {query, head, flags, first_strip,
                      V::kDropout ? dropout_stream(params, sequence, head) : dropout::Stream()},
                     counts.steps++);
+          __syncwarp();
           if ((flags & kFirst) == 0) return;
           works.publish(work.number, Work::Kind::kSteps);
           load_held(keys, key_ring, arguments.key_map, work);
@@ -148,16 +149,17 @@ struct QueryStream {
   HEDDLE_DEVICE void load_step(const BackwardArguments& arguments, const Work& work, const Step& step,
                                uint32_t number) {
     const BlockLists& lists = arguments.params.layout.by_key;
-    const uint32_t stage = step_ring.acquire(number);
+    // All else comes before the wait for a buffer, so that its copies start the moment it is free.
     if constexpr (kGathers) copy_strips(strips(number), lists, work, step.head, step.query);
     if (!elect_one()) return;
     this->step(number) = step;
-    Barrier& arrived = step_ring.filled(number);
-    arrived.arrive_expecting(sizeof(queries[0]) + sizeof(grad_outputs[0]) + sizeof(terms[0]));
-
     const int batch = work.sequence.batch;
     const int offset = work.sequence.query_offset;
     const RowTerms* const all_terms = row_terms(arguments.params, work.sequence, step.head, 0);
+
+    const uint32_t stage = step_ring.acquire(number);
+    Barrier& arrived = step_ring.filled(number);
+    arrived.arrive_expecting(sizeof(queries[0]) + sizeof(grad_outputs[0]) + sizeof(terms[0]));
     const auto load_rows = [&](int query, int tile_row) {
       queries[stage].load(arguments.query_map, batch, step.head, offset + query, 0, arrived, tile_row);
       grad_outputs[stage].load(arguments.grad_output_map, batch, step.head, offset + query, 0, arrived, tile_row);

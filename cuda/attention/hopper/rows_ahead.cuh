@@ -17,9 +17,8 @@ class RowsAhead {
   RowsAhead(const BackwardParams& params, const Schedule& schedule)
       : matrices_(schedule.matrices), blocks_(RowBlock::per_matrix(params.geometry, params.geometry.max_queries)) {
     constexpr int kWaves = 2;  // of works, which give the spare warps a head start
-    const int groups = ceil_div(kWaves * processor_count(), schedule.group * schedule.tiles);
     // Where channels come first, the pass needs more registers than a spare warp has.
-    first_ = params.channels_first ? matrices_ : smaller(groups * schedule.group, matrices_);
+    first_ = params.channels_first ? matrices_ : schedule.group_of((kWaves * processor_count()) - 1).end;
   }
 
   /// One for the prepared blocks of each matrix, and one for the blocks that have been claimed.

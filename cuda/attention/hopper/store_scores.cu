@@ -2,7 +2,7 @@
 
 #include <heddle/cuda/attention/hopper/stored_scores.cuh>
 #include <heddle/cuda/attention/hopper/variants.cuh>
-#include <heddle/cuda/attention/score_gradients.cuh>
+#include <heddle/cuda/attention/row_terms.cuh>
 
 namespace heddle::cuda::attention {
 namespace {
@@ -13,9 +13,8 @@ struct ScoreArguments {
   CUtensorMap key_map;
   CUtensorMap value_map;
   BackwardParams params;
-  HeadsView weights;
-  HeadsView grad_scores;
   Region region;
+  Range next_matrices;  ///< whose rows to prepare meanwhile
   int key_tiles;
   Schedule schedule;  ///< a matrix is a query head
 };
@@ -32,22 +31,27 @@ class ScoreBlock {
 
   HEDDLE_DEVICE void init() {
     stream_.init();
-    works_.init(Roles<2>::kConsumerWarps);
+    works_.init(Roles<2>::kConsumerWarps + 1);
   }
 
-  HEDDLE_DEVICE void produce(const ScoreArguments& arguments) {
-    const BackwardParams& params = arguments.params;
+  /// Claims may turn out to be hidden tiles, so this warp runs ahead of the one that loads.
+  HEDDLE_DEVICE void plan(const ScoreArguments& arguments) {
     uint32_t work_count = 0;
-    uint32_t step_count = 0;
-    claim_items(arguments.schedule, params.work_counter, [&](Schedule::Item item) {
-      const ScoreTile drafted = tile_of(arguments, item);
-      if ((drafted.flags & kVisible) == 0) return;
-      const ScoreTile& tile = works_.draft(work_count, drafted);
+    claim_items(arguments.schedule, arguments.params.work_counter, [&](Schedule::Item item) {
+      const ScoreTile tile = tile_of(arguments, item);
+      if ((tile.flags & kVisible) == 0) return;
+      works_.draft(work_count, tile);
       works_.publish(work_count++, Work::Kind::kSteps);
-      load(tile, arguments.query_map, arguments.key_map, params.key.columns, step_count);
-      load(tile, arguments.grad_output_map, arguments.value_map, params.value.columns, step_count);
     });
     works_.stop(work_count);
+  }
+
+  HEDDLE_DEVICE void load_tiles(const ScoreArguments& arguments) {
+    uint32_t step_count = 0;
+    works_.for_each([&](const ScoreTile& tile) {
+      load(tile, arguments.query_map, arguments.key_map, arguments.params.key.columns, step_count);
+      load(tile, arguments.grad_output_map, arguments.value_map, arguments.params.value.columns, step_count);
+    });
   }
 
   HEDDLE_DEVICE void consume(const ScoreArguments& arguments, int warp) {
@@ -63,22 +67,18 @@ class ScoreBlock {
       const auto draws =
           draw_dropout<V, kRegionTile>(dropout_stream(params, tile.sequence, tile.head), params.dropout, place);
       differentiate_scores<V>(scores, gradients, params, place, terms, draws, [] {});
-      const auto store = [&](const Scores& values, const HeadsView& tensor) {
-        const Region& region = arguments.region;
-        store_tokens<T, false>(values, staging_[warp], tensor, 0,
-                               stored_head(params.geometry, region, tile.sequence, tile.head),
-                               query - region.queries.begin, tile.key - region.keys.begin, kFragmentRows);
-      };
-      store(gradients, arguments.grad_scores);
+      store(arguments, tile, warp, gradients, params.grad_scores);
       if (params.grad_value.data == nullptr) return;
       draws.drop(scores);
-      store(scores, arguments.weights);
+      store(arguments, tile, warp, scores, params.weights);
     });
+    wait_for_sending();  // The block's shared memory must outlast its last copy.
   }
 
  private:
   using T = typename V::Element;
   using Scores = Fragment<kRegionTile>;
+  using Rows = Tile<kFragmentRows, kRegionTile>;
 
   /// Some channels of Q and K, or of dO and V.
   struct Step {
@@ -120,22 +120,59 @@ class ScoreBlock {
     return sum;
   }
 
+  HEDDLE_DEVICE void store(const ScoreArguments& arguments, const ScoreTile& tile, int warp, const Scores& values,
+                           void* target) {
+    Rows& staging = staging_[warp];
+    wait_for_sending();
+    __syncwarp();
+    staging.write(0, 0, pack<T>(values));
+    fence_for_async_readers();
+    __syncwarp();
+    if (!elect_one()) return;
+    const int query = tile.start + (warp * kFragmentRows);
+    StoredSquare* const squares =
+        &stored_square(target, arguments.params, arguments.region, tile.sequence, tile.head, query, tile.key);
+#pragma unroll
+    for (int panel = 0; panel < Rows::kPanels; ++panel) {
+      start_storing(squares[panel].chunks[0][query % kWarpgroupRows], staging.chunks[panel], sizeof(staging.chunks[0]));
+    }
+    commit_stores();
+  }
+
   ProductStream<Step, 6> stream_;
-  Staging staging_[Roles<2>::kConsumerWarps];
+  Rows staging_[Roles<2>::kConsumerWarps];
   WorkQueue<ScoreTile> works_;
 };
+
+/// The row pass of the next region's matrices, on two spare warps of each block.
+template <typename V>
+HEDDLE_DEVICE void prepare_next_rows(const ScoreArguments& arguments, int warp) {
+  const BackwardParams& params = arguments.params;
+  constexpr int kParts = RowBlock::kStrips / RowBlock::kWarpStrips;
+  const int blocks = RowBlock::per_matrix(params.geometry, params.geometry.max_queries);
+  const int end = V::kChannelsFirst ? 0 : arguments.next_matrices.end * blocks * kParts;
+  int number = (arguments.next_matrices.begin * blocks * kParts) + (2 * block_index()) + warp;
+  for (; number < end; number += 2 * static_cast<int>(gridDim.x)) {
+    const RowBlock block = RowBlock::of_matrix(params, number / kParts / blocks, number / kParts % blocks);
+    if (block.is_empty()) continue;
+    prepare_strips<typename V::Element, false, /*kLanes=*/4>(params, block, number % kParts * RowBlock::kWarpStrips,
+                                                             RowBlock::kWarpStrips, V::kHeadDim);
+  }
+}
 
 template <typename V>
 __global__ void __launch_bounds__(Roles<2>::kThreads, 1)
     store_scores_kernel(const __grid_constant__ ScoreArguments arguments) {
   auto& block = shared_storage<ScoreBlock<V>>();
   if (thread_index() == 0) block.init();
-  Roles<2>::run([&] { block.produce(arguments); }, [&](int warp) { block.consume(arguments, warp); });
+  Roles<2>::run(
+      [&] { block.plan(arguments); }, [&](int warp) { block.consume(arguments, warp); },
+      [&](int spare) { spare == 0 ? block.load_tiles(arguments) : prepare_next_rows<V>(arguments, spare - 1); });
 }
 
 }  // namespace
 
-void store_scores(const BackwardParams& params, const Region& region, cudaStream_t stream) {
+void store_scores(const BackwardParams& params, const Region& region, Range next_matrices, cudaStream_t stream) {
   const int key_tiles = ceil_div(region.keys.size(), kRegionTile);
   const int tiles = ceil_div(region.queries.size(), kRegionTile) * key_tiles;
   with_general_variant<kMaxHeadDim, kMaxHeadDim>(params, [&]<typename V>() {
@@ -146,11 +183,10 @@ void store_scores(const BackwardParams& params, const Region& region, cudaStream
         .key_map = Operands::map_of(params.key),
         .value_map = Operands::map_of(params.value),
         .params = params,
-        .weights = stored_view(params, params.weights),
-        .grad_scores = stored_view(params, params.grad_scores),
         .region = region,
+        .next_matrices = next_matrices,
         .key_tiles = key_tiles,
-        .schedule = {region.matrices.size() * params.geometry.heads_per_key_head, tiles, 1, tiles},
+        .schedule = {region.matrices.size() * params.geometry.heads_per_key_head, tiles},
     };
     launch_persistent<ScoreBlock<V>>("attention's stored scores", store_scores_kernel<V>, Roles<2>::kThreads, arguments,
                                      stream);

@@ -13,21 +13,18 @@ namespace heddle::cuda::attention {
 /// The terms of a product that one step brings.
 inline constexpr int kStepTerms = kPanelColumns;
 
-/// `weights` or `grad_scores` of a region, as [1, query heads of all its matrices, queries, keys].
-inline HeadsView stored_view(const BackwardParams& params, void* data) {
-  const Regions& regions = params.plan.regions;
-  return {.data = data,
-          .batch = 1,
-          .heads = regions.matrices * params.geometry.heads_per_key_head,
-          .rows = regions.queries,
-          .columns = regions.keys,
-          .head_stride = int64_t{regions.queries} * regions.keys,
-          .row_stride = regions.keys};
-}
+/// Scores are stored as they lie in shared memory, so they move in plain copies of whole pages. Rows are queries.
+using StoredSquare = Tile<kWarpgroupRows, kStepTerms>;
 
-/// A query head's place in that view.
-HEDDLE_DEVICE int stored_head(const Geometry& geometry, const Region& region, const Sequence& sequence, int head) {
-  return (sequence.index * geometry.heads) + head - (region.matrices.begin * geometry.heads_per_key_head);
+/// The square that holds a score, in `weights` or `grad_scores`.
+HEDDLE_DEVICE StoredSquare& stored_square(void* scores, const BackwardParams& params, const Region& region,
+                                          const Sequence& sequence, int head, int query, int key) {
+  const Geometry& geometry = params.geometry;
+  const Regions& regions = params.plan.regions;
+  const int matrix = (sequence.index * geometry.heads) + head - (region.matrices.begin * geometry.heads_per_key_head);
+  const int row = ((matrix * regions.queries) + query - region.queries.begin) / kWarpgroupRows;
+  return static_cast<StoredSquare*>(
+      scores)[(row * (regions.keys / kStepTerms)) + ((key - region.keys.begin) / kStepTerms)];
 }
 
 /// The flags of a region's tile. It is stored exactly when it is visible.

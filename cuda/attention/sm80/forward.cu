@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(Block::kThreads, Block::kBlocks)
 void forward(const ForwardParams& params, cudaStream_t stream) {
   with_variant(params, [&]<typename V>() {
     using Block = ForwardBlock<V>;
-    const Schedule schedule = Block::Walk::schedule(params);
+    const Schedule schedule = Block::Walk::schedule(params, Block::kBlocks);
     launch("attention's forward kernel", forward_kernel<Block>, {schedule.size(), Block::kThreads, sizeof(Block)},
            stream, params, schedule);
   });

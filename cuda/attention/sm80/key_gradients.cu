@@ -202,7 +202,7 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
 void key_gradients(const BackwardParams& params, cudaStream_t stream) {
   with_variant(params, [&]<typename V>() {
     using Block = BackwardBlock<V>;
-    const Schedule schedule = Block::Walk::schedule(params);
+    const Schedule schedule = Block::Walk::schedule(params, Block::kBlocks);
     const Grid grid{int64_t{schedule.size()} * Block::kChannelParts, Block::kThreads, sizeof(Block)};
     launch("attention's backward kernel", key_gradients_kernel<Block>, grid, stream, params, schedule);
   });

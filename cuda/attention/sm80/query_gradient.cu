@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(Block::kThreads, 2)
 void query_gradient(const BackwardParams& params, cudaStream_t stream) {
   with_variant</*kHasPlain=*/false>(params, [&]<typename V>() {
     using Block = QueryGradientBlock<V>;
-    const Schedule schedule = Block::Walk::schedule(params);
+    const Schedule schedule = Block::Walk::schedule(params, kBlocksPerProcessor<V::kHeadDim>);
     launch("attention's dQ kernel", query_gradient_kernel<Block>, {schedule.size(), Block::kThreads, sizeof(Block)},
            stream, params, schedule);
   });
