@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cuda_pipeline_primitives.h>
 #include <heddle/cuda/softmax/team.cuh>
 
 namespace heddle::cuda::softmax {
@@ -19,17 +20,21 @@ class StagedRow {
 
   HEDDLE_DEVICE void start_copies() const {
     team_.for_each_chunk(team_.visible(), [&](int number, int column) {
-      if (!is_staged(number)) return;
-      for (int i = 0; i < kChunk; i += kPiece) start_copy(slot(number).values + i, column + i);
+      if (!is_staged(number, column)) return;
+      constexpr int kPiece = sizeof(Chunk<T>) < 16 ? sizeof(Chunk<T>) : 16;
+      for (int i = 0; i < kChunk; i += kPiece / sizeof(T)) {
+        __pipeline_memcpy_async(slot(number).values + i, row_ + column + i, kPiece);
+      }
     });
   }
 
   /// After `wait_for_staging`. Zeros outside the row.
   [[nodiscard]] HEDDLE_DEVICE Chunk<float> read(int number, int column) const {
     if (team_.is_whole(column)) {
-      return is_staged(number) ? load_floats<T, kChunk>(slot(number).values, 0) : load_floats<T, kChunk>(row_, column);
+      return is_staged(number, column) ? load_floats<T, kChunk>(slot(number).values, 0)
+                                       : load_floats<T, kChunk>(row_, column);
     }
-    const T* const source = is_staged(number) ? slot(number).values : row_ + column;
+    const T* const source = is_staged(number, column) ? slot(number).values : row_ + column;
     Chunk<float> chunk;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
@@ -42,24 +47,10 @@ class StagedRow {
   [[nodiscard]] HEDDLE_DEVICE Chunk<T> staged(int number) const { return load_vector<T, kChunk>(slot(number).values); }
 
  private:
-  static constexpr int kPiece = sizeof(T) == 4 ? kChunk / 2 : kChunk;
-
-  /// A piece may begin in the row before. It stops at this row's end, which may be the array's.
-  HEDDLE_DEVICE void start_copy(T* target, int column) const {
-    constexpr int kBytes = kPiece * sizeof(T);
-    const int bytes = team_.is_regular() ? kBytes : clamped(team_.columns() - column, 0, kPiece) * sizeof(T);
-    if constexpr (kBytes == 16) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(row_ + column),
-                   "r"(bytes)
-                   : "memory");
-    } else {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared_address(target)), "l"(row_ + column),
-                   "r"(bytes)
-                   : "memory");
-    }
+  /// A partial chunk is staged with its neighbours from other rows, unless the array ends in it.
+  [[nodiscard]] HEDDLE_DEVICE bool is_staged(int number, int column) const {
+    return team_.is_regular() || (number < team_.staged() && team_.is_in_array(column));
   }
-
-  [[nodiscard]] HEDDLE_DEVICE bool is_staged(int number) const { return team_.is_regular() || number < team_.staged(); }
   [[nodiscard]] HEDDLE_DEVICE Chunk<T>& slot(int number) const { return slots_[number * blockDim.x]; }
 
   const Team& team_;

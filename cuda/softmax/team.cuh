@@ -97,6 +97,7 @@ class Team {
     // A team past the last row still takes part in its warp's shuffles.
     columns_ = line_ < problem.lines ? problem.columns : -shape.alignment;
     start_ = line_ * problem.columns;
+    rest_ = static_cast<int>(min((problem.lines - line_) * problem.columns, kMaxSize + kChunk));
     first_ = (rank * kChunk) - (is_regular ? 0 : static_cast<int>(start_ & (shape.alignment - 1)));
     __builtin_assume(!is_regular || first_ >= 0);
     visible_ = problem.causal
@@ -113,6 +114,7 @@ class Team {
   [[nodiscard]] HEDDLE_DEVICE bool is_whole(int column) const {
     return is_regular_ || (column >= 0 && column + kChunk <= columns_);
   }
+  [[nodiscard]] HEDDLE_DEVICE bool is_in_array(int column) const { return column + kChunk <= rest_; }
   [[nodiscard]] HEDDLE_DEVICE bool is_regular() const { return is_regular_; }
 
   /// Calls `visit(number, column)` for this thread's chunks that start before `end`. The first may start before 0.
@@ -161,6 +163,7 @@ class Team {
   int64_t line_;
   int64_t start_;
   int columns_;
+  int rest_;  ///< elements from its start to the array's end, as far as they matter
   int visible_;
   int first_;
 };
