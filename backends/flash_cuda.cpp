@@ -27,11 +27,10 @@ void summarize_mask(const at::Tensor& mask, const at::Tensor& summary) {
 
 namespace {
 
-// Tiny matrices would leave most of Hopper's tiles empty.
-const kernels::Kernels& kernels_of([[maybe_unused]] Mainloop mainloop,
-                                   [[maybe_unused]] const kernels::ForwardParams& params) {
+const kernels::Kernels& kernels_of([[maybe_unused]] Mainloop mainloop, const kernels::ForwardParams& params) {
+  if (params.has_few_keys()) return kernels::kFewKeysKernels;
 #ifdef HEDDLE_WITH_HOPPER
-  if (mainloop == Mainloop::kHopper && !params.is_tiny()) return kernels::kHopperKernels;
+  if (mainloop == Mainloop::kHopper) return kernels::kHopperKernels;
 #endif
   return kernels::kSm80Kernels;
 }
@@ -39,10 +38,9 @@ const kernels::Kernels& kernels_of([[maybe_unused]] Mainloop mainloop,
 // A block of threads sums each tile of it. Where the bias has too few to fill a GPU, the axes along which it broadcasts
 // are summed in parts.
 at::Tensor bias_gradient_target(const at::Tensor& destination, const at::Tensor& bias,
-                                const kernels::Geometry& geometry) {
-  constexpr int64_t kEnoughTiles = 1024;
+                                const kernels::Geometry& geometry, int64_t enough_tiles) {
   const auto tiles = [](int64_t size) { return cuda::ceil_div<int64_t>(size, kernels::kMaskTile); };
-  int64_t wanted = kEnoughTiles / (bias.size(0) * bias.size(1) * tiles(bias.size(2)) * tiles(bias.size(3)));
+  int64_t wanted = enough_tiles / (bias.size(0) * bias.size(1) * tiles(bias.size(2)) * tiles(bias.size(3)));
   const auto size = [&](int axis, int64_t most_parts, int64_t part_size) {
     if (bias.size(axis) > 1) return bias.size(axis);
     const int64_t parts = std::clamp<int64_t>(wanted, 1, most_parts);
@@ -87,9 +85,10 @@ void backward(Mainloop mainloop, const AttentionCall& call, const AttentionResul
   const Target grad_key = needs_keys ? Target(call, arrangement, gradients.key, operands.key, plan.splits) : Target();
   const Target grad_value =
       needs_keys ? Target(call, arrangement, gradients.value, operands.value, plan.splits) : Target();
-  const at::Tensor grad_bias = gradients.mask.defined()
-                                   ? bias_gradient_target(gradients.mask, operands.bias, operands.params.geometry)
-                                   : at::Tensor();
+  const at::Tensor grad_bias =
+      gradients.mask.defined()
+          ? bias_gradient_target(gradients.mask, operands.bias, operands.params.geometry, plan.bias_tiles)
+          : at::Tensor();
 
   kernels::BackwardParams params{operands.params};
   params.plan = plan;

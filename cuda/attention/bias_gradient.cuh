@@ -35,10 +35,9 @@ HEDDLE_DEVICE uint32_t kept_strips(const Layout& layout, int batch, int head, in
                        layout.keeps(batch, head, query + (part / kStrips * kStrip), key + (part % kStrips * kStrip)));
 }
 
-/// Stores the block's tile from (`first_row`, `key`). Where the bias has one row, each warp sums its own into one.
 template <typename Out>
-HEDDLE_DEVICE void store_tile(Fragment<kSide>& sums, const BackwardParams& params, int batch, int head, int first_row,
-                              int key) {
+HEDDLE_DEVICE void store_tile_as(Fragment<kSide>& sums, const BackwardParams& params, int batch, int head,
+                                 int first_row, int key) {
   const HeadsView& tensor = params.grad_bias;
   const Lane lane;
   const bool folds = params.scores.bias.rows == 1;
@@ -54,6 +53,14 @@ HEDDLE_DEVICE void store_tile(Fragment<kSide>& sums, const BackwardParams& param
     if (row < (folds ? warp_row + 1 : tensor.rows) && column < tensor.columns)
       tensor.row<Out>(batch, head, row)[column] = static_cast<Out>(sum);
   });
+}
+
+/// Stores the block's tile from (`first_row`, `key`). Where the bias has one row, each warp sums its own into one.
+template <typename T>
+HEDDLE_DEVICE void store_tile(Fragment<kSide>& sums, const BackwardParams& params, int batch, int head, int first_row,
+                              int key) {
+  params.grad_bias_is_float32 ? store_tile_as<float>(sums, params, batch, head, first_row, key)
+                              : store_tile_as<T>(sums, params, batch, head, first_row, key);
 }
 
 /// A block's whole work. The architecture's `operands` take V::kHeadDim channels at a time, at most kMaxChannels:
@@ -111,11 +118,7 @@ HEDDLE_DEVICE void sum_tile(const BackwardParams& params, Operands operands) {
       }
     }
   }
-  if (params.grad_bias_is_float32) {
-    store_tile<float>(sums, params, first_index, first_head, first_row, key);
-  } else {
-    store_tile<typename V::Element>(sums, params, first_index, first_head, first_row, key);
-  }
+  store_tile<typename V::Element>(sums, params, first_index, first_head, first_row, key);
 }
 
 }  // namespace heddle::cuda::attention::bias_tiles

@@ -27,7 +27,10 @@ extern const Kernels kHopperKernels;
 /// mma.sync and cp.async, for every GPU from Ampere on and also for float32, up to kMaxNarrowHeadDim.
 extern const Kernels kSm80Kernels;
 
-/// The first step of either backward pass. For the first `matrices` key heads of all sequences, it fills `row_terms`
+/// The same instructions, for calls with `has_few_keys`.
+extern const Kernels kFewKeysKernels;
+
+/// The first step of most backward passes. For the first `matrices` key heads of all sequences, it fills `row_terms`
 /// and zeroes dQ's `sums` if they are to be added to. It also zeroes `work_counter`, and as many `counters`.
 void prepare_rows(const BackwardParams& params, int matrices, int counters, cudaStream_t stream);
 

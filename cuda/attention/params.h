@@ -24,6 +24,9 @@ inline constexpr int kMaxHeadDim = 512;
 /// The widest head of which a warpgroup's registers hold 64 whole rows. Wider ones take no layout.
 inline constexpr int kMaxNarrowHeadDim = 256;
 
+/// The most keys that kFewKeysKernels take: their backward pass then fills a consumer card's shared memory.
+constexpr int most_few_keys(int head_dim) { return head_dim <= 32 ? 128 : (head_dim <= 64 ? 80 : 0); }
+
 /// Bounds the row and column strides of a bias, so that offsets within a tile fit in an int.
 inline constexpr int64_t kMaxBiasStride = 1 << 24;
 
@@ -114,10 +117,10 @@ struct ForwardParams {
     return geometry.window_right != kUnbounded || scores.mask.query_tiles > 1;
   }
 
-  /// Whether each matrix of scores is at most a quarter of the usual tile, as in a window of an image.
-  [[nodiscard]] bool is_tiny() const {
-    return larger(geometry.max_queries, geometry.max_keys) <= 64 && padded_head_dim() == 64 && layout.is_dense() &&
-           !channels_first;
+  /// Whether kFewKeysKernels take it. They have no registers left for the soft cap's derivative.
+  [[nodiscard]] bool has_few_keys() const {
+    return geometry.max_keys <= most_few_keys(widest_head_dim()) && type != ElementType::kFloat32 &&
+           scores.softcap == 0 && layout.is_dense() && !channels_first;
   }
 
   [[nodiscard]] int widest_head_dim() const { return larger(query.columns, value.columns); }
@@ -146,6 +149,7 @@ struct BackwardPlan {
   int64_t term_floats = 0;    ///< the size of `BackwardParams::row_terms`
   int64_t sum_floats = 0;     ///< the size of `BackwardParams::sums`
   int64_t stored_scores = 0;  ///< the size of each of `BackwardParams::weights` and `grad_scores`
+  int64_t bias_tiles = 1024;  ///< how many tiles `BackwardParams::grad_bias` should have, to fill the GPU
 };
 
 struct BackwardParams : ForwardParams {

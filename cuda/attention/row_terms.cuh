@@ -106,12 +106,10 @@ HEDDLE_DEVICE void prepare_strip(const BackwardParams& params, const RowStrip& s
   }
   if (row >= kStrip) return;
   RowTerms& terms = reinterpret_cast<RowTerms*>(params.row_terms)[strip.number];
-  const bool sees_nothing = log_sum == -kInfinity;
-  // In float32, any maximum would cost the sum beside it some of its digits.
-  const bool huge = sizeof(T) == 4 || fabsf(row_max) > kHugeScore;
-  terms.log2_sum[row] = sees_nothing ? kInfinity : ((huge ? 0 : row_max) + log_sum) * kLog2E;
-  terms.delta[row] = sees_nothing ? 0 : delta;
-  terms.shift[row] = huge ? row_max : 0;
+  const Normalizer normalizer = Normalizer::of<T>(row_max, log_sum);
+  terms.log2_sum[row] = normalizer.log2_sum;
+  terms.delta[row] = log_sum == -kInfinity ? 0 : delta;
+  terms.shift[row] = normalizer.shift;
 }
 
 }  // namespace detail

@@ -5,6 +5,8 @@
 #include <heddle/cuda/attention/scores.cuh>
 #include <heddle/cuda/attention/softmax.cuh>
 
+#include <concepts>
+
 namespace heddle::cuda::attention {
 
 /// What backward needs to know of 16 queries. P = exp2((score - shift) log2(e) - log2_sum).
@@ -14,6 +16,19 @@ struct RowTerms {
   float log2_sum[kRows];  ///< +inf where a query sees nothing or does not exist, which makes P zero
   float delta[kRows];     ///< dO . O, less the gradient of the log-sum-exp
   float shift[kRows];     ///< the row's largest score if that is huge, else 0
+};
+
+/// One row's `log2_sum` and `shift`, from what the forward pass has saved.
+struct Normalizer {
+  float log2_sum = kInfinity;
+  float shift = 0;
+
+  template <typename T>
+  HEDDLE_DEVICE static Normalizer of(float row_max, float log_sum) {
+    // In float32, any maximum would cost the sum beside it some of its digits.
+    const bool huge = sizeof(T) == 4 || fabsf(row_max) > kHugeScore;
+    return {log_sum == -kInfinity ? kInfinity : ((huge ? 0 : row_max) + log_sum) * kLog2E, huge ? row_max : 0};
+  }
 };
 
 HEDDLE_HOST_DEVICE int64_t row_term_floats(const Geometry& geometry) {
@@ -46,6 +61,18 @@ class TermsByRow {
       log2_sum_[half] = terms.log2_sum[row];
       delta_[half] = terms.delta[row];
       shift_[half] = terms.shift[row];
+    }
+  }
+
+  /// Without deltas, from `normalizer_of(row)`.
+  template <std::invocable<int> NormalizerOf>
+  HEDDLE_DEVICE explicit TermsByRow(NormalizerOf normalizer_of) : delta_{} {
+    const Lane lane;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Normalizer normalizer = normalizer_of(lane.row(half));
+      log2_sum_[half] = normalizer.log2_sum;
+      shift_[half] = normalizer.shift;
     }
   }
 

@@ -157,7 +157,7 @@ template <typename T>
 class Products {
  public:
   /// `rounds_to_tf32` gives float32 one product in place of three.
-  HEDDLE_DEVICE explicit Products(bool rounds_to_tf32) : rounds_to_tf32_(rounds_to_tf32) {}
+  HEDDLE_DEVICE explicit Products(bool rounds_to_tf32 = false) : rounds_to_tf32_(rounds_to_tf32) {}
 
   /// Adds the dot products of `a`'s rows from `row` with `b`'s rows, but not with the n-th 16 for each bit n of
   /// `skipped`.
@@ -184,10 +184,11 @@ class Products {
         skipped);
   }
 
-  /// Adds the dot products of `a`'s columns from `a_column` with `b`'s from `b_column`.
+  /// Adds the dot products of `a`'s columns from `a_column` with `b`'s from `b_column`, without the n-th 16 rows for
+  /// each bit n of `skipped`.
   template <int kStrips, int kColumns, int kRows, int kWidthA, int kWidthB>
   HEDDLE_DEVICE void dot_columns(Fragment<kColumns> (&sums)[kStrips], const Tile<T, kRows, kWidthA>& a, int a_column,
-                                 const Tile<T, kRows, kWidthB>& b, int b_column) const {
+                                 const Tile<T, kRows, kWidthB>& b, int b_column, uint32_t skipped = 0) const {
     const int lane = Lane().index;
     run<kRows, kLoopedUnroll>(
         sums,
@@ -195,7 +196,7 @@ class Products {
           return detail::load_columns<detail::kLeft>(a, term, a_column + (strip * kFragmentRows), lane);
         },
         [&](int offset, int term) { return detail::load_columns<detail::kRight>(b, term, b_column + offset, lane); }, 0,
-        0);
+        skipped);
   }
 
  private:
@@ -208,7 +209,7 @@ class Products {
                          uint32_t skipped_terms) const {
     // A branch for each run of columns also keeps the compiler from starting more float32 products at once than
     // registers have room for.
-    constexpr int kRun = kColumns > 64 ? 32 : kColumns;
+    constexpr int kRun = kColumns > 64 && kColumns % 32 == 0 ? 32 : kColumns;
 #pragma unroll kUnroll
     for (int term = 0; term < kLength; term += kTerms) {
       if (((skipped_terms >> (term / 16)) & 1U) != 0) continue;

@@ -35,6 +35,11 @@ HEDDLE_DEVICE void load_chunk(void* target, const void* source, bool exists = tr
       : "memory");
 }
 
+/// Likewise for 4 bytes that exist.
+HEDDLE_DEVICE void load_word(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+
 /// Waits for all of the block's copies. It also orders all earlier reads of shared memory before the next copies.
 HEDDLE_DEVICE void wait_for_loads() {
   asm volatile("cp.async.wait_all;" ::: "memory");
@@ -48,6 +53,10 @@ struct Rows {
   int64_t stride;
   int count;
   int columns;
+
+  [[nodiscard]] HEDDLE_DEVICE Rows from(int row, int column = 0) const {
+    return {corner + (row * stride) + column, stride, count - row, columns - column};
+  }
 };
 
 /// Row-major, with a chunk of 16 bytes between rows, which puts any eight of them in different banks.
@@ -88,6 +97,14 @@ struct Tile {
     });
   }
 
+  template <int kWidth>
+  HEDDLE_DEVICE void write(int row, PackedFragment<kWidth> fragment) {
+    const Lane lane;
+    for_each_pair<kWidth>([&](int group, int half) {
+      *reinterpret_cast<uint32_t*>(&rows[row + lane.row(half)][lane.column(group, 0)]) = fragment.at(group, half);
+    });
+  }
+
   /// Stores a warp's fragment to global memory in whole lines, by way of the rows from `row`, which no other warp may
   /// use.
   template <int kWidth>
@@ -96,13 +113,20 @@ struct Tile {
     __syncwarp();
     write(row, fragment);
     __syncwarp();
+    constexpr int kRowsAtOnce = larger(kWarpSize / kChunks, 1);
+    const int lane = Lane().index;
+    const int first = lane / kChunks;
+#pragma unroll
+    for (int across = 0; across < kChunks; across += kWarpSize) {
+      const int column = (across + (lane % kChunks)) * kChunk;
+      const int remaining = column < target.columns ? target.count - first : 0;
+      T* next = target.corner + (first * target.stride) + column;
+      __builtin_assume(__isGlobal(next));  // or else each read of the tile would wait for the store before it
 #pragma unroll 4
-    for (int index = Lane().index; index < kFragmentRows * kChunks; index += kWarpSize) {
-      const int down = index / kChunks;
-      const int column = index % kChunks * kChunk;
-      if (down >= target.count || column >= target.columns) continue;
-      *reinterpret_cast<uint4*>(target.corner + (down * target.stride) + column) =
-          reinterpret_cast<const uint4&>(rows[row + down][column]);
+      for (int down = 0; down < kFragmentRows; down += kRowsAtOnce, next += kRowsAtOnce * target.stride) {
+        const uint4 chunk = reinterpret_cast<const uint4&>(rows[row + first + down][column]);
+        if (down < remaining) *reinterpret_cast<uint4*>(next) = chunk;
+      }
     }
   }
 };

@@ -185,13 +185,15 @@ TEST_P(Attention, TakesMasksOfAnyTypeAndStride) {
 }
 
 TEST_P(Attention, SumsABiasGradientOverItsBroadcastAxes) {
-  AttentionCase call = make({.heads = 3, .queries = 140, .keys = 270, .head_dim = 32});
-  for (unsigned axes = 0; axes < 16; ++axes) {
-    const auto size = [&](unsigned axis, int64_t full) { return ((axes >> axis) & 1U) != 0 ? full : 1; };
-    call.mask = randn({size(0, 2), size(1, 3), size(2, 140), size(3, 270)}).requires_grad_();
-    SCOPED_TRACE(call.mask.sizes());
-    call.options.is_causal(axes % 3 == 0);
-    call.check();
+  for (const auto& [queries, keys] : {std::pair{140, 270}, {50, 60}}) {
+    AttentionCase call = make({.heads = 3, .queries = queries, .keys = keys, .head_dim = 32});
+    for (unsigned axes = 0; axes < 16; ++axes) {
+      const auto size = [&](unsigned axis, int64_t full) { return ((axes >> axis) & 1U) != 0 ? full : 1; };
+      call.mask = randn({size(0, 2), size(1, 3), size(2, queries), size(3, keys)}).requires_grad_();
+      SCOPED_TRACE(call.mask.sizes());
+      call.options.is_causal(axes % 3 == 0);
+      call.check();
+    }
   }
 }
 
@@ -203,14 +205,39 @@ TEST_P(Attention, SharesABiasAmongManyTinyWindows) {
   }
 }
 
-TEST_P(Attention, GivesAnyOneGradientAlone) {
-  for (size_t wanted = 0; wanted < 5; ++wanted) {
-    SCOPED_TRACE(wanted);
-    AttentionCase call = make({.queries = 280});
-    call.mask = randn({280, 280});
-    if (wanted == 4) call.options.sinks(randn({2}));
-    for (size_t i = 0; i < std::max<size_t>(wanted + 1, 4); ++i) call.inputs()[i].requires_grad_(i == wanted);
+TEST_P(Attention, TakesFewKeysOnEitherSideOfEachLimit) {
+  for (const auto& [keys, head_dim] :
+       {std::pair{64, 32}, {65, 32}, {128, 32}, {129, 32}, {64, 33}, {65, 64}, {80, 64}, {81, 64}, {64, 65}}) {
+    SCOPED_TRACE(c10::str(keys, " keys, head size ", head_dim));
+    AttentionCase call = make({.heads = 4, .queries = 150, .keys = keys, .head_dim = head_dim, .key_heads = 2});
     call.check();
+    call.mask = random_bools({2, 1, 150, keys}, 0.8);
+    call.options.dropout_p(draws_our_dropout() ? 0.3 : 0);
+    call.with_lse = true;
+    call.check();
+  }
+}
+
+TEST_P(Attention, TakesFewKeysForVeryManyQueries) {
+  if (!GetParam().is_flash()) GTEST_SKIP() << "only the fused kernels plan their steps in batches";
+  for (const Shape shape : {Shape{.batch = 700, .heads = 20, .queries = 20, .head_dim = 16},
+                            {.batch = 450, .heads = 2, .queries = 700, .keys = 70, .head_dim = 40, .key_heads = 1}}) {
+    AttentionCase call = make(shape);
+    call.options.dropout_p(0.1).key_lengths(torch::randint(call.key.size(2), {shape.batch}).to(GetParam().device));
+    call.check();
+  }
+}
+
+TEST_P(Attention, GivesAnyOneGradientAlone) {
+  for (const int64_t length : {280, 40}) {
+    for (size_t wanted = 0; wanted < 5; ++wanted) {
+      SCOPED_TRACE(c10::str("length ", length, ", input ", wanted));
+      AttentionCase call = make({.queries = length});
+      call.mask = randn({2, length, length});
+      if (wanted == 4) call.options.sinks(randn({2}));
+      for (size_t i = 0; i < std::max<size_t>(wanted + 1, 4); ++i) call.inputs()[i].requires_grad_(i == wanted);
+      call.check();
+    }
   }
 }
 

@@ -4,14 +4,14 @@
 namespace heddle::cuda::attention::sm80 {
 namespace {
 
-template <typename T, int kChannels>
+template <typename T>
 struct BiasOperands {
   static constexpr int kMaxChannels = 64;
   static constexpr int kThreads = bias_tiles::kThreads;
   using Scores = Fragment<bias_tiles::kSide>;
 
   struct Storage {
-    Tile<T, bias_tiles::kSide, kChannels> queries, grad_outputs, keys, values;
+    Tile<T, bias_tiles::kSide, kMaxChannels> queries, grad_outputs, keys, values;
   };
 
   HEDDLE_DEVICE void load(const Place<false>& place, int channel) {
@@ -40,11 +40,11 @@ struct BiasOperands {
   Storage& storage;
 };
 
-template <typename T, int kChannels>
-__global__ void __launch_bounds__(bias_tiles::kThreads, kChannels == kTinyHeadDim ? 3 : 2)
+template <typename T>
+__global__ void __launch_bounds__(bias_tiles::kThreads, kBlocksPerProcessor)
     bias_gradient_kernel(const __grid_constant__ BackwardParams params) {
-  using Operands = BiasOperands<T, kChannels>;
-  using V = VariantOf<T, kChannels, ScoreKind::kModified>;
+  using Operands = BiasOperands<T>;
+  using V = VariantOf<T, Operands::kMaxChannels, ScoreKind::kModified>;
   bias_tiles::sum_tile<V>(params, Operands{params, shared_storage<typename Operands::Storage>()});
 }
 
@@ -52,14 +52,8 @@ __global__ void __launch_bounds__(bias_tiles::kThreads, kChannels == kTinyHeadDi
 
 void bias_gradient(const BackwardParams& params, cudaStream_t stream) {
   with_float_type(params.type, [&]<typename T>() {
-    const auto run = [&]<int kChannels>() {
-      launch("attention's bias gradient", bias_gradient_kernel<T, kChannels>,
-             bias_tiles::grid(params, sizeof(typename BiasOperands<T, kChannels>::Storage)), stream, params);
-    };
-    if constexpr (sizeof(T) == 2) {
-      if (params.widest_head_dim() <= kTinyHeadDim) return run.template operator()<kTinyHeadDim>();
-    }
-    run.template operator()<64>();
+    launch("attention's bias gradient", bias_gradient_kernel<T>,
+           bias_tiles::grid(params, sizeof(typename BiasOperands<T>::Storage)), stream, params);
   });
 }
 

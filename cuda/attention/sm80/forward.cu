@@ -10,7 +10,6 @@ template <typename V>
 struct ForwardBlock {
   using T = typename V::Element;
   static constexpr int kWarps = 4;
-  static constexpr int kBlocks = kBlocksPerProcessor<V::kHeadDim>;
   static constexpr int kThreads = kWarps * kWarpSize;
   /// With one strip to a warp, reading keys and values from shared memory takes longer than multiplying them. Only the
   /// plain variant has the registers for two.
@@ -97,7 +96,7 @@ struct ForwardBlock {
 };
 
 template <typename Block>
-__global__ void __launch_bounds__(Block::kThreads, Block::kBlocks)
+__global__ void __launch_bounds__(Block::kThreads, kBlocksPerProcessor)
     forward_kernel(const __grid_constant__ ForwardParams params, const Schedule schedule) {
   auto& block = shared_storage<Block>();
   const Work& work = share(block.work, Block::Walk::work(params, schedule, schedule.item(block_index())));
@@ -109,7 +108,7 @@ __global__ void __launch_bounds__(Block::kThreads, Block::kBlocks)
 void forward(const ForwardParams& params, cudaStream_t stream) {
   with_variant(params, [&]<typename V>() {
     using Block = ForwardBlock<V>;
-    const Schedule schedule = Block::Walk::schedule(params, Block::kBlocks);
+    const Schedule schedule = Block::Walk::schedule(params, kBlocksPerProcessor);
     launch("attention's forward kernel", forward_kernel<Block>, {schedule.size(), Block::kThreads, sizeof(Block)},
            stream, params, schedule);
   });

@@ -1,5 +1,6 @@
 // Launches the kernels of a backward pass.
 
+#include <heddle/cuda/attention/sm80/few_keys/kernels.h>
 #include <heddle/cuda/attention/sm80/kernels.h>
 
 namespace heddle::cuda::attention {
@@ -18,5 +19,6 @@ void backward(const BackwardParams& params, cudaStream_t stream) {
 }  // namespace sm80
 
 const Kernels kSm80Kernels{sm80::forward, sm80::plan_backward, sm80::backward};
+const Kernels kFewKeysKernels{sm80::few_keys::forward, sm80::few_keys::plan_backward, sm80::few_keys::backward};
 
 }  // namespace heddle::cuda::attention

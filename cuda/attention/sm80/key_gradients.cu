@@ -16,18 +16,11 @@ struct BackwardBlock {
   static constexpr int kChannelParts = V::kHeadDim / kChannels;
   static constexpr int kStrips = V::kIsPlain ? 128 / kChannels : 1;
   static constexpr int kWarps = kTokenBytes<V> > 512 ? 2 : 4;
-  static constexpr int kBlocks = kBlocksPerProcessor<V::kHeadDim>;
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kKeys = kWarps * kStrips * kStrip;
   static constexpr int kQueries = kTokenBytes<V> >= 512 ? 16 : (V::kIsPlain ? 64 / kStrips : 32);
   /// The largest tokens leave no room for dS.
   static constexpr bool kHasQueryGradient = kTokenBytes<V> <= 512;
-  /// Whether it can write dQ itself where it holds all of the keys.
-  static constexpr bool kCanOwn = sizeof(T) == 2 && V::kModifiesScores && V::kHeadDim <= 64;
-  /// Each warp takes an equal piece of a step's dQ.
-  static constexpr int kPieceStrips = kQueries == 64 ? 2 : 1;
-  static constexpr int kPiecesDown = kQueries / (kPieceStrips * kStrip);
-  static constexpr int kPieceWidth = kChannels * kPiecesDown / kWarps;
   using Walk = QueryWalk<kKeys, kQueries, V::kGathers>;
   using Queries = StepTokens<kQueries, V::kGathers>;
   using Sums = Fragment<kChannels>[kStrips];
@@ -43,7 +36,6 @@ struct BackwardBlock {
   Tile<T, kQueries, V::kHeadDim> queries;
   Tile<T, kQueries, V::kHeadDim> grad_outputs;
   Tile<T, kHasQueryGradient ? kKeys : 1, kQueries> grad_scores;
-  Tile<T, kCanOwn ? kWarps * kStrip : 1, kPieceWidth> staging;
   alignas(16) RowTerms terms[kQueries / kStrip];
   Strip strips[kQueries / kStrip];
   alignas(16) Work work;  ///< so that no wide read of it touches the strips
@@ -72,7 +64,7 @@ struct BackwardBlock {
       more = walk.has_next(classify);
       if (more) next = start_next();
       if constexpr (kHasQueryGradient) {
-        if (params.plan.query_gradient == QueryGradient::kAtomic || is_owner(params)) add_query_gradient(params, step);
+        if (params.plan.query_gradient == QueryGradient::kAtomic) add_query_gradient(params, step);
       }
     }
   }
@@ -123,20 +115,15 @@ struct BackwardBlock {
     products.weigh_rows(grad_keys, grad_weights, queries, first_channel(), hidden);
   }
 
-  HEDDLE_DEVICE static bool is_owner(const BackwardParams& params) {
-    return kCanOwn && params.plan.query_gradient == QueryGradient::kOwned;
-  }
-
   HEDDLE_DEVICE void add_query_gradient(const BackwardParams& params, const Step& step) {
+    // Each warp takes an equal piece.
+    constexpr int kPieceStrips = kQueries == 64 ? 2 : 1;
+    constexpr int kPiecesDown = kQueries / (kPieceStrips * kStrip);
+    constexpr int kPieceWidth = kChannels * kPiecesDown / kWarps;
     const int row = warp_index() % kPiecesDown * kPieceStrips * kStrip;
     const int channel = first_channel() + (warp_index() / kPiecesDown * kPieceWidth);
     Fragment<kPieceWidth> parts[kPieceStrips] = {};
     Products<T>(params.rounds_to_tf32).dot_columns(parts, grad_scores, row, keys, channel);
-    if (is_owner(params)) {
-      parts[0].scale(params.scores.scale);
-      return staging.store(warp_index() * kStrip, parts[0],
-                           query_rows<T>(params.grad_query, work.sequence, step.head, step.tokens.token(row), channel));
-    }
 #pragma unroll
     for (int strip = 0; strip < kPieceStrips; ++strip) {
       with_query_sums(params, V::kHeadDim, work.sequence, step.head, step.tokens.token(row + (strip * kStrip)), channel,
@@ -164,13 +151,12 @@ struct BackwardBlock {
 };
 
 template <typename Block>
-__global__ void __launch_bounds__(Block::kThreads, Block::kBlocks)
+__global__ void __launch_bounds__(Block::kThreads, kBlocksPerProcessor)
     key_gradients_kernel(const __grid_constant__ BackwardParams params, const Schedule schedule) {
   auto& block = shared_storage<Block>();
   const Schedule::Item item = schedule.item(block_index() / Block::kChannelParts);
   const Work& work = share(block.work, Block::Walk::work(params, item));
-  // An owner runs at least once, to write the zero gradients of queries that have no keys.
-  if (work.start >= larger(work.sequence.key_rows, Block::is_owner(params) ? 1 : 0)) return;
+  if (work.start >= work.sequence.key_rows) return;
   typename Block::Sums grad_keys = {};
   typename Block::Sums grad_values = {};
   block.accumulate(params, grad_keys, grad_values);
@@ -185,16 +171,15 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
   BackwardPlan plan{.term_floats = row_term_floats(geometry)};
   with_variant(params, [&]<typename V>() {
     using Block = BackwardBlock<V>;
-    if (needs_query && needs_keys && Block::kCanOwn && geometry.max_keys <= Block::kKeys) {
-      plan.query_gradient = QueryGradient::kOwned;
-    } else if (needs_query) {
+    if (needs_query) {
       const bool adds = needs_keys && !deterministic && Block::kHasQueryGradient;
       plan.query_gradient = adds ? QueryGradient::kAtomic : QueryGradient::kSeparate;
       plan.sum_floats = adds ? int64_t{geometry.heads} * geometry.padded_rows() * V::kHeadDim : 0;
     }
     const int64_t items = int64_t{geometry.sequences} * params.key.heads * ceil_div(geometry.max_keys, Block::kKeys) *
                           Block::kChannelParts;
-    plan.splits = choose_splits(items, ceil_div(geometry.max_queries, Block::kQueries), 2 * processor_count());
+    plan.splits =
+        choose_splits(items, ceil_div(geometry.max_queries, Block::kQueries), kBlocksPerProcessor * processor_count());
   });
   return plan;
 }
@@ -202,7 +187,7 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
 void key_gradients(const BackwardParams& params, cudaStream_t stream) {
   with_variant(params, [&]<typename V>() {
     using Block = BackwardBlock<V>;
-    const Schedule schedule = Block::Walk::schedule(params, Block::kBlocks);
+    const Schedule schedule = Block::Walk::schedule(params, kBlocksPerProcessor);
     const Grid grid{int64_t{schedule.size()} * Block::kChannelParts, Block::kThreads, sizeof(Block)};
     launch("attention's backward kernel", key_gradients_kernel<Block>, grid, stream, params, schedule);
   });

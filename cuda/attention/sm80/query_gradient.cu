@@ -61,7 +61,7 @@ struct QueryGradientBlock {
 };
 
 template <typename Block>
-__global__ void __launch_bounds__(Block::kThreads, 2)
+__global__ void __launch_bounds__(Block::kThreads, kBlocksPerProcessor)
     query_gradient_kernel(const __grid_constant__ BackwardParams params, const Schedule schedule) {
   auto& block = shared_storage<Block>();
   const Work& work = share(block.work, Block::Walk::work(params, schedule, schedule.item(block_index())));
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(Block::kThreads, 2)
 void query_gradient(const BackwardParams& params, cudaStream_t stream) {
   with_variant</*kHasPlain=*/false>(params, [&]<typename V>() {
     using Block = QueryGradientBlock<V>;
-    const Schedule schedule = Block::Walk::schedule(params, kBlocksPerProcessor<V::kHeadDim>);
+    const Schedule schedule = Block::Walk::schedule(params, kBlocksPerProcessor);
     launch("attention's dQ kernel", query_gradient_kernel<Block>, {schedule.size(), Block::kThreads, sizeof(Block)},
            stream, params, schedule);
   });

@@ -10,13 +10,10 @@ namespace heddle::cuda::attention::sm80 {
 template <typename T, int kHeadDim, ScoreKind kKind>
 using VariantOf = Variant<T, kHeadDim, kKind != ScoreKind::kPlain, kKind, false>;
 
-/// Tiny matrices are bound by latency. With heads this narrow, registers allow twice the blocks to hide it.
-inline constexpr int kTinyHeadDim = 32;
+/// They hide each other's loads.
+inline constexpr int kBlocksPerProcessor = 2;
 
-template <int kHeadDim>
-inline constexpr int kBlocksPerProcessor = kHeadDim == kTinyHeadDim ? 4 : 2;
-
-/// Calls `body<Variant>()`. A kernel that is rarely needed goes without `kHasPlain`, and without tiny heads.
+/// Calls `body<Variant>()`. A kernel that is rarely needed goes without `kHasPlain`.
 template <bool kHasPlain = true, int kHeadDim = 64, typename Body>
 void with_variant(const ForwardParams& params, Body body) {
   if constexpr (kHeadDim < kMaxNarrowHeadDim) {
@@ -24,14 +21,9 @@ void with_variant(const ForwardParams& params, Body body) {
   }
   with_float_type(params.type, [&]<typename T>() {
     if (!params.layout.is_dense()) return body.template operator()<VariantOf<T, kHeadDim, ScoreKind::kGathered>>();
-    if constexpr (kHasPlain && sizeof(T) == 2 && kHeadDim == 64) {
-      if (params.is_tiny() && params.widest_head_dim() <= kTinyHeadDim) {
-        return body.template operator()<VariantOf<T, kTinyHeadDim, ScoreKind::kModified>>();
-      }
-    }
     // Beside float32's products, and those of wide heads, the rules cost little.
     if constexpr (kHasPlain && sizeof(T) == 2 && kHeadDim <= 128) {
-      if (!params.scores.modifies_scores() && params.dropout.seed == nullptr && !params.is_tiny()) {
+      if (!params.scores.modifies_scores() && params.dropout.seed == nullptr) {
         return body.template operator()<VariantOf<T, kHeadDim, ScoreKind::kPlain>>();
       }
     }

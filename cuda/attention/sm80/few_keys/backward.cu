@@ -1,0 +1,253 @@
+// The backward pass for few keys, in one kernel and a fixed order. A warp that holds whole rows sums their delta
+// itself, so the output is not read, and no pass over the rows comes first.
+
+#include <heddle/cuda/attention/bias_gradient.cuh>
+#include <heddle/cuda/attention/sm80/few_keys/scores.cuh>
+
+namespace heddle::cuda::attention::sm80::few_keys {
+namespace {
+
+/// Whether each block can keep to one tile of the bias, and so sum its gradient in registers.
+HEDDLE_HOST_DEVICE bool sums_bias_gradient(const ForwardParams& params) {
+  const Geometry& geometry = params.geometry;
+  return larger(geometry.max_queries, geometry.max_keys) <= bias_tiles::kSide && geometry.heads_per_key_head == 1 &&
+         params.scores.bias.heads == geometry.heads;
+}
+
+template <typename V>
+struct BackwardBlock {
+  using T = typename V::Element;
+  using Scores = Fragment<V::kKeys>;
+  static constexpr int kBlocks = V::kKeys == 64 && V::kHeadDim == 32 ? 3 : 2;
+  static constexpr int kStepsPerPart = 2;  ///< for storing and adding a part of dK and dV
+  static constexpr bool kCanSumBias = V::kKeys == bias_tiles::kSide;
+
+  /// Two warps sum dV and two dK, each a piece of 32 channels: of all the keys, or at narrow heads of half of them.
+  enum Side : uint8_t { kOfValues, kOfKeys };
+  static constexpr int kPieceWidth = 32;
+  static constexpr int kPieceStrips = V::kKeys / kStrip * (V::kHeadDim / kPieceWidth) / 2;
+  using Piece = Fragment<kPieceWidth>[kPieceStrips];
+
+  /// P and dO, whose product is dV; or dS and Q, for dK.
+  struct Factors {
+    Tile<T, kQueries, V::kKeys> scores;
+    Tile<T, kQueries, V::kHeadDim> tokens[2];
+  };
+
+  struct OwnStep : Step<V> {
+    T* grad_outputs;
+    T* grad_queries;
+    T* sums[2];          ///< dV and dK, unless they come in parts
+    int64_t statistics;  ///< the offset of its first row's
+    Range parts;
+
+    HEDDLE_DEVICE OwnStep(const BackwardParams& params, const Shares& shares, Shares::Position position)
+        : Step<V>(params, shares, position),
+          grad_outputs(this->first_query_in(params.grad_output)),
+          grad_queries(this->first_query_in(params.grad_query)),
+          sums{this->first_key_in(params.grad_value), this->first_key_in(params.grad_key)},
+          statistics(
+              params.row_max.offset(this->sequence.batch, this->head, this->sequence.query_offset + this->query)),
+          parts(shares.parts_of(block_index(), position.matrix)) {}
+  };
+
+  Factors factors[2];
+  Tile<T, V::kKeys, V::kHeadDim> keys;
+  Tile<T, V::kKeys, V::kHeadDim> values;
+  Tile<T, kQueries, V::kHeadDim> staging;
+  float statistics[2][2][kQueries];  ///< in each buffer, the rows' maxima and the logarithms of their sums
+  Steps<OwnStep> steps;
+
+  /// The mainloop. Warps take a strip of queries each for dQ, and then a piece each of dV and dK.
+  HEDDLE_DEVICE void run(const BackwardParams& params, const Shares& shares) {
+    Piece piece = {};
+    Scores grad_bias{};
+    const bool sums_bias = kCanSumBias && params.grad_bias.data != nullptr && sums_bias_gradient(params);
+    const auto load_first = [&] {
+      load_queries(params, 0);
+      load_keys(params, 0);
+    };
+    steps.for_each(params, shares, load_first, [&](const Course& course) {
+      if (course.has_next) load_queries(params, course.number + 1);
+      if (first_row() < course.queries) {
+        const Scores grad_scores = differentiate(params, course);
+        if (sums_bias) grad_bias.for_each([&](float& sum, auto... place) { sum += grad_scores.at(place...); });
+        store_grad_queries(params, course, grad_scores);
+      }
+      __syncthreads();  // P and dS are written, and the keys have been read.
+      const bool ends_matrix = (course.flags & kLast) != 0;
+      if (ends_matrix && course.has_next) load_keys(params, course.number + 1);
+      if (params.grad_key.data == nullptr) return;
+      add_to_piece(piece, course);
+      if (ends_matrix) store_piece(params, steps[course.number], piece);
+    });
+    if constexpr (kCanSumBias) {
+      const int heads = params.geometry.heads;
+      if (sums_bias) bias_tiles::store_tile<T>(grad_bias, params, block_index() / heads, block_index() % heads, 0, 0);
+    }
+  }
+
+  HEDDLE_DEVICE void load_queries(const BackwardParams& params, int number) {
+    const OwnStep step = steps[number];
+    const Rows<T> queries = step.queries_at(step.queries, params.query);
+    factors[kOfKeys].tokens[number & 1].template load<kThreads>(queries);
+    factors[kOfValues].tokens[number & 1].template load<kThreads>(
+        step.queries_at(step.grad_outputs, params.grad_output));
+    const int kind = fresh_thread_index() / kQueries;
+    const int row = fresh_thread_index() % kQueries;
+    const auto* source = static_cast<const float*>(kind == 0 ? params.row_max.data : params.row_log_sum.data);
+    if (row < queries.count) {
+      load_word(&statistics[number & 1][kind][row], source + step.statistics + (row * params.row_max.row_stride));
+    }
+  }
+
+  HEDDLE_DEVICE void load_keys(const BackwardParams& params, int number) {
+    const OwnStep step = steps[number];
+    keys.template load<kThreads>(step.keys_at(step.keys, params.key));
+    values.template load<kThreads>(step.keys_at(step.values, params.value));
+  }
+
+  /// Returns dS of the warp's queries, and leaves their P in shared memory.
+  HEDDLE_DEVICE Scores differentiate(const BackwardParams& params, const Course& course) {
+    const OwnStep& step = steps[course.number];
+    const int row = first_row();
+    const TermsByRow terms([&](int own_row) {
+      const auto& [maxima, log_sums] = statistics[course.buffer()];
+      const Normalizer normalizer = Normalizer::of<T>(maxima[row + own_row], log_sums[row + own_row]);
+      return row + own_row < course.queries ? normalizer : Normalizer();
+    });
+    const bool any_shift = terms.any_shift();
+    Scores scores[1] = {};
+    const float scale = score(scores, factors[kOfKeys].tokens[course.buffer()], keys, params.scores, step, course);
+    recover_probabilities(scores[0], terms, any_shift, scale);
+
+    Scores gradients[1] = {};
+    Products<T>().dot_rows(gradients, factors[kOfValues].tokens[course.buffer()], row, values);
+    const auto drop = [&](const auto& draws) {
+      PackedFragment<V::kKeys> weights = pack<T>(scores[0]);
+      draws.drop(weights);
+      factors[kOfValues].scores.write(row, weights);
+      gradients[0].for_each([&](float& gradient, int group, int half, int odd) {
+        const float2 factor = draws.factors(group, half, params.dropout.keep_scale);
+        gradient *= odd == 1 ? factor.y : factor.x;
+      });
+    };
+    params.dropout.seed == nullptr ? drop(dropout::KeepAll())
+                                   : drop(draw_dropout<V, V::kKeys>(step.dropout, params.dropout, step.place()));
+    return through_softmax(params, step, scores[0], gradients[0]);
+  }
+
+  /// dS = P (dP - delta), where delta is the row's sum of P dP, less the gradient of its log-sum-exp.
+  HEDDLE_DEVICE static Scores through_softmax(const BackwardParams& params, const OwnStep& step,
+                                              const Scores& probabilities, Scores gradients) {
+    float deltas[2] = {0, 0};
+    gradients.for_each([&](float gradient, int group, int half, int odd) {
+      deltas[half] += gradient * probabilities.at(group, half, odd);
+    });
+    for (float& delta : deltas) delta = sum_over_lanes(delta, 4);
+    if (params.grad_lse.data != nullptr) {
+      const Rows<float> all = step.queries_at(step.template first_query_in<float>(params.grad_lse), params.grad_lse);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Rows<float> own = all.from(first_row() + Lane().row(half));
+        if (own.count > 0) deltas[half] -= *own.corner;
+      }
+    }
+    gradients.for_each([&](float& gradient, int group, int half, int odd) {
+      gradient = probabilities.at(group, half, odd) * (gradient - deltas[half]);
+    });
+    return gradients;
+  }
+
+  /// Also leaves dS in shared memory.
+  HEDDLE_DEVICE void store_grad_queries(const BackwardParams& params, const Course& course, const Scores& grad_scores) {
+    const OwnStep& step = steps[course.number];
+    const int row = first_row();
+    const PackedFragment<V::kKeys> weights[1] = {pack<T>(grad_scores)};
+    factors[kOfKeys].scores.write(row, weights[0]);
+    if (params.grad_query.data == nullptr) return;
+    Fragment<V::kHeadDim> sums[1] = {};
+    Products<T>().weigh_rows(sums, weights, keys, 0);
+    sums[0].scale(params.scores.scale);
+    staging.store(row, sums[0], step.queries_at(step.grad_queries, params.grad_query).from(row));
+  }
+
+  HEDDLE_DEVICE void add_to_piece(Piece& piece, const Course& course) {
+    const Factors& own = factors[side()];
+    const uint32_t empty_strips = ~0U << ceil_div(clamped(course.queries, 0, kQueries), kStrip);
+    Products<T>().dot_columns(piece, own.scores, first_key(), own.tokens[course.buffer()], first_channel(),
+                              empty_strips);
+  }
+
+  /// Leaves the piece zero.
+  HEDDLE_DEVICE void store_piece(const BackwardParams& params, const OwnStep& step, Piece& piece) {
+    const HeadsView& tensor = side() == kOfKeys ? params.grad_key : params.grad_value;
+    const auto store_strips = [&](auto* first, auto store_strip) {
+      const auto rows = step.keys_at(first, tensor).from(first_key(), first_channel());
+#pragma unroll
+      for (int strip = 0; strip < kPieceStrips; ++strip) {
+        piece[strip].scale(side() == kOfKeys ? params.scores.scale : params.dropout.keep_scale);
+        store_strip(piece[strip], rows.from(strip * kStrip));
+        piece[strip] = {};
+      }
+    };
+    if (params.plan.splits == 1) {
+      return store_strips(step.sums[side()],
+                          [&](const auto& sums, const Rows<T>& rows) { staging.store(first_row(), sums, rows); });
+    }
+#pragma unroll 1
+    for (int part = step.parts.begin; part < step.parts.end; ++part) {
+      store_strips(step.template first_key_in<float>(tensor) + (part * params.key.batch * tensor.batch_stride),
+                   [](const auto& sums, const Rows<float>& rows) {
+                     store_float_rows(sums, rows.corner, rows.stride, rows.count, rows.columns);
+                   });
+    }
+  }
+
+  // Of the warp's piece.
+  HEDDLE_DEVICE static Side side() { return fresh_thread_index() < kThreads / 2 ? kOfValues : kOfKeys; }
+  HEDDLE_DEVICE static int half_of_side() { return fresh_thread_index() / kWarpSize % 2; }
+  HEDDLE_DEVICE static int first_key() { return V::kHeadDim == kPieceWidth ? half_of_side() * V::kKeys / 2 : 0; }
+  HEDDLE_DEVICE static int first_channel() { return V::kHeadDim == kPieceWidth ? 0 : half_of_side() * kPieceWidth; }
+};
+
+template <typename Block>
+__global__ void __launch_bounds__(kThreads, Block::kBlocks)
+    few_keys_backward_kernel(const __grid_constant__ BackwardParams params, const Shares shares) {
+  shared_storage<Block>().run(params, shares);
+}
+
+}  // namespace
+
+BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool /*needs_keys*/, bool /*deterministic*/) {
+  BackwardPlan plan{.query_gradient = needs_query ? QueryGradient::kOwned : QueryGradient::kNone};
+  with_shape(params, [&]<typename V>() {
+    const Shares shares = shares_for<BackwardBlock<V>>(params.geometry);
+    plan.splits = shares.parts();
+    if (sums_bias_gradient(params)) {
+      plan.bias_tiles = shares.blocks;
+    } else if (params.scores.bias.data != nullptr) {
+      plan.term_floats = row_term_floats(params.geometry);
+    }
+  });
+  return plan;
+}
+
+void backward(const BackwardParams& params, cudaStream_t stream) {
+  const bool needs_bias = params.grad_bias.data != nullptr;
+  const bool sums_bias = needs_bias && sums_bias_gradient(params);
+  with_shape(params, [&]<typename V>() {
+    using Block = BackwardBlock<V>;
+    Shares shares = shares_for<Block>(params.geometry);
+    // One for each tile of the gradient. Matrices of one step are never cut, so each block keeps to its head.
+    if (sums_bias) shares.blocks = params.grad_bias.batch * params.grad_bias.heads;
+    launch("attention's backward kernel for few keys", few_keys_backward_kernel<Block>,
+           {shares.blocks, kThreads, sizeof(Block)}, stream, params, shares);
+  });
+  if (needs_bias && !sums_bias) {
+    prepare_rows(params, params.geometry.key_matrices(), /*counters=*/0, stream);
+    bias_gradient(params, stream);
+  }
+}
+
+}  // namespace heddle::cuda::attention::sm80::few_keys

@@ -1,0 +1,83 @@
+// The forward pass for few keys. A warp takes 16 queries, and needs one softmax for them.
+
+#include <heddle/cuda/attention/sm80/few_keys/scores.cuh>
+#include <heddle/cuda/attention/softmax.cuh>
+
+namespace heddle::cuda::attention::sm80::few_keys {
+namespace {
+
+template <typename V>
+struct ForwardBlock {
+  using T = typename V::Element;
+  static constexpr int kBlocks = V::kKeys == 64 && V::kHeadDim == 32 ? 4 : 3;
+  static constexpr int kStepsPerPart = 1;  ///< for loading the keys
+
+  struct OwnStep : Step<V> {
+    T* outputs;
+
+    HEDDLE_DEVICE OwnStep(const ForwardParams& params, const Shares& shares, Shares::Position position)
+        : Step<V>(params, shares, position), outputs(this->first_query_in(params.output)) {}
+  };
+
+  Tile<T, kQueries, V::kHeadDim> queries[2];
+  Tile<T, V::kKeys, V::kHeadDim> keys[2];
+  Tile<T, V::kKeys, V::kHeadDim> values[2];
+  Steps<OwnStep> steps;
+
+  HEDDLE_DEVICE void run(const ForwardParams& params, const Shares& shares) {
+    steps.for_each(
+        params, shares, [&] { load(params, 0); },
+        [&](const Course& course) {
+          const int turn = steps[course.number].turn;
+          if (course.has_next) load(params, course.number + 1);
+          if (first_row() < course.queries) attend(params, course, turn & 1);
+        });
+  }
+
+  HEDDLE_DEVICE void load(const ForwardParams& params, int number) {
+    const OwnStep step = steps[number];
+    queries[number & 1].template load<kThreads>(step.queries_at(step.queries, params.query));
+    if ((step.flags & kFirst) == 0) return;
+    keys[step.turn & 1].template load<kThreads>(step.keys_at(step.keys, params.key));
+    values[step.turn & 1].template load<kThreads>(step.keys_at(step.values, params.value));
+  }
+
+  HEDDLE_DEVICE void attend(const ForwardParams& params, const Course& course, int key_buffer) {
+    const OwnStep& step = steps[course.number];
+    Fragment<V::kKeys> scores[1] = {};
+    const float scale = score(scores, queries[course.buffer()], keys[key_buffer], params.scores, step, course);
+    OnlineSoftmax softmax;
+    softmax.weigh_exactly(scores[0], {scale, scale}, 0);
+    PackedFragment<V::kKeys> weights[1] = {pack<T>(scores[0])};
+    if (params.dropout.seed != nullptr) {
+      draw_dropout<V, V::kKeys>(step.dropout, params.dropout, step.place()).drop(weights[0]);
+    }
+
+    Fragment<V::kHeadDim> outputs[1] = {};
+    Products<T>().weigh_rows(outputs, weights, values[key_buffer], 0);
+    softmax.finish(outputs[0], params.sinks != nullptr ? params.sinks[step.head] : -kInfinity,
+                   params.dropout.keep_scale);
+    const int row = first_row();
+    queries[course.buffer()].store(row, outputs[0], step.queries_at(step.outputs, params.output).from(row));
+    softmax.template save<T>(params, step.sequence, step.head, step.query + row);
+  }
+};
+
+template <typename Block>
+__global__ void __launch_bounds__(kThreads, Block::kBlocks)
+    few_keys_forward_kernel(const __grid_constant__ ForwardParams params, const Shares shares) {
+  shared_storage<Block>().run(params, shares);
+}
+
+}  // namespace
+
+void forward(const ForwardParams& params, cudaStream_t stream) {
+  with_shape(params, [&]<typename V>() {
+    using Block = ForwardBlock<V>;
+    const Shares shares = shares_for<Block>(params.geometry);
+    launch("attention's forward kernel for few keys", few_keys_forward_kernel<Block>,
+           {shares.blocks, kThreads, sizeof(Block)}, stream, params, shares);
+  });
+}
+
+}  // namespace heddle::cuda::attention::sm80::few_keys

@@ -1,0 +1,155 @@
+#pragma once
+
+// What both passes share. A block holds all of a key head's keys and values, and streams its queries. That may be over
+// after one step, so blocks are persistent, and a step's tiles arrive while the step before it runs.
+
+#include <heddle/cuda/attention/sm80/few_keys/kernels.h>
+#include <heddle/cuda/attention/sm80/few_keys/shares.h>
+#include <heddle/cuda/attention/sm80/steps.cuh>
+
+namespace heddle::cuda::attention::sm80::few_keys {
+
+inline constexpr int kWarps = 4;
+inline constexpr int kThreads = kWarps * kWarpSize;
+inline constexpr int kQueries = kWarps * kStrip;
+
+template <typename T, int kKeyCount, int kHeadDim>
+struct Shape : VariantOf<T, kHeadDim, ScoreKind::kModified> {
+  static constexpr int kKeys = kKeyCount;
+  static constexpr int kMaskTiles = ceil_div(kKeys, kMaskTile);
+};
+
+/// Calls `body<Shape>()`.
+template <typename Body>
+void with_shape(const ForwardParams& params, Body body) {
+  with_16_bit_type(params.type, [&]<typename T>() {
+    with_flag(params.widest_head_dim() <= 32, [&]<bool kIsNarrow>() {
+      with_flag(params.geometry.max_keys <= 64, [&]<bool kIsShort>() {
+        constexpr int kHeadDim = kIsNarrow ? 32 : 64;
+        body.template operator()<Shape<T, kIsShort ? 64 : most_few_keys(kHeadDim), kHeadDim>>();
+      });
+    });
+  });
+}
+
+template <typename Block>
+Shares shares_for(const Geometry& geometry) {
+  const int steps = geometry.heads_per_key_head * ceil_div(geometry.max_queries, kQueries);
+  return Shares::of(geometry.key_matrices(), steps, Block::kBlocks * processor_count(), Block::kStepsPerPart);
+}
+
+/// Of the warp, in a step's tile.
+HEDDLE_DEVICE int first_row() { return fresh_thread_index() / kWarpSize * kStrip; }
+
+/// What the mainloop branches on, in registers: a read of shared memory would queue behind the copies just started.
+struct Course {
+  int number;  ///< among the block's steps
+  bool has_next;
+  int queries;      ///< from the tile's first to the sequence's end
+  int keys;         ///< that can be seen
+  TileFlags flags;  ///< kFirst and kLast are of the block's steps in the matrix; the end of the keys is no kEdge
+
+  [[nodiscard]] HEDDLE_DEVICE int buffer() const { return number & 1; }
+};
+
+template <typename V>
+struct alignas(16) Step {
+  using T = typename V::Element;
+
+  Sequence sequence;
+  int turn;
+  int head;
+  int key_head;
+  int query;
+  TileFlags flags;
+  dropout::Stream dropout;
+  const MaskTile* mask_tiles[V::kMaskTiles];
+  T* queries;  ///< the first rows of its tiles
+  T* keys;
+  T* values;
+
+  HEDDLE_DEVICE Step(const ForwardParams& params, const Shares& shares, Shares::Position position)
+      : sequence(params.geometry.sequence(position.matrix / params.key.heads)),
+        turn(position.turn),
+        key_head(position.matrix % params.key.heads) {
+    const int group = params.geometry.heads_per_key_head;
+    const MaskSummary& mask = params.scores.mask;
+    head = (key_head * group) + (position.step % group);
+    query = position.step / group * kQueries;
+    flags = classify_tile<kQueries, V::kKeys>(mask, sequence, head, query, 0);
+    if (sequence.sees_all({query, query + kQueries}, {0, sequence.key_length})) flags &= ~kEdge;
+    flags |= (position.step == 0 ? kFirst : 0) | (position.step + 1 == shares.steps ? kLast : 0);
+    dropout = dropout_stream(params, sequence, head);
+    for (int i = 0; i < V::kMaskTiles; ++i) {
+      mask_tiles[i] = mask.tiles == nullptr ? nullptr : &mask.at(sequence.index, head, query, i * kMaskTile);
+    }
+    queries = first_query_in(params.query);
+    keys = first_key_in(params.key);
+    values = first_key_in(params.value);
+  }
+
+  template <typename Element = T>
+  [[nodiscard]] HEDDLE_DEVICE Element* first_query_in(const HeadsView& tensor) const {
+    return query_rows<Element>(tensor, sequence, head, query).corner;
+  }
+  template <typename Element = T>
+  [[nodiscard]] HEDDLE_DEVICE Element* first_key_in(const HeadsView& tensor) const {
+    return key_rows<Element>(tensor, sequence, key_head, 0).corner;
+  }
+
+  /// The rows that start at one of those.
+  template <typename Element>
+  [[nodiscard]] HEDDLE_DEVICE Rows<Element> queries_at(Element* first, const HeadsView& tensor) const {
+    return {first, tensor.row_stride, sequence.query_length - query, tensor.columns};
+  }
+  template <typename Element>
+  [[nodiscard]] HEDDLE_DEVICE Rows<Element> keys_at(Element* first, const HeadsView& tensor) const {
+    return {first, tensor.row_stride, sequence.key_rows, tensor.columns};
+  }
+
+  /// Of the warp.
+  [[nodiscard]] HEDDLE_DEVICE Place<false> place(TileFlags with_flags = 0) const {
+    return {sequence, head, query + first_row(), 0, with_flags};
+  }
+};
+
+/// A block's steps, in shared memory. Finding one takes divisions and reads of global memory, so threads find many at
+/// once, well ahead.
+template <typename OwnStep>
+class Steps {
+ public:
+  /// Calls `load_first()`, and then `run(course)` for each step, once all loads before it have arrived.
+  template <typename Params, typename Load, typename Run>
+  HEDDLE_DEVICE void for_each(const Params& params, const Shares& shares, Load load_first, Run run) {
+    const int count = shares.count(block_index());
+    const auto plan = [&](int first, int size) {
+      const int number = first + thread_index();
+      if (thread_index() >= size || number >= count) return;
+      OwnStep step(params, shares, shares.position(block_index(), number));
+      step.flags |= (number == 0 ? kFirst : 0) | (number + 1 == count ? kLast : 0);
+      steps_[number % kSlots] = step;
+    };
+    plan(0, kSlots);
+    __syncthreads();
+    load_first();
+#pragma unroll 1
+    for (int number = 0; number < count; ++number) {
+      const OwnStep& step = (*this)[number];
+      const Course course{number, number + 1 < count, step.sequence.query_length - step.query, step.sequence.key_length,
+                          step.flags};
+      wait_for_loads();
+      if (number > 0 && number % kBatch == 0) plan(number + kBatch, kBatch);
+      run(course);
+    }
+  }
+
+  HEDDLE_DEVICE const OwnStep& operator[](int number) const { return steps_[static_cast<unsigned>(number) % kSlots]; }
+
+ private:
+  static constexpr int kBatch = 16;
+  static constexpr int kSlots = 2 * kBatch;
+
+  OwnStep steps_[kSlots];
+};
+
+}  // namespace heddle::cuda::attention::sm80::few_keys
