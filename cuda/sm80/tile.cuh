@@ -67,6 +67,12 @@ struct Tile {
 
   alignas(16) T rows[kRows][kColumns + kChunk];
 
+  template <int kCount>
+  [[nodiscard]] HEDDLE_DEVICE const Tile<T, kCount, kColumns>& top() const {
+    static_assert(kCount <= kRows);
+    return reinterpret_cast<const Tile<T, kCount, kColumns>&>(*this);
+  }
+
   /// The block's `kThreads` start to copy `kCount` rows to `tile_row`.
   template <int kThreads, int kCount = kRows>
   HEDDLE_DEVICE void load(const Rows<T>& source, int tile_row = 0) {

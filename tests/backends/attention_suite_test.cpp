@@ -37,7 +37,7 @@ TEST_P(Attention, TakesAnyHeadSizeAndScalesByTheTrueOne) {
   const int64_t step = GetParam().is_flash() ? 1 : 29;
   for (int64_t head_dim = 1; head_dim <= GetParam().widest_head(); head_dim += head_dim < 256 ? step : 5 * step) {
     SCOPED_TRACE(head_dim);
-    for (const int64_t queries : {40, 70}) make({.batch = 1, .queries = queries, .head_dim = head_dim}).check();
+    for (const int64_t queries : {40, 70, 140}) make({.batch = 1, .queries = queries, .head_dim = head_dim}).check();
   }
 }
 
@@ -50,7 +50,7 @@ TEST_P(Attention, TakesAnotherValueHeadSize) {
 
 TEST_P(Attention, TakesAnyLengths) {
   for (const auto& [queries, keys] :
-       {std::pair{1, 1}, {1, 1025}, {1025, 1}, {113, 113}, {1025, 1025}, {1500, 77}, {197, 197}}) {
+       {std::pair{1, 1}, {1, 1025}, {1025, 1}, {113, 113}, {1025, 1025}, {1500, 77}, {1500, 100}, {197, 197}}) {
     SCOPED_TRACE(c10::str(queries, " x ", keys));
     make({.batch = 1, .queries = queries, .keys = keys, .head_dim = 59}).check();
   }
@@ -218,6 +218,17 @@ TEST_P(Attention, TakesFewKeysOnEitherSideOfEachLimit) {
   }
 }
 
+TEST_P(Attention, TakesFewKeysOfWhichOnlySomeQueriesSeeTheSecondHalf) {
+  AttentionCase call = make({.batch = 3, .queries = 192, .keys = 120, .head_dim = 32});
+  call.mask = random_bools({3, 1, 192, 120}, 0.8);
+  for (int64_t i = 0; i < 3; ++i) call.mask[i].slice(1, 64 * i, 64 * (i + 1)).slice(2, 64).zero_();
+  call.options.dropout_p(draws_our_dropout() ? 0.3 : 0);
+  call.check();
+  call.mask = randn({3, 1, 192, 120}).masked_fill(~call.mask, -INFINITY).requires_grad_();
+  call.options.key_lengths(integers({64, 65, 120}));
+  call.check();
+}
+
 TEST_P(Attention, TakesFewKeysForVeryManyQueries) {
   if (!GetParam().is_flash()) GTEST_SKIP() << "only the fused kernels plan their steps in batches";
   for (const Shape shape : {Shape{.batch = 700, .heads = 20, .queries = 20, .head_dim = 16},
@@ -232,9 +243,10 @@ TEST_P(Attention, GivesAnyOneGradientAlone) {
   for (const int64_t length : {280, 40}) {
     for (size_t wanted = 0; wanted < 5; ++wanted) {
       SCOPED_TRACE(c10::str("length ", length, ", input ", wanted));
-      AttentionCase call = make({.queries = length});
-      call.mask = randn({2, length, length});
-      if (wanted == 4) call.options.sinks(randn({2}));
+      // Enough heads that the formula is not next to exact in all the sinks' gradients by chance.
+      AttentionCase call = make({.batch = 1, .heads = 8, .queries = length});
+      call.mask = randn({8, length, length});
+      if (wanted == 4) call.options.sinks(randn({8}));
       for (size_t i = 0; i < std::max<size_t>(wanted + 1, 4); ++i) call.inputs()[i].requires_grad_(i == wanted);
       call.check();
     }
@@ -263,16 +275,18 @@ TEST_P(Attention, TakesViewsAtOddOffsetsAndBroadcastInputs) {
 }
 
 TEST_P(Attention, ReadsNothingBesideItsViews) {
-  AttentionCase call = make();
-  for (Tensor* input : {&call.query, &call.key, &call.value}) {
-    *input = torch::full({2, 3, 90, 64}, NAN, GetParam().options())
-                 .slice(1, 0, 2)
-                 .slice(2, 8, 78)
-                 .slice(3, 8, 48)
-                 .normal_()
-                 .requires_grad_();
+  for (const int64_t length : {70, 150}) {
+    AttentionCase call = make();
+    for (Tensor* input : {&call.query, &call.key, &call.value}) {
+      *input = torch::full({2, 3, length + 20, 64}, NAN, GetParam().options())
+                   .slice(1, 0, 2)
+                   .slice(2, 8, 8 + length)
+                   .slice(3, 8, 48)
+                   .normal_()
+                   .requires_grad_();
+    }
+    call.check();
   }
-  call.check();
 }
 
 TEST_P(Attention, SlidesAWindow) {

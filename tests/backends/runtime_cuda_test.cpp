@@ -106,7 +106,9 @@ TEST_P(Mainloops, RepeatsBitForBitWhenDeterministic) {
                             {2, 8, 520, -1, 256},
                             {2, 4, 900, -1, GetParam().widest_head(), 2},
                             {40, 8, 197},
-                            {1, 2, 3000, 77}}) {
+                            {100, 12, 128, -1, 32},
+                            {1, 2, 3000, 77},
+                            {1, 2, 3000, 100}}) {
     AttentionCase call(GetParam(), shape);
     call.options.is_causal(shape.head_dim == 128);
     if (shape.queries == 1100) call.mask = GetParam().randn({1100, 1100}).requires_grad_();
@@ -117,7 +119,8 @@ TEST_P(Mainloops, RepeatsBitForBitWhenDeterministic) {
 
 // With more works than a few waves, Hopper's backward kernel prepares most rows itself.
 TEST_P(Mainloops, TakesMoreMatricesThanProcessors) {
-  for (const auto& [keys, head_dim] : {std::pair{100, 32}, {200, 64}, {300, 64}, {300, 96}, {300, 128}, {200, 256}}) {
+  for (const auto& [keys, head_dim] :
+       {std::pair{100, 32}, {100, 64}, {200, 64}, {300, 64}, {300, 96}, {300, 128}, {200, 256}}) {
     SCOPED_TRACE(c10::str(keys, " keys of ", head_dim));
     AttentionCase call(GetParam(),
                        {.batch = 150, .heads = 4, .queries = 150, .keys = keys, .head_dim = head_dim, .key_heads = 2});

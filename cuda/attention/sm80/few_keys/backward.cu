@@ -17,7 +17,6 @@ HEDDLE_HOST_DEVICE bool sums_bias_gradient(const ForwardParams& params) {
 template <typename V>
 struct BackwardBlock {
   using T = typename V::Element;
-  using Scores = Fragment<V::kKeys>;
   static constexpr int kBlocks = V::kKeys == 64 && V::kHeadDim == 32 ? 3 : 2;
   static constexpr int kStepsPerPart = 2;  ///< for storing and adding a part of dK and dV
   static constexpr bool kCanSumBias = V::kKeys == bias_tiles::kSide;
@@ -61,7 +60,7 @@ struct BackwardBlock {
   /// The mainloop. Warps take a strip of queries each for dQ, and then a piece each of dV and dK.
   HEDDLE_DEVICE void run(const BackwardParams& params, const Shares& shares) {
     Piece piece = {};
-    Scores grad_bias{};
+    Fragment<bias_tiles::kSide> grad_bias{};
     const bool sums_bias = kCanSumBias && params.grad_bias.data != nullptr && sums_bias_gradient(params);
     const auto load_first = [&] {
       load_queries(params, 0);
@@ -70,15 +69,17 @@ struct BackwardBlock {
     steps.for_each(params, shares, load_first, [&](const Course& course) {
       if (course.has_next) load_queries(params, course.number + 1);
       if (first_row() < course.queries) {
-        const Scores grad_scores = differentiate(params, course);
-        if (sums_bias) grad_bias.for_each([&](float& sum, auto... place) { sum += grad_scores.at(place...); });
-        store_grad_queries(params, course, grad_scores);
+        with_width<V>(course, [&]<int kWidth>() {
+          const Fragment<kWidth> grad_scores = differentiate<kWidth>(params, course);
+          if (sums_bias) grad_bias.for_each([&](float& sum, auto... place) { sum += grad_scores.at(place...); });
+          store_grad_queries(params, course, grad_scores);
+        });
       }
       __syncthreads();  // P and dS are written, and the keys have been read.
       const bool ends_matrix = (course.flags & kLast) != 0;
       if (ends_matrix && course.has_next) load_keys(params, course.number + 1);
       if (params.grad_key.data == nullptr) return;
-      add_to_piece(piece, course);
+      if (first_key() < course.keys) add_to_piece(piece, course);
       if (ends_matrix) store_piece(params, steps[course.number], piece);
     });
     if constexpr (kCanSumBias) {
@@ -108,7 +109,8 @@ struct BackwardBlock {
   }
 
   /// Returns dS of the warp's queries, and leaves their P in shared memory.
-  HEDDLE_DEVICE Scores differentiate(const BackwardParams& params, const Course& course) {
+  template <int kWidth>
+  HEDDLE_DEVICE Fragment<kWidth> differentiate(const BackwardParams& params, const Course& course) {
     const OwnStep& step = steps[course.number];
     const int row = first_row();
     const TermsByRow terms([&](int own_row) {
@@ -117,14 +119,14 @@ struct BackwardBlock {
       return row + own_row < course.queries ? normalizer : Normalizer();
     });
     const bool any_shift = terms.any_shift();
-    Scores scores[1] = {};
+    Fragment<kWidth> scores[1] = {};
     const float scale = score(scores, factors[kOfKeys].tokens[course.buffer()], keys, params.scores, step, course);
     recover_probabilities(scores[0], terms, any_shift, scale);
 
-    Scores gradients[1] = {};
-    Products<T>().dot_rows(gradients, factors[kOfValues].tokens[course.buffer()], row, values);
+    Fragment<kWidth> gradients[1] = {};
+    Products<T>().dot_rows(gradients, factors[kOfValues].tokens[course.buffer()], row, values.template top<kWidth>());
     const auto drop = [&](const auto& draws) {
-      PackedFragment<V::kKeys> weights = pack<T>(scores[0]);
+      PackedFragment<kWidth> weights = pack<T>(scores[0]);
       draws.drop(weights);
       factors[kOfValues].scores.write(row, weights);
       gradients[0].for_each([&](float& gradient, int group, int half, int odd) {
@@ -133,11 +135,12 @@ struct BackwardBlock {
       });
     };
     params.dropout.seed == nullptr ? drop(dropout::KeepAll())
-                                   : drop(draw_dropout<V, V::kKeys>(step.dropout, params.dropout, step.place()));
+                                   : drop(draw_dropout<V, kWidth>(step.dropout, params.dropout, step.place()));
     return through_softmax(params, step, scores[0], gradients[0]);
   }
 
   /// dS = P (dP - delta), where delta is the row's sum of P dP, less the gradient of its log-sum-exp.
+  template <typename Scores>
   HEDDLE_DEVICE static Scores through_softmax(const BackwardParams& params, const OwnStep& step,
                                               const Scores& probabilities, Scores gradients) {
     float deltas[2] = {0, 0};
@@ -160,14 +163,16 @@ struct BackwardBlock {
   }
 
   /// Also leaves dS in shared memory.
-  HEDDLE_DEVICE void store_grad_queries(const BackwardParams& params, const Course& course, const Scores& grad_scores) {
+  template <int kWidth>
+  HEDDLE_DEVICE void store_grad_queries(const BackwardParams& params, const Course& course,
+                                        const Fragment<kWidth>& grad_scores) {
     const OwnStep& step = steps[course.number];
     const int row = first_row();
-    const PackedFragment<V::kKeys> weights[1] = {pack<T>(grad_scores)};
+    const PackedFragment<kWidth> weights[1] = {pack<T>(grad_scores)};
     factors[kOfKeys].scores.write(row, weights[0]);
     if (params.grad_query.data == nullptr) return;
     Fragment<V::kHeadDim> sums[1] = {};
-    Products<T>().weigh_rows(sums, weights, keys, 0);
+    Products<T>().weigh_rows(sums, weights, keys.template top<kWidth>(), 0);
     sums[0].scale(params.scores.scale);
     staging.store(row, sums[0], step.queries_at(step.grad_queries, params.grad_query).from(row));
   }

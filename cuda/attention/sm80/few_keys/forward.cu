@@ -30,7 +30,8 @@ struct ForwardBlock {
         [&](const Course& course) {
           const int turn = steps[course.number].turn;
           if (course.has_next) load(params, course.number + 1);
-          if (first_row() < course.queries) attend(params, course, turn & 1);
+          if (first_row() >= course.queries) return;
+          with_width<V>(course, [&]<int kWidth>() { attend<kWidth>(params, course, turn & 1); });
         });
   }
 
@@ -42,19 +43,20 @@ struct ForwardBlock {
     values[step.turn & 1].template load<kThreads>(step.keys_at(step.values, params.value));
   }
 
+  template <int kWidth>
   HEDDLE_DEVICE void attend(const ForwardParams& params, const Course& course, int key_buffer) {
     const OwnStep& step = steps[course.number];
-    Fragment<V::kKeys> scores[1] = {};
+    Fragment<kWidth> scores[1] = {};
     const float scale = score(scores, queries[course.buffer()], keys[key_buffer], params.scores, step, course);
     OnlineSoftmax softmax;
     softmax.weigh_exactly(scores[0], {scale, scale}, 0);
-    PackedFragment<V::kKeys> weights[1] = {pack<T>(scores[0])};
+    PackedFragment<kWidth> weights[1] = {pack<T>(scores[0])};
     if (params.dropout.seed != nullptr) {
-      draw_dropout<V, V::kKeys>(step.dropout, params.dropout, step.place()).drop(weights[0]);
+      draw_dropout<V, kWidth>(step.dropout, params.dropout, step.place()).drop(weights[0]);
     }
 
     Fragment<V::kHeadDim> outputs[1] = {};
-    Products<T>().weigh_rows(outputs, weights, values[key_buffer], 0);
+    Products<T>().weigh_rows(outputs, weights, values[key_buffer].template top<kWidth>(), 0);
     softmax.finish(outputs[0], params.sinks != nullptr ? params.sinks[step.head] : -kInfinity,
                    params.dropout.keep_scale);
     const int row = first_row();

@@ -41,16 +41,50 @@ Shares shares_for(const Geometry& geometry) {
 /// Of the warp, in a step's tile.
 HEDDLE_DEVICE int first_row() { return fresh_thread_index() / kWarpSize * kStrip; }
 
-/// What the mainloop branches on, in registers: a read of shared memory would queue behind the copies just started.
+/// A lane's bits of the mask.
+class Holes {
+ public:
+  template <int kTiles>
+  HEDDLE_DEVICE void read(const MaskTile* const (&tiles)[kTiles]) {
+    const Lane lane;
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const uint64_t& word = tiles[i / 2]->visible[lane.row(0)][lane.column(0, i % 2)];
+      shown_[i / 2][i % 2] = __ldg(reinterpret_cast<const uint16_t*>(&word) + (first_row() / kStrip));
+    }
+  }
+
+  template <int kWidth>
+  HEDDLE_DEVICE void hide(Fragment<kWidth>& scores) const {
+    scores.for_each([&](float& score, int group, int half, int odd) {
+      if ((shown_[group / 8][odd] & (1U << ((8 * half) + (group % 8)))) == 0) score = -kInfinity;
+    });
+  }
+
+ private:
+  uint32_t shown_[most_few_keys(32) / kMaskTile][2] = {};
+};
+
+/// What a step needs in registers before it starts the next one's copies, behind which any read would queue.
 struct Course {
   int number;  ///< among the block's steps
   bool has_next;
   int queries;      ///< from the tile's first to the sequence's end
-  int keys;         ///< that can be seen
+  int keys;         ///< none from this one on can be seen
   TileFlags flags;  ///< kFirst and kLast are of the block's steps in the matrix; the end of the keys is no kEdge
+  Holes holes;
 
   [[nodiscard]] HEDDLE_DEVICE int buffer() const { return number & 1; }
 };
+
+/// Calls `body<kWidth>()` with the keys that a step must score. Padding often hides the second half of them.
+template <typename V, typename Body>
+HEDDLE_DEVICE void with_width(const Course& course, Body body) {
+  if constexpr (V::kKeys == 2 * kMaskTile) {
+    if (course.keys <= kMaskTile) return body.template operator()<kMaskTile>();
+  }
+  body.template operator()<V::kKeys>();
+}
 
 template <typename V>
 struct alignas(16) Step {
@@ -61,6 +95,7 @@ struct alignas(16) Step {
   int head;
   int key_head;
   int query;
+  int key_end;
   TileFlags flags;
   dropout::Stream dropout;
   const MaskTile* mask_tiles[V::kMaskTiles];
@@ -76,6 +111,9 @@ struct alignas(16) Step {
     const MaskSummary& mask = params.scores.mask;
     head = (key_head * group) + (position.step % group);
     query = position.step / group * kQueries;
+    const bool sees_later_keys =
+        (classify_tile<kQueries, kMaskTile>(mask, sequence, head, query, kMaskTile) & kVisible) != 0;
+    key_end = sees_later_keys ? sequence.key_length : smaller(sequence.key_length, kMaskTile);
     flags = classify_tile<kQueries, V::kKeys>(mask, sequence, head, query, 0);
     if (sequence.sees_all({query, query + kQueries}, {0, sequence.key_length})) flags &= ~kEdge;
     flags |= (position.step == 0 ? kFirst : 0) | (position.step + 1 == shares.steps ? kLast : 0);
@@ -135,8 +173,8 @@ class Steps {
 #pragma unroll 1
     for (int number = 0; number < count; ++number) {
       const OwnStep& step = (*this)[number];
-      const Course course{number, number + 1 < count, step.sequence.query_length - step.query, step.sequence.key_length,
-                          step.flags};
+      Course course{number, number + 1 < count, step.sequence.query_length - step.query, step.key_end, step.flags};
+      if ((course.flags & kHoles) != 0) course.holes.read(step.mask_tiles);
       wait_for_loads();
       if (number > 0 && number % kBatch == 0) plan(number + kBatch, kBatch);
       run(course);
