@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(heddle VERSION 0.1.0 DESCRIPTION "Fast attention for training with LibTorch" LANGUAGES CXX)
+project(heddle VERSION 0.2.0 DESCRIPTION "Fast attention for training with LibTorch" LANGUAGES CXX)
 
 option(HEDDLE_BUILD_EXAMPLES "Build heddle-finetune" ${PROJECT_IS_TOP_LEVEL})
 option(HEDDLE_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
@@ -38,27 +38,37 @@ if(TARGET heddle_kernels AND HEDDLE_NCCL_INCLUDE_DIR)
 else()
   list(FILTER sources EXCLUDE REGEX "/nccl_backend\\.cpp$")
 endif()
-add_library(heddle SHARED ${sources})
-add_library(heddle::heddle ALIAS heddle)
-heddle_apply_conventions(heddle)
-target_compile_features(heddle PUBLIC cxx_std_20)
-target_include_directories(heddle PUBLIC $<BUILD_INTERFACE:${HEDDLE_INCLUDE_DIR}>
-                                         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(heddle PUBLIC heddle::torch PRIVATE ${HEDDLE_YAML_TARGET} nlohmann_json::nlohmann_json)
-target_link_options(heddle PRIVATE LINKER:--no-undefined)
+
+# The tests link these objects, since they also call what the shared library hides.
+add_library(heddle_objects OBJECT ${sources})
+heddle_apply_conventions(heddle_objects)
+set_target_properties(heddle_objects PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+target_include_directories(heddle_objects PUBLIC "${HEDDLE_INCLUDE_DIR}")
+target_link_libraries(heddle_objects PUBLIC heddle::torch PRIVATE ${HEDDLE_YAML_TARGET} nlohmann_json::nlohmann_json)
 if(TARGET heddle_kernels)
-  target_link_libraries(heddle PRIVATE heddle_kernels)
+  target_link_libraries(heddle_objects PRIVATE heddle_kernels)
 endif()
 if(with_nccl)
-  target_compile_definitions(heddle PRIVATE HEDDLE_WITH_NCCL USE_C10D_NCCL)
-  target_include_directories(heddle SYSTEM BEFORE PRIVATE "${HEDDLE_NCCL_INCLUDE_DIR}")
-  target_link_libraries(heddle PRIVATE "${HEDDLE_TORCH_ROOT}/lib/libtorch_cuda.so")
+  target_compile_definitions(heddle_objects PRIVATE HEDDLE_WITH_NCCL USE_C10D_NCCL)
+  target_include_directories(heddle_objects SYSTEM BEFORE PRIVATE "${HEDDLE_NCCL_INCLUDE_DIR}")
+  target_link_libraries(heddle_objects PRIVATE "${HEDDLE_TORCH_ROOT}/lib/libtorch_cuda.so")
 endif()
 if(OpenMP_CXX_FOUND)
   # By flag, since a path to the compiler's runtime would clash with the copy that LibTorch ships.
-  target_compile_options(heddle PRIVATE "SHELL:${OpenMP_CXX_FLAGS}")
-  target_link_options(heddle PRIVATE "SHELL:${OpenMP_CXX_FLAGS}")
+  target_compile_options(heddle_objects PRIVATE "SHELL:${OpenMP_CXX_FLAGS}")
+  target_link_options(heddle_objects INTERFACE "SHELL:${OpenMP_CXX_FLAGS}")
 endif()
+
+add_library(heddle SHARED)
+add_library(heddle::heddle ALIAS heddle)
+# Releases keep the source interface, not the binary one, so each has a SONAME of its own.
+set_target_properties(heddle PROPERTIES VERSION ${PROJECT_VERSION}
+                                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+target_compile_features(heddle PUBLIC cxx_std_20)
+target_include_directories(heddle INTERFACE $<BUILD_INTERFACE:${HEDDLE_INCLUDE_DIR}>
+                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(heddle PUBLIC heddle::torch PRIVATE heddle_objects)
+target_link_options(heddle PRIVATE LINKER:--no-undefined "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 
 if(HEDDLE_BUILD_EXAMPLES)
   add_subdirectory(examples)

@@ -8,6 +8,7 @@
 #include <heddle/autograd/mask.h>
 #include <heddle/autograd/softmax.h>
 #include <heddle/autograd/spatial_attention.h>
+#include <heddle/core/api.h>
 #include <heddle/core/block_pattern.h>
 #include <heddle/core/files.h>
 #include <heddle/core/yaml.h>

@@ -1,9 +1,9 @@
 #include <heddle/autograd/attention.h>
-#include <heddle/autograd/attention_arguments.h>
-#include <heddle/autograd/attention_function.h>
-#include <heddle/autograd/function.h>
-#include <heddle/autograd/mask_forms.h>
-#include <heddle/backends/backend.h>
+#include <heddle/autograd/attention/arguments.h>
+#include <heddle/autograd/attention/function.h>
+#include <heddle/autograd/attention/mask_forms.h>
+#include <heddle/autograd/support/function.h>
+#include <heddle/backends/attention/backend.h>
 
 #include <ostream>
 

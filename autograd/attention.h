@@ -3,6 +3,7 @@
 // Attention as functions. A call that is wrong throws c10::ValueError, which names the function and the argument.
 
 #include <ATen/core/Tensor.h>
+#include <heddle/core/api.h>
 #include <torch/arg.h>
 
 #include <cstdint>
@@ -47,34 +48,34 @@ struct AttentionOptions {
 ///
 /// `mask` broadcasts to [..., H, Sq, Sk]. A bool mask keeps where it is true. A float mask is added and has a gradient;
 /// an entry at -inf or at its type's lowest value hides the score. A row with nothing to attend to gives zeros.
-at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                     const std::optional<at::Tensor>& mask = {}, const AttentionOptions& options = {});
+HEDDLE_API at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                const std::optional<at::Tensor>& mask = {}, const AttentionOptions& options = {});
 
 /// The same, with the arguments of at::scaled_dot_product_attention.
-at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                     const std::optional<at::Tensor>& mask, double dropout_p, bool is_causal = false,
-                     std::optional<double> scale = {}, bool enable_gqa = false);
+HEDDLE_API at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                const std::optional<at::Tensor>& mask, double dropout_p, bool is_causal = false,
+                                std::optional<double> scale = {}, bool enable_gqa = false);
 
 /// Also returns each row's log-sum-exp, sink included: [..., H, Sq] in float32 (float64 beside float64 inputs), -inf
 /// where a row sees nothing. It is differentiable.
-std::tuple<at::Tensor, at::Tensor> attention_with_lse(const at::Tensor& query, const at::Tensor& key,
-                                                      const at::Tensor& value,
-                                                      const std::optional<at::Tensor>& mask = {},
-                                                      const AttentionOptions& options = {});
+HEDDLE_API std::tuple<at::Tensor, at::Tensor> attention_with_lse(const at::Tensor& query, const at::Tensor& key,
+                                                                 const at::Tensor& value,
+                                                                 const std::optional<at::Tensor>& mask = {},
+                                                                 const AttentionOptions& options = {});
 
 /// Also returns the probabilities [..., H, Sq, Sk] from before dropout, which are differentiable, and the bool dropout
 /// mask, true where kept. It runs on the `materialized` backend, at quadratic memory, without `softcap` and `sinks`.
-std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_with_weights(const at::Tensor& query, const at::Tensor& key,
-                                                                      const at::Tensor& value,
-                                                                      const std::optional<at::Tensor>& mask = {},
-                                                                      const AttentionOptions& options = {});
+HEDDLE_API std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_with_weights(
+    const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, const std::optional<at::Tensor>& mask = {},
+    const AttentionOptions& options = {});
 
 /// Sequences laid end to end. `query` is [tokens, H, D], and sequence n owns its rows from `cu_seqlens_q[n]` to before
 /// `cu_seqlens_q[n + 1]`; likewise for the keys. A sequence is cut at `max_seqlen`. Tokens that no sequence owns get
 /// zeros. `key_lengths` does not apply.
-at::Tensor packed_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                            const at::Tensor& cu_seqlens_q, const at::Tensor& cu_seqlens_k, int64_t max_seqlen_q,
-                            int64_t max_seqlen_k, const AttentionOptions& options = {});
+HEDDLE_API at::Tensor packed_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                       const at::Tensor& cu_seqlens_q, const at::Tensor& cu_seqlens_k,
+                                       int64_t max_seqlen_q, int64_t max_seqlen_k,
+                                       const AttentionOptions& options = {});
 
 enum class HeadLayout : uint8_t {
   kMerged,    ///< [B, S, H * D]
@@ -83,9 +84,10 @@ enum class HeadLayout : uint8_t {
 
 /// Attention on projections as they come: `query` is [B, Sq, H * D], `key` [B, Sk, Hkv * D] and `value`
 /// [B, Sk, Hkv * Dv]. `mask` is [Sq, Sk], [B, Sq, Sk] or 4-D.
-at::Tensor multi_head_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                                int64_t num_heads, const std::optional<at::Tensor>& mask = {},
-                                const AttentionOptions& options = {}, HeadLayout layout = HeadLayout::kMerged);
+HEDDLE_API at::Tensor multi_head_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                           int64_t num_heads, const std::optional<at::Tensor>& mask = {},
+                                           const AttentionOptions& options = {},
+                                           HeadLayout layout = HeadLayout::kMerged);
 
 struct Explanation {
   std::string backend;                                           ///< empty when none can run the call
@@ -93,9 +95,9 @@ struct Explanation {
 };
 
 /// Which backend `attention` would use, and why not those before it. Computes nothing.
-Explanation explain(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                    const std::optional<at::Tensor>& mask = {}, const AttentionOptions& options = {});
+HEDDLE_API Explanation explain(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                               const std::optional<at::Tensor>& mask = {}, const AttentionOptions& options = {});
 
-std::ostream& operator<<(std::ostream& stream, const Explanation& explanation);
+HEDDLE_API std::ostream& operator<<(std::ostream& stream, const Explanation& explanation);
 
 }  // namespace heddle

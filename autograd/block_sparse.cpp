@@ -1,10 +1,10 @@
-#include <heddle/autograd/attention_arguments.h>
-#include <heddle/autograd/attention_function.h>
+#include <heddle/autograd/attention/arguments.h>
+#include <heddle/autograd/attention/function.h>
+#include <heddle/autograd/attention/mask_forms.h>
+#include <heddle/autograd/attention/prepass.h>
 #include <heddle/autograd/block_sparse.h>
-#include <heddle/autograd/findings.h>
-#include <heddle/autograd/mask_forms.h>
-#include <heddle/backends/scores.h>
-#include <heddle/core/blocks.h>
+#include <heddle/backends/attention/aten/scores.h>
+#include <heddle/core/attention/blocks.h>
 
 namespace heddle {
 namespace autograd {

@@ -4,6 +4,7 @@
 // the argument.
 
 #include <ATen/core/Tensor.h>
+#include <heddle/core/api.h>
 #include <torch/arg.h>
 
 #include <cstdint>
@@ -26,13 +27,13 @@ struct BlockSparseAttentionFuncOptions {
 /// `block_size` is 16, 32, 64 or 128. `layout` is bool or integer, nonzero where a block is computed, and on the
 /// inputs' device. It is [Sq / block_size, Sk / block_size], rounded up, with an optional head axis and batch axis in
 /// front. It may change with every call.
-at::Tensor block_sparse_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                                  const at::Tensor& layout, int64_t block_size,
-                                  const std::optional<at::Tensor>& mask = {},
-                                  const BlockSparseAttentionFuncOptions& options = {});
+HEDDLE_API at::Tensor block_sparse_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                             const at::Tensor& layout, int64_t block_size,
+                                             const std::optional<at::Tensor>& mask = {},
+                                             const BlockSparseAttentionFuncOptions& options = {});
 
 /// The bool layout that keeps each block in which a bool or float `mask` [..., Sq, Sk] shows any score. Pass the mask
 /// too, to hide the rest of those blocks.
-at::Tensor layout_from_mask(const at::Tensor& mask, int64_t block_size);
+HEDDLE_API at::Tensor layout_from_mask(const at::Tensor& mask, int64_t block_size);
 
 }  // namespace heddle

@@ -1,7 +1,7 @@
-#include <heddle/autograd/attention_arguments.h>
+#include <heddle/autograd/attention/arguments.h>
+#include <heddle/autograd/attention/fused_function.h>
+#include <heddle/autograd/attention/mask_forms.h>
 #include <heddle/autograd/fused_attention.h>
-#include <heddle/autograd/fused_function.h>
-#include <heddle/autograd/mask_forms.h>
 
 namespace heddle {
 namespace autograd {

@@ -9,6 +9,7 @@
 // A call that is wrong throws c10::ValueError, which names the function and the argument.
 
 #include <ATen/core/Tensor.h>
+#include <heddle/core/api.h>
 #include <torch/arg.h>
 
 #include <cstdint>
@@ -39,13 +40,14 @@ struct FusedAttentionFuncOptions {
 };
 
 /// Returns the context.
-at::Tensor fused_attention(const at::Tensor& input, const at::Tensor& qkv_weight,
-                           const std::optional<at::Tensor>& qkv_bias, int64_t num_heads,
-                           const std::optional<at::Tensor>& mask = {}, const FusedAttentionFuncOptions& options = {});
+HEDDLE_API at::Tensor fused_attention(const at::Tensor& input, const at::Tensor& qkv_weight,
+                                      const std::optional<at::Tensor>& qkv_bias, int64_t num_heads,
+                                      const std::optional<at::Tensor>& mask = {},
+                                      const FusedAttentionFuncOptions& options = {});
 
 /// Returns the context and the LayerNorm's output. That keeps the input's type under autocast and is differentiable,
 /// for the residual of a post-LN model. `norm_weight` and `norm_bias` are [E].
-std::tuple<at::Tensor, at::Tensor> fused_attention_with_layer_norm(
+HEDDLE_API std::tuple<at::Tensor, at::Tensor> fused_attention_with_layer_norm(
     const at::Tensor& input, const at::Tensor& norm_weight, const at::Tensor& norm_bias, const at::Tensor& qkv_weight,
     const std::optional<at::Tensor>& qkv_bias, int64_t num_heads, const std::optional<at::Tensor>& mask = {},
     const FusedAttentionFuncOptions& options = {});
@@ -66,8 +68,9 @@ struct FusedAttentionOutputs {
 };
 
 /// Either of the above on the `materialized` backend, which also returns its probabilities and dropout mask.
-FusedAttentionOutputs fused_attention_with_weights(const at::Tensor& input, const FusedAttentionWeights& weights,
-                                                   int64_t num_heads, const std::optional<at::Tensor>& mask = {},
-                                                   const FusedAttentionFuncOptions& options = {});
+HEDDLE_API FusedAttentionOutputs fused_attention_with_weights(const at::Tensor& input,
+                                                              const FusedAttentionWeights& weights, int64_t num_heads,
+                                                              const std::optional<at::Tensor>& mask = {},
+                                                              const FusedAttentionFuncOptions& options = {});
 
 }  // namespace heddle

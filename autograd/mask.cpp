@@ -1,7 +1,7 @@
-#include <heddle/autograd/checks.h>
-#include <heddle/autograd/findings.h>
+#include <heddle/autograd/attention/mask_forms.h>
+#include <heddle/autograd/attention/prepass.h>
 #include <heddle/autograd/mask.h>
-#include <heddle/autograd/mask_forms.h>
+#include <heddle/autograd/support/checks.h>
 
 #include <algorithm>
 

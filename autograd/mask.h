@@ -1,16 +1,17 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <heddle/core/api.h>
 
 namespace heddle {
 
 /// Turns a tokenizer's [B, S] mask, nonzero for real tokens, into bool [B, 1, 1, S].
-at::Tensor padding_mask(const at::Tensor& attention_mask);
+HEDDLE_API at::Tensor padding_mask(const at::Tensor& attention_mask);
 
 /// A mask together with what the fused kernels' pre-pass found in it. Make one for a batch and give it to every layer,
 /// wherever a mask goes: the layers then skip that pass. Results are those of the plain mask, also after it has been
 /// changed in place. (Inference mode does not record such changes, so prepare a mask again after one.)
-class PreparedMask {
+class HEDDLE_API PreparedMask {
  public:
   explicit PreparedMask(const at::Tensor& mask);
 

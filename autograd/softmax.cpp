@@ -1,12 +1,12 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <heddle/autograd/checks.h>
-#include <heddle/autograd/function.h>
-#include <heddle/autograd/inner_operator.h>
-#include <heddle/autograd/mask_forms.h>
+#include <heddle/autograd/attention/mask_forms.h>
 #include <heddle/autograd/softmax.h>
-#include <heddle/backends/dropout.h>
-#include <heddle/backends/softmax.h>
+#include <heddle/autograd/support/checks.h>
+#include <heddle/autograd/support/function.h>
+#include <heddle/autograd/support/inner_operator.h>
+#include <heddle/backends/dropout/dropout.h>
+#include <heddle/backends/softmax/softmax.h>
 
 namespace heddle {
 namespace autograd {

@@ -10,6 +10,7 @@
 // A call that is wrong throws c10::ValueError, which names the function and the argument.
 
 #include <ATen/core/Tensor.h>
+#include <heddle/core/api.h>
 #include <torch/arg.h>
 
 #include <optional>
@@ -23,16 +24,17 @@ struct SoftmaxOptions {
   TORCH_ARG(double, scale) = 1.0;
 };
 
-at::Tensor softmax(const at::Tensor& input, const std::optional<at::Tensor>& mask = {},
-                   const SoftmaxOptions& options = {});
+HEDDLE_API at::Tensor softmax(const at::Tensor& input, const std::optional<at::Tensor>& mask = {},
+                              const SoftmaxOptions& options = {});
 
-at::Tensor log_softmax(const at::Tensor& input, const std::optional<at::Tensor>& mask = {},
-                       const SoftmaxOptions& options = {});
+HEDDLE_API at::Tensor log_softmax(const at::Tensor& input, const std::optional<at::Tensor>& mask = {},
+                                  const SoftmaxOptions& options = {});
 
 /// Returns the output after dropout, the probabilities before it (both differentiable), and the bool dropout mask, true
 /// where kept.
-std::tuple<at::Tensor, at::Tensor, at::Tensor> softmax_dropout(const at::Tensor& input,
-                                                               const std::optional<at::Tensor>& mask, double dropout_p,
-                                                               const SoftmaxOptions& options = {});
+HEDDLE_API std::tuple<at::Tensor, at::Tensor, at::Tensor> softmax_dropout(const at::Tensor& input,
+                                                                          const std::optional<at::Tensor>& mask,
+                                                                          double dropout_p,
+                                                                          const SoftmaxOptions& options = {});
 
 }  // namespace heddle

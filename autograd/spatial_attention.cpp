@@ -1,7 +1,7 @@
-#include <heddle/autograd/attention_arguments.h>
-#include <heddle/autograd/attention_function.h>
-#include <heddle/autograd/function.h>
+#include <heddle/autograd/attention/arguments.h>
+#include <heddle/autograd/attention/function.h>
 #include <heddle/autograd/spatial_attention.h>
+#include <heddle/autograd/support/function.h>
 
 namespace heddle {
 namespace autograd {

@@ -3,6 +3,7 @@
 // Attention on feature maps. A call that is wrong throws c10::ValueError, which names the function and the argument.
 
 #include <ATen/core/Tensor.h>
+#include <heddle/core/api.h>
 #include <torch/arg.h>
 
 #include <cstdint>
@@ -23,8 +24,8 @@ struct SpatialAttentionFuncOptions {
 /// the query's shape, in its memory format.
 ///
 /// `mask` is [Sq, Sk], [B, Sq, Sk] or [B, num_heads, Sq, Sk], with positions counted in row-major order.
-at::Tensor spatial_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                             int64_t num_heads = 1, const std::optional<at::Tensor>& mask = {},
-                             const SpatialAttentionFuncOptions& options = {});
+HEDDLE_API at::Tensor spatial_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                        int64_t num_heads = 1, const std::optional<at::Tensor>& mask = {},
+                                        const SpatialAttentionFuncOptions& options = {});
 
 }  // namespace heddle

@@ -3,7 +3,7 @@
 # Sources include <heddle/layer/file.h>, whatever the checkout is called.
 set(HEDDLE_INCLUDE_DIR "${PROJECT_BINARY_DIR}/include")
 file(MAKE_DIRECTORY "${HEDDLE_INCLUDE_DIR}/heddle")
-foreach(entry heddle.h cuda core backends autograd modules training examples tests)
+foreach(entry heddle.h cuda core backends autograd modules training models examples tests)
   file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${entry}" "${HEDDLE_INCLUDE_DIR}/heddle/${entry}" SYMBOLIC)
 endforeach()
 
@@ -22,7 +22,8 @@ endmacro()
 function(heddle_apply_conventions target)
   set(warnings -Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<BOOL:${HEDDLE_WERROR}>:-Werror>)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
-  # LibTorch's headers take most of a file's compile time, so a target's files in one folder compile as one.
+  # LibTorch's headers take most of a file's compile time, so the files under each of a target's top-level folders
+  # compile as one.
   get_target_property(sources ${target} SOURCES)
   list(LENGTH sources count)
   if(count EQUAL 1 OR DEFINED CMAKE_UNITY_BUILD)
@@ -30,8 +31,9 @@ function(heddle_apply_conventions target)
   endif()
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   foreach(source ${sources})
-    cmake_path(GET source PARENT_PATH folder)
-    cmake_path(GET folder FILENAME group)
+    cmake_path(ABSOLUTE_PATH source OUTPUT_VARIABLE path)
+    cmake_path(RELATIVE_PATH path)
+    string(REGEX MATCH "^[^/]+" group "${path}")
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
   endforeach()
 endfunction()

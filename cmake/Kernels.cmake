@@ -64,7 +64,7 @@ function(heddle_add_kernels target kind)
 endfunction()
 
 heddle_glob(portable_sources cuda/*.cu)
-heddle_glob(hopper_sources cuda/hopper/*.cu cuda/attention/hopper/*.cu)
+heddle_glob(hopper_sources cuda/ptx/hopper/*.cu cuda/attention/hopper/*.cu)
 heddle_glob(sm80_sources cuda/attention/sm80/*.cu)
 list(REMOVE_ITEM portable_sources ${hopper_sources} ${sm80_sources})
 heddle_add_kernels(heddle_kernels STATIC ${portable_sources})

@@ -2,8 +2,8 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/zeros.h>
+#include <heddle/core/attention/blocks.h>
 #include <heddle/core/block_pattern.h>
-#include <heddle/core/blocks.h>
 
 #include <algorithm>
 #include <set>

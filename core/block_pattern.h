@@ -4,6 +4,7 @@
 // defaults are those of DeepSpeed's and xFormers' sparsity configs.
 
 #include <ATen/core/Tensor.h>
+#include <heddle/core/api.h>
 #include <heddle/core/yaml_fields.h>
 
 #include <cstdint>
@@ -101,7 +102,7 @@ using Rule = std::variant<Dense, SlidingWindow, Strided, Fixed, Variable, BigBir
 }  // namespace patterns
 
 ///   BlockPattern{.rule = patterns::BigBird{.num_random_blocks = 2}, .unidirectional = true, .seed = 7}
-struct BlockPattern {
+struct HEDDLE_API BlockPattern {
   patterns::Rule rule;
   /// No row reaches a block past its own. Causality inside the blocks of the diagonal is the attention's option.
   bool unidirectional = false;
@@ -120,6 +121,6 @@ struct BlockPattern {
 
 /// Binds a pattern to YAML: `type`, the rule's members by their names, `attention` (bidirectional or unidirectional),
 /// `different_layout_per_head` and `seed`. A tensor is nested lists of 0 and 1, whose rows may be written as "xx..x".
-void describe(yaml::Fields& fields, BlockPattern& pattern);
+HEDDLE_API void describe(yaml::Fields& fields, BlockPattern& pattern);
 
 }  // namespace heddle

@@ -2,6 +2,8 @@
 
 // Whole files in and out. A failure throws std::runtime_error that names the file and the cause.
 
+#include <heddle/core/api.h>
+
 #include <cstdint>
 #include <filesystem>
 #include <string>
@@ -10,10 +12,10 @@
 namespace heddle {
 
 /// A file's bytes.
-std::string read_file(const std::filesystem::path& file, uint64_t max_bytes);
+HEDDLE_API std::string read_file(const std::filesystem::path& file, uint64_t max_bytes);
 
 /// A file that replaces its target only once it is whole and on the disk. Without a `commit` it leaves no trace.
-class AtomicFile {
+class HEDDLE_API AtomicFile {
  public:
   /// Makes the folders on the way.
   explicit AtomicFile(std::filesystem::path target);
@@ -33,6 +35,6 @@ class AtomicFile {
 };
 
 /// Through an AtomicFile.
-void write_file(const std::filesystem::path& file, std::string_view bytes);
+HEDDLE_API void write_file(const std::filesystem::path& file, std::string_view bytes);
 
 }  // namespace heddle

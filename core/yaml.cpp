@@ -1,7 +1,7 @@
 // A node's values, and editing a tree.
 
-#include <heddle/core/text.h>
 #include <heddle/core/yaml.h>
+#include <heddle/core/yaml/text.h>
 
 #include <algorithm>
 #include <array>

@@ -2,6 +2,8 @@
 
 // A strict YAML tree: whatever could be read in two ways is an error that names the file and the line.
 
+#include <heddle/core/api.h>
+
 #include <cstdint>
 #include <filesystem>
 #include <stdexcept>
@@ -12,7 +14,7 @@
 namespace heddle::yaml {
 
 /// A fault in a document, as "file:line: key.path: what is wrong".
-class Error : public std::runtime_error {
+class HEDDLE_API Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
@@ -22,7 +24,7 @@ inline constexpr size_t kMaxBytes = size_t{1} << 20U;
 inline constexpr int kMaxDepth = 32;
 
 /// A value in a document. Copies are independent.
-class Node {
+class HEDDLE_API Node {
  public:
   enum class Kind : uint8_t { kNull, kScalar, kList, kMap };
 
@@ -87,9 +89,9 @@ class Node {
 /// Parses one document; `name` stands for the file in errors. Aliases and `<<` merges are expanded. Throws Error for
 /// bad syntax, a duplicate key, a second document, a tab as indentation, a quote that swallows the keys after it, a
 /// tag, and for nesting or aliases beyond reason. An empty document is a null node, which reads as an empty map.
-Node parse(std::string_view text, const std::string& name = "<text>");
+HEDDLE_API Node parse(std::string_view text, const std::string& name = "<text>");
 
 /// `parse` on a file in UTF-8 or UTF-16. Also throws Error when the file cannot be read.
-Node load(const std::filesystem::path& file);
+HEDDLE_API Node load(const std::filesystem::path& file);
 
 }  // namespace heddle::yaml

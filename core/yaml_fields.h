@@ -11,6 +11,7 @@
 //   yaml::read(yaml::load("run.yaml"), describe);
 //   std::cout << yaml::write(describe).dump();
 
+#include <heddle/core/api.h>
 #include <heddle/core/yaml.h>
 
 #include <cstdint>
@@ -27,17 +28,17 @@ using Description = std::function<void(Fields&)>;
 
 /// Fills the described values from `map`. Throws Error for a key that is not described (with the nearest one that
 /// is), a value of the wrong type, a missing required key or a failed check.
-void read(const Node& map, const Description& describe);
+HEDDLE_API void read(const Node& map, const Description& describe);
 
 /// A map's required `key`, one of `choices`: the one that says how to read the rest.
-std::string read_choice(const Node& map, const std::string& key, const std::vector<std::string>& choices);
+HEDDLE_API std::string read_choice(const Node& map, const std::string& key, const std::vector<std::string>& choices);
 
 /// The described values as a map, in the order of their description.
-Node write(const Description& describe);
+HEDDLE_API Node write(const Description& describe);
 
 /// The keys of one map. A value is a bool, int64_t, double, std::string or Node (taken as it is), or a std::vector or
 /// std::optional of one. An empty optional is `null`.
-class Fields {
+class HEDDLE_API Fields {
  public:
   /// A key that may be left out, which leaves `value` as it was.
   template <typename T>

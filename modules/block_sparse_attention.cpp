@@ -1,10 +1,10 @@
 #include <c10/core/InferenceMode.h>
+#include <heddle/autograd/attention/prepass.h>
 #include <heddle/autograd/block_sparse.h>
-#include <heddle/autograd/checks.h>
-#include <heddle/autograd/findings.h>
-#include <heddle/core/blocks.h>
+#include <heddle/autograd/support/checks.h>
+#include <heddle/core/attention/blocks.h>
 #include <heddle/modules/block_sparse_attention.h>
-#include <heddle/modules/option_support.h>
+#include <heddle/modules/support/options.h>
 
 #include <algorithm>
 #include <array>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <heddle/core/api.h>
 #include <heddle/core/block_pattern.h>
 #include <heddle/core/yaml_fields.h>
 #include <torch/arg.h>
@@ -12,7 +13,7 @@
 
 namespace heddle {
 
-struct BlockSparseAttentionOptions {
+struct HEDDLE_API BlockSparseAttentionOptions {
   static constexpr const char* kType = "BlockSparseAttention";
 
   BlockSparseAttentionOptions() = default;
@@ -39,14 +40,14 @@ struct BlockSparseAttentionOptions {
 };
 
 /// Binds the options to YAML keys of the same names. `pattern` is required; any other that is left out keeps its value.
-void describe(yaml::Fields& fields, BlockSparseAttentionOptions& options);
+HEDDLE_API void describe(yaml::Fields& fields, BlockSparseAttentionOptions& options);
 
 /// `block_size` and `pattern` alone, for a model that has the other options from elsewhere.
-void describe_layout(yaml::Fields& fields, BlockSparseAttentionOptions& options);
+HEDDLE_API void describe_layout(yaml::Fields& fields, BlockSparseAttentionOptions& options);
 
 /// heddle::block_sparse_attention under one pattern. It has no parameters, so layers can share it. It keeps the layouts
 /// of the last eight shapes, with the lists that the kernels make of them. Bad options throw c10::ValueError.
-class BlockSparseAttentionImpl : public torch::nn::Cloneable<BlockSparseAttentionImpl> {
+class HEDDLE_API BlockSparseAttentionImpl : public torch::nn::Cloneable<BlockSparseAttentionImpl> {
  public:
   explicit BlockSparseAttentionImpl(BlockPattern pattern, int64_t block_size = 16)
       : BlockSparseAttentionImpl(BlockSparseAttentionOptions(std::move(pattern), block_size)) {}

@@ -2,13 +2,14 @@
 
 // Modules from YAML and back. A fault throws yaml::Error with the file and the line.
 
+#include <heddle/core/api.h>
 #include <heddle/core/yaml_fields.h>
 #include <torch/nn/modules/container/any.h>
 
 namespace heddle {
 
 /// The module that the map's `type` names, with the other keys for its options.
-torch::nn::AnyModule make_module(const yaml::Node& config);
+HEDDLE_API torch::nn::AnyModule make_module(const yaml::Node& config);
 
 /// `type` may be left out.
 template <typename Options>

@@ -1,5 +1,5 @@
 #include <heddle/modules/fused_attention.h>
-#include <heddle/modules/option_support.h>
+#include <heddle/modules/support/options.h>
 
 namespace heddle {
 namespace {

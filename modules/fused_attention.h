@@ -1,6 +1,7 @@
 #pragma once
 
 #include <heddle/autograd/fused_attention.h>
+#include <heddle/core/api.h>
 #include <heddle/core/yaml_fields.h>
 #include <torch/nn/cloneable.h>
 #include <torch/nn/modules/common.h>
@@ -11,7 +12,7 @@
 
 namespace heddle {
 
-struct FusedAttentionOptions {
+struct HEDDLE_API FusedAttentionOptions {
   static constexpr const char* kType = "FusedAttention";
 
   FusedAttentionOptions() = default;
@@ -43,7 +44,7 @@ struct FusedAttentionOptions {
 };
 
 /// Those of FusedAttentionOptions, and `eps`.
-struct FusedAttentionWithLayerNormOptions {
+struct HEDDLE_API FusedAttentionWithLayerNormOptions {
   static constexpr const char* kType = "FusedAttentionWithLayerNorm";
 
   FusedAttentionWithLayerNormOptions() = default;
@@ -71,11 +72,11 @@ struct FusedAttentionWithLayerNormOptions {
 };
 
 /// Binds the options to YAML keys of the same names. A key that is left out keeps its value.
-void describe(yaml::Fields& fields, FusedAttentionOptions& options);
-void describe(yaml::Fields& fields, FusedAttentionWithLayerNormOptions& options);
+HEDDLE_API void describe(yaml::Fields& fields, FusedAttentionOptions& options);
+HEDDLE_API void describe(yaml::Fields& fields, FusedAttentionWithLayerNormOptions& options);
 
 /// The QKV projection and multi-head attention as one autograd node. Bad options throw c10::ValueError.
-class FusedAttentionImpl : public torch::nn::Cloneable<FusedAttentionImpl> {
+class HEDDLE_API FusedAttentionImpl : public torch::nn::Cloneable<FusedAttentionImpl> {
  public:
   FusedAttentionImpl(int64_t embed_dim, int64_t num_heads)
       : FusedAttentionImpl(FusedAttentionOptions(embed_dim, num_heads)) {}
@@ -103,7 +104,7 @@ class FusedAttentionImpl : public torch::nn::Cloneable<FusedAttentionImpl> {
 TORCH_MODULE(FusedAttention);
 
 /// LayerNorm, then FusedAttention, as one autograd node.
-class FusedAttentionWithLayerNormImpl : public torch::nn::Cloneable<FusedAttentionWithLayerNormImpl> {
+class HEDDLE_API FusedAttentionWithLayerNormImpl : public torch::nn::Cloneable<FusedAttentionWithLayerNormImpl> {
  public:
   FusedAttentionWithLayerNormImpl(int64_t embed_dim, int64_t num_heads)
       : FusedAttentionWithLayerNormImpl(FusedAttentionWithLayerNormOptions(embed_dim, num_heads)) {}

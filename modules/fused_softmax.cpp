@@ -1,6 +1,6 @@
 #include <heddle/autograd/softmax.h>
 #include <heddle/modules/fused_softmax.h>
-#include <heddle/modules/option_support.h>
+#include <heddle/modules/support/options.h>
 
 namespace heddle {
 

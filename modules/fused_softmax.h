@@ -1,5 +1,6 @@
 #pragma once
 
+#include <heddle/core/api.h>
 #include <heddle/core/yaml_fields.h>
 #include <torch/arg.h>
 #include <torch/nn/cloneable.h>
@@ -9,7 +10,7 @@
 
 namespace heddle {
 
-struct FusedSoftmaxOptions {
+struct HEDDLE_API FusedSoftmaxOptions {
   static constexpr const char* kType = "FusedSoftmax";
 
   /// Returns log-probabilities. Excludes dropout.
@@ -27,10 +28,10 @@ struct FusedSoftmaxOptions {
 };
 
 /// Binds the options to YAML keys of the same names. A key that is left out keeps its value.
-void describe(yaml::Fields& fields, FusedSoftmaxOptions& options);
+HEDDLE_API void describe(yaml::Fields& fields, FusedSoftmaxOptions& options);
 
 /// Scale, mask, softmax and dropout over the last axis, in one pass. Bad options throw c10::ValueError.
-class FusedSoftmaxImpl : public torch::nn::Cloneable<FusedSoftmaxImpl> {
+class HEDDLE_API FusedSoftmaxImpl : public torch::nn::Cloneable<FusedSoftmaxImpl> {
  public:
   explicit FusedSoftmaxImpl(const FusedSoftmaxOptions& settings = {});
 

@@ -1,6 +1,6 @@
-#include <heddle/autograd/checks.h>
-#include <heddle/modules/option_support.h>
+#include <heddle/autograd/support/checks.h>
 #include <heddle/modules/spatial_attention.h>
+#include <heddle/modules/support/options.h>
 
 namespace heddle {
 namespace {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <heddle/autograd/spatial_attention.h>
+#include <heddle/core/api.h>
 #include <heddle/core/yaml_fields.h>
 #include <torch/nn/cloneable.h>
 #include <torch/nn/modules/common.h>
@@ -11,7 +12,7 @@
 
 namespace heddle {
 
-struct SpatialAttentionOptions {
+struct HEDDLE_API SpatialAttentionOptions {
   static constexpr const char* kType = "SpatialAttention";
 
   SpatialAttentionOptions() = default;
@@ -36,11 +37,11 @@ struct SpatialAttentionOptions {
 };
 
 /// Binds the options to YAML keys of the same names. A key that is left out keeps its value.
-void describe(yaml::Fields& fields, SpatialAttentionOptions& options);
+HEDDLE_API void describe(yaml::Fields& fields, SpatialAttentionOptions& options);
 
 /// The attention block of an image autoencoder: `input + out(spatial_attention(qkv(norm(input))))`, with 1 x 1
 /// convolutions for projections. Bad options and inputs throw c10::ValueError.
-class SpatialAttentionImpl : public torch::nn::Cloneable<SpatialAttentionImpl> {
+class HEDDLE_API SpatialAttentionImpl : public torch::nn::Cloneable<SpatialAttentionImpl> {
  public:
   explicit SpatialAttentionImpl(int64_t channels) : SpatialAttentionImpl(SpatialAttentionOptions(channels)) {}
   explicit SpatialAttentionImpl(SpatialAttentionOptions settings);

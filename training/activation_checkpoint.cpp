@@ -1,9 +1,9 @@
 #include <ATen/SequenceNumber.h>
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
-#include <heddle/autograd/function.h>
+#include <heddle/autograd/support/function.h>
 #include <heddle/training/activation_checkpoint.h>
-#include <heddle/training/random_state.h>
+#include <heddle/training/support/random_state.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <heddle/core/api.h>
 #include <heddle/training/gradcheck.h>
 
 namespace heddle {
@@ -9,10 +10,11 @@ namespace heddle {
 /// among `inputs`, or the call throws c10::ValueError.
 ///
 /// `function` is kept until the backward pass, so what it refers to must live that long. It has no second derivative.
-std::vector<at::Tensor> checkpoint_activations(const TensorFunction& function, const std::vector<at::Tensor>& inputs);
+HEDDLE_API std::vector<at::Tensor> checkpoint_activations(const TensorFunction& function,
+                                                          const std::vector<at::Tensor>& inputs);
 
 /// The same from one tensor to another.
-at::Tensor checkpoint_activations(const std::function<at::Tensor(const at::Tensor&)>& function,
-                                  const at::Tensor& input);
+HEDDLE_API at::Tensor checkpoint_activations(const std::function<at::Tensor(const at::Tensor&)>& function,
+                                             const at::Tensor& input);
 
 }  // namespace heddle

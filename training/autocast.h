@@ -2,12 +2,13 @@
 
 #include <c10/core/DeviceType.h>
 #include <c10/core/ScalarType.h>
+#include <heddle/core/api.h>
 
 namespace heddle {
 
 /// Python's `torch.autocast` for this thread, while it lives: matrix products and attention run in `type`, and the
 /// weights stay as they are. float32 turns autocast off. Let it end before the backward pass and the optimizer's step.
-class AutocastGuard {
+class HEDDLE_API AutocastGuard {
  public:
   /// Throws c10::ValueError unless `type` is bfloat16, float16 or float32.
   AutocastGuard(c10::DeviceType device, c10::ScalarType type);

@@ -1,7 +1,7 @@
 // docs/checkpoints.md describes the format.
 
 #include <heddle/training/checkpoint.h>
-#include <heddle/training/random_state.h>
+#include <heddle/training/support/random_state.h>
 #include <heddle/training/weights.h>
 #include <torch/nn/module.h>
 #include <torch/optim/adamw.h>

@@ -2,6 +2,7 @@
 
 // All that a run needs to go on as if it had not stopped, in one safetensors file.
 
+#include <heddle/core/api.h>
 #include <heddle/training/loss_scaler.h>
 #include <heddle/training/ranks.h>
 #include <heddle/training/safetensors.h>
@@ -31,10 +32,11 @@ struct Progress {
 
 /// Every rank calls it, and rank 0 writes. The file appears whole or not at all. Throws std::runtime_error, and leaves
 /// an older file as it was, when it cannot be written or when a parameter or a moment is not finite.
-void save_checkpoint(const std::filesystem::path& file, const TrainingState& state, const Progress& progress);
+HEDDLE_API void save_checkpoint(const std::filesystem::path& file, const TrainingState& state,
+                                const Progress& progress);
 
 /// Every rank reads the file. A rank or a device that the saved run lacked keeps its random state. Throws
 /// std::runtime_error, and changes nothing, for a file that is damaged, of a later format or of another model.
-Progress load_checkpoint(const std::filesystem::path& file, const TrainingState& state);
+HEDDLE_API Progress load_checkpoint(const std::filesystem::path& file, const TrainingState& state);
 
 }  // namespace heddle

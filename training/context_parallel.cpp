@@ -1,5 +1,5 @@
-#include <heddle/autograd/checks.h>
-#include <heddle/autograd/function.h>
+#include <heddle/autograd/support/checks.h>
+#include <heddle/autograd/support/function.h>
 #include <heddle/training/context_parallel.h>
 
 #include <numeric>

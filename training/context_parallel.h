@@ -6,6 +6,7 @@
 
 #include <heddle/autograd/attention.h>
 #include <heddle/autograd/block_sparse.h>
+#include <heddle/core/api.h>
 #include <heddle/training/ranks.h>
 
 namespace heddle {
@@ -15,14 +16,15 @@ namespace heddle {
 ///
 /// `mask` and the options are those of the whole call, on every rank. A mask's or a sink's gradient covers this rank's
 /// heads, so it is to be summed over the ranks as any parameter's is. Dropout draws from each rank's own generator.
-at::Tensor context_parallel_attention(const Ranks& ranks, const at::Tensor& query, const at::Tensor& key,
-                                      const at::Tensor& value, const std::optional<at::Tensor>& mask = {},
-                                      const AttentionOptions& options = {});
+HEDDLE_API at::Tensor context_parallel_attention(const Ranks& ranks, const at::Tensor& query, const at::Tensor& key,
+                                                 const at::Tensor& value, const std::optional<at::Tensor>& mask = {},
+                                                 const AttentionOptions& options = {});
 
 /// Likewise for `block_sparse_attention`, with the whole call's layout.
-at::Tensor context_parallel_block_sparse_attention(const Ranks& ranks, const at::Tensor& query, const at::Tensor& key,
-                                                   const at::Tensor& value, const at::Tensor& layout,
-                                                   int64_t block_size, const std::optional<at::Tensor>& mask = {},
-                                                   const BlockSparseAttentionFuncOptions& options = {});
+HEDDLE_API at::Tensor context_parallel_block_sparse_attention(const Ranks& ranks, const at::Tensor& query,
+                                                              const at::Tensor& key, const at::Tensor& value,
+                                                              const at::Tensor& layout, int64_t block_size,
+                                                              const std::optional<at::Tensor>& mask = {},
+                                                              const BlockSparseAttentionFuncOptions& options = {});
 
 }  // namespace heddle

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <heddle/core/api.h>
 #include <heddle/training/ranks.h>
 
 #include <memory>
@@ -18,7 +19,7 @@ namespace heddle {
 ///
 ///   for (const auto& part : earlier_parts) loss_of(part).backward();  // accumulates, without communication
 ///   parallel.backward(loss_of(last_part));                            // averages all that has accumulated
-class DataParallel {
+class HEDDLE_API DataParallel {
  public:
   static constexpr int64_t kDefaultBucketBytes = 25 << 20;
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <heddle/core/api.h>
+
 #include <string>
 #include <vector>
 
@@ -11,6 +13,6 @@ namespace heddle {
 
 /// Stops training the parameters, and the submodules, whose names match a pattern, such as "tokens", "blocks.[0-3]" or
 /// "*.bias". Patterns are the shell's. Throws c10::ValueError, and freezes nothing, when one of them matches no name.
-void freeze(torch::nn::Module& module, const std::vector<std::string>& patterns);
+HEDDLE_API void freeze(torch::nn::Module& module, const std::vector<std::string>& patterns);
 
 }  // namespace heddle

@@ -4,7 +4,7 @@
 #include <ATen/ops/isclose.h>
 #include <ATen/ops/zeros.h>
 #include <heddle/training/gradcheck.h>
-#include <heddle/training/random_state.h>
+#include <heddle/training/support/random_state.h>
 #include <torch/csrc/autograd/autograd.h>
 
 namespace heddle {

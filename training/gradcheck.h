@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <heddle/core/api.h>
 #include <torch/arg.h>
 
 #include <functional>
@@ -31,7 +32,7 @@ using TensorFunction = std::function<std::vector<at::Tensor>(const std::vector<a
 /// state, so dropout can be checked. The inputs are not changed.
 ///
 /// Throws c10::ValueError unless some input requires a gradient and all that do are float64.
-GradcheckResult gradcheck(const TensorFunction& function, const std::vector<at::Tensor>& inputs,
-                          const GradcheckOptions& options = {});
+HEDDLE_API GradcheckResult gradcheck(const TensorFunction& function, const std::vector<at::Tensor>& inputs,
+                                     const GradcheckOptions& options = {});
 
 }  // namespace heddle

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <heddle/core/api.h>
+
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -12,6 +14,6 @@ struct LossPoint {
 };
 
 /// An SVG picture: the training loss as a line, and the held-out loss as dots. Losses that are not finite are left out.
-std::string plot_losses(std::vector<LossPoint> training, std::vector<LossPoint> held_out);
+HEDDLE_API std::string plot_losses(std::vector<LossPoint> training, std::vector<LossPoint> held_out);
 
 }  // namespace heddle

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <heddle/core/api.h>
 
 #include <vector>
 
@@ -10,7 +11,7 @@ namespace heddle {
 ///
 ///   scaler.scale(loss).backward();
 ///   if (scaler.unscale(model->parameters())) optimizer.step();
-struct LossScaler {
+struct HEDDLE_API LossScaler {
   double factor = 65536;
   int64_t growth_interval = 2000;  ///< good steps in a row, after which the factor doubles
   int64_t good_steps = 0;

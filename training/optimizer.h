@@ -1,5 +1,6 @@
 #pragma once
 
+#include <heddle/core/api.h>
 #include <torch/optim/adamw.h>
 
 #include <vector>
@@ -8,7 +9,7 @@ namespace heddle {
 
 /// torch::optim::AdamW, with its options, state and serialization, on LibTorch's fused kernel. Parameters without a
 /// gradient are skipped. Keep them in float32: 16 bits lose small updates.
-class FusedAdamW : public torch::optim::AdamW {
+class HEDDLE_API FusedAdamW : public torch::optim::AdamW {
  public:
   using AdamW::AdamW;
 
@@ -17,10 +18,10 @@ class FusedAdamW : public torch::optim::AdamW {
 
 /// Scales the gradients so that their joint L2 norm is at most `max_norm`. Returns the norm from before, as a tensor on
 /// their device: nothing waits for the GPU.
-at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm);
+HEDDLE_API at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm);
 
 /// A linear warm-up to `peak`, then a decay to `floor` at the last step.
-struct WarmupSchedule {
+struct HEDDLE_API WarmupSchedule {
   enum class Decay : uint8_t { kCosine, kLinear, kNone };
 
   double peak = 0;

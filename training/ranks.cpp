@@ -1,7 +1,7 @@
-#include <heddle/autograd/function.h>
-#include <heddle/training/heartbeat.h>
-#include <heddle/training/mailbox.h>
-#include <heddle/training/process_groups.h>
+#include <heddle/autograd/support/function.h>
+#include <heddle/training/distributed/heartbeat.h>
+#include <heddle/training/distributed/mailbox.h>
+#include <heddle/training/distributed/process_groups.h>
 #include <heddle/training/ranks.h>
 #include <torch/cuda.h>
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <heddle/core/api.h>
 
 #include <memory>
 #include <string>
@@ -16,7 +17,7 @@ namespace heddle {
 ///
 /// Every rank must make the same collective calls in the same order. Tensors on a GPU travel by NCCL, without making
 /// the host wait. Everything else goes through the store, which suits small values and tests.
-class Ranks {
+class HEDDLE_API Ranks {
  public:
   /// One rank alone, whose collective calls change nothing.
   Ranks();

@@ -3,6 +3,7 @@
 // The safetensors format. Every function throws std::runtime_error that names the file and the cause.
 
 #include <ATen/core/Tensor.h>
+#include <heddle/core/api.h>
 
 #include <filesystem>
 #include <map>
@@ -15,14 +16,16 @@ using Metadata = std::map<std::string, std::string>;
 
 /// Reads CPU tensors from a file, from the index of a sharded model, or from a folder that holds `model.safetensors`
 /// or `model.safetensors.index.json`. A header that does not match its file is refused before any tensor is allocated.
-TensorMap load_safetensors(const std::filesystem::path& path);
+HEDDLE_API TensorMap load_safetensors(const std::filesystem::path& path);
 
-Metadata load_safetensors_metadata(const std::filesystem::path& file);
+HEDDLE_API Metadata load_safetensors_metadata(const std::filesystem::path& file);
 
 /// Writes tensors from any device. The file appears whole or not at all.
-void save_safetensors(const TensorMap& tensors, const std::filesystem::path& file, const Metadata& metadata = {});
+HEDDLE_API void save_safetensors(const TensorMap& tensors, const std::filesystem::path& file,
+                                 const Metadata& metadata = {});
 
 /// Writes `model-0000i-of-0000n.safetensors` and their index into a folder, as Hugging Face does.
-void save_sharded_safetensors(const TensorMap& tensors, const std::filesystem::path& folder, int64_t max_shard_bytes);
+HEDDLE_API void save_sharded_safetensors(const TensorMap& tensors, const std::filesystem::path& folder,
+                                         int64_t max_shard_bytes);
 
 }  // namespace heddle

@@ -2,6 +2,7 @@
 
 // Moves weights between a module and the names and layouts of someone else's checkpoint.
 
+#include <heddle/core/api.h>
 #include <heddle/training/safetensors.h>
 
 #include <cstdint>
@@ -43,19 +44,20 @@ enum class Strictness : uint8_t { kStrict, kReport };
 /// Copies a checkpoint into a module's parameters and buffers, converting types. A matrix fits a 1 x 1 convolution, and
 /// the reverse. Throws std::runtime_error for a wrong shape, and when strict for any missing or unexpected name; the
 /// module is then unchanged.
-LoadReport load_weights(torch::nn::Module& module, const TensorMap& checkpoint, const WeightRules& rules = {},
-                        Strictness strictness = Strictness::kStrict);
+HEDDLE_API LoadReport load_weights(torch::nn::Module& module, const TensorMap& checkpoint,
+                                   const WeightRules& rules = {}, Strictness strictness = Strictness::kStrict);
 
 /// Loads a SpatialAttention from the attention block at `prefix`, such as "decoder.mid_block.attentions.0", in the
 /// checkpoint of a Stable Diffusion autoencoder. The projections may be named `q`, `k`, `v` and `proj_out`; `to_q`,
 /// `to_k`, `to_v` and `to_out.0`; or `query`, `key`, `value` and `proj_attn`. It is strict about the names under
 /// `prefix`.
-void load_spatial_attention(torch::nn::Module& module, const TensorMap& checkpoint, const std::string& prefix = "");
+HEDDLE_API void load_spatial_attention(torch::nn::Module& module, const TensorMap& checkpoint,
+                                       const std::string& prefix = "");
 
 /// The reverse of `load_weights`: views of the module's tensors under the checkpoint's names.
-TensorMap export_weights(const torch::nn::Module& module, const WeightRules& rules = {});
+HEDDLE_API TensorMap export_weights(const torch::nn::Module& module, const WeightRules& rules = {});
 
 /// Likewise for any tensors that have the module's names, such as its gradients.
-TensorMap export_weights(const TensorMap& tensors, const WeightRules& rules);
+HEDDLE_API TensorMap export_weights(const TensorMap& tensors, const WeightRules& rules);
 
 }  // namespace heddle

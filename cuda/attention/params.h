@@ -6,13 +6,13 @@
 // strides and widths are multiples of 16 bytes. With `channels_first` their columns are dense instead, and have room
 // for such a multiple. No size is 0.
 
-#include <heddle/cuda/attention/block_lists.h>
-#include <heddle/cuda/attention/geometry.h>
-#include <heddle/cuda/attention/mask_summary.h>
-#include <heddle/cuda/attention/regions.h>
+#include <heddle/cuda/attention/common/geometry.h>
+#include <heddle/cuda/attention/common/regions.h>
+#include <heddle/cuda/attention/prepass/block_lists.h>
+#include <heddle/cuda/attention/prepass/mask_summary.h>
 #include <heddle/cuda/dropout/bits.h>
-#include <heddle/cuda/element_type.h>
-#include <heddle/cuda/heads_view.h>
+#include <heddle/cuda/runtime/element_type.h>
+#include <heddle/cuda/runtime/heads_view.h>
 
 #include <bit>
 #include <cstdint>

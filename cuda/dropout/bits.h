@@ -7,7 +7,7 @@
 // 16 bits: a leading byte of its own, and a trailing byte that leads in another quadrant. So the rate is right to
 // 2^-16 for one fresh byte a score, and the shared byte matters only to the one draw in 256 that ties on its own.
 
-#include <heddle/cuda/portable.h>
+#include <heddle/cuda/runtime/portable.h>
 
 #include <cstdint>
 

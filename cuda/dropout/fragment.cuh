@@ -1,7 +1,7 @@
 #pragma once
 
 #include <heddle/cuda/dropout/bits.h>
-#include <heddle/cuda/warp/fragment.cuh>
+#include <heddle/cuda/ptx/warp/fragment.cuh>
 
 namespace heddle::cuda::dropout {
 

@@ -1,5 +1,5 @@
 #include <heddle/cuda/dropout/mask.h>
-#include <heddle/cuda/launch.cuh>
+#include <heddle/cuda/runtime/launch.cuh>
 
 namespace heddle::cuda::dropout {
 namespace {

@@ -1,6 +1,6 @@
 #include <heddle/cuda/dropout/fragment.cuh>
+#include <heddle/cuda/ptx/warp/mask_entry.cuh>
 #include <heddle/cuda/softmax/staged_row.cuh>
-#include <heddle/cuda/warp/mask_entry.cuh>
 
 namespace heddle::cuda::softmax {
 namespace {

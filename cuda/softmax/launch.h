@@ -5,8 +5,8 @@
 
 #include <cuda_runtime_api.h>
 #include <heddle/cuda/dropout/bits.h>
-#include <heddle/cuda/element_type.h>
-#include <heddle/cuda/heads_view.h>
+#include <heddle/cuda/runtime/element_type.h>
+#include <heddle/cuda/runtime/heads_view.h>
 
 namespace heddle::cuda::softmax {
 

@@ -3,8 +3,8 @@
 // The threads that share a row: part of a warp, a block, or on Hopper a cluster of blocks. They pass over it twice.
 
 #include <heddle/cuda/softmax/launch.h>
-#include <heddle/cuda/hopper/cluster.cuh>
-#include <heddle/cuda/launch.cuh>
+#include <heddle/cuda/ptx/hopper/cluster.cuh>
+#include <heddle/cuda/runtime/launch.cuh>
 
 #include <algorithm>
 #include <bit>

@@ -1,16 +1,29 @@
-#include <heddle/backends/kernels.h>
 #include <heddle/tests/support/targets.h>
+
+#ifdef HEDDLE_WITH_CUDA
+#include <ATen/cuda/CUDAContextLight.h>
+#endif
 
 namespace heddle::testing {
 namespace {
+
+// The tests ask the driver, not the library, so a backend that wrongly refuses the card fails them.
+int compute_capability() {
+#ifdef HEDDLE_WITH_CUDA
+  if (torch::cuda::is_available()) {
+    const cudaDeviceProp& card = *at::cuda::getDeviceProperties(0);
+    return (10 * card.major) + card.minor;
+  }
+#endif
+  return 0;
+}
 
 void skip_unless_runnable(const Target& target) {
   torch::manual_seed(0);
   if (target.device != torch::kCUDA) return;
   if (!torch::cuda::is_available()) GTEST_SKIP() << "no GPU";
-  const Tensor probe = torch::empty({1, 1, 8, 64}, target.options());
-  const Explanation explanation = explain(probe, probe, probe, {}, AttentionOptions().backend(target.backend));
-  if (explanation.backend.empty()) GTEST_SKIP() << explanation;
+  if (target.is_flash() && compute_capability() < 80) GTEST_SKIP() << "no kernels for a GPU from Ampere on";
+  if (target.backend.starts_with("sage") && compute_capability() != 90) GTEST_SKIP() << "no Hopper GPU";
 }
 
 // The allocator hands these blocks out next, so a result that a kernel leaves unwritten is NaN.
@@ -56,9 +69,7 @@ Tensor Target::randn(at::IntArrayRef sizes) const {
 
 int64_t Target::widest_head() const {
   if (!is_flash()) return 512;
-  const bool is_on_hopper =
-      backend == "flash" && type != torch::kFloat && backends::runs_hopper_kernels(torch::Device(device, 0));
-  return is_on_hopper ? 512 : 256;
+  return backend == "flash" && type != torch::kFloat && compute_capability() == 90 ? 512 : 256;
 }
 
 std::ostream& operator<<(std::ostream& stream, const Target& target) {

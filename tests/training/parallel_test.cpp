@@ -1,7 +1,7 @@
 // Several ranks against one.
 
 #include <heddle/tests/support/ranks.h>
-#include <heddle/training/heartbeat.h>
+#include <heddle/training/distributed/heartbeat.h>
 
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 

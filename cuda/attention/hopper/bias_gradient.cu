@@ -1,5 +1,5 @@
 #include <heddle/cuda/attention/hopper/kernels.h>
-#include <heddle/cuda/attention/bias_gradient.cuh>
+#include <heddle/cuda/attention/common/bias_gradient.cuh>
 #include <heddle/cuda/attention/hopper/variants.cuh>
 #include <heddle/cuda/attention/hopper/work.cuh>
 

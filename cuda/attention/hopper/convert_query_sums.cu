@@ -1,9 +1,9 @@
 #include <heddle/cuda/attention/hopper/kernels.h>
+#include <heddle/cuda/attention/common/row_block.cuh>
+#include <heddle/cuda/attention/common/score_gradients.cuh>
 #include <heddle/cuda/attention/hopper/query_sums.cuh>
 #include <heddle/cuda/attention/hopper/variants.cuh>
 #include <heddle/cuda/attention/hopper/work.cuh>
-#include <heddle/cuda/attention/row_block.cuh>
-#include <heddle/cuda/attention/score_gradients.cuh>
 
 namespace heddle::cuda::attention {
 namespace {

@@ -1,9 +1,9 @@
 // Attention's forward pass on Hopper. A block holds a tile of queries, 64 to a warpgroup, and streams keys and values.
 
 #include <heddle/cuda/attention/hopper/kernels.h>
+#include <heddle/cuda/attention/common/softmax.cuh>
 #include <heddle/cuda/attention/hopper/key_stream.cuh>
 #include <heddle/cuda/attention/hopper/variants.cuh>
-#include <heddle/cuda/attention/softmax.cuh>
 
 namespace heddle::cuda::attention {
 namespace {

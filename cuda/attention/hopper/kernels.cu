@@ -1,9 +1,9 @@
 // Chooses and launches the kernels of a backward pass.
 
+#include <heddle/cuda/attention/common/schedule.h>
 #include <heddle/cuda/attention/hopper/kernels.h>
-#include <heddle/cuda/attention/schedule.h>
 #include <heddle/cuda/attention/hopper/rows_ahead.cuh>
-#include <heddle/cuda/launch.cuh>
+#include <heddle/cuda/runtime/launch.cuh>
 
 namespace heddle::cuda::attention {
 namespace {

@@ -2,8 +2,8 @@
 
 // The producers of kernels that hold a tile of queries and stream keys and values past it.
 
+#include <heddle/cuda/attention/common/scores.cuh>
 #include <heddle/cuda/attention/hopper/step_queue.cuh>
-#include <heddle/cuda/attention/scores.cuh>
 
 namespace heddle::cuda::attention {
 

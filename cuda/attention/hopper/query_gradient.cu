@@ -1,9 +1,9 @@
 // dQ without atomics: as in the forward pass, a block holds a tile of queries and streams keys and values.
 
 #include <heddle/cuda/attention/hopper/kernels.h>
+#include <heddle/cuda/attention/common/score_gradients.cuh>
 #include <heddle/cuda/attention/hopper/key_stream.cuh>
 #include <heddle/cuda/attention/hopper/variants.cuh>
-#include <heddle/cuda/attention/score_gradients.cuh>
 
 namespace heddle::cuda::attention {
 namespace {

@@ -3,9 +3,9 @@
 // The producer of the main backward kernel, which holds a tile of keys and values and streams queries past it.
 
 #include <heddle/cuda/attention/hopper/kernels.h>
+#include <heddle/cuda/attention/common/score_gradients.cuh>
 #include <heddle/cuda/attention/hopper/rows_ahead.cuh>
 #include <heddle/cuda/attention/hopper/work.cuh>
-#include <heddle/cuda/attention/score_gradients.cuh>
 
 namespace heddle::cuda::attention {
 

@@ -4,7 +4,7 @@
 // shuffled: a strip of 16 queries is a WarpSums for each 64 channels.
 
 #include <heddle/cuda/attention/params.h>
-#include <heddle/cuda/hopper/wgmma.cuh>
+#include <heddle/cuda/ptx/hopper/wgmma.cuh>
 
 namespace heddle::cuda::attention {
 

@@ -7,8 +7,8 @@
 // deadlock, however few blocks run at once.
 
 #include <heddle/cuda/attention/launch.h>
+#include <heddle/cuda/attention/common/preprocess.cuh>
 #include <heddle/cuda/attention/hopper/work.cuh>
-#include <heddle/cuda/attention/row_terms.cuh>
 
 namespace heddle::cuda::attention {
 

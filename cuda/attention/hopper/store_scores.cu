@@ -1,8 +1,8 @@
 // The first backward kernel of wide heads: P and dS of a region, a tile at a time, 64 queries to a warpgroup.
 
+#include <heddle/cuda/attention/common/preprocess.cuh>
 #include <heddle/cuda/attention/hopper/stored_scores.cuh>
 #include <heddle/cuda/attention/hopper/variants.cuh>
-#include <heddle/cuda/attention/row_terms.cuh>
 
 namespace heddle::cuda::attention {
 namespace {

@@ -2,7 +2,7 @@
 
 // The variants that Hopper has kernels for.
 
-#include <heddle/cuda/attention/variant.cuh>
+#include <heddle/cuda/attention/common/variant.cuh>
 
 namespace heddle::cuda::attention {
 

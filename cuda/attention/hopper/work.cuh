@@ -2,9 +2,9 @@
 
 // What the producer warp of a persistent block tells its consumers. They know nothing of how it was chosen.
 
-#include <heddle/cuda/attention/walks.cuh>
-#include <heddle/cuda/hopper/token_tile.cuh>
-#include <heddle/cuda/launch.cuh>
+#include <heddle/cuda/attention/common/walks.cuh>
+#include <heddle/cuda/ptx/hopper/token_tile.cuh>
+#include <heddle/cuda/runtime/launch.cuh>
 
 namespace heddle::cuda::attention {
 

@@ -1,4 +1,4 @@
-#include <heddle/cuda/attention/bias_gradient.cuh>
+#include <heddle/cuda/attention/common/bias_gradient.cuh>
 #include <heddle/cuda/attention/sm80/steps.cuh>
 
 namespace heddle::cuda::attention::sm80 {

@@ -1,4 +1,4 @@
-#include <heddle/cuda/attention/row_block.cuh>
+#include <heddle/cuda/attention/common/row_block.cuh>
 #include <heddle/cuda/attention/sm80/query_sums.cuh>
 #include <heddle/cuda/attention/sm80/steps.cuh>
 

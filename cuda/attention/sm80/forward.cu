@@ -1,7 +1,7 @@
 // Attention's forward pass with mma.sync. A block holds a tile of queries, and streams keys and values.
 
+#include <heddle/cuda/attention/common/softmax.cuh>
 #include <heddle/cuda/attention/sm80/steps.cuh>
-#include <heddle/cuda/attention/softmax.cuh>
 
 namespace heddle::cuda::attention::sm80 {
 namespace {

@@ -1,6 +1,6 @@
 // dQ without atomics: as in the forward pass, a block holds a tile of queries and streams keys and values.
 
-#include <heddle/cuda/attention/score_gradients.cuh>
+#include <heddle/cuda/attention/common/score_gradients.cuh>
 #include <heddle/cuda/attention/sm80/steps.cuh>
 
 namespace heddle::cuda::attention::sm80 {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <heddle/cuda/attention/score_gradients.cuh>
+#include <heddle/cuda/attention/common/score_gradients.cuh>
 
 namespace heddle::cuda::attention::sm80 {
 

@@ -4,9 +4,9 @@
 // and all threads load them. Tiles have one buffer each, and the blocks of a processor hide each other's loads.
 
 #include <heddle/cuda/attention/sm80/kernels.h>
+#include <heddle/cuda/attention/common/walks.cuh>
 #include <heddle/cuda/attention/sm80/variants.cuh>
-#include <heddle/cuda/attention/walks.cuh>
-#include <heddle/cuda/sm80/mma.cuh>
+#include <heddle/cuda/ptx/sm80/mma.cuh>
 
 namespace heddle::cuda::attention::sm80 {
 

@@ -2,8 +2,8 @@
 
 // The variants that have mma.sync kernels: the plain one, and two that take dropout as a run-time branch.
 
-#include <heddle/cuda/attention/scores.cuh>
-#include <heddle/cuda/attention/variant.cuh>
+#include <heddle/cuda/attention/common/scores.cuh>
+#include <heddle/cuda/attention/common/variant.cuh>
 
 namespace heddle::cuda::attention::sm80 {
 

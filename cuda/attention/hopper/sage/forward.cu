@@ -1,9 +1,9 @@
 // Quantized attention's forward pass. With 8-bit products the softmax takes most of the time, so three warpgroups
 // share the tensor cores, and each does one thing at a time.
 
+#include <heddle/cuda/attention/common/scores.cuh>
+#include <heddle/cuda/attention/common/softmax.cuh>
 #include <heddle/cuda/attention/hopper/sage/stream.cuh>
-#include <heddle/cuda/attention/scores.cuh>
-#include <heddle/cuda/attention/softmax.cuh>
 
 namespace heddle::cuda::attention::sage {
 namespace {

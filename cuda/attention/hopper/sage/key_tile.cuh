@@ -3,8 +3,8 @@
 // Quantized keys and values. They lie in global memory as they will in shared memory, so one plain copy loads a tile.
 
 #include <heddle/cuda/attention/hopper/sage/launch.h>
-#include <heddle/cuda/attention/variant.cuh>
-#include <heddle/cuda/hopper/wgmma_8_bit.cuh>
+#include <heddle/cuda/attention/common/variant.cuh>
+#include <heddle/cuda/ptx/hopper/wgmma_8_bit.cuh>
 
 namespace heddle::cuda::attention::sage {
 

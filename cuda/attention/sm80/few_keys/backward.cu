@@ -1,7 +1,7 @@
 // The backward pass for few keys, in one kernel and a fixed order. A warp that holds whole rows sums their delta
 // itself, so the output is not read, and no pass over the rows comes first.
 
-#include <heddle/cuda/attention/bias_gradient.cuh>
+#include <heddle/cuda/attention/common/bias_gradient.cuh>
 #include <heddle/cuda/attention/sm80/few_keys/scores.cuh>
 
 namespace heddle::cuda::attention::sm80::few_keys {

@@ -1,7 +1,7 @@
 // The forward pass for few keys. A warp takes 16 queries, and needs one softmax for them.
 
+#include <heddle/cuda/attention/common/softmax.cuh>
 #include <heddle/cuda/attention/sm80/few_keys/scores.cuh>
-#include <heddle/cuda/attention/softmax.cuh>
 
 namespace heddle::cuda::attention::sm80::few_keys {
 namespace {

@@ -3,7 +3,7 @@
 // How persistent blocks share the steps of a call with few keys. A matrix is a key head of one sequence, and its steps
 // are the tiles of queries that read it.
 
-#include <heddle/cuda/attention/geometry.h>
+#include <heddle/cuda/attention/common/geometry.h>
 
 #include <cstdint>
 

@@ -1,0 +1,167 @@
+#include <c10/core/GradMode.h>
+#include <heddle/autograd/attention/arguments.h>
+#include <heddle/autograd/attention/mask_forms.h>
+#include <heddle/autograd/attention/prepass.h>
+#include <heddle/autograd/support/function.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace heddle::autograd {
+namespace {
+
+using Sizes = std::vector<c10::SymInt>;
+
+void check_inputs(const Checks& check, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
+  check.floats("query", query);
+  check.same_kind("key", key, "query", query);
+  check.same_kind("value", value, "query", query);
+  for (const auto& [name, tensor] : {std::pair{"query", query}, {"key", key}, {"value", value}}) {
+    check(tensor.dim() >= 2, name, " must be [..., H, S, D], but is ", tensor.sym_sizes());
+  }
+  check(query.sym_size(-1) == key.sym_size(-1), "query and key must have the same head size, but are ",
+        query.sym_sizes(), " and ", key.sym_sizes());
+  check(key.sym_size(-2) == value.sym_size(-2), "key and value must have the same length, but are ", key.sym_sizes(),
+        " and ", value.sym_sizes());
+}
+
+// The [..., H] that the inputs, all of one rank, broadcast to.
+Sizes leading_sizes_of(const Checks& check, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                       bool enable_gqa) {
+  Sizes sizes = query.sym_sizes().slice(0, query.dim() - 2).vec();
+  for (const auto& [name, tensor] : {std::pair{"key", key}, {"value", value}}) {
+    for (size_t axis = 0; axis < sizes.size(); ++axis) {
+      const c10::SymInt size = tensor.sym_size(static_cast<int64_t>(axis));
+      if (size == sizes[axis] || size == 1) continue;
+      if (sizes[axis] == 1) {
+        sizes[axis] = size;
+        continue;
+      }
+      check(axis + 1 == sizes.size(), "the batch axes of query ", query.sym_sizes(), ", key ", key.sym_sizes(),
+            " and value ", value.sym_sizes(), " must broadcast");
+      check(size > 0 && sizes[axis] % size == 0, "query has ", sizes[axis], " heads, which is no multiple of ", name,
+            "'s ", size);
+      check(enable_gqa, "query has ", sizes[axis], " heads and ", name, " has ", size,
+            "; set enable_gqa for grouped heads");
+    }
+  }
+  return sizes;
+}
+
+// [batch..., heads, n, m] as [B, heads, n, m], broadcast to the leading sizes but for its own head count.
+at::Tensor with_one_batch_axis(at::Tensor tensor, Sizes sizes, const c10::SymInt& heads) {
+  sizes.back() = heads;
+  sizes.insert(sizes.end(), {tensor.sym_size(-2), tensor.sym_size(-1)});
+  if (tensor.sym_sizes() != c10::SymIntArrayRef(sizes)) tensor = tensor.expand_symint(sizes);
+  return tensor.dim() == 4 ? tensor : tensor.flatten(0, -4);
+}
+
+at::Tensor with_heads(const at::Tensor& tensor, const c10::SymInt& heads) {
+  const c10::SymInt own = tensor.sym_size(-3);
+  return own == heads || own == 1 ? tensor : tensor.repeat_interleave_symint(heads / own, -3);
+}
+
+at::Tensor per_head(const Checks& check, std::string_view name, const at::Tensor& values, const at::Tensor& query) {
+  if (!values.defined()) return {};
+  check.float_vector(name, values, query.sym_size(1), "query", query);
+  return values.to(accumulation_type(query)).contiguous();
+}
+
+Band band_of(const Checks& check, const AttentionOptions& options) {
+  const auto window = [&](std::string_view name, int64_t size) {
+    check(size >= Band::kUnbounded, name, " must be -1 (unbounded) or more, but is ", size);
+    constexpr int64_t kBeyondAnyLength = 1LL << 48;  // and safe to add to one
+    return size < kBeyondAnyLength ? size : Band::kUnbounded;
+  };
+  const int64_t right = window("window_right", options.window_right());
+  return {.left = window("window_left", options.window_left()),
+          .right = options.is_causal() ? 0 : right,
+          .bottom_right = options.bottom_right()};
+}
+
+void add_options(const Checks& check, const AttentionOptions& options, AttentionCall& call) {
+  const at::Tensor& query = call.query;
+  check.probability("dropout_p", options.dropout_p());
+  check(options.softcap() >= 0 && std::isfinite(options.softcap()), "softcap must be 0 (off) or positive, but is ",
+        options.softcap());
+  call.dropout_p = options.dropout_p();
+  call.softcap = options.softcap();
+  call.band = band_of(check, options);
+  const auto head_dim = static_cast<double>(query.sym_size(3).guard_int(__FILE__, __LINE__));
+  call.scale = options.scale().value_or(1 / std::sqrt(std::max(head_dim, 1.0)));
+  check.finite("scale", call.scale);
+
+  call.sinks = per_head(check, "sinks", options.sinks(), query);
+  call.alibi_slopes = per_head(check, "alibi_slopes", options.alibi_slopes(), query);
+  check(!call.alibi_slopes.defined() || !call.alibi_slopes.requires_grad() || !c10::GradMode::is_enabled(),
+        "alibi_slopes has no gradient, but requires one; detach it, or pass learned slopes as a float mask");
+  if (options.key_lengths().defined()) {
+    call.key_lengths = checked_lengths(check, "key_lengths", options.key_lengths(), query);
+    check(call.key_lengths.sym_size(0) == query.sym_size(0), "key_lengths must be [B] = [", query.sym_size(0),
+          "], but is ", call.key_lengths.sym_sizes());
+  }
+}
+
+}  // namespace
+
+at::Tensor CheckedCall::restore(const at::Tensor& result) const {
+  if (leading_sizes.size() == 2) return result;
+  Sizes sizes = leading_sizes;
+  sizes.insert(sizes.end(), result.sym_sizes().begin() + 2, result.sym_sizes().end());
+  return result.view_symint(sizes);
+}
+
+CheckedCall check_attention(const Checks& check, const at::Tensor& query, const at::Tensor& key,
+                            const at::Tensor& value, const at::Tensor& mask, const AttentionOptions& options) {
+  check_inputs(check, query, key, value);
+  const int64_t rank = std::max({query.dim(), key.dim(), value.dim()});
+  const auto widened = [&](const at::Tensor& tensor) { return with_rank(tensor, std::max<int64_t>(rank, 4)); };
+  const at::Tensor keys = widened(key);
+  const at::Tensor values = widened(value);
+  const Sizes sizes = leading_sizes_of(check, widened(query), keys, values, options.enable_gqa());
+
+  // Backends take one head count for keys and values.
+  const bool shared = keys.sym_size(-3) == values.sym_size(-3);
+  const c10::SymInt key_heads = shared ? keys.sym_size(-3) : sizes.back();
+  CheckedCall checked{.call = {.query = with_one_batch_axis(widened(query), sizes, sizes.back()),
+                               .key = with_one_batch_axis(with_heads(keys, key_heads), sizes, key_heads),
+                               .value = with_one_batch_axis(with_heads(values, key_heads), sizes, key_heads)},
+                      .leading_sizes = {sizes.end() - (rank - 2), sizes.end()}};
+  if (mask.defined()) {
+    Sizes scores = sizes;
+    scores.insert(scores.end(), {query.sym_size(-2), key.sym_size(-2)});
+    check.mask(mask, scores, "[..., H, Sq, Sk]", "query", query);
+    checked.call.mask = four_axis_mask(mask, c10::SymIntArrayRef(sizes).slice(0, sizes.size() - 1));
+    checked.call.mask_summary = findings_of(mask, checked.call.mask);
+  }
+  add_options(check, options, checked.call);
+  return checked;
+}
+
+CheckedCall check_and_cast(const Checks& check, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                           const std::optional<at::Tensor>& mask, const AttentionOptions& options) {
+  return check_attention(check, autocast(query), autocast(key), autocast(value), mask.value_or(at::Tensor()), options);
+}
+
+AttentionCall check_merged_heads(const Checks& check, const at::Tensor& query, const at::Tensor& key,
+                                 const at::Tensor& value, const at::Tensor& mask, const AttentionOptions& options) {
+  if (!mask.defined() || mask.dim() != 3) return check_attention(check, query, key, value, mask, options).call;
+  check.mask(mask, {query.sym_size(0), query.sym_size(2), key.sym_size(2)}, "[B, Sq, Sk]", "the input", query);
+  AttentionCall call = check_attention(check, query, key, value, mask.unsqueeze(1), options).call;
+  call.mask_summary = findings_of(mask, call.mask);
+  return call;
+}
+
+at::Tensor checked_lengths(const Checks& check, std::string_view name, const at::Tensor& lengths,
+                           const at::Tensor& query) {
+  check.defined(name, lengths);
+  check.same_device(name, lengths, "query", query);
+  check(lengths.scalar_type() == at::kInt || lengths.scalar_type() == at::kLong, name,
+        " must be int32 or int64, but is ", lengths.scalar_type());
+  check(lengths.dim() == 1, name, " must have one axis, but is ", lengths.sym_sizes());
+  if (lengths.scalar_type() == at::kInt) return lengths.contiguous();
+  return lengths.clamp(0, std::numeric_limits<int32_t>::max()).to(at::kInt).contiguous();
+}
+
+}  // namespace heddle::autograd

@@ -1,0 +1,142 @@
+#include <ATen/ExpandUtils.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/zeros_like.h>
+#include <heddle/backends/attention/aten/chunked.h>
+#include <heddle/backends/attention/aten/packing.h>
+#include <heddle/backends/attention/aten/scores.h>
+#include <heddle/backends/dropout/dropout.h>
+
+namespace heddle::backends::chunked {
+namespace {
+
+// Scores in a region. A CPU's stay in its cache; a GPU needs large ones to hide the launches.
+int64_t default_budget(const AttentionCall& call) { return call.query.is_cpu() ? 1 << 20 : 1 << 25; }
+
+// Undefined without dropout.
+at::Tensor keeps_of(const AttentionCall& call, const Region& region) {
+  return call.dropout_p > 0 ? dropout_keeps(call.dropout_seed, call.dropout_p, call.query.size(1), region)
+                            : at::Tensor();
+}
+
+at::Tensor dropped(const AttentionCall& call, const at::Tensor& values, const at::Tensor& keeps) {
+  return keeps.defined() ? apply_dropout(values, keeps, call.dropout_p) : values;
+}
+
+// Keys and values are read by every region, so they are converted once.
+AttentionCall with_converted_keys(AttentionCall call) {
+  call.key = call.key.to(accumulation_type(call.query)).contiguous();
+  call.value = call.value.to(accumulation_type(call.query)).contiguous();
+  return call;
+}
+
+void forward_region(const AttentionCall& call, const AttentionResult& result, const Region& region) {
+  const at::Tensor query = region.query_rows(call.query).to(call.key.scalar_type());
+  const at::Tensor scores = ScoreTerms(call, region).apply(capped_product(call, query, region.key_rows(call.key)));
+  const at::Tensor sinks = call.sinks.defined() ? region.heads.of(call.sinks, 0).view({-1, 1, 1}) : at::Tensor();
+  at::Tensor shift = scores.amax(-1, /*keepdim=*/true);
+  if (sinks.defined()) shift = shift.maximum(sinks);
+  shift.masked_fill_(shift == -kInfinity, 0);
+  const at::Tensor weights = scores.sub_(shift).exp_();
+  at::Tensor sum = weights.sum(-1, /*keepdim=*/true);
+  if (sinks.defined()) sum += (sinks - shift).exp_();
+
+  const at::Tensor output =
+      grouped_product(dropped(call, weights, keeps_of(call, region)), region.key_rows(call.value));
+  // The largest weight is 1, so only a row that sees nothing has a smaller sum.
+  region.query_rows(result.output).copy_(output.div_(sum.clamp_min(1)));
+  region.query_rows(result.row_stats[0]).copy_(shift.squeeze(-1));
+  region.query_rows(result.row_stats[1]).copy_(sum.log_().squeeze(-1));
+}
+
+// `sums` has the key's, value's and mask's gradients in the accumulation type, to be added to.
+void backward_region(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& sums,
+                     const Region& region) {
+  const at::Tensor key = region.key_rows(call.key);
+  const at::Tensor query = region.query_rows(call.query).to(key.scalar_type());
+  const at::Tensor grad_output = region.query_rows(sums.output).to(key.scalar_type());
+
+  const at::Tensor scores = capped_product(call, query, key);
+  const at::Tensor cap_slope = call.softcap != 0 ? (scores / call.softcap).square_().neg_().add_(1) : at::Tensor();
+  const at::Tensor shift = region.query_rows(result.row_stats[0]).unsqueeze(-1);
+  const at::Tensor log_sum = region.query_rows(result.row_stats[1]).unsqueeze(-1).clamp_min(0);
+  // The clamp covers a product that rounds differently than in forward, which matters to huge scores.
+  const at::Tensor probabilities =
+      ScoreTerms(call, region).apply(scores).sub_(shift).clamp_max_(0).sub_(log_sum).exp_();
+  const at::Tensor keeps = keeps_of(call, region);
+
+  AttentionGradients part;
+  if (sums.value.defined()) {
+    part.value = sum_over_queries(dropped(call, probabilities, keeps), grad_output, key.size(1));
+  }
+  if (sums.query.defined() || sums.key.defined() || sums.mask.defined()) {
+    const at::Tensor grad_scores =
+        dropped(call, grouped_product(grad_output, region.key_rows(call.value).mT()), keeps).mul_(probabilities);
+    at::Tensor delta = grad_scores.sum(-1, /*keepdim=*/true);
+    if (sums.lse.defined()) delta -= region.query_rows(sums.lse).unsqueeze(-1);
+    grad_scores.addcmul_(probabilities, delta, -1);
+    if (sums.mask.defined()) part.mask = at::sum_to(grad_scores, region.scores(sums.mask).sizes());
+    const at::Tensor grad_product = cap_slope.defined() ? cap_slope.mul_(grad_scores) : grad_scores;
+    if (sums.query.defined()) part.query = grouped_product(grad_product, key).mul_(call.scale);
+    if (sums.key.defined()) part.key = sum_over_queries(grad_product, query, key.size(1));
+  }
+
+  if (part.query.defined()) region.query_rows(sums.query).copy_(part.query);
+  if (part.key.defined()) region.add_to_key_rows(sums.key, part.key, call.scale);
+  if (part.value.defined()) region.add_to_key_rows(sums.value, part.value);
+  if (part.mask.defined()) region.add_to_scores(sums.mask, part.mask);
+}
+
+void packed_forward(const AttentionCall& call, const AttentionResult& result) {
+  const PaddedCall padded(call);
+  const at::IntArrayRef sizes = padded.call.query.sizes();
+  const AttentionResult batch{.output = result.output.new_empty({sizes[0], sizes[1], sizes[2], call.value.size(3)}),
+                              .row_stats = result.row_stats.new_empty({2, sizes[0], sizes[1], sizes[2]})};
+  forward(padded.call, batch);
+  result.output.copy_(padded.queries.unpad(batch.output));
+  result.row_stats[0].copy_(padded.queries.unpad(batch.row_stats[0]));
+  result.row_stats[1].copy_(padded.queries.unpad(batch.row_stats[1], -kInfinity));
+}
+
+void packed_backward(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& gradients) {
+  const PaddedCall padded(call);
+  const auto like = [](const at::Tensor& wanted, const at::Tensor& input) {
+    return wanted.defined() ? at::empty_like(input) : at::Tensor();
+  };
+  const at::Tensor row_stats = padded.queries.pad(result.row_stats.movedim(0, -1)).movedim(-1, 0);
+  const AttentionGradients batch{.output = padded.queries.pad(gradients.output),
+                                 .query = like(gradients.query, padded.call.query),
+                                 .key = like(gradients.key, padded.call.key),
+                                 .value = like(gradients.value, padded.call.value)};
+  backward(padded.call, {.row_stats = row_stats}, batch);
+  if (gradients.query.defined()) gradients.query.copy_(padded.queries.unpad(batch.query));
+  if (gradients.key.defined()) gradients.key.copy_(padded.keys.unpad(batch.key));
+  if (gradients.value.defined()) gradients.value.copy_(padded.keys.unpad(batch.value));
+}
+
+}  // namespace
+
+void forward(const AttentionCall& call, const AttentionResult& result) {
+  if (call.is_packed()) return packed_forward(call, result);
+  const AttentionCall converted = with_converted_keys(call);
+  for_each_region(call, default_budget(call), [&](const Region& region) { forward_region(converted, result, region); });
+}
+
+void backward(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& gradients) {
+  if (call.is_packed()) return packed_backward(call, result, gradients);
+  const auto summed = {&AttentionGradients::key, &AttentionGradients::value, &AttentionGradients::mask};
+  const at::ScalarType type = accumulation_type(call.query);
+  AttentionGradients sums = gradients;
+  for (const auto member : summed) {
+    at::Tensor& sum = sums.*member;
+    if (sum.defined()) sum = sum.scalar_type() == type ? sum.zero_() : at::zeros_like(sum, type);
+  }
+  const AttentionCall converted = with_converted_keys(call);
+  for_each_region(call, default_budget(call),
+                  [&](const Region& region) { backward_region(converted, result, sums, region); });
+  for (const auto member : summed) {
+    if ((sums.*member).defined()) (gradients.*member).copy_(sums.*member);
+  }
+}
+
+}  // namespace heddle::backends::chunked

@@ -1,0 +1,34 @@
+#pragma once
+
+// A packed call as a padded batch, for the backends written in ATen. Differentiable, and without a host sync.
+
+#include <heddle/core/attention/call.h>
+
+namespace heddle::backends {
+
+/// Moves rows between a [1, heads, tokens, ...] tensor and its [sequences, heads, max_length, ...] form.
+class Packing {
+ public:
+  Packing(const at::Tensor& starts, int64_t tokens, int64_t max_length);
+
+  /// Rows past a sequence's end are zero.
+  [[nodiscard]] at::Tensor pad(const at::Tensor& packed) const;
+  /// Tokens that no sequence owns are `fill`.
+  [[nodiscard]] at::Tensor unpad(const at::Tensor& padded, double fill = 0) const;
+  [[nodiscard]] const at::Tensor& lengths() const { return lengths_; }
+
+ private:
+  int64_t tokens_;
+  at::Tensor lengths_;  ///< int64 [sequences]
+  at::Tensor sources_;  ///< int64 [sequences, max_length]: each row's token, or `tokens_` for padding
+};
+
+struct PaddedCall {
+  Packing queries;
+  Packing keys;
+  AttentionCall call;
+
+  explicit PaddedCall(const AttentionCall& packed);
+};
+
+}  // namespace heddle::backends

@@ -1,0 +1,39 @@
+#pragma once
+
+// The formula for the scores in differentiable ATen, for the backends that hold them in memory.
+
+#include <heddle/backends/attention/aten/region.h>
+
+#include <limits>
+
+namespace heddle::backends {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+/// [B, H, n, m] as [B, key_heads, H / key_heads * n, m], so that a product with keys need not repeat them.
+at::Tensor fold_heads(const at::Tensor& tensor, int64_t key_heads);
+
+/// `left` [B, H, n, m] times `right` [B, Hkv, m, k], each head with its key head.
+at::Tensor grouped_product(const at::Tensor& left, const at::Tensor& right);
+
+/// For each key, the sum of `rows` [B, H, Sq, D] under `weights` [B, H, Sq, Sk]: [B, key_heads, Sk, D].
+at::Tensor sum_over_queries(const at::Tensor& weights, const at::Tensor& rows, int64_t key_heads);
+
+/// The scaled and capped product of a region's queries and keys, in their type.
+at::Tensor capped_product(const AttentionCall& call, const at::Tensor& query, const at::Tensor& key);
+
+/// True where a bool mask is false, or a float mask is at its type's lowest value or -inf.
+at::Tensor hidden_by(const at::Tensor& mask);
+
+/// What is done to a region's capped product. Either may be undefined, and both broadcast to its scores.
+struct ScoreTerms {
+  at::Tensor bias;    ///< to add: the float mask and ALiBi, in the accumulation type
+  at::Tensor hidden;  ///< true where the score becomes -inf
+
+  ScoreTerms(const AttentionCall& call, const Region& region);
+
+  /// In place.
+  [[nodiscard]] at::Tensor apply(at::Tensor scores) const;
+};
+
+}  // namespace heddle::backends

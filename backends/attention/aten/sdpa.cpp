@@ -1,0 +1,119 @@
+#include <ATen/Context.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/_fused_sdp_choice.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+#include <ATen/ops/where.h>
+#include <heddle/backends/attention/aten/scores.h>
+#include <heddle/backends/attention/aten/sdpa.h>
+
+#include <array>
+#include <mutex>
+
+namespace heddle::backends::sdpa {
+namespace {
+
+// LibTorch's only way to pin a kernel is its process-wide switches.
+class Pin {
+ public:
+  explicit Pin(Kernel kernel) : lock_(mutex()) {
+    if (kernel != Kernel::kAny) {
+      set({kernel == Kernel::kCudnn, kernel == Kernel::kFlash, kernel == Kernel::kEfficient, false});
+    }
+  }
+  Pin(const Pin&) = delete;
+  Pin& operator=(const Pin&) = delete;
+  ~Pin() { set(previous_); }
+
+ private:
+  using Switches = std::array<bool, 4>;
+
+  static std::mutex& mutex() {
+    static std::mutex instance;
+    return instance;
+  }
+
+  static void set(const Switches& on) {
+    at::globalContext().setSDPUseCuDNN(on[0]);
+    at::globalContext().setSDPUseFlash(on[1]);
+    at::globalContext().setSDPUseMemEfficient(on[2]);
+    at::globalContext().setSDPUseMath(on[3]);
+  }
+
+  std::scoped_lock<std::mutex> lock_;
+  Switches previous_{at::globalContext().userEnabledCuDNNSDP(), at::globalContext().userEnabledFlashSDP(),
+                     at::globalContext().userEnabledMemEfficientSDP(), at::globalContext().userEnabledMathSDP()};
+};
+
+// LibTorch's fused kernels fault on rows that are not aligned.
+at::Tensor aligned(const at::Tensor& tensor) {
+  bool fits = tensor.stride(3) == 1 && tensor.storage_offset() % 8 == 0;
+  for (int axis = 0; axis < 3; ++axis) fits = fits && tensor.stride(axis) % 8 == 0 && tensor.stride(axis) != 0;
+  return fits ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+}
+
+struct Arguments {
+  at::Tensor query;
+  at::Tensor key;
+  at::Tensor value;
+  std::optional<at::Tensor> mask;
+  at::Tensor sees_nothing;  ///< defined with the mask
+  bool is_causal = false;
+  double scale;
+  bool enable_gqa;
+
+  explicit Arguments(const AttentionCall& call)
+      // Its kernels mask before they scale, which a scale of 0 or less turns into NaN.
+      : query(aligned(call.scale > 0 ? call.query : call.query * call.scale)),
+        key(aligned(call.key)),
+        value(aligned(call.value)),
+        scale(call.scale > 0 ? call.scale : 1),
+        enable_gqa(call.query.size(1) != call.key.size(1)) {
+    is_causal = call.band.is_causal() && !call.mask.defined() && !call.key_lengths.defined() &&
+                !call.alibi_slopes.defined() && !call.layout.defined();
+    if (is_causal) return;
+    const ScoreTerms terms(call, Region::whole(call));
+    if (!terms.bias.defined() && !terms.hidden.defined()) return;
+
+    // Its mask has the inputs' type and its log-sum-exp is one number, so each row's largest entry is moved to 0.
+    at::Tensor bias = terms.bias.defined() ? terms.bias : query.new_zeros({});
+    if (terms.hidden.defined()) bias = at::where(terms.hidden, -kInfinity, bias);
+    // A mask that is constant along the keys has no gradient but rounding errors, which cancel through the maximum.
+    const bool is_row_constant = call.mask.defined() && call.mask.size(3) == 1;
+    const at::Tensor largest = (is_row_constant ? bias : bias.detach()).amax(-1, /*keepdim=*/true);
+    sees_nothing = largest == -kInfinity;
+    bias = (bias - largest).masked_fill(sees_nothing, 0).to(query.scalar_type());
+    mask = bias.expand({-1, -1, -1, key.size(2)}).contiguous();
+    // Its kernel saves nothing for backward unless an input other than the mask needs a gradient.
+    if (mask->requires_grad() && !value.requires_grad()) value = value.detach().requires_grad_();
+  }
+};
+
+}  // namespace
+
+Refusal refusal(const AttentionCall& call, Kernel kernel) {
+  if (Refusal extra = refuse_extras(call)) return extra;
+  if (call.query.numel() == 0 || call.value.numel() == 0) return "it takes no empty tensors";
+  if (call.dropout_p == 1) return "it needs a dropout_p below 1";
+  if (call.query.is_cuda() && std::max(call.query.size(0), call.query.size(1)) > 65535) {
+    return "it takes at most 65,535 batch entries or heads on a GPU";
+  }
+  if (kernel == Kernel::kAny) return std::nullopt;
+  const Arguments a(call);
+  const Pin pin(kernel);
+  try {
+    at::_fused_sdp_choice(a.query, a.key, a.value, a.mask, call.dropout_p, a.is_causal, a.scale, a.enable_gqa);
+  } catch (const c10::Error& error) {
+    return c10::str("LibTorch's kernel does not take it, for reasons that it prints as warnings: ", error.msg());
+  }
+  return std::nullopt;
+}
+
+Composed compose(const AttentionCall& call, Kernel kernel) {
+  const Arguments a(call);
+  const Pin pin(kernel);
+  const at::Tensor output = at::scaled_dot_product_attention(a.query, a.key, a.value, a.mask, call.dropout_p,
+                                                             a.is_causal, a.scale, a.enable_gqa);
+  return {.output = a.mask ? at::where(a.sees_nothing, 0, output) : output};
+}
+
+}  // namespace heddle::backends::sdpa

@@ -1,0 +1,25 @@
+#pragma once
+
+// From a call to the parameters that the fused kernels take.
+
+#include <heddle/backends/attention/flash/tensors_cuda.h>
+#include <heddle/cuda/attention/params.h>
+
+namespace heddle::backends::flash {
+
+cuda::attention::Layout layout_of(const at::Tensor& blocks, int64_t block_size, const at::Tensor& lists);
+
+/// What both passes read. It keeps the copies alive until the launch.
+struct Operands {
+  Arrangement arrangement;
+  at::Tensor query;
+  at::Tensor key;
+  at::Tensor value;
+  at::Tensor bias;
+  c10::DataPtr work_counter;
+  cuda::attention::ForwardParams params;
+
+  Operands(Mainloop mainloop, const AttentionCall& call, const AttentionResult& result);
+};
+
+}  // namespace heddle::backends::flash

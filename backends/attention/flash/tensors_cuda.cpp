@@ -1,0 +1,71 @@
+#include <heddle/backends/attention/flash/tensors_cuda.h>
+#include <heddle/backends/runtime/kernels_cuda.h>
+#include <heddle/cuda/attention/launch.h>
+
+namespace heddle::backends::flash {
+namespace {
+
+// A fragment's group of columns, and at least 16 bytes.
+constexpr int64_t kAlignment = 8;
+
+int64_t padded(int64_t size) { return std::max(cuda::ceil_div(size, kAlignment) * kAlignment, kAlignment); }
+
+}  // namespace
+
+bool has_aligned_rows(const at::Tensor& tensor, int64_t elements) {
+  bool aligned = tensor.stride(3) == 1 &&
+                 reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % (elements * tensor.element_size()) == 0;
+  for (int axis = 0; axis < 3; ++axis) {
+    aligned = aligned && (tensor.size(axis) == 1 || (tensor.stride(axis) > 0 && tensor.stride(axis) % elements == 0));
+  }
+  return aligned;
+}
+
+Arrangement::Arrangement(Mainloop mainloop, const AttentionCall& call, const at::Tensor& output)
+    : channels_first_(mainloop == Mainloop::kHopper && is_channels_first_view(output) && call.query.size(3) > 0 &&
+                      output.size(3) > 0 && !call.is_packed() && !call.layout.defined()) {}
+
+bool Arrangement::holds(const at::Tensor& tensor) const {
+  const at::Tensor rows = channels_first_ ? tensor.mT() : tensor;
+  return rows.size(3) == padded(rows.size(3)) && has_aligned_rows(rows, kAlignment);
+}
+
+at::Tensor Arrangement::empty(const at::Tensor& like) const {
+  const at::IntArrayRef sizes = like.sizes();
+  if (!channels_first_) return like.new_empty({sizes[0], sizes[1], sizes[2], padded(sizes[3])});
+  return like.new_empty({sizes[0], sizes[1], sizes[3], padded(sizes[2])}).narrow(3, 0, sizes[2]).mT();
+}
+
+at::Tensor Arrangement::readable(const at::Tensor& tensor) const {
+  if (holds(tensor)) return tensor;
+  at::Tensor copy = empty(tensor);
+  if (copy.size(3) != tensor.size(3)) copy.zero_();
+  copy.narrow(3, 0, tensor.size(3)).copy_(tensor);
+  return copy;
+}
+
+Target::Target(const AttentionCall& call, Arrangement arrangement, at::Tensor destination, const at::Tensor& like,
+               int splits)
+    : destination_(std::move(destination)), splits_(splits) {
+  if (splits > 1) {
+    written_ = like.new_empty({splits * like.size(0), like.size(1), like.size(2), padded(like.size(3))}, at::kFloat);
+  } else {
+    written_ = destination_.defined() && arrangement.holds(destination_) ? destination_ : arrangement.empty(like);
+  }
+  // The kernels leave the rows that no sequence owns as they were.
+  if (call.is_packed()) written_.zero_();
+}
+
+cuda::HeadsView Target::view() const { return heads_view(written_); }
+
+void Target::finish() const {
+  if (!destination_.defined() || destination_.is_same(written_)) return;
+  if (splits_ == 1) {
+    destination_.copy_(written_.narrow(3, 0, destination_.size(3)));
+  } else if (destination_.numel() > 0) {
+    cuda::attention::add_splits(view(), heads_view(destination_), element_type(destination_),
+                                LaunchScope(destination_).stream());
+  }
+}
+
+}  // namespace heddle::backends::flash

@@ -1,0 +1,51 @@
+#pragma once
+
+// Which tensors the fused kernels use in place, and the copies that stand in for the others.
+
+#include <heddle/backends/attention/flash/flash.h>
+#include <heddle/cuda/runtime/heads_view.h>
+
+namespace heddle::backends::flash {
+
+/// Whether the last axis is dense, and its runs start at multiples of `elements`.
+bool has_aligned_rows(const at::Tensor& tensor, int64_t elements);
+
+/// Which axis is dense in all of a launch's [B, H, S, D] tensors: the channels, or the tokens when channels come first.
+class Arrangement {
+ public:
+  /// That of the output, where the kernels have it.
+  Arrangement(Mainloop mainloop, const AttentionCall& call, const at::Tensor& output);
+
+  [[nodiscard]] bool is_channels_first() const { return channels_first_; }
+  [[nodiscard]] bool holds(const at::Tensor& tensor) const;
+  /// With the dense axis padded to 8 values. Padding of the channels is part of the result.
+  [[nodiscard]] at::Tensor empty(const at::Tensor& like) const;
+  /// The tensor itself if the kernels can read it, and otherwise a copy.
+  [[nodiscard]] at::Tensor readable(const at::Tensor& tensor) const;
+
+ private:
+  bool channels_first_;
+};
+
+/// Where a kernel writes a result: its destination if it can, and otherwise scratch space.
+class Target {
+ public:
+  Target() = default;
+
+  /// An undefined `destination` is a result, shaped as `like`, that nobody wants. With `splits` the kernel writes that
+  /// many float32 parts.
+  Target(const AttentionCall& call, Arrangement arrangement, at::Tensor destination, const at::Tensor& like,
+         int splits = 1);
+
+  [[nodiscard]] cuda::HeadsView view() const;
+
+  /// After the launch.
+  void finish() const;
+
+ private:
+  at::Tensor destination_;
+  at::Tensor written_;
+  int splits_ = 1;
+};
+
+}  // namespace heddle::backends::flash

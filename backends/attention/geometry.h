@@ -1,0 +1,14 @@
+#pragma once
+
+#include <heddle/backends/attention/backend.h>
+#include <heddle/cuda/attention/common/geometry.h>
+
+namespace heddle::backends {
+
+/// Kernels count positions and tiles in 32 bits; only addresses have 64. Refuses a call that is too large for that.
+Refusal refuse_huge_counts(const AttentionCall& call);
+
+/// Which keys each query sees. It points into the call's lengths.
+cuda::attention::Geometry geometry_of(const AttentionCall& call);
+
+}  // namespace heddle::backends

@@ -1,0 +1,53 @@
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/randint.h>
+#include <ATen/ops/where.h>
+#include <heddle/backends/dropout/dropout.h>
+#include <heddle/backends/runtime/kernels.h>
+
+#include <limits>
+
+namespace heddle::backends {
+
+at::Tensor draw_dropout_seed(at::Device device) {
+  return at::randint(std::numeric_limits<int64_t>::max(), {1}, at::dtype(at::kLong).device(device));
+}
+
+at::Tensor dropout_keeps(const at::Tensor& seed, double dropout_p, int64_t heads, const Region& region) {
+  const bool in_place = seed.is_cpu() || seed.is_meta() || (kWithCuda && seed.is_cuda());
+  if (!in_place) return dropout_keeps(seed.cpu(), dropout_p, heads, region).to(seed.device());
+
+  at::Tensor keeps = at::empty({region.batch.size(), region.heads.size(), region.queries.size(), region.key_count()},
+                               seed.options().dtype(at::kBool));
+  if (keeps.is_meta() || keeps.numel() == 0) return keeps;
+  const cuda::dropout::MaskParams params{
+      .seed = seed.const_data_ptr<int64_t>(),
+      .threshold = cuda::dropout::Threshold::for_rate(dropout_p),
+      .keeps = keeps.mutable_data_ptr<bool>(),
+      .matrices = region.batch.size() * region.heads.size(),
+      .rows = region.queries.size(),
+      .columns = region.key_count(),
+      .heads = region.heads.size(),
+      .all_heads = heads,
+      .first_matrix = (region.batch.begin * heads) + region.heads.begin,
+      .first_row = region.queries.begin,
+      .first_column = region.keys.begin,
+      .gathered_columns = region.is_gathered() ? region.gathered_keys.const_data_ptr<int64_t>() : nullptr,
+  };
+  if (keeps.is_cpu()) {
+    constexpr int64_t kScoresPerTask = 16384;
+    at::parallel_for(0, params.matrices * params.rows, kScoresPerTask / params.columns,
+                     [&](int64_t begin, int64_t end) {
+                       for (int64_t line = begin; line < end; ++line) params.fill_line(line, 0, 1);
+                     });
+  } else if constexpr (kWithCuda) {
+    fill_dropout_mask_cuda(params, keeps);
+  }
+  return keeps;
+}
+
+at::Tensor apply_dropout(const at::Tensor& values, const at::Tensor& keeps, double dropout_p) {
+  return at::where(keeps, values, 0).mul_(cuda::dropout::keep_scale(dropout_p));
+}
+
+}  // namespace heddle::backends

@@ -1,0 +1,53 @@
+#include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <heddle/backends/runtime/kernels.h>
+#include <heddle/backends/runtime/kernels_cuda.h>
+#include <heddle/cuda/runtime/error.h>
+
+namespace heddle::backends {
+
+int compute_capability_cuda(at::Device device) {
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    cuda::check(cudaDeviceGetAttribute(&value, which, device.index()), "cudaDeviceGetAttribute");
+    return value;
+  };
+  return (10 * attribute(cudaDevAttrComputeCapabilityMajor)) + attribute(cudaDevAttrComputeCapabilityMinor);
+}
+
+bool is_capturing_cuda(at::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+}
+
+cuda::ElementType element_type(const at::Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kBool:
+      return cuda::ElementType::kBool;
+    case at::kHalf:
+      return cuda::ElementType::kFloat16;
+    case at::kBFloat16:
+      return cuda::ElementType::kBFloat16;
+    case at::kFloat:
+      return cuda::ElementType::kFloat32;
+    default:
+      TORCH_INTERNAL_ASSERT(tensor.scalar_type() == at::kDouble, "no kernel takes ", tensor.scalar_type());
+      return cuda::ElementType::kFloat64;
+  }
+}
+
+cuda::HeadsView heads_view(const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  const auto size = [&](int axis) { return static_cast<int>(tensor.size(axis)); };
+  const auto stride = [&](int axis) { return size(axis) == 1 ? 0 : tensor.stride(axis); };
+  return {.data = tensor.data_ptr(),
+          .batch = size(0),
+          .heads = size(1),
+          .rows = size(2),
+          .columns = size(3),
+          .batch_stride = stride(0),
+          .head_stride = stride(1),
+          .row_stride = stride(2),
+          .column_stride = stride(3)};
+}
+
+}  // namespace heddle::backends

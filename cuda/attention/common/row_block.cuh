@@ -1,0 +1,57 @@
+#pragma once
+
+// How the passes before and after a main backward kernel divide the queries. They are bound by memory bandwidth.
+
+#include <heddle/cuda/attention/common/schedule.h>
+#include <heddle/cuda/attention/params.h>
+#include <heddle/cuda/runtime/launch.cuh>
+
+namespace heddle::cuda::attention {
+
+/// Some queries of one head. A matrix is a key head of one sequence, and has the blocks of all heads that read it.
+struct RowBlock {
+  static constexpr int kRows = kQueryPadding;
+  static constexpr int kStrips = kRows / kStrip;
+  /// In a kernel with a block of threads for each, a warp takes two strips.
+  static constexpr int kWarpStrips = 2;
+  static constexpr int kThreads = kStrips / kWarpStrips * kWarpSize;
+
+  Sequence sequence;
+  int head;
+  int start;
+
+  HEDDLE_HOST_DEVICE static int per_matrix(const Geometry& geometry, int queries) {
+    return geometry.heads_per_key_head * ceil_div(queries, kRows);
+  }
+
+  HEDDLE_DEVICE static RowBlock of_matrix(const ForwardParams& params, int matrix, int number) {
+    const int group = params.geometry.heads_per_key_head;
+    const auto [index, key_head] = params.matrix(matrix, params.key.heads);
+    return {params.geometry.sequence(index), (key_head * group) + (number % group), number / group * kRows};
+  }
+
+  /// The blocks of the first `matrices`. A few of those vary fastest, as heads do in a projection's output.
+  static Schedule schedule(const Geometry& geometry, int matrices) {
+    constexpr int kNeighbours = 16;
+    return {matrices, per_matrix(geometry, geometry.max_queries), {kNeighbours}};
+  }
+
+  HEDDLE_DEVICE static RowBlock of_schedule(const ForwardParams& params, const Schedule& schedule, int number) {
+    const Schedule::Item item = schedule.item(number);
+    return of_matrix(params, item.matrix, item.tile);
+  }
+
+  [[nodiscard]] HEDDLE_DEVICE bool is_empty() const { return start >= sequence.query_length; }
+
+  /// Calls `visit(query)` for each of the warp's strips that has a query.
+  template <typename Visit>
+  HEDDLE_DEVICE void for_each_own_strip(Visit visit) const {
+#pragma unroll
+    for (int strip = 0; strip < kWarpStrips; ++strip) {
+      const int query = start + (((warp_index() * kWarpStrips) + strip) * kStrip);
+      if (query < sequence.query_length) visit(query);
+    }
+  }
+};
+
+}  // namespace heddle::cuda::attention

@@ -1,0 +1,260 @@
+#pragma once
+
+// What happens to a fragment of scores between the matrix product and the softmax, in forward and backward alike.
+
+#include <heddle/cuda/attention/params.h>
+#include <heddle/cuda/dropout/fragment.cuh>
+#include <heddle/cuda/ptx/warp/fragment.cuh>
+
+namespace heddle::cuda::attention {
+
+/// Where a warp's fragment lies in the score matrix. A transposed one has keys for rows.
+template <bool kTransposed>
+struct Place {
+  const Sequence& sequence;
+  int head;
+  int query;  ///< of its corner
+  int key;
+  TileFlags flags;
+  const Strip* strips = nullptr;         ///< of a gathered fragment: where its columns lie, in place of the corner's
+  const uint32_t* bias_pairs = nullptr;  ///< see EarlyBias
+  Lane lane{};
+
+  [[nodiscard]] HEDDLE_DEVICE int row() const { return kTransposed ? key : query; }
+  [[nodiscard]] HEDDLE_DEVICE int column() const { return kTransposed ? query : key; }
+
+  /// The place of one of a gathered fragment's strips.
+  [[nodiscard]] HEDDLE_DEVICE Place of_strip(int number) const {
+    const int position = strips[number].position();
+    return {sequence, head, kTransposed ? position : query, kTransposed ? key : position, flags};
+  }
+
+  [[nodiscard]] HEDDLE_DEVICE int query_of(int group, int half, int odd) const {
+    return query + (kTransposed ? lane.column(group, odd) : lane.row(half));
+  }
+  [[nodiscard]] HEDDLE_DEVICE int key_of(int group, int half, int odd) const {
+    return key + (kTransposed ? lane.row(half) : lane.column(group, odd));
+  }
+};
+
+HEDDLE_DEVICE dropout::Stream dropout_stream(const ForwardParams& params, const Sequence& sequence, int head) {
+  if (params.dropout.seed == nullptr) return {};
+  return {static_cast<uint64_t>(*params.dropout.seed),
+          (static_cast<uint64_t>(sequence.index) * params.geometry.heads) + head};
+}
+
+template <typename Variant, int kColumns, bool kTransposed>
+HEDDLE_DEVICE auto draw_dropout(const dropout::Stream& stream, const Dropout& rule, const Place<kTransposed>& place) {
+  return dropout::Draws<Variant::kDropout, kColumns, kTransposed>(stream, rule.threshold, place.row(), [&](int strip) {
+    return Variant::kGathers ? place.strips[strip].position() : place.column() + (strip * kStrip);
+  });
+}
+
+namespace detail {
+
+template <typename Bias, int kColumns, bool kTransposed>
+HEDDLE_DEVICE void add_bias_entries(Fragment<kColumns>& scores, const HeadsView& bias,
+                                    const Place<kTransposed>& place) {
+  // Positions past the end read the last entry. That spreads an axis of size 1; otherwise they are hidden or unused.
+  const auto entry = [&](int half) {
+    return bias.row<const Bias>(place.sequence.index, place.head, smaller(place.query_of(0, half, 0), bias.rows - 1)) +
+           (smaller(place.key_of(0, half, 0), bias.columns - 1) * bias.column_stride);
+  };
+  const Bias* const lines[2] = {entry(0), entry(1)};
+  const int last =
+      larger(kTransposed ? bias.rows - 1 - place.query_of(0, 0, 0) : bias.columns - 1 - place.key_of(0, 0, 0), 0);
+  const auto stride = static_cast<int>(kTransposed ? bias.row_stride : bias.column_stride);
+  scores.for_each([&](float& score, int group, int half, int odd) {
+    const int offset = smaller((8 * group) + odd, last) * stride;
+    score += static_cast<float>(__ldg(lines[half] + offset));
+  });
+}
+
+/// Whether a fragment has a 16-bit bias whose rows can be read in pairs, and lies inside it.
+template <int kColumns, bool kTransposed>
+HEDDLE_DEVICE bool has_bias_pairs(const ScoreRules& rules, const Place<kTransposed>& place) {
+  const HeadsView& bias = rules.bias;
+  return (place.flags & kBiased) != 0 && rules.bias_has_pairs &&
+         (bias.rows == 1 || place.query + (kTransposed ? kColumns : kFragmentRows) <= bias.rows) &&
+         place.key + (kTransposed ? kFragmentRows : kColumns) <= bias.columns;
+}
+
+template <int kColumns, bool kTransposed>
+HEDDLE_DEVICE PackedFragment<kColumns> read_bias_pairs(const HeadsView& bias, const Place<kTransposed>& place) {
+  constexpr int kAcross = (kTransposed ? kFragmentRows : kColumns) / 8;
+  const uint16_t* line = bias.row<uint16_t>(place.sequence.index, place.head, place.query + place.lane.row(0)) +
+                         place.key + place.lane.column(0, 0);
+  PackedFragment<kColumns> pairs;
+#pragma unroll
+  for (int down = 0; down < kColumns / 4 / kAcross; ++down, line += 8 * bias.row_stride) {
+#pragma unroll
+    for (int across = 0; across < kAcross; ++across) {
+      (kTransposed ? pairs.at(down, across) : pairs.at(across, down)) =
+          __ldg(reinterpret_cast<const uint32_t*>(line + (8 * across)));
+    }
+  }
+  return pairs;
+}
+
+template <typename Bias, int kColumns, bool kTransposed>
+HEDDLE_DEVICE void add_bias_pairs(Fragment<kColumns>& scores, const HeadsView& bias, const Place<kTransposed>& place) {
+  PackedFragment<kColumns> pairs = place.bias_pairs != nullptr
+                                       ? *reinterpret_cast<const PackedFragment<kColumns>*>(place.bias_pairs)
+                                       : read_bias_pairs<kColumns>(bias, place);
+  for_each_pair<kColumns>([&](int group, int half) {
+    const float2 values =
+        unpack_pair<Bias>(kTransposed ? transpose_pairs(pairs.at(group, half)) : pairs.at(group, half));
+    scores.at(group, half, 0) += values.x;
+    scores.at(group, half, 1) += values.y;
+  });
+}
+
+/// Bit g says whether the band shows a lane's element (g, half, odd).
+template <bool kTransposed>
+HEDDLE_DEVICE uint32_t band_bits(const Place<kTransposed>& place, int half, int odd) {
+  const int query = place.query_of(0, half, odd);
+  const int key = place.key_of(0, half, odd);
+  const Range seen =
+      kTransposed ? place.sequence.queries_seeing({key, key + 1}) : place.sequence.keys_seen_by({query, query + 1});
+  const auto groups_before = [&](int column) {
+    return (1U << clamped((column - (kTransposed ? query : key) + 7) >> 3, 0, 31)) - 1;
+  };
+  return groups_before(seen.end) & ~groups_before(seen.begin);
+}
+
+/// Likewise for the mask.
+template <int kColumns, bool kTransposed>
+HEDDLE_DEVICE uint32_t mask_bits(const MaskSummary& mask, const Place<kTransposed>& place, int half, int odd) {
+  const int query = place.query_of(0, half, odd);
+  const int key = place.key_of(0, half, odd);
+  uint32_t bits = 0;
+#pragma unroll
+  for (int column = 0; column < kColumns; column += kMaskTile) {
+    const MaskTile& tile = mask.at(place.sequence.index, place.head, place.query + (kTransposed ? column : 0),
+                                   place.key + (kTransposed ? 0 : column));
+    const uint64_t word = __ldg(&tile.visible[query & 7][key & 7]);
+    // A word is an 8 x 8 matrix of bits. The product gathers one of its columns in the top byte.
+    const uint64_t line = kTransposed ? ((word >> ((key >> 3) & 7)) & 0x0101010101010101) * 0x0102040810204080 >> 56
+                                      : (word >> (query & 56)) & 0xFF;
+    bits |= static_cast<uint32_t>(line) << (column / 8);
+  }
+  return kColumns < kMaskTile ? bits >> (place.column() % kMaskTile / 8) : bits;
+}
+
+template <typename T, int kColumns, bool kTransposed>
+HEDDLE_DEVICE void add_bias(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place) {
+  if ((place.flags & kBiased) == 0) return;
+  const HeadsView& bias = rules.bias;
+  if constexpr (sizeof(T) == 2) {
+    if (has_bias_pairs<kColumns>(rules, place)) return add_bias_pairs<T>(scores, bias, place);
+    if (!rules.bias_is_float32) return add_bias_entries<T>(scores, bias, place);
+  }
+  add_bias_entries<float>(scores, bias, place);
+}
+
+/// Products are rounded on their own, never fused, so that forward and backward get the same bits.
+template <int kColumns>
+HEDDLE_DEVICE void scale_scores(Fragment<kColumns>& scores, float scale) {
+  scores.for_each([&](float& score, int, int, int) { score = __fmul_rn(score, scale); });
+}
+
+/// Applies the scale, soft cap, ALiBi and bias.
+template <typename T, int kColumns, bool kTransposed, typename OnCap>
+HEDDLE_DEVICE void modify_scores(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place,
+                                 OnCap on_cap) {
+  if (rules.softcap != 0) {
+    const float inner_scale = __fdividef(rules.scale, rules.softcap);
+    scores.for_each([&](float& score, int group, int half, int odd) {
+      const float capped = sizeof(T) == 4 ? tanhf(score * inner_scale) : fast_tanh(score * inner_scale);
+      on_cap(1 - (capped * capped), group, half, odd);
+      score = __fmul_rn(capped, rules.softcap);
+    });
+  } else {
+    scale_scores(scores, rules.scale);
+  }
+  if (rules.alibi_slopes != nullptr) {
+    const float slope = rules.alibi_slopes[place.head];
+    const auto corner = static_cast<float>(place.query_of(0, 0, 0) + place.sequence.shift - place.key_of(0, 0, 0));
+    scores.for_each([&](float& score, int group, int half, int odd) {
+      const auto down = static_cast<float>((8 * half) - (8 * group) - odd);
+      score = fmaf(-slope, fabsf(kTransposed ? corner - down : corner + down), score);
+    });
+  }
+  add_bias<T>(scores, rules, place);
+}
+
+/// Sets the scores that the band or the mask hides to -inf. Tiles that hide none pay one branch.
+template <int kColumns, bool kTransposed>
+HEDDLE_DEVICE void hide_scores(Fragment<kColumns>& scores, const MaskSummary& mask, const Place<kTransposed>& place) {
+  if ((place.flags & (kEdge | kHoles)) == 0) return;
+  uint32_t shown[2][2] = {{~0U, ~0U}, {~0U, ~0U}};
+  if ((place.flags & kEdge) != 0) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) shown[i / 2][i % 2] = band_bits(place, i / 2, i % 2);
+  }
+  if ((place.flags & kHoles) != 0) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) shown[i / 2][i % 2] &= mask_bits<kColumns>(mask, place, i / 2, i % 2);
+  }
+  scores.for_each([&](float& score, int group, int half, int odd) {
+    if ((shown[half][odd] & (1U << group)) == 0) score = -kInfinity;
+  });
+}
+
+}  // namespace detail
+
+/// Starts to read a fragment's bias while its product runs, in the variants that have registers for it.
+template <typename Variant, int kColumns>
+class EarlyBias {
+ public:
+  template <bool kTransposed>
+  HEDDLE_DEVICE EarlyBias(const ScoreRules& rules, const Place<kTransposed>& place) {
+    if (kIsRead && detail::has_bias_pairs<kColumns>(rules, place))
+      pairs_ = detail::read_bias_pairs<kColumns>(rules.bias, place);
+  }
+
+  /// The same place, with what was read.
+  template <bool kTransposed>
+  [[nodiscard]] HEDDLE_DEVICE Place<kTransposed> added_to(Place<kTransposed> place) const {
+    if constexpr (kIsRead) place.bias_pairs = pairs_.pairs;
+    return place;
+  }
+
+ private:
+  static constexpr bool kIsRead = Variant::kModifiesScores && Variant::kHeadDim == 64;
+
+  PackedFragment<kColumns> pairs_{};
+};
+
+/// Bit n says whether the layout hides a fragment's n-th 16 columns. A warp's rows agree on that.
+template <typename Variant, int kColumns, bool kTransposed>
+HEDDLE_DEVICE uint32_t hidden_strips(const Place<kTransposed>& place) {
+  if constexpr (!Variant::kGathers) return 0;
+  return __ballot_sync(kAllLanes, !place.strips[Lane().index % (kColumns / kStrip)].is_seen_from(place.row()));
+}
+
+/// Applies all rules to a product but the layout, and perhaps a positive scale, which it returns for the softmax to
+/// apply for free. Calls `on_cap(slope, group, half, odd)` with the soft cap's derivative.
+template <typename Variant, int kColumns, bool kTransposed, typename OnCap>
+HEDDLE_DEVICE float apply_rules(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place,
+                                OnCap on_cap) {
+  using T = typename Variant::Element;
+  if constexpr (Variant::kGathers) {
+    const bool modifies = rules.modifies_scores();
+    if (modifies) detail::scale_scores(scores, rules.scale);
+    if ((place.flags & (kBiased | kEdge | kHoles)) != 0) {
+      scores.template for_each_part<kStrip>([&](Fragment<kStrip>& part, int strip) {
+        const Place<kTransposed> own = place.of_strip(strip);
+        detail::add_bias<T>(part, rules, own);
+        detail::hide_scores(part, rules.mask, own);
+      });
+    }
+    return modifies ? 1 : rules.scale;
+  } else {
+    if constexpr (Variant::kModifiesScores) detail::modify_scores<T>(scores, rules, place, on_cap);
+    detail::hide_scores(scores, rules.mask, place);
+    return Variant::kModifiesScores ? 1 : rules.scale;
+  }
+}
+
+}  // namespace heddle::cuda::attention

@@ -1,0 +1,105 @@
+#pragma once
+
+// Which tiles a block visits, and in what order.
+
+#include <heddle/cuda/attention/common/schedule.h>
+#include <heddle/cuda/attention/params.h>
+#include <heddle/cuda/ptx/warp/fragment.cuh>
+
+namespace heddle::cuda::attention {
+
+/// Set on the first and the last step of a walk.
+inline constexpr TileFlags kFirst = 16;
+inline constexpr TileFlags kLast = 32;
+
+/// What a mask does to a tile of scores.
+template <int kQueries, int kKeys>
+HEDDLE_DEVICE TileFlags mask_flags(const MaskSummary& mask, const Sequence& sequence, int head, int query, int key) {
+  TileFlags flags = 0;
+#pragma unroll
+  for (int row = 0; row < kQueries; row += kMaskTile) {
+#pragma unroll
+    for (int column = 0; column < kKeys; column += kMaskTile) {
+      flags |= mask.at(sequence.index, head, query + row, key + column).flags;
+    }
+  }
+  return flags;
+}
+
+/// The flags of a tile of scores that the band touches.
+template <int kQueries, int kKeys>
+HEDDLE_DEVICE TileFlags classify_tile(const MaskSummary& mask, const Sequence& sequence, int head, int query, int key) {
+  const TileFlags edge = sequence.sees_all({query, query + kQueries}, {key, key + kKeys}) ? 0 : kEdge;
+  if (mask.tiles == nullptr) return edge | kVisible;
+  return edge | mask_flags<kQueries, kKeys>(mask, sequence, head, query, key);
+}
+
+/// Finds the candidates whose `classify(index)` is visible, in order. A warp's lanes classify 32 at once, so hidden
+/// tiles cost next to nothing.
+class TileWalk {
+ public:
+  struct Step {
+    int index;
+    TileFlags flags;
+  };
+
+  HEDDLE_DEVICE explicit TileWalk(Range candidates) : base_(candidates.begin - kWarpSize), end_(candidates.end) {}
+
+  template <typename Classify>
+  HEDDLE_DEVICE bool has_next(Classify classify) {
+    while (pending_ == 0 && base_ + kWarpSize < end_) {
+      base_ += kWarpSize;
+      const int candidate = base_ + Lane().index;
+      lane_flags_ = candidate < end_ ? classify(candidate) : 0;
+      pending_ = __ballot_sync(kAllLanes, (lane_flags_ & kVisible) != 0);
+    }
+    return pending_ != 0;
+  }
+
+  /// After `has_next` has said true.
+  HEDDLE_DEVICE Step take() {
+    const int lane = __ffs(static_cast<int>(pending_)) - 1;
+    pending_ &= pending_ - 1;
+    return {base_ + lane, __shfl_sync(kAllLanes, lane_flags_, lane)};
+  }
+
+ private:
+  int base_;
+  int end_;
+  uint32_t pending_ = 0;
+  TileFlags lane_flags_ = 0;
+};
+
+/// Has one warp call `visit(index, flags)` on each step of such a walk. Returns whether there was any.
+template <typename Classify, typename Visit>
+HEDDLE_DEVICE bool walk_tiles(Range candidates, Classify classify, Visit visit) {
+  // A step is held back until the next is found, to learn whether it is the last.
+  TileWalk walk(candidates);
+  TileWalk::Step held{};
+  while (true) {
+    const bool more = walk.has_next(classify);
+    if (held.flags != 0) visit(held.index, more ? held.flags : held.flags | kLast);
+    if (!more) return held.flags != 0;
+    const TileWalk::Step next = walk.take();
+    held = {next.index, next.flags | (held.flags == 0 ? kFirst : 0)};
+  }
+}
+
+/// Takes the next number from a counter, for a whole warp. The `claims`-th call leaves it at 0 again.
+HEDDLE_DEVICE int claim(uint32_t* counter, uint32_t claims = ~0U) {
+  const uint32_t claimed = Lane().index == 0 ? atomicInc(counter, claims - 1) : 0;
+  return static_cast<int>(__shfl_sync(kAllLanes, claimed, 0));
+}
+
+/// Has one warp of each persistent block call `visit(item)` on items of the schedule until none is left. `counter`
+/// starts at 0, and the last claim leaves it so for the next kernel. With a block for each item it is not used.
+template <typename Visit>
+HEDDLE_DEVICE void claim_items(const Schedule& schedule, uint32_t* counter, Visit visit) {
+  for (int number = block_index(); number < schedule.size();) {
+    visit(schedule.item(number));
+    if (schedule.size() == gridDim.x) return;
+    number = static_cast<int>(gridDim.x) + claim(counter, schedule.size());
+  }
+}
+
+}  // namespace heddle::cuda::attention

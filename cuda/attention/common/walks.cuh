@@ -1,0 +1,188 @@
+#pragma once
+
+// The two ways in which kernels cover the scores, on every architecture. A work is a tile that stays in shared memory
+// while tiles of the other axis stream past it, one step each.
+
+#include <heddle/cuda/attention/common/tile_walk.cuh>
+#include <heddle/cuda/runtime/launch.cuh>
+
+namespace heddle::cuda::attention {
+
+struct Work {
+  enum class Kind : uint8_t { kSteps, kNoSteps, kStop };
+
+  Sequence sequence;
+  int head;
+  int key_head;  ///< forward: the one that `head` reads
+  int start;     ///< its first query or key
+  int split;     ///< backward: which part of the queries it covers
+  Kind kind;
+  // Counters that would otherwise each hold a register through the mainloop.
+  uint32_t number;          ///< in the queue
+  uint32_t load;            ///< of its tile, among the works that have steps
+  dropout::Stream dropout;  ///< of a tile of queries
+};
+
+/// The flags of the tile that is gathered from `offset` in the list of the held positions from `start`.
+template <int kHeld, int kStreamed, bool kHoldsKeys>
+HEDDLE_DEVICE TileFlags classify_gathered(const ForwardParams& params, const Sequence& sequence, int head, int start,
+                                          int offset) {
+  const BlockLists& lists = kHoldsKeys ? params.layout.by_key : params.layout.by_query;
+  const BlockList& list = lists.at(sequence.index, head, start / kListSpan);
+  if (offset >= list.length) return 0;
+  if constexpr (kHeld < kListSpan) {
+    // The list also serves the neighbouring positions.
+    uint32_t seen_by = 0;
+#pragma unroll 1
+    for (int run = 0; run < kStreamed; run += lists.run) seen_by |= lists.strip(list, offset + run).seen_by();
+    if ((seen_by >> (start % kListSpan / kStrip)) % (1U << (kHeld / kStrip)) == 0) return 0;
+  }
+  const Range held{start, start + kHeld};
+  const Range hull{lists.strip(list, offset).position(),
+                   lists.strip(list, offset + kStreamed - kStrip).position() + kStrip};
+  const Range queries = kHoldsKeys ? hull : held;
+  const Range keys = kHoldsKeys ? held : hull;
+  if (!sequence.sees_any(queries, keys)) return 0;
+  TileFlags flags = sequence.sees_all(queries, keys) ? 0 : kEdge;
+  const MaskSummary& mask = params.scores.mask;
+  if (mask.tiles == nullptr) return flags | kVisible;
+#pragma unroll 1
+  for (int run = 0; run < kStreamed; run += lists.run) {
+    const int position = lists.strip(list, offset + run).position();
+    flags |= kHoldsKeys ? mask_flags<kStrip, kHeld>(mask, sequence, head, position, start)
+                        : mask_flags<kHeld, kStrip>(mask, sequence, head, start, position);
+  }
+  return flags;
+}
+
+/// The first position of a matrix's `rank`-th work under a layout: those with the longest lists come first.
+template <int kHeld>
+HEDDLE_DEVICE int ranked_start(const BlockLists& lists, int batch, int head, int rank) {
+  constexpr int kPerList = ceil_div(kListSpan, kHeld);
+  return (lists.at(batch, head, rank / kPerList).ranked * kListSpan) + (rank % kPerList * kHeld);
+}
+
+/// Holds `kQueries` queries of one head and streams `kKeys` keys at a time. Under a layout, a step's position is its
+/// offset in the work's list.
+template <int kQueries, int kKeys, bool kGathers>
+struct KeyWalk {
+  static Schedule schedule(const ForwardParams& params, int blocks_per_processor = 1) {
+    const Geometry& geometry = params.geometry;
+    const int matrices = geometry.sequences * geometry.heads;
+    if (kGathers) return Schedule::of_lists(matrices, params.layout.by_query.count * (kListSpan / kQueries));
+    const int tiles = ceil_div(geometry.max_queries, kQueries);
+    if (!params.has_uneven_tiles()) return {matrices, tiles};
+    const int64_t key_bytes = int64_t{4} * geometry.max_keys * params.padded_head_dim() / geometry.heads_per_key_head;
+    return Schedule::of_uneven(matrices, tiles, key_bytes, blocks_per_processor * processor_count());
+  }
+
+  /// Longest first. Under a causal mask the last queries see the most keys.
+  HEDDLE_DEVICE static Work work(const ForwardParams& params, const Schedule& schedule, Schedule::Item item) {
+    const auto [index, head] = params.matrix(item.matrix, params.geometry.heads);
+    return {.sequence = params.geometry.sequence(index),
+            .head = head,
+            .key_head = head / params.geometry.heads_per_key_head,
+            .start = kGathers ? ranked_start<kQueries>(params.layout.by_query, index, head, item.tile)
+                              : kQueries * (schedule.tiles - 1 - item.tile)};
+  }
+
+  HEDDLE_DEVICE static Range candidates(const ForwardParams& params, const Work& work) {
+    if constexpr (kGathers) {
+      const BlockList& list = params.layout.by_query.at(work.sequence.index, work.head, work.start / kListSpan);
+      return Range{0, list.length}.in_tiles(kKeys);
+    } else {
+      return work.sequence.keys_seen_by({work.start, work.start + kQueries}).in_tiles(kKeys);
+    }
+  }
+
+  HEDDLE_DEVICE static TileFlags classify(const ForwardParams& params, const Work& work, int key) {
+    if constexpr (kGathers) {
+      return classify_gathered<kQueries, kKeys, false>(params, work.sequence, work.head, work.start, key);
+    } else {
+      return classify_tile<kQueries, kKeys>(params.scores.mask, work.sequence, work.head, work.start, key);
+    }
+  }
+};
+
+/// Holds `kKeys` keys and streams `kQueries` queries at a time: the work's split of them, for each head that reads the
+/// keys. The last queries come first: causal works all have those, so neighbours meet them in the cache.
+template <int kKeys, int kQueries, bool kGathers>
+class QueryWalk {
+ public:
+  /// A matrix is a key head. A tile is a key tile's split, or a split of them all when dQ is owned.
+  static Schedule schedule(const BackwardParams& params, int blocks_per_processor = 1) {
+    const Geometry& geometry = params.geometry;
+    const int keys = kGathers ? params.layout.by_key.count * kListSpan : geometry.max_keys;
+    const int tiles = (is_owned(params) ? 1 : ceil_div(keys, kKeys)) * params.plan.splits;
+    const int matrices = geometry.sequences * params.key.heads;
+    if (kGathers) return Schedule::of_lists(matrices, tiles);
+    if (!params.has_uneven_tiles()) return {matrices, tiles};
+    // Q and dO in 16 bits, and dQ in 32.
+    const int64_t query_bytes =
+        int64_t{8} * geometry.max_queries * params.padded_head_dim() * geometry.heads_per_key_head;
+    return Schedule::of_uneven(matrices, tiles, query_bytes, blocks_per_processor * processor_count());
+  }
+
+  HEDDLE_DEVICE static Work work(const BackwardParams& params, Schedule::Item item) {
+    const auto [index, head] = params.matrix(item.matrix, params.key.heads);
+    const int rank = item.tile / params.plan.splits;
+    // Lists are taken as the group's first query head ranks them.
+    const int ranking_head = head * params.geometry.heads_per_key_head;
+    return {.sequence = params.geometry.sequence(index),
+            .head = head,
+            .start = kGathers ? ranked_start<kKeys>(params.layout.by_key, index, ranking_head, rank) : rank * kKeys,
+            .split = item.tile % params.plan.splits};
+  }
+
+  HEDDLE_DEVICE QueryWalk(const BackwardParams& params, const Work& work) : params_(params), work_(work) {
+    const Range all = reach().in_tiles(kQueries);
+    const int per_split = ceil_div(all.size(), params.plan.splits);
+    const int first = all.begin + (work.split * per_split);
+    tiles_ = clamped(all.end - first, 0, per_split);
+    last_ = first + tiles_ - 1;
+  }
+
+  [[nodiscard]] HEDDLE_DEVICE Range candidates() const { return {0, group() * tiles_}; }
+  [[nodiscard]] HEDDLE_DEVICE int head(int index) const { return (work_.head * group()) + (index % group()); }
+  [[nodiscard]] HEDDLE_DEVICE int query(int index) const { return (last_ - (index / group())) * kQueries; }
+
+  [[nodiscard]] HEDDLE_DEVICE TileFlags classify(int index) const {
+    if constexpr (kGathers) {
+      return classify_gathered<kKeys, kQueries, true>(params_, work_.sequence, head(index), work_.start, query(index));
+    } else {
+      // An owner skips nothing, since it must write every query's gradient.
+      return classify_tile<kQueries, kKeys>(params_.scores.mask, work_.sequence, head(index), query(index),
+                                            work_.start) |
+             (is_owned(params_) ? kVisible : 0);
+    }
+  }
+
+ private:
+  HEDDLE_HOST_DEVICE static bool is_owned(const BackwardParams& params) {
+    return params.plan.query_gradient == QueryGradient::kOwned;
+  }
+  [[nodiscard]] HEDDLE_DEVICE int group() const { return params_.geometry.heads_per_key_head; }
+
+  /// The queries, or the offsets in the lists, that any of the work's heads may visit.
+  [[nodiscard]] HEDDLE_DEVICE Range reach() const {
+    if constexpr (kGathers) {
+      int longest = 0;
+      for (int member = Lane().index; member < group(); member += kWarpSize) {
+        const BlockList& list =
+            params_.layout.by_key.at(work_.sequence.index, (work_.head * group()) + member, work_.start / kListSpan);
+        longest = larger(longest, list.length);
+      }
+      return {0, __reduce_max_sync(kAllLanes, longest)};
+    } else {
+      if (is_owned(params_)) return {0, work_.sequence.query_length};
+      return work_.sequence.queries_seeing({work_.start, work_.start + kKeys});
+    }
+  }
+
+  const BackwardParams& params_;
+  const Work& work_;
+  int last_;
+  int tiles_;
+};
+
+}  // namespace heddle::cuda::attention

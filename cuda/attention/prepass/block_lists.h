@@ -1,0 +1,83 @@
+#pragma once
+
+// A block layout as the kernels walk it.
+//
+// Small blocks would leave a tile of scores mostly empty. So the 128 positions that a work holds get a list of the
+// blocks, along the other axis, that any of them sees, and the streamed tiles are gathered from that list.
+
+#include <heddle/cuda/runtime/portable.h>
+
+#include <bit>
+#include <cstdint>
+
+namespace heddle::cuda::attention {
+
+inline constexpr int kListSpan = 128;  ///< held positions that share a list
+inline constexpr int kStrip = 16;      ///< the smallest block, and the rows of one warp
+inline constexpr int kMaxRun = 64;     ///< divides every streamed tile; a larger block is two runs
+
+/// 16 positions along the streamed axis, and which of the eight held strips see them.
+class Strip {
+ public:
+  Strip() = default;
+  HEDDLE_HOST_DEVICE Strip(int position, uint32_t seen_by)
+      : bits_((static_cast<uint32_t>(position / kStrip) << 8U) | seen_by) {}
+  HEDDLE_HOST_DEVICE explicit Strip(uint32_t bits) : bits_(bits) {}
+
+  [[nodiscard]] HEDDLE_HOST_DEVICE uint32_t bits() const { return bits_; }
+  [[nodiscard]] HEDDLE_HOST_DEVICE int position() const { return static_cast<int>(bits_ >> 8U) * kStrip; }
+  [[nodiscard]] HEDDLE_HOST_DEVICE uint32_t seen_by() const { return bits_ & 0xFFU; }
+  [[nodiscard]] HEDDLE_HOST_DEVICE bool is_seen_from(int held_position) const {
+    return ((bits_ >> (static_cast<uint32_t>(held_position) % kListSpan / kStrip)) & 1U) != 0;
+  }
+
+ private:
+  uint32_t bits_;
+};
+
+/// The head of a list. The first strip of each of its runs follows it in memory, in ascending order.
+struct BlockList {
+  int length;  ///< in positions
+  int ranked;  ///< in list n: the number of the matrix's n-th longest list
+
+  [[nodiscard]] HEDDLE_HOST_DEVICE Strip* runs() { return reinterpret_cast<Strip*>(this + 1); }
+  [[nodiscard]] HEDDLE_HOST_DEVICE const Strip* runs() const { return reinterpret_cast<const Strip*>(this + 1); }
+};
+
+/// The lists of one direction: for each matrix of the layout, one to every kListSpan held positions.
+struct BlockLists {
+  int* words = nullptr;      ///< null without a layout
+  int64_t batch_stride = 0;  ///< 0 where the layout broadcasts
+  int64_t head_stride = 0;
+  int count = 0;       ///< of a matrix
+  int list_words = 0;  ///< room for a list that has every block
+  int run = kStrip;    ///< the positions of a block that one copy loads
+  unsigned run_log2 = 0;
+
+  /// The sizes for a layout of `held_blocks` by `streamed_blocks`.
+  static BlockLists shaped(int held_blocks, int streamed_blocks, int block_size) {
+    const int run = smaller(block_size, kMaxRun);
+    constexpr int kHeadWords = sizeof(BlockList) / sizeof(int);
+    return {.count = ceil_div(held_blocks * block_size, kListSpan),
+            .list_words = kHeadWords + (streamed_blocks * (block_size / run)),
+            .run = run,
+            .run_log2 = static_cast<unsigned>(std::countr_zero(static_cast<unsigned>(run)))};
+  }
+
+  [[nodiscard]] HEDDLE_HOST_DEVICE int64_t matrix_words() const { return int64_t{count} * list_words; }
+
+  [[nodiscard]] HEDDLE_HOST_DEVICE BlockList& at(int batch, int head, int number) const {
+    return *reinterpret_cast<BlockList*>(words + (batch * batch_stride) + (head * head_stride) +
+                                         (int64_t{number} * list_words));
+  }
+
+  /// The strip at `offset` in a list that is not empty. Past its end it is the last run again, which nothing sees.
+  [[nodiscard]] HEDDLE_HOST_DEVICE Strip strip(const BlockList& list, int offset) const {
+    const int inside = smaller(offset, list.length - run);
+    const Strip first = list.runs()[static_cast<unsigned>(inside) >> run_log2];
+    return {first.position() + static_cast<int>(static_cast<unsigned>(offset) & ((1U << run_log2) - 1)),
+            offset < list.length ? first.seen_by() : 0};
+  }
+};
+
+}  // namespace heddle::cuda::attention

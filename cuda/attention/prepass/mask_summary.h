@@ -1,0 +1,44 @@
+#pragma once
+
+// What the pre-pass keeps of a mask.
+
+#include <heddle/cuda/runtime/portable.h>
+
+#include <cstdint>
+
+namespace heddle::cuda::attention {
+
+/// Masks are summarized in square tiles of this side, which divides every kernel's tile.
+inline constexpr int kMaskTile = 64;
+
+/// What a tile of scores holds. No flag means that it can be skipped; kVisible alone, that it needs no mask code.
+using TileFlags = uint32_t;
+inline constexpr TileFlags kVisible = 1;  ///< some score counts
+inline constexpr TileFlags kHoles = 2;    ///< the mask hides some score
+inline constexpr TileFlags kBiased = 4;   ///< the mask adds something other than 0 to some visible score
+inline constexpr TileFlags kEdge = 8;     ///< the band or the end of the keys cuts through it; never set in a summary
+
+struct MaskTile {
+  /// Bit `8 * (q / 8) + k / 8` of word [q % 8][k % 8] says whether query q sees key k. A lane of a tensor-core
+  /// fragment then finds its bits in two words, whether its rows are queries or keys.
+  uint64_t visible[8][8];
+  TileFlags flags;
+};
+
+/// A [batch, heads, query tiles, key tiles] array of MaskTile. A stride is 0 where the mask broadcasts.
+struct MaskSummary {
+  const MaskTile* tiles = nullptr;  ///< null without a mask
+  int64_t batch_stride = 0;
+  int64_t head_stride = 0;
+  int query_tiles = 0;
+  int key_tiles = 0;
+
+  /// The tile that holds a score. Positions past the end, as on an axis of size 1, get the last tile.
+  [[nodiscard]] HEDDLE_HOST_DEVICE const MaskTile& at(int batch, int head, int query, int key) const {
+    const int64_t row = smaller(query / kMaskTile, query_tiles - 1);
+    return tiles[(batch * batch_stride) + (head * head_stride) + (row * key_tiles) +
+                 smaller(key / kMaskTile, key_tiles - 1)];
+  }
+};
+
+}  // namespace heddle::cuda::attention

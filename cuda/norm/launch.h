@@ -1,0 +1,44 @@
+#pragma once
+
+// LayerNorm over the rows of a contiguous [rows, width] matrix, in float32 arithmetic. No size is 0.
+
+#include <cuda_runtime_api.h>
+#include <heddle/cuda/runtime/element_type.h>
+
+#include <cstdint>
+
+namespace heddle::cuda::layer_norm {
+
+struct Problem {
+  int64_t rows = 0;
+  int64_t width = 0;
+  ElementType type = ElementType::kFloat32;            ///< of the input, the output and the input's gradient
+  ElementType narrow_type = ElementType::kFloat32;     ///< `type`, or a 16-bit type beside float32
+  ElementType parameter_type = ElementType::kFloat32;  ///< `type` or float32
+  const void* input = nullptr;
+  const void* weight = nullptr;
+  float* stats = nullptr;  ///< [rows, 2]: the mean less the row's first entry, and 1 / standard deviation
+};
+
+struct ForwardParams : Problem {
+  const void* bias = nullptr;
+  float epsilon = 0;
+  void* output = nullptr;
+  void* narrow_output = nullptr;  ///< a copy in `narrow_type` for the next matrix product, when the types differ
+};
+
+struct BackwardParams : Problem {
+  const void* grad_output = nullptr;  ///< in `narrow_type`
+  void* grad_input = nullptr;         ///< optional
+  /// Optional, [backward_blocks(rows), 2, width]: parts of the weight's and the bias's gradients, for the caller to
+  /// sum.
+  float* partial_sums = nullptr;
+};
+
+void forward(const ForwardParams& params, cudaStream_t stream);
+
+int backward_blocks(int64_t rows);
+
+void backward(const BackwardParams& params, cudaStream_t stream);
+
+}  // namespace heddle::cuda::layer_norm

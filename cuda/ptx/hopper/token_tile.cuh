@@ -1,0 +1,60 @@
+#pragma once
+
+// Queries, keys, values and their gradients as vectors of channels, whichever of the two axes is dense in memory.
+// wgmma reads a tile along either axis, so neither order is ever transposed.
+
+#include <heddle/cuda/ptx/hopper/wgmma.cuh>
+
+namespace heddle::cuda::hopper {
+
+template <int kTokens, int kChannels, bool kChannelsFirst>
+class TokenTile {
+ public:
+  /// The map that `load` takes. Unless channels come first, a load may bring a `run` of fewer tokens.
+  static CUtensorMap map_of(const HeadsView& tensor, int run = kTokens) {
+    return kChannelsFirst ? tensor_map(tensor.transposed(), kChannels) : tensor_map(tensor, run);
+  }
+
+  /// Starts the copy from (`token`, `channel`) of one head to `tile_token`. What lies outside arrives as zeros.
+  HEDDLE_DEVICE void load(const CUtensorMap& map, int batch, int head, int token, int channel, Barrier& arrived,
+                          int tile_token = 0) {
+    kChannelsFirst ? tile_.load(map, batch, head, channel, token, arrived)
+                   : tile_.load(map, batch, head, token, channel, arrived, tile_token);
+  }
+
+  /// The tokens from `first`, for a product that sums over channels.
+  [[nodiscard]] HEDDLE_DEVICE auto tokens(int first = 0) const {
+    if constexpr (kChannelsFirst) {
+      return columns_of(tile_, first);
+    } else {
+      return rows_of(tile_, first);
+    }
+  }
+
+  /// The channels from `first`, for a product that sums over the tokens from `token`.
+  [[nodiscard]] HEDDLE_DEVICE auto channels(int first = 0, int token = 0) const {
+    if constexpr (kChannelsFirst) {
+      return rows_of(tile_, first, token);
+    } else {
+      return columns_of(tile_, first, token);
+    }
+  }
+
+ private:
+  Tile<kChannelsFirst ? kChannels : kTokens, kChannelsFirst ? kTokens : kChannels> tile_;
+};
+
+/// Stores a warp's fragment with its corner at (`token`, `channel`) of one head, but no more than `tokens` of its rows.
+template <typename T, bool kChannelsFirst, int kChannels>
+HEDDLE_DEVICE void store_tokens(const Fragment<kChannels>& fragment, Staging& staging, const HeadsView& tensor,
+                                int batch, int head, int token, int channel, int tokens) {
+  T* const first = tensor.row<T>(batch, head, token);
+  if constexpr (kChannelsFirst) {
+    store_columns(fragment, staging, first + (channel * tensor.column_stride), tensor.column_stride, tokens,
+                  tensor.columns - channel);
+  } else {
+    store_rows(fragment, staging, first + channel, tensor.row_stride, tokens, tensor.columns - channel);
+  }
+}
+
+}  // namespace heddle::cuda::hopper

@@ -1,0 +1,245 @@
+#pragma once
+
+// A warp's matrix products, with float32 results. A warp may hold several strips of 16 rows, which share the loads of
+// the right operand.
+//
+// A float32 operand is split in two TF32 numbers, and three products keep its accuracy (Ootomo and Yokota, 2022).
+
+#include <heddle/cuda/ptx/sm80/tile.cuh>
+
+namespace heddle::cuda::sm80 {
+
+/// The left operand of a product, in registers.
+template <typename T, int kColumns>
+using Weights = std::conditional_t<sizeof(T) == 4, Fragment<kColumns>, PackedFragment<kColumns>>;
+
+template <typename T, int kColumns>
+HEDDLE_DEVICE Weights<T, kColumns> as_weights(const Fragment<kColumns>& fragment) {
+  if constexpr (sizeof(T) == 4) {
+    return fragment;
+  } else {
+    return pack<T>(fragment);
+  }
+}
+
+namespace detail {
+
+/// The terms that one instruction sums.
+template <typename T>
+inline constexpr int kTerms = 32 / sizeof(T);
+
+/// 16 vectors of that many terms. A word has eight of the vectors, and half of their terms.
+struct Operand {
+  uint32_t words[4];
+};
+
+/// The instruction wants the words of its two operands in different orders.
+enum Side : uint8_t { kLeft, kRight };
+
+HEDDLE_DEVICE constexpr int first_vector(Side side, int word) { return 8 * (side == kLeft ? word % 2 : word / 2); }
+HEDDLE_DEVICE constexpr int half_of_terms(Side side, int word) { return side == kLeft ? word / 2 : word % 2; }
+
+/// The tile's rows from `row` as vectors, from term `column`.
+template <Side kSide, typename T, int kRows, int kColumns>
+HEDDLE_DEVICE Operand load_rows(const Tile<T, kRows, kColumns>& tile, int row, int column, int lane) {
+  Operand operand;
+  uint32_t* words = operand.words;
+  const T* source = &tile.rows[row + first_vector(kSide, lane / 8) + (lane % 8)]
+                              [column + (half_of_terms(kSide, lane / 8) * tile.kChunk)];
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(source)));
+  return operand;
+}
+
+/// The tile's columns from `column` as vectors, from term `row`. In float32 the halves are the even and the odd terms,
+/// which is how a fragment holds them.
+template <Side kSide, typename T, int kRows, int kColumns>
+HEDDLE_DEVICE Operand load_columns(const Tile<T, kRows, kColumns>& tile, int row, int column, int lane) {
+  Operand operand;
+  uint32_t* words = operand.words;
+  if constexpr (sizeof(T) == 4) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      words[i] = __float_as_uint(
+          tile.rows[row + (lane % 4 * 2) + half_of_terms(kSide, i)][column + first_vector(kSide, i) + (lane / 4)]);
+    }
+  } else {
+    const T* source =
+        &tile.rows[row + (8 * half_of_terms(kSide, lane / 8)) + (lane % 8)][column + first_vector(kSide, lane / 8)];
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(shared_address(source)));
+  }
+  return operand;
+}
+
+template <int kColumns>
+HEDDLE_DEVICE Operand terms_of(const PackedFragment<kColumns>& weights, int term) {
+  const uint32_t* pairs = &weights.pairs[term / 4];
+  return {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
+
+template <int kColumns>
+HEDDLE_DEVICE Operand terms_of(const Fragment<kColumns>& weights, int term) {
+  const float* values = &weights.values[term / 2];
+  return {__float_as_uint(values[0]), __float_as_uint(values[2]), __float_as_uint(values[1]),
+          __float_as_uint(values[3])};
+}
+
+/// Adds the dot products of all of `a`'s vectors with all of `b`'s to the 8 values at `d`.
+template <typename T>
+HEDDLE_DEVICE void mma(float* d, const Operand& a, const Operand& b) {
+#define HEDDLE_MMA(shape, type)                                                                 \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                   \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                              \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                          \
+      : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b.words[word]), \
+        "r"(b.words[word + 1]))
+#pragma unroll
+  for (int word = 0; word < 4; word += 2, d += 4) {
+    if constexpr (std::is_same_v<T, float>) {
+      HEDDLE_MMA("m16n8k8", "tf32");
+    } else if constexpr (std::is_same_v<T, __half>) {
+      HEDDLE_MMA("m16n8k16", "f16");
+    } else {
+      HEDDLE_MMA("m16n8k16", "bf16");
+    }
+  }
+#undef HEDDLE_MMA
+}
+
+/// The nearest TF32 numbers, and what they miss. Tensor cores ignore a word's low 13 bits.
+struct Split {
+  Operand high;
+  Operand low;
+
+  HEDDLE_DEVICE explicit Split(const Operand& exact) {
+    constexpr uint32_t kHalfUnit = 0x1000;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      high.words[i] = (exact.words[i] + kHalfUnit) & ~((2 * kHalfUnit) - 1);
+      // Rounding may turn a NaN into zero. The low part is then one too, and the maximum keeps it so.
+      const uint32_t rest = __float_as_uint(__uint_as_float(exact.words[i]) - __uint_as_float(high.words[i]));
+      low.words[i] = max(static_cast<int>(rest + kHalfUnit), static_cast<int>(rest));
+    }
+  }
+};
+
+HEDDLE_DEVICE Operand rounded(Operand operand) {
+#pragma unroll
+  for (uint32_t& word : operand.words) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+  return operand;
+}
+
+template <typename T, bool kThreeProducts>
+HEDDLE_DEVICE void add_product(float* d, const Operand& a, const Operand& b) {
+  if constexpr (kThreeProducts) {
+    const Split left(a);
+    const Split right(b);
+    // Tensor cores cut their sums short, which would add up along a row. So the running sum is kept outside.
+    float part[8] = {};
+    mma<T>(part, left.low, right.high);
+    mma<T>(part, left.high, right.low);
+    mma<T>(part, left.high, right.high);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) d[i] += part[i];
+  } else if constexpr (sizeof(T) == 4) {
+    mma<T>(d, rounded(a), rounded(b));
+  } else {
+    mma<T>(d, a, b);
+  }
+}
+
+}  // namespace detail
+
+template <typename T>
+class Products {
+ public:
+  /// `rounds_to_tf32` gives float32 one product in place of three.
+  HEDDLE_DEVICE explicit Products(bool rounds_to_tf32 = false) : rounds_to_tf32_(rounds_to_tf32) {}
+
+  /// Adds the dot products of `a`'s rows from `row` with `b`'s rows, but not with the n-th 16 for each bit n of
+  /// `skipped`.
+  template <int kStrips, int kColumns, int kRows, int kWidth>
+  HEDDLE_DEVICE void dot_rows(Fragment<kColumns> (&sums)[kStrips], const Tile<T, kRows, kWidth>& a, int row,
+                              const Tile<T, kColumns, kWidth>& b, uint32_t skipped = 0) const {
+    const int lane = Lane().index;
+    run<kWidth, kLoopedUnroll>(
+        sums,
+        [&](int strip, int term) {
+          return detail::load_rows<detail::kLeft>(a, row + (strip * kFragmentRows), term, lane);
+        },
+        [&](int column, int term) { return detail::load_rows<detail::kRight>(b, column, term, lane); }, skipped, 0);
+  }
+
+  /// Adds the weighted sums of `b`'s rows, from `column` on, but not the n-th 16 rows for each bit n of `skipped`.
+  template <int kStrips, int kColumns, int kRows, int kWidth>
+  HEDDLE_DEVICE void weigh_rows(Fragment<kColumns> (&sums)[kStrips], const Weights<T, kRows> (&weights)[kStrips],
+                                const Tile<T, kRows, kWidth>& b, int column, uint32_t skipped = 0) const {
+    const int lane = Lane().index;
+    run<kRows, kRows>(
+        sums, [&](int strip, int term) { return detail::terms_of(weights[strip], term); },
+        [&](int offset, int term) { return detail::load_columns<detail::kRight>(b, term, column + offset, lane); }, 0,
+        skipped);
+  }
+
+  /// Adds the dot products of `a`'s columns from `a_column` with `b`'s from `b_column`, without the n-th 16 rows for
+  /// each bit n of `skipped`.
+  template <int kStrips, int kColumns, int kRows, int kWidthA, int kWidthB>
+  HEDDLE_DEVICE void dot_columns(Fragment<kColumns> (&sums)[kStrips], const Tile<T, kRows, kWidthA>& a, int a_column,
+                                 const Tile<T, kRows, kWidthB>& b, int b_column, uint32_t skipped = 0) const {
+    const int lane = Lane().index;
+    run<kRows, kLoopedUnroll>(
+        sums,
+        [&](int strip, int term) {
+          return detail::load_columns<detail::kLeft>(a, term, a_column + (strip * kFragmentRows), lane);
+        },
+        [&](int offset, int term) { return detail::load_columns<detail::kRight>(b, term, b_column + offset, lane); }, 0,
+        skipped);
+  }
+
+ private:
+  static constexpr int kTerms = detail::kTerms<T>;
+  /// Where both operands are in shared memory, a real loop keeps the code small.
+  static constexpr int kLoopedUnroll = sizeof(T) == 4 ? 1 : 8;
+
+  template <int kLength, int kUnroll, int kStrips, int kColumns, typename Left, typename Right>
+  HEDDLE_DEVICE void run(Fragment<kColumns> (&sums)[kStrips], Left left, Right right, uint32_t skipped_columns,
+                         uint32_t skipped_terms) const {
+    // A branch for each run of columns also keeps the compiler from starting more float32 products at once than
+    // registers have room for.
+    constexpr int kRun = kColumns > 64 && kColumns % 32 == 0 ? 32 : kColumns;
+#pragma unroll kUnroll
+    for (int term = 0; term < kLength; term += kTerms) {
+      if (((skipped_terms >> (term / 16)) & 1U) != 0) continue;
+      detail::Operand a[kStrips];
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) a[strip] = left(strip, term);
+      const auto add_run = [&](int first, auto three_products) {
+#pragma unroll
+        for (int column = first; column < first + kRun; column += 16) {
+          if (((skipped_columns >> (column / 16)) & 1U) != 0) continue;
+          const detail::Operand b = right(column, term);
+#pragma unroll
+          for (int strip = 0; strip < kStrips; ++strip) {
+            detail::add_product<T, decltype(three_products)::value>(&sums[strip].values[column / 2], a[strip], b);
+          }
+        }
+      };
+#pragma unroll
+      for (int first = 0; first < kColumns; first += kRun) {
+        if constexpr (sizeof(T) == 4) {
+          const bool rounds = kRun < kColumns ? __any_sync(kAllLanes, rounds_to_tf32_) : rounds_to_tf32_;
+          rounds ? add_run(first, std::false_type()) : add_run(first, std::true_type());
+        } else {
+          add_run(first, std::false_type());
+        }
+      }
+    }
+  }
+
+  bool rounds_to_tf32_;
+};
+
+}  // namespace heddle::cuda::sm80

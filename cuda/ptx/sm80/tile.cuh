@@ -1,0 +1,140 @@
+#pragma once
+
+// Tiles in shared memory on every GPU from Ampere on, and the ways in and out of them.
+
+#include <heddle/cuda/runtime/portable.h>
+#include <heddle/cuda/ptx/warp/fragment.cuh>
+
+namespace heddle::cuda::sm80 {
+
+/// What a block may have on consumer cards.
+inline constexpr size_t kMaxSharedBytes = size_t{99} * 1024;
+
+/// The block's dynamic shared memory.
+template <typename Storage>
+HEDDLE_DEVICE Storage& shared_storage() {
+  static_assert(sizeof(Storage) <= kMaxSharedBytes, "more shared memory than a block of a consumer card can have");
+  extern __shared__ __align__(16) unsigned char sm80_bytes[];
+  return *reinterpret_cast<Storage*>(sm80_bytes);
+}
+
+/// Read anew, for the reason that Lane gives.
+HEDDLE_DEVICE int fresh_thread_index() {
+  int index = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < 1024);
+  return index;
+}
+
+/// Starts the copy of 16 bytes, which arrive as zeros unless they exist.
+HEDDLE_DEVICE void load_chunk(void* target, const void* source, bool exists = true) {
+  asm volatile(
+      "{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent;}" ::"r"(
+          shared_address(target)),
+      "l"(source), "r"(exists ? 1 : 0)
+      : "memory");
+}
+
+/// Likewise for 4 bytes that exist.
+HEDDLE_DEVICE void load_word(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+
+/// Waits for all of the block's copies. It also orders all earlier reads of shared memory before the next copies.
+HEDDLE_DEVICE void wait_for_loads() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+/// Rows in global memory, from some corner on. `columns` is a multiple of 8.
+template <typename T>
+struct Rows {
+  T* corner;
+  int64_t stride;
+  int count;
+  int columns;
+
+  [[nodiscard]] HEDDLE_DEVICE Rows from(int row, int column = 0) const {
+    return {corner + (row * stride) + column, stride, count - row, columns - column};
+  }
+};
+
+/// Row-major, with a chunk of 16 bytes between rows, which puts any eight of them in different banks.
+template <typename T, int kRows, int kColumns>
+struct Tile {
+  static constexpr int kChunk = 16 / sizeof(T);
+  static constexpr int kRowChunks = kColumns / kChunk;
+
+  alignas(16) T rows[kRows][kColumns + kChunk];
+
+  template <int kCount>
+  [[nodiscard]] HEDDLE_DEVICE const Tile<T, kCount, kColumns>& top() const {
+    static_assert(kCount <= kRows);
+    return reinterpret_cast<const Tile<T, kCount, kColumns>&>(*this);
+  }
+
+  /// The block's `kThreads` start to copy `kCount` rows to `tile_row`.
+  template <int kThreads, int kCount = kRows>
+  HEDDLE_DEVICE void load(const Rows<T>& source, int tile_row = 0) {
+    constexpr int kRowsAtOnce = kThreads / kRowChunks;
+    const int thread = fresh_thread_index();
+    const int row = thread / kRowChunks;
+    const int column = thread % kRowChunks * kChunk;
+    if (kRowsAtOnce > kCount && row >= kCount) return;
+    const int remaining = column < source.columns ? source.count - row : 0;
+    const T* next = source.corner + (row * source.stride) + column;
+#pragma unroll 8
+    for (int down = 0; down < kCount; down += kRowsAtOnce, next += kRowsAtOnce * source.stride) {
+      load_chunk(&rows[tile_row + row + down][column], next, down < remaining);
+    }
+  }
+
+  /// Writes a warp's fragment to the start of the rows from `row`.
+  template <int kWidth>
+  HEDDLE_DEVICE void write(int row, const Fragment<kWidth>& fragment) {
+    const Lane lane;
+    for_each_pair<kWidth>([&](int group, int half) {
+      void* const target = &rows[row + lane.row(half)][lane.column(group, 0)];
+      if constexpr (sizeof(T) == 4) {
+        *static_cast<float2*>(target) = {fragment.at(group, half, 0), fragment.at(group, half, 1)};
+      } else {
+        *static_cast<uint32_t*>(target) = pack_pair<T>(fragment.at(group, half, 0), fragment.at(group, half, 1));
+      }
+    });
+  }
+
+  template <int kWidth>
+  HEDDLE_DEVICE void write(int row, PackedFragment<kWidth> fragment) {
+    const Lane lane;
+    for_each_pair<kWidth>([&](int group, int half) {
+      *reinterpret_cast<uint32_t*>(&rows[row + lane.row(half)][lane.column(group, 0)]) = fragment.at(group, half);
+    });
+  }
+
+  /// Stores a warp's fragment to global memory in whole lines, by way of the rows from `row`, which no other warp may
+  /// use.
+  template <int kWidth>
+  HEDDLE_DEVICE void store(int row, const Fragment<kWidth>& fragment, const Rows<T>& target) {
+    constexpr int kChunks = kWidth / kChunk;
+    __syncwarp();
+    write(row, fragment);
+    __syncwarp();
+    constexpr int kRowsAtOnce = larger(kWarpSize / kChunks, 1);
+    const int lane = Lane().index;
+    const int first = lane / kChunks;
+#pragma unroll
+    for (int across = 0; across < kChunks; across += kWarpSize) {
+      const int column = (across + (lane % kChunks)) * kChunk;
+      const int remaining = column < target.columns ? target.count - first : 0;
+      T* next = target.corner + (first * target.stride) + column;
+      __builtin_assume(__isGlobal(next));  // or else each read of the tile would wait for the store before it
+#pragma unroll 4
+      for (int down = 0; down < kFragmentRows; down += kRowsAtOnce, next += kRowsAtOnce * target.stride) {
+        const uint4 chunk = reinterpret_cast<const uint4&>(rows[row + first + down][column]);
+        if (down < remaining) *reinterpret_cast<uint4*>(next) = chunk;
+      }
+    }
+  }
+};
+
+}  // namespace heddle::cuda::sm80

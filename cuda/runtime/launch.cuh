@@ -1,0 +1,76 @@
+#pragma once
+
+#include <heddle/cuda/runtime/element_type.h>
+#include <heddle/cuda/runtime/error.h>
+#include <heddle/cuda/ptx/warp/math.cuh>
+
+#include <limits>
+
+namespace heddle::cuda {
+
+struct Grid {
+  int64_t blocks = 1;
+  int threads = 0;
+  size_t shared_bytes = 0;
+  int cluster = 1;            ///< blocks
+  bool starts_early = false;  ///< on Hopper, for a kernel that begins with `wait_for_earlier_kernels`
+};
+
+/// Of the current device.
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int device = 0;
+  int value = 0;
+  check(cudaGetDevice(&device), "cudaGetDevice");
+  check(cudaDeviceGetAttribute(&value, attribute, device), "cudaDeviceGetAttribute");
+  return value;
+}
+
+inline int processor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+
+/// Launches a kernel; `name` stands for it in errors.
+template <typename... Parameters, typename... Arguments>
+void launch(const char* name, void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
+            const Arguments&... arguments) {
+  if (grid.blocks > std::numeric_limits<int>::max()) {
+    throw std::runtime_error(std::string("heddle: ") + name + " needs more blocks than CUDA can launch");
+  }
+  if (grid.shared_bytes > 0) {
+    const auto bytes = static_cast<int>(grid.shared_bytes);
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), name);
+  }
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  if (grid.starts_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(grid.blocks),
+                                  .blockDim = static_cast<unsigned>(grid.threads),
+                                  .dynamicSmemBytes = grid.shared_bytes,
+                                  .stream = stream,
+                                  .attrs = attributes,
+                                  .numAttrs = count};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), name);
+}
+
+/// These turn a run-time value into a template argument of the generic lambda `body`.
+template <typename Body>
+void with_flag(bool flag, Body body) {
+  flag ? body.template operator()<true>() : body.template operator()<false>();
+}
+
+template <typename Body>
+void with_16_bit_type(ElementType type, Body body) {
+  type == ElementType::kFloat16 ? body.template operator()<__half>() : body.template operator()<__nv_bfloat16>();
+}
+
+template <typename Body>
+void with_float_type(ElementType type, Body body) {
+  type == ElementType::kFloat32 ? body.template operator()<float>() : with_16_bit_type(type, body);
+}
+
+}  // namespace heddle::cuda
