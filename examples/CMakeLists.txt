@@ -9,8 +9,8 @@ target_link_libraries(heddle_finetune PUBLIC heddle::heddle nlohmann_json::nlohm
 file(RELATIVE_PATH data_from_programs "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_DATADIR}/heddle")
 target_compile_definitions(heddle_finetune PRIVATE HEDDLE_INSTALLED_DATA="${data_from_programs}")
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/share/heddle")
-file(CREATE_LINK "${PROJECT_SOURCE_DIR}/scripts" "${PROJECT_BINARY_DIR}/share/heddle/scripts" SYMBOLIC)
-install(DIRECTORY ../configs ../scripts DESTINATION "${CMAKE_INSTALL_DATADIR}/heddle"
+file(CREATE_LINK "${PROJECT_SOURCE_DIR}/python" "${PROJECT_BINARY_DIR}/share/heddle/python" SYMBOLIC)
+install(DIRECTORY ../configs ../python DESTINATION "${CMAKE_INSTALL_DATADIR}/heddle"
         FILES_MATCHING PATTERN "*.yaml" PATTERN "*.py" PATTERN __pycache__ EXCLUDE)
 
 function(heddle_add_program name source library)

@@ -24,11 +24,12 @@ nlohmann::json as_json(const yaml::Node& node) {
 }
 
 std::filesystem::path find_script() {
+  const std::string script_path = "python/heddle/data/prepare.py";
   const std::filesystem::path own_folder = std::filesystem::canonical("/proc/self/exe").parent_path();
   for (const char* data : {"share/heddle", HEDDLE_INSTALLED_DATA}) {  // in a build folder, and once installed
-    if (auto script = own_folder / data / "scripts/prepare.py"; std::filesystem::exists(script)) return script;
+    if (auto script = own_folder / data / script_path; std::filesystem::exists(script)) return script;
   }
-  throw std::runtime_error("there is no " HEDDLE_INSTALLED_DATA "/scripts/prepare.py from " + own_folder.string() +
+  throw std::runtime_error("there is no " HEDDLE_INSTALLED_DATA "/" + script_path + " from " + own_folder.string() +
                            ", so this run needs data.prepared");
 }
 

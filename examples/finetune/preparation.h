@@ -1,6 +1,6 @@
 #pragma once
 
-// Runs scripts/prepare.py, which fetches a run's pretrained model and prepares its data.
+// Runs python/heddle/data/prepare.py, which fetches a run's pretrained model and prepares its data.
 
 #include <heddle/core/yaml.h>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Where a task's pretrained model and data come from. scripts/prepare.py fetches, tokenizes or decodes them into the
+// Where a task's pretrained model and data come from. prepare.py fetches, tokenizes or decodes them into the
 // folder `data.prepared`, whose link `model` leads to the pretrained model's files.
 
 #include <ATen/core/Tensor.h>

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import user_images
-from user_data import BadInputError
+from heddle.data import images
+from heddle.data.messages import BadInputError
+from heddle.data.pixels import write_pixels
 
 Image = pytest.importorskip("PIL.Image")
 
@@ -61,18 +62,18 @@ def test_an_unreadable_image_is_named_and_skipped_in_every_run(finetune, tmp_pat
 )
 def test_every_colour_mode_becomes_rgb(tmp_path, mode, colour, suffix, expected):
     Image.new(mode, (8, 8), colour).save(tmp_path / f"image.{suffix}")
-    assert user_images.decode(tmp_path / f"image.{suffix}", 4).getpixel((2, 2)) == expected
+    assert images.decode(tmp_path / f"image.{suffix}", 4).getpixel((2, 2)) == expected
 
 
 def test_a_photograph_is_turned_upright(tmp_path):
     exif = Image.Exif()
     exif[274] = 6  # the orientation of a phone held upright
     Image.new("RGB", (80, 40)).save(tmp_path / "phone.jpg", exif=exif)
-    assert user_images.decode(tmp_path / "phone.jpg", 10).size == (10, 20)
+    assert images.decode(tmp_path / "phone.jpg", 10).size == (10, 20)
 
 
 def test_too_few_images_are_an_error(tmp_path):
     with pytest.raises(BadInputError, match="is not a folder of images"):
-        user_images.find_images(tmp_path / "absent")
+        images.find_images(tmp_path / "absent")
     with pytest.raises(BadInputError, match="needs two images"):
-        user_images.write_pixels([], 8, tmp_path)
+        write_pixels({"data": {"path": str(tmp_path), "image_size": "8"}}, tmp_path)

@@ -3,14 +3,14 @@
 import pytest
 import transformers as hf
 
-import prepare
+from heddle.data import hub
 
 TEXTS = ["A heddle picks which threads of the warp cross the weft, and so decides the pattern.", "Short one."]
 
 
 def folder_of(name):
     try:
-        return prepare.fetch(name)
+        return hub.fetch(name)
     except SystemExit:
         pytest.skip(f"{name} cannot be downloaded")
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from user_data import BadInputError, Example, read_examples
+from heddle.data.messages import BadInputError
+from heddle.data.tables import Example, read_examples
 
 EXPECTED = [Example('Café, "noir"', "a"), Example("tea", "1")]
 

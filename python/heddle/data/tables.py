@@ -1,23 +1,20 @@
-"""Reads a user's text, and labelled texts from CSV, TSV or JSON Lines."""
+"""Reads labelled texts from CSV, TSV or JSON Lines."""
 
-import codecs
 import csv
 import io
 import json
-import sys
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from heddle.data.messages import BadInputError, warn
+from heddle.data.text import read_text
+
 Row = tuple[int, list[str]]  # its first line and its cells
 Record = tuple[int, object, object]  # a line, a text and a label
 
 TITLE_LINES = 50  # that may stand above a table's header
-
-
-class BadInputError(Exception):
-    """Its message is all that the user needs."""
 
 
 class LineError(Exception):
@@ -28,31 +25,6 @@ class LineError(Exception):
 class Example(NamedTuple):
     text: str
     label: str
-
-
-def read_text(file: Path, encoding: str) -> str:
-    """With LF line ends. A byte order mark outranks `encoding`."""
-    try:
-        content = file.expanduser().read_bytes()
-    except OSError as error:
-        raise BadInputError(f"data.path: cannot read {file}: {error.strerror}") from error
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"%PDF")):
-        raise BadInputError(f"{file} is a workbook, a document or an archive; save it as plain text or CSV")
-    marks = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-    encoding = next((name for mark, name in marks.items() if content.startswith(mark)), encoding)
-    advice = "save it as UTF-8, or name its encoding, such as data.encoding=cp1252"
-    try:
-        text = content.decode(encoding)
-    except LookupError as error:
-        raise BadInputError(f"data.encoding: unknown encoding '{encoding}'") from error
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise BadInputError(f"{file}:{line}: not valid {encoding}; {advice}") from error
-    if "\0" in text:
-        raise BadInputError(f"{file} is not text in {encoding}; {advice}")
-    if not text.strip():
-        raise BadInputError(f"{file} is empty")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def column_name(cell: str) -> str:
@@ -143,7 +115,7 @@ def warn_of_lookalikes(file: Path, first_lines: dict[str, int]) -> None:
     for label, line in first_lines.items():
         other = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().removesuffix(".0").rstrip("."), label)
         if other != label:
-            print(f"heddle: {file}:{line}: warning: '{label}' and '{other}' count as two labels", file=sys.stderr)
+            warn(f"{file}:{line}: warning: '{label}' and '{other}' count as two labels")
 
 
 def read_examples(file: Path, text_column: str, label_column: str, encoding: str) -> list[Example]:

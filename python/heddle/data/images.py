@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import os
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from user_data import BadInputError
+from heddle.data.messages import BadInputError, warn
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -17,16 +15,7 @@ LITTER = {"thumbs.db", "desktop.ini", "__macosx"}  # that file managers leave, b
 MAX_ASPECT = 4  # a longer panorama keeps its middle
 
 
-class ImageFile(NamedTuple):
-    path: Path
-    version: tuple[int, int] | None  # its size and time, so that a cache notices a change
-
-
-def image_file(path: Path) -> ImageFile:
-    return ImageFile(path, (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None)
-
-
-def find_images(folder: Path) -> list[ImageFile]:
+def find_images(folder: Path) -> list[Path]:
     """Every file in the folder and below it."""
     folder = folder.expanduser().resolve()
     if not folder.is_dir():
@@ -38,11 +27,7 @@ def find_images(folder: Path) -> list[ImageFile]:
         for names in (folders, files):
             names[:] = [name for name in names if not name.startswith(".") and name.lower() not in LITTER]
         paths += [Path(parent, name) for name in files]
-    return [image_file(path) for path in sorted(paths)]
-
-
-def warn(message: str) -> None:
-    print(f"heddle: {message}", file=sys.stderr)
+    return sorted(paths)
 
 
 def decode(path: Path, shorter_side: int) -> Image:
@@ -61,31 +46,3 @@ def decode(path: Path, shorter_side: int) -> Image:
     image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     width, height = (round(shorter_side * min(side / min(image.size), MAX_ASPECT)) for side in image.size)
     return ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
-
-
-def write_pixels(files: list[ImageFile], shorter_side: int, folder: Path) -> None:
-    """Writes `pixels.bin`, `sizes.json` and `skipped.json`."""
-    import PIL
-
-    sizes, skipped = [], []
-    with (folder / "pixels.bin").open("wb") as stream:
-        for file in files:
-            try:
-                image = decode(file.path, shorter_side)
-            except PIL.UnidentifiedImageError:
-                skipped.append(f"{file.path}: it is not an image in a format that Pillow reads")
-            except (OSError, ValueError, SyntaxError, EOFError, PIL.Image.DecompressionBombError) as error:
-                skipped.append(f"{file.path}: {error}")
-            else:
-                stream.write(image.tobytes())
-                sizes.append((image.height, image.width))
-    (folder / "sizes.json").write_text(json.dumps(sizes))
-    (folder / "skipped.json").write_text(json.dumps(skipped))
-    if len(sizes) < 2:
-        report_skipped(folder)
-        raise BadInputError(f"data.path: a run needs two images, one of them to hold out, but {len(sizes)} can be read")
-
-
-def report_skipped(folder: Path) -> None:
-    for line in json.loads((folder / "skipped.json").read_text()):
-        warn(f"skipped {line}")

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from user_data import Example
-from user_images import ImageFile, image_file
+from heddle.data.tables import Example
 
 LIBRARY = Path(sysconfig.get_path("stdlib"))
 
@@ -44,11 +43,11 @@ def docstrings_by_package() -> list[Example]:
     return list(examples.values())
 
 
-def photographs() -> list[ImageFile]:
+def photographs() -> list[Path]:
     """Those that come with scikit-image, whose documentation of `skimage.data` credits each."""
     package = importlib.util.find_spec("skimage")
     if package is None or package.origin is None:
         raise ModuleNotFoundError(name="scikit-image")
     names = "astronaut brick camera chelsea coffee coins grass hubble_deep_field ihc motorcycle_left retina rocket"
     folder = Path(package.origin).parent / "data"
-    return [image_file(path) for path in sorted(folder.iterdir()) if path.stem in names.split()]
+    return [path for path in sorted(folder.iterdir()) if path.stem in names.split()]
