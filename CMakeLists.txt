@@ -3,7 +3,7 @@ project(heddle VERSION 0.2.0 DESCRIPTION "Fast attention for training with LibTo
 
 option(HEDDLE_BUILD_EXAMPLES "Build heddle-finetune" ${PROJECT_IS_TOP_LEVEL})
 option(HEDDLE_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
-option(HEDDLE_WERROR "Fail on a compiler warning or a register spill" OFF)
+option(HEDDLE_WERROR "Fail on a compiler warning, a register spill or a serialized wgmma" OFF)
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CMAKE_EXPORT_COMPILE_COMMANDS ON)

@@ -60,6 +60,8 @@ function(heddle_add_kernels target kind)
   target_compile_options(${target} PRIVATE -Xptxas=--warn-on-spills -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
   if(HEDDLE_WERROR)
     target_compile_options(${target} PRIVATE --Werror=all-warnings)
+    set_property(TARGET ${target} PROPERTY CUDA_COMPILER_LAUNCHER
+                 "${PROJECT_SOURCE_DIR}/cmake/refuse-serialized-wgmma" ${CMAKE_CUDA_COMPILER_LAUNCHER})
   endif()
 endfunction()
 

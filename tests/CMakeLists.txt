@@ -26,8 +26,15 @@ foreach(folder core dropout attention softmax modules training)
     target_link_libraries(${target} PRIVATE heddle_test_support)
     add_test(NAME ${folder}.gpu COMMAND ${target} --gtest_brief=1 --gtest_filter=*Cuda*)
     set_tests_properties(${folder}.gpu PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  . 0 tests" RESOURCE_LOCK gpu)
+    string(APPEND gpu_programs "${target}\n")
   endif()
 endforeach()
+
+# scripts/test-gpu reads this list, and its own tests run it on the stand-in.
+file(GENERATE OUTPUT gpu_programs.txt CONTENT "${gpu_programs}")
+add_executable(gpu_stand_in gpu/stand_in.cpp)
+heddle_apply_conventions(gpu_stand_in)
+target_link_libraries(gpu_stand_in PRIVATE GTest::gtest_main)
 
 if(TARGET heddle_finetune)
   include(docs/snippets.cmake)

@@ -230,7 +230,7 @@ TEST_P(Attention, TakesFewKeysOfWhichOnlySomeQueriesSeeTheSecondHalf) {
 }
 
 TEST_P(Attention, TakesFewKeysForVeryManyQueries) {
-  if (!GetParam().is_flash()) GTEST_SKIP() << "only the fused kernels plan their steps in batches";
+  if (!GetParam().is_flash()) GTEST_SKIP() << kDoesNotApply << "only the fused kernels plan their steps in batches";
   for (const Shape shape : {Shape{.batch = 700, .heads = 20, .queries = 20, .head_dim = 16},
                             {.batch = 450, .heads = 2, .queries = 700, .keys = 70, .head_dim = 40, .key_heads = 1}}) {
     AttentionCase call = make(shape);
@@ -345,7 +345,7 @@ TEST_P(Attention, GivesEqualGradientsWhenBackwardRunsTwice) {
 }
 
 TEST_P(Attention, DropsExactlyTheWeightsOfTheSharedMask) {
-  if (!draws_our_dropout()) GTEST_SKIP() << "LibTorch draws its own mask";
+  if (!draws_our_dropout()) GTEST_SKIP() << kDoesNotApply << "LibTorch draws its own mask";
   // With identity matrices for V and dO, the output is the dropped weights, and dV their transpose.
   for (const double rate : {0.1, 0.75}) {
     AttentionCase call = make({.queries = 256, .value_dim = 256});
@@ -362,7 +362,7 @@ TEST_P(Attention, DropsExactlyTheWeightsOfTheSharedMask) {
 }
 
 TEST_P(Attention, DifferentiatesThroughDropoutAtEachTileWidth) {
-  if (!draws_our_dropout()) GTEST_SKIP() << "LibTorch draws its own mask";
+  if (!draws_our_dropout()) GTEST_SKIP() << kDoesNotApply << "LibTorch draws its own mask";
   for (const auto& [head_dim, rate] : {std::pair{64, 0.1}, {128, 0.5}, {256, 0.6}, {512, 0.2}, {32, 1.0}}) {
     AttentionCase call = make({.batch = 1, .queries = 300, .head_dim = head_dim});
     call.options.dropout_p(rate);

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -7,6 +8,32 @@ import torch
 from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parents[2]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: the test needs a GPU, and scripts/test-gpu runs it")
+    config.addinivalue_line("markers", "hopper: the same, and the GPU must be a Hopper")
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("hopper"):
+        item.add_marker("gpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    if item.get_closest_marker("hopper") and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("no Hopper GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A test that skipped itself for want of a GPU would run nowhere, since scripts/test-gpu goes by the marks."""
+    report = yield
+    if report.skipped and not item.get_closest_marker("gpu") and re.search("GPU|CUDA", str(report.longrepr)):
+        report.outcome, report.longrepr = "failed", "A test that needs a GPU takes `device`, or the mark gpu or hopper."
+    return report
 
 
 @pytest.fixture(scope="session")
@@ -20,10 +47,8 @@ def heddle(build):
     return torch.ops.heddle
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no GPU")
     torch.manual_seed(0)
     return request.param
 
@@ -46,9 +71,12 @@ def offline(tmp_path):
 
 
 @pytest.fixture
-def finetune(tmp_path, offline):
+def finetune(request, build, tmp_path, offline):
+    """Runs the script, which also builds. A GPU test starts the program itself, whose build may come from elsewhere."""
+    program = build / "heddle-finetune" if request.node.get_closest_marker("gpu") else ROOT / "scripts/finetune"
+
     def run(*arguments, status=0):
-        command = [ROOT / "scripts/finetune", *arguments]
+        command = [program, *arguments]
         done = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True, errors="replace")
         assert done.returncode == status, done.stderr
         return done

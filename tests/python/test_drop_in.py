@@ -31,7 +31,7 @@ def test_the_loss_and_the_gradients_stay_the_same(heddle, device, monkeypatch, n
     try:
         model = kind.from_config(hf.AutoConfig.for_model(name, vocab_size=100, **sizes), attn_implementation="sdpa")
     except ValueError as error:
-        pytest.skip(f"this transformers has no SDPA for {name}: {error}")
+        pytest.skip(f"does not apply: this transformers has no SDPA for {name}: {error}")
     model.to(device).eval()
     tokens = torch.randint(100, (3, 150), device=device)
     real = torch.arange(150, device=device) < torch.tensor(

@@ -116,9 +116,8 @@ def test_a_bad_run_names_its_cause(finetune, arguments, message):
     assert message in finetune(*arguments, status=1).stderr
 
 
+@pytest.mark.hopper
 def test_a_run_on_sage_tracks_the_one_on_flash(finetune, tmp_path):
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("no Hopper GPU")
     for backend in ("flash", "sage"):
         settings = ("train.steps=200", "train.learning_rate=1e-3", f"model.attention.backend={backend}")
         finetune(BYTES, *settings, f"train.output_dir={backend}")

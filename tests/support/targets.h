@@ -29,6 +29,9 @@ struct Target {
 std::string target_name(const ::testing::TestParamInfo<Target>& info);
 std::ostream& operator<<(std::ostream& stream, const Target& target);
 
+/// scripts/test-gpu fails a test that skips, unless its reason opens with this, or is "no Hopper GPU" on another card.
+inline constexpr const char* kDoesNotApply = "does not apply: ";
+
 /// Skips without a GPU, and for `flash` without one that it runs on. Seeds the generators.
 class OnTarget : public ::testing::TestWithParam<Target> {
  protected:
