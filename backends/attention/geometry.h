@@ -8,7 +8,7 @@ namespace heddle::backends {
 /// Kernels count positions and tiles in 32 bits; only addresses have 64. Refuses a call that is too large for that.
 Refusal refuse_huge_counts(const AttentionCall& call);
 
-/// Which keys each query sees. It points into the call's lengths.
+/// Returns which keys each query sees. The result points into the call's lengths.
 cuda::attention::Geometry geometry_of(const AttentionCall& call);
 
 }  // namespace heddle::backends

@@ -24,19 +24,19 @@ at::Tensor dropout_keeps(const at::Tensor& seed, double dropout_p, int64_t heads
       .seed = seed.const_data_ptr<int64_t>(),
       .threshold = cuda::dropout::Threshold::for_rate(dropout_p),
       .keeps = keeps.mutable_data_ptr<bool>(),
-      .matrices = region.batch.size() * region.heads.size(),
+      .batch_heads = region.batch.size() * region.heads.size(),
       .rows = region.queries.size(),
       .columns = region.key_count(),
       .heads = region.heads.size(),
       .all_heads = heads,
-      .first_matrix = (region.batch.begin * heads) + region.heads.begin,
+      .first_batch_head = (region.batch.begin * heads) + region.heads.begin,
       .first_row = region.queries.begin,
       .first_column = region.keys.begin,
       .gathered_columns = region.is_gathered() ? region.gathered_keys.const_data_ptr<int64_t>() : nullptr,
   };
   if (keeps.is_cpu()) {
     constexpr int64_t kScoresPerTask = 16384;
-    at::parallel_for(0, params.matrices * params.rows, kScoresPerTask / params.columns,
+    at::parallel_for(0, params.batch_heads * params.rows, kScoresPerTask / params.columns,
                      [&](int64_t begin, int64_t end) {
                        for (int64_t line = begin; line < end; ++line) params.fill_line(line, 0, 1);
                      });

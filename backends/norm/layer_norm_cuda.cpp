@@ -6,7 +6,7 @@
 namespace heddle::backends::layer_norm {
 namespace {
 
-namespace kernels = cuda::layer_norm;
+namespace kernels = cuda::norm;
 
 // The kernels read parameters in the input's type or in float32.
 at::Tensor readable_weight(const Call& call) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Launchers of the attention kernels. They throw std::runtime_error when CUDA refuses a launch.
+// These functions launch the attention kernels. They throw std::runtime_error when CUDA refuses a launch.
 
 #include <cuda_runtime_api.h>
 #include <heddle/cuda/attention/params.h>
@@ -11,30 +11,31 @@ namespace heddle::cuda::attention {
 /// type's lowest value.
 void summarize_mask(const HeadsView& mask, ElementType type, MaskTile* tiles, cudaStream_t stream);
 
-/// Fills the layout's lists from its blocks.
+/// Fills the layout's block lists from its blocks.
 void list_blocks(const Layout& layout, cudaStream_t stream);
 
-/// One architecture's mainloops.
+/// This is one family of kernels.
 struct Kernels {
   void (*forward)(const ForwardParams& params, cudaStream_t stream);
   BackwardPlan (*plan_backward)(const ForwardParams& params, bool needs_query, bool needs_keys, bool deterministic);
   void (*backward)(const BackwardParams& params, cudaStream_t stream);
 };
 
-/// wgmma and TMA, for 16-bit types. Only in a build for Hopper.
+/// These use wgmma and TMA, and take 16-bit types. They are only in a build for Hopper.
 extern const Kernels kHopperKernels;
 
-/// mma.sync and cp.async, for every GPU from Ampere on and also for float32, up to kMaxNarrowHeadDim.
+/// These use mma.sync and cp.async. They run on every GPU from Ampere on, also in float32, up to kMaxNarrowHeadDim.
 extern const Kernels kSm80Kernels;
 
-/// The same instructions, for calls with `has_few_keys`.
+/// These use mma.sync and cp.async too, and take the calls with `has_few_keys`.
 extern const Kernels kFewKeysKernels;
 
-/// The first step of most backward passes. For the first `matrices` key heads of all sequences, it fills `row_terms`
-/// and zeroes dQ's `sums` if they are to be added to. It also zeroes `work_counter`, and as many `counters`.
-void prepare_rows(const BackwardParams& params, int matrices, int counters, cudaStream_t stream);
+/// Most backward passes start with this. For the first `batch_heads` (sequence, key head) pairs, it fills `lse_delta`,
+/// and zeroes the dQ accumulator if dQ is atomic. It also zeroes `work_counter`, and as many `counters`.
+void backward_preprocess(const BackwardParams& params, int batch_heads, int counters, cudaStream_t stream);
 
-/// The last step of a plan with splits: adds the float32 `parts` of dK or dV, and rounds them into `sum`.
-void add_splits(const HeadsView& parts, const HeadsView& sum, ElementType type, cudaStream_t stream);
+/// A plan with splits ends with this split-K reduction. It adds the float32 `parts` of dK or dV, and rounds them into
+/// `sum`.
+void reduce_splits(const HeadsView& parts, const HeadsView& sum, ElementType type, cudaStream_t stream);
 
 }  // namespace heddle::cuda::attention

@@ -1,10 +1,10 @@
 #pragma once
 
-// The whole interface of the fused attention kernels.
+// These structs are the whole interface of the fused attention kernels.
 //
-// Queries, keys, values, outputs and their gradients have one type. Their rows are dense, and their addresses,
-// strides and widths are multiples of 16 bytes. With `channels_first` their columns are dense instead, and have room
-// for such a multiple. No size is 0.
+// Queries, keys, values, outputs and their gradients have one type. Their rows are dense, and their addresses, strides
+// and widths are multiples of 16 bytes. With `channels_first` their columns are dense instead, and have room for such a
+// multiple. No size is 0.
 
 #include <heddle/cuda/attention/common/geometry.h>
 #include <heddle/cuda/attention/common/regions.h>
@@ -21,35 +21,35 @@ namespace heddle::cuda::attention {
 
 inline constexpr int kMaxHeadDim = 512;
 
-/// The widest head of which a warpgroup's registers hold 64 whole rows. Wider ones take no layout.
+/// This is the widest head of which a warpgroup's registers hold 64 whole rows. Wider ones take no layout.
 inline constexpr int kMaxNarrowHeadDim = 256;
 
-/// The most keys that kFewKeysKernels take: their backward pass then fills a consumer card's shared memory.
+/// Returns the most keys that kFewKeysKernels take. Their backward pass then fills a consumer card's shared memory.
 constexpr int most_few_keys(int head_dim) { return head_dim <= 32 ? 128 : (head_dim <= 64 ? 80 : 0); }
 
-/// Bounds the row and column strides of a bias, so that offsets within a tile fit in an int.
+/// This bounds the row and column strides of a bias, so that offsets within a tile fit in an int.
 inline constexpr int64_t kMaxBiasStride = 1 << 24;
 
-/// See `BackwardParams::grad_bias`.
+/// Each partial sum along the rows of `BackwardParams::grad_bias` is this many rows high.
 inline constexpr int kBiasPartRows = 4;
 
-/// What happens to a score, in this order.
+/// These rules are applied to each score, in this order.
 struct ScoreRules {
   float scale = 1;
   float softcap = 0;                    ///< 0 is off
   const float* alibi_slopes = nullptr;  ///< [heads], optional
   HeadsView bias;                       ///< a float mask, optional: [sequences, heads, queries, keys]
-  bool bias_is_float32 = false;         ///< else it has the inputs' type
-  bool bias_has_pairs = false;          ///< it has that type, and dense rows that start at multiples of 4 bytes
-  MaskSummary mask;                     ///< of the bool or float mask, if there is one
+  bool bias_is_float32 = false;         ///< Otherwise the bias has the inputs' type.
+  bool bias_has_pairs = false;          ///< It has that type, and dense rows that start at multiples of 4 bytes.
+  MaskSummary mask;                     ///< the summary of the bool or float mask, if there is one
 
-  /// Whether the scale alone, which the softmax applies for free, does not cover it.
+  /// Returns whether scores need more than a positive scale, which the softmax applies for free.
   [[nodiscard]] HEDDLE_HOST_DEVICE bool modifies_scores() const {
     return scale <= 0 || softcap != 0 || alibi_slopes != nullptr || bias.data != nullptr;
   }
 };
 
-/// Which blocks of scores are computed. It excludes packing, the soft cap and ALiBi.
+/// A block-sparse layout says which blocks of scores are computed. It excludes packing, the soft cap and ALiBi.
 struct Layout {
   HeadsView blocks;  ///< bool [sequences, heads, query blocks, key blocks]; empty for dense attention
   int block_size = 0;
@@ -59,7 +59,7 @@ struct Layout {
 
   [[nodiscard]] HEDDLE_HOST_DEVICE bool is_dense() const { return blocks.data == nullptr; }
 
-  /// False outside the layout.
+  /// Returns whether the layout keeps a score. It keeps none outside its blocks.
   [[nodiscard]] HEDDLE_HOST_DEVICE bool keeps(int batch, int head, int query, int key) const {
     const int row = static_cast<int>(static_cast<unsigned>(query) >> block_size_log2);
     const int column = static_cast<int>(static_cast<unsigned>(key) >> block_size_log2);
@@ -73,15 +73,15 @@ struct Layout {
 };
 
 struct Dropout {
-  const int64_t* seed = nullptr;  ///< on the device; null is off
+  const int64_t* seed = nullptr;  ///< a pointer into device memory, or null without dropout
   dropout::Threshold threshold;
   float keep_scale = 1;
 };
 
 struct ForwardParams {
   ElementType type = ElementType::kBFloat16;
-  bool rounds_to_tf32 = false;  ///< float32 takes one product in place of three
-  bool channels_first = false;  ///< only on Hopper; excludes packing and a layout
+  bool rounds_to_tf32 = false;  ///< Float32 then takes one TF32 MMA in place of 3xTF32.
+  bool channels_first = false;  ///< Only Hopper takes this, and not with packing or a layout.
   Geometry geometry;
   Layout layout;
   ScoreRules scores;
@@ -92,32 +92,35 @@ struct ForwardParams {
   HeadsView key;
   HeadsView value;
   HeadsView output;
-  HeadsView row_max;      ///< float32 [batch, heads, queries, 1]: near the largest score, or 0 if there is none
-  HeadsView row_log_sum;  ///< with the same strides: log sum exp(score - row_max)
+  /// This is float32 [batch, heads, queries, 1]: the running maximum, which is near the largest score, or 0 if there is
+  /// none.
+  HeadsView row_max;
+  /// This is log sum exp(score - row_max), with the same strides. The two add up to the LSE.
+  HeadsView row_log_sum;
 
   uint32_t* work_counter = nullptr;  ///< scratch for `claim_items`, which each pass zeroes once
 
-  struct Matrix {
+  struct BatchHead {
     int sequence;
     int head;
   };
 
-  /// The order in which kernels take the `heads` of all sequences. Where those share a bias that is too large to stay
-  /// in the cache, they go head by head.
-  [[nodiscard]] HEDDLE_HOST_DEVICE Matrix matrix(int number, int heads) const {
+  /// Gives the order in which kernels take the `heads` of all sequences. Where those share a bias that is too large to
+  /// stay in the L2 cache, they go head by head.
+  [[nodiscard]] HEDDLE_HOST_DEVICE BatchHead batch_head(int number, int heads) const {
     constexpr int64_t kCachedEntries = 1 << 22;
     const HeadsView& bias = scores.bias;
     const bool by_head = bias.batch == 1 && int64_t{bias.rows} * bias.columns * bias.heads > kCachedEntries;
     const int period = by_head ? geometry.sequences : heads;
-    return by_head ? Matrix{number % period, number / period} : Matrix{number / period, number % period};
+    return by_head ? BatchHead{number % period, number / period} : BatchHead{number / period, number % period};
   }
 
-  /// Whether some tiles of queries may see far more keys than others.
+  /// Returns whether some tiles of queries may see far more keys than others.
   [[nodiscard]] bool has_uneven_tiles() const {
     return geometry.window_right != kUnbounded || scores.mask.query_tiles > 1;
   }
 
-  /// Whether kFewKeysKernels take it. They have no registers left for the soft cap's derivative.
+  /// Returns whether kFewKeysKernels take the call. They have no registers left for the soft cap's derivative.
   [[nodiscard]] bool has_few_keys() const {
     return geometry.max_keys <= most_few_keys(widest_head_dim()) && type != ElementType::kFloat32 &&
            scores.softcap == 0 && layout.is_dense() && !channels_first;
@@ -125,31 +128,31 @@ struct ForwardParams {
 
   [[nodiscard]] int widest_head_dim() const { return larger(query.columns, value.columns); }
 
-  /// The head size that the kernels run at; loads fill the rest with zeros.
+  /// Returns the head size that the kernels run at. Loads fill the rest with zeros.
   [[nodiscard]] int padded_head_dim() const {
     return static_cast<int>(std::bit_ceil(static_cast<unsigned>(larger(widest_head_dim(), 64))));
   }
 };
 
-/// How the key tiles' contributions to a query's gradient come together.
+/// This says how the key tiles' parts of dQ come together.
 enum class QueryGradient : uint8_t {
-  kNone,      ///< nobody needs it
-  kAtomic,    ///< added in float32 as they come, then converted
-  kOwned,     ///< few keys: one block visits all key tiles in turn and writes the sum itself
-  kSeparate,  ///< deterministic: a second kernel holds the queries and streams the keys
-  kStored,    ///< wide heads: all three gradients come from P and dS in memory, a region at a time
+  kNone,      ///< Nobody needs dQ.
+  kAtomic,    ///< The parts are added to a float32 accumulator as they come, which is then converted.
+  kOwned,     ///< One block visits all of the few key tiles in turn, and writes dQ itself.
+  kSeparate,  ///< A second kernel holds the queries and streams the keys, which is deterministic.
+  kStored,    ///< For wide heads, all three gradients come from P and dS in memory, a region at a time.
 };
 
-/// What `plan_backward` chose, and the scratch space that it needs.
+/// A plan holds what `plan_backward` chose, and the sizes of the scratch space that it needs.
 struct BackwardPlan {
   QueryGradient query_gradient = QueryGradient::kNone;
-  int splits = 1;             ///< parts that a key tile's queries are cut into
-  int carried_tiles = 0;      ///< kOwned: query tiles whose sums a block carries from one key tile to the next
-  Regions regions;            ///< kStored
-  int64_t term_floats = 0;    ///< the size of `BackwardParams::row_terms`
-  int64_t sum_floats = 0;     ///< the size of `BackwardParams::sums`
-  int64_t stored_scores = 0;  ///< the size of each of `BackwardParams::weights` and `grad_scores`
-  int64_t bias_tiles = 1024;  ///< how many tiles `BackwardParams::grad_bias` should have, to fill the GPU
+  int splits = 1;                  ///< split-K: the parts that a key tile's queries are cut into
+  int carried_tiles = 0;           ///< for kOwned: the query tiles whose dQ a block carries between key tiles
+  Regions regions;                 ///< for kStored: the sizes of the regions
+  int64_t lse_delta_floats = 0;    ///< the size of `BackwardParams::lse_delta`
+  int64_t accumulator_floats = 0;  ///< the size of `BackwardParams::accumulators`
+  int64_t stored_scores = 0;       ///< the size of `BackwardParams::probabilities`, and of `grad_scores`
+  int64_t bias_tiles = 1024;       ///< how many tiles `BackwardParams::grad_bias` should have, to fill the GPU
 };
 
 struct BackwardParams : ForwardParams {
@@ -159,18 +162,19 @@ struct BackwardParams : ForwardParams {
   HeadsView grad_lse;  ///< float32 [batch, heads, queries, 1], optional
 
   HeadsView grad_query;  ///< optional
-  /// Both or neither. When the plan has splits they are float32 and hold each split's part, as [splits * batch, ...].
+  /// A call has both dK and dV, or neither. When the plan has splits they are float32 and hold each split's part, as
+  /// [splits * batch, ...].
   HeadsView grad_key;
   HeadsView grad_value;
-  /// Optional, with the sizes of the bias, which has a column for each key. Along an axis where the bias broadcasts it
-  /// may have several parts, which the caller sums; along the rows, each is kBiasPartRows high.
+  /// This is optional, and has the sizes of the bias, which has a column for each key. Along an axis where the bias
+  /// broadcasts it may have several parts, which the caller sums; along the rows, each is kBiasPartRows high.
   HeadsView grad_bias;
   bool grad_bias_is_float32 = false;
 
-  float* row_terms = nullptr;   ///< scratch
-  float* sums = nullptr;        ///< scratch
-  void* weights = nullptr;      ///< scratch, in the inputs' type
-  void* grad_scores = nullptr;  ///< likewise
+  float* lse_delta = nullptr;     ///< scratch for the preprocess's results
+  float* accumulators = nullptr;  ///< scratch for gradients that are summed in float32
+  void* probabilities = nullptr;  ///< scratch for a region's P, in the inputs' type
+  void* grad_scores = nullptr;    ///< scratch for a region's dS, in the inputs' type
 };
 
 }  // namespace heddle::cuda::attention

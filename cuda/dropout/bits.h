@@ -1,11 +1,11 @@
 #pragma once
 
-// Which scores dropout keeps: a pure function of (seed, batch * heads + head, row, column), on every device.
+// Whether dropout keeps a score is a pure function of (seed, batch * heads + head, row, column), on every device.
 //
-// Scores are cut into 16 x 16 blocks. One Philox call serves the eight scores of a block that one lane holds in a
-// tensor-core accumulator: columns c and c + 1 of row r in each of the block's four 8 x 8 quadrants. A score's draw is
-// 16 bits: a leading byte of its own, and a trailing byte that leads in another quadrant. So the rate is right to
-// 2^-16 for one fresh byte a score, and the shared byte matters only to the one draw in 256 that ties on its own.
+// Scores are cut into 16 x 16 blocks. One Philox call serves the eight scores of a block that one lane holds in an MMA
+// accumulator: columns c and c + 1 of row r in each of the block's four 8 x 8 quadrants. A score's draw is 16 bits: a
+// leading byte of its own, and a trailing byte that leads in another quadrant. So the rate is right to 2^-16 for one
+// fresh byte a score, and the shared byte matters only to the one draw in 256 that ties on its own.
 
 #include <heddle/cuda/runtime/portable.h>
 
@@ -18,7 +18,8 @@ struct Words {
   uint32_t second;
 };
 
-/// Philox2x32-7 (Salmon et al., 2011) under a fixed key, which costs no registers. Streams differ in where they start.
+/// This is Philox2x32-7 (Salmon et al., 2011) under a fixed key, which costs no registers. Streams differ in where they
+/// start.
 HEDDLE_HOST_DEVICE Words philox(Words counter) {
   constexpr uint64_t kMultiplier = 0xD256D193;
   constexpr uint32_t kKeyStep = 0x9E3779B9;
@@ -30,19 +31,19 @@ HEDDLE_HOST_DEVICE Words philox(Words counter) {
   return counter;
 }
 
-/// The random bits of one score matrix.
+/// A Stream gives the random bits of one head's scores.
 class Stream {
  public:
   Stream() = default;
 
-  /// `matrix` is batch * heads + head.
-  HEDDLE_HOST_DEVICE Stream(uint64_t seed, uint64_t matrix) {
+  /// `batch_head` is batch * heads + head.
+  HEDDLE_HOST_DEVICE Stream(uint64_t seed, uint64_t batch_head) {
     const Words start = philox({static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32U)});
-    origin_ =
-        philox({start.first + static_cast<uint32_t>(matrix), start.second + static_cast<uint32_t>(matrix >> 32U)});
+    origin_ = philox(
+        {start.first + static_cast<uint32_t>(batch_head), start.second + static_cast<uint32_t>(batch_head >> 32U)});
   }
 
-  /// The bits of lane `4 * (row % 8) + (column % 8) / 2` in block (row / 16, column / 16).
+  /// Returns the bits of lane `4 * (row % 8) + (column % 8) / 2` in block (row / 16, column / 16).
   [[nodiscard]] HEDDLE_HOST_DEVICE Words bits(uint32_t block_row, uint32_t block_column, uint32_t lane) const {
     return philox({origin_.first + block_row, origin_.second + (block_column * 32) + lane});
   }
@@ -51,7 +52,7 @@ class Stream {
   Words origin_{};
 };
 
-/// The draws of an even column (low half) and of the next (high half) in the given quadrant of a block.
+/// Returns the draws of an even column (low half) and of the next (high half) in the given quadrant of a block.
 HEDDLE_HOST_DEVICE uint32_t draws(Words bits, bool lower_rows, bool right_columns) {
   const uint32_t own = right_columns ? bits.second : bits.first;
   const uint32_t other = right_columns ? bits.first : bits.second;
@@ -63,18 +64,18 @@ HEDDLE_HOST_DEVICE uint32_t draws(Words bits, bool lower_rows, bool right_column
 #endif
 }
 
-/// Turns a draw into a decision. Draws are ordered as the float16 numbers with their bits, because one instruction
-/// compares two of those. NaNs are never below a bound, so the draws below it stand for the rarer outcome.
+/// A Threshold turns a draw into a decision. Draws are ordered as the float16 numbers with their bits, because one
+/// instruction compares two of those. NaNs are never below a bound, so the draws below it stand for the rarer outcome.
 struct Threshold {
   uint16_t bound = kMinusInfinity;
   bool keeps_below = false;
 
-  /// The threshold that drops with probability `p`, in [0, 1].
+  /// Returns the threshold that drops with probability `p`, in [0, 1].
   static Threshold for_rate(double p) {
     const bool keeps_below = p > 0.5;
     const auto twice_below = static_cast<uint32_t>((keeps_below ? 1 - p : p) * 2 * 65536);
     uint32_t below = (twice_below + 1) / 2;
-    if (below == kNegatives) ++below;  // no bound lies between -0 and +0
+    if (below == kNegatives) ++below;  // No bound lies between -0 and +0.
     return {static_cast<uint16_t>(below < kNegatives ? kMinusInfinity - below : below - kNegatives), keeps_below};
   }
 
@@ -84,16 +85,17 @@ struct Threshold {
   static constexpr uint32_t kMinusInfinity = 0xFC00;
   static constexpr uint32_t kNegatives = kMinusInfinity - kSignBit + 1;
 
-  /// A draw's place in the order, from 0 for -inf. NaNs of either sign come after every bound.
+  /// Returns a draw's place in the order, from 0 for -inf. NaNs of either sign come after every bound.
   HEDDLE_HOST_DEVICE static uint32_t rank(uint32_t draw) {
     return draw >= kSignBit ? kMinusInfinity - draw : kNegatives + draw;
   }
 };
 
-/// What kept probabilities are multiplied by.
+/// Returns what kept probabilities are multiplied by.
 inline double keep_scale(double p) { return p < 1 ? 1 / (1 - p) : 0; }
 
-/// The draws of a score and its neighbour. Loops call `bits` and `draws` themselves, to use all eight draws of a call.
+/// Returns the draws of a score and its neighbour. Loops call `bits` and `draws` themselves, to use all eight draws of
+/// a call.
 HEDDLE_HOST_DEVICE uint32_t pair_of_draws(const Stream& stream, uint32_t row, uint32_t column) {
   const Words bits = stream.bits(row / 16, column / 16, (4 * (row % 8)) + ((column % 8) / 2));
   return draws(bits, row % 16 >= 8, column % 16 >= 8);

@@ -5,15 +5,15 @@
 
 namespace heddle::cuda::dropout {
 
-/// A Threshold for the two draws in a word.
+/// This applies a Threshold to the two draws in a word at once.
 class PairThreshold {
  public:
-  /// Keeps every score.
+  /// The default keeps every score.
   PairThreshold() = default;
   HEDDLE_DEVICE explicit PairThreshold(Threshold threshold)
       : bounds_(threshold.bound * 0x10001U), keeps_above_(threshold.keeps_below ? 0 : 1) {}
 
-  /// 16 ones for each draw that is kept.
+  /// Returns 16 ones for each draw that is kept.
   [[nodiscard]] HEDDLE_DEVICE uint32_t mask(uint32_t pair) const {
     uint32_t kept = 0;
     asm("{.reg .pred flip; setp.ne.u32 flip, %3, 0; set.lt.xor.u32.f16x2 %0, %1, %2, flip;}"
@@ -22,7 +22,7 @@ class PairThreshold {
     return kept;
   }
 
-  /// `kept` for each draw that is kept, and 0 for each that is dropped.
+  /// Returns `kept` for each draw that is kept, and 0 for each that is dropped.
   [[nodiscard]] HEDDLE_DEVICE float2 factors(uint32_t pair, float kept) const {
     float2 result;
     asm("{.reg .pred flip, low, high; setp.ne.u32 flip, %4, 0; setp.lt.xor.f16x2 low|high, %2, %3, flip;"
@@ -37,11 +37,11 @@ class PairThreshold {
   uint32_t keeps_above_ = 1;
 };
 
-/// Dropout's decisions for one fragment of scores. A transposed fragment has keys for rows.
+/// This holds dropout's decisions for one fragment of scores. A transposed fragment has keys for rows.
 template <int kColumns, bool kTransposed>
 class FragmentDraws {
  public:
-  /// Keeps every score.
+  /// The default keeps every score.
   FragmentDraws() = default;
 
   /// The fragment's rows start at position `row`, and its n-th 16 columns at `column_of(n)`: multiples of 16.
@@ -58,7 +58,7 @@ class FragmentDraws {
       } else {
         bits = stream.bits(row >> 4, column_of(block) >> 4, lane.index);
       }
-      // Pins the work here, where callers have a matrix product to wait for.
+      // This pins the work here, where callers have a GEMM to wait for.
       asm volatile("" : "+r"(bits.first), "+r"(bits.second));
     }
   }
@@ -91,7 +91,7 @@ class FragmentDraws {
   PairThreshold threshold_;
 };
 
-/// Stands in for FragmentDraws in kernels without dropout.
+/// This stands in for FragmentDraws in kernels without dropout.
 struct KeepAll {
   KeepAll() = default;
   template <typename ColumnOf>

@@ -6,17 +6,17 @@ namespace {
 
 constexpr int kWarps = 8;
 
-// A warp to a line.
-__global__ void __launch_bounds__(kWarps* kWarpSize) fill_mask_kernel(const MaskParams params) {
+// Each warp fills one line.
+__global__ void __launch_bounds__(kWarps* kWarpSize) dropout_mask_kernel(const MaskParams params) {
   const int64_t line = (int64_t{block_index()} * kWarps) + warp_index();
-  if (line < params.matrices * params.rows) params.fill_line(line, lane_index(), kWarpSize);
+  if (line < params.batch_heads * params.rows) params.fill_line(line, lane_index(), kWarpSize);
 }
 
 }  // namespace
 
 void fill_mask(const MaskParams& params, cudaStream_t stream) {
-  const Grid grid{.blocks = ceil_div<int64_t>(params.matrices * params.rows, kWarps), .threads = kWarps * kWarpSize};
-  launch("the dropout mask's kernel", fill_mask_kernel, grid, stream, params);
+  const Grid grid{.blocks = ceil_div<int64_t>(params.batch_heads * params.rows, kWarps), .threads = kWarps * kWarpSize};
+  launch("the dropout mask's kernel", dropout_mask_kernel, grid, stream, params);
 }
 
 }  // namespace heddle::cuda::dropout

@@ -1,6 +1,6 @@
 #pragma once
 
-// Dropout's decisions as a tensor, for the backends that hold scores in memory.
+// This writes dropout's decisions to a tensor, for the backends that hold scores in memory.
 
 #include <heddle/cuda/dropout/bits.h>
 
@@ -8,25 +8,25 @@ struct CUstream_st;
 
 namespace heddle::cuda::dropout {
 
-/// A box of [matrices, rows, columns] decisions, and where it lies among all of a call's.
+/// These describe a box of [batch_heads, rows, columns] decisions, and where it lies among all of a call's.
 struct MaskParams {
   const int64_t* seed = nullptr;
   Threshold threshold;
   bool* keeps = nullptr;  ///< the result, contiguous
-  int64_t matrices = 0;
+  int64_t batch_heads = 0;
   int64_t rows = 0;
   int64_t columns = 0;
-  int64_t heads = 1;  ///< of each batch entry, in the box
+  int64_t heads = 1;  ///< the heads that the box has of each batch entry
   int64_t all_heads = 1;
-  int64_t first_matrix = 0;
+  int64_t first_batch_head = 0;
   int64_t first_row = 0;
   int64_t first_column = 0;
   const int64_t* gathered_columns = nullptr;  ///< optional: each column's position
 
-  /// The same on the host and the device. Fills columns `begin`, `begin + step`, ... of one line of the box.
+  /// Fills columns `begin`, `begin + step`, ... of one line of the box, in the same way on the host and the device.
   HEDDLE_HOST_DEVICE void fill_line(int64_t line, int64_t begin, int64_t step) const {
-    const int64_t matrix = line / rows;
-    const Stream stream(*seed, first_matrix + (matrix / heads * all_heads) + (matrix % heads));
+    const int64_t batch_head = line / rows;
+    const Stream stream(*seed, first_batch_head + (batch_head / heads * all_heads) + (batch_head % heads));
     const auto row = static_cast<uint32_t>(first_row + (line % rows));
     for (int64_t column = begin; column < columns; column += step) {
       const int64_t position = gathered_columns != nullptr ? gathered_columns[column] : first_column + column;

@@ -1,18 +1,18 @@
 #pragma once
 
-// LayerNorm over the rows of a contiguous [rows, width] matrix, in float32 arithmetic. No size is 0.
+// These kernels run LayerNorm over the rows of a contiguous [rows, width] matrix, in float32 arithmetic. No size is 0.
 
 #include <cuda_runtime_api.h>
 #include <heddle/cuda/runtime/element_type.h>
 
 #include <cstdint>
 
-namespace heddle::cuda::layer_norm {
+namespace heddle::cuda::norm {
 
 struct Problem {
   int64_t rows = 0;
   int64_t width = 0;
-  ElementType type = ElementType::kFloat32;            ///< of the input, the output and the input's gradient
+  ElementType type = ElementType::kFloat32;            ///< the type of the input, its gradient and the output
   ElementType narrow_type = ElementType::kFloat32;     ///< `type`, or a 16-bit type beside float32
   ElementType parameter_type = ElementType::kFloat32;  ///< `type` or float32
   const void* input = nullptr;
@@ -24,14 +24,14 @@ struct ForwardParams : Problem {
   const void* bias = nullptr;
   float epsilon = 0;
   void* output = nullptr;
-  void* narrow_output = nullptr;  ///< a copy in `narrow_type` for the next matrix product, when the types differ
+  void* narrow_output = nullptr;  ///< a copy in `narrow_type` for the next GEMM, when the types differ
 };
 
 struct BackwardParams : Problem {
-  const void* grad_output = nullptr;  ///< in `narrow_type`
+  const void* grad_output = nullptr;  ///< the output's gradient, in `narrow_type`
   void* grad_input = nullptr;         ///< optional
-  /// Optional, [backward_blocks(rows), 2, width]: parts of the weight's and the bias's gradients, for the caller to
-  /// sum.
+  /// This is optional, and [backward_blocks(rows), 2, width]. It gets parts of the weight's and the bias's gradients,
+  /// for the caller to sum.
   float* partial_sums = nullptr;
 };
 
@@ -41,4 +41,4 @@ int backward_blocks(int64_t rows);
 
 void backward(const BackwardParams& params, cudaStream_t stream);
 
-}  // namespace heddle::cuda::layer_norm
+}  // namespace heddle::cuda::norm

@@ -8,12 +8,12 @@
 #include <algorithm>
 #include <initializer_list>
 
-namespace heddle::cuda::layer_norm {
+namespace heddle::cuda::norm {
 namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kBlocksPerProcessor = 4;  // in backward: their rows fit in its cache together
+constexpr int kBlocksPerSm = 4;  // In backward, the rows of so many blocks fit in an SM's cache together.
 
 template <typename InputType, typename NarrowType, typename ParameterType, int kVectorSize>
 struct Variant {
@@ -31,7 +31,7 @@ HEDDLE_DEVICE void for_each_column(int64_t width, Visit visit) {
 }
 
 template <typename V>
-__global__ void __launch_bounds__(kThreads) forward_kernel(const ForwardParams params) {
+__global__ void __launch_bounds__(kThreads) layer_norm_forward_kernel(const ForwardParams params) {
   constexpr int kSize = V::kSize;
   const int64_t row = (int64_t{block_index()} * kWarps) + warp_index();
   if (row >= params.rows) return;
@@ -64,13 +64,13 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const ForwardParams p
   });
 }
 
-/// What the gradient of one entry needs of its row.
+/// The gradient of one entry needs this much of its row.
 struct RowSummary {
   float origin;
   float offset;
   float inverse_std;
-  float mean_gradient;  ///< of the normalized entries
-  float mean_product;   ///< of the normalized entries and their gradients
+  float mean_gradient;  ///< the mean gradient of the normalized entries
+  float mean_product;   ///< the mean product of the normalized entries and their gradients
 
   [[nodiscard]] HEDDLE_DEVICE float normalize(float x) const { return ((x - origin) - offset) * inverse_std; }
 };
@@ -95,7 +95,7 @@ HEDDLE_DEVICE RowSummary summarize_row(const BackwardParams& params, int64_t row
   return summary;
 }
 
-/// One vector of columns of `count` rows: writes the input's gradient and adds to the block's partial sums.
+/// Writes the input's gradient for one vector of columns of `count` rows, and adds to the block's partial sums.
 template <typename V>
 HEDDLE_DEVICE void differentiate_columns(const BackwardParams& params, const RowSummary* summaries, int64_t first_row,
                                          int count, int column) {
@@ -131,7 +131,7 @@ HEDDLE_DEVICE void differentiate_columns(const BackwardParams& params, const Row
 
 // A block takes a row for each warp, first along the rows and then down the columns.
 template <typename V>
-__global__ void __launch_bounds__(kThreads, kBlocksPerProcessor) backward_kernel(const BackwardParams params) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) layer_norm_backward_kernel(const BackwardParams params) {
   __shared__ RowSummary summaries[kWarps];
   const int warp = warp_index();
   for (int64_t first_row = int64_t{block_index()} * kWarps; first_row < params.rows;
@@ -172,18 +172,20 @@ void with_variant(const Problem& problem, std::initializer_list<const void*> add
 
 void forward(const ForwardParams& params, cudaStream_t stream) {
   const Grid grid{.blocks = ceil_div<int64_t>(params.rows, kWarps), .threads = kThreads};
-  with_variant(params, {params.input, params.weight, params.bias, params.output, params.narrow_output},
-               [&]<typename V>() { launch("LayerNorm's forward kernel", forward_kernel<V>, grid, stream, params); });
+  with_variant(
+      params, {params.input, params.weight, params.bias, params.output, params.narrow_output},
+      [&]<typename V>() { launch("LayerNorm's forward kernel", layer_norm_forward_kernel<V>, grid, stream, params); });
 }
 
 int backward_blocks(int64_t rows) {
-  return static_cast<int>(std::min(ceil_div<int64_t>(rows, kWarps), int64_t{kBlocksPerProcessor} * processor_count()));
+  return static_cast<int>(std::min(ceil_div<int64_t>(rows, kWarps), int64_t{kBlocksPerSm} * sm_count()));
 }
 
 void backward(const BackwardParams& params, cudaStream_t stream) {
   const Grid grid{.blocks = backward_blocks(params.rows), .threads = kThreads};
-  with_variant(params, {params.input, params.weight, params.grad_output, params.grad_input},
-               [&]<typename V>() { launch("LayerNorm's backward kernel", backward_kernel<V>, grid, stream, params); });
+  with_variant(params, {params.input, params.weight, params.grad_output, params.grad_input}, [&]<typename V>() {
+    launch("LayerNorm's backward kernel", layer_norm_backward_kernel<V>, grid, stream, params);
+  });
 }
 
-}  // namespace heddle::cuda::layer_norm
+}  // namespace heddle::cuda::norm

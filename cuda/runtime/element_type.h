@@ -4,7 +4,7 @@
 
 namespace heddle::cuda {
 
-/// The type of a tensor's elements, as launchers are told it.
+/// This tells a launcher the type of a tensor's elements.
 enum class ElementType : uint8_t { kBool, kFloat16, kBFloat16, kFloat32, kFloat64 };
 
 }  // namespace heddle::cuda

@@ -6,7 +6,7 @@
 
 namespace heddle::cuda {
 
-/// A [batch, heads, rows, columns] tensor. Strides count elements, and are 0 along an axis that broadcasts.
+/// This views a [batch, heads, rows, columns] tensor. Strides count elements, and are 0 along an axis that broadcasts.
 struct HeadsView {
   void* data = nullptr;
   int batch = 0;

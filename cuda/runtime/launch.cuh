@@ -12,11 +12,12 @@ struct Grid {
   int64_t blocks = 1;
   int threads = 0;
   size_t shared_bytes = 0;
-  int cluster = 1;            ///< blocks
-  bool starts_early = false;  ///< on Hopper, for a kernel that begins with `wait_for_earlier_kernels`
+  int cluster = 1;  ///< the blocks in a cluster
+  /// Only Hopper has this, and the kernel must begin with `wait_for_earlier_kernels`.
+  bool programmatic_dependent_launch = false;
 };
 
-/// Of the current device.
+/// Returns an attribute of the current device.
 inline int device_attribute(cudaDeviceAttr attribute) {
   int device = 0;
   int value = 0;
@@ -25,7 +26,7 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
-inline int processor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+inline int sm_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
 /// Launches a kernel; `name` stands for it in errors.
 template <typename... Parameters, typename... Arguments>
@@ -44,7 +45,7 @@ void launch(const char* name, void (*kernel)(Parameters...), Grid grid, cudaStre
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   }
-  if (grid.starts_early) {
+  if (grid.programmatic_dependent_launch) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

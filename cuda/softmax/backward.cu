@@ -1,4 +1,5 @@
-// From the saved output y and the incoming gradient g: y (g - sum(y g)), or g - exp(y) sum(g) after log-softmax.
+// From the saved output y and the incoming gradient g, this computes y (g - sum(y g)), or g - exp(y) sum(g) after
+// log-softmax.
 
 #include <heddle/cuda/softmax/staged_row.cuh>
 
@@ -61,7 +62,7 @@ void backward(const BackwardParams& params, cudaStream_t stream) {
     // The dropout mask's byte is left out of the budget, which would otherwise hold an odd number of chunks.
     TeamShape shape = TeamShape::of(params, sizeof(Wide) + sizeof(T));
     if (params.keeps != nullptr) shape.chunk_bytes += kChunk;
-    shape.starts_at_end = true;  // which the kernel before has left in the cache
+    shape.starts_at_end = true;  // The kernel before has left the last rows in the L2 cache.
     with_flag(params.log, [&]<bool kLog>() {
       with_flag(shape.is_regular(params.columns), [&]<bool kIsRegular>() {
         launch("softmax's backward kernel", softmax_backward_kernel<Wide, T, kLog, kIsRegular>,

@@ -5,35 +5,36 @@
 namespace heddle::cuda::softmax {
 namespace {
 
-/// The sum of exp(score - largest) over some scores.
+/// This keeps the running maximum of some scores and the sum of exp(score - maximum), as in the online softmax (Milakov
+/// and Gimelshein, 2018).
 struct Normalizer {
-  float largest = -kInfinity;
+  float running_max = -kInfinity;
   float sum = 0;
 
-  [[nodiscard]] HEDDLE_DEVICE float base() const { return largest == -kInfinity ? 0 : largest; }
+  [[nodiscard]] HEDDLE_DEVICE float max_or_zero() const { return running_max == -kInfinity ? 0 : running_max; }
 
   HEDDLE_DEVICE void raise(float candidate) {
-    const float previous = largest;
-    largest = fmaxf(previous, candidate);
-    sum *= fast_exp(previous - base());
+    const float previous = running_max;
+    running_max = fmaxf(previous, candidate);
+    sum *= fast_exp(previous - max_or_zero());
   }
 
   HEDDLE_DEVICE void add(const Chunk<float>& scores) {
     float candidate = -kInfinity;
     for (const float score : scores.values) candidate = fmaxf(candidate, score);
     raise(candidate);
-    for (const float score : scores.values) sum += fast_exp(score - base());
+    for (const float score : scores.values) sum += fast_exp(score - max_or_zero());
   }
 
   [[nodiscard]] HEDDLE_DEVICE Normalizer over_lanes(int lanes) const {
     Normalizer all = *this;
-    all.raise(max_over_lanes(largest, lanes));
+    all.raise(max_over_lanes(running_max, lanes));
     all.sum = sum_over_lanes(all.sum, lanes);
     return all;
   }
 };
 
-/// `Entry` is that of the mask, or void.
+/// `Entry` is the type of the mask's entries, or void without a mask.
 template <typename Wide, typename T, typename Entry, bool kDropout>
 class Row {
  public:
@@ -41,17 +42,18 @@ class Row {
       : params_(params), team_(team), input_(team, params.input, team.start(), 0) {
     input_.start_copies();
     if (!kIsMasked && !kDropout) return;
-    const int64_t matrix = quotient(team.line(), params.rows);
-    const int64_t batch = quotient(matrix, params.heads);
-    row_ = static_cast<int>(team.line() - (matrix * params.rows));
-    mask_start_ = params.mask.offset(static_cast<int>(batch), static_cast<int>(matrix - (batch * params.heads)), row_);
+    const int64_t batch_head = quotient(team.line(), params.rows);
+    const int64_t batch = quotient(batch_head, params.heads);
+    row_ = static_cast<int>(team.line() - (batch_head * params.rows));
+    mask_start_ =
+        params.mask.offset(static_cast<int>(batch), static_cast<int>(batch_head - (batch * params.heads)), row_);
     if constexpr (kIsMasked) {
       if (team.is_regular()) staged_mask().start_copies();
     }
-    if constexpr (kDropout) bits_ = dropout::Stream(*params.seed, matrix);
+    if constexpr (kDropout) bits_ = dropout::Stream(*params.seed, batch_head);
   }
 
-  /// A chunk, scaled and masked.
+  /// Returns a chunk, scaled and masked.
   [[nodiscard]] HEDDLE_DEVICE Chunk<float> scores(int number, int column) const {
     Chunk<float> scores{};
     if (column < team_.visible()) {
@@ -77,7 +79,7 @@ class Row {
  private:
   static constexpr bool kIsMasked = !std::is_void_v<Entry>;
 
-  /// Of a regular row.
+  /// Only a regular row has its mask staged in shared memory.
   [[nodiscard]] HEDDLE_DEVICE StagedRow<Entry> staged_mask() const {
     return {team_, params_.mask.data, mask_start_, sizeof(Wide)};
   }
@@ -149,9 +151,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   team.for_each_chunk(team.columns(), [&](int number, int column) {
     Chunk<float> values = row.scores(number, column);
     if (params.log) {
-      for (float& value : values.values) value = (value - all.base()) - log_sum;
+      for (float& value : values.values) value = (value - all.max_or_zero()) - log_sum;
     } else {
-      for (float& value : values.values) value = fast_exp(value - all.base()) * factor;
+      for (float& value : values.values) value = fast_exp(value - all.max_or_zero()) * factor;
     }
     row.write(values, column);
   });
@@ -166,7 +168,7 @@ void with_mask_type(const ForwardParams& params, Body body) {
   body.template operator()<T>(sizeof(T));
 }
 
-/// Whether each chunk of the mask, if there is one, takes one aligned load.
+/// Returns whether each chunk of the mask, if there is one, takes one aligned load.
 bool has_regular_mask(const ForwardParams& params) {
   const HeadsView& mask = params.mask;
   if (mask.data == nullptr) return true;

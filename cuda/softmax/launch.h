@@ -1,7 +1,7 @@
 #pragma once
 
-// Softmax over the last axis of a contiguous [batch, heads, rows, columns] tensor, in float32 arithmetic. Every array
-// but the mask has that shape and starts at a multiple of kAlignment bytes. No size is 0.
+// These kernels run softmax over the last axis of a contiguous [batch, heads, rows, columns] tensor, in float32
+// arithmetic. Every array but the mask has that shape and starts at a multiple of kAlignment bytes. No size is 0.
 
 #include <cuda_runtime_api.h>
 #include <heddle/cuda/dropout/bits.h>
@@ -11,21 +11,21 @@
 namespace heddle::cuda::softmax {
 
 inline constexpr int kAlignment = 32;
-inline constexpr int64_t kMaxSize = 1 << 30;  ///< of each axis
+inline constexpr int64_t kMaxSize = 1 << 30;  ///< the bound on each axis
 
 struct Problem {
   int64_t lines = 0;  ///< batch * heads * rows
   int heads = 0;
   int rows = 0;
   int columns = 0;
-  ElementType type = ElementType::kFloat32;       ///< of what the kernels write
-  ElementType wide_type = ElementType::kFloat32;  ///< of the input and the incoming gradient: `type` or float32
-  bool causal = false;                            ///< row r sees columns 0 to r
+  ElementType type = ElementType::kFloat32;       ///< the type of what the kernels write
+  ElementType wide_type = ElementType::kFloat32;  ///< the input's and incoming gradient's: `type` or float32
+  bool causal = false;                            ///< Row r sees columns 0 to r.
   bool log = false;
-  bool may_cluster = true;  ///< where the GPU has clusters
+  bool may_cluster = true;  ///< A row may take a cluster, where the GPU has them.
   float scale = 1;
   float keep_scale = 1;
-  void* output = nullptr;  ///< before dropout
+  void* output = nullptr;  ///< the output before dropout
   bool* keeps = nullptr;   ///< null without dropout
 };
 
@@ -39,7 +39,7 @@ struct ForwardParams : Problem {
 };
 
 struct BackwardParams : Problem {
-  const void* grad_output = nullptr;  ///< of the output after dropout, if there is any
+  const void* grad_output = nullptr;  ///< the gradient of the output, after any dropout
   void* grad_input = nullptr;
 };
 

@@ -5,8 +5,8 @@
 
 namespace heddle::cuda::softmax {
 
-/// A thread's chunks of one array's row. As many as fit are copied to shared memory at once and read from there; the
-/// rest of a longer row is read in place. No thread reads another's chunks, so nothing needs a barrier.
+/// This holds a thread's chunks of one array's row. As many as fit are copied to shared memory at once and read from
+/// there; the rest of a longer row is read in place. No thread reads another's chunks, so nothing needs a barrier.
 template <typename T>
 class StagedRow {
  public:
@@ -28,7 +28,7 @@ class StagedRow {
     });
   }
 
-  /// After `wait_for_staging`. Zeros outside the row.
+  /// Returns a chunk as floats, with zeros outside the row. It must follow `wait_for_staging`.
   [[nodiscard]] HEDDLE_DEVICE Chunk<float> read(int number, int column) const {
     if (team_.is_whole(column)) {
       return is_staged(number, column) ? load_floats<T, kChunk>(slot(number).values, 0)
@@ -43,7 +43,7 @@ class StagedRow {
     return chunk;
   }
 
-  /// The same for a regular row, unconverted.
+  /// Returns a chunk of a regular row, unconverted. It must follow `wait_for_staging` too.
   [[nodiscard]] HEDDLE_DEVICE Chunk<T> staged(int number) const { return load_vector<T, kChunk>(slot(number).values); }
 
  private:

@@ -1,6 +1,7 @@
 #pragma once
 
-// The threads that share a row: part of a warp, a block, or on Hopper a cluster of blocks. They pass over it twice.
+// A team is the threads that share a row: part of a warp, a block, or on Hopper a cluster of blocks. They pass over the
+// row twice.
 
 #include <heddle/cuda/softmax/launch.h>
 #include <heddle/cuda/ptx/hopper/cluster.cuh>
@@ -18,25 +19,25 @@ inline constexpr int kMaxCluster = 8;
 template <typename T>
 using Chunk = Vector<T, kChunk>;
 
-/// In 32 bits where that is enough, which is several times as fast.
+/// Divides in 32 bits where that is enough, which is several times as fast.
 HEDDLE_DEVICE int64_t quotient(int64_t dividend, int divisor) {
   return dividend >> 32 == 0 ? static_cast<uint32_t>(dividend) / static_cast<uint32_t>(divisor) : dividend / divisor;
 }
 
 struct TeamShape {
-  int threads = 1;  ///< in one block: a power of two up to a warp, or all of the block's
+  int threads = 1;  ///< the team's threads in one block: a power of two up to a warp, or all of the block's
   int blocks = 1;
   int staged = 1;  ///< chunks that each thread keeps in shared memory between the passes
   int chunk_bytes = 0;
-  int alignment = kChunk;      ///< of the first thread's chunk in memory, in elements
-  bool starts_at_end = false;  ///< the first blocks take the last rows
+  int alignment = kChunk;      ///< the alignment of the first thread's chunk in memory, in elements
+  bool starts_at_end = false;  ///< The first blocks take the last rows.
 
   /// `element_bytes` counts all arrays that are read.
   static TeamShape of(const Problem& problem, int element_bytes) {
     const int columns = problem.columns;
-    constexpr int kBytesPerThread = 128;  // so many loads in flight fill the memory bus
-    constexpr int kUsualThreads = 256;    // smaller blocks overlap their passes better
-    constexpr int kMinLanes = 8;          // whose loads cover a cache line
+    constexpr int kBytesPerThread = 128;  // So many loads in flight fill the memory bus.
+    constexpr int kUsualThreads = 256;    // Smaller blocks overlap their passes better.
+    constexpr int kMinLanes = 8;          // The loads of so many lanes cover a cache line.
     static_assert(kMaxThreads * kBytesPerThread < 99 * 1024,
                   "more shared memory than a block of a consumer card can have");
     TeamShape shape{.chunk_bytes = kChunk * element_bytes};
@@ -59,7 +60,7 @@ struct TeamShape {
     return shape;
   }
 
-  /// Whether all chunks of a row are whole, and staged.
+  /// Returns whether all chunks of a row are whole, and staged.
   [[nodiscard]] bool is_regular(int columns) const {
     return columns % kChunk == 0 && columns <= threads * blocks * staged * kChunk;
   }
@@ -76,7 +77,8 @@ struct TeamShape {
   }
 };
 
-/// One thread's view of its team and its row. Chunks are aligned in memory, so a row's first and last may be partial.
+/// This is one thread's view of its team and its row. Chunks are aligned in memory, so a row's first and last may be
+/// partial.
 class Team {
  public:
   /// A kernel that passes a constant true for `is_regular` loses half of its instructions.
@@ -107,7 +109,7 @@ class Team {
 
   [[nodiscard]] HEDDLE_DEVICE int64_t line() const { return line_; }
   [[nodiscard]] HEDDLE_DEVICE int columns() const { return columns_; }
-  /// The columns that causality leaves.
+  /// Returns how many columns causality leaves.
   [[nodiscard]] HEDDLE_DEVICE int visible() const { return visible_; }
   [[nodiscard]] HEDDLE_DEVICE int staged() const { return shape_.staged; }
   [[nodiscard]] HEDDLE_DEVICE int64_t start() const { return start_; }
@@ -138,7 +140,8 @@ class Team {
     }
   }
 
-  /// Merges the team's values in a fixed order, for all of it. `Value{}` is neutral. Once in a kernel.
+  /// Merges the team's values in a fixed order, and gives all its threads the result. `Value{}` is neutral. A kernel
+  /// may call this only once.
   template <typename Value>
   [[nodiscard]] HEDDLE_DEVICE Value reduce(Value value) const {
     if (shape_.threads <= kWarpSize) return value.over_lanes(shape_.threads);
@@ -163,7 +166,7 @@ class Team {
   int64_t line_;
   int64_t start_;
   int columns_;
-  int rest_;  ///< elements from its start to the array's end, as far as they matter
+  int rest_;  ///< the elements from the row's start to the array's end, as far as they matter
   int visible_;
   int first_;
 };

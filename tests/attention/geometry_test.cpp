@@ -14,7 +14,7 @@ namespace {
 
 bool holds(Range range, int position) { return position >= range.begin && position < range.end; }
 
-// The band, one score at a time.
+// This decides the band one score at a time, as a reference.
 bool sees(const Geometry& geometry, int key_length, int query, int key) {
   const int center = query + (geometry.bottom_right ? key_length - geometry.max_queries : 0);
   return query < geometry.max_queries && key < key_length && key >= center - geometry.window_left &&
@@ -88,7 +88,7 @@ TEST(Schedule, NumbersEveryTileOnce) {
   for (const Schedule& schedule : schedules) {
     std::set<std::pair<int, int>> items;
     for (int number = 0; number < schedule.size(); ++number) {
-      items.emplace(schedule.item(number).matrix, schedule.item(number).tile);
+      items.emplace(schedule.item(number).batch_head, schedule.item(number).tile);
     }
     EXPECT_EQ(items.size(), 37 * schedule.tiles);
     EXPECT_EQ(*items.begin(), std::pair(0, 0));
@@ -99,10 +99,10 @@ TEST(Schedule, NumbersEveryTileOnce) {
 TEST(Schedule, StartsEveryLongestListBeforeTheOthers) {
   const Schedule schedule = Schedule::of_lists(16, 32);
   for (int number = 0; number < 16; ++number) EXPECT_EQ(schedule.item(number).tile, 0);
-  for (int number = 16; number < 16 + 31; ++number) EXPECT_EQ(schedule.item(number).matrix, 0);
+  for (int number = 16; number < 16 + 31; ++number) EXPECT_EQ(schedule.item(number).batch_head, 0);
 }
 
-TEST(Schedule, EndsAFewLargeCausalMatricesEvenly) {
+TEST(Schedule, EndsAFewLargeCausalHeadsEvenly) {
   constexpr int kBlocks = 132;
   constexpr int kTiles = 64;
   const Schedule schedule = Schedule::of_uneven(16, kTiles, /*streamed_bytes=*/32 << 20, kBlocks);
@@ -113,7 +113,7 @@ TEST(Schedule, EndsAFewLargeCausalMatricesEvenly) {
   EXPECT_LT(std::ranges::max(ends), 1.05 * std::ranges::min(ends));
 }
 
-TEST(Schedule, SplitsOnlyWorkThatLeavesProcessorsIdle) {
+TEST(Schedule, SplitsOnlyWorkThatLeavesSmsIdle) {
   EXPECT_EQ(choose_splits(4000, 32, 132), 1);
   EXPECT_EQ(choose_splits(2, 1, 132), 1);
   EXPECT_GT(choose_splits(8, 64, 132), 8);
@@ -131,8 +131,8 @@ TEST(Regions, CoverEachScoreOnceWithinTheBudget) {
         int64_t covered = 0;
         std::set<std::array<int, 3>> corners;
         regions.for_each(geometry, [&](const Region& region) {
-          covered += int64_t{region.matrices.size()} * region.queries.size() * region.keys.size();
-          EXPECT_TRUE(corners.insert({region.matrices.begin, region.queries.begin, region.keys.begin}).second);
+          covered += int64_t{region.batch_heads.size()} * region.queries.size() * region.keys.size();
+          EXPECT_TRUE(corners.insert({region.batch_heads.begin, region.queries.begin, region.keys.begin}).second);
           EXPECT_EQ((region.queries.begin % kRegionTile) + (region.keys.begin % kRegionTile), 0);
         });
         EXPECT_EQ(covered, int64_t{10} * queries * keys);

@@ -15,7 +15,7 @@ TEST(DropoutBits, AThresholdKeepsItsShareOfAllDraws) {
   }
 }
 
-// How often two masks of 512 x 512 agree at a rate of one half, with the second moved by some rows and columns.
+// Returns how often two masks of 512 x 512 agree at a rate of one half, with the second moved by some rows and columns.
 double agreement(const Stream& first, const Stream& second, uint32_t rows, uint32_t columns) {
   const Threshold half = Threshold::for_rate(0.5);
   int same = 0;
@@ -37,7 +37,7 @@ TEST(DropoutBits, NeighboursAreIndependent) {
   }
 }
 
-TEST(DropoutBits, SeedsAndMatricesAreIndependent) {
+TEST(DropoutBits, SeedsAndHeadsAreIndependent) {
   constexpr uint64_t kHigh = uint64_t{1} << 32U;
   for (const Stream& other : {Stream(1, 0), Stream(0, 1), Stream(kHigh, 0), Stream(0, kHigh)}) {
     EXPECT_NEAR(agreement(Stream(0, 0), other, 0, 0), 0.5, kFiveSigmas);

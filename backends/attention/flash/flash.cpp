@@ -45,7 +45,7 @@ at::Tensor empty_block_lists(const at::Tensor& layout, int64_t block_size) {
   const auto blocks = [&](int axis) { return static_cast<int>(layout.sym_size(axis).guard_int(__FILE__, __LINE__)); };
   const auto words = [&](int held, int streamed) {
     return cuda::attention::BlockLists::shaped(blocks(held), blocks(streamed), static_cast<int>(block_size))
-        .matrix_words();
+        .words_per_head();
   };
   return at::empty_symint({layout.sym_size(0), layout.sym_size(1), words(2, 3) + words(3, 2)},
                           layout.options().dtype(at::kInt));

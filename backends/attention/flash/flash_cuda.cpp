@@ -1,4 +1,4 @@
-// Launches the fused kernels.
+// This file launches the fused kernels.
 
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
@@ -35,8 +35,8 @@ const kernels::Kernels& kernels_of([[maybe_unused]] Mainloop mainloop, const ker
   return kernels::kSm80Kernels;
 }
 
-// A block of threads sums each tile of it. Where the bias has too few to fill a GPU, the axes along which it broadcasts
-// are summed in parts.
+// A thread block sums each tile of the bias's gradient. Where the bias has too few tiles to fill a GPU, the axes along
+// which it broadcasts are summed in parts.
 at::Tensor bias_gradient_target(const at::Tensor& destination, const at::Tensor& bias,
                                 const kernels::Geometry& geometry, int64_t enough_tiles) {
   const auto tiles = [](int64_t size) { return cuda::ceil_div<int64_t>(size, kernels::kMaskTile); };
@@ -77,8 +77,8 @@ void backward(Mainloop mainloop, const AttentionCall& call, const AttentionResul
   const Arrangement arrangement = operands.arrangement;
   const at::Tensor output = arrangement.readable(result.output);
   const at::Tensor grad_output = arrangement.readable(gradients.output);
-  const c10::DataPtr row_terms = scratch<float>(plan.term_floats);
-  const c10::DataPtr sums = scratch<float>(plan.sum_floats);
+  const c10::DataPtr lse_delta = scratch<float>(plan.lse_delta_floats);
+  const c10::DataPtr accumulators = scratch<float>(plan.accumulator_floats);
   const c10::DataPtr stored = scratch<uint16_t>(2 * plan.stored_scores);
   const Target grad_query =
       gradients.query.defined() ? Target(call, arrangement, gradients.query, operands.query) : Target();
@@ -100,9 +100,9 @@ void backward(Mainloop mainloop, const AttentionCall& call, const AttentionResul
   params.grad_value = grad_value.view();
   params.grad_bias = heads_view(grad_bias);
   params.grad_bias_is_float32 = grad_bias.defined() && grad_bias.scalar_type() == at::kFloat;
-  params.row_terms = static_cast<float*>(row_terms.get());
-  params.sums = static_cast<float*>(sums.get());
-  params.weights = stored.get();
+  params.lse_delta = static_cast<float*>(lse_delta.get());
+  params.accumulators = static_cast<float*>(accumulators.get());
+  params.probabilities = stored.get();
   params.grad_scores = static_cast<uint16_t*>(stored.get()) + plan.stored_scores;
   kernels_of(mainloop, operands.params).backward(params, scope.stream());
 

@@ -20,7 +20,7 @@ at::Tensor readable_bias(const AttentionCall& call) {
   return std::max(bias.stride(2), bias.stride(3)) > kernels::kMaxBiasStride ? bias.contiguous() : bias;
 }
 
-// `stats[which].unsqueeze(3)`, without the microseconds that two operators cost.
+// Returns a view of `stats[which].unsqueeze(3)`, without the microseconds that two operators cost.
 cuda::HeadsView row_stat(const at::Tensor& stats, int64_t which) {
   const cuda::HeadsView all = heads_view(stats);
   return {.data = address_of<float>(stats) + (which * all.batch_stride),
@@ -59,7 +59,7 @@ kernels::Layout layout_of(const at::Tensor& blocks, int64_t block_size, const at
     return direction;
   };
   layout.by_query = placed(layout.blocks.rows, layout.blocks.columns, 0);
-  layout.by_key = placed(layout.blocks.columns, layout.blocks.rows, layout.by_query.matrix_words());
+  layout.by_key = placed(layout.blocks.columns, layout.blocks.rows, layout.by_query.words_per_head());
   return layout;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// From a call to the parameters that the fused kernels take.
+// This turns a call into the parameters that the fused kernels take.
 
 #include <heddle/backends/attention/flash/tensors_cuda.h>
 #include <heddle/cuda/attention/params.h>
@@ -9,7 +9,7 @@ namespace heddle::backends::flash {
 
 cuda::attention::Layout layout_of(const at::Tensor& blocks, int64_t block_size, const at::Tensor& lists);
 
-/// What both passes read. It keeps the copies alive until the launch.
+/// This holds what both passes read, and keeps the copies alive until the launch.
 struct Operands {
   Arrangement arrangement;
   at::Tensor query;

@@ -11,7 +11,7 @@ namespace {
 
 namespace kernels = cuda::attention::sage;
 
-/// A call's operands, and the vector that is subtracted from each head's keys.
+/// This holds a call's operands, and the vector that is subtracted from each head's keys.
 struct SmoothedOperands {
   flash::Operands operands;
   at::Tensor key_means;
@@ -46,8 +46,8 @@ void forward(Values values, const AttentionCall& call, const AttentionResult& re
   output.finish();
 }
 
-// Backward recomputes 16-bit scores, and needs the row sums and the output that belong to those. With the quantized
-// ones dS would not sum to zero along a row, and dQ would be off by that error times the keys' mean.
+// Backward recomputes 16-bit scores, and needs the LSE and the output that belong to those. With the quantized ones dS
+// would not sum to zero along a row, and dQ would be off by that error times the keys' mean.
 void backward(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& gradients) {
   const LaunchScope scope(call.query);
   const at::Tensor means = SmoothedOperands(call, result, scope.stream()).key_means;

@@ -5,7 +5,7 @@
 namespace heddle::backends::flash {
 namespace {
 
-// A fragment's group of columns, and at least 16 bytes.
+// Eight values are a fragment's group of columns, and at least 16 bytes.
 constexpr int64_t kAlignment = 8;
 
 int64_t padded(int64_t size) { return std::max(cuda::ceil_div(size, kAlignment) * kAlignment, kAlignment); }
@@ -63,8 +63,8 @@ void Target::finish() const {
   if (splits_ == 1) {
     destination_.copy_(written_.narrow(3, 0, destination_.size(3)));
   } else if (destination_.numel() > 0) {
-    cuda::attention::add_splits(view(), heads_view(destination_), element_type(destination_),
-                                LaunchScope(destination_).stream());
+    cuda::attention::reduce_splits(view(), heads_view(destination_), element_type(destination_),
+                                   LaunchScope(destination_).stream());
   }
 }
 

@@ -1,33 +1,34 @@
 #pragma once
 
-// Which tensors the fused kernels use in place, and the copies that stand in for the others.
+// These classes decide which tensors the fused kernels use in place, and make the copies that stand in for the others.
 
 #include <heddle/backends/attention/flash/flash.h>
 #include <heddle/cuda/runtime/heads_view.h>
 
 namespace heddle::backends::flash {
 
-/// Whether the last axis is dense, and its runs start at multiples of `elements`.
+/// Returns whether the last axis is dense, and its runs start at multiples of `elements`.
 bool has_aligned_rows(const at::Tensor& tensor, int64_t elements);
 
-/// Which axis is dense in all of a launch's [B, H, S, D] tensors: the channels, or the tokens when channels come first.
+/// An Arrangement says which axis is dense in all of a launch's [B, H, S, D] tensors: the channels, or the tokens when
+/// channels come first.
 class Arrangement {
  public:
-  /// That of the output, where the kernels have it.
+  /// Takes the output's arrangement, if the kernels support it.
   Arrangement(Mainloop mainloop, const AttentionCall& call, const at::Tensor& output);
 
   [[nodiscard]] bool is_channels_first() const { return channels_first_; }
   [[nodiscard]] bool holds(const at::Tensor& tensor) const;
-  /// With the dense axis padded to 8 values. Padding of the channels is part of the result.
+  /// Returns a new tensor with the dense axis padded to 8 values. Padding of the channels is part of the result.
   [[nodiscard]] at::Tensor empty(const at::Tensor& like) const;
-  /// The tensor itself if the kernels can read it, and otherwise a copy.
+  /// Returns the tensor itself if the kernels can read it, and otherwise a copy.
   [[nodiscard]] at::Tensor readable(const at::Tensor& tensor) const;
 
  private:
   bool channels_first_;
 };
 
-/// Where a kernel writes a result: its destination if it can, and otherwise scratch space.
+/// A Target is where a kernel writes a result: its destination if it can, and otherwise scratch space.
 class Target {
  public:
   Target() = default;
@@ -39,7 +40,7 @@ class Target {
 
   [[nodiscard]] cuda::HeadsView view() const;
 
-  /// After the launch.
+  /// Moves the result from scratch space to its destination. It must follow the launch.
   void finish() const;
 
  private:

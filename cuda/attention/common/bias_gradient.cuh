@@ -1,7 +1,7 @@
 #pragma once
 
-// The gradient of a float mask. A block owns one tile of `grad_bias`, recomputes dS for the tiles of scores that add to
-// it, and writes the sum once: no atomics, and no buffer the size of the scores.
+// This computes the gradient of a float mask. A block owns one tile of `grad_bias`, recomputes dS for the tiles of
+// scores that add to it, and writes the sum once. So it needs no atomics, and no buffer the size of the scores.
 
 #include <heddle/cuda/attention/common/score_gradients.cuh>
 #include <heddle/cuda/attention/common/tile_walk.cuh>
@@ -13,7 +13,7 @@ inline constexpr int kSide = kMaskTile;
 inline constexpr int kStrips = kSide / kStrip;
 inline constexpr int kThreads = kStrips * kWarpSize;
 
-/// The rows of `grad_bias` that a block writes.
+/// Returns how many rows of `grad_bias` a block writes.
 HEDDLE_HOST_DEVICE int rows_of_tile(const BackwardParams& params) {
   static_assert(kBiasPartRows == kStrips);
   return params.scores.bias.rows == 1 ? kBiasPartRows : kSide;
@@ -63,14 +63,14 @@ HEDDLE_DEVICE void store_tile(Fragment<kSide>& sums, const BackwardParams& param
                               : store_tile_as<T>(sums, params, batch, head, first_row, key);
 }
 
-/// A block's whole work. The architecture's `operands` take V::kHeadDim channels at a time, at most kMaxChannels:
-/// `load(place, channel)` starts to bring Q, K, dO and V of the tile whose corner is warp 0's place, and
-/// `multiply(scores, gradients)` adds their two products.
+/// Computes and stores a block's tile. The architecture's `operands` take V::kHeadDim channels at a time, at most
+/// kMaxChannels. Their `load(place, channel)` starts to bring Q, K, dO and V of the tile whose corner is warp 0's
+/// place, and their `multiply(scores, gradients)` accumulates Q K^T and dO V^T.
 template <typename V, typename Operands>
 HEDDLE_DEVICE void sum_tile(const BackwardParams& params, Operands operands) {
   const Geometry& geometry = params.geometry;
   const HeadsView& target = params.grad_bias;
-  // The block's own index along each axis. Where the scores have more, it also takes every n-th of those after it.
+  // The block has its own index along each axis. Where the scores' axis is longer, it also takes every n-th after that.
   int number = block_index();
   const auto own = [&](int size, int step) {
     const int count = ceil_div(size, step);
@@ -101,7 +101,7 @@ HEDDLE_DEVICE void sum_tile(const BackwardParams& params, Operands operands) {
         Fragment<kSide> scores{};
         Fragment<kSide> gradients{};
         operands.load(place, 0);
-        const TermsByRow terms(*row_terms(params, sequence, head, place.query));
+        const LseDeltaByRow lse_delta(*lse_delta_of(params, sequence, head, place.query));
         const auto draws = draw_dropout<V, kSide>(dropout_stream(params, sequence, head), params.dropout, place);
         operands.multiply(scores, gradients);
         for (int channel = V::kHeadDim;
@@ -111,7 +111,7 @@ HEDDLE_DEVICE void sum_tile(const BackwardParams& params, Operands operands) {
           operands.multiply(scores, gradients);
         }
         // The bias is added after the soft cap.
-        differentiate_scores<V, /*kThroughSoftcap=*/false>(scores, gradients, params, place, terms, draws, [] {});
+        differentiate_scores<V, /*kThroughSoftcap=*/false>(scores, gradients, params, place, lse_delta, draws, [] {});
         sums.for_each([&](float& sum, int group, int half, int odd) {
           if ((kept & (1U << ((warp_index() * kStrips) + (group / 2)))) != 0) sum += gradients.at(group, half, odd);
         });

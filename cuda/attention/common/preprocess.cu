@@ -1,3 +1,4 @@
+// This kernel runs the backward preprocess on its own, ahead of the main backward kernel.
 #include <heddle/cuda/attention/launch.h>
 #include <heddle/cuda/attention/common/preprocess.cuh>
 
@@ -6,7 +7,8 @@ namespace {
 
 template <typename T>
 __global__ void __launch_bounds__(RowBlock::kThreads)
-    prepare_kernel(const __grid_constant__ BackwardParams params, const Schedule schedule, int head_dim, int counters) {
+    backward_preprocess_kernel(const __grid_constant__ BackwardParams params, const Schedule schedule, int head_dim,
+                               int counters) {
   if (block_index() == 0) {
     if (thread_index() == 0) *params.work_counter = 0;
     for (int i = thread_index(); i < counters; i += RowBlock::kThreads) progress_counters(params)[i] = 0;
@@ -15,19 +17,19 @@ __global__ void __launch_bounds__(RowBlock::kThreads)
   if (block.is_empty()) return;
   const int first = warp_index() * RowBlock::kWarpStrips;
   if (sizeof(T) == 2 && params.channels_first) {
-    prepare_strips<T, sizeof(T) == 2, /*kLanes=*/8>(params, block, first, RowBlock::kWarpStrips, head_dim);
+    preprocess_strips<T, sizeof(T) == 2, /*kLanes=*/8>(params, block, first, RowBlock::kWarpStrips, head_dim);
   } else {
-    prepare_strips<T, false, /*kLanes=*/8>(params, block, first, RowBlock::kWarpStrips, head_dim);
+    preprocess_strips<T, false, /*kLanes=*/8>(params, block, first, RowBlock::kWarpStrips, head_dim);
   }
 }
 
 }  // namespace
 
-void prepare_rows(const BackwardParams& params, int matrices, int counters, cudaStream_t stream) {
-  const Schedule schedule = RowBlock::schedule(params.geometry, matrices);
+void backward_preprocess(const BackwardParams& params, int batch_heads, int counters, cudaStream_t stream) {
+  const Schedule schedule = RowBlock::schedule(params.geometry, batch_heads);
   with_float_type(params.type, [&]<typename T>() {
-    launch("attention's row pass", prepare_kernel<T>, {schedule.size(), RowBlock::kThreads}, stream, params, schedule,
-           params.padded_head_dim(), counters);
+    launch("attention's backward preprocess", backward_preprocess_kernel<T>, {schedule.size(), RowBlock::kThreads},
+           stream, params, schedule, params.padded_head_dim(), counters);
   });
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// What a backward pass needs to know of each query, on every architecture. A warp takes a strip of queries.
+// The backward preprocess computes each query's LSE and delta = dO . O, and zeroes the dQ accumulator, as in
+// FlashAttention-2 (Dao, 2023). A warp takes a strip of queries. Every architecture uses this code.
 
 #include <heddle/cuda/attention/common/row_block.cuh>
 #include <heddle/cuda/attention/common/score_gradients.cuh>
@@ -8,18 +9,18 @@
 namespace heddle::cuda::attention {
 namespace detail {
 
-/// 16 queries, in the few registers that a spare warp has.
+/// This locates 16 queries in the few registers that a spare warp has.
 struct RowStrip {
   int batch;
   int head;
-  int row;     ///< in the tensors
-  int rows;    ///< from there to the sequence's end
-  int number;  ///< in backward's per-query buffers
+  int row;     ///< its first row in the tensors
+  int rows;    ///< the rows from there to the sequence's end
+  int number;  ///< its index in backward's per-query buffers
 };
 
-/// dO . O of the strip's n-th row, in lane n. `kLanes` share a row, and each has as many loads in flight.
+/// Gives lane n the delta of the strip's n-th row. `kLanes` lanes share a row, and each has as many loads in flight.
 template <typename T, int kLanes>
-HEDDLE_DEVICE float dot_rows(const BackwardParams& params, const RowStrip& strip) {
+HEDDLE_DEVICE float delta_of_rows(const BackwardParams& params, const RowStrip& strip) {
   constexpr int kChunk = 16 / sizeof(T);
   constexpr int kRowsAtOnce = kWarpSize / kLanes;
   constexpr int kPasses = kStrip / kRowsAtOnce;
@@ -54,9 +55,9 @@ HEDDLE_DEVICE float dot_rows(const BackwardParams& params, const RowStrip& strip
   return own;
 }
 
-/// The same where channels come first. Two lanes share a channel, each with eight of the rows.
+/// Does the same where channels come first. Two lanes share a channel, each with eight of the rows.
 template <typename T>
-HEDDLE_DEVICE float dot_columns(const BackwardParams& params, const RowStrip& strip) {
+HEDDLE_DEVICE float delta_of_columns(const BackwardParams& params, const RowStrip& strip) {
   const int lane = Lane().index;
   const int query = lane / 16 * 8;
   const int channels = query < strip.rows ? params.output.columns : 0;
@@ -81,7 +82,7 @@ HEDDLE_DEVICE float dot_columns(const BackwardParams& params, const RowStrip& st
 }
 
 template <typename T, bool kChannelsFirst, int kLanes>
-HEDDLE_DEVICE void prepare_strip(const BackwardParams& params, const RowStrip& strip, int head_dim) {
+HEDDLE_DEVICE void preprocess_strip(const BackwardParams& params, const RowStrip& strip, int head_dim) {
   const auto read = [&](const HeadsView& tensor, float otherwise) {
     const int row = Lane().index % kStrip;
     return row < strip.rows ? *tensor.row<float>(strip.batch, strip.head, strip.row + row) : otherwise;
@@ -91,9 +92,9 @@ HEDDLE_DEVICE void prepare_strip(const BackwardParams& params, const RowStrip& s
   float delta = 0;
   if (strip.rows > 0) {
     if constexpr (kChannelsFirst) {
-      delta = dot_columns<T>(params, strip);
+      delta = delta_of_columns<T>(params, strip);
     } else {
-      delta = dot_rows<T, kLanes>(params, strip);
+      delta = delta_of_rows<T, kLanes>(params, strip);
     }
   }
   if (params.grad_lse.data != nullptr) delta -= read(params.grad_lse, 0);
@@ -101,33 +102,34 @@ HEDDLE_DEVICE void prepare_strip(const BackwardParams& params, const RowStrip& s
 
   const int row = Lane().index;
   if (params.plan.query_gradient == QueryGradient::kAtomic) {
-    auto* const sums = reinterpret_cast<float4*>(params.sums + (int64_t{strip.number} * kStrip * head_dim));
-    for (int i = row; i < kStrip * head_dim / 4; i += kWarpSize) sums[i] = {};
+    auto* const accumulator =
+        reinterpret_cast<float4*>(params.accumulators + (int64_t{strip.number} * kStrip * head_dim));
+    for (int i = row; i < kStrip * head_dim / 4; i += kWarpSize) accumulator[i] = {};
   }
   if (row >= kStrip) return;
-  RowTerms& terms = reinterpret_cast<RowTerms*>(params.row_terms)[strip.number];
+  LseDelta& lse_delta = reinterpret_cast<LseDelta*>(params.lse_delta)[strip.number];
   const Normalizer normalizer = Normalizer::of<T>(row_max, log_sum);
-  terms.log2_sum[row] = normalizer.log2_sum;
-  terms.delta[row] = log_sum == -kInfinity ? 0 : delta;
-  terms.shift[row] = normalizer.shift;
+  lse_delta.lse_log2[row] = normalizer.lse_log2;
+  lse_delta.delta[row] = log_sum == -kInfinity ? 0 : delta;
+  lse_delta.shift[row] = normalizer.shift;
 }
 
 }  // namespace detail
 
-/// Has a warp fill the RowTerms of `count` strips of a block, from its `first`, and zero their sums of dQ if those are
-/// to be added to. With 8 `kLanes` to a row it is fastest, and with 4 it fits in a spare warp's registers.
+/// Has a warp fill the LseDelta of `count` strips of a block, from its `first`, and zero their dQ accumulator if dQ is
+/// atomic. With 8 `kLanes` to a row it is fastest, and with 4 it fits in a spare warp's registers.
 template <typename T, bool kChannelsFirst, int kLanes>
-HEDDLE_DEVICE void prepare_strips(const BackwardParams& params, const RowBlock& block, int first, int count,
-                                  int head_dim) {
+HEDDLE_DEVICE void preprocess_strips(const BackwardParams& params, const RowBlock& block, int first, int count,
+                                     int head_dim) {
   const Sequence& sequence = block.sequence;
   const int query = block.start + (first * kStrip);
   detail::RowStrip strip{sequence.batch, block.head, sequence.query_offset + query, sequence.query_length - query,
                          static_cast<int>(row_strip(params.geometry, sequence, block.head, query))};
 #pragma unroll 1
   do {
-    // Otherwise the compiler keeps a running address for each tensor.
+    // Without this, the compiler keeps a running address for each tensor.
     asm volatile("" : "+r"(strip.batch), "+r"(strip.head), "+r"(strip.row), "+r"(strip.rows), "+r"(strip.number));
-    detail::prepare_strip<T, kChannelsFirst, kLanes>(params, strip, head_dim);
+    detail::preprocess_strip<T, kChannelsFirst, kLanes>(params, strip, head_dim);
     strip.row += kStrip;
     strip.rows -= kStrip;
   } while (++strip.number % count != 0);

@@ -1,6 +1,6 @@
 #pragma once
 
-// How the backward pass of wide heads cuts the scores into regions that fit a fixed amount of memory.
+// The backward pass of wide heads cuts the scores into regions, whose P and dS fit a fixed amount of memory.
 
 #include <heddle/cuda/attention/common/geometry.h>
 
@@ -12,19 +12,19 @@ namespace heddle::cuda::attention {
 /// Regions are made of square tiles of this side. A tile that is hidden is neither written nor read.
 inline constexpr int kRegionTile = kQueryPadding;
 
-/// P and dS of this many scores take 192 MiB. With fewer, processors stand idle at the end of each region.
+/// P and dS of this many scores take 192 MiB. With fewer, SMs stand idle at the end of each region.
 inline constexpr int64_t kRegionScores = 3 << 24;
 
-/// A matrix is one key head of one sequence, with all query heads that read it.
+/// `batch_heads` counts (sequence, key head) pairs. Each includes all the query heads that read that key head.
 struct Region {
-  Range matrices;
+  Range batch_heads;
   Range queries;
   Range keys;
 };
 
-/// The sizes that all of a call's regions have. A matrix that does not fit is cut, and alone in its regions.
+/// All of a call's regions have these sizes. A head that does not fit is cut, and is alone in its regions.
 struct Regions {
-  int matrices = 0;
+  int batch_heads = 0;
   int queries = 0;
   int keys = 0;
 
@@ -33,7 +33,7 @@ struct Regions {
     Regions regions{1, side(geometry.max_queries, 1), side(geometry.max_keys, 1)};
     const auto scores = [&] { return regions.scores(geometry); };
     if (scores() <= budget) {
-      regions.matrices = static_cast<int>(std::min<int64_t>(budget / scores(), geometry.key_matrices()));
+      regions.batch_heads = static_cast<int>(std::min<int64_t>(budget / scores(), geometry.batch_key_heads()));
       return regions;
     }
     // Square regions make the three gradients' tiles equally long.
@@ -48,10 +48,11 @@ struct Regions {
   }
 
   [[nodiscard]] int64_t scores(const Geometry& geometry) const {
-    return int64_t{matrices} * geometry.heads_per_key_head * queries * keys;
+    return int64_t{batch_heads} * geometry.heads_per_key_head * queries * keys;
   }
 
-  /// The rows of dK (and as many of dV), and of dQ, whose float32 sums pass from one region to another.
+  /// These return how many rows of dK (and as many of dV), and of dQ, have float32 accumulators that pass from one
+  /// region to another.
   [[nodiscard]] HEDDLE_HOST_DEVICE int64_t carried_keys(const Geometry& geometry) const {
     return queries < geometry.max_queries ? keys : 0;
   }
@@ -63,11 +64,11 @@ struct Regions {
   /// Queries change fastest, so that only one run of keys has unfinished gradients at a time.
   template <typename Visit>
   void for_each(const Geometry& geometry, Visit visit) const {
-    const int count = geometry.key_matrices();
-    for (int matrix = 0; matrix < count; matrix += matrices) {
+    const int count = geometry.batch_key_heads();
+    for (int batch_head = 0; batch_head < count; batch_head += batch_heads) {
       for (int key = 0; key < geometry.max_keys; key += keys) {
         for (int query = 0; query < geometry.max_queries; query += queries) {
-          visit(Region{{matrix, smaller(matrix + matrices, count)},
+          visit(Region{{batch_head, smaller(batch_head + batch_heads, count)},
                        {query, smaller(query + queries, geometry.max_queries)},
                        {key, smaller(key + keys, geometry.max_keys)}});
         }

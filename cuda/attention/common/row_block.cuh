@@ -1,6 +1,7 @@
 #pragma once
 
-// How the passes before and after a main backward kernel divide the queries. They are bound by memory bandwidth.
+// The backward preprocess and the conversion of dQ divide the queries into these blocks. Both are bound by memory
+// bandwidth.
 
 #include <heddle/cuda/attention/common/schedule.h>
 #include <heddle/cuda/attention/params.h>
@@ -8,11 +9,12 @@
 
 namespace heddle::cuda::attention {
 
-/// Some queries of one head. A matrix is a key head of one sequence, and has the blocks of all heads that read it.
+/// A RowBlock is some queries of one head. A `batch_head` is a (sequence, key head) pair, and has the blocks of all the
+/// query heads that read it.
 struct RowBlock {
   static constexpr int kRows = kQueryPadding;
   static constexpr int kStrips = kRows / kStrip;
-  /// In a kernel with a block of threads for each, a warp takes two strips.
+  /// In a kernel with a thread block for each RowBlock, a warp takes two strips.
   static constexpr int kWarpStrips = 2;
   static constexpr int kThreads = kStrips / kWarpStrips * kWarpSize;
 
@@ -20,25 +22,25 @@ struct RowBlock {
   int head;
   int start;
 
-  HEDDLE_HOST_DEVICE static int per_matrix(const Geometry& geometry, int queries) {
+  HEDDLE_HOST_DEVICE static int per_head(const Geometry& geometry, int queries) {
     return geometry.heads_per_key_head * ceil_div(queries, kRows);
   }
 
-  HEDDLE_DEVICE static RowBlock of_matrix(const ForwardParams& params, int matrix, int number) {
+  HEDDLE_DEVICE static RowBlock of_head(const ForwardParams& params, int batch_head, int number) {
     const int group = params.geometry.heads_per_key_head;
-    const auto [index, key_head] = params.matrix(matrix, params.key.heads);
+    const auto [index, key_head] = params.batch_head(batch_head, params.key.heads);
     return {params.geometry.sequence(index), (key_head * group) + (number % group), number / group * kRows};
   }
 
-  /// The blocks of the first `matrices`. A few of those vary fastest, as heads do in a projection's output.
-  static Schedule schedule(const Geometry& geometry, int matrices) {
+  /// Orders the blocks of the first `batch_heads`. A few heads vary fastest, as they do in a projection's output.
+  static Schedule schedule(const Geometry& geometry, int batch_heads) {
     constexpr int kNeighbours = 16;
-    return {matrices, per_matrix(geometry, geometry.max_queries), {kNeighbours}};
+    return {batch_heads, per_head(geometry, geometry.max_queries), {kNeighbours}};
   }
 
   HEDDLE_DEVICE static RowBlock of_schedule(const ForwardParams& params, const Schedule& schedule, int number) {
     const Schedule::Item item = schedule.item(number);
-    return of_matrix(params, item.matrix, item.tile);
+    return of_head(params, item.batch_head, item.tile);
   }
 
   [[nodiscard]] HEDDLE_DEVICE bool is_empty() const { return start >= sequence.query_length; }

@@ -1,6 +1,8 @@
 #pragma once
 
-// The order in which persistent blocks take work, and how backward divides it.
+// The tile scheduler decides the order in which persistent blocks take work tiles, and how backward splits them. As in
+// FlashAttention-4 (Zadouri et al., 2026), the longest work tiles start first, within groups of heads that fit the L2
+// cache.
 
 #include <heddle/cuda/attention/common/geometry.h>
 
@@ -9,63 +11,63 @@
 
 namespace heddle::cuda::attention {
 
-/// Numbers the tiles of all matrices, which go in groups.
+/// A Schedule numbers the work tiles of all heads, which go in groups. A `batch_head` is one (sequence, head) pair.
 struct Schedule {
-  /// The first `lead` tiles of each of its matrices come first, so that the longest can start first. Then each matrix
-  /// has a `run` of tiles, in turn.
+  /// The first `lead` tiles of each head in a group come first, so that the longest can start first. Then each head has
+  /// a `run` of tiles, in turn.
   struct Group {
-    int matrices = 1;
+    int batch_heads = 1;
     int lead = 1;
     int run = 1;
   };
 
   struct Item {
-    int matrix;
+    int batch_head;
     int tile;
   };
 
-  int matrices = 0;
-  int tiles = 0;  ///< per matrix
+  int batch_heads = 0;
+  int tiles = 0;  ///< the work tiles of each head
   Group usual{};
-  Group last{.matrices = 0};  ///< The group before it takes what is left, and may be small.
+  Group last{.batch_heads = 0};  ///< The group before it takes what is left, and may be small.
 
-  /// For tiles that get shorter and shorter, on so many `blocks` at once. A matrix's tiles read `streamed_bytes`.
-  static Schedule of_uneven(int matrices, int tiles, int64_t streamed_bytes, int blocks) {
-    constexpr int64_t kCacheBudget = 16 << 20;  // data is held in both halves of a 50 MB cache
+  /// Orders tiles that get shorter and shorter, for `blocks` blocks at once. A head's tiles read `streamed_bytes`.
+  static Schedule of_uneven(int batch_heads, int tiles, int64_t streamed_bytes, int blocks) {
+    constexpr int64_t kCacheBudget = 16 << 20;  // Data is held in both halves of a 50 MB L2 cache.
     const auto fitting =
-        static_cast<int>(std::clamp<int64_t>(kCacheBudget / std::max<int64_t>(streamed_bytes, 1), 1, matrices));
+        static_cast<int>(std::clamp<int64_t>(kCacheBudget / std::max<int64_t>(streamed_bytes, 1), 1, batch_heads));
     // The last group must keep all blocks busy for as long as its longest tiles take, which is twice the average. If it
     // then exceeds the cache, a run's tiles still share what they read. After many waves, that gains nothing.
     constexpr int kManyWaves = 12;
     constexpr int kRuns = 8;
-    const int last = smaller(ceil_div(2 * blocks, tiles), matrices);
-    if (last <= fitting || matrices * tiles > kManyWaves * blocks) return {matrices, tiles, {fitting}, {fitting}};
+    const int last = smaller(ceil_div(2 * blocks, tiles), batch_heads);
+    if (last <= fitting || batch_heads * tiles > kManyWaves * blocks) return {batch_heads, tiles, {fitting}, {fitting}};
     const int run = ceil_div(tiles, kRuns);
-    return {matrices, tiles, {fitting}, {last, run, run}};
+    return {batch_heads, tiles, {fitting}, {last, run, run}};
   }
 
-  /// For block lists, of which a few are often far longer than all of a matrix's share of a processor. Only those few
-  /// lead, since they read their matrix's operands long before the others do.
-  static Schedule of_lists(int matrices, int tiles) {
+  /// Orders block lists, of which a few often take far longer than a head's whole share of an SM. Only those few lead,
+  /// since they read their head's operands long before the others do.
+  static Schedule of_lists(int batch_heads, int tiles) {
     constexpr int kGroup = 16;
     constexpr int kTilesPerLeader = 32;
-    const Group group{smaller(kGroup, matrices), ceil_div(tiles, kTilesPerLeader), tiles};
-    return {matrices, tiles, group, group};
+    const Group group{smaller(kGroup, batch_heads), ceil_div(tiles, kTilesPerLeader), tiles};
+    return {batch_heads, tiles, group, group};
   }
 
-  [[nodiscard]] HEDDLE_HOST_DEVICE int size() const { return matrices * tiles; }
+  [[nodiscard]] HEDDLE_HOST_DEVICE int size() const { return batch_heads * tiles; }
 
-  /// The matrices of the group that holds an item.
+  /// Returns the heads of the group that holds an item.
   [[nodiscard]] HEDDLE_HOST_DEVICE Range group_of(int number) const {
-    const int others = matrices - last.matrices;
-    if (number >= others * tiles) return {others, matrices};
-    const int first = number / (usual.matrices * tiles) * usual.matrices;
-    return {first, smaller(first + usual.matrices, others)};
+    const int others = batch_heads - last.batch_heads;
+    if (number >= others * tiles) return {others, batch_heads};
+    const int first = number / (usual.batch_heads * tiles) * usual.batch_heads;
+    return {first, smaller(first + usual.batch_heads, others)};
   }
 
   [[nodiscard]] HEDDLE_HOST_DEVICE Item item(int number) const {
     const Range members = group_of(number);
-    const Group group = members.end > matrices - last.matrices ? last : usual;
+    const Group group = members.end > batch_heads - last.batch_heads ? last : usual;
     const int within = number - (members.begin * tiles);
     const int rank = within / members.size();
     const int first_tile = rank < group.lead ? 0 : rank - ((rank - group.lead) % group.run);
@@ -75,16 +77,17 @@ struct Schedule {
   }
 };
 
-/// How many parts to cut each of `items` runs of `steps` query tiles into, so that few items still fill the GPU.
-inline int choose_splits(int64_t items, int steps, int processors) {
-  constexpr int kStepsPerPart = 3;  // what loading keys and storing their gradients costs, in steps
-  constexpr int64_t kMaxWaves = 3;  // bounds the memory of the parts' sums
+/// Chooses the split-K factor of dK and dV: how many parts to cut each of `items` runs of `steps` query tiles into, so
+/// that few items still fill the GPU.
+inline int choose_splits(int64_t items, int steps, int sms) {
+  constexpr int kStepsPerPart = 3;  // Loading keys and storing their gradients costs this many steps.
+  constexpr int64_t kMaxWaves = 3;  // This bounds the memory of the partial sums.
   const auto cost = [&](int splits) {
-    return ceil_div<int64_t>(items * splits, processors) * (ceil_div(steps, splits) + kStepsPerPart) +
+    return ceil_div<int64_t>(items * splits, sms) * (ceil_div(steps, splits) + kStepsPerPart) +
            (splits > 1 ? kStepsPerPart : 0);
   };
   int best = 1;
-  for (int splits = 2; splits <= steps && items * splits <= kMaxWaves * processors; ++splits) {
+  for (int splits = 2; splits <= steps && items * splits <= kMaxWaves * sms; ++splits) {
     if (cost(splits) < cost(best)) best = splits;
   }
   return best;

@@ -1,6 +1,7 @@
 #pragma once
 
-// The arithmetic that all backward kernels share: from scores S and dP = dO V^T to P and dS = P (dP - delta).
+// All backward kernels share this arithmetic. It recomputes P from the scores S and the log-sum-exp (LSE), and turns dP
+// = dO V^T into dS = P (dP - delta), as in FlashAttention (Dao et al., 2022).
 
 #include <heddle/cuda/attention/common/scores.cuh>
 #include <heddle/cuda/attention/common/softmax.cuh>
@@ -9,18 +10,18 @@
 
 namespace heddle::cuda::attention {
 
-/// What backward needs to know of 16 queries. P = exp2((score - shift) log2(e) - log2_sum).
-struct RowTerms {
+/// This holds the LSE and delta of 16 queries. P = exp2((score - shift) log2(e) - lse_log2).
+struct LseDelta {
   static constexpr int kRows = kStrip;
 
-  float log2_sum[kRows];  ///< +inf where a query sees nothing or does not exist, which makes P zero
-  float delta[kRows];     ///< dO . O, less the gradient of the log-sum-exp
+  float lse_log2[kRows];  ///< in base 2; +inf where a query sees nothing or does not exist, which makes P zero
+  float delta[kRows];     ///< dO . O, less the gradient of the LSE
   float shift[kRows];     ///< the row's largest score if that is huge, else 0
 };
 
-/// One row's `log2_sum` and `shift`, from what the forward pass has saved.
+/// This derives one row's `lse_log2` and `shift` from what the forward pass has saved.
 struct Normalizer {
-  float log2_sum = kInfinity;
+  float lse_log2 = kInfinity;
   float shift = 0;
 
   template <typename T>
@@ -31,72 +32,72 @@ struct Normalizer {
   }
 };
 
-HEDDLE_HOST_DEVICE int64_t row_term_floats(const Geometry& geometry) {
-  return int64_t{geometry.heads} * geometry.padded_rows() / RowTerms::kRows *
-         static_cast<int64_t>(sizeof(RowTerms) / sizeof(float));
+HEDDLE_HOST_DEVICE int64_t count_lse_delta_floats(const Geometry& geometry) {
+  return int64_t{geometry.heads} * geometry.padded_rows() / LseDelta::kRows *
+         static_cast<int64_t>(sizeof(LseDelta) / sizeof(float));
 }
 
-/// The words after the terms, in which a kernel's blocks tell each other how far they are.
+/// Returns the words after the LSE and delta, in which a kernel's blocks tell each other how far they are.
 HEDDLE_DEVICE uint32_t* progress_counters(const BackwardParams& params) {
-  return reinterpret_cast<uint32_t*>(params.row_terms + row_term_floats(params.geometry));
+  return reinterpret_cast<uint32_t*>(params.lse_delta + count_lse_delta_floats(params.geometry));
 }
 
-/// The number, in backward's per-query buffers, of the strip that holds a query.
+/// Returns the index, in backward's per-query buffers, of the strip that holds a query.
 HEDDLE_DEVICE int64_t row_strip(const Geometry& geometry, const Sequence& sequence, int head, int query) {
   return ((int64_t{head} * geometry.padded_rows()) + sequence.padded_offset + query) / kStrip;
 }
 
-HEDDLE_DEVICE RowTerms* row_terms(const BackwardParams& params, const Sequence& sequence, int head, int query) {
-  return reinterpret_cast<RowTerms*>(params.row_terms) + row_strip(params.geometry, sequence, head, query);
+HEDDLE_DEVICE LseDelta* lse_delta_of(const BackwardParams& params, const Sequence& sequence, int head, int query) {
+  return reinterpret_cast<LseDelta*>(params.lse_delta) + row_strip(params.geometry, sequence, head, query);
 }
 
-/// The terms of a fragment whose rows are queries, in registers.
-class TermsByRow {
+/// This keeps the LSE and delta in registers, for a fragment whose rows are queries.
+class LseDeltaByRow {
  public:
-  HEDDLE_DEVICE explicit TermsByRow(const RowTerms& terms) {
+  HEDDLE_DEVICE explicit LseDeltaByRow(const LseDelta& lse_delta) {
     const Lane lane;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = lane.row(half);
-      log2_sum_[half] = terms.log2_sum[row];
-      delta_[half] = terms.delta[row];
-      shift_[half] = terms.shift[row];
+      lse_log2_[half] = lse_delta.lse_log2[row];
+      delta_[half] = lse_delta.delta[row];
+      shift_[half] = lse_delta.shift[row];
     }
   }
 
-  /// Without deltas, from `normalizer_of(row)`.
+  /// Takes each row's LSE from `normalizer_of(row)`, and leaves its delta zero.
   template <std::invocable<int> NormalizerOf>
-  HEDDLE_DEVICE explicit TermsByRow(NormalizerOf normalizer_of) : delta_{} {
+  HEDDLE_DEVICE explicit LseDeltaByRow(NormalizerOf normalizer_of) : delta_{} {
     const Lane lane;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Normalizer normalizer = normalizer_of(lane.row(half));
-      log2_sum_[half] = normalizer.log2_sum;
+      lse_log2_[half] = normalizer.lse_log2;
       shift_[half] = normalizer.shift;
     }
   }
 
-  [[nodiscard]] HEDDLE_DEVICE float2 log2_sum(int /*group*/, int half) const {
-    return {log2_sum_[half], log2_sum_[half]};
+  [[nodiscard]] HEDDLE_DEVICE float2 lse_log2(int /*group*/, int half) const {
+    return {lse_log2_[half], lse_log2_[half]};
   }
   [[nodiscard]] HEDDLE_DEVICE float2 delta(int /*group*/, int half) const { return {delta_[half], delta_[half]}; }
   [[nodiscard]] HEDDLE_DEVICE float2 shift(int /*group*/, int half) const { return {shift_[half], shift_[half]}; }
   [[nodiscard]] HEDDLE_DEVICE bool any_shift() const { return __any_sync(kAllLanes, shift_[0] != 0 || shift_[1] != 0); }
 
  private:
-  float log2_sum_[2];
+  float lse_log2_[2];
   float delta_[2];
   float shift_[2];
 };
 
-/// The terms of a fragment whose columns are queries, read from shared memory as they are needed.
+/// This reads the LSE and delta from shared memory as they are needed, for a fragment whose columns are queries.
 template <int kQueries>
-struct TermsByColumn {
-  const RowTerms* strips;
+struct LseDeltaByColumn {
+  const LseDelta* strips;
   Lane lane{};
   uint64_t shift_bits = 0;
 
-  HEDDLE_DEVICE explicit TermsByColumn(const RowTerms* terms) : strips(terms) {
+  HEDDLE_DEVICE explicit LseDeltaByColumn(const LseDelta* lse_delta) : strips(lse_delta) {
 #pragma unroll
     for (int first = 0; first < kQueries / kStrip; first += 4) {
       shift_bits |= reinterpret_cast<const uint64_t*>(
@@ -104,8 +105,8 @@ struct TermsByColumn {
     }
   }
 
-  [[nodiscard]] HEDDLE_DEVICE float2 log2_sum(int group, int /*half*/) const {
-    return pair(strips[group / 2].log2_sum, group);
+  [[nodiscard]] HEDDLE_DEVICE float2 lse_log2(int group, int /*half*/) const {
+    return pair(strips[group / 2].lse_log2, group);
   }
   [[nodiscard]] HEDDLE_DEVICE float2 delta(int group, int /*half*/) const {
     return pair(strips[group / 2].delta, group);
@@ -122,11 +123,12 @@ struct TermsByColumn {
 };
 
 /// Turns scores, still to be multiplied by `scale`, into the probabilities of the forward pass.
-template <int kColumns, typename Terms>
-HEDDLE_DEVICE void recover_probabilities(Fragment<kColumns>& scores, const Terms& terms, bool any_shift, float scale) {
+template <int kColumns, typename RowStatistics>
+HEDDLE_DEVICE void recover_probabilities(Fragment<kColumns>& scores, const RowStatistics& lse_delta, bool any_shift,
+                                         float scale) {
   if (any_shift) {
     scores.for_each([&](float& score, int group, int half, int odd) {
-      const float2 shifts = terms.shift(group, half);
+      const float2 shifts = lse_delta.shift(group, half);
       const float shift = odd == 1 ? shifts.y : shifts.x;
       // At this size, one unit in the last place above the maximum would overflow.
       score = fminf(__fmul_rn(score, scale) - shift, shift != 0 ? 0 : kInfinity);
@@ -134,45 +136,45 @@ HEDDLE_DEVICE void recover_probabilities(Fragment<kColumns>& scores, const Terms
     scale = 1;
   }
   for_each_pair<kColumns>([&](int group, int half) {
-    const float2 log2_sum = terms.log2_sum(group, half);
-    scores.at(group, half, 0) = fast_exp2(fmaf(scores.at(group, half, 0), scale * kLog2E, -log2_sum.x));
-    scores.at(group, half, 1) = fast_exp2(fmaf(scores.at(group, half, 1), scale * kLog2E, -log2_sum.y));
+    const float2 lse_log2 = lse_delta.lse_log2(group, half);
+    scores.at(group, half, 0) = fast_exp2(fmaf(scores.at(group, half, 0), scale * kLog2E, -lse_log2.x));
+    scores.at(group, half, 1) = fast_exp2(fmaf(scores.at(group, half, 1), scale * kLog2E, -lse_log2.y));
   });
 }
 
 /// Takes dP back through dropout and subtracts delta.
-template <int kColumns, typename Terms, typename Draws>
-HEDDLE_DEVICE void center_gradients(Fragment<kColumns>& gradients, const Terms& terms, const Draws& draws,
+template <int kColumns, typename RowStatistics, typename Draws>
+HEDDLE_DEVICE void center_gradients(Fragment<kColumns>& gradients, const RowStatistics& lse_delta, const Draws& draws,
                                     float keep_scale) {
   for_each_pair<kColumns>([&](int group, int half) {
-    const float2 delta = terms.delta(group, half);
+    const float2 delta = lse_delta.delta(group, half);
     const float2 factor = draws.factors(group, half, keep_scale);
     gradients.at(group, half, 0) = (gradients.at(group, half, 0) * factor.x) - delta.x;
     gradients.at(group, half, 1) = (gradients.at(group, half, 1) * factor.y) - delta.y;
   });
 }
 
-/// Turns `scores` into P and `gradients` from dP into dS, the gradient of the scaled product.
-/// `wait_for_gradients()` is called as late as possible, so that the product behind dP can still be running.
-template <typename Variant, bool kThroughSoftcap = true, int kColumns, bool kTransposed, typename Terms, typename Draws,
-          typename Wait>
+/// Turns `scores` into P, and `gradients` from dP into dS, the gradient of the scaled Q K^T. `wait_for_gradients()` is
+/// called as late as possible, so that the dP GEMM can still be running.
+template <typename Variant, bool kThroughSoftcap = true, int kColumns, bool kTransposed, typename RowStatistics,
+          typename Draws, typename Wait>
 HEDDLE_DEVICE void differentiate_scores(Fragment<kColumns>& scores, Fragment<kColumns>& gradients,
                                         const ForwardParams& params, const Place<kTransposed>& place,
-                                        const Terms& terms, const Draws& draws, Wait wait_for_gradients) {
-  const bool any_shift = terms.any_shift();
+                                        const RowStatistics& lse_delta, const Draws& draws, Wait wait_for_gradients) {
+  const bool any_shift = lse_delta.any_shift();
   if constexpr (Variant::kModifiesScores) {
     wait_for_gradients();
-    center_gradients(gradients, terms, draws, params.dropout.keep_scale);
+    center_gradients(gradients, lse_delta, draws, params.dropout.keep_scale);
   }
   const float scale =
       apply_rules<Variant>(scores, params.scores, place, [&](float slope, int group, int half, int odd) {
         if constexpr (kThroughSoftcap) gradients.at(group, half, odd) *= slope;
       });
   hide_strips(scores, hidden_strips<Variant, kColumns>(place));
-  recover_probabilities(scores, terms, any_shift, scale);
+  recover_probabilities(scores, lse_delta, any_shift, scale);
   if constexpr (!Variant::kModifiesScores) {
     wait_for_gradients();
-    center_gradients(gradients, terms, draws, params.dropout.keep_scale);
+    center_gradients(gradients, lse_delta, draws, params.dropout.keep_scale);
   }
   gradients.for_each([&](float& gradient, int group, int half, int odd) { gradient *= scores.at(group, half, odd); });
 }

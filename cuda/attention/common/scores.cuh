@@ -1,6 +1,7 @@
 #pragma once
 
-// What happens to a fragment of scores between the matrix product and the softmax, in forward and backward alike.
+// These functions modify and mask a fragment of scores between the Q K^T GEMM and the softmax, in forward and backward
+// alike.
 
 #include <heddle/cuda/attention/params.h>
 #include <heddle/cuda/dropout/fragment.cuh>
@@ -8,22 +9,22 @@
 
 namespace heddle::cuda::attention {
 
-/// Where a warp's fragment lies in the score matrix. A transposed one has keys for rows.
+/// A Place says where a warp's fragment lies in the score matrix. A transposed fragment has keys for rows.
 template <bool kTransposed>
 struct Place {
   const Sequence& sequence;
   int head;
-  int query;  ///< of its corner
+  int query;  ///< the query at the fragment's corner
   int key;
   TileFlags flags;
-  const Strip* strips = nullptr;         ///< of a gathered fragment: where its columns lie, in place of the corner's
-  const uint32_t* bias_pairs = nullptr;  ///< see EarlyBias
+  const Strip* strips = nullptr;         ///< where a gathered fragment's columns lie, in place of the corner's
+  const uint32_t* bias_pairs = nullptr;  ///< the bias that BiasPrefetch has read
   Lane lane{};
 
   [[nodiscard]] HEDDLE_DEVICE int row() const { return kTransposed ? key : query; }
   [[nodiscard]] HEDDLE_DEVICE int column() const { return kTransposed ? query : key; }
 
-  /// The place of one of a gathered fragment's strips.
+  /// Returns the place of one of a gathered fragment's strips.
   [[nodiscard]] HEDDLE_DEVICE Place of_strip(int number) const {
     const int position = strips[number].position();
     return {sequence, head, kTransposed ? position : query, kTransposed ? key : position, flags};
@@ -70,7 +71,7 @@ HEDDLE_DEVICE void add_bias_entries(Fragment<kColumns>& scores, const HeadsView&
   });
 }
 
-/// Whether a fragment has a 16-bit bias whose rows can be read in pairs, and lies inside it.
+/// Returns whether a fragment has a 16-bit bias whose rows can be read in pairs, and lies inside it.
 template <int kColumns, bool kTransposed>
 HEDDLE_DEVICE bool has_bias_pairs(const ScoreRules& rules, const Place<kTransposed>& place) {
   const HeadsView& bias = rules.bias;
@@ -122,7 +123,7 @@ HEDDLE_DEVICE uint32_t band_bits(const Place<kTransposed>& place, int half, int 
   return groups_before(seen.end) & ~groups_before(seen.begin);
 }
 
-/// Likewise for the mask.
+/// Bit g says whether the mask shows a lane's element (g, half, odd).
 template <int kColumns, bool kTransposed>
 HEDDLE_DEVICE uint32_t mask_bits(const MaskSummary& mask, const Place<kTransposed>& place, int half, int odd) {
   const int query = place.query_of(0, half, odd);
@@ -133,7 +134,7 @@ HEDDLE_DEVICE uint32_t mask_bits(const MaskSummary& mask, const Place<kTranspose
     const MaskTile& tile = mask.at(place.sequence.index, place.head, place.query + (kTransposed ? column : 0),
                                    place.key + (kTransposed ? 0 : column));
     const uint64_t word = __ldg(&tile.visible[query & 7][key & 7]);
-    // A word is an 8 x 8 matrix of bits. The product gathers one of its columns in the top byte.
+    // A word is an 8 x 8 matrix of bits. The multiplication gathers one of its columns in the top byte.
     const uint64_t line = kTransposed ? ((word >> ((key >> 3) & 7)) & 0x0101010101010101) * 0x0102040810204080 >> 56
                                       : (word >> (query & 56)) & 0xFF;
     bits |= static_cast<uint32_t>(line) << (column / 8);
@@ -152,7 +153,7 @@ HEDDLE_DEVICE void add_bias(Fragment<kColumns>& scores, const ScoreRules& rules,
   add_bias_entries<float>(scores, bias, place);
 }
 
-/// Products are rounded on their own, never fused, so that forward and backward get the same bits.
+/// Each multiplication is rounded on its own, never fused, so that forward and backward get the same bits.
 template <int kColumns>
 HEDDLE_DEVICE void scale_scores(Fragment<kColumns>& scores, float scale) {
   scores.for_each([&](float& score, int, int, int) { score = __fmul_rn(score, scale); });
@@ -186,13 +187,13 @@ HEDDLE_DEVICE void modify_scores(Fragment<kColumns>& scores, const ScoreRules& r
 /// Sets the scores that the band or the mask hides to -inf. Tiles that hide none pay one branch.
 template <int kColumns, bool kTransposed>
 HEDDLE_DEVICE void hide_scores(Fragment<kColumns>& scores, const MaskSummary& mask, const Place<kTransposed>& place) {
-  if ((place.flags & (kEdge | kHoles)) == 0) return;
+  if ((place.flags & (kBoundary | kPartial)) == 0) return;
   uint32_t shown[2][2] = {{~0U, ~0U}, {~0U, ~0U}};
-  if ((place.flags & kEdge) != 0) {
+  if ((place.flags & kBoundary) != 0) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) shown[i / 2][i % 2] = band_bits(place, i / 2, i % 2);
   }
-  if ((place.flags & kHoles) != 0) {
+  if ((place.flags & kPartial) != 0) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) shown[i / 2][i % 2] &= mask_bits<kColumns>(mask, place, i / 2, i % 2);
   }
@@ -203,17 +204,17 @@ HEDDLE_DEVICE void hide_scores(Fragment<kColumns>& scores, const MaskSummary& ma
 
 }  // namespace detail
 
-/// Starts to read a fragment's bias while its product runs, in the variants that have registers for it.
+/// This starts to read a fragment's bias while its GEMM runs, in the variants that have registers for it.
 template <typename Variant, int kColumns>
-class EarlyBias {
+class BiasPrefetch {
  public:
   template <bool kTransposed>
-  HEDDLE_DEVICE EarlyBias(const ScoreRules& rules, const Place<kTransposed>& place) {
+  HEDDLE_DEVICE BiasPrefetch(const ScoreRules& rules, const Place<kTransposed>& place) {
     if (kIsRead && detail::has_bias_pairs<kColumns>(rules, place))
       pairs_ = detail::read_bias_pairs<kColumns>(rules.bias, place);
   }
 
-  /// The same place, with what was read.
+  /// Returns the same place, with the bias that was read.
   template <bool kTransposed>
   [[nodiscard]] HEDDLE_DEVICE Place<kTransposed> added_to(Place<kTransposed> place) const {
     if constexpr (kIsRead) place.bias_pairs = pairs_.pairs;
@@ -233,8 +234,8 @@ HEDDLE_DEVICE uint32_t hidden_strips(const Place<kTransposed>& place) {
   return __ballot_sync(kAllLanes, !place.strips[Lane().index % (kColumns / kStrip)].is_seen_from(place.row()));
 }
 
-/// Applies all rules to a product but the layout, and perhaps a positive scale, which it returns for the softmax to
-/// apply for free. Calls `on_cap(slope, group, half, odd)` with the soft cap's derivative.
+/// Applies all rules to Q K^T except the layout. It may also leave out a positive scale, which it returns for the
+/// softmax to apply for free. Calls `on_cap(slope, group, half, odd)` with the soft cap's derivative.
 template <typename Variant, int kColumns, bool kTransposed, typename OnCap>
 HEDDLE_DEVICE float apply_rules(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place,
                                 OnCap on_cap) {
@@ -242,7 +243,7 @@ HEDDLE_DEVICE float apply_rules(Fragment<kColumns>& scores, const ScoreRules& ru
   if constexpr (Variant::kGathers) {
     const bool modifies = rules.modifies_scores();
     if (modifies) detail::scale_scores(scores, rules.scale);
-    if ((place.flags & (kBiased | kEdge | kHoles)) != 0) {
+    if ((place.flags & (kBiased | kBoundary | kPartial)) != 0) {
       scores.template for_each_part<kStrip>([&](Fragment<kStrip>& part, int strip) {
         const Place<kTransposed> own = place.of_strip(strip);
         detail::add_bias<T>(part, rules, own);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Which tiles a block visits, and in what order.
+// These walks decide which tiles a block visits, and in what order.
 
 #include <heddle/cuda/attention/common/schedule.h>
 #include <heddle/cuda/attention/params.h>
@@ -8,11 +8,11 @@
 
 namespace heddle::cuda::attention {
 
-/// Set on the first and the last step of a walk.
+/// These flags mark the first and the last step of a walk.
 inline constexpr TileFlags kFirst = 16;
 inline constexpr TileFlags kLast = 32;
 
-/// What a mask does to a tile of scores.
+/// Returns what the mask does to a tile of scores.
 template <int kQueries, int kKeys>
 HEDDLE_DEVICE TileFlags mask_flags(const MaskSummary& mask, const Sequence& sequence, int head, int query, int key) {
   TileFlags flags = 0;
@@ -26,16 +26,16 @@ HEDDLE_DEVICE TileFlags mask_flags(const MaskSummary& mask, const Sequence& sequ
   return flags;
 }
 
-/// The flags of a tile of scores that the band touches.
+/// Returns the flags of a tile of scores that the band touches.
 template <int kQueries, int kKeys>
 HEDDLE_DEVICE TileFlags classify_tile(const MaskSummary& mask, const Sequence& sequence, int head, int query, int key) {
-  const TileFlags edge = sequence.sees_all({query, query + kQueries}, {key, key + kKeys}) ? 0 : kEdge;
-  if (mask.tiles == nullptr) return edge | kVisible;
-  return edge | mask_flags<kQueries, kKeys>(mask, sequence, head, query, key);
+  const TileFlags boundary = sequence.sees_all({query, query + kQueries}, {key, key + kKeys}) ? 0 : kBoundary;
+  if (mask.tiles == nullptr) return boundary | kVisible;
+  return boundary | mask_flags<kQueries, kKeys>(mask, sequence, head, query, key);
 }
 
-/// Finds the candidates whose `classify(index)` is visible, in order. A warp's lanes classify 32 at once, so hidden
-/// tiles cost next to nothing.
+/// A TileWalk finds the candidates whose `classify(index)` is visible, in order. A warp's lanes classify 32 at once, so
+/// hidden tiles cost next to nothing.
 class TileWalk {
  public:
   struct Step {
@@ -56,7 +56,7 @@ class TileWalk {
     return pending_ != 0;
   }
 
-  /// After `has_next` has said true.
+  /// Returns the next step, after `has_next` has said true.
   HEDDLE_DEVICE Step take() {
     const int lane = __ffs(static_cast<int>(pending_)) - 1;
     pending_ &= pending_ - 1;
@@ -91,8 +91,9 @@ HEDDLE_DEVICE int claim(uint32_t* counter, uint32_t claims = ~0U) {
   return static_cast<int>(__shfl_sync(kAllLanes, claimed, 0));
 }
 
-/// Has one warp of each persistent block call `visit(item)` on items of the schedule until none is left. `counter`
-/// starts at 0, and the last claim leaves it so for the next kernel. With a block for each item it is not used.
+/// This is the dynamic persistent tile scheduler. One warp of each block calls `visit(item)` on items of the schedule
+/// until none is left. `counter` starts at 0, and the last claim leaves it so for the next kernel. With a block for
+/// each item, the counter is not used.
 template <typename Visit>
 HEDDLE_DEVICE void claim_items(const Schedule& schedule, uint32_t* counter, Visit visit) {
   for (int number = block_index(); number < schedule.size();) {

@@ -1,6 +1,7 @@
 #pragma once
 
-// The compile-time choices of an attention kernel. Everything else is a run-time branch that whole tiles take together.
+// A Variant holds the compile-time choices of an attention kernel. Everything else is a run-time branch that whole
+// tiles take together.
 
 #include <heddle/cuda/attention/params.h>
 #include <heddle/cuda/runtime/launch.cuh>
@@ -9,8 +10,8 @@ namespace heddle::cuda::attention {
 
 enum class ScoreKind : uint8_t {
   kPlain,
-  kModified,  ///< see ScoreRules::modifies_scores
-  kGathered,  ///< tiles come from a layout's lists
+  kModified,  ///< The scores need more than a scale; see ScoreRules::modifies_scores.
+  kGathered,  ///< Tiles are gathered from a layout's block lists.
 };
 
 template <typename T, int kHeadDimension, bool kHasDropout, ScoreKind kKind, bool kHasChannelsFirst,
@@ -18,12 +19,12 @@ template <typename T, int kHeadDimension, bool kHasDropout, ScoreKind kKind, boo
 struct Variant {
   using Element = T;
   static constexpr int kHeadDim = kHeadDimension;
-  static constexpr int kUsedChannels = kChannels;  ///< the others are zeros, which products may leave out
+  static constexpr int kUsedChannels = kChannels;  ///< The others are zeros, which GEMMs may leave out.
   static constexpr bool kDropout = kHasDropout;
   static constexpr bool kChannelsFirst = kHasChannelsFirst;
   static constexpr bool kModifiesScores = kKind == ScoreKind::kModified;
   static constexpr bool kGathers = kKind == ScoreKind::kGathered;
-  /// Leaves the most registers for large tiles.
+  /// The plain variant leaves the most registers for large tiles.
   static constexpr bool kIsPlain = kKind == ScoreKind::kPlain && !kDropout;
 };
 

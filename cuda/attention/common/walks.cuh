@@ -1,29 +1,30 @@
 #pragma once
 
-// The two ways in which kernels cover the scores, on every architecture. A work is a tile that stays in shared memory
-// while tiles of the other axis stream past it, one step each.
+// On every architecture, kernels cover the scores in one of two ways: they hold queries and stream keys, or the
+// reverse. A work tile is the tile that stays in shared memory, while tiles of the other axis stream past it. Each of
+// those is one step of the mainloop.
 
 #include <heddle/cuda/attention/common/tile_walk.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
 
 namespace heddle::cuda::attention {
 
-struct Work {
+struct WorkTile {
   enum class Kind : uint8_t { kSteps, kNoSteps, kStop };
 
   Sequence sequence;
   int head;
-  int key_head;  ///< forward: the one that `head` reads
+  int key_head;  ///< in forward, the key head that `head` reads
   int start;     ///< its first query or key
-  int split;     ///< backward: which part of the queries it covers
+  int split;     ///< in backward, the part of the queries that it covers
   Kind kind;
-  // Counters that would otherwise each hold a register through the mainloop.
-  uint32_t number;          ///< in the queue
-  uint32_t load;            ///< of its tile, among the works that have steps
-  dropout::Stream dropout;  ///< of a tile of queries
+  // Each of these counters would otherwise hold a register through the mainloop.
+  uint32_t number;          ///< its index in the queue
+  uint32_t load_index;      ///< its index among the work tiles that have steps, and so load their tile
+  dropout::Stream dropout;  ///< the random bits of a tile of queries
 };
 
-/// The flags of the tile that is gathered from `offset` in the list of the held positions from `start`.
+/// Returns the flags of the tile that is gathered from `offset` in the block list of the held positions from `start`.
 template <int kHeld, int kStreamed, bool kHoldsKeys>
 HEDDLE_DEVICE TileFlags classify_gathered(const ForwardParams& params, const Sequence& sequence, int head, int start,
                                           int offset) {
@@ -43,7 +44,7 @@ HEDDLE_DEVICE TileFlags classify_gathered(const ForwardParams& params, const Seq
   const Range queries = kHoldsKeys ? hull : held;
   const Range keys = kHoldsKeys ? held : hull;
   if (!sequence.sees_any(queries, keys)) return 0;
-  TileFlags flags = sequence.sees_all(queries, keys) ? 0 : kEdge;
+  TileFlags flags = sequence.sees_all(queries, keys) ? 0 : kBoundary;
   const MaskSummary& mask = params.scores.mask;
   if (mask.tiles == nullptr) return flags | kVisible;
 #pragma unroll 1
@@ -55,30 +56,30 @@ HEDDLE_DEVICE TileFlags classify_gathered(const ForwardParams& params, const Seq
   return flags;
 }
 
-/// The first position of a matrix's `rank`-th work under a layout: those with the longest lists come first.
+/// Returns the first position of a head's `rank`-th work tile under a layout. Those with the longest lists come first.
 template <int kHeld>
 HEDDLE_DEVICE int ranked_start(const BlockLists& lists, int batch, int head, int rank) {
   constexpr int kPerList = ceil_div(kListSpan, kHeld);
   return (lists.at(batch, head, rank / kPerList).ranked * kListSpan) + (rank % kPerList * kHeld);
 }
 
-/// Holds `kQueries` queries of one head and streams `kKeys` keys at a time. Under a layout, a step's position is its
-/// offset in the work's list.
+/// This walk holds `kQueries` queries of one head and streams `kKeys` keys at a time. Under a layout, a step's position
+/// is its offset in the work tile's block list.
 template <int kQueries, int kKeys, bool kGathers>
 struct KeyWalk {
-  static Schedule schedule(const ForwardParams& params, int blocks_per_processor = 1) {
+  static Schedule schedule(const ForwardParams& params, int blocks_per_sm = 1) {
     const Geometry& geometry = params.geometry;
-    const int matrices = geometry.sequences * geometry.heads;
-    if (kGathers) return Schedule::of_lists(matrices, params.layout.by_query.count * (kListSpan / kQueries));
+    const int batch_heads = geometry.sequences * geometry.heads;
+    if (kGathers) return Schedule::of_lists(batch_heads, params.layout.by_query.count * (kListSpan / kQueries));
     const int tiles = ceil_div(geometry.max_queries, kQueries);
-    if (!params.has_uneven_tiles()) return {matrices, tiles};
+    if (!params.has_uneven_tiles()) return {batch_heads, tiles};
     const int64_t key_bytes = int64_t{4} * geometry.max_keys * params.padded_head_dim() / geometry.heads_per_key_head;
-    return Schedule::of_uneven(matrices, tiles, key_bytes, blocks_per_processor * processor_count());
+    return Schedule::of_uneven(batch_heads, tiles, key_bytes, blocks_per_sm * sm_count());
   }
 
-  /// Longest first. Under a causal mask the last queries see the most keys.
-  HEDDLE_DEVICE static Work work(const ForwardParams& params, const Schedule& schedule, Schedule::Item item) {
-    const auto [index, head] = params.matrix(item.matrix, params.geometry.heads);
+  /// The longest work tiles come first. Under a causal mask the last queries see the most keys.
+  HEDDLE_DEVICE static WorkTile work(const ForwardParams& params, const Schedule& schedule, Schedule::Item item) {
+    const auto [index, head] = params.batch_head(item.batch_head, params.geometry.heads);
     return {.sequence = params.geometry.sequence(index),
             .head = head,
             .key_head = head / params.geometry.heads_per_key_head,
@@ -86,7 +87,7 @@ struct KeyWalk {
                               : kQueries * (schedule.tiles - 1 - item.tile)};
   }
 
-  HEDDLE_DEVICE static Range candidates(const ForwardParams& params, const Work& work) {
+  HEDDLE_DEVICE static Range candidates(const ForwardParams& params, const WorkTile& work) {
     if constexpr (kGathers) {
       const BlockList& list = params.layout.by_query.at(work.sequence.index, work.head, work.start / kListSpan);
       return Range{0, list.length}.in_tiles(kKeys);
@@ -95,7 +96,7 @@ struct KeyWalk {
     }
   }
 
-  HEDDLE_DEVICE static TileFlags classify(const ForwardParams& params, const Work& work, int key) {
+  HEDDLE_DEVICE static TileFlags classify(const ForwardParams& params, const WorkTile& work, int key) {
     if constexpr (kGathers) {
       return classify_gathered<kQueries, kKeys, false>(params, work.sequence, work.head, work.start, key);
     } else {
@@ -104,27 +105,28 @@ struct KeyWalk {
   }
 };
 
-/// Holds `kKeys` keys and streams `kQueries` queries at a time: the work's split of them, for each head that reads the
-/// keys. The last queries come first: causal works all have those, so neighbours meet them in the cache.
+/// This walk holds `kKeys` keys and streams `kQueries` queries at a time: the work tile's split of them, for each head
+/// that reads the keys. The last queries come first. All causal work tiles have those, so neighbours find them in the
+/// L2 cache.
 template <int kKeys, int kQueries, bool kGathers>
 class QueryWalk {
  public:
-  /// A matrix is a key head. A tile is a key tile's split, or a split of them all when dQ is owned.
-  static Schedule schedule(const BackwardParams& params, int blocks_per_processor = 1) {
+  /// The schedule's heads are key heads. Its tiles are each a split of one key tile, or of them all when dQ is owned.
+  static Schedule schedule(const BackwardParams& params, int blocks_per_sm = 1) {
     const Geometry& geometry = params.geometry;
     const int keys = kGathers ? params.layout.by_key.count * kListSpan : geometry.max_keys;
     const int tiles = (is_owned(params) ? 1 : ceil_div(keys, kKeys)) * params.plan.splits;
-    const int matrices = geometry.sequences * params.key.heads;
-    if (kGathers) return Schedule::of_lists(matrices, tiles);
-    if (!params.has_uneven_tiles()) return {matrices, tiles};
-    // Q and dO in 16 bits, and dQ in 32.
+    const int batch_heads = geometry.sequences * params.key.heads;
+    if (kGathers) return Schedule::of_lists(batch_heads, tiles);
+    if (!params.has_uneven_tiles()) return {batch_heads, tiles};
+    // A query streams Q and dO in 16 bits, and dQ in 32.
     const int64_t query_bytes =
         int64_t{8} * geometry.max_queries * params.padded_head_dim() * geometry.heads_per_key_head;
-    return Schedule::of_uneven(matrices, tiles, query_bytes, blocks_per_processor * processor_count());
+    return Schedule::of_uneven(batch_heads, tiles, query_bytes, blocks_per_sm * sm_count());
   }
 
-  HEDDLE_DEVICE static Work work(const BackwardParams& params, Schedule::Item item) {
-    const auto [index, head] = params.matrix(item.matrix, params.key.heads);
+  HEDDLE_DEVICE static WorkTile work(const BackwardParams& params, Schedule::Item item) {
+    const auto [index, head] = params.batch_head(item.batch_head, params.key.heads);
     const int rank = item.tile / params.plan.splits;
     // Lists are taken as the group's first query head ranks them.
     const int ranking_head = head * params.geometry.heads_per_key_head;
@@ -134,7 +136,7 @@ class QueryWalk {
             .split = item.tile % params.plan.splits};
   }
 
-  HEDDLE_DEVICE QueryWalk(const BackwardParams& params, const Work& work) : params_(params), work_(work) {
+  HEDDLE_DEVICE QueryWalk(const BackwardParams& params, const WorkTile& work) : params_(params), work_(work) {
     const Range all = reach().in_tiles(kQueries);
     const int per_split = ceil_div(all.size(), params.plan.splits);
     const int first = all.begin + (work.split * per_split);
@@ -150,7 +152,7 @@ class QueryWalk {
     if constexpr (kGathers) {
       return classify_gathered<kKeys, kQueries, true>(params_, work_.sequence, head(index), work_.start, query(index));
     } else {
-      // An owner skips nothing, since it must write every query's gradient.
+      // A block that owns dQ skips nothing, since it must write every query's gradient.
       return classify_tile<kQueries, kKeys>(params_.scores.mask, work_.sequence, head(index), query(index),
                                             work_.start) |
              (is_owned(params_) ? kVisible : 0);
@@ -163,7 +165,7 @@ class QueryWalk {
   }
   [[nodiscard]] HEDDLE_DEVICE int group() const { return params_.geometry.heads_per_key_head; }
 
-  /// The queries, or the offsets in the lists, that any of the work's heads may visit.
+  /// Returns the queries, or the offsets in the lists, that any of the work tile's heads may visit.
   [[nodiscard]] HEDDLE_DEVICE Range reach() const {
     if constexpr (kGathers) {
       int longest = 0;
@@ -180,7 +182,7 @@ class QueryWalk {
   }
 
   const BackwardParams& params_;
-  const Work& work_;
+  const WorkTile& work_;
   int last_;
   int tiles_;
 };

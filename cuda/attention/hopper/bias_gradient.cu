@@ -1,7 +1,7 @@
 #include <heddle/cuda/attention/hopper/kernels.h>
 #include <heddle/cuda/attention/common/bias_gradient.cuh>
 #include <heddle/cuda/attention/hopper/variants.cuh>
-#include <heddle/cuda/attention/hopper/work.cuh>
+#include <heddle/cuda/attention/hopper/work_queue.cuh>
 
 namespace heddle::cuda::attention {
 namespace {
@@ -22,7 +22,7 @@ class BiasOperands {
   static constexpr int kMaxChannels = kChannelsAtOnce;
   using OperandTile = TokenTile<bias_tiles::kSide, V::kHeadDim, V::kChannelsFirst>;
 
-  /// One stage is enough: several blocks share a processor and hide each other's loads.
+  /// One stage is enough, since several blocks share an SM and hide each other's loads.
   struct Storage {
     OperandTile queries;
     OperandTile grad_outputs;
@@ -34,11 +34,11 @@ class BiasOperands {
   HEDDLE_DEVICE explicit BiasOperands(const BiasArguments& arguments)
       : arguments_(arguments), storage_(shared_storage<Storage>()) {
     if (thread_index() == 0) storage_.arrived.init(1);
-    fence_for_async_readers();
+    fence_shared_for_async_proxy();
   }
 
   HEDDLE_DEVICE void load(const Place<false>& place, int channel) {
-    // Orders the last products' reads, and the barrier's initialization, before these loads.
+    // This orders the last GEMMs' reads, and the barrier's initialization, before these loads.
     __syncthreads();
     if (thread_index() == 0) {
       const int batch = place.sequence.batch;
@@ -56,11 +56,11 @@ class BiasOperands {
     using T = typename V::Element;
     storage_.arrived.wait(parity_);
     parity_ ^= 1U;
-    // Both must hold their values before the first product starts, or the second waits for it.
-    finish_products<0>(scores, gradients);
-    start_accumulating<T, V::kHeadDim>(scores, storage_.queries.tokens(), storage_.keys.tokens());
-    start_accumulating<T, V::kHeadDim>(gradients, storage_.grad_outputs.tokens(), storage_.values.tokens());
-    finish_products<0>(scores, gradients);
+    // Both accumulators must hold their values before the first GEMM starts, or the second waits for it.
+    wait_for_gemms<0>(scores, gradients);
+    start_accumulating_gemm<T, V::kHeadDim>(scores, storage_.queries.tokens(), storage_.keys.tokens());
+    start_accumulating_gemm<T, V::kHeadDim>(gradients, storage_.grad_outputs.tokens(), storage_.values.tokens());
+    wait_for_gemms<0>(scores, gradients);
   }
 
  private:

@@ -1,6 +1,6 @@
 #pragma once
 
-// The producers of kernels that hold a tile of queries and stream keys and values past it.
+// This is the producer side of the kernels that hold a tile of queries and stream keys and values past it.
 
 #include <heddle/cuda/attention/common/scores.cuh>
 #include <heddle/cuda/attention/hopper/step_queue.cuh>
@@ -12,7 +12,7 @@ namespace heddle::cuda::attention {
 template <typename Config>
 struct KeyStream {
   static constexpr int kQueries = Config::kQueries;
-  using Block = Roles<Config::kWarpgroups>;
+  using Block = WarpRoles<Config::kWarpgroups>;
   using Walk = KeyWalk<kQueries, Config::kKeys, Config::kGathers>;
   using QueryTile = TokenTile<kQueries, Config::kHeadDim, Config::kChannelsFirst>;
   using KeyTile = TokenTile<Config::kKeys, Config::kHeadDim, Config::kChannelsFirst>;
@@ -35,7 +35,7 @@ struct KeyStream {
   };
 
   struct alignas(8) Step {
-    int key;  ///< when gathered, the offset in the list
+    int key;  ///< its first key or, when gathered, its offset in the block list
     TileFlags flags;
   };
 
@@ -44,21 +44,21 @@ struct KeyStream {
   KeyTile values[Config::kKeyStages];
   Staging staging[Block::kConsumerWarps];
   StepQueue<Step, Config::kKeys / kStrip> steps;
-  WorkQueue<> works;
-  Ring<Config::kQueryStages> query_ring;  ///< counts works that have steps
-  Ring<Config::kKeyStages> key_ring;      ///< counts steps
-  Ring<Config::kKeyStages> value_ring;
+  WorkQueue<> work_queue;
+  Pipeline<Config::kQueryStages> query_pipeline;  ///< This counts work tiles that have steps.
+  Pipeline<Config::kKeyStages> key_pipeline;      ///< These two count steps.
+  Pipeline<Config::kKeyStages> value_pipeline;
 
   HEDDLE_DEVICE void init() {
-    works.init(Block::kConsumerWarps + kLoaders);
+    work_queue.init(Block::kConsumerWarps + kLoaders);
     steps.init(kLoaders - 1);
-    query_ring.init(Block::kConsumerWarps);
-    key_ring.init(Block::kConsumerWarps);
-    value_ring.init(Block::kConsumerWarps);
+    query_pipeline.init(Block::kConsumerWarps);
+    key_pipeline.init(Block::kConsumerWarps);
+    value_pipeline.init(Block::kConsumerWarps);
   }
 
-  /// Consumer: the place of a warp's scores in step `number`.
-  HEDDLE_DEVICE Place<false> place(const Work& work, int query, Step step, uint32_t number) {
+  /// Gives a consumer warp the place of its scores in step `number`.
+  HEDDLE_DEVICE Place<false> place(const WorkTile& work, int query, Step step, uint32_t number) {
     return {work.sequence, work.head, query, step.key, step.flags, steps.strips(number)};
   }
 
@@ -69,11 +69,11 @@ struct KeyStream {
     uint32_t query_count = 0;
     uint32_t step_count = 0;
     claim_items(arguments.schedule, params.work_counter, [&](Schedule::Item item) {
-      Work drafted = Walk::work(params, arguments.schedule, item);
+      WorkTile drafted = Walk::work(params, arguments.schedule, item);
       if (drafted.start >= drafted.sequence.query_length) return;
-      drafted.load = query_count;
+      drafted.load_index = query_count;
       if constexpr (Config::kDropout) drafted.dropout = dropout_stream(params, drafted.sequence, drafted.head);
-      const Work& work = works.draft(work_count, drafted);
+      const WorkTile& work = work_queue.draft(work_count, drafted);
 
       const bool has_steps = walk_tiles(
           Walk::candidates(params, work), [&](int tile) { return Walk::classify(params, work, tile * Config::kKeys); },
@@ -83,24 +83,24 @@ struct KeyStream {
               copy_strips(steps.draft_strips(step_count), params.layout.by_query, work, work.head, key);
             }
             steps.push(step_count++, {key, flags});
-            if ((flags & kFirst) != 0) works.publish(work.number, Work::Kind::kSteps);
+            if ((flags & kFirst) != 0) work_queue.publish(work.number, WorkTile::Kind::kSteps);
           });
-      if (!has_steps) works.publish(work.number, Work::Kind::kNoSteps);
+      if (!has_steps) work_queue.publish(work.number, WorkTile::Kind::kNoSteps);
       work_count = work.number + 1;
-      query_count = work.load + (has_steps ? 1 : 0);
+      query_count = work.load_index + (has_steps ? 1 : 0);
     });
-    works.stop(work_count);
+    work_queue.stop(work_count);
   }
 
   /// Each of the spare warps loads one kind of tile.
   template <typename Params>
   HEDDLE_DEVICE void load(const Arguments<Params>& arguments, int loader) {
     uint32_t step_count = 0;
-    works.for_each([&](const Work& work) {
-      if (work.kind != Work::Kind::kSteps) return;
+    work_queue.for_each([&](const WorkTile& work) {
+      if (work.kind != WorkTile::Kind::kSteps) return;
       if (loader == kOfQueries) return load_queries(arguments.query_maps, work);
       const bool of_keys = loader == kOfKeys;
-      steps.load_each(step_count, of_keys ? key_ring : value_ring,
+      steps.load_each(step_count, of_keys ? key_pipeline : value_pipeline,
                       [&](uint32_t number, uint32_t stage, Barrier& arrived) {
                         load_tile((of_keys ? keys : values)[stage], arguments.params,
                                   of_keys ? arguments.key_map : arguments.value_map, work, number, arrived);
@@ -111,10 +111,10 @@ struct KeyStream {
  private:
   enum Loader : uint8_t { kOfQueries, kOfKeys, kOfValues, kLoaders };
 
-  HEDDLE_DEVICE void load_queries(const CUtensorMap* maps, const Work& work) {
-    const uint32_t stage = query_ring.acquire(work.load);
+  HEDDLE_DEVICE void load_queries(const CUtensorMap* maps, const WorkTile& work) {
+    const uint32_t stage = query_pipeline.acquire(work.load_index);
     if (!elect_one()) return;
-    Barrier& arrived = query_ring.filled(work.load);
+    Barrier& arrived = query_pipeline.full_barrier(work.load_index);
     arrived.arrive_expecting(sizeof(queries[stage]));
 #pragma unroll
     for (int i = 0; i < Config::kQueryTensors; ++i) {
@@ -123,7 +123,7 @@ struct KeyStream {
     }
   }
 
-  HEDDLE_DEVICE void load_tile(KeyTile& tile, const ForwardParams& params, const CUtensorMap& map, const Work& work,
+  HEDDLE_DEVICE void load_tile(KeyTile& tile, const ForwardParams& params, const CUtensorMap& map, const WorkTile& work,
                                uint32_t number, Barrier& arrived) {
     const int batch = work.sequence.batch;
     const int head = work.key_head;

@@ -1,11 +1,11 @@
 #pragma once
 
-// The producer of the main backward kernel, which holds a tile of keys and values and streams queries past it.
+// This is the producer of the main backward kernel, which holds a tile of keys and values and streams queries past it.
 
 #include <heddle/cuda/attention/hopper/kernels.h>
 #include <heddle/cuda/attention/common/score_gradients.cuh>
-#include <heddle/cuda/attention/hopper/rows_ahead.cuh>
-#include <heddle/cuda/attention/hopper/work.cuh>
+#include <heddle/cuda/attention/hopper/overlapped_preprocess.cuh>
+#include <heddle/cuda/attention/hopper/work_queue.cuh>
 
 namespace heddle::cuda::attention {
 
@@ -16,7 +16,7 @@ struct BackwardArguments {
   CUtensorMap value_map;
   BackwardParams params;
   Schedule schedule;
-  RowsAhead rows;
+  OverlappedPreprocess preprocess;
 };
 
 template <typename V>
@@ -26,18 +26,18 @@ struct QueryStream {
   static constexpr int kKeys = backward_keys(kHeadDim);
   static constexpr int kQueries = backward_queries(kHeadDim);
   static constexpr int kStages = 2;
-  /// A work needs its keys to the very end, so the next work's get a buffer of their own where there is room.
+  /// A work tile needs its keys to the very end, so the next one's keys get a buffer of their own where there is room.
   static constexpr int kKeyStages = kHeadDim == kMaxNarrowHeadDim ? 1 : 2;
-  using Block = Roles<2>;
+  using Block = WarpRoles<2>;
   using Walk = QueryWalk<kKeys, kQueries, kGathers>;
   using KeyTile = TokenTile<kKeys, kHeadDim, V::kChannelsFirst>;
   using QueryTile = TokenTile<kQueries, kHeadDim, V::kChannelsFirst>;
 
   struct Step {
-    int query;  ///< when gathered, the offset in the list
+    int query;  ///< its first query or, when gathered, its offset in the block list
     int head;
     TileFlags flags;
-    int first_strip;  ///< of its sums of dQ; when gathered, of query 0's
+    int first_strip;  ///< its first strip in the dQ accumulator or, when gathered, that of query 0
     dropout::Stream dropout;
   };
 
@@ -45,16 +45,16 @@ struct QueryStream {
   KeyTile values;
   QueryTile queries[kStages];
   QueryTile grad_outputs[kStages];
-  RowTerms terms[kStages][kQueries / kStrip];
-  // These are still read for a step's dQ after its tiles are released, so they take turns half as often.
+  LseDelta lse_delta[kStages][kQueries / kStrip];
+  // These are still read for a step's dQ after its tiles are released, so they have twice as many slots.
   Step steps[2 * kStages];
   Strip gathered[2 * kStages][kQueries / kStrip];
-  int spare_words[kWarpgroupWarps];  ///< for RowsAhead
-  WorkQueue<> works;
-  Ring<kKeyStages> key_ring;  ///< counts works that have steps
-  Ring<1> value_ring;
-  Ring<kStages> step_ring;
-  Ring<2> grad_score_ring;  ///< counts steps; consumers fill these buffers for each other
+  int spare_words[kWarpgroupWarps];  ///< scratch space for OverlappedPreprocess
+  WorkQueue<> work_queue;
+  Pipeline<kKeyStages> key_pipeline;  ///< This counts work tiles that have steps.
+  Pipeline<1> value_pipeline;
+  Pipeline<kStages> step_pipeline;
+  Pipeline<2> grad_score_pipeline;  ///< This counts steps. Consumers fill these buffers for each other.
 
   static BackwardArguments arguments(const BackwardParams& params) {
     const int box = kGathers ? params.layout.by_key.run : kQueries;
@@ -66,7 +66,7 @@ struct QueryStream {
         .value_map = KeyTile::map_of(params.value),
         .params = params,
         .schedule = schedule,
-        .rows = {params, schedule},
+        .preprocess = {params, schedule},
     };
   }
 
@@ -74,11 +74,11 @@ struct QueryStream {
   HEDDLE_DEVICE auto& strips(uint32_t number) { return gathered[number % (2 * kStages)]; }
 
   HEDDLE_DEVICE void init() {
-    works.init(Block::kConsumerWarps);
-    key_ring.init(Block::kConsumerWarps);
-    value_ring.init(Block::kConsumerWarps);
-    step_ring.init(Block::kConsumerWarps);
-    grad_score_ring.init(Block::kConsumerWarps, Block::kConsumerWarps * kWarpSize);
+    work_queue.init(Block::kConsumerWarps);
+    key_pipeline.init(Block::kConsumerWarps);
+    value_pipeline.init(Block::kConsumerWarps);
+    step_pipeline.init(Block::kConsumerWarps);
+    grad_score_pipeline.init(Block::kConsumerWarps, Block::kConsumerWarps * kWarpSize);
   }
 
   HEDDLE_DEVICE void produce(const BackwardArguments& arguments) {
@@ -87,27 +87,27 @@ struct QueryStream {
     Counts counts;
     claim_items(arguments.schedule, params.work_counter, [&](Schedule::Item item) {
       for (int offset = 0;; offset += kKeys) {
-        Work work = Walk::work(params, item);
+        WorkTile work = Walk::work(params, item);
         work.start += offset;
-        work.load = counts.keys;
-        // An owner runs at least once, to write the zero gradients of queries that have no keys.
+        work.load_index = counts.keys;
+        // A block that owns dQ runs at least once, to write the zero gradients of queries that have no keys.
         if (work.start >= larger(work.sequence.key_rows, owned ? 1 : 0)) break;
-        if (offset == 0) arguments.rows.wait(params, item.matrix, work.sequence);
-        stream_queries(arguments, works.draft(counts.works, work), counts);
+        if (offset == 0) arguments.preprocess.wait(params, item.batch_head, work.sequence);
+        stream_queries(arguments, work_queue.draft(counts.work_tiles, work), counts);
         if (!owned) break;
       }
     });
-    works.stop(counts.works);
+    work_queue.stop(counts.work_tiles);
   }
 
  private:
   struct Counts {
-    uint32_t works = 0;
+    uint32_t work_tiles = 0;
     uint32_t keys = 0;
     uint32_t steps = 0;
   };
 
-  HEDDLE_DEVICE void stream_queries(const BackwardArguments& arguments, const Work& work, Counts& counts) {
+  HEDDLE_DEVICE void stream_queries(const BackwardArguments& arguments, const WorkTile& work, Counts& counts) {
     const BackwardParams& params = arguments.params;
     const Sequence& sequence = work.sequence;
     const Walk walk(params, work);
@@ -116,7 +116,7 @@ struct QueryStream {
         [&](int index, TileFlags flags) {
           const int head = walk.head(index);
           const int query = walk.query(index);
-          // An owner has sums of its own.
+          // A block that owns dQ has an accumulator of its own.
           const int first_strip =
               !kGathers && params.plan.query_gradient == QueryGradient::kOwned
                   ? ((block_index() * params.plan.carried_tiles) + index) * (kQueries / kStrip)
@@ -127,26 +127,27 @@ struct QueryStream {
                     counts.steps++);
           __syncwarp();
           if ((flags & kFirst) == 0) return;
-          works.publish(work.number, Work::Kind::kSteps);
-          load_held(keys, key_ring, arguments.key_map, work);
-          load_held(&values, value_ring, arguments.value_map, work);
+          work_queue.publish(work.number, WorkTile::Kind::kSteps);
+          load_held(keys, key_pipeline, arguments.key_map, work);
+          load_held(&values, value_pipeline, arguments.value_map, work);
         });
-    if (!has_steps) works.publish(work.number, Work::Kind::kNoSteps);
-    counts.works = work.number + 1;
-    counts.keys = work.load + (has_steps ? 1 : 0);
+    if (!has_steps) work_queue.publish(work.number, WorkTile::Kind::kNoSteps);
+    counts.work_tiles = work.number + 1;
+    counts.keys = work.load_index + (has_steps ? 1 : 0);
   }
 
-  /// The work's keys, or its values.
+  /// Loads the work tile's keys, or its values.
   template <int kCount>
-  HEDDLE_DEVICE static void load_held(KeyTile* tiles, Ring<kCount>& ring, const CUtensorMap& map, const Work& work) {
-    const uint32_t stage = ring.acquire(work.load);
+  HEDDLE_DEVICE static void load_held(KeyTile* tiles, Pipeline<kCount>& pipeline, const CUtensorMap& map,
+                                      const WorkTile& work) {
+    const uint32_t stage = pipeline.acquire(work.load_index);
     if (!elect_one()) return;
-    Barrier& arrived = ring.filled(work.load);
+    Barrier& arrived = pipeline.full_barrier(work.load_index);
     arrived.arrive_expecting(sizeof(KeyTile));
     tiles[stage].load(map, work.sequence.batch, work.head, work.sequence.key_offset + work.start, 0, arrived);
   }
 
-  HEDDLE_DEVICE void load_step(const BackwardArguments& arguments, const Work& work, const Step& step,
+  HEDDLE_DEVICE void load_step(const BackwardArguments& arguments, const WorkTile& work, const Step& step,
                                uint32_t number) {
     const BlockLists& lists = arguments.params.layout.by_key;
     // All else comes before the wait for a buffer, so that its copies start the moment it is free.
@@ -155,16 +156,16 @@ struct QueryStream {
     this->step(number) = step;
     const int batch = work.sequence.batch;
     const int offset = work.sequence.query_offset;
-    const RowTerms* const all_terms = row_terms(arguments.params, work.sequence, step.head, 0);
+    const LseDelta* const all_lse_delta = lse_delta_of(arguments.params, work.sequence, step.head, 0);
 
-    const uint32_t stage = step_ring.acquire(number);
-    Barrier& arrived = step_ring.filled(number);
-    arrived.arrive_expecting(sizeof(queries[0]) + sizeof(grad_outputs[0]) + sizeof(terms[0]));
+    const uint32_t stage = step_pipeline.acquire(number);
+    Barrier& arrived = step_pipeline.full_barrier(number);
+    arrived.arrive_expecting(sizeof(queries[0]) + sizeof(grad_outputs[0]) + sizeof(lse_delta[0]));
     const auto load_rows = [&](int query, int tile_row) {
       queries[stage].load(arguments.query_map, batch, step.head, offset + query, 0, arrived, tile_row);
       grad_outputs[stage].load(arguments.grad_output_map, batch, step.head, offset + query, 0, arrived, tile_row);
-      load_bytes(&terms[stage][tile_row / kStrip], all_terms + (query / kStrip),
-                 (kGathers ? lists.run : kQueries) / kStrip * sizeof(RowTerms), arrived);
+      tma_load_bytes(&lse_delta[stage][tile_row / kStrip], all_lse_delta + (query / kStrip),
+                     (kGathers ? lists.run : kQueries) / kStrip * sizeof(LseDelta), arrived);
     };
     kGathers ? for_each_run(strips(number), lists, load_rows) : load_rows(step.query, 0);
   }

@@ -3,7 +3,7 @@
 // Finding a step takes several dependent reads of global memory. So one warp plans the steps ahead, and others only
 // wait for a free buffer and start its copy.
 
-#include <heddle/cuda/attention/hopper/work.cuh>
+#include <heddle/cuda/attention/hopper/work_queue.cuh>
 
 namespace heddle::cuda::attention {
 
@@ -13,35 +13,36 @@ class StepQueue {
  public:
   using Strips = Strip[kStrips];
 
-  HEDDLE_DEVICE void init(int loader_warps) { ring_.init(loader_warps); }
+  HEDDLE_DEVICE void init(int loader_warps) { pipeline_.init(loader_warps); }
 
-  /// Planner.
+  /// The planning warp announces a step with this.
   HEDDLE_DEVICE void push(uint32_t number, const Step& step) {
-    const uint32_t slot = ring_.acquire(number);
+    const uint32_t slot = pipeline_.acquire(number);
     if (!elect_one()) return;
     steps_[slot] = step;
-    ring_.filled(number).arrive();
+    pipeline_.full_barrier(number).arrive();
   }
 
-  /// Planner, before `push`: where to put the strips of a gathered step.
-  HEDDLE_DEVICE Strips& draft_strips(uint32_t number) { return strips_[ring_.acquire(number)]; }
+  /// Returns where the planning warp puts the strips of a gathered step, before `push`.
+  HEDDLE_DEVICE Strips& draft_strips(uint32_t number) { return strips_[pipeline_.acquire(number)]; }
 
-  /// Loader: has one lane call `load(number, stage, arrived)` for each step of a work, as `buffers` has room for it.
+  /// A loading warp runs this. One lane calls `load(number, stage, arrived)` for each step of a work tile, as `buffers`
+  /// has room for it.
   template <int kStages, typename Load>
-  HEDDLE_DEVICE void load_each(uint32_t& count, Ring<kStages>& buffers, Load load) {
+  HEDDLE_DEVICE void load_each(uint32_t& count, Pipeline<kStages>& buffers, Load load) {
     // Consumers still read a step after they release its buffer, but not after they release the next.
     constexpr uint32_t kLag = kStages + 1;
     static_assert(kLag < kSlots);
     for (bool is_last = false; !is_last; ++count) {
-      is_last = (steps_[ring_.wait(count)].flags & kLast) != 0;
+      is_last = (steps_[pipeline_.wait(count)].flags & kLast) != 0;
       const uint32_t stage = buffers.acquire(count);
-      if (elect_one()) load(count, stage, buffers.filled(count));
+      if (elect_one()) load(count, stage, buffers.full_barrier(count));
       __syncwarp();
-      if (count >= kLag) ring_.release(count - kLag);
+      if (count >= kLag) pipeline_.release(count - kLag);
     }
   }
 
-  /// For loaders, and for consumers once its tiles have arrived.
+  /// Loading warps may read a step, and so may consumers once its tiles have arrived.
   HEDDLE_DEVICE const Step& step(uint32_t number) const { return steps_[number % kSlots]; }
   HEDDLE_DEVICE const Strips& strips(uint32_t number) const { return strips_[number % kSlots]; }
 
@@ -50,7 +51,7 @@ class StepQueue {
 
   Step steps_[kSlots];
   Strips strips_[kSlots];
-  Ring<kSlots> ring_;
+  Pipeline<kSlots> pipeline_;
 };
 
 }  // namespace heddle::cuda::attention

@@ -1,4 +1,4 @@
-// The first backward kernel of wide heads: P and dS of a region, a tile at a time, 64 queries to a warpgroup.
+// The first backward kernel of wide heads stores P and dS of a region, a tile at a time, 64 queries to a warpgroup.
 
 #include <heddle/cuda/attention/common/preprocess.cuh>
 #include <heddle/cuda/attention/hopper/stored_scores.cuh>
@@ -14,12 +14,12 @@ struct ScoreArguments {
   CUtensorMap value_map;
   BackwardParams params;
   Region region;
-  Range next_matrices;  ///< whose rows to prepare meanwhile
+  Range next_heads;  ///< the heads to preprocess meanwhile
   int key_tiles;
-  Schedule schedule;  ///< a matrix is a query head
+  Schedule schedule;  ///< Its heads are query heads.
 };
 
-struct ScoreTile : Work {
+struct ScoreTile : WorkTile {
   int key;
   TileFlags flags;
 };
@@ -27,11 +27,11 @@ struct ScoreTile : Work {
 template <typename V>
 class ScoreBlock {
  public:
-  using Operands = TokenTile<kRegionTile, kStepTerms, V::kChannelsFirst>;
+  using Operands = TokenTile<kRegionTile, kStepK, V::kChannelsFirst>;
 
   HEDDLE_DEVICE void init() {
     stream_.init();
-    works_.init(Roles<2>::kConsumerWarps + 1);
+    work_queue_.init(WarpRoles<2>::kConsumerWarps + 1);
   }
 
   /// Claims may turn out to be hidden tiles, so this warp runs ahead of the one that loads.
@@ -40,15 +40,15 @@ class ScoreBlock {
     claim_items(arguments.schedule, arguments.params.work_counter, [&](Schedule::Item item) {
       const ScoreTile tile = tile_of(arguments, item);
       if ((tile.flags & kVisible) == 0) return;
-      works_.draft(work_count, tile);
-      works_.publish(work_count++, Work::Kind::kSteps);
+      work_queue_.draft(work_count, tile);
+      work_queue_.publish(work_count++, WorkTile::Kind::kSteps);
     });
-    works_.stop(work_count);
+    work_queue_.stop(work_count);
   }
 
   HEDDLE_DEVICE void load_tiles(const ScoreArguments& arguments) {
     uint32_t step_count = 0;
-    works_.for_each([&](const ScoreTile& tile) {
+    work_queue_.for_each([&](const ScoreTile& tile) {
       load(tile, arguments.query_map, arguments.key_map, arguments.params.key.columns, step_count);
       load(tile, arguments.grad_output_map, arguments.value_map, arguments.params.value.columns, step_count);
     });
@@ -57,22 +57,22 @@ class ScoreBlock {
   HEDDLE_DEVICE void consume(const ScoreArguments& arguments, int warp) {
     const BackwardParams& params = arguments.params;
     uint32_t step_count = 0;
-    works_.for_each([&](const ScoreTile& tile) {
+    work_queue_.for_each([&](const ScoreTile& tile) {
       const int query = tile.start + (warp * kFragmentRows);
-      const TermsByRow terms(*row_terms(params, tile.sequence, tile.head, query));
+      const LseDeltaByRow lse_delta(*lse_delta_of(params, tile.sequence, tile.head, query));
       Scores scores = multiply(warp, step_count);
       Scores gradients = multiply(warp, step_count);
 
       const Place<false> place{tile.sequence, tile.head, query, tile.key, tile.flags};
       const auto draws =
           draw_dropout<V, kRegionTile>(dropout_stream(params, tile.sequence, tile.head), params.dropout, place);
-      differentiate_scores<V>(scores, gradients, params, place, terms, draws, [] {});
+      differentiate_scores<V>(scores, gradients, params, place, lse_delta, draws, [] {});
       store(arguments, tile, warp, gradients, params.grad_scores);
       if (params.grad_value.data == nullptr) return;
       draws.drop(scores);
-      store(arguments, tile, warp, scores, params.weights);
+      store(arguments, tile, warp, scores, params.probabilities);
     });
-    wait_for_sending();  // The block's shared memory must outlast its last copy.
+    tma_wait_for_stores();  // The block's shared memory must outlast its last copy.
   }
 
  private:
@@ -80,7 +80,7 @@ class ScoreBlock {
   using Scores = Fragment<kRegionTile>;
   using Rows = Tile<kFragmentRows, kRegionTile>;
 
-  /// Some channels of Q and K, or of dO and V.
+  /// A step has some channels of Q and K, or of dO and V.
   struct Step {
     Operands queries;
     Operands keys;
@@ -89,9 +89,9 @@ class ScoreBlock {
   HEDDLE_DEVICE static ScoreTile tile_of(const ScoreArguments& arguments, Schedule::Item item) {
     const Geometry& geometry = arguments.params.geometry;
     const Region& region = arguments.region;
-    const int matrix = (region.matrices.begin * geometry.heads_per_key_head) + item.matrix;
-    const Sequence sequence = geometry.sequence(matrix / geometry.heads);
-    const int head = matrix % geometry.heads;
+    const int batch_head = (region.batch_heads.begin * geometry.heads_per_key_head) + item.batch_head;
+    const Sequence sequence = geometry.sequence(batch_head / geometry.heads);
+    const int head = batch_head % geometry.heads;
     const int query = region.queries.begin + (item.tile / arguments.key_tiles * kRegionTile);
     const int key = region.keys.begin + (item.tile % arguments.key_tiles * kRegionTile);
     return {{.sequence = sequence, .head = head, .key_head = head / geometry.heads_per_key_head, .start = query},
@@ -103,8 +103,8 @@ class ScoreBlock {
                           uint32_t& step_count) {
     const Sequence& sequence = tile.sequence;
 #pragma unroll 1
-    for (int channel = 0; channel < channels; channel += kStepTerms) {
-      stream_.push(step_count++, channel + kStepTerms >= channels, [&](Step& step, Barrier& arrived) {
+    for (int channel = 0; channel < channels; channel += kStepK) {
+      stream_.push(step_count++, channel + kStepK >= channels, [&](Step& step, Barrier& arrived) {
         step.queries.load(query_map, sequence.batch, tile.head, sequence.query_offset + tile.start, channel, arrived);
         step.keys.load(key_map, sequence.batch, tile.key_head, sequence.key_offset + tile.key, channel, arrived);
       });
@@ -112,21 +112,21 @@ class ScoreBlock {
   }
 
   HEDDLE_DEVICE Scores multiply(int warp, uint32_t& step_count) {
-    Scores sum{};
-    stream_.multiply(sum, step_count, [&](const Step& step) {
-      start_accumulating<T, kStepTerms>(sum, step.queries.tokens(warp / kWarpgroupWarps * kWarpgroupRows),
-                                        step.keys.tokens());
+    Scores accumulator{};
+    stream_.mainloop(accumulator, step_count, [&](const Step& step) {
+      start_accumulating_gemm<T, kStepK>(accumulator, step.queries.tokens(warp / kWarpgroupWarps * kWarpgroupRows),
+                                         step.keys.tokens());
     });
-    return sum;
+    return accumulator;
   }
 
   HEDDLE_DEVICE void store(const ScoreArguments& arguments, const ScoreTile& tile, int warp, const Scores& values,
                            void* target) {
     Rows& staging = staging_[warp];
-    wait_for_sending();
+    tma_wait_for_stores();
     __syncwarp();
     staging.write(0, 0, pack<T>(values));
-    fence_for_async_readers();
+    fence_shared_for_async_proxy();
     __syncwarp();
     if (!elect_one()) return;
     const int query = tile.start + (warp * kFragmentRows);
@@ -134,45 +134,46 @@ class ScoreBlock {
         &stored_square(target, arguments.params, arguments.region, tile.sequence, tile.head, query, tile.key);
 #pragma unroll
     for (int panel = 0; panel < Rows::kPanels; ++panel) {
-      start_storing(squares[panel].chunks[0][query % kWarpgroupRows], staging.chunks[panel], sizeof(staging.chunks[0]));
+      tma_store_bytes(squares[panel].chunks[0][query % kWarpgroupRows], staging.chunks[panel],
+                      sizeof(staging.chunks[0]));
     }
-    commit_stores();
+    tma_commit_stores();
   }
 
-  ProductStream<Step, 6> stream_;
-  Rows staging_[Roles<2>::kConsumerWarps];
-  WorkQueue<ScoreTile> works_;
+  GemmPipeline<Step, 6> stream_;
+  Rows staging_[WarpRoles<2>::kConsumerWarps];
+  WorkQueue<ScoreTile> work_queue_;
 };
 
-/// The row pass of the next region's matrices, on two spare warps of each block.
+/// Runs the backward preprocess of the next region's heads, on two spare warps of each block.
 template <typename V>
-HEDDLE_DEVICE void prepare_next_rows(const ScoreArguments& arguments, int warp) {
+HEDDLE_DEVICE void preprocess_next_heads(const ScoreArguments& arguments, int warp) {
   const BackwardParams& params = arguments.params;
   constexpr int kParts = RowBlock::kStrips / RowBlock::kWarpStrips;
-  const int blocks = RowBlock::per_matrix(params.geometry, params.geometry.max_queries);
-  const int end = V::kChannelsFirst ? 0 : arguments.next_matrices.end * blocks * kParts;
-  int number = (arguments.next_matrices.begin * blocks * kParts) + (2 * block_index()) + warp;
+  const int blocks = RowBlock::per_head(params.geometry, params.geometry.max_queries);
+  const int end = V::kChannelsFirst ? 0 : arguments.next_heads.end * blocks * kParts;
+  int number = (arguments.next_heads.begin * blocks * kParts) + (2 * block_index()) + warp;
   for (; number < end; number += 2 * static_cast<int>(gridDim.x)) {
-    const RowBlock block = RowBlock::of_matrix(params, number / kParts / blocks, number / kParts % blocks);
+    const RowBlock block = RowBlock::of_head(params, number / kParts / blocks, number / kParts % blocks);
     if (block.is_empty()) continue;
-    prepare_strips<typename V::Element, false, /*kLanes=*/4>(params, block, number % kParts * RowBlock::kWarpStrips,
-                                                             RowBlock::kWarpStrips, V::kHeadDim);
+    preprocess_strips<typename V::Element, false, /*kLanes=*/4>(params, block, number % kParts * RowBlock::kWarpStrips,
+                                                                RowBlock::kWarpStrips, V::kHeadDim);
   }
 }
 
 template <typename V>
-__global__ void __launch_bounds__(Roles<2>::kThreads, 1)
+__global__ void __launch_bounds__(WarpRoles<2>::kThreads, 1)
     store_scores_kernel(const __grid_constant__ ScoreArguments arguments) {
   auto& block = shared_storage<ScoreBlock<V>>();
   if (thread_index() == 0) block.init();
-  Roles<2>::run(
+  WarpRoles<2>::run(
       [&] { block.plan(arguments); }, [&](int warp) { block.consume(arguments, warp); },
-      [&](int spare) { spare == 0 ? block.load_tiles(arguments) : prepare_next_rows<V>(arguments, spare - 1); });
+      [&](int spare) { spare == 0 ? block.load_tiles(arguments) : preprocess_next_heads<V>(arguments, spare - 1); });
 }
 
 }  // namespace
 
-void store_scores(const BackwardParams& params, const Region& region, Range next_matrices, cudaStream_t stream) {
+void store_scores(const BackwardParams& params, const Region& region, Range next_heads, cudaStream_t stream) {
   const int key_tiles = ceil_div(region.keys.size(), kRegionTile);
   const int tiles = ceil_div(region.queries.size(), kRegionTile) * key_tiles;
   with_general_variant<kMaxHeadDim, kMaxHeadDim>(params, [&]<typename V>() {
@@ -184,12 +185,12 @@ void store_scores(const BackwardParams& params, const Region& region, Range next
         .value_map = Operands::map_of(params.value),
         .params = params,
         .region = region,
-        .next_matrices = next_matrices,
+        .next_heads = next_heads,
         .key_tiles = key_tiles,
-        .schedule = {region.matrices.size() * params.geometry.heads_per_key_head, tiles},
+        .schedule = {region.batch_heads.size() * params.geometry.heads_per_key_head, tiles},
     };
-    launch_persistent<ScoreBlock<V>>("attention's stored scores", store_scores_kernel<V>, Roles<2>::kThreads, arguments,
-                                     stream);
+    launch_persistent<ScoreBlock<V>>("attention's P and dS kernel for wide heads", store_scores_kernel<V>,
+                                     WarpRoles<2>::kThreads, arguments, stream);
   });
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The variants that Hopper has kernels for.
+// These functions choose among the variants that Hopper has kernels for.
 
 #include <heddle/cuda/attention/common/variant.cuh>
 
@@ -23,8 +23,8 @@ void with_general_variant(const ForwardParams& params, Body body) {
   });
 }
 
-/// Likewise with the leanest variant that the call allows. The wider the head, the less the rules cost beside the
-/// products, so rare combinations are left to the general variant.
+/// Calls `body<Variant>()` with the leanest variant that the call allows. The wider the head, the less the rules cost
+/// beside the GEMMs, so rare combinations are left to the general variant.
 template <typename Body>
 void with_variant(const ForwardParams& params, Body body) {
   with_general_variant<64, kMaxHeadDim>(params, [&]<typename V>() {
@@ -35,7 +35,7 @@ void with_variant(const ForwardParams& params, Body body) {
     if constexpr (kIsCommon) {
       if (!params.layout.is_dense()) return run.template operator()<ScoreKind::kGathered>();
     }
-    // Head sizes such as 40, 80 and 96.
+    // Head sizes such as 40, 80 and 96 leave the last quarter of the tile out of their GEMMs.
     if constexpr (kIsCommon && V::kHeadDim <= 128 && !V::kDropout) {
       constexpr int kUsed = V::kHeadDim / 4 * 3;
       if (!params.scores.modifies_scores() && params.widest_head_dim() <= kUsed) {

@@ -1,4 +1,4 @@
-// The pre-pass that turns a block layout into lists, for forward and for backward.
+// This pre-pass turns a block layout into block lists, for forward and for backward.
 
 #include <heddle/cuda/attention/launch.h>
 #include <heddle/cuda/runtime/launch.cuh>
@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kWarps = 4;
 
-/// The list that a warp takes, of either direction.
+/// This finds the list that a warp takes, which may be of either direction.
 struct Assignment {
   bool by_key;
   BlockLists lists;
@@ -18,18 +18,18 @@ struct Assignment {
 
   HEDDLE_DEVICE explicit Assignment(const Layout& layout) {
     const int64_t warp = (int64_t{block_index()} * kWarps) + warp_index();
-    const int per_matrix = layout.by_query.count + layout.by_key.count;
-    const auto matrix = static_cast<int>(warp / per_matrix);
-    batch = matrix / layout.blocks.heads;
-    head = matrix % layout.blocks.heads;
-    number = static_cast<int>(warp % per_matrix);
+    const int per_head = layout.by_query.count + layout.by_key.count;
+    const auto batch_head = static_cast<int>(warp / per_head);
+    batch = batch_head / layout.blocks.heads;
+    head = batch_head % layout.blocks.heads;
+    number = static_cast<int>(warp % per_head);
     by_key = number >= layout.by_query.count;
     lists = by_key ? layout.by_key : layout.by_query;
     if (by_key) number -= layout.by_query.count;
   }
 };
 
-__global__ void __launch_bounds__(kWarps* kWarpSize) list_kernel(const __grid_constant__ Layout layout) {
+__global__ void __launch_bounds__(kWarps* kWarpSize) list_blocks_kernel(const __grid_constant__ Layout layout) {
   const Assignment own(layout);
   if (own.batch >= layout.blocks.batch) return;
   BlockList& list = own.lists.at(own.batch, own.head, own.number);
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) list_kernel(const __grid_co
 }
 
 /// A list's rank is the number of those that come before it.
-__global__ void __launch_bounds__(kWarps* kWarpSize) rank_kernel(const __grid_constant__ Layout layout) {
+__global__ void __launch_bounds__(kWarps* kWarpSize) rank_block_lists_kernel(const __grid_constant__ Layout layout) {
   const Assignment own(layout);
   if (own.batch >= layout.blocks.batch) return;
   const int length = own.lists.at(own.batch, own.head, own.number).length;
@@ -72,8 +72,8 @@ void list_blocks(const Layout& layout, cudaStream_t stream) {
   const int64_t lists =
       int64_t{layout.blocks.batch} * layout.blocks.heads * (layout.by_query.count + layout.by_key.count);
   const Grid grid{.blocks = ceil_div<int64_t>(lists, kWarps), .threads = kWarps * kWarpSize};
-  launch("the layout pre-pass", list_kernel, grid, stream, layout);
-  launch("the layout pre-pass", rank_kernel, grid, stream, layout);
+  launch("attention's block list kernel", list_blocks_kernel, grid, stream, layout);
+  launch("attention's block list kernel", rank_block_lists_kernel, grid, stream, layout);
 }
 
 }  // namespace heddle::cuda::attention

@@ -1,8 +1,8 @@
 #pragma once
 
-// A block layout as the kernels walk it.
+// Block lists are a block-sparse layout in the form that the kernels walk.
 //
-// Small blocks would leave a tile of scores mostly empty. So the 128 positions that a work holds get a list of the
+// Small blocks would leave a tile of scores mostly empty. So the 128 positions that a work tile holds get a list of the
 // blocks, along the other axis, that any of them sees, and the streamed tiles are gathered from that list.
 
 #include <heddle/cuda/runtime/portable.h>
@@ -12,11 +12,11 @@
 
 namespace heddle::cuda::attention {
 
-inline constexpr int kListSpan = 128;  ///< held positions that share a list
+inline constexpr int kListSpan = 128;  ///< the held positions that share a list
 inline constexpr int kStrip = 16;      ///< the smallest block, and the rows of one warp
-inline constexpr int kMaxRun = 64;     ///< divides every streamed tile; a larger block is two runs
+inline constexpr int kMaxRun = 64;     ///< This divides every streamed tile. A larger block is two runs.
 
-/// 16 positions along the streamed axis, and which of the eight held strips see them.
+/// A Strip is 16 positions along the streamed axis, with a bit for each of the eight held strips that sees them.
 class Strip {
  public:
   Strip() = default;
@@ -35,43 +35,44 @@ class Strip {
   uint32_t bits_;
 };
 
-/// The head of a list. The first strip of each of its runs follows it in memory, in ascending order.
+/// This is the header of a list. The first strip of each of its runs follows it in memory, in ascending order.
 struct BlockList {
-  int length;  ///< in positions
-  int ranked;  ///< in list n: the number of the matrix's n-th longest list
+  int length;  ///< the positions in the list
+  int ranked;  ///< in list n, the number of the head's n-th longest list
 
   [[nodiscard]] HEDDLE_HOST_DEVICE Strip* runs() { return reinterpret_cast<Strip*>(this + 1); }
   [[nodiscard]] HEDDLE_HOST_DEVICE const Strip* runs() const { return reinterpret_cast<const Strip*>(this + 1); }
 };
 
-/// The lists of one direction: for each matrix of the layout, one to every kListSpan held positions.
+/// These are the lists of one direction. Each head of the layout has one for every kListSpan held positions.
 struct BlockLists {
   int* words = nullptr;      ///< null without a layout
   int64_t batch_stride = 0;  ///< 0 where the layout broadcasts
   int64_t head_stride = 0;
-  int count = 0;       ///< of a matrix
+  int count = 0;       ///< the lists of each head
   int list_words = 0;  ///< room for a list that has every block
   int run = kStrip;    ///< the positions of a block that one copy loads
   unsigned run_log2 = 0;
 
-  /// The sizes for a layout of `held_blocks` by `streamed_blocks`.
+  /// Returns the sizes for a layout of `held_blocks` by `streamed_blocks`.
   static BlockLists shaped(int held_blocks, int streamed_blocks, int block_size) {
     const int run = smaller(block_size, kMaxRun);
-    constexpr int kHeadWords = sizeof(BlockList) / sizeof(int);
+    constexpr int kHeaderWords = sizeof(BlockList) / sizeof(int);
     return {.count = ceil_div(held_blocks * block_size, kListSpan),
-            .list_words = kHeadWords + (streamed_blocks * (block_size / run)),
+            .list_words = kHeaderWords + (streamed_blocks * (block_size / run)),
             .run = run,
             .run_log2 = static_cast<unsigned>(std::countr_zero(static_cast<unsigned>(run)))};
   }
 
-  [[nodiscard]] HEDDLE_HOST_DEVICE int64_t matrix_words() const { return int64_t{count} * list_words; }
+  [[nodiscard]] HEDDLE_HOST_DEVICE int64_t words_per_head() const { return int64_t{count} * list_words; }
 
   [[nodiscard]] HEDDLE_HOST_DEVICE BlockList& at(int batch, int head, int number) const {
     return *reinterpret_cast<BlockList*>(words + (batch * batch_stride) + (head * head_stride) +
                                          (int64_t{number} * list_words));
   }
 
-  /// The strip at `offset` in a list that is not empty. Past its end it is the last run again, which nothing sees.
+  /// Returns the strip at `offset` in a list that is not empty. Past its end it is the last run again, which nothing
+  /// sees.
   [[nodiscard]] HEDDLE_HOST_DEVICE Strip strip(const BlockList& list, int offset) const {
     const int inside = smaller(offset, list.length - run);
     const Strip first = list.runs()[static_cast<unsigned>(inside) >> run_log2];

@@ -1,4 +1,5 @@
-// The pre-pass that sorts a mask's tiles into empty, full and partial, and packs their bits.
+// This pre-pass sorts a mask's tiles into empty, full and partial ones, as FlexAttention's block mask does (Dong
+// et al., 2024), and packs their bits.
 
 #include <heddle/cuda/attention/launch.h>
 #include <heddle/cuda/ptx/warp/mask_entry.cuh>
@@ -7,16 +8,16 @@
 namespace heddle::cuda::attention {
 namespace {
 
-// One thread for each word of a tile.
+// A block has one thread for each word of a tile.
 constexpr int kThreads = 64;
 
 template <typename Entry>
 HEDDLE_DEVICE TileFlags flags_of(Entry entry) {
-  if (hides(entry)) return kHoles;
+  if (hides(entry)) return kPartial;
   return addend(entry) == 0 ? kVisible : kVisible | kBiased;
 }
 
-/// Whether all entries of the warp have the same bits, as they do in most tiles of most masks.
+/// Returns whether all entries of the warp have the same bits, as they do in most tiles of most masks.
 template <typename T>
 HEDDLE_DEVICE bool are_all_alike(const Vector<T, 8> (&entries)[8]) {
   uint64_t words[sizeof(entries) / sizeof(uint64_t)];
@@ -31,7 +32,7 @@ HEDDLE_DEVICE bool are_all_alike(const Vector<T, 8> (&entries)[8]) {
 /// Returns the word of `visible` that thread (a, c) writes, and adds to `flags`.
 template <typename T>
 HEDDLE_DEVICE uint64_t pack_bits(const Vector<T, 8> (&entries)[8], int c, TileFlags& flags) {
-  uint64_t words[8] = {};  // key 8c + b's bits are in words[b]
+  uint64_t words[8] = {};  // The bits of key 8c + b are in words[b].
 #pragma unroll
   for (int i = 0; i < 64; ++i) {
     const TileFlags entry = flags_of(entries[i / 8].values[i % 8]);
@@ -55,19 +56,19 @@ HEDDLE_DEVICE uint64_t pack_bits(const Vector<T, 8> (&entries)[8], int c, TileFl
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 1) summarize_kernel(const HeadsView mask, MaskTile* tiles) {
+__global__ void __launch_bounds__(kThreads, 1) summarize_mask_kernel(const HeadsView mask, MaskTile* tiles) {
   const int key_tiles = ceil_div(mask.columns, kMaskTile);
   const int query_tiles = ceil_div(mask.rows, kMaskTile);
   const int first_key = block_index() % key_tiles * kMaskTile;
   const int first_query = block_index() / key_tiles % query_tiles * kMaskTile;
-  const int matrix = block_index() / key_tiles / query_tiles;
+  const int batch_head = block_index() / key_tiles / query_tiles;
 
   // Thread (a, c) reads keys 8c to 8c + 7 of every eighth row.
   const int a = thread_index() / 8;
   const int c = thread_index() % 8;
   Vector<T, 8> entries[8];
   const auto row = [&](int i) {
-    return mask.row<const T>(matrix / mask.heads, matrix % mask.heads,
+    return mask.row<const T>(batch_head / mask.heads, batch_head % mask.heads,
                              smaller(first_query + (8 * i) + a, mask.rows - 1));
   };
   const int key = first_key + (8 * c);
@@ -81,7 +82,7 @@ __global__ void __launch_bounds__(kThreads, 1) summarize_kernel(const HeadsView 
   }
   TileFlags flags = flags_of(entries[0].values[0]);
   MaskTile& tile = tiles[block_index()];
-  tile.visible[a][c] = are_all_alike(entries) ? (flags == kHoles ? 0 : ~uint64_t{0}) : pack_bits(entries, c, flags);
+  tile.visible[a][c] = are_all_alike(entries) ? (flags == kPartial ? 0 : ~uint64_t{0}) : pack_bits(entries, c, flags);
 
   __shared__ TileFlags warp_flags[kThreads / kWarpSize];
   flags = __reduce_or_sync(kAllLanes, flags);
@@ -96,7 +97,8 @@ void summarize_mask(const HeadsView& mask, ElementType type, MaskTile* tiles, cu
   const int64_t count =
       int64_t{mask.batch} * mask.heads * ceil_div(mask.rows, kMaskTile) * ceil_div(mask.columns, kMaskTile);
   const auto run = [&]<typename T>() {
-    launch("the mask pre-pass", summarize_kernel<T>, {.blocks = count, .threads = kThreads}, stream, mask, tiles);
+    launch("attention's mask summary kernel", summarize_mask_kernel<T>, {.blocks = count, .threads = kThreads}, stream,
+           mask, tiles);
   };
   if (type == ElementType::kBool) {
     run.operator()<uint8_t>();

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the pre-pass keeps of a mask.
+// A mask summary is what the pre-pass keeps of a mask: the flags and the bits of each tile.
 
 #include <heddle/cuda/runtime/portable.h>
 
@@ -11,12 +11,13 @@ namespace heddle::cuda::attention {
 /// Masks are summarized in square tiles of this side, which divides every kernel's tile.
 inline constexpr int kMaskTile = 64;
 
-/// What a tile of scores holds. No flag means that it can be skipped; kVisible alone, that it needs no mask code.
+/// These flags say what a tile of scores holds. An empty tile has none, and is skipped. A full tile has kVisible alone,
+/// and needs no mask code.
 using TileFlags = uint32_t;
-inline constexpr TileFlags kVisible = 1;  ///< some score counts
-inline constexpr TileFlags kHoles = 2;    ///< the mask hides some score
-inline constexpr TileFlags kBiased = 4;   ///< the mask adds something other than 0 to some visible score
-inline constexpr TileFlags kEdge = 8;     ///< the band or the end of the keys cuts through it; never set in a summary
+inline constexpr TileFlags kVisible = 1;   ///< Some score counts.
+inline constexpr TileFlags kPartial = 2;   ///< The mask hides some score.
+inline constexpr TileFlags kBiased = 4;    ///< The mask adds something other than 0 to some visible score.
+inline constexpr TileFlags kBoundary = 8;  ///< The band or the end of the keys cuts the tile. No summary has this.
 
 struct MaskTile {
   /// Bit `8 * (q / 8) + k / 8` of word [q % 8][k % 8] says whether query q sees key k. A lane of a tensor-core
@@ -25,7 +26,7 @@ struct MaskTile {
   TileFlags flags;
 };
 
-/// A [batch, heads, query tiles, key tiles] array of MaskTile. A stride is 0 where the mask broadcasts.
+/// This views a [batch, heads, query tiles, key tiles] array of MaskTile. A stride is 0 where the mask broadcasts.
 struct MaskSummary {
   const MaskTile* tiles = nullptr;  ///< null without a mask
   int64_t batch_stride = 0;
@@ -33,7 +34,7 @@ struct MaskSummary {
   int query_tiles = 0;
   int key_tiles = 0;
 
-  /// The tile that holds a score. Positions past the end, as on an axis of size 1, get the last tile.
+  /// Returns the tile that holds a score. Positions past the end, as on an axis of size 1, get the last tile.
   [[nodiscard]] HEDDLE_HOST_DEVICE const MaskTile& at(int batch, int head, int query, int key) const {
     const int64_t row = smaller(query / kMaskTile, query_tiles - 1);
     return tiles[(batch * batch_stride) + (head * head_stride) + (row * key_tiles) +

@@ -28,7 +28,7 @@ struct BiasOperands {
   HEDDLE_DEVICE void multiply(Scores& scores, Scores& gradients) {
     const auto add = [&](Scores& sum, const auto& left, const auto& right) {
       Scores strips[1] = {sum};
-      Products<T>(params.rounds_to_tf32).dot_rows(strips, left, warp_index() * kStrip, right);
+      WarpGemm<T>(params.rounds_to_tf32).accumulate_nt(strips, left, warp_index() * kStrip, right);
       sum = strips[0];
     };
     wait_for_loads();
@@ -41,7 +41,7 @@ struct BiasOperands {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(bias_tiles::kThreads, kBlocksPerProcessor)
+__global__ void __launch_bounds__(bias_tiles::kThreads, kBlocksPerSm)
     bias_gradient_kernel(const __grid_constant__ BackwardParams params) {
   using Operands = BiasOperands<T>;
   using V = VariantOf<T, Operands::kMaxChannels, ScoreKind::kModified>;

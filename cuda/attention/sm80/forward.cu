@@ -1,4 +1,5 @@
-// Attention's forward pass with mma.sync. A block holds a tile of queries, and streams keys and values.
+// This is attention's forward pass with mma.sync, after FlashAttention-2 (Dao, 2023). A block holds a tile of queries,
+// and streams keys and values.
 
 #include <heddle/cuda/attention/common/softmax.cuh>
 #include <heddle/cuda/attention/sm80/steps.cuh>
@@ -23,12 +24,12 @@ struct ForwardBlock {
   Tile<T, kKeys, V::kHeadDim> keys;
   Tile<T, kKeys, V::kHeadDim> values;
   Strip strips[kKeys / kStrip];
-  alignas(16) Work work;  ///< so that no wide read of it touches the strips
+  alignas(16) WorkTile work;  ///< The alignment keeps wide reads of it off the strips.
 
-  /// The mainloop. A step's values arrive while its scores are computed, and the next step's keys during the rest.
-  HEDDLE_DEVICE void attend(const ForwardParams& params, Fragment<V::kHeadDim> (&outputs)[kStrips],
-                            OnlineSoftmax (&softmax)[kStrips]) {
-    const Products<T> products(params.rounds_to_tf32);
+  /// A step's values arrive during its Q K^T GEMM, and the next step's keys during its PV GEMM.
+  HEDDLE_DEVICE void mainloop(const ForwardParams& params, Fragment<V::kHeadDim> (&outputs)[kStrips],
+                              OnlineSoftmax (&softmax)[kStrips]) {
+    const WarpGemm<T> gemm(params.rounds_to_tf32);
     const auto rows_of = [&](const HeadsView& tensor) {
       return [&](int key) { return key_rows<T>(tensor, work.sequence, work.key_head, key); };
     };
@@ -55,35 +56,35 @@ struct ForwardBlock {
       };
       const uint32_t hidden = hidden_strips<V, kKeys>(place(0)) & Keys::kAllStrips;
       Fragment<kKeys> scores[kStrips] = {};
-      Weights<T, kKeys> weights[kStrips];
-      products.dot_rows(scores, queries, first_row(), keys, hidden);
+      OperandA<T, kKeys> probabilities[kStrips];
+      gemm.accumulate_nt(scores, queries, first_row(), keys, hidden);
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         if (hidden == Keys::kAllStrips) break;
         const float scale = apply_rules<V>(scores[strip], params.scores, place(strip), [](auto...) {});
         if constexpr (sizeof(T) == 2) {
-          weights[strip] = softmax[strip].template weigh<T>(scores[strip], scale, hidden, outputs[strip]);
+          probabilities[strip] = softmax[strip].template exponentiate<T>(scores[strip], scale, hidden, outputs[strip]);
         } else {
-          // float32's backward pass counts on an exact maximum.
-          softmax[strip].weigh_exactly(scores[strip], {scale, scale}, hidden);
+          // The backward pass of float32 counts on an exact running maximum.
+          softmax[strip].exponentiate_with_new_max(scores[strip], {scale, scale}, hidden);
           softmax[strip].rescale(outputs[strip]);
-          weights[strip] = scores[strip];
+          probabilities[strip] = scores[strip];
         }
-        draw_if_dropping<V, kKeys>(params, place(strip)).drop(weights[strip]);
+        draw_if_dropping<V, kKeys>(params, place(strip)).drop(probabilities[strip]);
       }
       wait_for_loads();
       more = start_next_keys();
-      products.weigh_rows(outputs, weights, values, 0, hidden);
+      gemm.accumulate_nn(outputs, probabilities, values, 0, hidden);
     }
   }
 
-  /// Of the warp. Computed anew, it holds no register.
+  /// Returns this warp's first query row in the tile. Computed anew, it holds no register.
   HEDDLE_DEVICE static int first_row() { return fresh_thread_index() / kWarpSize * kStrips * kStrip; }
 
   HEDDLE_DEVICE void run(const ForwardParams& params) {
     Fragment<V::kHeadDim> outputs[kStrips] = {};
     OnlineSoftmax softmax[kStrips];
-    attend(params, outputs, softmax);
+    mainloop(params, outputs, softmax);
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       const int query = work.start + first_row() + (strip * kStrip);
@@ -96,10 +97,10 @@ struct ForwardBlock {
 };
 
 template <typename Block>
-__global__ void __launch_bounds__(Block::kThreads, kBlocksPerProcessor)
-    forward_kernel(const __grid_constant__ ForwardParams params, const Schedule schedule) {
+__global__ void __launch_bounds__(Block::kThreads, kBlocksPerSm)
+    attention_forward_kernel(const __grid_constant__ ForwardParams params, const Schedule schedule) {
   auto& block = shared_storage<Block>();
-  const Work& work = share(block.work, Block::Walk::work(params, schedule, schedule.item(block_index())));
+  const WorkTile& work = share(block.work, Block::Walk::work(params, schedule, schedule.item(block_index())));
   if (work.start < work.sequence.query_length) block.run(params);
 }
 
@@ -108,9 +109,9 @@ __global__ void __launch_bounds__(Block::kThreads, kBlocksPerProcessor)
 void forward(const ForwardParams& params, cudaStream_t stream) {
   with_variant(params, [&]<typename V>() {
     using Block = ForwardBlock<V>;
-    const Schedule schedule = Block::Walk::schedule(params, kBlocksPerProcessor);
-    launch("attention's forward kernel", forward_kernel<Block>, {schedule.size(), Block::kThreads, sizeof(Block)},
-           stream, params, schedule);
+    const Schedule schedule = Block::Walk::schedule(params, kBlocksPerSm);
+    launch("attention's forward kernel", attention_forward_kernel<Block>,
+           {schedule.size(), Block::kThreads, sizeof(Block)}, stream, params, schedule);
   });
 }
 

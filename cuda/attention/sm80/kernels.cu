@@ -1,4 +1,4 @@
-// Launches the kernels of a backward pass.
+// This file launches the kernels of a backward pass with mma.sync.
 
 #include <heddle/cuda/attention/sm80/few_keys/kernels.h>
 #include <heddle/cuda/attention/sm80/kernels.h>
@@ -8,9 +8,9 @@ namespace sm80 {
 namespace {
 
 void backward(const BackwardParams& params, cudaStream_t stream) {
-  prepare_rows(params, params.geometry.key_matrices(), /*counters=*/0, stream);
-  if (params.grad_key.data != nullptr) key_gradients(params, stream);
-  if (params.plan.query_gradient == QueryGradient::kAtomic) convert_query_sums(params, stream);
+  backward_preprocess(params, params.geometry.batch_key_heads(), /*counters=*/0, stream);
+  if (params.grad_key.data != nullptr) main_backward(params, stream);
+  if (params.plan.query_gradient == QueryGradient::kAtomic) convert_dq_accumulator(params, stream);
   if (params.plan.query_gradient == QueryGradient::kSeparate) query_gradient(params, stream);
   if (params.grad_bias.data != nullptr) bias_gradient(params, stream);
 }

@@ -1,4 +1,5 @@
-// dQ without atomics: as in the forward pass, a block holds a tile of queries and streams keys and values.
+// This kernel computes dQ without atomics. As in the forward pass, a block holds a tile of queries and streams keys and
+// values.
 
 #include <heddle/cuda/attention/common/score_gradients.cuh>
 #include <heddle/cuda/attention/sm80/steps.cuh>
@@ -20,17 +21,17 @@ struct QueryGradientBlock {
   Tile<T, kKeys, V::kHeadDim> keys;
   Tile<T, kKeys, V::kHeadDim> values;
   Strip strips[kKeys / kStrip];
-  Work work;
+  WorkTile work;
 
   HEDDLE_DEVICE void run(const BackwardParams& params) {
-    const Products<T> products(params.rounds_to_tf32);
+    const WarpGemm<T> gemm(params.rounds_to_tf32);
     const Sequence& sequence = work.sequence;
     const int row = warp_index() * kStrip;
-    const TermsByRow terms(*row_terms(params, sequence, work.head, work.start + row));
+    const LseDeltaByRow lse_delta(*lse_delta_of(params, sequence, work.head, work.start + row));
     queries.template load<kThreads>(query_rows<T>(params.query, sequence, work.head, work.start));
     grad_outputs.template load<kThreads>(query_rows<T>(params.grad_output, sequence, work.head, work.start));
 
-    Fragment<V::kHeadDim> sums[1] = {};
+    Fragment<V::kHeadDim> grad_queries[1] = {};
     TileWalk walk(Walk::candidates(params, work));
     while (walk.has_next([&](int tile) { return Walk::classify(params, work, tile * kKeys); })) {
       const TileWalk::Step step = walk.take();
@@ -47,24 +48,24 @@ struct QueryGradientBlock {
       if ((hidden_strips<V, kKeys>(place) & Keys::kAllStrips) == Keys::kAllStrips) continue;
       Fragment<kKeys> scores[1] = {};
       Fragment<kKeys> gradients[1] = {};
-      products.dot_rows(scores, queries, row, keys);
-      products.dot_rows(gradients, grad_outputs, row, values);
-      differentiate_scores<V>(scores[0], gradients[0], params, place, terms, draw_if_dropping<V, kKeys>(params, place),
-                              [] {});
-      const Weights<T, kKeys> grad_scores[1] = {as_weights<T>(gradients[0])};
-      products.weigh_rows(sums, grad_scores, keys, 0);
+      gemm.accumulate_nt(scores, queries, row, keys);
+      gemm.accumulate_nt(gradients, grad_outputs, row, values);
+      differentiate_scores<V>(scores[0], gradients[0], params, place, lse_delta,
+                              draw_if_dropping<V, kKeys>(params, place), [] {});
+      const OperandA<T, kKeys> grad_scores[1] = {as_operand_a<T>(gradients[0])};
+      gemm.accumulate_nn(grad_queries, grad_scores, keys, 0);
     }
-    wait_for_loads();  // of the queries, if there was no step
-    sums[0].scale(params.scores.scale);
-    queries.store(row, sums[0], query_rows<T>(params.grad_query, sequence, work.head, work.start + row));
+    wait_for_loads();  // If there was no step, the queries are still on their way.
+    grad_queries[0].scale(params.scores.scale);
+    queries.store(row, grad_queries[0], query_rows<T>(params.grad_query, sequence, work.head, work.start + row));
   }
 };
 
 template <typename Block>
-__global__ void __launch_bounds__(Block::kThreads, kBlocksPerProcessor)
+__global__ void __launch_bounds__(Block::kThreads, kBlocksPerSm)
     query_gradient_kernel(const __grid_constant__ BackwardParams params, const Schedule schedule) {
   auto& block = shared_storage<Block>();
-  const Work& work = share(block.work, Block::Walk::work(params, schedule, schedule.item(block_index())));
+  const WorkTile& work = share(block.work, Block::Walk::work(params, schedule, schedule.item(block_index())));
   if (work.start < work.sequence.query_length) block.run(params);
 }
 
@@ -73,7 +74,7 @@ __global__ void __launch_bounds__(Block::kThreads, kBlocksPerProcessor)
 void query_gradient(const BackwardParams& params, cudaStream_t stream) {
   with_variant</*kHasPlain=*/false>(params, [&]<typename V>() {
     using Block = QueryGradientBlock<V>;
-    const Schedule schedule = Block::Walk::schedule(params, kBlocksPerProcessor);
+    const Schedule schedule = Block::Walk::schedule(params, kBlocksPerSm);
     launch("attention's dQ kernel", query_gradient_kernel<Block>, {schedule.size(), Block::kThreads, sizeof(Block)},
            stream, params, schedule);
   });

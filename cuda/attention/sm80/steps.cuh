@@ -1,7 +1,7 @@
 #pragma once
 
-// What the mma.sync kernels share. A block has one work. There is no producer: all warps walk the tiles side by side,
-// and all threads load them. Tiles have one buffer each, and the blocks of a processor hide each other's loads.
+// The mma.sync kernels share this code. A block has one work tile. There is no producer: all warps walk the tiles side
+// by side, and all threads load them. Tiles have one buffer each, and the blocks of an SM hide each other's loads.
 
 #include <heddle/cuda/attention/sm80/kernels.h>
 #include <heddle/cuda/attention/common/walks.cuh>
@@ -12,11 +12,11 @@ namespace heddle::cuda::attention::sm80 {
 
 using namespace cuda::sm80;  // NOLINT(google-build-using-namespace): these kernels are written in its terms
 
-/// The bytes of one token, which decide what fits in shared memory.
+/// The bytes of one token decide what fits in shared memory.
 template <typename V>
 inline constexpr int kTokenBytes = V::kHeadDim * sizeof(typename V::Element);
 
-/// The rows from `query` of a tensor that has one for each query.
+/// Returns the rows from `query` of a tensor that has one for each query.
 template <typename T>
 HEDDLE_DEVICE Rows<T> query_rows(const HeadsView& tensor, const Sequence& sequence, int head, int query,
                                  int channel = 0) {
@@ -30,14 +30,15 @@ HEDDLE_DEVICE Rows<T> key_rows(const HeadsView& tensor, const Sequence& sequence
           sequence.key_rows - key, tensor.columns - channel};
 }
 
-/// Where the `kTokens` of a step lie: from `position` on, or where a list has them from that offset on.
+/// This says where the `kTokens` of a step lie: from `position` on, or where a block list has them from that offset on.
 template <int kTokens, bool kGathers>
 class StepTokens {
  public:
   static constexpr int kRun = kGathers ? kStrip : kTokens;
   static constexpr uint32_t kAllStrips = (1U << (kTokens / kStrip)) - 1;
 
-  HEDDLE_DEVICE StepTokens(const BlockLists& lists, const Work& work, int head, int position) : position_(position) {
+  HEDDLE_DEVICE StepTokens(const BlockLists& lists, const WorkTile& work, int head, int position)
+      : position_(position) {
     if constexpr (kGathers) {
       const BlockList& list = lists.at(work.sequence.index, head, work.start / kListSpan);
       own_ = lists.strip(list, position + (Lane().index % (kTokens / kStrip) * kStrip));
@@ -46,7 +47,7 @@ class StepTokens {
 
   [[nodiscard]] HEDDLE_DEVICE int position() const { return position_; }
 
-  /// The first token of the run at a row of the tile. All lanes call it.
+  /// Returns the first token of the run at a row of the tile. All lanes must call it.
   [[nodiscard]] HEDDLE_DEVICE int token(int tile_row) const {
     return kGathers ? Strip(__shfl_sync(kAllLanes, own_.bits(), tile_row / kStrip)).position() : position_ + tile_row;
   }
@@ -68,8 +69,8 @@ class StepTokens {
   Strip own_{0};
 };
 
-/// Puts the block's work where it costs no registers.
-HEDDLE_DEVICE const Work& share(Work& slot, const Work& work) {
+/// Puts the block's work tile in shared memory, where it costs no registers.
+HEDDLE_DEVICE const WorkTile& share(WorkTile& slot, const WorkTile& work) {
   if (thread_index() == 0) slot = work;
   __syncthreads();
   return slot;

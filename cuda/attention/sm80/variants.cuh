@@ -1,6 +1,6 @@
 #pragma once
 
-// The variants that have mma.sync kernels: the plain one, and two that take dropout as a run-time branch.
+// Three variants have mma.sync kernels: the plain one, and two that take dropout as a run-time branch.
 
 #include <heddle/cuda/attention/common/scores.cuh>
 #include <heddle/cuda/attention/common/variant.cuh>
@@ -10,8 +10,8 @@ namespace heddle::cuda::attention::sm80 {
 template <typename T, int kHeadDim, ScoreKind kKind>
 using VariantOf = Variant<T, kHeadDim, kKind != ScoreKind::kPlain, kKind, false>;
 
-/// They hide each other's loads.
-inline constexpr int kBlocksPerProcessor = 2;
+/// The blocks of an SM hide each other's loads.
+inline constexpr int kBlocksPerSm = 2;
 
 /// Calls `body<Variant>()`. A kernel that is rarely needed goes without `kHasPlain`.
 template <bool kHasPlain = true, int kHeadDim = 64, typename Body>
@@ -21,7 +21,7 @@ void with_variant(const ForwardParams& params, Body body) {
   }
   with_float_type(params.type, [&]<typename T>() {
     if (!params.layout.is_dense()) return body.template operator()<VariantOf<T, kHeadDim, ScoreKind::kGathered>>();
-    // Beside float32's products, and those of wide heads, the rules cost little.
+    // Beside float32's GEMMs, and those of wide heads, the rules cost little.
     if constexpr (kHasPlain && sizeof(T) == 2 && kHeadDim <= 128) {
       if (!params.scores.modifies_scores() && params.dropout.seed == nullptr) {
         return body.template operator()<VariantOf<T, kHeadDim, ScoreKind::kPlain>>();

@@ -1,6 +1,7 @@
 #pragma once
 
-// How the warps of a block wait for each other and for copies.
+// The warps of a block wait for each other and for TMA copies through mbarriers, pipelines and named barriers. Warp
+// specialization and ping-pong scheduling follow FlashAttention-3 (Shah et al., 2024).
 
 #include <heddle/cuda/ptx/warp/math.cuh>
 
@@ -9,14 +10,14 @@ namespace heddle::cuda::hopper {
 inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kWarpgroupSize = kWarpgroupWarps * kWarpSize;
 
-/// True in one lane of a converged warp, always the same.
+/// Returns true in one lane of a converged warp, and always in the same one.
 HEDDLE_DEVICE bool elect_one() {
   uint32_t elected = 0;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
   return elected != 0;
 }
 
-/// An mbarrier. A phase ends when all arrivals and all expected bytes have come.
+/// This wraps an mbarrier. A phase ends when all arrivals and all expected bytes have come.
 class Barrier {
  public:
   HEDDLE_DEVICE void init(int arrivals) {
@@ -50,63 +51,63 @@ class Barrier {
   uint64_t state_;
 };
 
-/// Guards `kStages` buffers that a producer fills and consumer warps read. Both sides count the items that have
-/// passed; item n lives in buffer `stage(n)`.
+/// A pipeline guards a ring of `kStages` buffers that a producer fills and consumer warps read. Both sides count the
+/// items that have passed, and item n lives in buffer `stage(n)`.
 template <int kStages>
-class Ring {
+class Pipeline {
  public:
   HEDDLE_DEVICE static uint32_t stage(uint32_t item) { return item % kStages; }
 
   HEDDLE_DEVICE void init(int consumer_warps, int producer_threads = 1) {
     for (int i = 0; i < kStages; ++i) {
-      filled_[i].init(producer_threads);
-      freed_[i].init(consumer_warps * kWarpSize);
+      full_[i].init(producer_threads);
+      empty_[i].init(consumer_warps * kWarpSize);
     }
   }
 
-  /// Producer: waits until the item's buffer is free, and returns its stage.
+  /// The producer waits here until the item's buffer is empty, and gets its stage.
   HEDDLE_DEVICE uint32_t acquire(uint32_t item) {
-    freed_[stage(item)].wait(parity(item) ^ 1U);
+    empty_[stage(item)].wait(parity(item) ^ 1U);
     return stage(item);
   }
 
-  /// Producer: the barrier that announces the item.
-  HEDDLE_DEVICE Barrier& filled(uint32_t item) { return filled_[stage(item)]; }
+  /// Returns the barrier on which the producer announces the item.
+  HEDDLE_DEVICE Barrier& full_barrier(uint32_t item) { return full_[stage(item)]; }
 
-  /// Consumer: waits for the item, and returns its stage.
+  /// A consumer waits here for the item, and gets its stage.
   HEDDLE_DEVICE uint32_t wait(uint32_t item) {
-    filled_[stage(item)].wait(parity(item));
+    full_[stage(item)].wait(parity(item));
     return stage(item);
   }
 
-  /// Consumer: this thread has finished with the item. Every lane arrives, since racecheck does not follow an order
-  /// that passes through one elected lane.
-  HEDDLE_DEVICE void release(uint32_t item) { freed_[stage(item)].arrive(); }
+  /// A consumer thread calls this when it has finished with the item. Every lane arrives, since racecheck does not
+  /// follow an order that passes through one elected lane.
+  HEDDLE_DEVICE void release(uint32_t item) { empty_[stage(item)].arrive(); }
 
  private:
   HEDDLE_DEVICE static uint32_t parity(uint32_t item) { return (item / kStages) % 2; }
 
-  Barrier filled_[kStages];
-  Barrier freed_[kStages];
+  Barrier full_[kStages];
+  Barrier empty_[kStages];
 };
 
-/// Named barriers, which `threads` threads meet at. Name 0 belongs to __syncthreads.
-HEDDLE_DEVICE void sync_at(int name, int threads) {
+/// Waits until `threads` threads have reached the named barrier. Name 0 belongs to __syncthreads.
+HEDDLE_DEVICE void named_barrier_sync(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-/// Has warpgroups start their products in turn, so that one's softmax meets another's products. All must take equally
-/// many.
+/// In ping-pong scheduling, warpgroups start their GEMMs in turn, so that one's softmax overlaps another's GEMMs. All
+/// warpgroups must take the same number of turns.
 template <int kWarpgroups>
-class Turns {
+class PingPong {
  public:
-  HEDDLE_DEVICE explicit Turns(int warp) : warpgroup_(warp / kWarpgroupWarps) {
+  HEDDLE_DEVICE explicit PingPong(int warp) : warpgroup_(warp / kWarpgroupWarps) {
     if (warpgroup_ == kWarpgroups - 1) pass();
   }
 
   template <typename Start>
-  HEDDLE_DEVICE void take(Start start) const {
-    if constexpr (kWarpgroups > 1) sync_at(1 + warpgroup_, 2 * kWarpgroupSize);
+  HEDDLE_DEVICE void take_turn(Start start) const {
+    if constexpr (kWarpgroups > 1) named_barrier_sync(1 + warpgroup_, 2 * kWarpgroupSize);
     start();
     pass();
   }
@@ -122,18 +123,18 @@ class Turns {
   int warpgroup_;
 };
 
-/// Makes this thread's writes to shared memory visible to TMA and wgmma.
-HEDDLE_DEVICE void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+/// Makes this thread's writes to shared memory visible to the async proxy, through which TMA and wgmma read.
+HEDDLE_DEVICE void fence_shared_for_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// Orders the global memory that this thread has seen before its next TMA copies.
-HEDDLE_DEVICE void fence_global_for_async() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+HEDDLE_DEVICE void fence_global_for_async_proxy() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 /// Adds one to a counter in global memory, after all writes that this thread has made or waited for.
 HEDDLE_DEVICE void add_to_count(uint32_t* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
-/// Waits until so many threads of any block have done so.
+/// Waits until `count` threads, of any blocks, have added to the counter.
 HEDDLE_DEVICE void wait_for_count(const uint32_t* counter, uint32_t count) {
   while (true) {
     uint32_t seen = 0;
@@ -143,19 +144,20 @@ HEDDLE_DEVICE void wait_for_count(const uint32_t* counter, uint32_t count) {
   }
 }
 
-/// A kernel's blocks can start while the kernel before it ends, which saves microseconds between them. This waits for
-/// that kernel's results, and lets the next one start.
+/// With programmatic dependent launch (PDL), a kernel's blocks start while the kernel before it ends, which saves
+/// microseconds between them. This waits for that kernel's results, and lets the next kernel start.
 HEDDLE_DEVICE void wait_for_earlier_kernels() {
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 
-/// A block of one warpgroup whose first warp is the producer, and `kConsumers` warpgroups that take its registers.
+/// A warp-specialized block has `kConsumers` consumer warpgroups, and one more warpgroup that gives them most of its
+/// registers. That warpgroup's first warp is the producer, and its other three are the spare warps.
 template <int kConsumers>
-struct Roles {
+struct WarpRoles {
   static_assert(kConsumers == 2 || kConsumers == 3);
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
-  // A warpgroup of each role shares 512 registers a thread.
+  // An SM has 512 registers for each thread of one warpgroup, so the counts of all warpgroups add up to at most that.
   static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
 
@@ -165,11 +167,11 @@ struct Roles {
     run(produce, consume, [](int) {});
   }
 
-  /// The same, and `help(0 to 2)` on the three spare warps beside the producer.
+  /// This overload also runs `help(n)` on spare warp n, from 0 to 2.
   template <typename Produce, typename Consume, typename Help>
   HEDDLE_DEVICE static void run(Produce produce, Consume consume, Help help) {
-    // Orders the barriers' initialization before their use.
-    fence_for_async_readers();
+    // These order the barriers' initialization before their use.
+    fence_shared_for_async_proxy();
     __syncthreads();
     wait_for_earlier_kernels();
     const int warp = warp_index();

@@ -4,11 +4,11 @@
 
 namespace heddle::cuda::hopper {
 
-/// Passes a value from each block of a cluster to all, once in a kernel. Unlike the cluster's own barrier, it needs no
-/// fence over global memory.
+/// This passes a value from each block of a cluster to all of them, once in a kernel. Unlike the cluster's own barrier,
+/// it needs no fence over global memory.
 class ClusterExchange {
  public:
-  /// All threads, at the kernel's start.
+  /// All threads must call this at the kernel's start.
   HEDDLE_DEVICE static void open() {
     if (thread_index() == 0) {
       arrived().init(1);
@@ -18,10 +18,10 @@ class ClusterExchange {
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   }
 
-  /// All threads. Fills `by_block`, in shared memory, with the `value` of each of the `blocks`.
+  /// Fills `by_block`, in shared memory, with the `value` of each of the `blocks`. All threads must call it.
   template <typename Value>
   HEDDLE_DEVICE static void gather(const Value& value, Value* by_block, int blocks) {
-    asm volatile("barrier.cluster.wait;" ::: "memory");  // Every block has opened.
+    asm volatile("barrier.cluster.wait;" ::: "memory");  // Every block has called `open`.
     if (thread_index() == 0) arrived().arrive_expecting(blocks * sizeof(Value));
     if (thread_index() < blocks) {
       uint32_t words[sizeof(Value) / sizeof(uint32_t)];

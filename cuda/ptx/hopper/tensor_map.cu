@@ -7,7 +7,7 @@
 namespace heddle::cuda::hopper {
 namespace {
 
-// Looked up at run time, so that the library loads on machines without a driver.
+// The function is looked up at run time, so that the library loads on machines without a driver.
 PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   void* function = nullptr;
   check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),

@@ -5,10 +5,10 @@
 
 namespace heddle::cuda::hopper {
 
-/// The 16-bit values in one swizzled row of 128 bytes.
+/// One swizzled row of 128 bytes holds this many 16-bit values.
 inline constexpr int kPanelColumns = 64;
 
-/// The most that one copy loads.
+/// One TMA copy loads at most this many rows.
 inline constexpr int kMaxBoxRows = 256;
 
 /// Describes a 16-bit tensor to TMA, for loads of [tile_rows, kPanelColumns] boxes. Its address and strides must be

@@ -1,6 +1,7 @@
 #pragma once
 
-// Tiles of 16-bit values in shared memory, and the ways in and out of them.
+// This file has Hopper's swizzled tiles of 16-bit values in shared memory, and the TMA copies and stores that move data
+// in and out of them.
 
 #include <cuda.h>
 #include <heddle/cuda/ptx/hopper/tensor_map.h>
@@ -19,12 +20,13 @@ struct alignas(1024) Tile {
 
   uint4 chunks[kPanels][kRows][kRowChunks];
 
-  /// The 8 columns from `8 * group` of a row.
+  /// Returns the 8 columns from `8 * group` of a row.
   HEDDLE_DEVICE uint4& chunk(int row, int group) {
     return chunks[group / kRowChunks][row][(group % kRowChunks) ^ (row & 7)];
   }
 
-  /// Starts the copy from (`row`, `column`) of one head to `tile_row`. What lies outside arrives as zeros.
+  /// Starts the TMA copy from (`row`, `column`) of one head to `tile_row`. What lies outside the tensor arrives as
+  /// zeros.
   HEDDLE_DEVICE void load(const CUtensorMap& map, int batch, int head, int row, int column, Barrier& arrived,
                           int tile_row = 0) {
 #pragma unroll
@@ -55,7 +57,7 @@ struct alignas(1024) Tile {
   }
 };
 
-/// A warp's own scratch space for `store_rows`.
+/// Each warp has such a tile of scratch space for `store_rows`.
 using Staging = Tile<kFragmentRows, kPanelColumns>;
 
 /// Stores a fragment's first `rows` rows and `columns` columns (a multiple of 8) to global memory, in whole lines.
@@ -85,7 +87,7 @@ HEDDLE_DEVICE void store_rows(const Fragment<kColumns>& fragment, Staging& stagi
   }
 }
 
-/// The same for a tensor whose columns are dense, and have room for a multiple of 8 rows.
+/// Does what `store_rows` does for a tensor whose columns are dense, and have room for a multiple of 8 rows.
 template <typename T, int kColumns>
 HEDDLE_DEVICE void store_columns(const Fragment<kColumns>& fragment, Staging& staging, T* corner, int64_t column_stride,
                                  int rows, int columns) {
@@ -110,16 +112,16 @@ HEDDLE_DEVICE void store_columns(const Fragment<kColumns>& fragment, Staging& st
   __syncwarp();
 }
 
-/// Starts the copy of contiguous bytes into shared memory.
-HEDDLE_DEVICE void load_bytes(void* target, const void* source, uint32_t bytes, Barrier& arrived) {
+/// Starts a bulk TMA copy of contiguous bytes into shared memory.
+HEDDLE_DEVICE void tma_load_bytes(void* target, const void* source, uint32_t bytes, Barrier& arrived) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    shared_address(target)),
                "l"(source), "r"(bytes), "r"(arrived.address())
                : "memory");
 }
 
-/// The same with a hint for the L2 cache.
-HEDDLE_DEVICE void load_bytes(void* target, const void* source, uint32_t bytes, Barrier& arrived, uint64_t policy) {
+/// This overload takes an eviction policy for the L2 cache.
+HEDDLE_DEVICE void tma_load_bytes(void* target, const void* source, uint32_t bytes, Barrier& arrived, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
           "r"(shared_address(target)),
@@ -127,15 +129,15 @@ HEDDLE_DEVICE void load_bytes(void* target, const void* source, uint32_t bytes, 
       : "memory");
 }
 
-/// Starts the copy of contiguous bytes out of shared memory.
-HEDDLE_DEVICE void start_storing(void* target, const void* source, uint32_t bytes) {
+/// Starts a bulk TMA copy of contiguous bytes out of shared memory.
+HEDDLE_DEVICE void tma_store_bytes(void* target, const void* source, uint32_t bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target), "r"(shared_address(source)),
                "r"(bytes)
                : "memory");
 }
 
-/// Starts adding floats in shared memory to floats in global memory, atomically.
-HEDDLE_DEVICE void start_adding(void* target, const void* source, uint32_t bytes) {
+/// Starts a TMA reduction, which atomically adds floats in shared memory to floats in global memory.
+HEDDLE_DEVICE void tma_reduce_add(void* target, const void* source, uint32_t bytes) {
   asm volatile(
       "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(
           target),
@@ -143,13 +145,13 @@ HEDDLE_DEVICE void start_adding(void* target, const void* source, uint32_t bytes
       : "memory");
 }
 
-/// Follows a thread's `start_storing` calls.
-HEDDLE_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+/// Commits the thread's earlier calls of `tma_store_bytes` as one group.
+HEDDLE_DEVICE void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-/// Waits until this thread's additions and committed stores have read their sources.
-HEDDLE_DEVICE void wait_for_sending() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+/// Waits until this thread's reductions and committed stores have read their sources.
+HEDDLE_DEVICE void tma_wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-/// The block's dynamic shared memory.
+/// Returns the block's dynamic shared memory.
 template <typename Storage>
 HEDDLE_DEVICE Storage& shared_storage() {
   static_assert(sizeof(Storage) <= size_t{227} * 1024, "more shared memory than a Hopper block can have");

@@ -1,7 +1,7 @@
 #pragma once
 
-// Queries, keys, values and their gradients as vectors of channels, whichever of the two axes is dense in memory.
-// wgmma reads a tile along either axis, so neither order is ever transposed.
+// A TokenTile holds queries, keys, values or their gradients as vectors of channels, whichever of the two axes is dense
+// in memory. wgmma reads a tile along either axis, so neither order is ever transposed.
 
 #include <heddle/cuda/ptx/hopper/wgmma.cuh>
 
@@ -10,19 +10,21 @@ namespace heddle::cuda::hopper {
 template <int kTokens, int kChannels, bool kChannelsFirst>
 class TokenTile {
  public:
-  /// The map that `load` takes. Unless channels come first, a load may bring a `run` of fewer tokens.
+  /// Returns the TMA descriptor that `load` takes. Unless channels come first, a load may bring a `run` of fewer
+  /// tokens.
   static CUtensorMap map_of(const HeadsView& tensor, int run = kTokens) {
     return kChannelsFirst ? tensor_map(tensor.transposed(), kChannels) : tensor_map(tensor, run);
   }
 
-  /// Starts the copy from (`token`, `channel`) of one head to `tile_token`. What lies outside arrives as zeros.
+  /// Starts the TMA copy from (`token`, `channel`) of one head to `tile_token`. What lies outside the tensor arrives as
+  /// zeros.
   HEDDLE_DEVICE void load(const CUtensorMap& map, int batch, int head, int token, int channel, Barrier& arrived,
                           int tile_token = 0) {
     kChannelsFirst ? tile_.load(map, batch, head, channel, token, arrived)
                    : tile_.load(map, batch, head, token, channel, arrived, tile_token);
   }
 
-  /// The tokens from `first`, for a product that sums over channels.
+  /// Returns the tokens from `first`, as an operand of a GEMM whose K axis is the channels.
   [[nodiscard]] HEDDLE_DEVICE auto tokens(int first = 0) const {
     if constexpr (kChannelsFirst) {
       return columns_of(tile_, first);
@@ -31,7 +33,7 @@ class TokenTile {
     }
   }
 
-  /// The channels from `first`, for a product that sums over the tokens from `token`.
+  /// Returns the channels from `first`, as an operand of a GEMM whose K axis is the tokens from `token`.
   [[nodiscard]] HEDDLE_DEVICE auto channels(int first = 0, int token = 0) const {
     if constexpr (kChannelsFirst) {
       return rows_of(tile_, first, token);

@@ -1,6 +1,7 @@
 #pragma once
 
-// A warpgroup's matrix products: 64 rows of float32 results from 16-bit operands. They run asynchronously.
+// A warpgroup runs these GEMMs asynchronously with wgmma. Each has 16-bit operands and a float32 accumulator of 64
+// rows. K is the axis that a GEMM sums over, and M and N are the accumulator's rows and columns.
 
 #include <heddle/cuda/ptx/hopper/register_lists.h>
 #include <heddle/cuda/ptx/hopper/tile.cuh>
@@ -9,21 +10,21 @@ namespace heddle::cuda::hopper {
 
 inline constexpr int kWarpgroupRows = kWarpgroupWarps * kFragmentRows;
 
-/// An operand in a Tile. With `kSumsRows` the product sums over the tile's rows, and otherwise over its columns.
-template <int kTileRows, bool kSumsRows>
+/// This GEMM operand lies in a Tile. With `kMnMajor`, K runs along the tile's rows, and otherwise along its columns.
+template <int kTileRows, bool kMnMajor>
 class Operand {
  public:
   template <int kColumns>
   HEDDLE_DEVICE Operand(const Tile<kTileRows, kColumns>& tile, int row, int column)
       : start_((shared_address(&tile) + (column / kPanelColumns * kPanelBytes) + (row * kRowBytes)) / 16) {}
 
-  /// The descriptor of 16 terms of the sum, from `term`, for the results from `result`.
-  [[nodiscard]] HEDDLE_DEVICE uint64_t descriptor(int term, int result) const {
+  /// Returns the matrix descriptor of the 16 elements of K from `k`, and of M or N from `mn`.
+  [[nodiscard]] HEDDLE_DEVICE uint64_t descriptor(int k, int mn) const {
     constexpr uint64_t kEightRows = 8 * kRowBytes / 16;
     constexpr uint64_t kSwizzle128 = 1;
     constexpr uint32_t kNextPanel = kPanelBytes / 16;
-    const int row = kSumsRows ? term : result;
-    const int column = kSumsRows ? result : term;
+    const int row = kMnMajor ? k : mn;
+    const int column = kMnMajor ? mn : k;
     const uint32_t offset = (column / kPanelColumns * kPanelBytes) + (row * kRowBytes) + (column % kPanelColumns * 2);
     return (kSwizzle128 << 62U) | (kEightRows << 32U) | (start_ + ((offset / 16) + (kNextPanel << 16U)));
   }
@@ -35,13 +36,13 @@ class Operand {
   uint32_t start_;
 };
 
-/// The tile's rows from `row`, each a vector that starts at `column`.
+/// Returns the K-major operand whose vectors are the tile's rows from `row`, each starting at `column`.
 template <int kRows, int kColumns>
 HEDDLE_DEVICE Operand<kRows, false> rows_of(const Tile<kRows, kColumns>& tile, int row = 0, int column = 0) {
   return {tile, row, column};
 }
 
-/// The tile's columns from `column`, each a vector that starts at `row`.
+/// Returns the MN-major operand whose vectors are the tile's columns from `column`, each starting at `row`.
 template <int kRows, int kColumns>
 HEDDLE_DEVICE Operand<kRows, true> columns_of(const Tile<kRows, kColumns>& tile, int column = 0, int row = 0) {
   return {tile, row, column};
@@ -57,7 +58,7 @@ namespace detail {
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " __VA_ARGS__); \
   }
 
-/// d (+)= a b over 16 terms, both operands in shared memory.
+/// Computes d = a b, or d += a b with `kAdd`, for K = 16. Both operands are in shared memory.
 template <typename T, int kColumns, int kAdd, int kTransposeA, int kTransposeB>
 HEDDLE_DEVICE void wgmma(float* d, uint64_t a, uint64_t b) {
   if constexpr (kColumns == 64) {
@@ -74,7 +75,7 @@ HEDDLE_DEVICE void wgmma(float* d, uint64_t a, uint64_t b) {
   }
 }
 
-/// d += a b over 16 terms, `a` in registers.
+/// Computes d += a b for K = 16, with `a` in registers.
 template <typename T, int kColumns, int kTransposeB>
 HEDDLE_DEVICE void wgmma(float* d, const uint32_t* a, uint64_t b) {
   if constexpr (kColumns == 48) {
@@ -107,64 +108,64 @@ HEDDLE_DEVICE void pin(PackedFragment<kColumns>& fragment) {
   for_each_pair<kColumns>([&](int group, int half) { asm volatile("" : "+r"(fragment.at(group, half))::"memory"); });
 }
 
-HEDDLE_DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-HEDDLE_DEVICE void end_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+HEDDLE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+HEDDLE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 }  // namespace detail
 
-/// Starts `result = a b`, a sum of `kTerms` terms.
-template <typename T, int kTerms, int kColumns, int kRowsA, bool kSumsRowsA, int kRowsB, bool kSumsRowsB>
-HEDDLE_DEVICE void start_product(Fragment<kColumns>& result, Operand<kRowsA, kSumsRowsA> a,
-                                 Operand<kRowsB, kSumsRowsB> b) {
-  detail::begin_product();
-  detail::wgmma<T, kColumns, 0, kSumsRowsA, kSumsRowsB>(result.values, a.descriptor(0, 0), b.descriptor(0, 0));
+/// Starts `accumulator = a b`.
+template <typename T, int kGemmK, int kColumns, int kRowsA, bool kMnMajorA, int kRowsB, bool kMnMajorB>
+HEDDLE_DEVICE void start_gemm(Fragment<kColumns>& accumulator, Operand<kRowsA, kMnMajorA> a,
+                              Operand<kRowsB, kMnMajorB> b) {
+  detail::wgmma_fence();
+  detail::wgmma<T, kColumns, 0, kMnMajorA, kMnMajorB>(accumulator.values, a.descriptor(0, 0), b.descriptor(0, 0));
 #pragma unroll
-  for (int term = 16; term < kTerms; term += 16) {
-    detail::wgmma<T, kColumns, 1, kSumsRowsA, kSumsRowsB>(result.values, a.descriptor(term, 0), b.descriptor(term, 0));
+  for (int k = 16; k < kGemmK; k += 16) {
+    detail::wgmma<T, kColumns, 1, kMnMajorA, kMnMajorB>(accumulator.values, a.descriptor(k, 0), b.descriptor(k, 0));
   }
-  detail::end_product();
+  detail::wgmma_commit();
 }
 
-/// Starts `sum += a b`. `sum` may not change until the product has finished.
-template <typename T, int kTerms, int kColumns, int kRowsA, bool kSumsRowsA, int kRowsB, bool kSumsRowsB>
-HEDDLE_DEVICE void start_accumulating(Fragment<kColumns>& sum, Operand<kRowsA, kSumsRowsA> a,
-                                      Operand<kRowsB, kSumsRowsB> b) {
-  detail::pin(sum);
-  detail::begin_product();
+/// Starts `accumulator += a b`. The accumulator must not change until the GEMM has finished.
+template <typename T, int kGemmK, int kColumns, int kRowsA, bool kMnMajorA, int kRowsB, bool kMnMajorB>
+HEDDLE_DEVICE void start_accumulating_gemm(Fragment<kColumns>& accumulator, Operand<kRowsA, kMnMajorA> a,
+                                           Operand<kRowsB, kMnMajorB> b) {
+  detail::pin(accumulator);
+  detail::wgmma_fence();
 #pragma unroll
-  for (int term = 0; term < kTerms; term += 16) {
-    detail::wgmma<T, kColumns, 1, kSumsRowsA, kSumsRowsB>(sum.values, a.descriptor(term, 0), b.descriptor(term, 0));
+  for (int k = 0; k < kGemmK; k += 16) {
+    detail::wgmma<T, kColumns, 1, kMnMajorA, kMnMajorB>(accumulator.values, a.descriptor(k, 0), b.descriptor(k, 0));
   }
-  detail::end_product();
+  detail::wgmma_commit();
 }
 
-/// The same with `a` in registers, which may not change either.
-template <typename T, int kColumns, int kTerms, int kRowsB, bool kSumsRowsB>
-HEDDLE_DEVICE void start_accumulating(Fragment<kColumns>& sum, PackedFragment<kTerms>& a,
-                                      Operand<kRowsB, kSumsRowsB> b) {
+/// This overload takes `a` in registers, which must not change either.
+template <typename T, int kColumns, int kGemmK, int kRowsB, bool kMnMajorB>
+HEDDLE_DEVICE void start_accumulating_gemm(Fragment<kColumns>& accumulator, PackedFragment<kGemmK>& a,
+                                           Operand<kRowsB, kMnMajorB> b) {
   constexpr int kWidth = kColumns < 128 ? kColumns : 128;
-  detail::pin(sum);
+  detail::pin(accumulator);
   detail::pin(a);
-  detail::begin_product();
+  detail::wgmma_fence();
 #pragma unroll
-  for (int term = 0; term < kTerms; term += 16) {
+  for (int k = 0; k < kGemmK; k += 16) {
 #pragma unroll
     for (int column = 0; column < kColumns; column += kWidth) {
-      detail::wgmma<T, kWidth, kSumsRowsB>(&sum.values[column / 2], &a.pairs[term / 4], b.descriptor(term, column));
+      detail::wgmma<T, kWidth, kMnMajorB>(&accumulator.values[column / 2], &a.pairs[k / 4], b.descriptor(k, column));
     }
   }
-  detail::end_product();
+  detail::wgmma_commit();
 }
 
-/// Counts as a product, in the place of one that is left out.
-HEDDLE_DEVICE void start_nothing() {
-  detail::begin_product();
-  detail::end_product();
+/// Commits an empty group, so that `wait_for_gemms` counts the same when a GEMM is left out.
+HEDDLE_DEVICE void start_empty_gemm() {
+  detail::wgmma_fence();
+  detail::wgmma_commit();
 }
 
-/// Waits for all products but the `kPending` latest. `results` are those that the caller goes on to read.
+/// Waits for all GEMMs but the `kPending` latest. `results` are the accumulators that the caller goes on to read.
 template <int kPending, typename... Fragments>
-HEDDLE_DEVICE void finish_products(Fragments&... results) {
+HEDDLE_DEVICE void wait_for_gemms(Fragments&... results) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   (detail::pin(results), ...);
 }

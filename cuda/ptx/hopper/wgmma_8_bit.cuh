@@ -1,7 +1,7 @@
 #pragma once
 
-// A warpgroup's matrix products of INT8 and FP8 (E4M3) operands. One in shared memory is a Tile with a row of 128 bytes
-// for each vector: 8-bit operands cannot be read along the other axis.
+// These are a warpgroup's GEMMs of INT8 and FP8 (E4M3) operands. An operand in shared memory is a Tile with a row of
+// 128 bytes for each vector, because 8-bit operands must be K-major.
 
 #include <heddle/cuda/ptx/hopper/wgmma.cuh>
 
@@ -10,11 +10,11 @@ namespace heddle::cuda::hopper {
 template <int kRows>
 using ByteTile = Tile<kRows, kPanelColumns>;
 
-/// Word (group, half) has terms `16 * group + 4 * (lane % 4)` to 3 more, of the fragment's row `half`.
-template <int kTerms>
-using ByteFragment = PackedFragment<kTerms / 2>;
+/// Word (group, half) has the four elements of K from `16 * group + 4 * (lane % 4)`, in the fragment's row `half`.
+template <int kGemmK>
+using ByteFragment = PackedFragment<kGemmK / 2>;
 
-/// int32 values, laid out as a Fragment<128>.
+/// This int32 accumulator is laid out as a Fragment<128>.
 struct IntegerFragment {
   int values[Fragment<128>::kSize];
 
@@ -31,7 +31,8 @@ struct IntegerFragment {
     return floats;
   }
 
-  /// The lane's largest in one of its rows. Hopper takes the maximum of three at once, and a tree keeps it busy.
+  /// Returns the lane's largest value in one of its rows. Hopper takes the maximum of three at once, and a tree keeps
+  /// it busy.
   [[nodiscard]] HEDDLE_DEVICE int largest(int half) const {
     const auto at = [&](int index) { return values[(index / 2 * 4) + (2 * half) + (index % 2)]; };
     int tops[2] = {at(0), at(1)};
@@ -60,32 +61,32 @@ HEDDLE_DEVICE uint32_t pack_fp8(float a, float b, float c, float d) {
 }
 
 // clang-format off
-/// `a b`, for the 64 rows of `a` from `row`.
-template <int kTerms, int kRows>
-HEDDLE_DEVICE IntegerFragment int8_product(const ByteTile<kRows>& a, int row, const ByteTile<128>& b) {
-  IntegerFragment result;
-  detail::begin_product();
+/// Returns `a b`, for the 64 rows of `a` from `row`.
+template <int kGemmK, int kRows>
+HEDDLE_DEVICE IntegerFragment int8_gemm(const ByteTile<kRows>& a, int row, const ByteTile<128>& b) {
+  IntegerFragment accumulator;
+  detail::wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < kTerms / 32; ++step) {
+  for (int step = 0; step < kGemmK / 32; ++step) {
     asm volatile("{.reg .pred adds; setp.ne.b32 adds, %66, 0; wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 "
                  "{" HEDDLE_FIRST_64 "}, %64, %65, adds;}"
-                 : HEDDLE_32("+r", result.values, 0), HEDDLE_32("+r", result.values, 32)
+                 : HEDDLE_32("+r", accumulator.values, 0), HEDDLE_32("+r", accumulator.values, 32)
                  : "l"(rows_of(a, row).descriptor(16 * step, 0)), "l"(rows_of(b).descriptor(16 * step, 0)), "r"(step));
   }
-  detail::end_product();
-  finish_products<0>();
+  detail::wgmma_commit();
+  wait_for_gemms<0>();
 #pragma unroll
-  for (int& value : result.values) asm volatile("" : "+r"(value)::"memory");
-  return result;
+  for (int& value : accumulator.values) asm volatile("" : "+r"(value)::"memory");
+  return accumulator;
 }
 
-/// Starts `sum = a b`, or `sum += a b` if it `adds`. The tensor cores keep only about 14 bits of `sum`.
+/// Starts `accumulator = a b`, or `+=` if it `adds`. The tensor cores keep only about 14 bits of the accumulator.
 template <int kColumns>
-HEDDLE_DEVICE void start_fp8_product(Fragment<kColumns>& sum, ByteFragment<128>& a, const ByteTile<kColumns>& b,
+HEDDLE_DEVICE void start_fp8_gemm(Fragment<kColumns>& accumulator, ByteFragment<128>& a, const ByteTile<kColumns>& b,
                                      bool adds) {
-  detail::pin(sum);
+  detail::pin(accumulator);
   detail::pin(a);
-  detail::begin_product();
+  detail::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
     const uint32_t* words = &a.pairs[4 * step];
@@ -94,16 +95,16 @@ HEDDLE_DEVICE void start_fp8_product(Fragment<kColumns>& sum, ByteFragment<128>&
     if constexpr (kColumns == 64) {
       asm volatile("{.reg .pred adds; setp.ne.b32 adds, %37, 0; wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "
                    "{" HEDDLE_FIRST_32 "}, {%32,%33,%34,%35}, %36, adds, 1, 1;}"
-                   : HEDDLE_32("+f", sum.values, 0)
+                   : HEDDLE_32("+f", accumulator.values, 0)
                    : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(descriptor), "r"(keeps));
     } else {
       asm volatile("{.reg .pred adds; setp.ne.b32 adds, %69, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
                    "{" HEDDLE_FIRST_64 "}, {%64,%65,%66,%67}, %68, adds, 1, 1;}"
-                   : HEDDLE_32("+f", sum.values, 0), HEDDLE_32("+f", sum.values, 32)
+                   : HEDDLE_32("+f", accumulator.values, 0), HEDDLE_32("+f", accumulator.values, 32)
                    : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(descriptor), "r"(keeps));
     }
   }
-  detail::end_product();
+  detail::wgmma_commit();
 }
 // clang-format on
 

@@ -1,20 +1,21 @@
 #pragma once
 
-// A warp's matrix products, with float32 results. A warp may hold several strips of 16 rows, which share the loads of
-// the right operand.
+// A warp runs these GEMMs with mma.sync, into float32 accumulators. It may hold several strips of 16 rows, which share
+// the loads of operand B. K is the axis that a GEMM sums over.
 //
-// A float32 operand is split in two TF32 numbers, and three products keep its accuracy (Ootomo and Yokota, 2022).
+// Float32 uses 3xTF32: each operand is split in two TF32 numbers, and three MMAs keep its accuracy (Ootomo and Yokota,
+// 2022).
 
 #include <heddle/cuda/ptx/sm80/tile.cuh>
 
 namespace heddle::cuda::sm80 {
 
-/// The left operand of a product, in registers.
+/// This type holds operand A of a GEMM in registers.
 template <typename T, int kColumns>
-using Weights = std::conditional_t<sizeof(T) == 4, Fragment<kColumns>, PackedFragment<kColumns>>;
+using OperandA = std::conditional_t<sizeof(T) == 4, Fragment<kColumns>, PackedFragment<kColumns>>;
 
 template <typename T, int kColumns>
-HEDDLE_DEVICE Weights<T, kColumns> as_weights(const Fragment<kColumns>& fragment) {
+HEDDLE_DEVICE OperandA<T, kColumns> as_operand_a(const Fragment<kColumns>& fragment) {
   if constexpr (sizeof(T) == 4) {
     return fragment;
   } else {
@@ -24,11 +25,11 @@ HEDDLE_DEVICE Weights<T, kColumns> as_weights(const Fragment<kColumns>& fragment
 
 namespace detail {
 
-/// The terms that one instruction sums.
+/// One MMA instruction covers this much of K.
 template <typename T>
-inline constexpr int kTerms = 32 / sizeof(T);
+inline constexpr int kMmaK = 32 / sizeof(T);
 
-/// 16 vectors of that many terms. A word has eight of the vectors, and half of their terms.
+/// An operand of one MMA is 16 vectors of kMmaK elements. A word has eight of the vectors, and half of their K.
 struct Operand {
   uint32_t words[4];
 };
@@ -37,23 +38,23 @@ struct Operand {
 enum Side : uint8_t { kLeft, kRight };
 
 HEDDLE_DEVICE constexpr int first_vector(Side side, int word) { return 8 * (side == kLeft ? word % 2 : word / 2); }
-HEDDLE_DEVICE constexpr int half_of_terms(Side side, int word) { return side == kLeft ? word / 2 : word % 2; }
+HEDDLE_DEVICE constexpr int half_of_k(Side side, int word) { return side == kLeft ? word / 2 : word % 2; }
 
-/// The tile's rows from `row` as vectors, from term `column`.
+/// Loads the tile's rows from `row` as vectors, with K starting at `column`.
 template <Side kSide, typename T, int kRows, int kColumns>
 HEDDLE_DEVICE Operand load_rows(const Tile<T, kRows, kColumns>& tile, int row, int column, int lane) {
   Operand operand;
   uint32_t* words = operand.words;
-  const T* source = &tile.rows[row + first_vector(kSide, lane / 8) + (lane % 8)]
-                              [column + (half_of_terms(kSide, lane / 8) * tile.kChunk)];
+  const T* source =
+      &tile.rows[row + first_vector(kSide, lane / 8) + (lane % 8)][column + (half_of_k(kSide, lane / 8) * tile.kChunk)];
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(shared_address(source)));
   return operand;
 }
 
-/// The tile's columns from `column` as vectors, from term `row`. In float32 the halves are the even and the odd terms,
-/// which is how a fragment holds them.
+/// Loads the tile's columns from `column` as vectors, with K starting at `row`. In float32 the halves of K are its even
+/// and its odd elements, which is how a fragment holds them.
 template <Side kSide, typename T, int kRows, int kColumns>
 HEDDLE_DEVICE Operand load_columns(const Tile<T, kRows, kColumns>& tile, int row, int column, int lane) {
   Operand operand;
@@ -62,11 +63,11 @@ HEDDLE_DEVICE Operand load_columns(const Tile<T, kRows, kColumns>& tile, int row
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       words[i] = __float_as_uint(
-          tile.rows[row + (lane % 4 * 2) + half_of_terms(kSide, i)][column + first_vector(kSide, i) + (lane / 4)]);
+          tile.rows[row + (lane % 4 * 2) + half_of_k(kSide, i)][column + first_vector(kSide, i) + (lane / 4)]);
     }
   } else {
     const T* source =
-        &tile.rows[row + (8 * half_of_terms(kSide, lane / 8)) + (lane % 8)][column + first_vector(kSide, lane / 8)];
+        &tile.rows[row + (8 * half_of_k(kSide, lane / 8)) + (lane % 8)][column + first_vector(kSide, lane / 8)];
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "r"(shared_address(source)));
@@ -75,14 +76,14 @@ HEDDLE_DEVICE Operand load_columns(const Tile<T, kRows, kColumns>& tile, int row
 }
 
 template <int kColumns>
-HEDDLE_DEVICE Operand terms_of(const PackedFragment<kColumns>& weights, int term) {
-  const uint32_t* pairs = &weights.pairs[term / 4];
+HEDDLE_DEVICE Operand operand_at(const PackedFragment<kColumns>& a, int k) {
+  const uint32_t* pairs = &a.pairs[k / 4];
   return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
 template <int kColumns>
-HEDDLE_DEVICE Operand terms_of(const Fragment<kColumns>& weights, int term) {
-  const float* values = &weights.values[term / 2];
+HEDDLE_DEVICE Operand operand_at(const Fragment<kColumns>& a, int k) {
+  const float* values = &a.values[k / 2];
   return {__float_as_uint(values[0]), __float_as_uint(values[2]), __float_as_uint(values[1]),
           __float_as_uint(values[3])};
 }
@@ -109,12 +110,12 @@ HEDDLE_DEVICE void mma(float* d, const Operand& a, const Operand& b) {
 #undef HEDDLE_MMA
 }
 
-/// The nearest TF32 numbers, and what they miss. Tensor cores ignore a word's low 13 bits.
-struct Split {
+/// `high` has the nearest TF32 numbers, and `low` has what they miss. Tensor cores ignore a word's low 13 bits.
+struct Tf32Split {
   Operand high;
   Operand low;
 
-  HEDDLE_DEVICE explicit Split(const Operand& exact) {
+  HEDDLE_DEVICE explicit Tf32Split(const Operand& exact) {
     constexpr uint32_t kHalfUnit = 0x1000;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -132,12 +133,13 @@ HEDDLE_DEVICE Operand rounded(Operand operand) {
   return operand;
 }
 
-template <typename T, bool kThreeProducts>
-HEDDLE_DEVICE void add_product(float* d, const Operand& a, const Operand& b) {
-  if constexpr (kThreeProducts) {
-    const Split left(a);
-    const Split right(b);
-    // Tensor cores cut their sums short, which would add up along a row. So the running sum is kept outside.
+template <typename T, bool kUses3xTf32>
+HEDDLE_DEVICE void mma_accumulate(float* d, const Operand& a, const Operand& b) {
+  if constexpr (kUses3xTf32) {
+    const Tf32Split left(a);
+    const Tf32Split right(b);
+    // Tensor cores truncate as they accumulate, and that error would grow along K. So the running sum is kept outside
+    // them.
     float part[8] = {};
     mma<T>(part, left.low, right.high);
     mma<T>(part, left.high, right.low);
@@ -154,76 +156,76 @@ HEDDLE_DEVICE void add_product(float* d, const Operand& a, const Operand& b) {
 }  // namespace detail
 
 template <typename T>
-class Products {
+class WarpGemm {
  public:
-  /// `rounds_to_tf32` gives float32 one product in place of three.
-  HEDDLE_DEVICE explicit Products(bool rounds_to_tf32 = false) : rounds_to_tf32_(rounds_to_tf32) {}
+  /// With `rounds_to_tf32`, float32 takes one TF32 MMA in place of the three of 3xTF32.
+  HEDDLE_DEVICE explicit WarpGemm(bool rounds_to_tf32 = false) : rounds_to_tf32_(rounds_to_tf32) {}
 
-  /// Adds the dot products of `a`'s rows from `row` with `b`'s rows, but not with the n-th 16 for each bit n of
-  /// `skipped`.
+  /// Adds A B^T, where A is `a`'s rows from `row`. Each bit n of `skipped` leaves out the n-th 16 rows of `b`.
   template <int kStrips, int kColumns, int kRows, int kWidth>
-  HEDDLE_DEVICE void dot_rows(Fragment<kColumns> (&sums)[kStrips], const Tile<T, kRows, kWidth>& a, int row,
-                              const Tile<T, kColumns, kWidth>& b, uint32_t skipped = 0) const {
+  HEDDLE_DEVICE void accumulate_nt(Fragment<kColumns> (&accumulators)[kStrips], const Tile<T, kRows, kWidth>& a,
+                                   int row, const Tile<T, kColumns, kWidth>& b, uint32_t skipped = 0) const {
     const int lane = Lane().index;
     run<kWidth, kLoopedUnroll>(
-        sums,
-        [&](int strip, int term) {
-          return detail::load_rows<detail::kLeft>(a, row + (strip * kFragmentRows), term, lane);
-        },
-        [&](int column, int term) { return detail::load_rows<detail::kRight>(b, column, term, lane); }, skipped, 0);
+        accumulators,
+        [&](int strip, int k) { return detail::load_rows<detail::kLeft>(a, row + (strip * kFragmentRows), k, lane); },
+        [&](int column, int k) { return detail::load_rows<detail::kRight>(b, column, k, lane); }, skipped, 0);
   }
 
-  /// Adds the weighted sums of `b`'s rows, from `column` on, but not the n-th 16 rows for each bit n of `skipped`.
+  /// Adds A B, where A is in registers and B is `b`'s columns from `column`. Each bit n of `skipped` leaves out the
+  /// n-th 16 rows of `b`.
   template <int kStrips, int kColumns, int kRows, int kWidth>
-  HEDDLE_DEVICE void weigh_rows(Fragment<kColumns> (&sums)[kStrips], const Weights<T, kRows> (&weights)[kStrips],
-                                const Tile<T, kRows, kWidth>& b, int column, uint32_t skipped = 0) const {
+  HEDDLE_DEVICE void accumulate_nn(Fragment<kColumns> (&accumulators)[kStrips], const OperandA<T, kRows> (&a)[kStrips],
+                                   const Tile<T, kRows, kWidth>& b, int column, uint32_t skipped = 0) const {
     const int lane = Lane().index;
     run<kRows, kRows>(
-        sums, [&](int strip, int term) { return detail::terms_of(weights[strip], term); },
-        [&](int offset, int term) { return detail::load_columns<detail::kRight>(b, term, column + offset, lane); }, 0,
+        accumulators, [&](int strip, int k) { return detail::operand_at(a[strip], k); },
+        [&](int offset, int k) { return detail::load_columns<detail::kRight>(b, k, column + offset, lane); }, 0,
         skipped);
   }
 
-  /// Adds the dot products of `a`'s columns from `a_column` with `b`'s from `b_column`, without the n-th 16 rows for
-  /// each bit n of `skipped`.
+  /// Adds A^T B, where A is `a`'s columns from `a_column` and B is `b`'s from `b_column`. Each bit n of `skipped`
+  /// leaves out the n-th 16 rows of both.
   template <int kStrips, int kColumns, int kRows, int kWidthA, int kWidthB>
-  HEDDLE_DEVICE void dot_columns(Fragment<kColumns> (&sums)[kStrips], const Tile<T, kRows, kWidthA>& a, int a_column,
-                                 const Tile<T, kRows, kWidthB>& b, int b_column, uint32_t skipped = 0) const {
+  HEDDLE_DEVICE void accumulate_tn(Fragment<kColumns> (&accumulators)[kStrips], const Tile<T, kRows, kWidthA>& a,
+                                   int a_column, const Tile<T, kRows, kWidthB>& b, int b_column,
+                                   uint32_t skipped = 0) const {
     const int lane = Lane().index;
     run<kRows, kLoopedUnroll>(
-        sums,
-        [&](int strip, int term) {
-          return detail::load_columns<detail::kLeft>(a, term, a_column + (strip * kFragmentRows), lane);
+        accumulators,
+        [&](int strip, int k) {
+          return detail::load_columns<detail::kLeft>(a, k, a_column + (strip * kFragmentRows), lane);
         },
-        [&](int offset, int term) { return detail::load_columns<detail::kRight>(b, term, b_column + offset, lane); }, 0,
+        [&](int offset, int k) { return detail::load_columns<detail::kRight>(b, k, b_column + offset, lane); }, 0,
         skipped);
   }
 
  private:
-  static constexpr int kTerms = detail::kTerms<T>;
+  static constexpr int kMmaK = detail::kMmaK<T>;
   /// Where both operands are in shared memory, a real loop keeps the code small.
   static constexpr int kLoopedUnroll = sizeof(T) == 4 ? 1 : 8;
 
-  template <int kLength, int kUnroll, int kStrips, int kColumns, typename Left, typename Right>
-  HEDDLE_DEVICE void run(Fragment<kColumns> (&sums)[kStrips], Left left, Right right, uint32_t skipped_columns,
-                         uint32_t skipped_terms) const {
-    // A branch for each run of columns also keeps the compiler from starting more float32 products at once than
-    // registers have room for.
+  template <int kGemmK, int kUnroll, int kStrips, int kColumns, typename Left, typename Right>
+  HEDDLE_DEVICE void run(Fragment<kColumns> (&accumulators)[kStrips], Left left, Right right, uint32_t skipped_columns,
+                         uint32_t skipped_k) const {
+    // A branch for each run of columns also keeps the compiler from starting more float32 MMAs at once than registers
+    // have room for.
     constexpr int kRun = kColumns > 64 && kColumns % 32 == 0 ? 32 : kColumns;
 #pragma unroll kUnroll
-    for (int term = 0; term < kLength; term += kTerms) {
-      if (((skipped_terms >> (term / 16)) & 1U) != 0) continue;
+    for (int k = 0; k < kGemmK; k += kMmaK) {
+      if (((skipped_k >> (k / 16)) & 1U) != 0) continue;
       detail::Operand a[kStrips];
 #pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) a[strip] = left(strip, term);
-      const auto add_run = [&](int first, auto three_products) {
+      for (int strip = 0; strip < kStrips; ++strip) a[strip] = left(strip, k);
+      const auto add_run = [&](int first, auto uses_3xtf32) {
 #pragma unroll
         for (int column = first; column < first + kRun; column += 16) {
           if (((skipped_columns >> (column / 16)) & 1U) != 0) continue;
-          const detail::Operand b = right(column, term);
+          const detail::Operand b = right(column, k);
 #pragma unroll
           for (int strip = 0; strip < kStrips; ++strip) {
-            detail::add_product<T, decltype(three_products)::value>(&sums[strip].values[column / 2], a[strip], b);
+            detail::mma_accumulate<T, decltype(uses_3xtf32)::value>(&accumulators[strip].values[column / 2], a[strip],
+                                                                    b);
           }
         }
       };

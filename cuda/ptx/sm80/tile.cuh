@@ -1,16 +1,17 @@
 #pragma once
 
-// Tiles in shared memory on every GPU from Ampere on, and the ways in and out of them.
+// This file has the tiles in shared memory that every GPU from Ampere on can use, and the cp.async copies and stores
+// that move data in and out of them.
 
 #include <heddle/cuda/runtime/portable.h>
 #include <heddle/cuda/ptx/warp/fragment.cuh>
 
 namespace heddle::cuda::sm80 {
 
-/// What a block may have on consumer cards.
+/// A block may have this much shared memory on consumer cards.
 inline constexpr size_t kMaxSharedBytes = size_t{99} * 1024;
 
-/// The block's dynamic shared memory.
+/// Returns the block's dynamic shared memory.
 template <typename Storage>
 HEDDLE_DEVICE Storage& shared_storage() {
   static_assert(sizeof(Storage) <= kMaxSharedBytes, "more shared memory than a block of a consumer card can have");
@@ -18,7 +19,7 @@ HEDDLE_DEVICE Storage& shared_storage() {
   return *reinterpret_cast<Storage*>(sm80_bytes);
 }
 
-/// Read anew, for the reason that Lane gives.
+/// Reads the thread's index anew, so that the compiler does not compute addresses ahead of the mainloop and spill them.
 HEDDLE_DEVICE int fresh_thread_index() {
   int index = 0;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -35,7 +36,7 @@ HEDDLE_DEVICE void load_chunk(void* target, const void* source, bool exists = tr
       : "memory");
 }
 
-/// Likewise for 4 bytes that exist.
+/// Starts the copy of 4 bytes, which must exist.
 HEDDLE_DEVICE void load_word(void* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
@@ -46,7 +47,7 @@ HEDDLE_DEVICE void wait_for_loads() {
   __syncthreads();
 }
 
-/// Rows in global memory, from some corner on. `columns` is a multiple of 8.
+/// These are rows in global memory, from some corner on. `columns` is a multiple of 8.
 template <typename T>
 struct Rows {
   T* corner;
@@ -59,7 +60,7 @@ struct Rows {
   }
 };
 
-/// Row-major, with a chunk of 16 bytes between rows, which puts any eight of them in different banks.
+/// The tile is row-major, with a chunk of 16 bytes between rows, which puts any eight of them in different banks.
 template <typename T, int kRows, int kColumns>
 struct Tile {
   static constexpr int kChunk = 16 / sizeof(T);
@@ -127,7 +128,8 @@ struct Tile {
       const int column = (across + (lane % kChunks)) * kChunk;
       const int remaining = column < target.columns ? target.count - first : 0;
       T* next = target.corner + (first * target.stride) + column;
-      __builtin_assume(__isGlobal(next));  // or else each read of the tile would wait for the store before it
+      // Without this hint, each read of the tile would wait for the store before it.
+      __builtin_assume(__isGlobal(next));
 #pragma unroll 4
       for (int down = 0; down < kFragmentRows; down += kRowsAtOnce, next += kRowsAtOnce * target.stride) {
         const uint4 chunk = reinterpret_cast<const uint4&>(rows[row + first + down][column]);

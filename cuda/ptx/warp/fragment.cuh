@@ -1,9 +1,9 @@
 #pragma once
 
-// A warp's 16 rows of a matrix, spread over its lanes as tensor cores want them.
+// A fragment is a warp's 16 rows of a matrix, spread over its lanes in the layout of an MMA accumulator.
 //
-// Columns come in groups of 8. In each group a lane holds two neighbouring columns of two rows, 8 apart:
-// element (group, half, odd) is at row `8 * half + lane / 4` and column `8 * group + 2 * (lane % 4) + odd`.
+// Columns come in groups of 8. In each group a lane holds two neighbouring columns of two rows, 8 apart: element
+// (group, half, odd) is at row `8 * half + lane / 4` and column `8 * group + 2 * (lane % 4) + odd`.
 
 #include <heddle/cuda/ptx/warp/math.cuh>
 
@@ -11,8 +11,8 @@ namespace heddle::cuda {
 
 inline constexpr int kFragmentRows = 16;
 
-/// This thread's place in a fragment. Each Lane reads the index anew. Otherwise the compiler computes every address
-/// that depends on it ahead of the mainloop, and spills them.
+/// A Lane is this thread's place in a fragment. Each one reads the index anew. Otherwise the compiler computes every
+/// address that depends on it ahead of the mainloop, and spills them.
 struct Lane {
   int index = 0;
 
@@ -32,7 +32,7 @@ HEDDLE_DEVICE void for_each_pair(Visit visit) {
   for (int pair = 0; pair < kColumns / 4; ++pair) visit(pair / 2, pair % 2);
 }
 
-/// float32 values: an accumulator.
+/// This fragment holds float32 values, and serves as a GEMM's accumulator.
 template <int kColumns>
 struct Fragment {
   static constexpr int kSize = kColumns / 2;
@@ -72,7 +72,7 @@ struct Fragment {
   HEDDLE_DEVICE void scale(float factor) { scale_rows({factor, factor}); }
 };
 
-/// 16-bit values in pairs: the left operand of a product, or rows on their way to memory.
+/// This fragment holds 16-bit values in pairs, as operand A of a GEMM or on their way to memory.
 template <int kColumns>
 struct PackedFragment {
   uint32_t pairs[kColumns / 4];

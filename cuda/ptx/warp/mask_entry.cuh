@@ -1,6 +1,6 @@
 #pragma once
 
-// What an entry of a mask means. A bool is read as a uint8_t.
+// These functions say what an entry of a mask means. A bool is read as a uint8_t.
 
 #include <heddle/cuda/runtime/heads_view.h>
 #include <heddle/cuda/ptx/warp/math.cuh>
@@ -26,7 +26,7 @@ HEDDLE_DEVICE float addend(Entry entry) {
   return std::is_same_v<Entry, uint8_t> ? 0 : static_cast<float>(entry);
 }
 
-/// Whether one load can read 8 entries of a row.
+/// Returns whether one load can read 8 entries of a row.
 template <typename Entry>
 HEDDLE_DEVICE bool has_aligned_entries(const HeadsView& mask, const Entry* row, int column) {
   return mask.column_stride == 1 && column >= 0 && column + 8 <= mask.columns &&
@@ -37,7 +37,8 @@ HEDDLE_DEVICE bool has_aligned_entries(const HeadsView& mask, const Entry* row, 
 template <typename Entry>
 HEDDLE_DEVICE Vector<Entry, 8> read_mask_entries(const HeadsView& mask, const Entry* row, int column) {
   if (has_aligned_entries(mask, row, column)) return load_vector<Entry, 8>(row + column);
-  // A real loop, shifting as it goes: unrolled, its addresses would take the registers that the usual case needs.
+  // This stays a real loop that shifts as it goes. Unrolled, its addresses would take the registers that the usual case
+  // needs.
   Vector<Entry, 8> entries{};
 #pragma unroll 1
   for (int position = column; position < column + 8; ++position) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Scalar arithmetic and warp reductions, for every architecture.
+// Every architecture uses this scalar arithmetic and these warp reductions.
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -60,7 +60,7 @@ HEDDLE_DEVICE float2 unpack_pair(uint32_t pair) {
   return {__uint_as_float(pair << 16U), __uint_as_float(pair & 0xFFFF0000U)};
 }
 
-/// The sum over each aligned group of `lanes` lanes, a power of two, in all of them.
+/// Gives each lane the sum over its aligned group of `lanes` lanes, which is a power of two.
 HEDDLE_DEVICE float sum_over_lanes(float x, int lanes) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
@@ -77,7 +77,7 @@ HEDDLE_DEVICE float max_over_lanes(float x, int lanes) {
   return x;
 }
 
-/// Neighbouring elements that move in one load or store.
+/// These neighbouring elements move in one load or store.
 template <typename T, int kSize>
 struct alignas(sizeof(T) * kSize) Vector {
   T values[kSize];
@@ -94,7 +94,7 @@ HEDDLE_DEVICE Vector<T, kSize> load_vector(const T* source) {
   return vector;
 }
 
-/// A hint for data that is read once or twice, so that it pushes nothing else out of the L2 cache.
+/// Returns an L2 cache policy for data that is read once or twice, so that it pushes nothing else out.
 HEDDLE_DEVICE uint64_t evict_first() {
   uint64_t policy = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));

@@ -1,6 +1,6 @@
 #pragma once
 
-// Quantized keys and values. They lie in global memory as they will in shared memory, so one plain copy loads a tile.
+// Quantized keys and values lie in global memory as they will in shared memory, so one bulk TMA copy loads a tile.
 
 #include <heddle/cuda/attention/hopper/sage/launch.h>
 #include <heddle/cuda/attention/common/variant.cuh>
@@ -15,29 +15,30 @@ inline constexpr float kLargestFp8 = 448;
 template <typename T, int kHeadDim, bool kHasFp8Values>
 struct Config : Variant<T, kHeadDim, false, ScoreKind::kPlain, false> {
   static constexpr bool kFp8Values = kHasFp8Values;
-  /// A row for each key.
+  /// This has a row for each key.
   using Keys = hopper::ByteTile<kKeys>;
-  /// In FP8, a row for each channel. Of each 16 keys, 2t, 2t + 1, 2t + 8 and 2t + 9 are then its t-th word, since those
-  /// are the four whose weights a lane has.
+  /// In FP8, this has a row for each channel. Of each 16 keys, 2t, 2t + 1, 2t + 8 and 2t + 9 are then its t-th word,
+  /// since those are the four for which a lane holds P.
   using Values = std::conditional_t<kFp8Values, hopper::ByteTile<kHeadDim>, hopper::Tile<kKeys, kHeadDim>>;
 };
 
-/// What a tile's integers and floats are multiplied by. A lane scores keys 2t and 2t + 1 of every eight, so those can
-/// have a scale of their own for free. Values are floats, whose range covers the differences between channels.
+/// A tile's integers and floats are multiplied by these scales. A lane scores keys 2t and 2t + 1 of every eight, so
+/// those can have a scale of their own for free (SageAttention2's per-thread quantization). Values are floats, whose
+/// range covers the differences between channels.
 struct alignas(16) Scales {
   float keys[4];
   float values;
 };
 
-/// Where the parts of one tile lie in `key_tiles`.
+/// This says where the parts of one tile lie in `key_tiles`.
 template <typename C>
 struct KeyTile {
   static constexpr int64_t kBytes = sizeof(typename C::Keys) + sizeof(typename C::Values) + 128;
 
   HEDDLE_DEVICE KeyTile(const Params& params, int batch, int key_head, int key) {
-    const int64_t matrix = (int64_t{batch} * params.key.heads) + key_head;
-    keys =
-        static_cast<char*>(params.key_tiles) + (((matrix * ceil_div(params.key.rows, kKeys)) + (key / kKeys)) * kBytes);
+    const int64_t batch_head = (int64_t{batch} * params.key.heads) + key_head;
+    keys = static_cast<char*>(params.key_tiles) +
+           (((batch_head * ceil_div(params.key.rows, kKeys)) + (key / kKeys)) * kBytes);
     values = keys + sizeof(typename C::Keys);
     scales = values + sizeof(typename C::Values);
   }
@@ -47,7 +48,7 @@ struct KeyTile {
   char* scales;
 };
 
-/// The largest magnitude among some values. It is never 0, so it can be divided by, and a NaN stays one.
+/// This tracks the largest magnitude among some values. It is never 0, so it can be divided by, and a NaN stays one.
 class Magnitude {
  public:
   HEDDLE_DEVICE void include(float value) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(value_) : "f"(fabsf(value))); }

@@ -1,4 +1,4 @@
-// The passes over keys and values before quantized attention. Both are bound by memory.
+// These two kernels smooth and quantize the keys and values before quantized attention. Both are bound by memory.
 
 #include <heddle/cuda/attention/hopper/sage/key_tile.cuh>
 
@@ -6,12 +6,13 @@ namespace heddle::cuda::attention::sage {
 namespace {
 
 constexpr int kChunk = 8;
-constexpr int kRowThreads = kMaxHeadDim / kChunk;  ///< that share a token, each with a chunk of its channels
+/// This many threads share a token, each with a chunk of its channels.
+constexpr int kRowThreads = kMaxHeadDim / kChunk;
 constexpr int kRowGroups = 16;
 constexpr int kThreads = kRowGroups * kRowThreads;
 constexpr int kThreadKeys = kKeys / kRowGroups;
 
-/// One thread's channels of one key head.
+/// A Reader reads one thread's channels of one key head.
 struct Reader {
   const Params& params;
   int batch;
@@ -19,10 +20,10 @@ struct Reader {
   int length;
   int channel = thread_index() % kRowThreads * kChunk;
 
-  HEDDLE_DEVICE Reader(const Params& all, int matrix)
+  HEDDLE_DEVICE Reader(const Params& all, int batch_head)
       : params(all),
-        batch(matrix / all.key.heads),
-        head(matrix % all.key.heads),
+        batch(batch_head / all.key.heads),
+        head(batch_head % all.key.heads),
         length(all.geometry.sequence(batch).key_length) {}
 
   [[nodiscard]] HEDDLE_DEVICE bool is_real(int key) const {
@@ -30,7 +31,7 @@ struct Reader {
     return key < length && (mask.data == nullptr || mask.row<bool>(batch, 0, 0)[key * mask.column_stride]);
   }
 
-  /// The nearest chunk that exists, so that no branch stands between a thread's loads.
+  /// Reads the nearest chunk that exists, so that no branch stands between a thread's loads.
   [[nodiscard]] HEDDLE_DEVICE uint4 read(const HeadsView& tensor, int key) const {
     const uint16_t* row = tensor.row<uint16_t>(batch, head, smaller(key, tensor.rows - 1));
     return *reinterpret_cast<const uint4*>(row + smaller(channel, tensor.columns - kChunk));
@@ -45,9 +46,9 @@ HEDDLE_DEVICE float channel_of(const uint4& chunk, int channel) {
   return channel % 2 == 0 ? pair.x : pair.y;
 }
 
-/// The mean of the first real key in each of some equal runs of keys.
+/// Cuts the keys into equal runs, and averages the first key of each that is not padding.
 template <typename T>
-__global__ void __launch_bounds__(kThreads) key_means_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads) sage_key_means_kernel(const __grid_constant__ Params params) {
   const Reader reader(params, block_index());
   const int group = thread_index() / kRowThreads;
   const int spacing = ceil_div(reader.length, kKeys);
@@ -82,8 +83,8 @@ __global__ void __launch_bounds__(kThreads) key_means_kernel(const __grid_consta
   for (int i = 0; i < kChunk; ++i) reader.means()[i] = sum.values[i] / static_cast<float>(larger(count, 1));
 }
 
-/// The keys of a block's tile, or its values. A thread has eight tokens that share a scale, and make two words of a row
-/// of FP8 values.
+/// This quantizes the keys of a block's tile, or its values. A thread has eight tokens that share a scale, and make two
+/// words of a row of FP8 values.
 template <typename C, bool kOfKeys>
 class Quantizer {
  public:
@@ -118,7 +119,7 @@ class Quantizer {
     return (group_ / 4 * 32) + (number / 2 * 8) + (group_ % 4 * 2) + (number % 2);
   }
 
-  /// Keys less their mean. Padding becomes zeros.
+  /// Loads the tokens, and subtracts the mean from keys. Padding becomes zeros.
   HEDDLE_DEVICE void load() {
     const HeadsView& tensor = kOfKeys ? params_.key : params_.value;
     const bool has_channels = reader_.channel < tensor.columns;
@@ -147,7 +148,8 @@ class Quantizer {
 #pragma unroll
     for (int first = 0; first < kRowGroups; first += kScales) magnitude.include(magnitudes[first + (group_ % kScales)]);
     if (kOfKeys) return magnitude.value() * (1 / kLargestInt8);
-    // A power of four costs floats no digits. It is mostly the last tile's, which spares the sums a rescaling.
+    // A power of four costs floats no digits. It is mostly the same as the last tile's, which spares the accumulator a
+    // rescaling.
     return exp2f(2 * ceilf(__log2f(magnitude.value() * (1 / kLargestFp8)) / 2));
   }
 
@@ -181,14 +183,14 @@ class Quantizer {
 };
 
 template <typename C>
-__global__ void __launch_bounds__(kThreads, 2) quantize_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 2) sage_quantize_kernel(const __grid_constant__ Params params) {
   if (block_index() == 0 && thread_index() == 0) *params.work_counter = 0;
   const int tile = block_index() / 2;
   block_index() % 2 == 0 ? Quantizer<C, true>(params, tile).run() : Quantizer<C, false>(params, tile).run();
 }
 
 int64_t count_tiles(const Params& params) {
-  return int64_t{params.geometry.key_matrices()} * ceil_div(params.key.rows, kKeys);
+  return int64_t{params.geometry.batch_key_heads()} * ceil_div(params.key.rows, kKeys);
 }
 
 }  // namespace
@@ -201,14 +203,14 @@ int64_t key_tile_bytes(const Params& params) {
 
 void estimate_key_means(const Params& params, cudaStream_t stream) {
   with_16_bit_type(params.type, [&]<typename T>() {
-    launch("sage's key means", key_means_kernel<T>, {params.geometry.key_matrices(), kThreads}, stream, params);
+    launch("sage's key means", sage_key_means_kernel<T>, {params.geometry.batch_key_heads(), kThreads}, stream, params);
   });
 }
 
 void quantize(const Params& params, cudaStream_t stream) {
   with_config(params, [&]<typename C>() {
     const Grid grid{2 * count_tiles(params), kThreads, std::max(sizeof(typename C::Keys), sizeof(typename C::Values))};
-    launch("sage's quantization", quantize_kernel<C>, grid, stream, params);
+    launch("sage's quantization", sage_quantize_kernel<C>, grid, stream, params);
   });
 }
 

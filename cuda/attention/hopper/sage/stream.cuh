@@ -1,14 +1,14 @@
 #pragma once
 
-// The producer of quantized attention. It streams quantized keys and values past the queries that consumers hold.
+// The producer of quantized attention streams quantized keys and values past the queries that consumers hold.
 
-#include <heddle/cuda/attention/hopper/query_sums.cuh>
+#include <heddle/cuda/attention/hopper/dq_accumulator.cuh>
 #include <heddle/cuda/attention/hopper/sage/key_tile.cuh>
-#include <heddle/cuda/attention/hopper/work.cuh>
+#include <heddle/cuda/attention/hopper/work_queue.cuh>
 
 namespace heddle::cuda::attention::sage {
 
-using Block = Roles<3>;
+using Block = WarpRoles<3>;
 inline constexpr int kQueries = Block::kConsumerWarps * kFragmentRows;
 using Walk = KeyWalk<kQueries, kKeys, false>;
 
@@ -29,7 +29,7 @@ struct Stream {
 
   union Scratch {
     Staging staging;
-    WarpSums carried[C::kFp8Values ? C::kHeadDim / kPanelColumns : 1];  ///< see OutputSum
+    AccumulatorPanel carried[C::kFp8Values ? C::kHeadDim / kPanelColumns : 1];  ///< OutputAccumulator's second level
   };
 
   ByteTile<kQueries> queries;
@@ -37,12 +37,12 @@ struct Stream {
   typename C::Values values[kStages];
   Scratch scratch[Block::kConsumerWarps];
   Step steps[kStages];
-  WorkQueue<> works;
-  Ring<kStages> ring;  ///< counts steps
+  WorkQueue<> work_queue;
+  Pipeline<kStages> pipeline;  ///< This counts steps.
 
   HEDDLE_DEVICE void init() {
-    works.init(Block::kConsumerWarps);
-    ring.init(Block::kConsumerWarps);
+    work_queue.init(Block::kConsumerWarps);
+    pipeline.init(Block::kConsumerWarps);
   }
 
   HEDDLE_DEVICE void produce(const Arguments& arguments) {
@@ -50,30 +50,30 @@ struct Stream {
     uint32_t work_count = 0;
     uint32_t step_count = 0;
     claim_items(arguments.schedule, params.work_counter, [&](Schedule::Item item) {
-      const Work& work = works.draft(work_count, Walk::work(params, arguments.schedule, item));
+      const WorkTile& work = work_queue.draft(work_count, Walk::work(params, arguments.schedule, item));
       const bool has_steps = walk_tiles(
           Walk::candidates(params, work), [&](int tile) { return Walk::classify(params, work, tile * kKeys); },
           [&](int tile, TileFlags flags) {
-            if ((flags & kFirst) != 0) works.publish(work.number, Work::Kind::kSteps);
+            if ((flags & kFirst) != 0) work_queue.publish(work.number, WorkTile::Kind::kSteps);
             load_step({params, work.sequence.batch, work.key_head, tile * kKeys}, tile * kKeys, flags, step_count++);
           });
-      if (!has_steps) works.publish(work.number, Work::Kind::kNoSteps);
+      if (!has_steps) work_queue.publish(work.number, WorkTile::Kind::kNoSteps);
       work_count = work.number + 1;
     });
-    works.stop(work_count);
+    work_queue.stop(work_count);
   }
 
  private:
   HEDDLE_DEVICE void load_step(const KeyTile<C>& tile, int key, TileFlags flags, uint32_t number) {
-    const uint32_t stage = ring.acquire(number);
+    const uint32_t stage = pipeline.acquire(number);
     if (!elect_one()) return;
-    Barrier& arrived = ring.filled(number);
+    Barrier& arrived = pipeline.full_barrier(number);
     steps[stage].key = key;
     steps[stage].flags = flags;
     arrived.arrive_expecting(sizeof(keys[0]) + sizeof(values[0]) + sizeof(Scales));
-    load_bytes(&keys[stage], tile.keys, sizeof(keys[0]), arrived);
-    load_bytes(&values[stage], tile.values, sizeof(values[0]), arrived);
-    load_bytes(&steps[stage].scales, tile.scales, sizeof(Scales), arrived);
+    tma_load_bytes(&keys[stage], tile.keys, sizeof(keys[0]), arrived);
+    tma_load_bytes(&values[stage], tile.values, sizeof(values[0]), arrived);
+    tma_load_bytes(&steps[stage].scales, tile.scales, sizeof(Scales), arrived);
   }
 };
 

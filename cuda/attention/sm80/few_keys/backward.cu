@@ -1,5 +1,5 @@
-// The backward pass for few keys, in one kernel and a fixed order. A warp that holds whole rows sums their delta
-// itself, so the output is not read, and no pass over the rows comes first.
+// The backward pass for few keys is one kernel, and deterministic. A warp that holds whole rows sums their delta
+// itself, so the output is not read, and no backward preprocess comes first.
 
 #include <heddle/cuda/attention/common/bias_gradient.cuh>
 #include <heddle/cuda/attention/sm80/few_keys/scores.cuh>
@@ -7,7 +7,7 @@
 namespace heddle::cuda::attention::sm80::few_keys {
 namespace {
 
-/// Whether each block can keep to one tile of the bias, and so sum its gradient in registers.
+/// Returns whether each block can keep to one tile of the bias, and so sum its gradient in registers.
 HEDDLE_HOST_DEVICE bool sums_bias_gradient(const ForwardParams& params) {
   const Geometry& geometry = params.geometry;
   return larger(geometry.max_queries, geometry.max_keys) <= bias_tiles::kSide && geometry.heads_per_key_head == 1 &&
@@ -18,17 +18,19 @@ template <typename V>
 struct BackwardBlock {
   using T = typename V::Element;
   static constexpr int kBlocks = V::kKeys == 64 && V::kHeadDim == 32 ? 3 : 2;
-  static constexpr int kStepsPerPart = 2;  ///< for storing and adding a part of dK and dV
+  /// Storing a partial dK and dV, and adding it later, costs this many steps.
+  static constexpr int kStepsPerPart = 2;
   static constexpr bool kCanSumBias = V::kKeys == bias_tiles::kSide;
 
-  /// Two warps sum dV and two dK, each a piece of 32 channels: of all the keys, or at narrow heads of half of them.
+  /// Two warps accumulate dV and two dK. Each has a piece of 32 channels, of all the keys or at narrow heads of half of
+  /// them.
   enum Side : uint8_t { kOfValues, kOfKeys };
   static constexpr int kPieceWidth = 32;
   static constexpr int kPieceStrips = V::kKeys / kStrip * (V::kHeadDim / kPieceWidth) / 2;
   using Piece = Fragment<kPieceWidth>[kPieceStrips];
 
-  /// P and dO, whose product is dV; or dS and Q, for dK.
-  struct Factors {
+  /// These are P and dO for the dV GEMM, or dS and Q for the dK GEMM.
+  struct GemmOperands {
     Tile<T, kQueries, V::kKeys> scores;
     Tile<T, kQueries, V::kHeadDim> tokens[2];
   };
@@ -36,29 +38,29 @@ struct BackwardBlock {
   struct OwnStep : Step<V> {
     T* grad_outputs;
     T* grad_queries;
-    T* sums[2];          ///< dV and dK, unless they come in parts
-    int64_t statistics;  ///< the offset of its first row's
+    T* grad_targets[2];  ///< dV and dK, unless they are split
+    int64_t statistics;  ///< the offset of its first row in `row_max` and `row_log_sum`
     Range parts;
 
-    HEDDLE_DEVICE OwnStep(const BackwardParams& params, const Shares& shares, Shares::Position position)
-        : Step<V>(params, shares, position),
+    HEDDLE_DEVICE OwnStep(const BackwardParams& params, const Partition& partition, Partition::Position position)
+        : Step<V>(params, partition, position),
           grad_outputs(this->first_query_in(params.grad_output)),
           grad_queries(this->first_query_in(params.grad_query)),
-          sums{this->first_key_in(params.grad_value), this->first_key_in(params.grad_key)},
+          grad_targets{this->first_key_in(params.grad_value), this->first_key_in(params.grad_key)},
           statistics(
               params.row_max.offset(this->sequence.batch, this->head, this->sequence.query_offset + this->query)),
-          parts(shares.parts_of(block_index(), position.matrix)) {}
+          parts(partition.parts_of(block_index(), position.batch_head)) {}
   };
 
-  Factors factors[2];
+  GemmOperands operands[2];
   Tile<T, V::kKeys, V::kHeadDim> keys;
   Tile<T, V::kKeys, V::kHeadDim> values;
   Tile<T, kQueries, V::kHeadDim> staging;
   float statistics[2][2][kQueries];  ///< in each buffer, the rows' maxima and the logarithms of their sums
   Steps<OwnStep> steps;
 
-  /// The mainloop. Warps take a strip of queries each for dQ, and then a piece each of dV and dK.
-  HEDDLE_DEVICE void run(const BackwardParams& params, const Shares& shares) {
+  /// In the mainloop, warps take a strip of queries each for dQ, and then a piece each of dV and dK.
+  HEDDLE_DEVICE void run(const BackwardParams& params, const Partition& partition) {
     Piece piece = {};
     Fragment<bias_tiles::kSide> grad_bias{};
     const bool sums_bias = kCanSumBias && params.grad_bias.data != nullptr && sums_bias_gradient(params);
@@ -66,21 +68,21 @@ struct BackwardBlock {
       load_queries(params, 0);
       load_keys(params, 0);
     };
-    steps.for_each(params, shares, load_first, [&](const Course& course) {
-      if (course.has_next) load_queries(params, course.number + 1);
-      if (first_row() < course.queries) {
-        with_width<V>(course, [&]<int kWidth>() {
-          const Fragment<kWidth> grad_scores = differentiate<kWidth>(params, course);
+    steps.for_each(params, partition, load_first, [&](const StepState& state) {
+      if (state.has_next) load_queries(params, state.number + 1);
+      if (first_row() < state.queries) {
+        with_width<V>(state, [&]<int kWidth>() {
+          const Fragment<kWidth> grad_scores = differentiate<kWidth>(params, state);
           if (sums_bias) grad_bias.for_each([&](float& sum, auto... place) { sum += grad_scores.at(place...); });
-          store_grad_queries(params, course, grad_scores);
+          store_grad_queries(params, state, grad_scores);
         });
       }
       __syncthreads();  // P and dS are written, and the keys have been read.
-      const bool ends_matrix = (course.flags & kLast) != 0;
-      if (ends_matrix && course.has_next) load_keys(params, course.number + 1);
+      const bool ends_head = (state.flags & kLast) != 0;
+      if (ends_head && state.has_next) load_keys(params, state.number + 1);
       if (params.grad_key.data == nullptr) return;
-      if (first_key() < course.keys) add_to_piece(piece, course);
-      if (ends_matrix) store_piece(params, steps[course.number], piece);
+      if (first_key() < state.keys) add_to_piece(piece, state);
+      if (ends_head) store_piece(params, steps[state.number], piece);
     });
     if constexpr (kCanSumBias) {
       const int heads = params.geometry.heads;
@@ -91,8 +93,8 @@ struct BackwardBlock {
   HEDDLE_DEVICE void load_queries(const BackwardParams& params, int number) {
     const OwnStep step = steps[number];
     const Rows<T> queries = step.queries_at(step.queries, params.query);
-    factors[kOfKeys].tokens[number & 1].template load<kThreads>(queries);
-    factors[kOfValues].tokens[number & 1].template load<kThreads>(
+    operands[kOfKeys].tokens[number & 1].template load<kThreads>(queries);
+    operands[kOfValues].tokens[number & 1].template load<kThreads>(
         step.queries_at(step.grad_outputs, params.grad_output));
     const int kind = fresh_thread_index() / kQueries;
     const int row = fresh_thread_index() % kQueries;
@@ -110,25 +112,26 @@ struct BackwardBlock {
 
   /// Returns dS of the warp's queries, and leaves their P in shared memory.
   template <int kWidth>
-  HEDDLE_DEVICE Fragment<kWidth> differentiate(const BackwardParams& params, const Course& course) {
-    const OwnStep& step = steps[course.number];
+  HEDDLE_DEVICE Fragment<kWidth> differentiate(const BackwardParams& params, const StepState& state) {
+    const OwnStep& step = steps[state.number];
     const int row = first_row();
-    const TermsByRow terms([&](int own_row) {
-      const auto& [maxima, log_sums] = statistics[course.buffer()];
+    const LseDeltaByRow lse_delta([&](int own_row) {
+      const auto& [maxima, log_sums] = statistics[state.buffer()];
       const Normalizer normalizer = Normalizer::of<T>(maxima[row + own_row], log_sums[row + own_row]);
-      return row + own_row < course.queries ? normalizer : Normalizer();
+      return row + own_row < state.queries ? normalizer : Normalizer();
     });
-    const bool any_shift = terms.any_shift();
+    const bool any_shift = lse_delta.any_shift();
     Fragment<kWidth> scores[1] = {};
-    const float scale = score(scores, factors[kOfKeys].tokens[course.buffer()], keys, params.scores, step, course);
-    recover_probabilities(scores[0], terms, any_shift, scale);
+    const float scale = score(scores, operands[kOfKeys].tokens[state.buffer()], keys, params.scores, step, state);
+    recover_probabilities(scores[0], lse_delta, any_shift, scale);
 
     Fragment<kWidth> gradients[1] = {};
-    Products<T>().dot_rows(gradients, factors[kOfValues].tokens[course.buffer()], row, values.template top<kWidth>());
+    WarpGemm<T>().accumulate_nt(gradients, operands[kOfValues].tokens[state.buffer()], row,
+                                values.template top<kWidth>());
     const auto drop = [&](const auto& draws) {
-      PackedFragment<kWidth> weights = pack<T>(scores[0]);
-      draws.drop(weights);
-      factors[kOfValues].scores.write(row, weights);
+      PackedFragment<kWidth> probabilities = pack<T>(scores[0]);
+      draws.drop(probabilities);
+      operands[kOfValues].scores.write(row, probabilities);
       gradients[0].for_each([&](float& gradient, int group, int half, int odd) {
         const float2 factor = draws.factors(group, half, params.dropout.keep_scale);
         gradient *= odd == 1 ? factor.y : factor.x;
@@ -139,7 +142,7 @@ struct BackwardBlock {
     return through_softmax(params, step, scores[0], gradients[0]);
   }
 
-  /// dS = P (dP - delta), where delta is the row's sum of P dP, less the gradient of its log-sum-exp.
+  /// Returns dS = P (dP - delta), where delta is the row's sum of P dP, less the gradient of its LSE.
   template <typename Scores>
   HEDDLE_DEVICE static Scores through_softmax(const BackwardParams& params, const OwnStep& step,
                                               const Scores& probabilities, Scores gradients) {
@@ -162,29 +165,29 @@ struct BackwardBlock {
     return gradients;
   }
 
-  /// Also leaves dS in shared memory.
+  /// Computes and stores the warp's rows of dQ, and leaves their dS in shared memory.
   template <int kWidth>
-  HEDDLE_DEVICE void store_grad_queries(const BackwardParams& params, const Course& course,
+  HEDDLE_DEVICE void store_grad_queries(const BackwardParams& params, const StepState& state,
                                         const Fragment<kWidth>& grad_scores) {
-    const OwnStep& step = steps[course.number];
+    const OwnStep& step = steps[state.number];
     const int row = first_row();
-    const PackedFragment<kWidth> weights[1] = {pack<T>(grad_scores)};
-    factors[kOfKeys].scores.write(row, weights[0]);
+    const PackedFragment<kWidth> packed[1] = {pack<T>(grad_scores)};
+    operands[kOfKeys].scores.write(row, packed[0]);
     if (params.grad_query.data == nullptr) return;
-    Fragment<V::kHeadDim> sums[1] = {};
-    Products<T>().weigh_rows(sums, weights, keys.template top<kWidth>(), 0);
-    sums[0].scale(params.scores.scale);
-    staging.store(row, sums[0], step.queries_at(step.grad_queries, params.grad_query).from(row));
+    Fragment<V::kHeadDim> accumulator[1] = {};
+    WarpGemm<T>().accumulate_nn(accumulator, packed, keys.template top<kWidth>(), 0);
+    accumulator[0].scale(params.scores.scale);
+    staging.store(row, accumulator[0], step.queries_at(step.grad_queries, params.grad_query).from(row));
   }
 
-  HEDDLE_DEVICE void add_to_piece(Piece& piece, const Course& course) {
-    const Factors& own = factors[side()];
-    const uint32_t empty_strips = ~0U << ceil_div(clamped(course.queries, 0, kQueries), kStrip);
-    Products<T>().dot_columns(piece, own.scores, first_key(), own.tokens[course.buffer()], first_channel(),
-                              empty_strips);
+  HEDDLE_DEVICE void add_to_piece(Piece& piece, const StepState& state) {
+    const GemmOperands& own = operands[side()];
+    const uint32_t empty_strips = ~0U << ceil_div(clamped(state.queries, 0, kQueries), kStrip);
+    WarpGemm<T>().accumulate_tn(piece, own.scores, first_key(), own.tokens[state.buffer()], first_channel(),
+                                empty_strips);
   }
 
-  /// Leaves the piece zero.
+  /// Stores the warp's piece of dV or dK, and zeroes its accumulator.
   HEDDLE_DEVICE void store_piece(const BackwardParams& params, const OwnStep& step, Piece& piece) {
     const HeadsView& tensor = side() == kOfKeys ? params.grad_key : params.grad_value;
     const auto store_strips = [&](auto* first, auto store_strip) {
@@ -197,19 +200,20 @@ struct BackwardBlock {
       }
     };
     if (params.plan.splits == 1) {
-      return store_strips(step.sums[side()],
-                          [&](const auto& sums, const Rows<T>& rows) { staging.store(first_row(), sums, rows); });
+      return store_strips(step.grad_targets[side()], [&](const auto& accumulator, const Rows<T>& rows) {
+        staging.store(first_row(), accumulator, rows);
+      });
     }
 #pragma unroll 1
     for (int part = step.parts.begin; part < step.parts.end; ++part) {
       store_strips(step.template first_key_in<float>(tensor) + (part * params.key.batch * tensor.batch_stride),
-                   [](const auto& sums, const Rows<float>& rows) {
-                     store_float_rows(sums, rows.corner, rows.stride, rows.count, rows.columns);
+                   [](const auto& accumulator, const Rows<float>& rows) {
+                     store_float_rows(accumulator, rows.corner, rows.stride, rows.count, rows.columns);
                    });
     }
   }
 
-  // Of the warp's piece.
+  // These say which gradient the warp's piece belongs to, and where in it the piece lies.
   HEDDLE_DEVICE static Side side() { return fresh_thread_index() < kThreads / 2 ? kOfValues : kOfKeys; }
   HEDDLE_DEVICE static int half_of_side() { return fresh_thread_index() / kWarpSize % 2; }
   HEDDLE_DEVICE static int first_key() { return V::kHeadDim == kPieceWidth ? half_of_side() * V::kKeys / 2 : 0; }
@@ -218,8 +222,8 @@ struct BackwardBlock {
 
 template <typename Block>
 __global__ void __launch_bounds__(kThreads, Block::kBlocks)
-    few_keys_backward_kernel(const __grid_constant__ BackwardParams params, const Shares shares) {
-  shared_storage<Block>().run(params, shares);
+    few_keys_backward_kernel(const __grid_constant__ BackwardParams params, const Partition partition) {
+  shared_storage<Block>().run(params, partition);
 }
 
 }  // namespace
@@ -227,12 +231,12 @@ __global__ void __launch_bounds__(kThreads, Block::kBlocks)
 BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool /*needs_keys*/, bool /*deterministic*/) {
   BackwardPlan plan{.query_gradient = needs_query ? QueryGradient::kOwned : QueryGradient::kNone};
   with_shape(params, [&]<typename V>() {
-    const Shares shares = shares_for<BackwardBlock<V>>(params.geometry);
-    plan.splits = shares.parts();
+    const Partition partition = partition_for<BackwardBlock<V>>(params.geometry);
+    plan.splits = partition.parts();
     if (sums_bias_gradient(params)) {
-      plan.bias_tiles = shares.blocks;
+      plan.bias_tiles = partition.blocks;
     } else if (params.scores.bias.data != nullptr) {
-      plan.term_floats = row_term_floats(params.geometry);
+      plan.lse_delta_floats = count_lse_delta_floats(params.geometry);
     }
   });
   return plan;
@@ -243,14 +247,15 @@ void backward(const BackwardParams& params, cudaStream_t stream) {
   const bool sums_bias = needs_bias && sums_bias_gradient(params);
   with_shape(params, [&]<typename V>() {
     using Block = BackwardBlock<V>;
-    Shares shares = shares_for<Block>(params.geometry);
-    // One for each tile of the gradient. Matrices of one step are never cut, so each block keeps to its head.
-    if (sums_bias) shares.blocks = params.grad_bias.batch * params.grad_bias.heads;
+    Partition partition = partition_for<Block>(params.geometry);
+    // Each tile of the bias's gradient gets a block. Heads of one step are never split, so each block keeps to its
+    // head.
+    if (sums_bias) partition.blocks = params.grad_bias.batch * params.grad_bias.heads;
     launch("attention's backward kernel for few keys", few_keys_backward_kernel<Block>,
-           {shares.blocks, kThreads, sizeof(Block)}, stream, params, shares);
+           {partition.blocks, kThreads, sizeof(Block)}, stream, params, partition);
   });
   if (needs_bias && !sums_bias) {
-    prepare_rows(params, params.geometry.key_matrices(), /*counters=*/0, stream);
+    backward_preprocess(params, params.geometry.batch_key_heads(), /*counters=*/0, stream);
     bias_gradient(params, stream);
   }
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// A warp's whole rows of scores.
+// A warp computes and masks whole rows of scores here.
 
 #include <heddle/cuda/attention/sm80/few_keys/steps.cuh>
 
@@ -19,17 +19,17 @@ HEDDLE_DEVICE void hide_from(Fragment<kWidth>& scores, int end) {
   }
 }
 
-/// Computes the scores of the warp's queries under all rules, but perhaps the scale, which it then returns.
+/// Computes the scores of the warp's queries under all rules. It may leave out the scale, which it then returns.
 template <typename V, int kWidth, typename QueryTile, typename KeyTile>
 HEDDLE_DEVICE float score(Fragment<kWidth> (&scores)[1], const QueryTile& queries, const KeyTile& keys,
-                          const ScoreRules& rules, const Step<V>& step, const Course& course) {
+                          const ScoreRules& rules, const Step<V>& step, const StepState& state) {
   using T = typename V::Element;
-  Products<T>().dot_rows(scores, queries, first_row(), keys.template top<kWidth>());
+  WarpGemm<T>().accumulate_nt(scores, queries, first_row(), keys.template top<kWidth>());
   const bool modifies = rules.modifies_scores();
-  if (modifies) attention::detail::modify_scores<T>(scores[0], rules, step.place(course.flags), [](auto...) {});
-  if ((course.flags & kEdge) != 0) attention::detail::hide_scores(scores[0], rules.mask, step.place(kEdge));
-  if ((course.flags & kHoles) != 0) course.holes.hide(scores[0]);
-  hide_from(scores[0], course.keys);
+  if (modifies) attention::detail::modify_scores<T>(scores[0], rules, step.place(state.flags), [](auto...) {});
+  if ((state.flags & kBoundary) != 0) attention::detail::hide_scores(scores[0], rules.mask, step.place(kBoundary));
+  if ((state.flags & kPartial) != 0) state.mask_bits.hide(scores[0]);
+  hide_from(scores[0], state.keys);
   return modifies ? 1 : rules.scale;
 }
 

@@ -1,10 +1,11 @@
 #pragma once
 
-// What both passes share. A block holds all of a key head's keys and values, and streams its queries. That may be over
-// after one step, so blocks are persistent, and a step's tiles arrive while the step before it runs.
+// Forward and backward for few keys share this code. A block holds all of a key head's keys and values, and streams its
+// queries. That may be over after one step, so blocks are persistent, and a step's tiles arrive while the step before
+// it runs.
 
 #include <heddle/cuda/attention/sm80/few_keys/kernels.h>
-#include <heddle/cuda/attention/sm80/few_keys/shares.h>
+#include <heddle/cuda/attention/sm80/few_keys/partition.h>
 #include <heddle/cuda/attention/sm80/steps.cuh>
 
 namespace heddle::cuda::attention::sm80::few_keys {
@@ -33,16 +34,16 @@ void with_shape(const ForwardParams& params, Body body) {
 }
 
 template <typename Block>
-Shares shares_for(const Geometry& geometry) {
+Partition partition_for(const Geometry& geometry) {
   const int steps = geometry.heads_per_key_head * ceil_div(geometry.max_queries, kQueries);
-  return Shares::of(geometry.key_matrices(), steps, Block::kBlocks * processor_count(), Block::kStepsPerPart);
+  return Partition::of(geometry.batch_key_heads(), steps, Block::kBlocks * sm_count(), Block::kStepsPerPart);
 }
 
-/// Of the warp, in a step's tile.
+/// Returns this warp's first query row in a step's tile.
 HEDDLE_DEVICE int first_row() { return fresh_thread_index() / kWarpSize * kStrip; }
 
-/// A lane's bits of the mask.
-class Holes {
+/// This holds a lane's bits of the mask, for a partial tile.
+class MaskBits {
  public:
   template <int kTiles>
   HEDDLE_DEVICE void read(const MaskTile* const (&tiles)[kTiles]) {
@@ -65,23 +66,24 @@ class Holes {
   uint32_t shown_[most_few_keys(32) / kMaskTile][2] = {};
 };
 
-/// What a step needs in registers before it starts the next one's copies, behind which any read would queue.
-struct Course {
-  int number;  ///< among the block's steps
+/// A step needs this in registers before it starts the next one's copies, behind which any read would queue.
+struct StepState {
+  int number;  ///< its index among the block's steps
   bool has_next;
-  int queries;      ///< from the tile's first to the sequence's end
-  int keys;         ///< none from this one on can be seen
-  TileFlags flags;  ///< kFirst and kLast are of the block's steps in the matrix; the end of the keys is no kEdge
-  Holes holes;
+  int queries;  ///< the queries from the tile's first to the sequence's end
+  int keys;     ///< No key from this one on can be seen.
+  /// kFirst and kLast mark the ends of the block's steps in this head. The end of the keys does not set kBoundary.
+  TileFlags flags;
+  MaskBits mask_bits;
 
   [[nodiscard]] HEDDLE_DEVICE int buffer() const { return number & 1; }
 };
 
 /// Calls `body<kWidth>()` with the keys that a step must score. Padding often hides the second half of them.
 template <typename V, typename Body>
-HEDDLE_DEVICE void with_width(const Course& course, Body body) {
+HEDDLE_DEVICE void with_width(const StepState& state, Body body) {
   if constexpr (V::kKeys == 2 * kMaskTile) {
-    if (course.keys <= kMaskTile) return body.template operator()<kMaskTile>();
+    if (state.keys <= kMaskTile) return body.template operator()<kMaskTile>();
   }
   body.template operator()<V::kKeys>();
 }
@@ -91,7 +93,7 @@ struct alignas(16) Step {
   using T = typename V::Element;
 
   Sequence sequence;
-  int turn;
+  int head_ordinal;
   int head;
   int key_head;
   int query;
@@ -99,14 +101,14 @@ struct alignas(16) Step {
   TileFlags flags;
   dropout::Stream dropout;
   const MaskTile* mask_tiles[V::kMaskTiles];
-  T* queries;  ///< the first rows of its tiles
+  T* queries;  ///< These three point to the first rows of its tiles.
   T* keys;
   T* values;
 
-  HEDDLE_DEVICE Step(const ForwardParams& params, const Shares& shares, Shares::Position position)
-      : sequence(params.geometry.sequence(position.matrix / params.key.heads)),
-        turn(position.turn),
-        key_head(position.matrix % params.key.heads) {
+  HEDDLE_DEVICE Step(const ForwardParams& params, const Partition& partition, Partition::Position position)
+      : sequence(params.geometry.sequence(position.batch_head / params.key.heads)),
+        head_ordinal(position.head_ordinal),
+        key_head(position.batch_head % params.key.heads) {
     const int group = params.geometry.heads_per_key_head;
     const MaskSummary& mask = params.scores.mask;
     head = (key_head * group) + (position.step % group);
@@ -115,8 +117,8 @@ struct alignas(16) Step {
         (classify_tile<kQueries, kMaskTile>(mask, sequence, head, query, kMaskTile) & kVisible) != 0;
     key_end = sees_later_keys ? sequence.key_length : smaller(sequence.key_length, kMaskTile);
     flags = classify_tile<kQueries, V::kKeys>(mask, sequence, head, query, 0);
-    if (sequence.sees_all({query, query + kQueries}, {0, sequence.key_length})) flags &= ~kEdge;
-    flags |= (position.step == 0 ? kFirst : 0) | (position.step + 1 == shares.steps ? kLast : 0);
+    if (sequence.sees_all({query, query + kQueries}, {0, sequence.key_length})) flags &= ~kBoundary;
+    flags |= (position.step == 0 ? kFirst : 0) | (position.step + 1 == partition.steps ? kLast : 0);
     dropout = dropout_stream(params, sequence, head);
     for (int i = 0; i < V::kMaskTiles; ++i) {
       mask_tiles[i] = mask.tiles == nullptr ? nullptr : &mask.at(sequence.index, head, query, i * kMaskTile);
@@ -135,7 +137,7 @@ struct alignas(16) Step {
     return key_rows<Element>(tensor, sequence, key_head, 0).corner;
   }
 
-  /// The rows that start at one of those.
+  /// These return the rows that start at a pointer from `first_query_in` or `first_key_in`.
   template <typename Element>
   [[nodiscard]] HEDDLE_DEVICE Rows<Element> queries_at(Element* first, const HeadsView& tensor) const {
     return {first, tensor.row_stride, sequence.query_length - query, tensor.columns};
@@ -145,25 +147,25 @@ struct alignas(16) Step {
     return {first, tensor.row_stride, sequence.key_rows, tensor.columns};
   }
 
-  /// Of the warp.
+  /// Returns the place of this warp's scores.
   [[nodiscard]] HEDDLE_DEVICE Place<false> place(TileFlags with_flags = 0) const {
     return {sequence, head, query + first_row(), 0, with_flags};
   }
 };
 
-/// A block's steps, in shared memory. Finding one takes divisions and reads of global memory, so threads find many at
-/// once, well ahead.
+/// This keeps a block's steps in shared memory. Finding one takes divisions and reads of global memory, so threads find
+/// many at once, well ahead.
 template <typename OwnStep>
 class Steps {
  public:
-  /// Calls `load_first()`, and then `run(course)` for each step, once all loads before it have arrived.
+  /// Calls `load_first()`, and then `run(state)` for each step, once all loads before it have arrived.
   template <typename Params, typename Load, typename Run>
-  HEDDLE_DEVICE void for_each(const Params& params, const Shares& shares, Load load_first, Run run) {
-    const int count = shares.count(block_index());
+  HEDDLE_DEVICE void for_each(const Params& params, const Partition& partition, Load load_first, Run run) {
+    const int count = partition.count(block_index());
     const auto plan = [&](int first, int size) {
       const int number = first + thread_index();
       if (thread_index() >= size || number >= count) return;
-      OwnStep step(params, shares, shares.position(block_index(), number));
+      OwnStep step(params, partition, partition.position(block_index(), number));
       step.flags |= (number == 0 ? kFirst : 0) | (number + 1 == count ? kLast : 0);
       steps_[number % kSlots] = step;
     };
@@ -173,11 +175,11 @@ class Steps {
 #pragma unroll 1
     for (int number = 0; number < count; ++number) {
       const OwnStep& step = (*this)[number];
-      Course course{number, number + 1 < count, step.sequence.query_length - step.query, step.key_end, step.flags};
-      if ((course.flags & kHoles) != 0) course.holes.read(step.mask_tiles);
+      StepState state{number, number + 1 < count, step.sequence.query_length - step.query, step.key_end, step.flags};
+      if ((state.flags & kPartial) != 0) state.mask_bits.read(step.mask_tiles);
       wait_for_loads();
       if (number > 0 && number % kBatch == 0) plan(number + kBatch, kBatch);
-      run(course);
+      run(state);
     }
   }
 

@@ -1,7 +1,8 @@
-// The main backward kernel with mma.sync. A block holds a tile of keys and values, and streams queries. As on Hopper,
-// scores are computed transposed, and only dS goes through shared memory, for dQ.
+// This is the main backward kernel with mma.sync, after FlashAttention-2 (Dao, 2023). A block holds a tile of keys and
+// values, and streams queries. As on Hopper, scores are computed transposed, and only dS goes through shared memory,
+// for dQ.
 
-#include <heddle/cuda/attention/sm80/query_sums.cuh>
+#include <heddle/cuda/attention/sm80/dq_accumulator.cuh>
 #include <heddle/cuda/attention/sm80/steps.cuh>
 
 namespace heddle::cuda::attention::sm80 {
@@ -23,7 +24,7 @@ struct BackwardBlock {
   static constexpr bool kHasQueryGradient = kTokenBytes<V> <= 512;
   using Walk = QueryWalk<kKeys, kQueries, V::kGathers>;
   using Queries = StepTokens<kQueries, V::kGathers>;
-  using Sums = Fragment<kChannels>[kStrips];
+  using Accumulator = Fragment<kChannels>[kStrips];
 
   struct Step {
     int head;
@@ -36,12 +37,12 @@ struct BackwardBlock {
   Tile<T, kQueries, V::kHeadDim> queries;
   Tile<T, kQueries, V::kHeadDim> grad_outputs;
   Tile<T, kHasQueryGradient ? kKeys : 1, kQueries> grad_scores;
-  alignas(16) RowTerms terms[kQueries / kStrip];
+  alignas(16) LseDelta lse_delta[kQueries / kStrip];
   Strip strips[kQueries / kStrip];
-  alignas(16) Work work;  ///< so that no wide read of it touches the strips
+  alignas(16) WorkTile work;  ///< The alignment keeps wide reads of it off the strips.
 
-  /// The mainloop. A step's part of dQ is computed while the next step's queries arrive.
-  HEDDLE_DEVICE void accumulate(const BackwardParams& params, Sums& grad_keys, Sums& grad_values) {
+  /// A step's part of dQ is computed while the next step's queries arrive.
+  HEDDLE_DEVICE void mainloop(const BackwardParams& params, Accumulator& grad_keys, Accumulator& grad_values) {
     const Walk order(params, work);
     const auto classify = [&](int index) { return order.classify(index); };
     TileWalk walk(order.candidates());
@@ -76,17 +77,18 @@ struct BackwardBlock {
     step.tokens.template load<kThreads>(queries, rows_of(params.query));
     step.tokens.template load<kThreads>(grad_outputs, rows_of(params.grad_output));
     step.tokens.publish(strips);
-    constexpr int kChunks = sizeof(RowTerms) / sizeof(uint4);
+    constexpr int kChunks = sizeof(LseDelta) / sizeof(uint4);
     const int strip = thread_index() / kChunks;
     const int query = step.tokens.token(strip * kStrip);
     if (strip >= kQueries / kStrip) return;
-    const auto* source = reinterpret_cast<const uint4*>(row_terms(params, work.sequence, step.head, query));
-    load_chunk(reinterpret_cast<uint4*>(terms) + thread_index(), source + (thread_index() % kChunks));
+    const auto* source = reinterpret_cast<const uint4*>(lse_delta_of(params, work.sequence, step.head, query));
+    load_chunk(reinterpret_cast<uint4*>(lse_delta) + thread_index(), source + (thread_index() % kChunks));
   }
 
-  /// Four products and the softmax's derivative.
-  HEDDLE_DEVICE void differentiate(const BackwardParams& params, const Step& step, Sums& grad_keys, Sums& grad_values) {
-    const Products<T> products(params.rounds_to_tf32);
+  /// Runs the GEMMs for S and dP, the softmax's derivative, and the GEMMs for dV and dK.
+  HEDDLE_DEVICE void differentiate(const BackwardParams& params, const Step& step, Accumulator& grad_keys,
+                                   Accumulator& grad_values) {
+    const WarpGemm<T> gemm(params.rounds_to_tf32);
     const int row = first_row();
     const auto place = [&](int strip) {
       return Place<true>{work.sequence, step.head, step.tokens.position(), work.start + row + (strip * kStrip),
@@ -95,24 +97,24 @@ struct BackwardBlock {
     const uint32_t hidden = hidden_strips<V, kQueries>(place(0)) & Queries::kAllStrips;
     Fragment<kQueries> scores[kStrips] = {};
     Fragment<kQueries> gradients[kStrips] = {};
-    const TermsByColumn<kQueries> step_terms(terms);
-    products.dot_rows(scores, keys, row, queries, hidden);
-    products.dot_rows(gradients, values, row, grad_outputs, hidden);
-    Weights<T, kQueries> weights[kStrips];
-    Weights<T, kQueries> grad_weights[kStrips];
+    const LseDeltaByColumn<kQueries> step_lse_delta(lse_delta);
+    gemm.accumulate_nt(scores, keys, row, queries, hidden);
+    gemm.accumulate_nt(gradients, values, row, grad_outputs, hidden);
+    OperandA<T, kQueries> probabilities[kStrips];
+    OperandA<T, kQueries> grad_score_operands[kStrips];
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       if (hidden != Queries::kAllStrips) {
         const auto draws = draw_if_dropping<V, kQueries>(params, place(strip));
-        differentiate_scores<V>(scores[strip], gradients[strip], params, place(strip), step_terms, draws, [] {});
-        weights[strip] = as_weights<T>(scores[strip]);
-        draws.drop(weights[strip]);
+        differentiate_scores<V>(scores[strip], gradients[strip], params, place(strip), step_lse_delta, draws, [] {});
+        probabilities[strip] = as_operand_a<T>(scores[strip]);
+        draws.drop(probabilities[strip]);
       }
-      grad_weights[strip] = as_weights<T>(gradients[strip]);
+      grad_score_operands[strip] = as_operand_a<T>(gradients[strip]);
       if constexpr (kHasQueryGradient) grad_scores.write(row + (strip * kStrip), gradients[strip]);
     }
-    products.weigh_rows(grad_values, weights, grad_outputs, first_channel(), hidden);
-    products.weigh_rows(grad_keys, grad_weights, queries, first_channel(), hidden);
+    gemm.accumulate_nn(grad_values, probabilities, grad_outputs, first_channel(), hidden);
+    gemm.accumulate_nn(grad_keys, grad_score_operands, queries, first_channel(), hidden);
   }
 
   HEDDLE_DEVICE void add_query_gradient(const BackwardParams& params, const Step& step) {
@@ -123,26 +125,28 @@ struct BackwardBlock {
     const int row = warp_index() % kPiecesDown * kPieceStrips * kStrip;
     const int channel = first_channel() + (warp_index() / kPiecesDown * kPieceWidth);
     Fragment<kPieceWidth> parts[kPieceStrips] = {};
-    Products<T>(params.rounds_to_tf32).dot_columns(parts, grad_scores, row, keys, channel);
+    WarpGemm<T>(params.rounds_to_tf32).accumulate_tn(parts, grad_scores, row, keys, channel);
 #pragma unroll
     for (int strip = 0; strip < kPieceStrips; ++strip) {
-      with_query_sums(params, V::kHeadDim, work.sequence, step.head, step.tokens.token(row + (strip * kStrip)), channel,
-                      parts[strip], [](float value, float& sum) { atomicAdd(&sum, value); });
+      with_dq_accumulator(params, V::kHeadDim, work.sequence, step.head, step.tokens.token(row + (strip * kStrip)),
+                          channel, parts[strip], [](float value, float& total) { atomicAdd(&total, value); });
     }
   }
 
-  HEDDLE_DEVICE void store(const BackwardParams& params, Sums& sums, float factor, const HeadsView& tensor) {
+  HEDDLE_DEVICE void epilogue(const BackwardParams& params, Accumulator& accumulator, float factor,
+                              const HeadsView& tensor) {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       const int key = work.start + first_row() + (strip * kStrip);
-      sums[strip].scale(factor);
+      accumulator[strip].scale(factor);
       if (params.plan.splits == 1) {
-        values.store(first_row(), sums[strip], key_rows<T>(tensor, work.sequence, work.head, key, first_channel()));
+        values.store(first_row(), accumulator[strip],
+                     key_rows<T>(tensor, work.sequence, work.head, key, first_channel()));
         continue;
       }
       const Rows<float> part = key_rows<float>(tensor, work.sequence, work.head, key, first_channel());
-      store_float_rows(sums[strip], part.corner + (work.split * params.key.batch * tensor.batch_stride), part.stride,
-                       part.count, part.columns);
+      store_float_rows(accumulator[strip], part.corner + (work.split * params.key.batch * tensor.batch_stride),
+                       part.stride, part.count, part.columns);
     }
   }
 
@@ -151,45 +155,44 @@ struct BackwardBlock {
 };
 
 template <typename Block>
-__global__ void __launch_bounds__(Block::kThreads, kBlocksPerProcessor)
-    key_gradients_kernel(const __grid_constant__ BackwardParams params, const Schedule schedule) {
+__global__ void __launch_bounds__(Block::kThreads, kBlocksPerSm)
+    main_backward_kernel(const __grid_constant__ BackwardParams params, const Schedule schedule) {
   auto& block = shared_storage<Block>();
   const Schedule::Item item = schedule.item(block_index() / Block::kChannelParts);
-  const Work& work = share(block.work, Block::Walk::work(params, item));
+  const WorkTile& work = share(block.work, Block::Walk::work(params, item));
   if (work.start >= work.sequence.key_rows) return;
-  typename Block::Sums grad_keys = {};
-  typename Block::Sums grad_values = {};
-  block.accumulate(params, grad_keys, grad_values);
-  block.store(params, grad_keys, params.scores.scale, params.grad_key);
-  block.store(params, grad_values, params.dropout.keep_scale, params.grad_value);
+  typename Block::Accumulator grad_keys = {};
+  typename Block::Accumulator grad_values = {};
+  block.mainloop(params, grad_keys, grad_values);
+  block.epilogue(params, grad_keys, params.scores.scale, params.grad_key);
+  block.epilogue(params, grad_values, params.dropout.keep_scale, params.grad_value);
 }
 
 }  // namespace
 
 BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool needs_keys, bool deterministic) {
   const Geometry& geometry = params.geometry;
-  BackwardPlan plan{.term_floats = row_term_floats(geometry)};
+  BackwardPlan plan{.lse_delta_floats = count_lse_delta_floats(geometry)};
   with_variant(params, [&]<typename V>() {
     using Block = BackwardBlock<V>;
     if (needs_query) {
       const bool adds = needs_keys && !deterministic && Block::kHasQueryGradient;
       plan.query_gradient = adds ? QueryGradient::kAtomic : QueryGradient::kSeparate;
-      plan.sum_floats = adds ? int64_t{geometry.heads} * geometry.padded_rows() * V::kHeadDim : 0;
+      plan.accumulator_floats = adds ? int64_t{geometry.heads} * geometry.padded_rows() * V::kHeadDim : 0;
     }
     const int64_t items = int64_t{geometry.sequences} * params.key.heads * ceil_div(geometry.max_keys, Block::kKeys) *
                           Block::kChannelParts;
-    plan.splits =
-        choose_splits(items, ceil_div(geometry.max_queries, Block::kQueries), kBlocksPerProcessor * processor_count());
+    plan.splits = choose_splits(items, ceil_div(geometry.max_queries, Block::kQueries), kBlocksPerSm * sm_count());
   });
   return plan;
 }
 
-void key_gradients(const BackwardParams& params, cudaStream_t stream) {
+void main_backward(const BackwardParams& params, cudaStream_t stream) {
   with_variant(params, [&]<typename V>() {
     using Block = BackwardBlock<V>;
-    const Schedule schedule = Block::Walk::schedule(params, kBlocksPerProcessor);
+    const Schedule schedule = Block::Walk::schedule(params, kBlocksPerSm);
     const Grid grid{int64_t{schedule.size()} * Block::kChannelParts, Block::kThreads, sizeof(Block)};
-    launch("attention's backward kernel", key_gradients_kernel<Block>, grid, stream, params, schedule);
+    launch("attention's main backward kernel", main_backward_kernel<Block>, grid, stream, params, schedule);
   });
 }
 

@@ -1,14 +1,14 @@
 #pragma once
 
-// Float32 sums of dQ. They lie in memory as they do in registers, so that every access is coalesced and none is
-// shuffled: a strip of 16 queries is a WarpSums for each 64 channels.
+// The float32 accumulator of dQ lies in memory as it does in registers, so that every access is coalesced and none is
+// shuffled. A strip of 16 queries has an AccumulatorPanel for each 64 channels.
 
 #include <heddle/cuda/attention/params.h>
 #include <heddle/cuda/ptx/hopper/wgmma.cuh>
 
 namespace heddle::cuda::attention {
 
-struct WarpSums {
+struct AccumulatorPanel {
   using Values = Fragment<hopper::kPanelColumns>;
   static constexpr int kGroups = hopper::kPanelColumns / 8;
 
@@ -36,26 +36,26 @@ struct WarpSums {
     Values values;
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
-      const float4 sums = groups[g][lane.index];
-      values.at(g, 0, 0) = sums.x;
-      values.at(g, 0, 1) = sums.y;
-      values.at(g, 1, 0) = sums.z;
-      values.at(g, 1, 1) = sums.w;
+      const float4 stored = groups[g][lane.index];
+      values.at(g, 0, 0) = stored.x;
+      values.at(g, 0, 1) = stored.y;
+      values.at(g, 1, 0) = stored.z;
+      values.at(g, 1, 1) = stored.w;
     }
     return values;
   }
 
   HEDDLE_DEVICE void add_to(Values& values) const {
-    const Values sums = read();
-    values.for_each([&](float& value, int group, int half, int odd) { value += sums.at(group, half, odd); });
+    const Values stored = read();
+    values.for_each([&](float& value, int group, int half, int odd) { value += stored.at(group, half, odd); });
   }
 };
 
-/// The sums of a strip of queries, for the channels from `channel`.
+/// Returns the accumulator of a strip of queries, for the channels from `channel`.
 template <int kHeadDim>
-HEDDLE_DEVICE WarpSums& warp_sums(const BackwardParams& params, int64_t strip, int channel) {
+HEDDLE_DEVICE AccumulatorPanel& dq_accumulator_panel(const BackwardParams& params, int64_t strip, int channel) {
   const int64_t panel = (strip * (kHeadDim / hopper::kPanelColumns)) + (channel / hopper::kPanelColumns);
-  return reinterpret_cast<WarpSums*>(params.sums)[panel];
+  return reinterpret_cast<AccumulatorPanel*>(params.accumulators)[panel];
 }
 
 }  // namespace heddle::cuda::attention

@@ -1,10 +1,10 @@
 #pragma once
 
-// The main backward kernel's share of dQ = dS K. That product needs dS with a row per query, and from both warpgroups.
-// It gets it through shared memory, a step late, so that neither warpgroup waits for the other.
+// The main backward kernel computes its key tile's part of dQ = dS K here. That GEMM needs dS with a row per query, and
+// from both warpgroups. It gets dS through shared memory, a step late, so that neither warpgroup waits for the other.
 
+#include <heddle/cuda/attention/hopper/dq_accumulator.cuh>
 #include <heddle/cuda/attention/hopper/query_stream.cuh>
-#include <heddle/cuda/attention/hopper/query_sums.cuh>
 
 namespace heddle::cuda::attention {
 
@@ -14,11 +14,11 @@ struct BackwardStorage {
   static constexpr int kWarps = Stream::Block::kConsumerWarps;
   /// The two warpgroups take 64 keys each. At the widest heads both take the same keys, and half of the channels.
   static constexpr bool kSplitsChannels = Stream::kKeys == kWarpgroupRows;
-  static constexpr bool kStagesSums = !kSplitsChannels;
+  static constexpr bool kStagesDq = !kSplitsChannels;
 
   union Scratch {
     Staging staging;
-    std::conditional_t<kStagesSums, WarpSums, Staging> sums;
+    std::conditional_t<kStagesDq, AccumulatorPanel, Staging> panel;
   };
 
   Tile<Stream::kKeys, Stream::kQueries> grad_scores[2];
@@ -28,14 +28,14 @@ struct BackwardStorage {
 
 /// For each step, a consumer warp calls `share`, `publish` and `add`. Steps go by their number in the stream.
 template <typename V>
-class QueryParts {
+class PartialDq {
  public:
   using Storage = BackwardStorage<V>;
 
-  HEDDLE_DEVICE QueryParts(const BackwardParams& params, Storage& storage, int warp)
+  HEDDLE_DEVICE PartialDq(const BackwardParams& params, Storage& storage, int warp)
       : params_(params), storage_(storage), stream_(storage.stream), warp_(warp), warpgroup_(warp / kWarpgroupWarps) {}
 
-  [[nodiscard]] HEDDLE_DEVICE bool are_needed() const {
+  [[nodiscard]] HEDDLE_DEVICE bool is_needed() const {
     return params_.plan.query_gradient == QueryGradient::kAtomic ||
            params_.plan.query_gradient == QueryGradient::kOwned;
   }
@@ -43,48 +43,49 @@ class QueryParts {
   /// Puts dS of the step's queries from `row` in shared memory.
   template <int kColumns>
   HEDDLE_DEVICE void share(uint32_t number, const PackedFragment<kColumns>& grad_scores, int row) {
-    auto& ring = stream_.grad_score_ring;
-    if (row == 0) ring.acquire(number);
+    auto& pipeline = stream_.grad_score_pipeline;
+    if (row == 0) pipeline.acquire(number);
     if (!Storage::kSplitsChannels || warpgroup_ == 0) {
-      storage_.grad_scores[ring.stage(number)].write(warp_ * kFragmentRows, row, grad_scores);
+      storage_.grad_scores[pipeline.stage(number)].write(warp_ * kFragmentRows, row, grad_scores);
     }
   }
 
-  /// Hands a step's dS on to both warpgroups, and does a `flush`. Their fence takes hundreds of cycles, so they share
-  /// it.
+  /// Hands a step's dS on to both warpgroups, and does a `flush`. Both need a fence that takes hundreds of cycles, so
+  /// they share one.
   HEDDLE_DEVICE void publish(uint32_t number) {
-    fence_for_async_readers();
-    stream_.grad_score_ring.filled(number).arrive();
-    send_staged_sums();
+    fence_shared_for_async_proxy();
+    stream_.grad_score_pipeline.full_barrier(number).arrive();
+    send_staged_dq();
   }
 
   /// Computes a published step's part of dQ, and adds it to the other key tiles'. `start_others()` starts `kOthers`
-  /// products, which run meanwhile.
+  /// GEMMs, which run meanwhile.
   template <int kOthers, typename StartOthers>
-  HEDDLE_DEVICE void add(const Work& work, uint32_t number, uint32_t key_stage, StartOthers start_others) {
-    const auto& grad_scores = storage_.grad_scores[stream_.grad_score_ring.wait(number)];
+  HEDDLE_DEVICE void add(const WorkTile& work, uint32_t number, uint32_t key_stage, StartOthers start_others) {
+    const auto& grad_scores = storage_.grad_scores[stream_.grad_score_pipeline.wait(number)];
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       const int channel = piece_channel(piece);
-      WarpSums::Values values;
-      start_product<T, Stream::kKeys>(values, columns_of(grad_scores, piece_row() / kWarpgroupRows * kWarpgroupRows),
-                                      stream_.keys[key_stage].channels(channel));
+      AccumulatorPanel::Values values;
+      start_gemm<T, Stream::kKeys>(values, columns_of(grad_scores, piece_row() / kWarpgroupRows * kWarpgroupRows),
+                                   stream_.keys[key_stage].channels(channel));
       if (piece == 0) start_others();
-      const int strip = strip_of_sums(number);
-      piece == 0 ? finish_products<kOthers>(values) : finish_products<0>(values);
-      if (piece + 1 == kPieces) stream_.grad_score_ring.release(number);
+      const int strip = accumulator_strip(number);
+      piece == 0 ? wait_for_gemms<kOthers>(values) : wait_for_gemms<0>(values);
+      if (piece + 1 == kPieces) stream_.grad_score_pipeline.release(number);
       if (!V::kGathers && params_.plan.query_gradient == QueryGradient::kOwned) {
-        add_as_owner(work, stream_.step(number), warp_sums<V::kHeadDim>(params_, strip, channel), channel, values);
+        add_as_owner(work, stream_.step(number), dq_accumulator_panel<V::kHeadDim>(params_, strip, channel), channel,
+                     values);
       } else if (!V::kGathers || strip >= 0) {
         add_atomically(strip, channel, values);
       }
     }
   }
 
-  /// Sends what the last `add` has left in the scratch space on its way.
+  /// Starts the TMA reduction of what the last `add` has left in the scratch space.
   HEDDLE_DEVICE void flush() {
-    fence_for_async_readers();
-    send_staged_sums();
+    fence_shared_for_async_proxy();
+    send_staged_dq();
   }
 
  private:
@@ -102,17 +103,17 @@ class QueryParts {
     return kQueries > kWarpgroupRows ? 0 : (warpgroup_ * (V::kHeadDim / 2)) + (piece * kPanelColumns);
   }
 
-  /// Where the warp's queries of a step have their sums, or -1 if the layout hides them.
-  HEDDLE_DEVICE int strip_of_sums(uint32_t number) const {
+  /// Returns the strip of the dQ accumulator that has the warp's queries of a step, or -1 if the layout hides them.
+  HEDDLE_DEVICE int accumulator_strip(uint32_t number) const {
     const int first = stream_.step(number).first_strip;
     if constexpr (!V::kGathers) return first + (piece_row() / kStrip);
     const Strip strip = stream_.strips(number)[piece_row() / kStrip];
     return strip.seen_by() != 0 ? first + (strip.position() / kStrip) : -1;
   }
 
-  /// An owner carries the sums in space of its own, which is small enough to stay in the cache.
-  HEDDLE_DEVICE void add_as_owner(const Work& work, const Step& step, WarpSums& carried, int channel,
-                                  WarpSums::Values& values) {
+  /// A block that owns dQ keeps the accumulator in space of its own, which is small enough to stay in the L2 cache.
+  HEDDLE_DEVICE void add_as_owner(const WorkTile& work, const Step& step, AccumulatorPanel& carried, int channel,
+                                  AccumulatorPanel::Values& values) {
     if (work.start > 0) carried.add_to(values);
     if (work.start + Stream::kKeys < work.sequence.key_rows) return carried.write(values);
     values.scale(params_.scores.scale);
@@ -120,24 +121,24 @@ class QueryParts {
                         step.query + piece_row(), channel);
   }
 
-  HEDDLE_DEVICE void add_atomically(int strip, int channel, const WarpSums::Values& values) {
-    if constexpr (Storage::kStagesSums) {
-      wait_for_sending();
+  HEDDLE_DEVICE void add_atomically(int strip, int channel, const AccumulatorPanel::Values& values) {
+    if constexpr (Storage::kStagesDq) {
+      tma_wait_for_stores();
       __syncwarp();
-      storage_.scratch[warp_].sums.write(values);
+      storage_.scratch[warp_].panel.write(values);
       staged_strip_ = strip;
     } else {
-      warp_sums<V::kHeadDim>(params_, strip, channel).add_atomically(values);
+      dq_accumulator_panel<V::kHeadDim>(params_, strip, channel).add_atomically(values);
     }
   }
 
-  /// After a fence.
-  HEDDLE_DEVICE void send_staged_sums() {
-    if (!Storage::kStagesSums || staged_strip_ < 0) return;
+  /// The caller must have fenced the scratch space for the async proxy.
+  HEDDLE_DEVICE void send_staged_dq() {
+    if (!Storage::kStagesDq || staged_strip_ < 0) return;
     const int channels = smaller(V::kUsedChannels - piece_channel(0), kPanelColumns);
-    WarpSums& sums = warp_sums<V::kHeadDim>(params_, staged_strip_, piece_channel(0));
+    AccumulatorPanel& panel = dq_accumulator_panel<V::kHeadDim>(params_, staged_strip_, piece_channel(0));
     __syncwarp();
-    if (elect_one()) start_adding(&sums, &storage_.scratch[warp_].sums, channels * kStrip * sizeof(float));
+    if (elect_one()) tma_reduce_add(&panel, &storage_.scratch[warp_].panel, channels * kStrip * sizeof(float));
     staged_strip_ = -1;
   }
 
@@ -146,7 +147,7 @@ class QueryParts {
   Stream& stream_;
   int warp_;
   int warpgroup_;
-  int staged_strip_ = -1;  ///< whose sums wait in the scratch space
+  int staged_strip_ = -1;  ///< the strip whose partial dQ waits in the scratch space
 };
 
 }  // namespace heddle::cuda::attention

@@ -1,3 +1,4 @@
+// This is the reduction after a split-K backward pass: it adds the splits' partial dK or dV in a fixed order.
 #include <heddle/cuda/attention/launch.h>
 #include <heddle/cuda/runtime/launch.cuh>
 
@@ -8,14 +9,14 @@ constexpr int kThreads = 256;
 constexpr int kChunk = 4;
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) add_splits_kernel(const HeadsView parts, const HeadsView sum) {
+__global__ void __launch_bounds__(kThreads) reduce_splits_kernel(const HeadsView parts, const HeadsView sum) {
   const int index = (block_index() * kThreads) + thread_index();
   const int chunks = ceil_div(sum.columns, kChunk);
   const int column = index % chunks * kChunk;
   const int row = index / chunks % sum.rows;
-  const int matrix = index / chunks / sum.rows;
-  const int head = matrix % sum.heads;
-  const int batch = matrix / sum.heads;
+  const int batch_head = index / chunks / sum.rows;
+  const int head = batch_head % sum.heads;
+  const int batch = batch_head / sum.heads;
   if (batch >= sum.batch) return;
   Vector<float, kChunk> totals{};
 #pragma unroll 4
@@ -31,11 +32,11 @@ __global__ void __launch_bounds__(kThreads) add_splits_kernel(const HeadsView pa
 
 }  // namespace
 
-void add_splits(const HeadsView& parts, const HeadsView& sum, ElementType type, cudaStream_t stream) {
+void reduce_splits(const HeadsView& parts, const HeadsView& sum, ElementType type, cudaStream_t stream) {
   const int64_t chunks = int64_t{sum.batch} * sum.heads * sum.rows * ceil_div(sum.columns, kChunk);
   with_float_type(type, [&]<typename T>() {
-    launch("attention's sum of splits", add_splits_kernel<T>, {ceil_div<int64_t>(chunks, kThreads), kThreads}, stream,
-           parts, sum);
+    launch("attention's split-K reduction", reduce_splits_kernel<T>, {ceil_div<int64_t>(chunks, kThreads), kThreads},
+           stream, parts, sum);
   });
 }
 

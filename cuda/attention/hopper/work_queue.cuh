@@ -1,6 +1,7 @@
 #pragma once
 
-// What the producer warp of a persistent block tells its consumers. They know nothing of how it was chosen.
+// The producer warp of a persistent block hands work tiles to its consumers, which know nothing of how they were
+// chosen.
 
 #include <heddle/cuda/attention/common/walks.cuh>
 #include <heddle/cuda/ptx/hopper/token_tile.cuh>
@@ -10,16 +11,16 @@ namespace heddle::cuda::attention {
 
 using namespace hopper;  // NOLINT(google-build-using-namespace): these kernels are written in its terms
 
-/// `Item` is a Work, or derives from one.
-template <typename Item = Work>
+/// `Item` is a WorkTile, or derives from one.
+template <typename Item = WorkTile>
 class WorkQueue {
  public:
-  HEDDLE_DEVICE void init(int consumer_warps) { ring_.init(consumer_warps); }
+  HEDDLE_DEVICE void init(int consumer_warps) { pipeline_.init(consumer_warps); }
 
-  /// Producer: where to describe work `number`. Reading it back from there spares the producer's few registers.
+  /// The producer describes work tile `number` with this. Reading it back from the queue spares its few registers.
   HEDDLE_DEVICE Item& draft(uint32_t number, const Item& work) {
-    ring_.acquire(number);
-    Item& slot = works_[Slots::stage(number)];
+    pipeline_.acquire(number);
+    Item& slot = work_tiles_[Slots::stage(number)];
     __syncwarp();
     if (elect_one()) {
       slot = work;
@@ -29,41 +30,41 @@ class WorkQueue {
     return slot;
   }
 
-  HEDDLE_DEVICE void publish(uint32_t number, Work::Kind kind) {
+  HEDDLE_DEVICE void publish(uint32_t number, WorkTile::Kind kind) {
     if (!elect_one()) return;
-    works_[Slots::stage(number)].kind = kind;
-    ring_.filled(number).arrive();
+    work_tiles_[Slots::stage(number)].kind = kind;
+    pipeline_.full_barrier(number).arrive();
   }
 
   HEDDLE_DEVICE void stop(uint32_t number) {
-    ring_.acquire(number);
-    publish(number, Work::Kind::kStop);
+    pipeline_.acquire(number);
+    publish(number, WorkTile::Kind::kStop);
   }
 
-  /// Consumer: calls `process(work)` until the producer stops.
+  /// A consumer runs this. It calls `process(work)` on each work tile until the producer stops.
   template <typename Process>
   HEDDLE_DEVICE void for_each(Process process) {
     for (uint32_t number = 0;; ++number) {
-      const Item& work = works_[ring_.wait(number)];
-      if (work.kind == Work::Kind::kStop) return;
+      const Item& work = work_tiles_[pipeline_.wait(number)];
+      if (work.kind == WorkTile::Kind::kStop) return;
       process(work);
       number = work.number;
-      ring_.release(number);
+      pipeline_.release(number);
     }
   }
 
  private:
-  // Two, so that the next work's loads can start while this one's results are stored. More would claim work early
-  // that another block might have finished sooner.
-  using Slots = Ring<2>;
+  // With two slots, the next work tile's loads can start during this one's epilogue. More would claim work early that
+  // another block might have finished sooner.
+  using Slots = Pipeline<2>;
 
-  Item works_[2];
-  Slots ring_;
+  Item work_tiles_[2];
+  Slots pipeline_;
 };
 
-/// Producer: copies where a gathered tile's strips lie, from `offset` in a work's list.
+/// The producer copies where a gathered tile's strips lie, from `offset` in a work tile's block list.
 template <int kCount>
-HEDDLE_DEVICE void copy_strips(Strip (&strips)[kCount], const BlockLists& lists, const Work& work, int head,
+HEDDLE_DEVICE void copy_strips(Strip (&strips)[kCount], const BlockLists& lists, const WorkTile& work, int head,
                                int offset) {
   const BlockList& list = lists.at(work.sequence.index, head, work.start / kListSpan);
   const Strip own = lists.strip(list, offset + (Lane().index % kCount * kStrip));
@@ -92,12 +93,13 @@ HEDDLE_DEVICE void store_query_rows(const Fragment<kColumns>& fragment, Staging&
                                                        sequence.query_length - query);
 }
 
-/// Launches a persistent kernel, one block to a processor.
+/// Launches a persistent kernel with one block to an SM, by programmatic dependent launch.
 template <typename Storage, typename Arguments>
 void launch_persistent(const char* name, void (*kernel)(Arguments), int threads, const Arguments& arguments,
                        cudaStream_t stream) {
-  const int blocks = std::min(arguments.schedule.size(), processor_count());
-  launch(name, kernel, {.blocks = blocks, .threads = threads, .shared_bytes = sizeof(Storage), .starts_early = true},
+  const int blocks = std::min(arguments.schedule.size(), sm_count());
+  launch(name, kernel,
+         {.blocks = blocks, .threads = threads, .shared_bytes = sizeof(Storage), .programmatic_dependent_launch = true},
          stream, arguments);
 }
 

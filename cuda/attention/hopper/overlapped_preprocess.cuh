@@ -1,0 +1,62 @@
+#pragma once
+
+// The backward preprocess is bound by memory, which the main backward kernel leaves mostly idle. So a kernel of its own
+// preprocesses only the first heads. The main kernel's spare warps do the rest, ahead of the work tiles that need them.
+//
+// A producer waits only for rows that a running warp has claimed, or that its own block's warps will claim. So there is
+// no deadlock, however few blocks run at once.
+
+#include <heddle/cuda/attention/launch.h>
+#include <heddle/cuda/attention/common/preprocess.cuh>
+#include <heddle/cuda/attention/hopper/work_queue.cuh>
+
+namespace heddle::cuda::attention {
+
+class OverlappedPreprocess {
+ public:
+  OverlappedPreprocess(const BackwardParams& params, const Schedule& schedule)
+      : batch_heads_(schedule.batch_heads), blocks_(RowBlock::per_head(params.geometry, params.geometry.max_queries)) {
+    constexpr int kWaves = 2;  // This many waves of work tiles give the spare warps a head start.
+    // Where channels come first, the preprocess needs more registers than a spare warp has.
+    first_ = params.channels_first ? batch_heads_ : schedule.group_of((kWaves * sm_count()) - 1).end;
+  }
+
+  /// Each head has a counter of its finished RowBlocks, and one more counts the RowBlocks that have been claimed.
+  static int counters(int batch_heads) { return batch_heads + 1; }
+
+  void launch_first_heads(const BackwardParams& params, cudaStream_t stream) const {
+    backward_preprocess(params, first_, counters(batch_heads_), stream);
+  }
+
+  /// The spare warps run this. Each has one of `words`, in shared memory.
+  template <typename V>
+  HEDDLE_DEVICE void run_on_spare_warp(const BackwardParams& params, int* words) const {
+    const auto own_word = [&]() -> int& { return words[thread_index() / kWarpSize % kWarpgroupWarps]; };
+    while (!V::kChannelsFirst) {
+      const int number = claim(progress_counters(params) + batch_heads_);
+      const int batch_head = first_ + (number / blocks_);
+      if (batch_head >= batch_heads_) return;
+      const RowBlock block = RowBlock::of_head(params, batch_head, number % blocks_);
+      if (block.is_empty()) continue;
+      // In shared memory, the head's index costs no register.
+      if (elect_one()) own_word() = batch_head;
+      preprocess_strips<typename V::Element, false, /*kLanes=*/4>(params, block, 0, RowBlock::kStrips, V::kHeadDim);
+      __syncwarp();
+      if (elect_one()) add_to_count(progress_counters(params) + own_word());
+    }
+  }
+
+  /// The producer calls this before it first loads a head's queries.
+  HEDDLE_DEVICE void wait(const BackwardParams& params, int batch_head, const Sequence& sequence) const {
+    if (batch_head < first_) return;
+    wait_for_count(progress_counters(params) + batch_head, RowBlock::per_head(params.geometry, sequence.query_length));
+    fence_global_for_async_proxy();
+  }
+
+ private:
+  int batch_heads_;
+  int blocks_;  ///< the most RowBlocks that a head has
+  int first_;   ///< the heads that `launch_first_heads` takes
+};
+
+}  // namespace heddle::cuda::attention
