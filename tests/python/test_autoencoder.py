@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from heddle.data import images
+from heddle.data import source
 from heddle.data.messages import BadInputError
 from heddle.data.pixels import write_pixels
+from heddle.data.readers import images
 
 Image = pytest.importorskip("PIL.Image")
 
@@ -74,6 +75,6 @@ def test_a_photograph_is_turned_upright(tmp_path):
 
 def test_too_few_images_are_an_error(tmp_path):
     with pytest.raises(BadInputError, match="is not a folder of images"):
-        images.find_images(tmp_path / "absent")
+        source.image_files({"data": {"path": str(tmp_path / "absent")}})
     with pytest.raises(BadInputError, match="needs two images"):
         write_pixels({"data": {"path": str(tmp_path), "image_size": "8"}}, tmp_path)

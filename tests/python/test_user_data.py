@@ -2,8 +2,9 @@
 
 import pytest
 
+from heddle.data import source
+from heddle.data.labelled import Example
 from heddle.data.messages import BadInputError
-from heddle.data.tables import Example, read_examples
 
 EXPECTED = [Example('Café, "noir"', "a"), Example("tea", "1")]
 
@@ -12,7 +13,8 @@ EXPECTED = [Example('Café, "noir"', "a"), Example("tea", "1")]
 def read(tmp_path):
     def run(content, name="data.csv", encoding="utf-8"):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_examples(tmp_path / name, "text", "label", encoding)
+        data = {"path": str(tmp_path / name), "text_column": "text", "label_column": "label", "encoding": encoding}
+        return list(source.examples({"data": data}))
 
     return run
 
@@ -63,3 +65,69 @@ def test_a_bad_file_names_its_fault(read, content, message):
 def test_labels_that_look_alike_are_pointed_out(read, capsys, label):
     assert len(read(f"text,label\na,Spam\nb,{label}\n")) == 2
     assert f":3: warning: '{label}' and 'Spam' count as two labels" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,text,label,comment\n1,Fine,pos,\n2,Late, and broken,neg\n3,Bad,neg,sad\n",
+        "id;text;label;comment\n1;Fine;pos\n2;Late; and broken;neg\n3;Bad;neg\n",
+        "id,label,text,comment\n1,pos,Fine\n2,neg,Late, and broken\n",
+        "id,text,label,comment\n1,Fine,pos\n2,Late,and broken,neg\n3,Bad,neg\n4,Good,pos\n5,Poor,neg\n",
+        "title,text,label,comment\nA,Fine,pos\nOh, no,Late,neg\nB,Bad,neg\nC,Good,pos\nD,Poor,neg\n",
+        "text\tlabel\tcomment\nFine\tpos\nLate\tand broken\tneg\nBad\tneg\nGood\tpos\nPoor\tneg\n",
+        'text,label\n"Fine, really",pos\nLate, and broken\nBad,neg\n',
+    ],
+)
+def test_a_text_that_an_unquoted_delimiter_cuts_is_pointed_out(read, capsys, content):
+    read(content)
+    assert "data.csv:3: warning" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'label,text\nneg,dull\npos,"Great film\nneg,bad film\nneg,it was 12"\n',
+        'label,text\nneg,dull\npos,"Great film\n\nneg,bad, bad film\nneg,it was 12"\n',
+        'label, text\nneg, dull\npos, "Great film\nneg, it was 12"\n',
+        'text;label;note\ndull;pos\n"Great film;pos\nbad film;neg\nit was 12";neg\n',
+        'label\ttext\nneg\tdull\npos\t"Great film\nneg\tbad film\nneg\tit was 12"\n',
+    ],
+)
+def test_stray_quotes_that_pair_up_across_rows_are_pointed_out(read, capsys, content):
+    read(content)
+    assert "data.csv:3: warning" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'text,label\n"Well, hello\nand, again",pos\n"One, two",neg\n',
+        'label,text\npos,"Hello\nWell, goodbye"\nneg,"a\n\nb"\n',
+        "text,label\nfine, pos\nbad, neg\ngood, pos\n",
+        "label,text\npos, fine\nneg,bad\npos,good\n",
+    ],
+)
+def test_a_sound_table_gets_no_warning(read, capsys, content):
+    assert {example.label for example in read(content)} == {"pos", "neg"}
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("content", "first"),
+    [
+        ('text\tlabel\n"one\ntwo\tthree"\ta\ntea\tb\n', "one\ntwo\tthree"),
+        ('label\ttext\na\t"one\ttwo\nthree"\nb\ttea\n', "one\ttwo\nthree"),
+        ('text\tlabel\n"Great film\ta\nit was 12"\tb\n', '"Great film'),
+        ('text\tlabel\n"Hi," she said\ta\ntea\tb\n', '"Hi," she said'),
+    ],
+)
+def test_quotes_in_tsv_count_only_where_the_raw_lines_are_not_rows(read, content, first):
+    assert read(content)[0] == (first, "a")
+
+
+def test_warnings_of_one_kind_are_cut_short(read, capsys):
+    read("text,label\n" + "a,x\n" * 100 + "".join(f"a,stray {number}\n" for number in range(20)))
+    warnings = capsys.readouterr().err.splitlines()
+    assert len(warnings) == 5
+    assert warnings[-1].endswith(":106: warning: no other row has the label 'stray 4' (and 15 more of this kind)")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from heddle.data.tables import Example
+from heddle.data.labelled import Example
 
 LIBRARY = Path(sysconfig.get_path("stdlib"))
 
@@ -25,9 +25,10 @@ def source_files(folder: Path) -> Iterator[str]:
             yield file.read_text("utf-8", errors="replace")
 
 
-def python_source() -> str:
-    """The standard library's code."""
-    return "\n".join(source_files(LIBRARY))
+def python_source() -> Iterator[str]:
+    """The standard library's code, a file at a time."""
+    for number, source in enumerate(source_files(LIBRARY)):
+        yield "\n" + source if number else source
 
 
 def docstrings_by_package() -> list[Example]:
@@ -47,7 +48,7 @@ def photographs() -> list[Path]:
     """Those that come with scikit-image, whose documentation of `skimage.data` credits each."""
     package = importlib.util.find_spec("skimage")
     if package is None or package.origin is None:
-        raise ModuleNotFoundError(name="scikit-image")
+        raise ModuleNotFoundError(name="skimage")
     names = "astronaut brick camera chelsea coffee coins grass hubble_deep_field ihc motorcycle_left retina rocket"
     folder = Path(package.origin).parent / "data"
     return [path for path in sorted(folder.iterdir()) if path.stem in names.split()]

@@ -3,21 +3,33 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from contextvars import ContextVar
 from pathlib import Path
-from typing import TextIO
 
 # scripts/finetune acts on these exit statuses.
 UNREACHABLE = 3
 LACKS_PACKAGES = 4
 
+# These give the modules that a run may import. scripts/finetune installs no others.
+PACKAGES = {
+    "huggingface_hub": "huggingface_hub",
+    "openpyxl": "openpyxl",
+    "PIL": "pillow",
+    "pyarrow": "pyarrow",
+    "skimage": "scikit-image",
+    "tokenizers": "tokenizers<1",
+}
+
 WARNINGS = "warnings.txt"
 
-_warnings_file: ContextVar[TextIO | None] = ContextVar("warnings_file", default=None)
+_held: list[dict[str, None]] = []  # Each `holding_warnings` that is in force has an ordered set here.
 
 
 class BadInputError(Exception):
     """Its message is all that the user needs."""
+
+
+class UnusableFileError(BadInputError):
+    """A file is not the data that the run wants, as its start shows. In a folder, such a file is skipped."""
 
 
 def printable(message: str) -> str:
@@ -29,30 +41,64 @@ def say(message: str) -> None:
     print(f"heddle: {printable(message)}", file=sys.stderr)
 
 
+def report_missing(missing: ModuleNotFoundError) -> int:
+    """Names the package to install, in words that scripts/finetune looks for, and gives the exit status."""
+    package = PACKAGES.get((missing.name or "").partition(".")[0])
+    say(f"this run needs the Python package {package}" if package else f"python3 is incomplete: {missing}")
+    return LACKS_PACKAGES if package else 1
+
+
 def warn(message: str) -> None:
-    """Reports a doubt about the data, at once unless `keeping_warnings` is in force."""
-    if file := _warnings_file.get():
-        print(printable(message), file=file)
+    """Reports a doubt about the data, at once unless warnings are being held."""
+    if _held:
+        _held[-1][printable(message)] = None
     else:
         say(message)
+
+
+class Warnings:
+    """Gathers warnings of one kind, so that a large file cannot flood the terminal with them."""
+
+    SHOWN = 5
+
+    def __init__(self) -> None:
+        self.first: list[str] = []
+        self.count = 0
+
+    def add(self, message: str) -> None:
+        self.count += 1
+        if self.count <= self.SHOWN:
+            self.first.append(message)
+
+    def report(self) -> None:
+        if self.count > self.SHOWN:
+            self.first[-1] += f" (and {self.count - self.SHOWN} more of this kind)"
+        for message in self.first:
+            warn(message)
+
+
+@contextlib.contextmanager
+def holding_warnings() -> Iterator[dict[str, None]]:
+    """Collects warnings without repeats, since data may be read twice. It shows them only before an error."""
+    _held.append({})
+    try:
+        yield _held[-1]
+    except BadInputError:
+        for message in _held[-1]:
+            say(message)
+        raise
+    finally:
+        _held.pop()
 
 
 @contextlib.contextmanager
 def keeping_warnings(folder: Path) -> Iterator[None]:
     """Saves warnings beside the prepared files, so that a run which finds those in the cache shows them too."""
-    with (folder / WARNINGS).open("w", encoding="utf-8") as file:
-        token = _warnings_file.set(file)
-        try:
-            yield
-        except BadInputError:
-            file.flush()
-            show_warnings(folder)
-            raise
-        finally:
-            _warnings_file.reset(token)
+    with holding_warnings() as messages:
+        yield
+    (folder / WARNINGS).write_text("".join(f"{message}\n" for message in messages), "utf-8")
 
 
 def show_warnings(folder: Path) -> None:
-    with (folder / WARNINGS).open(encoding="utf-8") as file:
-        for line in file:
-            say(line.rstrip("\n"))
+    for message in (folder / WARNINGS).read_text("utf-8").splitlines():
+        say(message)

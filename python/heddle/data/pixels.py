@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from heddle.data import Config, source
-from heddle.data.images import decode
 from heddle.data.messages import BadInputError, keeping_warnings, warn
+from heddle.data.readers.images import decode
 
 
 def write_pixels(config: Config, folder: Path) -> None:

@@ -16,7 +16,7 @@ if __name__ == "__main__":
 from heddle.data import Config, source
 from heddle.data.cache import cached
 from heddle.data.hub import fetch, local_model
-from heddle.data.messages import LACKS_PACKAGES, BadInputError, say, show_warnings
+from heddle.data.messages import BadInputError, report_missing, say, show_warnings
 from heddle.data.pixels import write_pixels
 from heddle.data.tokenizer import pretrained_tokenizer, require_tokenizers
 from heddle.data.tokens import write_tokens
@@ -60,9 +60,7 @@ def main() -> int:
         say(str(fault))
         return 1
     except ModuleNotFoundError as missing:
-        package = {"PIL": "pillow", "skimage": "scikit-image"}.get(missing.name or "", missing.name)
-        say(f"this run needs the Python package {package}")
-        return LACKS_PACKAGES
+        return report_missing(missing)
     print(prepared)
     return 0
 

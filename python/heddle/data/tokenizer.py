@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def require_tokenizers() -> None:
     """Version 1.0 has another interface, which transformers does not take either."""
     if not importlib.metadata.version("tokenizers").startswith("0."):
-        raise ModuleNotFoundError(name="tokenizers<1")
+        raise ModuleNotFoundError(name="tokenizers")
 
 
 def pretrained_tokenizer(model: Path) -> Tokenizer:

@@ -1,0 +1,267 @@
+"""The same rows give the same data in every format, and a broken file names its fault."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import os
+import zipfile
+
+import openpyxl
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from heddle.data import source
+from heddle.data.messages import BadInputError
+from heddle.data.readers import text
+
+ROWS = [
+    {"id": 1, "text": 'Café, "noir"\nand\tmore', "label": "a"},
+    {"id": 2, "text": "=1+1 {tea}", "label": "7"},
+]
+EXAMPLES = [(row["text"], row["label"]) for row in ROWS]
+TEXTS = [row["text"] for row in ROWS]
+
+
+def as_csv(rows, delimiter=","):
+    stream = io.StringIO()
+    csv.writer(stream, delimiter=delimiter).writerows([rows[0], *(row.values() for row in rows)])
+    return stream.getvalue().encode()
+
+
+def as_json_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def as_parquet(rows):
+    stream = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), stream)
+    return stream.getvalue()
+
+
+def workbook_of(**sheets):
+    book, stream = openpyxl.Workbook(), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(list(row))
+        for cell in (cell for row in sheet for cell in row if cell.data_type == "f"):
+            cell.data_type = "s"
+    book.save(stream)
+    return stream.getvalue()
+
+
+def as_workbook(rows):
+    return workbook_of(Rows=[rows[0], *(row.values() for row in rows)])
+
+
+def as_zip(name, content):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        archive.writestr(name, content)
+    return stream.getvalue()
+
+
+WRITERS = {
+    "rows.csv": as_csv,
+    "rows.tsv": lambda rows: as_csv(rows, "\t"),
+    "rows.jsonl": as_json_lines,
+    "json_lines.txt": as_json_lines,
+    "rows.json": lambda rows: json.dumps(rows).encode(),
+    "indented.JSON": lambda rows: json.dumps(rows, indent=2, ensure_ascii=False).encode("utf-16"),
+    "array_without_suffix": lambda rows: json.dumps(rows, indent=2).encode(),
+    "rows.parquet": as_parquet,
+    "rows.xlsx": as_workbook,
+    "workbook_without_suffix": as_workbook,
+}
+CODECS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+    "lz4": lambda content: pyarrow.compress(content, "lz4", asbytes=True),
+}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def run(name, content):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return run
+
+
+def config_of(path, **keys):
+    return {"data": {"path": str(path), "encoding": "utf-8", "text_column": "text", "label_column": "label"} | keys}
+
+
+def examples(path, **keys):
+    return list(source.examples(config_of(path, **keys)))
+
+
+def documents(path, **keys):
+    return ["".join(document) for document in source.documents(config_of(path, **keys))]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_each_format_gives_the_same_rows(save, capsys, name):
+    file = save(name, WRITERS[name](ROWS))
+    assert examples(file) == EXAMPLES
+    assert documents(file) == TEXTS
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_the_column_may_have_another_name_and_blank_texts_are_passed_over(save, name):
+    rows = [{"Body": "one"}, {"Body": None}, {"Body": " "}, {"Body": "two, three"}]
+    assert documents(save(name, WRITERS[name](rows)), text_column="body") == ["one", "two, three"]
+    with pytest.raises(BadInputError, match=r"'absent'.*Body.*set data\.text_column"):
+        documents(save(name, WRITERS[name](rows)), text_column="absent")
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("row", [{"prompt": "a", "completion": "b"}, {"messages": "[]"}])
+def test_a_language_model_refuses_dialogues(save, name, row):
+    with pytest.raises(BadInputError, match="cannot train on rows with 'messages', or with 'prompt' and 'completion'"):
+        documents(save(name, WRITERS[name]([row])))
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_a_compressed_file_is_read_and_one_cut_short_is_named(save, codec):
+    for name in ("rows.csv", "rows.jsonl"):
+        assert documents(save(f"{name}.{codec}", CODECS[codec](WRITERS[name](ROWS)))) == TEXTS
+    story = "".join(f"Thread {number}.\n" for number in range(999))
+    content = CODECS[codec](story.encode())
+    assert documents(save("story", content)) == [story]
+    with pytest.raises(BadInputError, match="story is damaged or cut short"):
+        documents(save("story", content[:-20]))
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_pipe_is_read_and_known_by_its_contents(name):
+    reading, writing = os.pipe()
+    os.write(writing, WRITERS[name](ROWS))
+    os.close(writing)
+    # Each pipe gets a name of its own, by staying open.
+    config = config_of(f"/dev/fd/{reading}") | {"task": "classification"}
+    assert source.fingerprint(config) == source.fingerprint(config)
+    assert list(source.examples(config)) == EXAMPLES
+
+
+@pytest.mark.parametrize(
+    "story", ["PAR1 is a receptor.", "BZh, he said.", "{braces} open it", '{"key": 1} opens it', "[1] A", "a\ntext\nb"]
+)
+def test_a_text_that_resembles_another_format_stays_text(save, story):
+    assert documents(save("story.txt", story)) == [story]
+
+
+def test_a_csv_file_without_the_column_is_plain_text_with_a_warning(save, capsys):
+    assert documents(save("rows.csv", "review,stars\nfine,3\n")) == ["review,stars\nfine,3\n"]
+    assert "the whole file counts as plain text" in capsys.readouterr().err
+
+
+def test_a_value_that_passes_for_a_header_is_pointed_out(save, capsys):
+    documents(save("rows.csv", "kind,body\ntext,hello\nimage,cat\n"))
+    assert "rows.csv:2: warning: this line counts as the header" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 3, 7])
+def test_rows_and_line_ends_may_span_chunks(save, monkeypatch, chunk):
+    monkeypatch.setattr(text, "CHUNK", chunk)
+    rows = [row | {"more": [-float("inf"), 1.5e-7, None, "😀"]} for row in ROWS]
+    assert examples(save("rows.json", json.dumps(rows, indent=1))) == EXAMPLES
+    assert documents(save("story.txt", "\r\né\r\n\r😀")) == ["\né\n\n😀"]
+    with pytest.raises(BadInputError, match=r"story\.txt:3: not valid utf-8"):
+        documents(save("story.txt", b"a\r\nb\r\nc\xe9"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_names_the_encoding(save, encoding):
+    assert documents(save("story.txt", "Café\n".encode(encoding)), encoding="cp1252") == ["Café\n"]
+
+
+def test_utf_16_without_a_mark_must_be_named(save):
+    file = save("story.txt", "Tea\n".encode("utf-16-le"))
+    with pytest.raises(BadInputError, match=r"data\.encoding=utf-16"):
+        documents(file)
+    assert documents(file, encoding="utf-16") == ["Tea\n"]
+
+
+def test_a_workbook_is_read_from_its_first_sheet_that_has_the_columns(save, capsys):
+    table = [["Survey"], [], [None, "Label ", "TEXT"], [None, 1.0, "a_x000D_\nb", "note"], [], [None, "x", 12]]
+    file = save("book.xlsx", workbook_of(Notes=[["read me"]], Rows=table, Copy=table))
+    assert examples(file) == [("a\nb", "1"), ("12", "x")]
+    assert "sheet 'Copy', row 3: warning" in capsys.readouterr().err
+
+
+GAP = [*ROWS, {"id": 3, "text": "b", "label": None}]
+BROKEN = [
+    ("gap.parquet", as_parquet(GAP), "gap.parquet: row 3: this row has no 'label'"),
+    ("gap.xlsx", as_workbook(GAP), "gap.xlsx: sheet 'Rows', row 4: this row has no 'label'"),
+    ("gap.json", json.dumps(GAP), "gap.json:1: row 3: this row has no 'label'"),
+    ("lists.parquet", as_parquet([{"text": "a", "label": [1]}]), "row 1: 'label' must be one value"),
+    ("cut.parquet", as_parquet(ROWS)[:-9], "cut.parquet is damaged or cut short"),
+    ("cut.xlsx", as_workbook(ROWS)[:-99], "cut.xlsx is damaged or cut short"),
+    ("cut.json", json.dumps(ROWS)[:-1], "the array is not closed"),
+    ("quotes.json", '[\n{"text": "a",\n\'label\': 1}]', "double quotes on line 3"),
+    ("strings.json", '["a", "b"]', "each row must be a JSON object"),
+    ("wrapped.json", json.dumps({"data": ROWS}), "no 'text'; its keys are ['data']"),
+    ("deep.json", '{"text": ' + "[" * 100_000, "not valid JSON"),
+    ("rows.zip", as_zip("rows.csv", as_csv(ROWS)), "unpack it"),
+    ("old.xls", b"\xd0\xcf\x11\xe0", "old or locked workbook"),
+    ("rows.arrow", b"ARROW1\0\0", "not text in utf-8, nor is it Parquet or .xlsx"),
+    ("padded.csv", "text,label\na\0,b\n", "padded.csv:2: a NUL byte"),
+    ("empty.gz", gzip.compress(b""), "is empty"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BROKEN, ids=[name for name, _, _ in BROKEN])
+def test_a_broken_file_names_its_fault(save, name, content, message):
+    with pytest.raises(BadInputError) as error:
+        examples(save(name, content))
+    assert message in str(error.value)
+
+
+def test_a_folder_is_read_in_order_and_other_files_are_named_and_skipped(save, tmp_path, capsys):
+    save("data/b/story.txt.gz", gzip.compress(b"second"))
+    save("data/a.md", "first")
+    save("data/c.jsonl", as_json_lines(ROWS))
+    save("data/picture.png", b"\x89PNG\r\n\x1a\n\0\0")
+    save("data/info.json", '{"rows": 2}')
+    for litter in (".git/config", ".DS_Store", "Thumbs.db", "~$book.xlsx"):
+        save(f"data/{litter}", "litter")
+    save("data/_SUCCESS", "")
+    os.mkfifo(tmp_path / "data/pipe")
+    assert documents(tmp_path / "data") == ["first", "second", *TEXTS]
+    skipped = capsys.readouterr().err.splitlines()
+    assert len(skipped) == 3
+    assert all(name in line for name, line in zip(("info.json", "picture.png", "pipe"), skipped, strict=True))
+
+
+def test_a_folder_of_shards_is_one_table(save, tmp_path, capsys):
+    save("data/0.parquet", as_parquet(ROWS[:1]))
+    save("data/1.csv", as_csv(ROWS[1:]))
+    save("data/README.md", "About these rows")
+    assert examples(tmp_path / "data") == EXAMPLES
+    assert "README.md:1: no header" in capsys.readouterr().err
+
+
+def test_a_source_without_text_is_an_error(save, tmp_path):
+    (tmp_path / "folder").mkdir()
+    for path in (tmp_path / "folder", save("none.json", "[]"), save("none.csv", "text\n")):
+        with pytest.raises(BadInputError, match="holds no text"):
+            documents(path)
+
+
+def test_links_to_folders_are_followed_and_each_folder_is_read_once(save, tmp_path, capsys):
+    own, linked = save("photos/own/a.png", "a"), save("elsewhere/b.png", "b")
+    for link, target in {"alias": own.parent, "more": linked.parent, "own/loop": "..", "up": tmp_path}.items():
+        (tmp_path / "photos" / link).symlink_to(target)
+    assert source.image_files(config_of(tmp_path / "photos")) == [tmp_path / "photos/more/b.png", own]
+    assert "photos/up: it is a link to a folder that holds data.path" in capsys.readouterr().err
+    assert documents(tmp_path / "photos") == ["b", "a"]
