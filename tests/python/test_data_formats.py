@@ -160,8 +160,9 @@ def test_a_text_that_resembles_another_format_stays_text(save, story):
     assert documents(save("story.txt", story)) == [story]
 
 
-def test_a_csv_file_without_the_column_is_plain_text_with_a_warning(save, capsys):
-    assert documents(save("rows.csv", "review,stars\nfine,3\n")) == ["review,stars\nfine,3\n"]
+@pytest.mark.parametrize(("name", "content"), [("rows.csv", "review,stars\nfine,3\n"), ("rows.txt", '{"body": "a"}')])
+def test_a_table_without_the_column_is_plain_text_with_a_warning(save, capsys, name, content):
+    assert documents(save(name, content)) == [content]
     assert "the whole file counts as plain text" in capsys.readouterr().err
 
 

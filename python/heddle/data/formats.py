@@ -35,16 +35,14 @@ def is_plain_text(file: DataFile, reader: Reader, column: str) -> bool:
     """Whether a language model takes the file as it is, rather than a column of it."""
     if reader in (parquet.records, workbook.records) or file.suffix in JSON_SUFFIXES:
         return False
-    is_named_as_table = file.suffix in DELIMITED_SUFFIXES
-    if reader is delimited.records and not is_named_as_table:
+    if reader is delimited.records and file.suffix not in DELIMITED_SUFFIXES:
         return True
     try:
         next(reader(file, [column]), None)
     except UnusableFileError as error:
         if column != TEXT_COLUMN:
             raise
-        if is_named_as_table:
-            warn(f"warning: {error}. As it is, the whole file counts as plain text")
+        warn(f"warning: {error}. As it is, the whole file counts as plain text")
         return True
     return False
 

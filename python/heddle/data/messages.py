@@ -9,7 +9,7 @@ from pathlib import Path
 UNREACHABLE = 3
 LACKS_PACKAGES = 4
 
-# These give the modules that a run may import. scripts/finetune installs no others.
+# This gives the package of each module that a run may import. scripts/finetune installs no others.
 PACKAGES = {
     "huggingface_hub": "huggingface_hub",
     "openpyxl": "openpyxl",
