@@ -71,6 +71,12 @@ target_link_libraries(heddle PUBLIC heddle::torch PRIVATE heddle_objects)
 target_link_options(heddle PRIVATE LINKER:--no-undefined "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 
 if(HEDDLE_BUILD_EXAMPLES)
+  # The programs' models. They are made of the public modules alone, and are not installed.
+  heddle_glob(sources models/*.cpp)
+  add_library(heddle_models STATIC ${sources})
+  heddle_apply_conventions(heddle_models)
+  heddle_precompile_torch(heddle_models)
+  target_link_libraries(heddle_models PUBLIC heddle::heddle nlohmann_json::nlohmann_json)
   add_subdirectory(examples)
 endif()
 if(HEDDLE_BUILD_TESTS)

@@ -71,7 +71,7 @@ struct Canvas {
     for (size_t i = 0; i < begins.size(); ++i) global(begins[i], ends.empty() ? begins[i] + 1 : ends[i], horizontal);
   }
 
-  // That many distinct blocks in each row, by Floyd's sampling.
+  // Keeps that many distinct blocks in each row, by Floyd's sampling.
   void random(int64_t count) const {
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t choices = request.unidirectional ? std::min(row + 1, columns) : columns;

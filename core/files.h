@@ -1,6 +1,6 @@
 #pragma once
 
-// Whole files in and out. A failure throws std::runtime_error that names the file and the cause.
+// These read and write whole files. A failure throws std::runtime_error that names the file and the cause.
 
 #include <heddle/core/api.h>
 
@@ -11,7 +11,7 @@
 
 namespace heddle {
 
-/// A file's bytes.
+/// Returns a file's bytes.
 HEDDLE_API std::string read_file(const std::filesystem::path& file, uint64_t max_bytes);
 
 /// A file that replaces its target only once it is whole and on the disk. Without a `commit` it leaves no trace.
@@ -34,7 +34,7 @@ class HEDDLE_API AtomicFile {
   int descriptor_ = -1;
 };
 
-/// Through an AtomicFile.
+/// Writes a file through an AtomicFile.
 HEDDLE_API void write_file(const std::filesystem::path& file, std::string_view bytes);
 
 }  // namespace heddle

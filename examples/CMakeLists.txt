@@ -3,7 +3,7 @@ list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
 add_library(heddle_finetune STATIC ${sources})
 heddle_apply_conventions(heddle_finetune)
 heddle_precompile_torch(heddle_finetune)
-target_link_libraries(heddle_finetune PUBLIC heddle::heddle nlohmann_json::nlohmann_json)
+target_link_libraries(heddle_finetune PUBLIC heddle_models PRIVATE ${HEDDLE_PNG_TARGET})
 
 # The program finds its Python part from its own folder, so an installed copy can be moved.
 file(RELATIVE_PATH data_from_programs "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_DATADIR}/heddle")
@@ -16,7 +16,7 @@ install(DIRECTORY ../configs ../python DESTINATION "${CMAKE_INSTALL_DATADIR}/hed
 function(heddle_add_program name source library)
   add_executable(${name} ${source})
   heddle_apply_conventions(${name})
-  target_link_libraries(${name} PRIVATE ${library})
+  target_link_libraries(${name} PRIVATE ${library} CLI11::CLI11)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}"
                                            INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
   install(TARGETS ${name})

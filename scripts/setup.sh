@@ -49,6 +49,8 @@ install_libraries() {
   local missing=()
   has_header yaml-cpp/parser.h || missing+=(libyaml-cpp-dev)
   has_header nlohmann/json_fwd.hpp || missing+=(nlohmann-json3-dev)
+  has_header png.h || missing+=(libpng-dev)
+  has_header CLI/Version.hpp || missing+=(libcli11-dev)
   has_header gtest/gtest_prod.h || missing+=(libgtest-dev)
   if [ ${#missing[@]} -eq 0 ] || [ "$(id -u)" -ne 0 ] || ! command -v apt-get >/dev/null; then return; fi
   say "installing ${missing[*]}"

@@ -48,7 +48,7 @@ if(TARGET heddle_finetune)
   add_executable(model_probe python/model_probe.cpp)
   heddle_apply_conventions(model_probe)
   heddle_precompile_torch(model_probe)
-  target_link_libraries(model_probe PRIVATE heddle_finetune)
+  target_link_libraries(model_probe PRIVATE heddle_models)
 endif()
 
 get_directory_property(tests TESTS)

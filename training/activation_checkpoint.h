@@ -13,7 +13,7 @@ namespace heddle {
 HEDDLE_API std::vector<at::Tensor> checkpoint_activations(const TensorFunction& function,
                                                           const std::vector<at::Tensor>& inputs);
 
-/// The same from one tensor to another.
+/// Does the same for a function from one tensor to another.
 HEDDLE_API at::Tensor checkpoint_activations(const std::function<at::Tensor(const at::Tensor&)>& function,
                                              const at::Tensor& input);
 

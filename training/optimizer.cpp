@@ -12,7 +12,7 @@ namespace {
 using torch::optim::AdamWOptions;
 using torch::optim::AdamWParamState;
 
-// What one launch takes.
+// One launch of the fused kernel takes these lists.
 struct Batch {
   std::vector<at::Tensor> parameters;
   std::vector<at::Tensor> gradients;

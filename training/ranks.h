@@ -38,14 +38,14 @@ class HEDDLE_API Ranks {
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
   [[nodiscard]] at::Device device() const;
-  /// Null when alone.
+  /// The group is null for a rank that is alone.
   [[nodiscard]] const c10::intrusive_ptr<c10d::ProcessGroup>& group() const;
 
   /// The sum of all ranks' tensors, which have one shape. It has no gradient.
   [[nodiscard]] at::Tensor sum(const at::Tensor& tensor) const;
   /// Overwrites each rank's tensor with rank 0's.
   void broadcast(const at::Tensor& tensor) const;
-  /// All-to-all, differentiable. `parts` is [size, ...]: part n goes to rank n, and comes back as what rank n sent.
+  /// A differentiable all-to-all. `parts` is [size, ...]: part n goes to rank n, and comes back as what rank n sent.
   [[nodiscard]] at::Tensor exchange(const at::Tensor& parts) const;
   /// Every rank's bytes, in order.
   [[nodiscard]] std::vector<std::string> gather(const std::string& bytes) const;

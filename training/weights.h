@@ -54,10 +54,10 @@ HEDDLE_API LoadReport load_weights(torch::nn::Module& module, const TensorMap& c
 HEDDLE_API void load_spatial_attention(torch::nn::Module& module, const TensorMap& checkpoint,
                                        const std::string& prefix = "");
 
-/// The reverse of `load_weights`: views of the module's tensors under the checkpoint's names.
+/// Reverses `load_weights`: it returns views of the module's tensors under the checkpoint's names.
 HEDDLE_API TensorMap export_weights(const torch::nn::Module& module, const WeightRules& rules = {});
 
-/// Likewise for any tensors that have the module's names, such as its gradients.
+/// Does the same for any tensors that have the module's names, such as its gradients.
 HEDDLE_API TensorMap export_weights(const TensorMap& tensors, const WeightRules& rules);
 
 }  // namespace heddle

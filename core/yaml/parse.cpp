@@ -243,8 +243,11 @@ class TreeBuilder final : public YAML::EventHandler {
 
 Node parse(std::string_view text, const std::string& name) {
   if (text.size() > kMaxBytes) throw Error(name + ": longer than the limit of " + std::to_string(kMaxBytes) + " bytes");
-  const Source source(name, normalize_text(text));
-  if (source.text().find('\0') != kNone) throw Error(name + ": not text in UTF-8, or in UTF-16 with a byte order mark");
+  const std::optional<std::string> normalized = normalize_text(text);
+  if (!normalized || normalized->find('\0') != kNone) {
+    throw Error(name + ": not text in UTF-8, or in UTF-16 with a byte order mark");
+  }
+  const Source source(name, *normalized);
   std::istringstream stream(source.text());
   TreeBuilder builder(source);
   try {

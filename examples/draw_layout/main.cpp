@@ -1,13 +1,13 @@
 // Draws a config's block-sparse layout as an SVG picture.
 
 #include <heddle/core/files.h>
+#include <heddle/examples/support/program.h>
 #include <heddle/modules/block_sparse_attention.h>
 #include <heddle/modules/factory.h>
 
 #include <algorithm>
 #include <iomanip>
 #include <iostream>
-#include <span>
 #include <sstream>
 
 namespace {
@@ -69,7 +69,7 @@ std::string density_of(const at::Tensor& layout) {
   return text.str();
 }
 
-// A rectangle for each run of kept blocks in a row.
+// Returns an SVG path with a rectangle for each run of kept blocks in a row.
 std::string outline_of(const at::Tensor& matrix) {
   std::ostringstream path;
   const auto kept = matrix.accessor<bool, 2>();
@@ -83,7 +83,7 @@ std::string outline_of(const at::Tensor& matrix) {
   return path.str();
 }
 
-// A panel for each matrix, with queries down and keys across.
+// The picture has a panel for each matrix, with queries down and keys across.
 std::string picture_of(const at::Tensor& matrices) {
   constexpr int64_t kSide = 256;
   constexpr int64_t kMargin = 12;
@@ -108,16 +108,10 @@ std::string picture_of(const at::Tensor& matrices) {
   return svg.str();
 }
 
-int run(std::span<char*> arguments) {
-  if (arguments.size() < 2 || !std::string_view(arguments[1]).ends_with(".svg")) {
-    const bool asked =
-        !arguments.empty() && (std::string_view(arguments[0]) == "--help" || std::string_view(arguments[0]) == "-h");
-    (asked ? std::cout : std::cerr) << kUsage;
-    return asked ? 0 : 2;
-  }
-  Node document = heddle::yaml::load(arguments[0]);
+int draw(const std::string& config, const std::string& picture, const std::vector<std::string>& overrides) {
+  Node document = heddle::yaml::load(config);
   Node sizes;
-  for (const std::string_view assignment : arguments.subspan(2)) {
+  for (const std::string& assignment : overrides) {
     (assignment.starts_with("length=") || assignment.starts_with("heads=") ? sizes : document)
         .apply_override(assignment);
   }
@@ -125,20 +119,24 @@ int run(std::span<char*> arguments) {
   at::Tensor layout =
       request.options.pattern().layout(request.heads, request.queries, request.keys, request.options.block_size());
   if (request.options.causal()) layout = layout.tril();
-  heddle::write_file(arguments[1], picture_of(layout.flatten(0, -3)));
-  std::cout << arguments[1] << ": " << density_of(layout) << '\n';
+  heddle::write_file(picture, picture_of(layout.flatten(0, -3)));
+  std::cout << picture << ": " << density_of(layout) << '\n';
   return 0;
 }
 
 }  // namespace
 
-int main(int count, char** arguments) {
-  try {
-    return run(std::span(arguments, count).subspan(1));
-  } catch (const c10::Error& error) {
-    std::cerr << "heddle-draw-layout: " << error.what_without_backtrace() << '\n';
-  } catch (const std::exception& error) {
-    std::cerr << "heddle-draw-layout: " << error.what() << '\n';
-  }
-  return 1;
+int main(int count, char** arguments) try {
+  std::string config;
+  std::string picture;
+  std::vector<std::string> overrides;
+  CLI::App app("", "heddle-draw-layout");
+  app.add_option("config", config)->required();
+  app.add_option("picture", picture)->required()->check([](const std::string& name) {
+    return std::string(name.ends_with(".svg") ? "" : "must end in .svg");
+  });
+  app.add_option("overrides", overrides);
+  return heddle::programs::run_program(app, kUsage, count, arguments, [&] { return draw(config, picture, overrides); });
+} catch (const std::exception& error) {
+  return heddle::programs::report("heddle-draw-layout", error);
 }

@@ -1,10 +1,9 @@
-#include <c10/util/Exception.h>
-#include <heddle/examples/finetune/preparation.h>
-#include <heddle/examples/finetune/run.h>
-#include <heddle/examples/finetune/sources.h>
+#include <heddle/examples/finetune/run/preparation.h>
+#include <heddle/examples/finetune/run/run.h>
+#include <heddle/examples/finetune/tasks/sources.h>
+#include <heddle/examples/support/program.h>
 
 #include <iostream>
-#include <span>
 
 namespace {
 
@@ -18,19 +17,21 @@ Trains the model that the YAML file CONFIG describes. Each key.path=value replac
 --prepare-only fetches the model and prepares the data, prints the key.path=value that names the result, and stops.
 )";
 
-int carry_out(const std::string& option, const std::filesystem::path& file, const std::vector<std::string>& overrides) {
+enum class Goal : uint8_t { kTrain, kPrintConfig, kPrepare };
+
+int carry_out(Goal goal, const std::filesystem::path& file, const std::vector<std::string>& overrides) {
   yaml::Node document = yaml::load(file);
   if (document.kind() == yaml::Node::Kind::kNull) throw std::runtime_error(file.string() + " is empty");
   for (const std::string& assignment : overrides) document.apply_override(assignment);
-  if (option == "--print-config") {
+  if (goal == Goal::kPrintConfig) {
     std::cout << finetune::RunConfig(document).resolved().dump();
     return 0;
   }
-  if (option == "--prepare-only") document.apply_override("data.prepared=null");
+  if (goal == Goal::kPrepare) document.apply_override("data.prepared=null");
   if (!finetune::Sources(document).is_prepared()) {
     const auto [status, folder] = finetune::prepare(finetune::RunConfig(document).resolved());
     if (status != 0) return status;
-    if (option == "--prepare-only") {
+    if (goal == Goal::kPrepare) {
       std::cout << "data.prepared=" << folder << '\n';
       return 0;
     }
@@ -40,41 +41,24 @@ int carry_out(const std::string& option, const std::filesystem::path& file, cons
   return finetune::train(config, file.stem().string());
 }
 
-int run(std::span<char*> arguments) {
-  std::optional<std::filesystem::path> file;
-  std::vector<std::string> overrides;
-  std::string option;
-  for (const std::string argument : arguments) {
-    if (argument == "--help" || argument == "-h") {
-      std::cout << kUsage;
-      return 0;
-    }
-    if (argument == "--print-config" || argument == "--prepare-only") {
-      option = argument;
-    } else if (argument.starts_with('-')) {
-      throw std::runtime_error("unknown option '" + argument + "'; see --help");
-    } else if (!file) {
-      file = argument;
-    } else {
-      overrides.push_back(argument);
-    }
-  }
-  if (!file) {
-    std::cerr << kUsage;
-    return 2;
-  }
-  return carry_out(option, *file, overrides);
-}
-
 }  // namespace
 
-int main(int count, char** arguments) {
-  try {
-    return run(std::span(arguments, count).subspan(1));
-  } catch (const c10::Error& error) {
-    std::cerr << "heddle-finetune: " << error.what_without_backtrace() << '\n';
-  } catch (const std::exception& error) {
-    std::cerr << "heddle-finetune: " << error.what() << '\n';
-  }
-  return 1;
+int main(int count, char** arguments) try {
+  std::string file;
+  std::vector<std::string> overrides;
+  CLI::App app("", "heddle-finetune");
+  app.add_option("config", file)->required();
+  app.add_option("overrides", overrides);
+  const CLI::Option* const print = app.add_flag("--print-config");
+  const CLI::Option* const prepare = app.add_flag("--prepare-only");
+  return heddle::programs::run_program(app, kUsage, count, arguments, [&] {
+    Goal goal = Goal::kTrain;
+    for (const CLI::Option* given : app.parse_order()) {
+      if (given == print) goal = Goal::kPrintConfig;
+      if (given == prepare) goal = Goal::kPrepare;
+    }
+    return carry_out(goal, file, overrides);
+  });
+} catch (const std::exception& error) {
+  return heddle::programs::report("heddle-finetune", error);
 }

@@ -1,6 +1,6 @@
 // The manual's tables have the YAML keys that the code has, with the same defaults. Run it from the checkout's root.
 
-#include <heddle/examples/finetune/run_config.h>
+#include <heddle/examples/finetune/run/config.h>
 #include <heddle/tests/support/targets.h>
 
 #include <regex>

@@ -2,35 +2,35 @@
 //
 // Runs a model on the tensors of INPUT and saves what the Python tests compare with transformers and diffusers.
 
-#include <heddle/examples/finetune/bert.h>
-#include <heddle/examples/finetune/gpt2.h>
+#include <heddle/heddle.h>
+#include <heddle/models/registry.h>
 #include <torch/torch.h>
 
 #include <fstream>
 #include <iostream>
 
-namespace heddle::finetune {
+namespace heddle::models {
 namespace {
 
 TensorMap probe_gpt2(const nlohmann::json& json, const std::string& folder, const TensorMap& input) {
-  Gpt2 model(Gpt2Config::from_json(json));
-  model.load_pretrained(folder);
-  model.eval();
-  const torch::Tensor loss = model.loss(input.at("tokens"), /*exact=*/true);
+  const auto model = read_config<LanguageModelConfig>(json)->build();
+  model->load_pretrained(load_safetensors(folder));
+  model->eval();
+  const torch::Tensor loss = model->loss(input.at("tokens"), /*exact=*/true);
   loss.backward();
   TensorMap gradients;
-  for (const auto& parameter : model.named_parameters()) gradients[parameter.key()] = parameter->grad();
-  TensorMap output = export_weights(gradients, Gpt2::weight_rules());
+  for (const auto& parameter : model->named_parameters()) gradients[parameter.key()] = parameter->grad();
+  TensorMap output = export_weights(gradients, model->weight_rules());
   output["loss"] = loss;
-  output["logits"] = model.padded_logits(model.hidden_states(input.at("tokens")));
+  output["logits"] = model->logits(model->hidden_states(input.at("tokens")));
   return output;
 }
 
 TensorMap probe_bert(const nlohmann::json& json, const std::string& folder, const TensorMap& input) {
-  Bert model(BertConfig::from_json(json), 2);
-  model.load_pretrained(folder, /*with_classifier=*/false);
-  model.eval();
-  return {{"hidden_states", model.hidden_states(input.at("tokens"), input.at("mask"))}};
+  const auto model = read_config<ClassifierConfig>(json)->build(2);
+  model->load_pretrained(load_safetensors(folder));
+  model->eval();
+  return {{"hidden_states", model->hidden_states(input.at("tokens"), input.at("mask"))}};
 }
 
 TensorMap probe_spatial(const nlohmann::json& json, const std::string& folder, const TensorMap& input) {
@@ -52,15 +52,15 @@ TensorMap probe_copy(const nlohmann::json& /*json*/, const std::string& folder, 
 }
 
 }  // namespace
-}  // namespace heddle::finetune
+}  // namespace heddle::models
 
 int main(int count, char** values) try {
   const std::vector<std::string> arguments(values + 1, values + count);
-  using heddle::finetune::probe_bert, heddle::finetune::probe_gpt2, heddle::finetune::probe_spatial;
+  using heddle::models::probe_bert, heddle::models::probe_gpt2, heddle::models::probe_spatial;
   const auto probe = std::map{std::pair{std::string("gpt2"), &probe_gpt2},
                               {"bert", probe_bert},
                               {"spatial", probe_spatial},
-                              {"copy", heddle::finetune::probe_copy}}
+                              {"copy", heddle::models::probe_copy}}
                          .at(arguments.at(0));
   const nlohmann::json json = nlohmann::json::parse(std::ifstream(arguments.at(1) + "/config.json"));
   heddle::save_safetensors(probe(json, arguments.at(1), heddle::load_safetensors(arguments.at(2))), arguments.at(3));

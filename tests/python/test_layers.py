@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-LAYERS = ["cuda", "core", "backends", "autograd", "modules", "training", "examples"]
+LAYERS = ["cuda", "core", "backends", "autograd", "modules", "training", "models", "examples"]
 
 
 def includes(file):
@@ -15,8 +15,8 @@ def includes(file):
 
 def is_allowed(layer, header):
     parts = header.split("/")
-    if layer == "examples" and parts[0] == "heddle":
-        return parts[1] in ("examples", "heddle.h") or header in includes(ROOT / "heddle.h")
+    if layer in ("models", "examples") and parts[0] == "heddle":
+        return parts[1] in (layer, "models", "heddle.h") or header in includes(ROOT / "heddle.h")
     if parts[0] == "heddle":
         return parts[1] in LAYERS[: LAYERS.index(layer) + 1]
     if layer == "cuda":

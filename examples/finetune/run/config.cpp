@@ -1,0 +1,74 @@
+#include <heddle/examples/finetune/run/config.h>
+#include <heddle/examples/finetune/tasks/classification.h>
+#include <heddle/examples/finetune/tasks/language_modelling.h>
+#include <heddle/examples/finetune/tasks/reconstruction.h>
+
+namespace heddle::finetune {
+namespace {
+
+bool is_device(const std::string& name) {
+  const bool numbered =
+      name.starts_with("cuda:") && name.size() > 5 && name.find_first_not_of("0123456789", 5) == std::string::npos;
+  return name == "auto" || name == "cpu" || name == "cuda" || numbered;
+}
+
+void describe_train(yaml::Fields& fields, TrainConfig& train) {
+  const auto at_least = [&]<typename T>(const std::string& key, T& value, int lowest) {
+    fields.optional(key, value);
+    fields.check(value >= static_cast<T>(lowest), key, "must be at least " + std::to_string(lowest));
+  };
+  at_least("steps", train.steps, 0);
+  at_least("batch_size", train.batch_size, 1);
+  at_least("accumulation_steps", train.accumulation_steps, 1);
+  at_least("learning_rate", train.learning_rate, 0);
+  at_least("warmup_steps", train.warmup_steps, 0);
+  at_least("weight_decay", train.weight_decay, 0);
+  at_least("clip_norm", train.clip_norm, 0);
+  fields.optional("freeze", train.freeze);
+  at_least("seed", train.seed, 0);
+  fields.optional("deterministic", train.deterministic);
+  fields.optional("device", train.device);
+  fields.check(is_device(train.device), "device", "must be auto, cpu, cuda or cuda:N");
+  fields.choice("precision", train.precision, {"auto", "float32", "bfloat16", "float16"});
+  fields.optional("activation_checkpointing", train.activation_checkpointing);
+  fields.optional("context_parallel", train.context_parallel);
+  at_least("log_every", train.log_every, 1);
+  at_least("eval_batches", train.eval_batches, 1);
+  fields.optional("output_dir", train.output_dir);
+  fields.optional("overwrite", train.overwrite);
+  at_least("checkpoint_every", train.checkpoint_every, 0);
+  at_least("keep_checkpoints", train.keep_checkpoints, 1);
+  fields.optional("resume", train.resume);
+}
+
+}  // namespace
+
+RunConfig::RunConfig(const yaml::Node& document) : task_name("language_modelling") {
+  if (document.find("task") != nullptr) {
+    task_name = yaml::read_choice(document, "task", {"language_modelling", "classification", "autoencoder"});
+  }
+  if (task_name == "classification") {
+    task = make_classification(document);
+  } else if (task_name == "autoencoder") {
+    task = make_reconstruction(document);
+  } else {
+    task = make_language_modelling(document);
+  }
+  yaml::read(document, [&](yaml::Fields& root) { describe(root); });
+}
+
+yaml::Node RunConfig::resolved() {
+  return yaml::write([&](yaml::Fields& root) { describe(root); });
+}
+
+void RunConfig::describe(yaml::Fields& root) {
+  root.optional("task", task_name);
+  task->describe(root);
+  root.section("train", [&](yaml::Fields& fields) {
+    describe_train(fields, train);
+    fields.check(!train.context_parallel || task->can_split_sequences(), "context_parallel",
+                 "is for language modelling alone, whose sequences are long");
+  });
+}
+
+}  // namespace heddle::finetune

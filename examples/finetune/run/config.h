@@ -1,0 +1,51 @@
+#pragma once
+
+#include <heddle/examples/finetune/tasks/task.h>
+
+#include <memory>
+#include <optional>
+
+namespace heddle::finetune {
+
+/// The `train` section. docs/finetune.md explains each key.
+struct TrainConfig {
+  int64_t steps = 100;
+  int64_t batch_size = 8;
+  int64_t accumulation_steps = 1;
+  double learning_rate = 1e-4;
+  int64_t warmup_steps = 0;
+  double weight_decay = 0.01;
+  double clip_norm = 1.0;
+  std::vector<std::string> freeze;
+  int64_t seed = 0;
+  bool deterministic = false;
+  std::string device = "auto";
+  std::string precision = "auto";
+  bool activation_checkpointing = false;
+  bool context_parallel = false;
+  int64_t log_every = 10;
+  int64_t eval_batches = 16;
+  std::optional<std::string> output_dir;
+  bool overwrite = false;
+  int64_t checkpoint_every = 500;
+  int64_t keep_checkpoints = 2;
+  bool resume = false;
+};
+
+class RunConfig {
+ public:
+  /// Throws yaml::Error.
+  explicit RunConfig(const yaml::Node& document);
+
+  /// Every key with its value, defaults included.
+  [[nodiscard]] yaml::Node resolved();
+
+  std::string task_name;
+  std::unique_ptr<Task> task;
+  TrainConfig train;
+
+ private:
+  void describe(yaml::Fields& root);
+};
+
+}  // namespace heddle::finetune

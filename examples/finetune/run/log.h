@@ -1,0 +1,40 @@
+#pragma once
+
+#include <heddle/examples/finetune/tasks/task.h>
+#include <heddle/training/loss_plot.h>
+
+#include <chrono>
+#include <vector>
+
+namespace heddle::finetune {
+
+struct StepRecord {
+  int64_t step;  ///< counted from 1
+  double loss;
+  double gradient_norm;
+  double learning_rate;
+};
+
+/// Reports a run: to the terminal, to `metrics.jsonl` (a line a step), to `held_out.jsonl` and to `loss.svg`.
+class RunLog {
+ public:
+  /// Keeps what the files say up to `first_step`, where a resumed run goes on.
+  RunLog(std::filesystem::path folder, int64_t first_step, int64_t total_steps, std::string unit);
+
+  void record_steps(const std::vector<StepRecord>& records, int64_t units, std::chrono::duration<double> elapsed);
+  void record_scores(int64_t step, const Scores& scores);
+
+  void plot() const;
+
+ private:
+  [[nodiscard]] std::vector<LossPoint> keep_lines(const char* file, int64_t last_step) const;
+  void append(const char* file, const std::string& lines) const;
+
+  std::filesystem::path folder_;
+  int64_t total_steps_;
+  std::string unit_;
+  std::vector<LossPoint> training_;
+  std::vector<LossPoint> held_out_;
+};
+
+}  // namespace heddle::finetune

@@ -1,0 +1,89 @@
+#include <heddle/examples/finetune/run/trainer.h>
+#include <torch/torch.h>
+
+#include <iostream>
+
+namespace heddle::finetune {
+namespace {
+
+torch::ScalarType type_of(const std::string& precision, torch::Device device) {
+  if (precision == "float16") return torch::kHalf;
+  return precision == "bfloat16" || (precision == "auto" && device.is_cuda()) ? torch::kBFloat16 : torch::kFloat;
+}
+
+torch::nn::Module& load_model(Task& task, const TrainConfig& train, const Ranks& ranks) {
+  torch::manual_seed(train.seed);
+  torch::nn::Module& model = task.load({ranks, train.seed, train.activation_checkpointing, train.context_parallel});
+  freeze(model, train.freeze);
+  int64_t all = 0;
+  int64_t frozen = 0;
+  for (const torch::Tensor& parameter : model.parameters()) {
+    all += parameter.numel();
+    if (!parameter.requires_grad()) frozen += parameter.numel();
+  }
+  TORCH_CHECK(frozen < all, "train.freeze leaves no parameter to train");
+  std::cout << all << " parameters" << (frozen > 0 ? c10::str(" (", frozen, " frozen)") : "") << " on "
+            << (ranks.size() > 1 ? c10::str(ranks.size(), " x ", ranks.device().type()) : ranks.device().str())
+            << " in " << c10::getDtypeNames(type_of(train.precision, ranks.device())).first << '\n';
+  // Each rank has its own dropout masks.
+  constexpr uint64_t kSpread = 0x9E3779B97F4A7C15;
+  if (ranks.rank() > 0) torch::manual_seed(train.seed + (kSpread * ranks.rank()));
+  return model;
+}
+
+// Biases and LayerNorm's gains do not decay.
+FusedAdamW make_optimizer(const torch::nn::Module& model, const TrainConfig& train) {
+  std::vector<torch::optim::OptimizerParamGroup> groups;
+  for (const bool decays : {true, false}) {
+    std::vector<torch::Tensor> parameters = model.parameters();
+    std::erase_if(parameters, [&](const torch::Tensor& parameter) { return (parameter.dim() >= 2) != decays; });
+    const auto options = torch::optim::AdamWOptions(train.learning_rate).weight_decay(decays ? train.weight_decay : 0);
+    groups.emplace_back(parameters, std::make_unique<torch::optim::AdamWOptions>(options));
+  }
+  return FusedAdamW(groups);
+}
+
+}  // namespace
+
+Trainer::Trainer(RunConfig& config, Ranks ranks)
+    : train_(config.train),
+      task_(*config.task),
+      ranks_(std::move(ranks)),
+      type_(type_of(train_.precision, ranks_.device())),
+      model_(load_model(task_, train_, ranks_)),
+      parallel_(model_, ranks_),
+      optimizer_(make_optimizer(model_, train_)),
+      schedule_{train_.learning_rate, train_.warmup_steps, train_.steps, train_.learning_rate / 10} {}
+
+torch::Tensor Trainer::take_step(int64_t& units) {
+  // Ranks take their batches in turn, unless they share them.
+  const int64_t shards = train_.context_parallel ? 1 : ranks_.size();
+  const int64_t shard = ranks_.rank() % shards;
+  model_.train();
+  optimizer_.zero_grad();
+  torch::Tensor total;
+  for (int64_t pass = 1; pass <= train_.accumulation_steps; ++pass) {
+    torch::Tensor loss;
+    int64_t own_units = 0;
+    {
+      const AutocastGuard autocast(ranks_.device().type(), type_);
+      loss = task_.loss(progress.data_position + (shard * train_.batch_size), train_.batch_size, own_units) /
+             train_.accumulation_steps;
+    }
+    progress.data_position += shards * train_.batch_size;
+    units += shards * own_units;
+    total = pass == 1 ? loss.detach() : total + loss.detach();
+    if (scales_loss()) loss = scaler_.scale(loss);
+    pass < train_.accumulation_steps ? loss.backward() : parallel_.backward(loss);
+  }
+
+  const std::vector<torch::Tensor> parameters = model_.parameters();
+  const bool is_sound = !scales_loss() || scaler_.unscale(parameters);
+  const torch::Tensor norm =
+      clip_grad_norm(parameters, train_.clip_norm > 0 ? train_.clip_norm : std::numeric_limits<float>::max());
+  schedule_.apply(optimizer_, progress.step++);
+  if (is_sound) optimizer_.step();
+  return torch::stack({ranks_.sum(total) / ranks_.size(), norm});
+}
+
+}  // namespace heddle::finetune

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <heddle/examples/finetune/run/config.h>
+#include <heddle/heddle.h>
+
+namespace heddle::finetune {
+
+/// One rank's model and optimizer, and how they take a step.
+class Trainer {
+ public:
+  Trainer(RunConfig& config, Ranks ranks);
+
+  /// Returns the loss over all ranks and the gradient's norm, without waiting for the GPU unless the type is float16.
+  /// Adds the size of the items to `units`, taking the other ranks' to be as large as its own.
+  torch::Tensor take_step(int64_t& units);
+
+  /// Runs `action` on the model as it is served.
+  template <typename Action>
+  auto in_eval_mode(Action action) {
+    const torch::NoGradGuard no_grad;
+    const AutocastGuard autocast(ranks_.device().type(), type_);
+    model_.eval();
+    return action();
+  }
+
+  [[nodiscard]] double learning_rate(int64_t step) const { return schedule_.rate(step); }
+  /// Under loss scaling, a step whose gradient overflows is skipped, and is no fault.
+  [[nodiscard]] bool scales_loss() const { return type_ == torch::kHalf; }
+  [[nodiscard]] TrainingState state() { return {model_, optimizer_, scales_loss() ? &scaler_ : nullptr, ranks_}; }
+
+  Progress progress;
+
+ private:
+  const TrainConfig& train_;
+  Task& task_;
+  Ranks ranks_;
+  torch::ScalarType type_;
+  torch::nn::Module& model_;
+  DataParallel parallel_;
+  FusedAdamW optimizer_;
+  WarmupSchedule schedule_;
+  LossScaler scaler_;
+};
+
+}  // namespace heddle::finetune

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <heddle/core/yaml_fields.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+
+namespace at {
+class Tensor;
+}
+namespace torch::nn {
+class Module;
+}
+
+namespace heddle {
+class Ranks;
+}
+
+namespace heddle::finetune {
+
+/// Held-out results by name. "loss" is always there.
+using Scores = std::map<std::string, double>;
+
+/// How a run wants its task to train.
+struct Setup {
+  const Ranks& ranks;  ///< They also give the device.
+  int64_t seed;
+  bool checkpoints_activations;
+  bool splits_sequences;  ///< Under Ulysses context parallelism, each rank takes a part of every item.
+};
+
+/// A model with its data: all that the training loop knows of either.
+class Task {
+ public:
+  Task() = default;
+  Task(const Task&) = delete;
+  Task& operator=(const Task&) = delete;
+  virtual ~Task() = default;
+
+  /// Binds the `model` and `data` sections.
+  virtual void describe(yaml::Fields& root) = 0;
+
+  /// Reads the data and builds the model on the device.
+  virtual torch::nn::Module& load(const Setup& setup) = 0;
+
+  [[nodiscard]] virtual bool can_split_sequences() const { return false; }
+
+  /// The mean loss of `count` items from `first` in the endless order of the data, which depends on the seed alone.
+  /// Adds their size to `units`.
+  virtual at::Tensor loss(int64_t first, int64_t count, int64_t& units) = 0;
+
+  /// Speed is counted in this unit.
+  [[nodiscard]] virtual std::string unit() const { return "tokens"; }
+
+  /// Scores the model on at most `batches` batches of held-out data.
+  virtual Scores evaluate(int64_t batch_size, int64_t batches) = 0;
+
+  /// Returns a few lines that show what the model does. Files that they mention go to the run's `folder`.
+  virtual std::string demonstrate(const std::filesystem::path& folder) = 0;
+
+  /// Writes the model as a folder that `model.pretrained` takes.
+  virtual void save(const std::filesystem::path& folder) = 0;
+};
+
+}  // namespace heddle::finetune

@@ -1,0 +1,66 @@
+#include <heddle/models/registry.h>
+#include <heddle/models/settings.h>
+
+#include <algorithm>
+#include <array>
+
+namespace heddle::models {
+namespace {
+
+struct Family {
+  std::string_view model_type;
+  std::unique_ptr<Config> (*read)(const nlohmann::json&);
+};
+
+constexpr std::array kFamilies{
+    Family{"gpt2", read_gpt2_config},
+    Family{"bert", read_bert_config},
+    Family{"heddle_autoencoder", read_conv_autoencoder_config},
+};
+
+const Family& family_of(const std::string& model_type) {
+  return *std::ranges::find(kFamilies, model_type, &Family::model_type);
+}
+
+// The entries of `map` that `other` lacks or has otherwise. A backend changes how attention is computed, but not what.
+yaml::Node entries_unlike(const yaml::Node& map, const yaml::Node& other) {
+  yaml::Node rest(yaml::Node::Kind::kMap);
+  for (const yaml::Node& entry : map.children()) {
+    const yaml::Node* same = other.find(entry.key());
+    if (entry.key() == "backend" || (same != nullptr && same->dump() == entry.dump())) continue;
+    if (same == nullptr || same->kind() != yaml::Node::Kind::kMap) {
+      rest.set(entry.key(), entry);
+    } else if (const yaml::Node inner = entries_unlike(entry, *same); !inner.children().empty()) {
+      rest.set(entry.key(), inner);
+    }
+  }
+  return rest;
+}
+
+}  // namespace
+
+template <typename Kind>
+std::unique_ptr<Kind> read_config(const nlohmann::json& json) {
+  nlohmann::json model_types;
+  for (const Family& family : kFamilies) {
+    const std::unique_ptr<Config> defaults = family.read(nlohmann::json::object());
+    if (dynamic_cast<Kind*>(defaults.get()) != nullptr) model_types.push_back(family.model_type);
+  }
+  require_setting(json, "model_type", model_types);
+  const Family& family = family_of(json.value("model_type", model_types[0].get<std::string>()));
+  return std::unique_ptr<Kind>(static_cast<Kind*>(family.read(json).release()));
+}
+
+template std::unique_ptr<LanguageModelConfig> read_config(const nlohmann::json&);
+template std::unique_ptr<ClassifierConfig> read_config(const nlohmann::json&);
+template std::unique_ptr<AutoencoderConfig> read_config(const nlohmann::json&);
+
+yaml::Node settings_beyond_json(Config& config) {
+  const auto settings_of = [](Config& source) {
+    return yaml::write([&](yaml::Fields& model) { source.describe(model); });
+  };
+  const nlohmann::json json = config.to_json();
+  return entries_unlike(settings_of(config), settings_of(*family_of(json.at("model_type")).read(json)));
+}
+
+}  // namespace heddle::models

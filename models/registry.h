@@ -1,0 +1,22 @@
+#pragma once
+
+// The families of models, by the `model_type` of their config.json. This is the one list of what is supported.
+
+#include <heddle/models/model.h>
+
+namespace heddle::models {
+
+/// Reads a config.json as a LanguageModelConfig, a ClassifierConfig or an AutoencoderConfig. An empty object gives the
+/// defaults of that kind's first family. Throws for a family or a setting that is not implemented.
+template <typename Kind>
+std::unique_ptr<Kind> read_config(const nlohmann::json& json);
+
+/// The keys of the `model` section whose values `to_json` cannot express, which Hugging Face's model therefore lacks.
+yaml::Node settings_beyond_json(Config& config);
+
+// Each family's file defines one of these.
+std::unique_ptr<Config> read_gpt2_config(const nlohmann::json& json);
+std::unique_ptr<Config> read_bert_config(const nlohmann::json& json);
+std::unique_ptr<Config> read_conv_autoencoder_config(const nlohmann::json& json);
+
+}  // namespace heddle::models
