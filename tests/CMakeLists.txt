@@ -36,6 +36,17 @@ add_executable(gpu_stand_in gpu/stand_in.cpp)
 heddle_apply_conventions(gpu_stand_in)
 target_link_libraries(gpu_stand_in PRIVATE GTest::gtest_main)
 
+# These two link the shared library, as users' programs do, so they also show that it exports every public name.
+heddle_glob(sources release/*_test.cpp)
+add_executable(test_release ${sources})
+add_executable(record_modules EXCLUDE_FROM_ALL release/record_modules.cpp)
+foreach(target test_release record_modules)
+  heddle_apply_conventions(${target})
+  heddle_precompile_torch(${target})
+  target_link_libraries(${target} PRIVATE heddle::heddle GTest::gtest_main)
+endforeach()
+add_test(NAME release COMMAND test_release --gtest_brief=1 WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+
 if(TARGET heddle_finetune)
   include(docs/snippets.cmake)
   heddle_glob(sources docs/*.cpp)

@@ -42,6 +42,14 @@ def build():
 
 
 @pytest.fixture(scope="session")
+def prefix(build, tmp_path_factory):
+    """The folder in which the build is installed."""
+    folder = tmp_path_factory.mktemp("prefix")
+    subprocess.run(["cmake", "--install", build, "--prefix", folder], check=True, stdout=subprocess.DEVNULL)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def heddle(build):
     torch.ops.load_library(build / "libheddle.so")
     return torch.ops.heddle

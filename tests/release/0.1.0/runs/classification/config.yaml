@@ -1,0 +1,49 @@
+task: classification
+model:
+  pretrained: bert
+  dropout: 0.0
+  attention:
+    type: FusedAttention
+    embed_dim: 4
+    num_heads: 1
+    num_kv_heads: null
+    head_dim: null
+    bias: true
+    output_projection: true
+    causal: false
+    dropout: 0.0
+    scale: null
+    window_left: -1
+    window_right: -1
+    softcap: 0.0
+    backend: auto
+data:
+  path: labels.csv
+  held_out: 0.25
+  prepared: prepared/classification
+  encoding: utf-8
+  text_column: text
+  label_column: label
+  sequence_length: 8
+train:
+  steps: 4
+  batch_size: 2
+  accumulation_steps: 1
+  learning_rate: 0.02
+  warmup_steps: 1
+  weight_decay: 0.01
+  clip_norm: 1.0
+  freeze: []
+  seed: 0
+  deterministic: false
+  device: cpu
+  precision: auto
+  activation_checkpointing: false
+  context_parallel: false
+  log_every: 10
+  eval_batches: 4
+  output_dir: classification
+  overwrite: false
+  checkpoint_every: 500
+  keep_checkpoints: 2
+  resume: false
