@@ -23,6 +23,8 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
 include(GNUInstallDirs)
 include(cmake/LibTorch.cmake)
+# CMake leaves a folder inside the project out of an installed file's RPATH, and .venv/ is one.
+list(APPEND CMAKE_INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}" "${HEDDLE_TORCH_ROOT}/lib")
 include(cmake/Dependencies.cmake)
 include(cmake/Conventions.cmake)
 include(cmake/Kernels.cmake)
@@ -31,11 +33,7 @@ heddle_glob(sources core/*.cpp backends/*.cpp autograd/*.cpp modules/*.cpp train
 if(NOT TARGET heddle_kernels)
   list(FILTER sources EXCLUDE REGEX "_cuda\\.cpp$")
 endif()
-# LibTorch's header for NCCL depends on the version of NCCL's own, so the one that came with it goes first.
-find_path(HEDDLE_NCCL_INCLUDE_DIR nccl.h HINTS "${HEDDLE_TORCH_ROOT}/../nvidia/nccl/include" ${CUDAToolkit_INCLUDE_DIRS})
-if(TARGET heddle_kernels AND HEDDLE_NCCL_INCLUDE_DIR)
-  set(with_nccl ON)
-else()
+if(NOT with_nccl)
   list(FILTER sources EXCLUDE REGEX "/nccl_backend\\.cpp$")
 endif()
 
@@ -69,6 +67,7 @@ target_include_directories(heddle INTERFACE $<BUILD_INTERFACE:${HEDDLE_INCLUDE_D
                                             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(heddle PUBLIC heddle::torch PRIVATE heddle_objects)
 target_link_options(heddle PRIVATE LINKER:--no-undefined "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+set_property(TARGET heddle APPEND PROPERTY LINK_DEPENDS "${PROJECT_SOURCE_DIR}/cmake/exports.map")
 
 if(HEDDLE_BUILD_EXAMPLES)
   # The programs' models. They are made of the public modules alone, and are not installed.

@@ -2,9 +2,6 @@
 #
 # LibTorch's own package is only located, never loaded: loading it adds -gencode flags to the whole project, and fails
 # for a CUDA wheel on a machine without a toolkit.
-if(TARGET heddle::torch)
-  return()
-endif()
 
 find_path(HEDDLE_TORCH_CONFIG_DIR TorchConfig.cmake HINTS "${Torch_DIR}" PATH_SUFFIXES Torch share/cmake/Torch
           DOC "The folder of LibTorch's TorchConfig.cmake")
@@ -26,6 +23,19 @@ if(HEDDLE_TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "Heddle needs LibTorch 2.11 or later, but ${HEDDLE_TORCH_ROOT} has ${HEDDLE_TORCH_VERSION}.")
 endif()
 
+if(EXISTS "${HEDDLE_TORCH_ROOT}/lib/libc10_cuda.so")
+  set(HEDDLE_TORCH_HAS_CUDA ON)
+  # The CUDA runtime that it loads shows the major version that it is built for.
+  execute_process(COMMAND ldd "${HEDDLE_TORCH_ROOT}/lib/libc10_cuda.so" OUTPUT_VARIABLE heddle_libraries ERROR_QUIET)
+  if(heddle_libraries MATCHES "libcudart[^ ]*\\.so\\.([0-9]+)[^ ]* => ((/[^\n]*)/)?")
+    set(HEDDLE_TORCH_CUDA ${CMAKE_MATCH_1})
+    cmake_path(SET HEDDLE_TORCH_CUDART_DIR NORMALIZE "${CMAKE_MATCH_3}")
+  endif()
+endif()
+
+if(TARGET heddle::torch)
+  return()
+endif()
 add_library(heddle::torch INTERFACE IMPORTED GLOBAL)
 target_include_directories(heddle::torch INTERFACE "${HEDDLE_TORCH_ROOT}/include"
                                                    "${HEDDLE_TORCH_ROOT}/include/torch/csrc/api/include")
@@ -38,7 +48,6 @@ endif()
 target_link_libraries(heddle::torch INTERFACE
                       "-Wl,--push-state,--no-as-needed,${heddle_libstdcxx},\"${HEDDLE_TORCH_ROOT}/lib/libtorch.so\",--pop-state"
                       "${HEDDLE_TORCH_ROOT}/lib/libtorch_cpu.so" "${HEDDLE_TORCH_ROOT}/lib/libc10.so")
-if(EXISTS "${HEDDLE_TORCH_ROOT}/lib/libc10_cuda.so")
-  set(HEDDLE_TORCH_HAS_CUDA ON)
+if(HEDDLE_TORCH_HAS_CUDA)
   target_link_libraries(heddle::torch INTERFACE "${HEDDLE_TORCH_ROOT}/lib/libc10_cuda.so")
 endif()

@@ -17,8 +17,7 @@ function(heddle_add_program name source library)
   add_executable(${name} ${source})
   heddle_apply_conventions(${name})
   target_link_libraries(${name} PRIVATE ${library} CLI11::CLI11)
-  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}"
-                                           INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
   install(TARGETS ${name})
 endfunction()
 

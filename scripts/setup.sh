@@ -17,17 +17,58 @@ cores() { env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc; }
 
 has_modules() { python3 -c 'import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))' "$@"; }
 
-# Installs into .venv/, which also sees what python3 already has.
+site_packages() { python3 -c 'import site; print(site.getsitepackages()[0])'; }
+
+is_at_least() { printf '%s\n' "$2" "$1" | sort -CV; }
+
+# Prints the first group of a pattern in what a command prints, or nothing.
+read_output() {
+  local pattern=$1
+  shift
+  if [[ $("$@" 2>/dev/null || true) =~ $pattern ]]; then echo "${BASH_REMATCH[1]}"; fi
+}
+
+# Makes .venv/, which also sees what python3 already has.
+make_venv() {
+  if [ -x "$root/.venv/bin/pip" ]; then return; fi
+  local outer
+  outer=$(python3 -c 'import site; print("\n".join([*site.getsitepackages(), site.getusersitepackages()]))')
+  python3 -m venv "$root/.venv" || { rm -rf "$root/.venv"; fail "cannot make .venv/; on Debian and Ubuntu, install python3-venv"; }
+  PATH=$root/.venv/bin:$PATH
+  echo "$outer" >"$(site_packages)/outer.pth"
+}
+
 pip_install() {
-  if [ ! -x "$root/.venv/bin/pip" ]; then
-    local outer
-    outer=$(python3 -c 'import site; print("\n".join([*site.getsitepackages(), site.getusersitepackages()]))')
-    python3 -m venv "$root/.venv" || { rm -rf "$root/.venv"; fail "cannot make .venv/; on Debian and Ubuntu, install python3-venv"; }
-    PATH=$root/.venv/bin:$PATH
-    echo "$outer" >"$(python3 -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
-  fi
+  make_venv
   say "installing $* in .venv/"
   python3 -m pip install --quiet --disable-pip-version-check "$@" >&2
+}
+
+# usage: torch_variant DRIVER_CUDA TOOLKIT CAPABILITY, each a version such as 12.8, or empty where the machine has none
+#
+# Prints the build of torch that suits the machine. It prints nothing for the default one, which is for CUDA 13.
+torch_variant() {
+  local driver=$1 toolkit=$2 capability=${3:-9.0}
+  if ! is_at_least "$capability" 7.5; then
+    echo cu126 # The later builds have dropped these GPUs.
+  elif [[ $driver == 12.* ]] || { [[ $toolkit == 12.* ]] && is_at_least "$toolkit" 12.6; }; then
+    if is_at_least "$capability" 10.0 || is_at_least "$toolkit" 12.8; then echo cu128; else echo cu126; fi
+  fi
+}
+
+install_torch() {
+  local nvcc driver toolkit capability variant
+  # The order is that of cmake/Toolkit.cmake.
+  nvcc=${CUDACXX:-$(PATH=${CUDA_HOME:+$CUDA_HOME/bin:}${CUDA_PATH:+$CUDA_PATH/bin:}$PATH:/usr/local/cuda/bin command -v nvcc || true)}
+  toolkit=$(read_output 'release ([0-9.]+)' "$nvcc" --version)
+  driver=$(read_output 'CUDA[A-Z ]* Version *: *([0-9.]+)' nvidia-smi)
+  capability=$(read_output '^([0-9]+\.[0-9])' nvidia-smi --query-gpu=compute_cap --format=csv,noheader)
+  variant=$(torch_variant "$driver" "$toolkit" "$capability")
+  if [ -n "$variant" ]; then
+    if pip_install "$torch_pin" --index-url "https://download.pytorch.org/whl/$variant"; then return; fi
+    say "torch's $variant build suits this machine, but cannot be downloaded, so the one for CUDA 13 takes its place"
+  fi
+  pip_install "$torch_pin"
 }
 
 has_python_torch() {
@@ -57,12 +98,14 @@ install_libraries() {
   (apt-get update -qq && apt-get install -y -qq "${missing[@]}") >/dev/null || say "that failed, so CMake will fetch them"
 }
 
+# Its arguments go to CMake.
+# shellcheck disable=SC2120
 configure() {
-  has_libtorch_in_prefix || has_python_torch || pip_install "$torch_pin" numpy
-  printf '%s\n' 3.25 "$(cmake --version 2>/dev/null | awk 'NR == 1 {print $3}')" | sort -CV || pip_install 'cmake>=3.25'
+  has_libtorch_in_prefix || has_python_torch || { install_torch; pip_install numpy; }
+  is_at_least "$(read_output 'version ([0-9.]+)' cmake --version)" 3.25 || pip_install 'cmake>=3.25'
   command -v ninja >/dev/null || pip_install ninja
   install_libraries
-  cmake -S "$root" -B "$build" -G Ninja --log-level=NOTICE "-DHEDDLE_CUDA_ARCHS=${HEDDLE_CUDA_ARCHS:-}" >&2
+  cmake -S "$root" -B "$build" -G Ninja --log-level=NOTICE "-DHEDDLE_CUDA_ARCHS=${HEDDLE_CUDA_ARCHS:-}" "$@" >&2
 }
 
 # Builds the named targets. Its output goes to stderr.

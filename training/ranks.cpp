@@ -98,7 +98,8 @@ Group make_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int siz
   group->setBackend(at::kCUDA, Type::NCCL, training::nccl_backend(store, rank, size, device));
   return group;
 #else
-  TORCH_CHECK(false, "Ranks: several GPUs need a build with CUDA kernels that has found nccl.h");
+  TORCH_CHECK(false,
+              "Ranks: several GPUs need a build with CUDA kernels and NCCL; configuring says what this one lacks");
 #endif
 }
 

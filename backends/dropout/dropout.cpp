@@ -14,7 +14,7 @@ at::Tensor draw_dropout_seed(at::Device device) {
 }
 
 at::Tensor dropout_keeps(const at::Tensor& seed, double dropout_p, int64_t heads, const Region& region) {
-  const bool in_place = seed.is_cpu() || seed.is_meta() || (kWithCuda && seed.is_cuda());
+  const bool in_place = seed.is_cpu() || seed.is_meta() || suits_kernels(seed);
   if (!in_place) return dropout_keeps(seed.cpu(), dropout_p, heads, region).to(seed.device());
 
   at::Tensor keeps = at::empty({region.batch.size(), region.heads.size(), region.queries.size(), region.key_count()},

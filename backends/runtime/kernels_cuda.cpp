@@ -1,17 +1,34 @@
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <heddle/backends/runtime/kernels.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 #include <heddle/cuda/runtime/error.h>
 
+#include <array>
+#include <atomic>
+
 namespace heddle::backends {
 
+CudaVersions versions_cuda() {
+  CudaVersions versions{.kernels = CUDART_VERSION,
+                        .torch = static_cast<int>(at::detail::getCUDAHooks().versionCUDART())};
+  cuda::check(cudaDriverGetVersion(&versions.driver), "cudaDriverGetVersion");
+  return versions;
+}
+
 int compute_capability_cuda(at::Device device) {
+  // Every call of an operator asks, so the answers are kept.
+  static std::array<std::atomic<int>, C10_COMPILE_TIME_MAX_GPUS> known;
+  std::atomic<int>& capability = known.at(device.index());
   const auto attribute = [&](cudaDeviceAttr which) {
     int value = 0;
     cuda::check(cudaDeviceGetAttribute(&value, which, device.index()), "cudaDeviceGetAttribute");
     return value;
   };
-  return (10 * attribute(cudaDevAttrComputeCapabilityMajor)) + attribute(cudaDevAttrComputeCapabilityMinor);
+  if (capability == 0) {
+    capability = (10 * attribute(cudaDevAttrComputeCapabilityMajor)) + attribute(cudaDevAttrComputeCapabilityMinor);
+  }
+  return capability;
 }
 
 bool is_capturing_cuda(at::Device device) {

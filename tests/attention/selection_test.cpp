@@ -47,6 +47,24 @@ TEST(Selection, AGpuWithoutKernelsIsToldHowToRebuild) {
   EXPECT_TRUE(backends::lack_of_kernels(75, {80}).starts_with("the kernels need compute capability 8.0"));
 }
 
+TEST(Selection, AJetsonBoardNeedsCodeOfItsOwn) {
+  EXPECT_TRUE(backends::lack_of_kernels(87, {80, 86}).ends_with("HEDDLE_CUDA_ARCHS=87"));
+  EXPECT_TRUE(backends::lack_of_kernels(89, {87}).ends_with("HEDDLE_CUDA_ARCHS=89"));
+  EXPECT_TRUE(backends::lack_of_kernels(101, {100}).ends_with("HEDDLE_CUDA_ARCHS=101"));
+  EXPECT_EQ(backends::lack_of_kernels(87, {87}) + backends::lack_of_kernels(110, {101}), "");
+  EXPECT_EQ(backends::lack_of_kernels(103, {100}), "");
+}
+
+TEST(Selection, AMismatchOfCudaVersionsIsNamedWithItsRemedy) {
+  EXPECT_EQ(backends::lack_of_kernels({.kernels = 12060, .torch = 12080, .driver = 12020}), "");
+  EXPECT_EQ(backends::lack_of_kernels({.kernels = 12080, .torch = 12060, .driver = 13000}), "");
+  EXPECT_EQ(backends::lack_of_kernels({.kernels = 13000, .torch = 12080, .driver = 12080}),
+            "the kernels are built with CUDA 13.0, and this LibTorch with CUDA 12.8; rebuild against it, with a "
+            "toolkit of CUDA 12");
+  const std::string old_driver = backends::lack_of_kernels({.kernels = 13000, .torch = 13000, .driver = 12040});
+  EXPECT_NE(old_driver.find("the driver runs up to CUDA 12.4; update the driver"), std::string::npos);
+}
+
 class SelectionCuda : public OnFlash {};
 
 TEST_F(SelectionCuda, AutoTakesFlashWhereItCan) {

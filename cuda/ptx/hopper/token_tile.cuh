@@ -25,7 +25,7 @@ class TokenTile {
   }
 
   /// Returns the tokens from `first`, as an operand of a GEMM whose K axis is the channels.
-  [[nodiscard]] HEDDLE_DEVICE auto tokens(int first = 0) const {
+  HEDDLE_DEVICE auto tokens(int first = 0) const {
     if constexpr (kChannelsFirst) {
       return columns_of(tile_, first);
     } else {
@@ -34,7 +34,7 @@ class TokenTile {
   }
 
   /// Returns the channels from `first`, as an operand of a GEMM whose K axis is the tokens from `token`.
-  [[nodiscard]] HEDDLE_DEVICE auto channels(int first = 0, int token = 0) const {
+  HEDDLE_DEVICE auto channels(int first = 0, int token = 0) const {
     if constexpr (kChannelsFirst) {
       return rows_of(tile_, first, token);
     } else {

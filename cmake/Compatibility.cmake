@@ -1,0 +1,52 @@
+# Which versions of the CUDA toolkit, LibTorch, the driver and NCCL go together. These functions look at nothing but
+# their arguments, so they are tested without the machines. Each sets `result` to the fault and its remedy, or to "".
+
+# TORCH_CUDA is a major version. KNOWN_ARCHS are the compute capabilities that the toolkit compiles for.
+function(heddle_toolkit_fault result)
+  cmake_parse_arguments("" "" "NVCC;TOOLKIT;TORCH_CUDA" "ARCHS;KNOWN_ARCHS" ${ARGN})
+  string(REGEX MATCH "^[0-9]+" major "${_TOOLKIT}")
+  list(REMOVE_ITEM _ARCHS ${_KNOWN_ARCHS} "")
+  list(JOIN _ARCHS " and " unknown)
+  set(toolkit "${_NVCC} is of CUDA ${_TOOLKIT}")
+  set(name_it "and name its nvcc in CUDACXX")
+  if(_TOOLKIT VERSION_LESS 12.6)
+    set(fault "${toolkit}, and the kernels need 12.6 or later. Install the toolkit of LibTorch's CUDA ${_TORCH_CUDA}, ${name_it}")
+  elseif(NOT major EQUAL _TORCH_CUDA)
+    set(fault "${toolkit}, and LibTorch is built for CUDA ${_TORCH_CUDA}. Install a LibTorch for CUDA ${major}, or a toolkit of CUDA ${_TORCH_CUDA} ${name_it}")
+  elseif(unknown)
+    set(fault "${toolkit}, which does not know compute capability ${unknown}. Install a later toolkit, ${name_it}")
+  else()
+    set(fault "")
+  endif()
+  set(${result} "${fault}" PARENT_SCOPE)
+endfunction()
+
+# DRIVER_CUDA is the latest CUDA that the driver runs, as nvidia-smi shows it. Any minor version of that one will do.
+function(heddle_driver_fault result)
+  cmake_parse_arguments("" "" "DRIVER_CUDA;TORCH_CUDA" "" ${ARGN})
+  set(fault "")
+  if(_DRIVER_CUDA AND _DRIVER_CUDA VERSION_LESS _TORCH_CUDA)
+    set(fault "the driver runs CUDA up to ${_DRIVER_CUDA}, and LibTorch is built for CUDA ${_TORCH_CUDA}. Update the driver (CUDA 12 needs 525, and CUDA 13 needs 580)")
+    if(_DRIVER_CUDA MATCHES "^(1[2-9])")
+      string(APPEND fault ", or install a LibTorch and a toolkit for CUDA ${CMAKE_MATCH_1}")
+    endif()
+  endif()
+  set(${result} "${fault}" PARENT_SCOPE)
+endfunction()
+
+# Heddle allocates an object of LibTorch's that holds NCCL's ncclConfig_t, which grows with NCCL's minor versions. With
+# an older header than LibTorch's own, LibTorch would write past the end of it.
+function(heddle_nccl_fault result)
+  cmake_parse_arguments("" "" "HEADER;TORCH_NCCL" "" ${ARGN})
+  set(remedy "Name the folder of NCCL ${_TORCH_NCCL}'s nccl.h in HEDDLE_NCCL_INCLUDE_DIR")
+  if(NOT _TORCH_NCCL VERSION_GREATER 0)
+    set(fault "LibTorch has no NCCL. Install one that has, such as PyTorch's own")
+  elseif(NOT _HEADER)
+    set(fault "nccl.h was not found. ${remedy}")
+  elseif(_HEADER VERSION_LESS _TORCH_NCCL)
+    set(fault "nccl.h is of NCCL ${_HEADER}, and LibTorch is built with ${_TORCH_NCCL}. ${remedy}")
+  else()
+    set(fault "")
+  endif()
+  set(${result} "${fault}" PARENT_SCOPE)
+endfunction()
