@@ -140,7 +140,7 @@ void expect_two_ranks(const heddle::Ranks& ranks) {
 TEST(Training, RanksMeet) {
   const heddle::Ranks alone = heddle::Ranks::from_environment(torch::kCPU);
   EXPECT_TRUE(alone.size() == 1 && !alone.group());
-  static_assert(heddle::DataParallel::kDefaultBucketBytes == 25 * 1024 * 1024);
+  static_assert(heddle::DataParallel::kDefaultBucketBytes == int64_t{25} * 1024 * 1024);
   const heddle::DataParallel idle(*torch::nn::Linear(2, 1), alone, /*bucket_bytes=*/1024);
 
   const c10::intrusive_ptr<c10d::Store> store = c10::make_intrusive<c10d::HashStore>();
