@@ -122,6 +122,13 @@ def test_python_tests_are_judged_alike(command):
     assert "0 passed, 3 failed" in command("--jobs=0", "--python-jobs=1", NO_GPU="1")[1]
 
 
+@pytest.mark.parametrize(("package", "words"), [("diffusers", "0 failed, 1 left out"), ("skimage", "1 failed, 0 left")])
+def test_diffusers_is_the_only_package_that_may_be_missing(command, tmp_path, package, words):
+    (tmp_path / f"machine/{package}.py").write_text(f"raise ModuleNotFoundError(name='{package}')")
+    (tmp_path / "tests/python/test_more.py").write_text(f"import pytest\ndevice = pytest.importorskip('{package}')")
+    assert f"1 passed, {words}" in command("test_good", "--jobs=0", "--python-jobs=2")[1]
+
+
 def test_a_packed_build_needs_nothing_of_its_folder(command, tmp_path):
     assert command("--pack", tmp_path / "packed.tar.xz")[0] == 0
     shutil.rmtree(tmp_path / "build")
