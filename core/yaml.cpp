@@ -87,7 +87,7 @@ double Node::as_number() const {
 }
 
 std::string Node::as_string() const {
-  if (kind_ != Kind::kScalar) fail_to_be("text");
+  if (kind_ != Kind::kScalar && text_.empty()) fail_to_be("text");
   if (!is_utf8(text_)) fail("this text is in another encoding than UTF-8");
   return text_;
 }
@@ -95,6 +95,7 @@ std::string Node::as_string() const {
 void Node::set(std::string key, Node value) {
   if (kind_ == Kind::kNull) kind_ = Kind::kMap;
   if (kind_ != Kind::kMap) fail_to_be("a map, to hold the key '" + key + "'");
+  text_.clear();
   value.place(path_of(key));
   const auto found = std::ranges::find(children_, key, &Node::key_);
   value.key_ = std::move(key);
@@ -103,6 +104,7 @@ void Node::set(std::string key, Node value) {
 
 void Node::append(Node item) {
   if (kind_ != Kind::kList) fail_to_be("a list");
+  text_.clear();
   item.key_.clear();
   item.place(path_ + "[" + std::to_string(children_.size()) + "]");
   children_.push_back(std::move(item));
@@ -117,13 +119,19 @@ void Node::apply_override(std::string_view assignment) {
     throw Error(source + ": expected key.path=value");
   }
   const std::string text(assignment.substr(equals + 1));
-  Node value;
-  if (text.find_first_of("\"'[{") == 0) {
-    value = parse(text, source);
-  } else if (!text.empty() && text != "null" && text != "~") {
-    value = plain(text);
-  }
+  Node value = text.empty() || text == "null" || text == "~" ? Node() : plain(text);
   value.source_ = source;
+  // The name of a file may open as YAML does, and only the key's reader knows whether it wants text.
+  if (text.find_first_of("\"'[{") == 0) {
+    try {
+      value = parse(text, source);
+      value.source_ = source;
+      if (value.kind_ != Kind::kScalar) value.text_ = text;
+    } catch (const Error& error) {
+      const std::string fault = error.what();
+      value.source_ += " (taken as text, since as YAML" + fault.substr(fault.find(": ", source.size())) + ")";
+    }
+  }
 
   Node* map = this;
   size_t start = 0;

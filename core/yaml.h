@@ -56,7 +56,8 @@ class HEDDLE_API Node {
   /// Adds an item to a list.
   void append(Node item);
   /// Applies a command line's `key.path=value`, making the maps on the way. The value is a scalar as typed, unless it
-  /// opens with a quote, `[` or `{`, when it is YAML. Later errors about it name the assignment.
+  /// opens with a quote, `[` or `{` and is valid YAML. `as_string` still gives such a list or map as it was typed.
+  /// Later errors about the value name the assignment.
   void apply_override(std::string_view assignment);
 
   /// An empty map at this value's place in its document.
@@ -79,7 +80,7 @@ class HEDDLE_API Node {
 
   Kind kind_ = Kind::kNull;
   bool quoted_ = false;  ///< a scalar that is text whatever it looks like
-  std::string text_;
+  std::string text_;     ///< a scalar's text, or what was typed for an override's list or map
   std::vector<Node> children_;
   std::string key_;
   std::string path_;    ///< "train.steps"

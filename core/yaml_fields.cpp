@@ -2,20 +2,45 @@
 
 #include <algorithm>
 #include <numeric>
+#include <tuple>
 
 namespace heddle::yaml {
 namespace {
 
+// Counts insertions, deletions, replacements, and swaps of two neighbouring letters.
 size_t edit_distance(const std::string& a, const std::string& b) {
+  std::vector<size_t> before_last;
+  std::vector<size_t> last;
   std::vector<size_t> row(b.size() + 1);
   std::iota(row.begin(), row.end(), 0);
-  for (const char letter : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j < row.size(); ++j) {
-      diagonal = std::exchange(row[j], std::min({row[j] + 1, row[j - 1] + 1, diagonal + (letter == b[j - 1] ? 0 : 1)}));
+  for (size_t i = 1; i <= a.size(); ++i) {
+    before_last = std::exchange(last, row);
+    row[0] = i;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      row[j] = std::min({last[j] + 1, row[j - 1] + 1, last[j - 1] + (a[i - 1] == b[j - 1] ? 0 : 1)});
+      const bool is_swap = i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1];
+      if (is_swap) row[j] = std::min(row[j], before_last[j - 2] + 1);
     }
   }
   return row.back();
+}
+
+// Two words are near if one is a slip for the other, or a short form of it: `causal` of `is_causal`, and `bf16` of
+// `bfloat16`. A short form is a prefix, or keeps half of the letters, with the first of them or as an unbroken run.
+bool are_near(const std::string& a, const std::string& b) {
+  const auto& [shorter, longer] = a.size() <= b.size() ? std::tie(a, b) : std::tie(b, a);
+  const size_t distance = edit_distance(a, b);
+  const bool is_short_form = distance == longer.size() - shorter.size() && (2 * shorter.size()) + 1 >= longer.size() &&
+                             (shorter[0] == longer[0] || longer.find(shorter) != std::string::npos);
+  const bool is_prefix = shorter.size() >= 3 && longer.starts_with(shorter);
+  return 3 * distance <= longer.size() || is_short_form || is_prefix;
+}
+
+std::string in_lower_case(std::string word) {
+  for (char& letter : word) {
+    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+  }
+  return word;
 }
 
 std::string listed(const std::vector<std::string>& known) {
@@ -24,14 +49,14 @@ std::string listed(const std::vector<std::string>& known) {
   return " (valid: " + all + ")";
 }
 
-// A word that holds the other, as `dropout_p` holds `dropout`, is nearer than its edits say.
 std::string suggestion(const std::string& word, const std::vector<std::string>& known) {
   if (known.empty()) return "";
-  const auto distance = [&](const std::string& other) {
-    const bool related = word.find(other) != std::string::npos || other.find(word) != std::string::npos;
-    return edit_distance(word, other) * (related ? 1 : 3);
-  };
-  return "; did you mean '" + *std::ranges::min_element(known, {}, distance) + "'?" + listed(known);
+  const std::string typed = in_lower_case(word);
+  std::vector<std::string> near = known;
+  std::erase_if(near, [&](const std::string& other) { return !are_near(typed, in_lower_case(other)); });
+  if (near.empty()) return listed(known);
+  const auto distance = [&](const std::string& other) { return edit_distance(typed, in_lower_case(other)); };
+  return "; did you mean '" + *std::ranges::min_element(near, {}, distance) + "'?" + listed(known);
 }
 
 }  // namespace

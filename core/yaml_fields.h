@@ -26,8 +26,8 @@ namespace heddle::yaml {
 class Fields;
 using Description = std::function<void(Fields&)>;
 
-/// Fills the described values from `map`. Throws Error for a key that is not described (with the nearest one that
-/// is), a value of the wrong type, a missing required key or a failed check.
+/// Fills the described values from `map`. Throws Error for a key that is not described (with a described one, if
+/// that is near), a value of the wrong type, a missing required key or a failed check.
 HEDDLE_API void read(const Node& map, const Description& describe);
 
 /// A map's required `key`, one of `choices`: the one that says how to read the rest.

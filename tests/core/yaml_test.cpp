@@ -50,6 +50,28 @@ TEST(Yaml, AnUnknownKeyNamesItsFileItsLineAndTheNearestKey) {
   EXPECT_FAILS("run.yaml:2: steps: must be positive", config_of("\nsteps: 0"));
 }
 
+TEST(Yaml, SuggestsAKeyOnlyWhenItIsNear) {
+  const auto read_key = [](const std::string& key) {
+    read(parse(key + ": 1"), [](Fields& fields) {
+      int64_t value = 0;
+      for (const char* known : {"type", "num_heads", "causal", "dropout", "scale", "eps"})
+        fields.optional(known, value);
+    });
+  };
+  for (const char* far : {"rope_theta", "rope_type", "rope_scaling", "num_steps", "lr", "x"}) {
+    EXPECT_FAILS("unknown key (valid: type, num_heads,", read_key(far)) << far;
+  }
+  for (const auto& [near, meant] : {std::pair{"dropout_p", "dropout"},
+                                    {"is_causal", "causal"},
+                                    {"casual", "causal"},
+                                    {"heads", "num_heads"},
+                                    {"num-heads", "num_heads"},
+                                    {"DROPOUT", "dropout"},
+                                    {"epsilon", "eps"}}) {
+    EXPECT_FAILS(std::string("did you mean '") + meant + "'?", read_key(near)) << near;
+  }
+}
+
 TEST(Yaml, ReadsNumbersAndSwitchesAsPeopleWriteThem) {
   for (const char* text : {"10000", "1e4", "010000", "10_000", "+10000", "10000.0"}) {
     EXPECT_EQ(config_of(std::string("steps: ") + text).steps, 10000) << text;
@@ -86,6 +108,8 @@ TEST(Yaml, ReadsByteOrderMarksAndAnyLineEnd) {
   std::string wide = "\xFF\xFE";
   for (const char c : std::string("steps: 2\r\nname: \xE9")) wide += {c, '\0'};
   EXPECT_EQ(config_of(wide), expected);
+  EXPECT_EQ(config_of(wide + "\x3D\xD8\x11\xDE").name, "\u00E9\U0001F611");
+  EXPECT_FAILS("run.yaml: not text in UTF-8, or in UTF-16", config_of(wide + "\x11\xDE"));
   EXPECT_EQ(config_of("# nothing\n"), Config());
 }
 
@@ -139,6 +163,21 @@ TEST(Yaml, OverridesChangeOnlyTheirOwnCopy) {
   EXPECT_FAILS("expected key.path=value", document.apply_override("steps"));
   document.apply_override("model.size=1");
   EXPECT_FAILS("argument 'model.size=1': model.size: unknown key", config_of(document));
+}
+
+TEST(Yaml, AnOverrideThatOnlyLooksLikeYamlIsTextWhereTextIsWanted) {
+  const auto overridden = [](const std::string& assignment) {
+    Node document;
+    document.apply_override(assignment);
+    return config_of(document);
+  };
+  for (const std::string name :
+       {"[draft] a.txt", "[2024]", "[a]/b.txt", "{old}.csv", "{a}", "'tis.txt", "\"A\" side.txt"}) {
+    EXPECT_EQ(overridden("name=" + name).name, name);
+  }
+  EXPECT_EQ(overridden("name='null'").name, "null");
+  EXPECT_FAILS("not valid YAML", overridden("model.sizes=[3, 4"));
+  EXPECT_FAILS("the key 'scale' appears twice", overridden("model={scale: 1, scale: 2}"));
 }
 
 TEST(Yaml, DamagedTextIsReadOrRefused) {
