@@ -8,6 +8,7 @@
 
 #include <bit>
 #include <cstring>
+#include <optional>
 
 namespace heddle {
 namespace {
@@ -15,8 +16,15 @@ namespace {
 using torch::optim::AdamWParamState;
 
 constexpr const char* kVersionKey = "heddle_checkpoint";
-constexpr const char* kVersion = "1";
+constexpr const char* kVersion = "2";
+constexpr const char* kVersionWithUncheckedTypes = "1";
 constexpr const char* kChecksumKey = "checksum";
+
+std::string type_and_shape(const at::Tensor& tensor) {
+  std::string text(c10::getDtypeNames(tensor.scalar_type()).first);
+  for (const int64_t size : tensor.sizes()) text += " " + std::to_string(size);
+  return text;
+}
 
 /// Each step is a bijection of the sum, so a change to any one word changes the result.
 class Checksum {
@@ -24,6 +32,7 @@ class Checksum {
   Checksum(const TensorMap& tensors, const Metadata& metadata) {
     for (const auto& [name, tensor] : tensors) {
       add(name);
+      if (metadata.at(kVersionKey) != kVersionWithUncheckedTypes) add(type_and_shape(tensor));
       add({static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()});
     }
     for (const auto& [key, value] : metadata) {
@@ -112,6 +121,28 @@ void load_moments(const TrainingState& state, const TensorMap& saved) {
   }
 }
 
+// Version 1's checksum leaves out types and shapes, so they are compared with what `save_checkpoint` writes. This
+// returns the name of a tensor that differs, if there is one. `load_weights` checks the shapes of the model's own.
+std::optional<std::string> find_mistyped(const TensorMap& tensors, const torch::nn::Module& model) {
+  const TensorMap own = export_weights(model);
+  const auto is_as_written = [&](const std::string& name, const at::Tensor& tensor) {
+    const std::string path = name.substr(name.find('/') + 1);
+    if (name.starts_with("model/")) {
+      return !own.contains(path) || own.at(path).is_floating_point() == tensor.is_floating_point();
+    }
+    if (name.starts_with("random/")) return tensor.scalar_type() == at::kByte;
+    if (name.starts_with("optimizer/") && !name.ends_with("/step")) {
+      const auto parameter = tensors.find("model/" + path.substr(0, path.rfind('/')));
+      return parameter == tensors.end() || type_and_shape(parameter->second) == type_and_shape(tensor);
+    }
+    return tensor.scalar_type() == (name == "scaler/factor" ? at::kDouble : at::kLong);
+  };
+  for (const auto& [name, tensor] : tensors) {
+    if (!is_as_written(name, tensor)) return name;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 void save_checkpoint(const std::filesystem::path& file, const TrainingState& state, const Progress& progress) {
@@ -144,12 +175,16 @@ Progress load_checkpoint(const std::filesystem::path& file, const TrainingState&
   const auto fault = [&](const std::string& cause) { return std::runtime_error(file.string() + ": " + cause); };
   const Metadata metadata = load_safetensors_metadata(file);
   if (!metadata.contains(kVersionKey)) throw fault("it is no checkpoint; weights alone go through load_weights");
-  if (metadata.at(kVersionKey) != kVersion) {
-    throw fault("its format is version " + metadata.at(kVersionKey) + ", but this release reads version " + kVersion);
+  const std::string& version = metadata.at(kVersionKey);
+  if (version != kVersion && version != kVersionWithUncheckedTypes) {
+    throw fault("its format is version " + version + ", but this release reads those up to " + kVersion);
   }
   const TensorMap tensors = load_safetensors(file);
   if (!metadata.contains(kChecksumKey) || metadata.at(kChecksumKey) != Checksum(tensors, metadata).text()) {
     throw fault("it is damaged: its contents do not match its checksum");
+  }
+  if (const auto name = version == kVersion ? std::nullopt : find_mistyped(tensors, state.model)) {
+    throw fault("it is damaged: its header has a wrong type or shape for " + *name);
   }
   try {
     load_weights(state.model, under("model/", tensors));

@@ -20,23 +20,34 @@ using Json = nlohmann::json;
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 constexpr int kMaxNesting = 8;
 constexpr size_t kMaxRank = 64;
+constexpr const char* kSingleName = "model.safetensors";
 constexpr const char* kIndexName = "model.safetensors.index.json";
 
-constexpr auto kTypes = std::to_array<std::pair<std::string_view, at::ScalarType>>({{"BOOL", at::kBool},
-                                                                                    {"U8", at::kByte},
-                                                                                    {"I8", at::kChar},
-                                                                                    {"I16", at::kShort},
-                                                                                    {"U16", at::kUInt16},
-                                                                                    {"I32", at::kInt},
-                                                                                    {"U32", at::kUInt32},
-                                                                                    {"I64", at::kLong},
-                                                                                    {"U64", at::kUInt64},
-                                                                                    {"F8_E4M3", at::kFloat8_e4m3fn},
-                                                                                    {"F8_E5M2", at::kFloat8_e5m2},
-                                                                                    {"F16", at::kHalf},
-                                                                                    {"BF16", at::kBFloat16},
-                                                                                    {"F32", at::kFloat},
-                                                                                    {"F64", at::kDouble}});
+constexpr auto kTypes = std::to_array<std::pair<std::string_view, at::ScalarType>>({
+    {"BOOL", at::kBool},
+    {"U8", at::kByte},
+    {"I8", at::kChar},
+    {"I16", at::kShort},
+    {"U16", at::kUInt16},
+    {"I32", at::kInt},
+    {"U32", at::kUInt32},
+    {"I64", at::kLong},
+    {"U64", at::kUInt64},
+    {"F4", at::kFloat4_e2m1fn_x2},
+    {"F8_E4M3", at::kFloat8_e4m3fn},
+    {"F8_E4M3FNUZ", at::kFloat8_e4m3fnuz},
+    {"F8_E5M2", at::kFloat8_e5m2},
+    {"F8_E5M2FNUZ", at::kFloat8_e5m2fnuz},
+    {"F8_E8M0", at::kFloat8_e8m0fnu},
+    {"F16", at::kHalf},
+    {"BF16", at::kBFloat16},
+    {"F32", at::kFloat},
+    {"F64", at::kDouble},
+    {"C64", at::kComplexFloat},
+});
+
+// LibTorch packs two F4 values into one element of the last axis, while a header's shape counts values.
+bool is_packed_in_pairs(at::ScalarType type) { return type == at::kFloat4_e2m1fn_x2; }
 
 void require(bool holds, const fs::path& file, const std::string& fault) {
   if (!holds) throw std::runtime_error(file.string() + ": " + fault);
@@ -142,7 +153,11 @@ class Reader {
     const std::vector<uint64_t> offsets = counts("data_offsets");
     check(offsets.size() == 2 && offsets[0] <= offsets[1], "has bad data_offsets");
 
-    const std::vector<uint64_t> sizes = counts("shape");
+    std::vector<uint64_t> sizes = counts("shape");
+    if (is_packed_in_pairs(type->second)) {
+      check(!sizes.empty() && sizes.back() % 2 == 0, "needs an even last axis");
+      sizes.back() /= 2;
+    }
     uint64_t bytes = c10::elementSize(type->second);
     for (const uint64_t size : sizes) {
       check(!c10::mul_overflows(bytes, std::max<uint64_t>(size, 1), &bytes) && bytes <= INT64_MAX,
@@ -181,7 +196,8 @@ TensorMap load_shards(const fs::path& index) {
 
 TensorMap load_safetensors(const fs::path& path) {
   if (fs::is_directory(path)) {
-    return load_safetensors(path / (fs::exists(path / kIndexName) ? kIndexName : "model.safetensors"));
+    const bool is_sharded = !fs::exists(path / kSingleName) && fs::exists(path / kIndexName);
+    return load_safetensors(path / (is_sharded ? kIndexName : kSingleName));
   }
   return path.extension() == ".json" ? load_shards(path) : Reader(path).read_tensors();
 }
@@ -204,9 +220,12 @@ void save_safetensors(const TensorMap& tensors, const fs::path& file, const Meta
     const auto* const type =
         std::ranges::find(kTypes, tensor.scalar_type(), [](const auto& pair) { return pair.second; });
     require(type != kTypes.end(), file, c10::str("cannot hold the tensor '", name, "' of type ", tensor.scalar_type()));
-    header[name] = {{"dtype", type->first},
-                    {"shape", tensor.sizes().vec()},
-                    {"data_offsets", {position, position + tensor.nbytes()}}};
+    std::vector<int64_t> shape = tensor.sizes().vec();
+    if (is_packed_in_pairs(type->second)) {
+      require(!shape.empty(), file, "cannot hold the tensor '" + name + "', which has no axis for its pair of values");
+      shape.back() *= 2;
+    }
+    header[name] = {{"dtype", type->first}, {"shape", shape}, {"data_offsets", {position, position + tensor.nbytes()}}};
     position += tensor.nbytes();
   }
   std::string text = header.dump();
@@ -217,7 +236,7 @@ void save_safetensors(const TensorMap& tensors, const fs::path& file, const Meta
   output.write(&header_bytes, sizeof(header_bytes));
   output.write(text.data(), text.size());
   for (const auto& [name, tensor] : ordered) {
-    const at::Tensor dense = tensor.detach().cpu().resolve_neg().contiguous();
+    const at::Tensor dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous();
     output.write(dense.const_data_ptr(), dense.nbytes());
   }
   output.commit();
@@ -246,6 +265,7 @@ void save_sharded_safetensors(const TensorMap& tensors, const fs::path& folder, 
     for (const auto& [name, tensor] : shards[i]) index["weight_map"][name] = shard;
   }
   write_file(folder / kIndexName, index.dump(2) + "\n");
+  fs::remove(folder / kSingleName);  // Readers would prefer it to the index.
 }
 
 }  // namespace heddle

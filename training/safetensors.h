@@ -15,7 +15,8 @@ using TensorMap = std::map<std::string, at::Tensor>;
 using Metadata = std::map<std::string, std::string>;
 
 /// Reads CPU tensors from a file, from the index of a sharded model, or from a folder that holds `model.safetensors`
-/// or `model.safetensors.index.json`. A header that does not match its file is refused before any tensor is allocated.
+/// or else `model.safetensors.index.json`. A header that does not match its file is refused before any tensor is
+/// allocated.
 HEDDLE_API TensorMap load_safetensors(const std::filesystem::path& path);
 
 HEDDLE_API Metadata load_safetensors_metadata(const std::filesystem::path& file);
@@ -24,7 +25,8 @@ HEDDLE_API Metadata load_safetensors_metadata(const std::filesystem::path& file)
 HEDDLE_API void save_safetensors(const TensorMap& tensors, const std::filesystem::path& file,
                                  const Metadata& metadata = {});
 
-/// Writes `model-0000i-of-0000n.safetensors` and their index into a folder, as Hugging Face does.
+/// Writes `model-0000i-of-0000n.safetensors` and their index into a folder, as Hugging Face does. They replace a
+/// `model.safetensors` there.
 HEDDLE_API void save_sharded_safetensors(const TensorMap& tensors, const std::filesystem::path& folder,
                                          int64_t max_shard_bytes);
 

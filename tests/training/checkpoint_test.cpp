@@ -83,6 +83,22 @@ TEST_F(Checkpoints, WithAnyByteOfTheirTensorsChangedAreRefusedAndChangeNothing) 
   EXPECT_TRUE(run_.model->qkv->weight.equal(before));
 }
 
+TEST_F(Checkpoints, WithAnyTypeOrShapeChangedInTheirHeaderAreDamaged) {
+  const TensorMap tensors = load_safetensors(file_);
+  const Metadata metadata = load_safetensors_metadata(file_);
+  for (const auto& [name, tensor] : tensors) {
+    const Tensor retyped = tensor.view(tensor.element_size() == 1   ? torch::kChar
+                                       : tensor.element_size() == 4 ? torch::kInt
+                                                                    : torch::kUInt64);
+    for (const Tensor& changed : {retyped, tensor.unsqueeze(0)}) {
+      TensorMap damaged = tensors;
+      damaged[name] = changed;
+      save_safetensors(damaged, file_, metadata);
+      EXPECT_FAILS("it is damaged", load_checkpoint(file_, run_.state())) << name;
+    }
+  }
+}
+
 TEST_F(Checkpoints, OfAnotherKindAreNamed) {
   SmallRun wider(torch::kCPU, 32);
   EXPECT_FAILS("qkv.bias is [48] for [96]", load_checkpoint(file_, wider.state()));
@@ -112,6 +128,15 @@ TEST_F(Checkpoints, OfVersion1Open) {
       dynamic_cast<torch::optim::AdamWParamState&>(*optimizer.state().at(weight.unsafeGetTensorImpl()));
   EXPECT_EQ(std::tuple(moments.step(), moments.exp_avg().item<float>(), moments.exp_avg_sq().item<float>()),
             std::tuple(6, 0.5, 0.25));
+
+  // That version's checksum does not cover types.
+  const TensorMap tensors = load_safetensors(file_);
+  for (const auto& [name, tensor] : tensors) {
+    TensorMap damaged = tensors;
+    damaged[name] = tensor.view(tensor.element_size() == 4 ? torch::kInt : torch::kUInt64);
+    save_safetensors(damaged, file_, load_safetensors_metadata(file_));
+    EXPECT_FAILS("it is damaged", load_checkpoint(file_, {model, optimizer, &run_.scaler})) << name;
+  }
 }
 
 }  // namespace

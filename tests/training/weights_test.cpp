@@ -44,6 +44,21 @@ TEST_F(Safetensors, ComeBackFromShards) {
   EXPECT_FAILS("model-00002-of-00003.safetensors: cannot be read", load_safetensors(folder_.path()));
 }
 
+TEST_F(Safetensors, AFolderGivesWhatWasSavedLast) {
+  const TensorMap other{{"other", torch::ones({2})}};
+  save_sharded_safetensors(tensors_, folder_.path(), 20);
+  save_safetensors(other, file_);
+  expect_same(load_safetensors(folder_.path()), other);
+  save_sharded_safetensors(tensors_, folder_.path(), 20);
+  expect_same(load_safetensors(folder_.path()), tensors_);
+}
+
+TEST_F(Safetensors, AConjugateViewIsSavedByItsValues) {
+  const Tensor conjugate = torch::randn({3}, torch::kComplexFloat).conj();
+  save_safetensors({{"conjugate", conjugate}}, file_);
+  EXPECT_TRUE(load_safetensors(file_).at("conjugate").equal(conjugate.resolve_conj()));
+}
+
 TEST_F(Safetensors, ALyingHeaderIsRefused) {
   EXPECT_EQ(load_with(R"({"a":{"dtype":"F32","shape":[2],"data_offsets":[0,8]}})", 8).at("a").numel(), 2);
   EXPECT_FAILS("describes 8 bytes of tensors, but it holds 7",
