@@ -33,7 +33,7 @@ uint64_t mix(uint64_t state) {
   return state ^ (state >> 31U);
 }
 
-// One head's layout. Whatever is drawn outside it is cut off.
+// One head's layout. Whatever is drawn outside it, or above the diagonal of a unidirectional one, is cut off.
 struct Canvas {
   const Request& request;
   int64_t head;
@@ -45,7 +45,8 @@ struct Canvas {
     left = std::clamp<int64_t>(left, 0, columns);
     right = std::clamp(right, left, columns);
     for (int64_t row = std::max<int64_t>(top, 0); row < std::min(bottom, rows); ++row) {
-      std::fill(blocks + (row * columns) + left, blocks + (row * columns) + right, true);
+      const int64_t end = request.unidirectional ? std::clamp(row + 1, left, right) : right;
+      std::fill(blocks + (row * columns) + left, blocks + (row * columns) + end, true);
     }
   }
 
@@ -143,13 +144,24 @@ void draw(const Neighborhood& rule, const Canvas& canvas) {
   }
 }
 
+// Each `add` puts a rule's blocks into `layout`, which starts undefined. A long sequence's layout takes gigabytes, so
+// the rules of a union draw on the same one.
 template <typename Drawn>
-at::Tensor layout_of(const Drawn& rule, const Request& request) {
+void add(const Drawn& rule, const Request& request, at::Tensor& layout) {
   bool heads_differ = request.per_head;
   if constexpr (std::is_same_v<Drawn, Fixed>) heads_differ = rule.num_different_global_patterns > 1;
-  at::Tensor layout = at::zeros({heads_differ ? request.heads : 1, request.rows(), request.columns()}, at::kBool);
-  for (int64_t head = 0; head < layout.size(0); ++head) draw(rule, {request, head, layout[head].data_ptr<bool>()});
-  return layout;
+  const int64_t heads = heads_differ ? request.heads : 1;
+  if (!layout.defined()) layout = at::zeros({heads, request.rows(), request.columns()}, at::kBool);
+  std::vector<int64_t> sizes = layout.sizes().vec();
+  if (heads_differ) sizes.end()[-3] = heads;
+  layout = layout.expand(sizes).contiguous();
+  const at::Tensor matrices = layout.flatten(0, -3);
+  for (int64_t i = 0; i < matrices.size(0); ++i) draw(rule, {request, i % heads, matrices[i].data_ptr<bool>()});
+}
+
+void add_given(const at::Tensor& blocks, const Request& request, at::Tensor& layout) {
+  if (request.unidirectional) blocks.tril_();
+  layout = layout.defined() ? layout | blocks : blocks;
 }
 
 at::Tensor checked(const char* name, const at::Tensor& given, const Request& request, int64_t rows, int64_t columns) {
@@ -161,30 +173,26 @@ at::Tensor checked(const char* name, const at::Tensor& given, const Request& req
   return (given.dim() == 2 ? given.unsqueeze(0) : given).ne(0).cpu();
 }
 
-at::Tensor layout_of(const TokenMask& rule, const Request& request) {
-  return blocks_with_any(checked("mask", rule.mask, request, request.queries, request.keys), request.block_size);
+void add(const TokenMask& rule, const Request& request, at::Tensor& layout) {
+  const at::Tensor mask = checked("mask", rule.mask, request, request.queries, request.keys);
+  add_given(blocks_with_any(mask, request.block_size), request, layout);
 }
 
-at::Tensor layout_of(const Literal& rule, const Request& request) {
-  return checked("layout", rule.layout, request, request.rows(), request.columns());
+void add(const Literal& rule, const Request& request, at::Tensor& layout) {
+  add_given(checked("layout", rule.layout, request, request.rows(), request.columns()), request, layout);
 }
 
-at::Tensor layout_of(const BlockPattern& pattern, Request request);
+void add(const BlockPattern& pattern, Request request, at::Tensor& layout);
 
-at::Tensor layout_of(const Union& rule, const Request& request) {
-  at::Tensor layout;
-  for (const BlockPattern& member : rule.patterns) {
-    layout = layout.defined() ? layout | layout_of(member, request) : layout_of(member, request);
-  }
-  return layout;
+void add(const Union& rule, const Request& request, at::Tensor& layout) {
+  for (const BlockPattern& member : rule.patterns) add(member, request, layout);
 }
 
-at::Tensor layout_of(const BlockPattern& pattern, Request request) {
+void add(const BlockPattern& pattern, Request request, at::Tensor& layout) {
   request.unidirectional |= pattern.unidirectional;
   request.per_head |= pattern.different_layout_per_head;
   request.seed += static_cast<uint64_t>(pattern.seed);
-  const at::Tensor layout = std::visit([&](const auto& rule) { return layout_of(rule, request); }, pattern.rule);
-  return request.unidirectional ? layout.tril() : layout;
+  std::visit([&](const auto& rule) { add(rule, request, layout); }, pattern.rule);
 }
 
 }  // namespace
@@ -202,7 +210,9 @@ at::Tensor heddle::BlockPattern::layout(int64_t heads, int64_t queries, int64_t 
   } catch (const yaml::Error& error) {
     C10_THROW_ERROR(ValueError, c10::str("BlockPattern: ", error.what()));
   }
-  return patterns::layout_of(*this, {heads, queries, keys, block_size});
+  at::Tensor blocks;
+  patterns::add(*this, {heads, queries, keys, block_size}, blocks);
+  return blocks;
 }
 
 bool heddle::BlockPattern::serves_any_length() const {

@@ -16,7 +16,7 @@ install(DIRECTORY ../configs ../python DESTINATION "${CMAKE_INSTALL_DATADIR}/hed
 function(heddle_add_program name source library)
   add_executable(${name} ${source})
   heddle_apply_conventions(${name})
-  target_link_libraries(${name} PRIVATE ${library} CLI11::CLI11)
+  target_link_libraries(${name} PRIVATE ${library} CLI11::CLI11 nlohmann_json::nlohmann_json)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
   install(TARGETS ${name})
 endfunction()

@@ -16,12 +16,12 @@ struct ConvAutoencoderConfig : AutoencoderConfig {
   static constexpr int64_t kNarrowest = 32;
 
   explicit ConvAutoencoderConfig(const nlohmann::json& json)
-      : halvings(json.value("halvings", 2)), code_channels(json.value("code_channels", 8)) {
-    attention.channels(json.value("channels", 64))
-        .num_heads(json.value("num_heads", attention.num_heads()))
-        .num_groups(json.value("num_groups", attention.num_groups()))
-        .eps(json.value("eps", attention.eps()));
-    if (json.contains("scale")) attention.scale(json["scale"].get<double>());
+      : halvings(read_size(json, "halvings", 2)), code_channels(read_size(json, "code_channels", 8)) {
+    attention.channels(read_size(json, "channels", 64))
+        .num_heads(read_size(json, "num_heads", attention.num_heads()))
+        .num_groups(read_size(json, "num_groups", attention.num_groups()))
+        .eps(read_real(json, "eps", attention.eps()));
+    attention.scale(read_setting<double>(json, "scale"));
   }
 
   [[nodiscard]] nlohmann::json to_json() const override {
@@ -32,7 +32,8 @@ struct ConvAutoencoderConfig : AutoencoderConfig {
                         {"num_heads", attention.num_heads()},
                         {"num_groups", attention.num_groups()},
                         {"eps", attention.eps()}};
-    if (const std::optional<double> scale = attention.scale()) json["scale"] = *scale;
+    const std::optional<double> scale = attention.scale();
+    json["scale"] = scale ? nlohmann::json(*scale) : nlohmann::json();
     return json;
   }
 
@@ -52,6 +53,22 @@ struct ConvAutoencoderConfig : AutoencoderConfig {
   [[nodiscard]] int64_t side_multiple() const override {
     return 1U << static_cast<unsigned>(std::clamp<int64_t>(halvings, 0, kMaxHalvings));
   }
+
+  [[nodiscard]] Footprint footprint(double side) const override {
+    constexpr double kTaps = 9;
+    Footprint least{.activations = 3 * side * side, .size_keys = "model.attention.channels or model.code_channels"};
+    const std::vector<int64_t> all = widths();
+    // On the way down and on the way up, each level has a residual block of two convolutions.
+    for (int64_t level = 1; level <= halvings; ++level) {
+      const auto width = static_cast<double>(all[level]);
+      side /= 2;
+      least.parameters += 4 * kTaps * width * width;
+      least.kept_activations += 4 * width * side * side;
+    }
+    least.parameters += 2 * kTaps * static_cast<double>(all.back() * code_channels);
+    return least;
+  }
+
   [[nodiscard]] std::shared_ptr<Autoencoder> build() const override;
 
   /// The channels at each level. Level 0 is the image, and the last is the middle.

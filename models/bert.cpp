@@ -14,17 +14,18 @@ struct BertConfig : ClassifierConfig {
   explicit BertConfig(const nlohmann::json& json) {
     require_setting(json, "hidden_act", {"gelu"});
     require_setting(json, "position_embedding_type", {"absolute"});
-    require_setting(json, "is_decoder", {false});
-    layers = json.value("num_hidden_layers", 12);
-    vocab_size = json.value("vocab_size", 30522);
-    positions = json.value("max_position_embeddings", 512);
-    token_types = json.value("type_vocab_size", 2);
-    mlp_width = json.value("intermediate_size", 3072);
-    dropout = json.value("hidden_dropout_prob", 0.1);
-    eps = json.value("layer_norm_eps", 1e-12);
-    attention.embed_dim(json.value("hidden_size", 768))
-        .num_heads(json.value("num_attention_heads", 12))
-        .dropout(json.value("attention_probs_dropout_prob", 0.1))
+    for (const char* key : {"is_decoder", "add_cross_attention"}) require_setting(json, key, {false});
+    layers = read_size(json, "num_hidden_layers", 12);
+    vocab_size = read_size(json, "vocab_size", 30522);
+    positions = read_size(json, "max_position_embeddings", 512);
+    token_types = read_size(json, "type_vocab_size", 2);
+    mlp_width = read_size(json, "intermediate_size", 3072);
+    dropout = read_real(json, "hidden_dropout_prob", 0.1);
+    classifier_dropout = read_setting<double>(json, "classifier_dropout");
+    eps = read_real(json, "layer_norm_eps", 1e-12);
+    attention.embed_dim(read_size(json, "hidden_size", 768))
+        .num_heads(read_size(json, "num_attention_heads", 12))
+        .dropout(read_real(json, "attention_probs_dropout_prob", 0.1))
         .output_projection(true);
   }
 
@@ -37,6 +38,7 @@ struct BertConfig : ClassifierConfig {
             {"type_vocab_size", token_types},
             {"intermediate_size", mlp_width},
             {"hidden_dropout_prob", dropout},
+            {"classifier_dropout", classifier_dropout ? nlohmann::json(*classifier_dropout) : nlohmann::json()},
             {"layer_norm_eps", eps},
             {"hidden_size", attention.embed_dim()},
             {"num_attention_heads", attention.num_heads()},
@@ -44,18 +46,27 @@ struct BertConfig : ClassifierConfig {
   }
 
   void describe(yaml::Fields& model) override {
-    describe_rate(model, "dropout", dropout);
+    describe_dropout(model, dropout, "classifier_dropout", classifier_dropout);
     describe_attention(model, attention);
   }
 
   [[nodiscard]] std::vector<std::string> fixed_keys() const override { return with_attention_shapes({}); }
+
+  [[nodiscard]] Footprint footprint(double tokens) const override {
+    Footprint least = blocks_footprint(attention, layers, mlp_width, tokens);
+    least.parameters += static_cast<double>(vocab_size + positions) * static_cast<double>(attention.embed_dim());
+    least.size_keys = "the size of model.pretrained";
+    return least;
+  }
+
   [[nodiscard]] std::shared_ptr<Classifier> build(int64_t classes) const override;
 
   int64_t layers;
   int64_t vocab_size;
   int64_t token_types;
   int64_t mlp_width;
-  double dropout;  ///< applies to the embeddings, to what each block adds, and to the classifier's input
+  double dropout;  ///< applies to the embeddings, and to what each block adds
+  std::optional<double> classifier_dropout;
   double eps;
   FusedAttentionOptions attention;
 };
@@ -96,6 +107,7 @@ class Bert : public Classifier {
  public:
   Bert(const BertConfig& config, int64_t classes)
       : dropout_(config.dropout),
+        classifier_dropout_(config.classifier_dropout.value_or(config.dropout)),
         tokens_(register_module("tokens", torch::nn::Embedding(config.vocab_size, config.attention.embed_dim()))),
         positions_(register_module("positions", torch::nn::Embedding(config.positions, config.attention.embed_dim()))),
         token_types_(
@@ -124,7 +136,7 @@ class Bert : public Classifier {
 
   torch::Tensor logits(const torch::Tensor& tokens, const torch::Tensor& attention_mask) override {
     const torch::Tensor pooled = pooler_(hidden_states(tokens, attention_mask).select(1, 0)).tanh();
-    return classifier_(torch::dropout(pooled, dropout_, is_training()));
+    return classifier_(torch::dropout(pooled, classifier_dropout_, is_training()));
   }
 
   /// This takes any of Hugging Face's BERT models. The pooler may be missing, and then stays as it is.
@@ -166,6 +178,7 @@ class Bert : public Classifier {
 
  private:
   double dropout_;
+  double classifier_dropout_;
   torch::nn::Embedding tokens_;
   torch::nn::Embedding positions_;
   torch::nn::Embedding token_types_;

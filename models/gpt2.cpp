@@ -14,20 +14,22 @@ namespace {
 /// The defaults are those of GPT-2 124M.
 struct Gpt2Config : LanguageModelConfig {
   explicit Gpt2Config(const nlohmann::json& json) {
-    require_setting(json, "activation_function", {"gelu_new", "gelu_pytorch_tanh"});
+    require_setting(json, "activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_fast"});
     for (const char* key : {"scale_attn_weights", "tie_word_embeddings"}) require_setting(json, key, {true});
     for (const char* key : {"scale_attn_by_inverse_layer_idx", "add_cross_attention"}) {
       require_setting(json, key, {false});
     }
-    layers = json.value("n_layer", 12);
-    vocab_size = json.value("vocab_size", 50257);
-    positions = json.value("n_positions", 1024);
-    if (json.contains("n_inner") && !json["n_inner"].is_null()) mlp_width = json["n_inner"].get<int64_t>();
-    dropout = json.value("resid_pdrop", 0.1);
-    attention.embed_dim(json.value("n_embd", 768))
-        .num_heads(json.value("n_head", 12))
-        .dropout(json.value("attn_pdrop", 0.1))
-        .eps(json.value("layer_norm_epsilon", 1e-5))
+    // Where transformers has two names for a size, its generic one wins.
+    layers = read_size(json, "num_hidden_layers", read_size(json, "n_layer", 12));
+    vocab_size = read_size(json, "vocab_size", 50257);
+    positions = read_size(json, "max_position_embeddings", read_size(json, "n_positions", 1024));
+    mlp_width = read_setting<int64_t>(json, "n_inner");
+    dropout = read_real(json, "resid_pdrop", 0.1);
+    embedding_dropout = read_real(json, "embd_pdrop", 0.1);
+    attention.embed_dim(read_size(json, "hidden_size", read_size(json, "n_embd", 768)))
+        .num_heads(read_size(json, "num_attention_heads", read_size(json, "n_head", 12)))
+        .dropout(read_real(json, "attn_pdrop", 0.1))
+        .eps(read_real(json, "layer_norm_epsilon", 1e-5))
         .causal(true)
         .output_projection(true);
   }
@@ -41,19 +43,19 @@ struct Gpt2Config : LanguageModelConfig {
             {"n_inner", mlp_width ? nlohmann::json(*mlp_width) : nlohmann::json()},
             {"n_embd", attention.embed_dim()},
             {"n_head", attention.num_heads()},
-            {"embd_pdrop", dropout},
+            {"embd_pdrop", embedding_dropout.value_or(dropout)},
             {"resid_pdrop", dropout},
             {"attn_pdrop", attention.dropout()},
             {"layer_norm_epsilon", attention.eps()}};
   }
 
   void describe(yaml::Fields& model) override {
-    describe_size(model, "layers", layers);
+    describe_size(model, "layers", layers, kMaxLayers);
     describe_size(model, "vocab_size", vocab_size);
     describe_size(model, "positions", positions);
     model.optional("mlp_width", mlp_width);
-    model.check(mlp_width.value_or(1) > 0, "mlp_width", "must be positive");
-    describe_rate(model, "dropout", dropout);
+    check_size(model, "mlp_width", mlp_width.value_or(1));
+    describe_dropout(model, dropout, "embedding_dropout", embedding_dropout);
     describe_attention(model, attention);
     describe_sparse(model);
   }
@@ -95,11 +97,20 @@ struct Gpt2Config : LanguageModelConfig {
     return with_attention_shapes({"layers", "vocab_size", "positions", "mlp_width", "attention.eps"});
   }
 
+  [[nodiscard]] Footprint footprint(double tokens) const override {
+    Footprint least = blocks_footprint(attention, layers, mlp_width.value_or(4 * attention.embed_dim()), tokens);
+    least.parameters += static_cast<double>((vocab_size + positions) * attention.embed_dim());
+    least.activations += 2 * tokens * static_cast<double>(vocab_size);  // These are the logits and their log-softmax.
+    least.size_keys = "model.attention.embed_dim, model.layers, model.mlp_width, model.vocab_size or model.positions";
+    return least;
+  }
+
   [[nodiscard]] std::shared_ptr<LanguageModel> build() const override;
 
   int64_t layers;
   std::optional<int64_t> mlp_width;  ///< four times the width by default
-  double dropout;                    ///< applies to the embeddings, and to what each block adds
+  double dropout;                    ///< applies to what each block adds
+  std::optional<double> embedding_dropout;
   FusedAttentionWithLayerNormOptions attention;
   /// Block-sparse attention takes its pattern and block size from this, and its other options from `attention`.
   std::optional<BlockSparseAttentionOptions> sparse;
@@ -170,7 +181,8 @@ class Gpt2 : public LanguageModel {
   torch::Tensor hidden_states(const torch::Tensor& tokens) override {
     const torch::Tensor positions =
         positions_->weight.narrow(0, is_split() ? ranks_.rank() * tokens.size(1) : 0, tokens.size(1));
-    torch::Tensor x = torch::dropout(tokens_(tokens) + positions, config_.dropout, is_training());
+    const double rate = config_.embedding_dropout.value_or(config_.dropout);
+    torch::Tensor x = torch::dropout(tokens_(tokens) + positions, rate, is_training());
     const Attend unfused = sparse_ || is_split() ? std::bind_front(&Gpt2::attend, this) : Attend();
     for (const auto& block : *blocks_) {
       x = run_block(
@@ -208,9 +220,15 @@ class Gpt2 : public LanguageModel {
   void load_pretrained(const TensorMap& checkpoint) override {
     TensorMap renamed;
     for (const auto& [name, tensor] : checkpoint) {
-      // Older checkpoints also hold the causal mask and a copy of the tied embedding.
+      // Older checkpoints also hold the causal mask.
       if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name == "lm_head.weight") continue;
       renamed[name.starts_with("transformer.") ? name : "transformer." + name] = tensor;
+    }
+    // A checkpoint may hold the tied embedding under either name, or under both.
+    if (const auto head = checkpoint.find("lm_head.weight"); head != checkpoint.end()) {
+      const torch::Tensor& embedding = renamed.emplace("transformer.wte.weight", head->second).first->second;
+      TORCH_CHECK(embedding.equal(head->second.to(embedding.scalar_type())),
+                  "the pretrained model's lm_head.weight differs from its wte.weight, but GPT-2 ties them");
     }
     load_weights(*this, renamed, weight_rules());
   }

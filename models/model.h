@@ -15,6 +15,14 @@
 
 namespace heddle::models {
 
+/// Lower bounds on the numbers that training a model holds in memory. Doubles cannot overflow.
+struct Footprint {
+  double parameters = 0;
+  double activations = 0;       ///< what an item of a batch needs at once, even if no block keeps its own
+  double kept_activations = 0;  ///< what the blocks keep of an item for the backward pass
+  std::string size_keys;        ///< names the keys that make the model smaller, for a message
+};
+
 /// A family's settings. They start as a Hugging Face config.json has them, and a run's YAML may change them.
 class Config {
  public:
@@ -26,6 +34,8 @@ class Config {
   [[nodiscard]] virtual std::vector<std::string> fixed_keys() const = 0;
   /// The settings that the family's config.json has keys for.
   [[nodiscard]] virtual nlohmann::json to_json() const = 0;
+  /// An item's `extent` is its number of tokens, or its side in pixels.
+  [[nodiscard]] virtual Footprint footprint(double extent) const = 0;
 };
 
 class Model : public torch::nn::Module {

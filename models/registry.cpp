@@ -47,6 +47,7 @@ std::unique_ptr<Kind> read_config(const nlohmann::json& json) {
     if (dynamic_cast<Kind*>(defaults.get()) != nullptr) model_types.push_back(family.model_type);
   }
   require_setting(json, "model_type", model_types);
+  require_setting(json, "quantization_config", nlohmann::json::array({nullptr}));
   const Family& family = family_of(json.value("model_type", model_types[0].get<std::string>()));
   return std::unique_ptr<Kind>(static_cast<Kind*>(family.read(json).release()));
 }
@@ -55,10 +56,15 @@ template std::unique_ptr<LanguageModelConfig> read_config(const nlohmann::json&)
 template std::unique_ptr<ClassifierConfig> read_config(const nlohmann::json&);
 template std::unique_ptr<AutoencoderConfig> read_config(const nlohmann::json&);
 
+yaml::Node settings_of(Config& config) {
+  return yaml::write([&](yaml::Fields& model) { config.describe(model); });
+}
+
+yaml::Node default_settings_of(const Config& config) {
+  return settings_of(*family_of(config.to_json().at("model_type")).read(nlohmann::json::object()));
+}
+
 yaml::Node settings_beyond_json(Config& config) {
-  const auto settings_of = [](Config& source) {
-    return yaml::write([&](yaml::Fields& model) { source.describe(model); });
-  };
   const nlohmann::json json = config.to_json();
   return entries_unlike(settings_of(config), settings_of(*family_of(json.at("model_type")).read(json)));
 }

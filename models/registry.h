@@ -11,6 +11,10 @@ namespace heddle::models {
 template <typename Kind>
 std::unique_ptr<Kind> read_config(const nlohmann::json& json);
 
+/// The `model` section for these settings, and for the defaults of their family.
+yaml::Node settings_of(Config& config);
+yaml::Node default_settings_of(const Config& config);
+
 /// The keys of the `model` section whose values `to_json` cannot express, which Hugging Face's model therefore lacks.
 yaml::Node settings_beyond_json(Config& config);
 

@@ -3,10 +3,11 @@
 // What the families' configs share: reading config.json, and binding settings to YAML.
 
 #include <c10/util/Exception.h>
-#include <heddle/core/yaml_fields.h>
+#include <heddle/models/model.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,14 +19,62 @@ inline void require_setting(const nlohmann::json& config, const std::string& key
               " is ", config[key].dump(), ", but this task takes ", supported.dump());
 }
 
-inline void describe_size(yaml::Fields& fields, const std::string& key, int64_t& value) {
-  fields.optional(key, value);
-  fields.check(value > 0, key, "must be positive");
+/// Reads a number from a config.json, unless it is absent or null there.
+template <typename Number>
+std::optional<Number> read_setting(const nlohmann::json& config, const std::string& key) {
+  if (!config.contains(key) || config[key].is_null()) return std::nullopt;
+  TORCH_CHECK(config[key].is_number(), "the pretrained model's ", key, " is ", config[key].dump(),
+              ", but must be a number");
+  return config[key].get<Number>();
 }
 
-inline void describe_rate(yaml::Fields& fields, const std::string& key, double& value) {
+inline int64_t read_size(const nlohmann::json& config, const std::string& key, int64_t otherwise) {
+  return read_setting<int64_t>(config, key).value_or(otherwise);
+}
+
+inline double read_real(const nlohmann::json& config, const std::string& key, double otherwise) {
+  return read_setting<double>(config, key).value_or(otherwise);
+}
+
+/// These limits are far above any model's sizes. They turn a slip of the finger into a message.
+inline constexpr int64_t kMaxLayers = 1 << 12;
+inline constexpr int64_t kMaxSize = 1 << 24;
+
+inline void check_size(yaml::Fields& fields, const std::string& key, int64_t value, int64_t limit = kMaxSize) {
+  fields.check(value > 0 && value <= limit, key, "must be positive, and at most " + std::to_string(limit));
+}
+
+inline void describe_size(yaml::Fields& fields, const std::string& key, int64_t& value, int64_t limit = kMaxSize) {
   fields.optional(key, value);
-  fields.check(value >= 0 && value < 1, key, "must be in [0, 1)");
+  check_size(fields, key, value, limit);
+}
+
+/// Binds `dropout`, and the key of the one place where a family may have another rate. That one is empty while it is
+/// the same. A config that gives `dropout` alone means it for every place.
+inline void describe_dropout(yaml::Fields& model, double& dropout, const std::string& key,
+                             std::optional<double>& other) {
+  const auto check_rate = [&](const std::string& name, double rate) {
+    model.check(rate >= 0 && rate < 1, name, "must be in [0, 1)");
+  };
+  model.optional("dropout", dropout);
+  check_rate("dropout", dropout);
+  if (model.has("dropout") || other == dropout) other.reset();
+  model.optional(key, other);
+  check_rate(key, other.value_or(0));
+  if (other == dropout) other.reset();
+}
+
+/// Returns the footprint of `layers` transformer blocks on one sequence.
+template <typename Options>
+Footprint blocks_footprint(const Options& attention, int64_t layers, int64_t mlp_width, double tokens) {
+  const auto width = static_cast<double>(attention.embed_dim());
+  const int64_t head_dim = attention.head_dim().value_or(attention.embed_dim() / attention.num_heads());
+  const int64_t heads = attention.num_heads() + attention.num_kv_heads().value_or(attention.num_heads());
+  // Q, K, V and the context have this many channels together with the MLP's two hidden tensors.
+  const auto channels = static_cast<double>(2 * ((heads * head_dim) + mlp_width));
+  return {.parameters = static_cast<double>(layers) * width * channels,
+          .activations = tokens * width,
+          .kept_activations = static_cast<double>(layers) * tokens * channels};
 }
 
 /// Binds the `attention` section of a model whose blocks add attention's output to their input.

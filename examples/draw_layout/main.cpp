@@ -1,6 +1,9 @@
 // Draws a config's block-sparse layout as an SVG picture.
 
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/stack.h>
 #include <heddle/core/files.h>
+#include <heddle/examples/support/memory.h>
 #include <heddle/examples/support/program.h>
 #include <heddle/modules/block_sparse_attention.h>
 #include <heddle/modules/factory.h>
@@ -62,10 +65,38 @@ Request read_request(const Node& document, const Node& sizes) {
   return request;
 }
 
+at::Tensor layout_of(const Request& request) {
+  const heddle::BlockPattern& pattern = request.options.pattern();
+  const int64_t size = request.options.block_size();
+  if (pattern.serves_any_length()) {
+    const int64_t matrices = pattern.layout(request.heads, 0, 0, size).size(0);
+    const int64_t side = (request.queries + size - 1) / size;
+    heddle::programs::require_memory(static_cast<double>(matrices) * static_cast<double>(side * side), "the layout",
+                                     matrices > 1 ? "length or heads" : "length");
+  }
+  const at::Tensor layout = pattern.layout(request.heads, request.queries, request.keys, size);
+  return request.options.causal() ? layout.tril_() : layout;
+}
+
+// A panel cannot show more cells than this to a side. In a larger matrix a cell stands for a square of blocks, and is
+// kept if any of them is.
+at::Tensor cells_of(const at::Tensor& matrix) {
+  constexpr int64_t kMostCells = 1024;
+  const int64_t blocks = (std::max(matrix.size(0), matrix.size(1)) + kMostCells - 1) / kMostCells;
+  if (blocks == 1) return matrix;
+  const int64_t padding = (blocks - (matrix.size(1) % blocks)) % blocks;
+  std::vector<at::Tensor> rows;
+  for (const at::Tensor& band : matrix.view(at::kByte).split(blocks)) {
+    rows.push_back(at::constant_pad_nd(band.amax(0), {0, padding}).view({-1, blocks}).amax(1));
+  }
+  return at::stack(rows).to(at::kBool);
+}
+
 std::string density_of(const at::Tensor& layout) {
   std::ostringstream text;
-  text << std::fixed << std::setprecision(1) << 100 * layout.sum().item<double>() / static_cast<double>(layout.numel())
-       << "% of " << layout.size(-2) << " by " << layout.size(-1) << " blocks";
+  text << std::fixed << std::setprecision(1)
+       << 100 * layout.count_nonzero().item<double>() / static_cast<double>(layout.numel()) << "% of "
+       << layout.size(-2) << " by " << layout.size(-1) << " blocks";
   return text.str();
 }
 
@@ -98,9 +129,10 @@ std::string picture_of(const at::Tensor& matrices) {
   for (int64_t i = 0; i < count; ++i) {
     const int64_t x = kMargin + (i % kPerLine * (kSide + kMargin));
     const int64_t y = kMargin + (i / kPerLine * (kSide + kCaption + kMargin));
+    const at::Tensor cells = cells_of(matrices[i]);
     svg << "<svg x='" << x << "' y='" << y << "' width='" << kSide << "' height='" << kSide << "' viewBox='0 0 "
-        << matrices.size(2) << ' ' << matrices.size(1) << "' shape-rendering='crispEdges'><path fill='#e8ecf1' d='M0 0H"
-        << matrices.size(2) << 'V' << matrices.size(1) << "H0z'/><path fill='#1f5fa8' d='" << outline_of(matrices[i])
+        << cells.size(1) << ' ' << cells.size(0) << "' shape-rendering='crispEdges'><path fill='#e8ecf1' d='M0 0H"
+        << cells.size(1) << 'V' << cells.size(0) << "H0z'/><path fill='#1f5fa8' d='" << outline_of(cells)
         << "'/></svg>\n<text x='" << x << "' y='" << y + kSide + kCaption - 4 << "'>"
         << (count > 1 ? std::to_string(i) + ": " : "") << density_of(matrices[i]) << "</text>\n";
   }
@@ -112,13 +144,10 @@ int draw(const std::string& config, const std::string& picture, const std::vecto
   Node document = heddle::yaml::load(config);
   Node sizes;
   for (const std::string& assignment : overrides) {
-    (assignment.starts_with("length=") || assignment.starts_with("heads=") ? sizes : document)
-        .apply_override(assignment);
+    const bool is_size = assignment.starts_with("length=") || assignment.starts_with("heads=");
+    heddle::programs::apply_argument(is_size ? sizes : document, assignment);
   }
-  const Request request = read_request(document, sizes);
-  at::Tensor layout =
-      request.options.pattern().layout(request.heads, request.queries, request.keys, request.options.block_size());
-  if (request.options.causal()) layout = layout.tril();
+  const at::Tensor layout = layout_of(read_request(document, sizes));
   heddle::write_file(picture, picture_of(layout.flatten(0, -3)));
   std::cout << picture << ": " << density_of(layout) << '\n';
   return 0;

@@ -1,8 +1,10 @@
 #include <heddle/examples/finetune/run/preparation.h>
+#include <heddle/examples/finetune/run/provenance.h>
 #include <heddle/examples/finetune/run/run.h>
-#include <heddle/examples/finetune/tasks/sources.h>
+#include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/support/program.h>
 
+#include <algorithm>
 #include <iostream>
 
 namespace {
@@ -19,26 +21,57 @@ Trains the model that the YAML file CONFIG describes. Each key.path=value replac
 
 enum class Goal : uint8_t { kTrain, kPrintConfig, kPrepare };
 
+// Prepared data is binding when the user has chosen it: then it is used or refused. Otherwise it is only what a run
+// has noted in its config, and gives way to any change.
+bool is_prepared_data_binding(const yaml::Node& as_saved, const yaml::Node& document,
+                              const std::vector<std::string>& overrides) {
+  const auto names_it = [](const std::string& assignment) { return assignment.starts_with("data.prepared="); };
+  return std::ranges::any_of(overrides, names_it) ||
+         (!finetune::text_at(as_saved, "data.path") && finetune::names_data_only_as_prepared(document));
+}
+
+bool keeps_prepared_data(const yaml::Node& document, bool is_binding) {
+  using Verdict = finetune::Currency::Verdict;
+  const std::optional<std::string> folder = finetune::path_at(document, "data.prepared");
+  if (!folder) return false;
+  const auto [verdict, reason] = finetune::currency_of(document);
+  const std::string finding = "data.prepared " + *folder + " " + reason;
+  if (is_binding && verdict == Verdict::kOtherData) {
+    throw std::runtime_error(finding + "; with data.prepared=null, the run prepares data.path itself");
+  }
+  const bool keeps = is_binding || verdict == Verdict::kCurrent;
+  if (!reason.empty()) {
+    const char* const anew =
+        finetune::text_at(document, "data.path") ? "data.path is prepared anew" : "the built-in data is prepared";
+    std::cerr << "heddle-finetune: " << heddle::programs::printable(finding) << "; "
+              << (keeps ? "this run uses it" : anew) << '\n';
+  }
+  return keeps;
+}
+
 int carry_out(Goal goal, const std::filesystem::path& file, const std::vector<std::string>& overrides) {
-  yaml::Node document = yaml::load(file);
-  if (document.kind() == yaml::Node::Kind::kNull) throw std::runtime_error(file.string() + " is empty");
-  for (const std::string& assignment : overrides) document.apply_override(assignment);
+  const yaml::Node as_saved = yaml::load(file);
+  if (as_saved.kind() == yaml::Node::Kind::kNull) throw std::runtime_error(file.string() + " is empty");
+  yaml::Node document = as_saved;
+  for (const std::string& assignment : overrides) heddle::programs::apply_argument(document, assignment);
+  const bool is_binding = is_prepared_data_binding(as_saved, document, overrides);
+  if (!is_binding && finetune::need_other_data(as_saved, document)) document.apply_override("data.prepared=null");
+  const std::string name = file.stem().string();
+
   if (goal == Goal::kPrintConfig) {
     std::cout << finetune::RunConfig(document).resolved().dump();
     return 0;
   }
-  if (goal == Goal::kPrepare) document.apply_override("data.prepared=null");
-  if (!finetune::Sources(document).is_prepared()) {
-    const auto [status, folder] = finetune::prepare(finetune::RunConfig(document).resolved());
-    if (status != 0) return status;
+  if (goal == Goal::kPrepare || !keeps_prepared_data(document, is_binding)) {
+    const std::string assignment = "data.prepared=" + finetune::prepare(document, name);
     if (goal == Goal::kPrepare) {
-      std::cout << "data.prepared=" << folder << '\n';
+      std::cout << assignment << '\n';
       return 0;
     }
-    document.apply_override("data.prepared=" + folder);
+    document.apply_override(assignment);
   }
   finetune::RunConfig config(document);
-  return finetune::train(config, file.stem().string());
+  return finetune::train(config, name);
 }
 
 }  // namespace
@@ -59,6 +92,8 @@ int main(int count, char** arguments) try {
     }
     return carry_out(goal, file, overrides);
   });
+} catch (const finetune::PreparationFailed& failure) {
+  return failure.status;
 } catch (const std::exception& error) {
   return heddle::programs::report("heddle-finetune", error);
 }

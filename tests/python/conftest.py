@@ -90,3 +90,17 @@ def finetune(request, build, tmp_path, offline):
         return done
 
     return run
+
+
+@pytest.fixture
+def program(build, tmp_path, offline):
+    """Runs heddle-finetune itself, which starts sooner than the script, and returns all that it prints."""
+
+    def run(*arguments, status=0, env=offline, **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+        command = [build / "heddle-finetune", *arguments]
+        done = subprocess.run(command, cwd=tmp_path, env=env, timeout=120, **pipes, **options)
+        assert done.returncode == status, done.stdout
+        return done.stdout
+
+    return run

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from tiny_runs import peak_memory
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -41,3 +43,20 @@ def test_a_dense_run_is_an_error(draw):
     assert done.returncode == 1
     assert "no model.sparse" in done.stderr
     assert not picture.exists()
+
+
+@pytest.mark.parametrize("name", ["strided", "union"])
+def test_a_long_layout_takes_its_own_memory_and_a_small_picture(build, tmp_path, name):
+    def peak(blocks):
+        settings = ("block_size=16", f"length={16 * blocks}", "pattern.attention=unidirectional", "causal=true")
+        config = ROOT / f"docs/patterns/{name}.yaml"
+        return peak_memory(build / "heddle-draw-layout", config, tmp_path / "layout.svg", *settings)
+
+    assert peak(32) + 1.5 * 8192**2 > peak(8192)
+    assert (tmp_path / "layout.svg").stat().st_size < 1_000_000
+
+
+def test_a_layout_larger_than_memory_is_refused(draw):
+    sizes = ("length=16777216", "heads=4096", "pattern.different_layout_per_head=true")
+    done, _ = draw(ROOT / "docs/patterns/strided.yaml", *sizes)
+    assert done.returncode == 1 and "GB; lower length or heads" in done.stderr

@@ -1,8 +1,10 @@
 """heddle-finetune when it is killed, starved or run on several ranks."""
 
 import json
+import os
 import random
 import resource
+import select
 import signal
 import socket
 import subprocess
@@ -106,6 +108,65 @@ def test_a_signal_to_one_rank_saves_and_ends_all(start, tmp_path, device, number
     if ranks > 1:
         states = load_file(tmp_path / "unbroken/checkpoints/step-100.safetensors")
         assert not torch.equal(states[f"random/0/{device}"][:16], states[f"random/1/{device}"][:16])
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGPIPE, signal.SIGUSR1], ids=lambda number: number.name)
+def test_a_closed_terminal_or_pipe_saves_the_run(start, tmp_path, number):
+    [process] = start("train.steps=1e6", preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL))
+    read_until(process, "step 3/")
+    if number == signal.SIGPIPE:
+        process.stdout.close()
+        process.stdout = None
+    else:
+        process.send_signal(number)
+    assert process.wait(timeout=100) == 128 + number
+    last = results_of(tmp_path / "runs/bytes-1")[-3]
+    assert (tmp_path / f"runs/bytes-1/checkpoints/step-{last}.safetensors").exists()
+
+
+def test_a_run_under_nohup_outlives_its_terminal(start):
+    [process] = start("train.steps=60", preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
+    read_until(process, "step 3/")
+    process.send_signal(signal.SIGHUP)
+    assert "Saved to" in finish([process])[0]
+
+
+@pytest.mark.parametrize("starter", ["program", "script"])
+def test_a_signal_while_preparing_ends_python_too(build, tmp_path, offline, starter):
+    os.mkfifo(tmp_path / "slow.txt")
+    first = build / "heddle-finetune" if starter == "program" else CONFIGS.parent / "scripts/finetune"
+    with subprocess.Popen([first, *TINY, "data.path=slow.txt"], cwd=tmp_path, env=offline) as process:
+        # Opening the pipe waits for Python to read it, and polling it waits for its last reader to end.
+        with (tmp_path / "slow.txt").open("w") as pipe:
+            process.terminate()
+            poller = select.poll()
+            poller.register(pipe, select.POLLERR)
+            assert poller.poll(20_000)
+        assert process.wait() == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["model.layers=1e9"], "model.layers: must be positive, and at most 4096"),
+        (["model.vocab_size=1e9"], "model.vocab_size: must be positive, and at most 16777216"),
+        (["train.batch_size=1e9"], "train.batch_size: must be at most 1048576"),
+        (["train.accumulation_steps=1e9"], "train.accumulation_steps: must be at most 1048576"),
+        (["model.attention.embed_dim=1e6"], "GB; lower model.attention.embed_dim"),
+        (["train.batch_size=1e6", "model.vocab_size=1e6"], "GB; lower train.batch_size"),
+    ],
+)
+def test_a_size_past_a_limit_is_refused_by_its_key(program, settings, message):
+    assert message in program(*TINY, *settings, status=1)
+
+
+def test_out_of_memory_says_what_to_lower(start):
+    def limit_memory():
+        resource.setrlimit(resource.RLIMIT_DATA, (1_500_000_000, 1_500_000_000))
+
+    # The logits of this batch take 1.6 GB.
+    large = ("train.batch_size=250", "model.vocab_size=100000", "data.sequence_length=16", "train.steps=0")
+    assert "out of memory; lower train.batch_size" in finish(start(*large, preexec_fn=limit_memory), 1)[0]
 
 
 def test_no_fault_costs_the_last_good_checkpoint(start, tmp_path):

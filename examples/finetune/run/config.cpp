@@ -1,5 +1,6 @@
 #include <heddle/examples/finetune/run/config.h>
 #include <heddle/examples/finetune/tasks/classification.h>
+#include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/finetune/tasks/language_modelling.h>
 #include <heddle/examples/finetune/tasks/reconstruction.h>
 
@@ -18,8 +19,12 @@ void describe_train(yaml::Fields& fields, TrainConfig& train) {
     fields.check(value >= static_cast<T>(lowest), key, "must be at least " + std::to_string(lowest));
   };
   at_least("steps", train.steps, 0);
-  at_least("batch_size", train.batch_size, 1);
-  at_least("accumulation_steps", train.accumulation_steps, 1);
+  constexpr int64_t kMaxItems = 1 << 20;
+  for (const auto& [key, size] :
+       {std::pair{"batch_size", &train.batch_size}, {"accumulation_steps", &train.accumulation_steps}}) {
+    at_least(key, *size, 1);
+    fields.check(*size <= kMaxItems, key, "must be at most " + std::to_string(kMaxItems));
+  }
   at_least("learning_rate", train.learning_rate, 0);
   at_least("warmup_steps", train.warmup_steps, 0);
   at_least("weight_decay", train.weight_decay, 0);
@@ -34,7 +39,7 @@ void describe_train(yaml::Fields& fields, TrainConfig& train) {
   fields.optional("context_parallel", train.context_parallel);
   at_least("log_every", train.log_every, 1);
   at_least("eval_batches", train.eval_batches, 1);
-  fields.optional("output_dir", train.output_dir);
+  describe_path(fields, "output_dir", train.output_dir);
   fields.optional("overwrite", train.overwrite);
   at_least("checkpoint_every", train.checkpoint_every, 0);
   at_least("keep_checkpoints", train.keep_checkpoints, 1);

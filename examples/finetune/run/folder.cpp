@@ -1,11 +1,14 @@
 #include <fcntl.h>
+#include <heddle/core/files.h>
 #include <heddle/examples/finetune/run/folder.h>
+#include <heddle/examples/finetune/tasks/keys.h>
 #include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <ranges>
 
 namespace heddle::finetune {
 namespace {
@@ -13,8 +16,13 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kCheckpoints = "checkpoints";
+constexpr const char* kModel = "model";
+constexpr const char* kModelDraft = "model.partial";
+constexpr const char* kConfigBesideTheUsers = "config.resolved.yaml";
+// A run writes these too. The last two mark a folder as a run's, so they are the last to be removed.
+constexpr std::array kReports{"reconstructions.png", "loss.svg", "held_out.jsonl", "metrics.jsonl"};
 
-// The entries of a folder that are named `prefix`, a number and `suffix`, by number.
+// Returns the entries of a folder that are named `prefix`, a number and `suffix`, by number.
 std::map<int64_t, fs::path> numbered(const fs::path& folder, const std::string& prefix, const std::string& suffix) {
   std::map<int64_t, fs::path> entries;
   if (!fs::is_directory(folder)) return entries;
@@ -35,6 +43,54 @@ fs::path choose(const TrainConfig& train, const std::string& name) {
   return fs::path("runs") / (name + "-" + std::to_string(runs.empty() ? 1 : runs.rbegin()->first + 1));
 }
 
+std::vector<fs::path> checkpoints_in(const fs::path& folder) {
+  std::vector<fs::path> files;
+  for (const auto& [step, file] : numbered(folder / kCheckpoints, "step-", ".safetensors")) files.push_back(file);
+  return files;
+}
+
+bool holds_a_run(const fs::path& folder) {
+  return !checkpoints_in(folder).empty() ||
+         (fs::exists(folder / "metrics.jsonl") && fs::exists(folder / "held_out.jsonl"));
+}
+
+// Returns the name of something in the folder that a run would replace.
+std::optional<std::string> file_in_the_way(const fs::path& folder) {
+  std::vector<fs::path> names(kReports.begin(), kReports.end());
+  names.emplace_back(kConfigBesideTheUsers);
+  for (const char* name : kModelFiles) names.push_back(fs::path(kModel) / name);
+  for (const fs::path& name : names) {
+    if (fs::exists(folder / name) && !fs::is_empty(folder / name)) return name.string();
+  }
+  for (const char* name : {kModel, kCheckpoints}) {
+    if (fs::exists(folder / name) && !fs::is_directory(folder / name)) return name;
+  }
+  return std::nullopt;
+}
+
+// A run's own config names its prepared data, and has no comments and no layout but the YAML writer's.
+bool is_written_by_a_run(const fs::path& config) {
+  try {
+    const yaml::Node document = yaml::load(config);
+    return text_at(document, "data.prepared") && text_at(document, "train.keep_checkpoints") &&
+           document.dump() == read_text(config);
+  } catch (const yaml::Error&) {
+    return false;
+  }
+}
+
+fs::path choose_config_file(const fs::path& folder) {
+  const fs::path usual = folder / "config.yaml";
+  const bool is_free = !fs::exists(fs::symlink_status(usual)) || (holds_a_run(folder) && is_written_by_a_run(usual));
+  return is_free && !fs::exists(folder / kConfigBesideTheUsers) ? usual : folder / kConfigBesideTheUsers;
+}
+
+// The folder itself stays if the user has put something else there.
+void remove_model(const fs::path& folder) {
+  for (const char* name : std::views::reverse(kModelFiles)) fs::remove(folder / name);
+  rmdir(folder.c_str());
+}
+
 }  // namespace
 
 RunFolder::RunFolder(const TrainConfig& train, const std::string& name) : path_(choose(train, name)) {
@@ -43,13 +99,17 @@ RunFolder::RunFolder(const TrainConfig& train, const std::string& name) : path_(
     return std::runtime_error("train.output_dir " + path_.string() + " " + cause);
   };
   if (!train.overwrite && !train.resume &&
-      std::ranges::any_of(std::array{"config.yaml", "metrics.jsonl", "model", kCheckpoints}, holds)) {
+      std::ranges::any_of(std::array{"metrics.jsonl", kModel, kCheckpoints}, holds)) {
     throw fault("already holds a run; name another folder, or set train.resume=true or train.overwrite=true");
   }
-  if (!train.overwrite && holds("model") && checkpoints().empty()) {
+  if (const auto file = holds_a_run(path_) ? std::nullopt : file_in_the_way(path_)) {
+    throw fault("holds " + *file + ", which is no part of a run and would be replaced; name another folder");
+  }
+  if (!train.overwrite && holds("model/config.json") && checkpoints().empty()) {
     throw fault(
         "holds a finished model, but no checkpoint to resume; to go on from its weights, name it in model.pretrained");
   }
+  config_file_ = choose_config_file(path_);
   std::error_code error;
   fs::create_directories(path_, error);
   if (error) throw fault("cannot be made: " + error.message());
@@ -62,7 +122,7 @@ RunFolder::RunFolder(const TrainConfig& train, const std::string& name) : path_(
 }
 
 RunFolder::~RunFolder() {
-  rmdir(path_.c_str());  // if the run ended before it wrote anything
+  rmdir(path_.c_str());  // This succeeds if the run ended before it wrote anything.
   close(lock_);
 }
 
@@ -70,16 +130,45 @@ fs::path RunFolder::checkpoint_at(int64_t step) const {
   return path_ / kCheckpoints / ("step-" + std::to_string(step) + ".safetensors");
 }
 
-std::vector<fs::path> RunFolder::checkpoints() const {
-  std::vector<fs::path> files;
-  for (const auto& [step, file] : numbered(path_ / kCheckpoints, "step-", ".safetensors")) files.push_back(file);
-  return files;
+std::vector<fs::path> RunFolder::checkpoints() const { return checkpoints_in(path_); }
+
+std::optional<fs::path> RunFolder::checkpoint_to_resume(const TrainConfig& train, const std::string& name) {
+  const std::vector<fs::path> files = train.resume ? checkpoints_in(choose(train, name)) : std::vector<fs::path>();
+  return files.empty() ? std::nullopt : std::optional(files.back());
 }
 
 void RunFolder::prune_checkpoints(int64_t kept) const {
   const std::vector<fs::path> files = checkpoints();
   for (int64_t i = 0; i < std::ssize(files) - kept; ++i) fs::remove(files[i]);
   for (const auto& [step, file] : numbered(path_ / kCheckpoints, "step-", ".safetensors.partial")) fs::remove(file);
+}
+
+void RunFolder::remove_earlier_run(const std::optional<fs::path>& pretrained) const {
+  std::error_code absent;
+  if (!pretrained || !fs::equivalent(*pretrained, path_ / kModel, absent)) remove_model(path_ / kModel);
+  fs::remove_all(path_ / kModelDraft);
+  prune_checkpoints(0);
+  for (const char* name : kReports) fs::remove(path_ / name);
+}
+
+void RunFolder::write_config(const std::string& text) const { write_file(config_file_, text); }
+
+void RunFolder::write_model(const std::function<void(const fs::path&)>& save) const {
+  const fs::path draft = path_ / kModelDraft;
+  fs::remove_all(draft);
+  try {
+    save(draft);
+  } catch (...) {
+    fs::remove_all(draft);
+    throw;
+  }
+  remove_model(path_ / kModel);
+  if (!fs::exists(path_ / kModel)) return fs::rename(draft, path_ / kModel);
+  // The user's own files are in there, or it is a link, perhaps to another disk.
+  for (const char* name : kModelFiles) {
+    if (fs::exists(draft / name)) fs::copy_file(draft / name, path_ / kModel / name);
+  }
+  fs::remove_all(draft);
 }
 
 }  // namespace heddle::finetune

@@ -1,10 +1,15 @@
+#include <heddle/examples/finetune/run/folder.h>
 #include <heddle/examples/finetune/run/preparation.h>
-#include <spawn.h>
+#include <heddle/examples/finetune/run/provenance.h>
+#include <heddle/examples/finetune/run/resuming.h>
+#include <heddle/examples/finetune/tasks/keys.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
+#include <csignal>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <system_error>
@@ -12,21 +17,10 @@
 namespace heddle::finetune {
 namespace {
 
-// The script then needs no YAML library. Every scalar is a string.
-nlohmann::json as_json(const yaml::Node& node) {
-  using Kind = yaml::Node::Kind;
-  if (node.kind() == Kind::kScalar) return node.as_string();
-  nlohmann::json json;
-  for (const yaml::Node& child : node.children()) {
-    (node.kind() == Kind::kMap ? json[child.key()] : json.emplace_back()) = as_json(child);
-  }
-  return json;
-}
-
 std::filesystem::path find_script() {
   const std::string script_path = "python/heddle/data/prepare.py";
   const std::filesystem::path own_folder = std::filesystem::canonical("/proc/self/exe").parent_path();
-  for (const char* data : {"share/heddle", HEDDLE_INSTALLED_DATA}) {  // in a build folder, and once installed
+  for (const char* data : {"share/heddle", HEDDLE_INSTALLED_DATA}) {  // The first is a build folder's.
     if (auto script = own_folder / data / script_path; std::filesystem::exists(script)) return script;
   }
   throw std::runtime_error("there is no " HEDDLE_INSTALLED_DATA "/" + script_path + " from " + own_folder.string() +
@@ -44,34 +38,64 @@ struct MemoryFile {
   std::string path = "/proc/self/fd/" + std::to_string(descriptor);
 };
 
-}  // namespace
-
-Preparation prepare(const yaml::Node& resolved) {
+// Returns the folder that the script prints for a request.
+std::string run_script(const nlohmann::json& request) {
+  constexpr int kNotStarted = 127;
   std::string python = "python3";
   std::string script = find_script();
+  const std::array<char*, 3> arguments{python.data(), script.data(), nullptr};
   const MemoryFile input;
   const MemoryFile output;
-  std::ofstream(input.path) << as_json(resolved);
+  std::ofstream(input.path) << request.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 
-  posix_spawn_file_actions_t streams;
-  posix_spawn_file_actions_init(&streams);
-  posix_spawn_file_actions_adddup2(&streams, input.descriptor, STDIN_FILENO);
-  posix_spawn_file_actions_adddup2(&streams, output.descriptor, STDOUT_FILENO);
-  const std::array<char*, 3> arguments{python.data(), script.data(), nullptr};
-  pid_t child = 0;
-  const int error = posix_spawnp(&child, python.c_str(), &streams, nullptr, arguments.data(), environ);
-  posix_spawn_file_actions_destroy(&streams);
-  if (error != 0) throw std::system_error(error, std::generic_category(), "cannot start python3 to prepare the data");
-
+  const pid_t parent = getpid();
+  const pid_t child = fork();
+  if (child < 0) throw std::system_error(errno, std::generic_category(), "cannot start python3 to prepare the data");
+  if (child == 0) {
+    // The script ends with this process, however that ends. posix_spawn cannot ask for that.
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    dup2(input.descriptor, STDIN_FILENO);
+    dup2(output.descriptor, STDOUT_FILENO);
+    if (getppid() == parent) execvp(python.c_str(), arguments.data());
+    _exit(kNotStarted);
+  }
   int ending = 0;
   waitpid(child, &ending, 0);
   if (WIFSIGNALED(ending)) {
     throw std::runtime_error("preparing the data was ended by signal " + std::to_string(WTERMSIG(ending)));
   }
-  Preparation done{.status = WEXITSTATUS(ending)};
-  std::ifstream printed(output.path);
-  std::getline(printed, done.folder);
-  return done;
+  if (WEXITSTATUS(ending) == kNotStarted) {
+    throw std::runtime_error("cannot start python3 to prepare the data; without it, a run needs data.prepared=FOLDER");
+  }
+  if (WEXITSTATUS(ending) != 0) throw PreparationFailed(WEXITSTATUS(ending));
+  std::string folder;
+  std::getline(std::ifstream(output.path), folder);
+  return folder;
+}
+
+// The script needs no YAML library, since it gets the resolved config as JSON, with every scalar a string.
+nlohmann::json request_for(RunConfig& config) { return as_json(config.resolved(), /*all_text=*/true); }
+
+}  // namespace
+
+std::string prepare(yaml::Node document, const std::string& name) {
+  document.apply_override("data.prepared=null");
+  // A model's config.json comes from the hub first, so that the registry can refuse it before the weights are fetched.
+  if (text_at(document, "model.pretrained") && !find_pretrained(document)) {
+    RunConfig unfetched(document);
+    nlohmann::json request = request_for(unfetched);
+    request["config_only"] = true;
+    document.apply_override("data.prepared=" + run_script(request));
+  }
+  RunConfig config(document);
+  nlohmann::json request = request_for(config);
+  request["provenance"] = provenance_of(document);
+  // A run that trained its own tokenizer resumes with that one, whatever has become of the text.
+  if (const auto checkpoint = RunFolder::checkpoint_to_resume(config.train, name);
+      checkpoint && text_at(config.resolved(), "data.tokenizer") == "bpe") {
+    request["kept_tokenizer"] = meaning_of(*checkpoint).tokenizer.value_or("");
+  }
+  return run_script(request);
 }
 
 }  // namespace heddle::finetune

@@ -6,12 +6,15 @@
 
 namespace heddle::finetune {
 
-struct Preparation {
-  int status = 0;  ///< the script's, which has said why if it is not 0
-  std::string folder;
+/// The script has ended with this exit status, and has said why.
+struct PreparationFailed : std::exception {
+  explicit PreparationFailed(int exit_status) : status(exit_status) {}
+
+  int status;
 };
 
-/// Takes a config with its defaults filled in. Throws std::runtime_error when the script cannot be started.
-Preparation prepare(const yaml::Node& resolved);
+/// Returns the folder with the data for a run's config, whatever its `data.prepared` says. `name` is as in `train`.
+/// Throws PreparationFailed, yaml::Error, or std::runtime_error when the script cannot be started.
+std::string prepare(yaml::Node document, const std::string& name);
 
 }  // namespace heddle::finetune

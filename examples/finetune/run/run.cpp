@@ -1,26 +1,19 @@
 #include <heddle/examples/finetune/run/folder.h>
 #include <heddle/examples/finetune/run/log.h>
+#include <heddle/examples/finetune/run/memory.h>
+#include <heddle/examples/finetune/run/resuming.h>
 #include <heddle/examples/finetune/run/run.h>
+#include <heddle/examples/finetune/run/signals.h>
 #include <heddle/examples/finetune/run/trainer.h>
+#include <heddle/examples/support/printable.h>
 #include <torch/torch.h>
 
 #include <csignal>
+#include <iomanip>
 #include <iostream>
 
 namespace heddle::finetune {
 namespace {
-
-volatile std::sig_atomic_t stop_signal = 0;
-
-// The run then stops after its step. A second Ctrl-C ends it at once.
-void catch_stop_signals() {
-  for (const int number : {SIGINT, SIGTERM}) {
-    std::signal(number, [](int caught) {
-      stop_signal = caught;
-      std::signal(SIGINT, SIG_DFL);
-    });
-  }
-}
 
 torch::Device choose_device(const std::string& name) {
   if (name == "auto") return torch::cuda::is_available() ? torch::kCUDA : torch::kCPU;
@@ -31,17 +24,6 @@ torch::Device choose_device(const std::string& name) {
   return device;
 }
 
-void report_changes(const yaml::Node& before, const yaml::Node& now, const std::string& path = "") {
-  if (before.kind() == yaml::Node::Kind::kMap && now.kind() == yaml::Node::Kind::kMap) {
-    for (const yaml::Node& child : before.children()) {
-      const yaml::Node* same = now.find(child.key());
-      if (same != nullptr) report_changes(child, *same, path.empty() ? child.key() : path + "." + child.key());
-    }
-  } else if (before.dump() != now.dump() && path != "train.resume" && path != "train.output_dir") {
-    std::cerr << "heddle-finetune: " << path << " has changed since the checkpoint; it was " << before.dump();
-  }
-}
-
 /// A run from its start, or its last checkpoint, to its end. Rank 0 alone has the folder and the log.
 class Run {
  public:
@@ -50,15 +32,13 @@ class Run {
         train_(config.train),
         ranks_(ranks),
         folder_(ranks.rank() == 0 ? std::make_unique<RunFolder>(train_, name) : nullptr),
-        trainer_(config, ranks) {
+        latest_(find_latest_checkpoint()),
+        saved_meaning_(latest_.empty() ? Meaning() : meaning_of(latest_)),
+        trainer_(config, ranks, saved_meaning_) {
     if (train_.resume) resume();
     saved_step_ = step();
-    trainer_.progress.notes["config"] = config.resolved().dump();
-    if (!folder_) return;
-    folder_->prune_checkpoints(step() > 0 ? std::numeric_limits<int>::max() : 0);
-    write_file(folder_->path() / "config.yaml", trainer_.progress.notes["config"]);
-    log_ = std::make_unique<RunLog>(folder_->path(), step(), train_.steps, config.task->unit());
-    if (step() == 0) evaluate();
+    trainer_.progress.notes = notes_of(config);
+    if (folder_) take_over_folder();
   }
 
   /// Returns whether it reached the last step.
@@ -70,43 +50,66 @@ class Run {
       if (stops || step() == train_.steps || is_due(train_.checkpoint_every)) save();
     }
     if (step() < train_.steps && folder_) {
-      std::cout << "Stopped and saved at step " << step()
-                << ". To go on, add train.resume=true train.output_dir=" << folder_->path() << '\n';
+      std::cout << "Stopped and saved at step " << step() << ". To go on, add train.resume=true train.output_dir="
+                << std::quoted(programs::printable(folder_->path())) << '\n';
     }
     return step() == train_.steps;
   }
 
   void finish() {
     if (!folder_) return;
-    TORCH_CHECK(std::isfinite(evaluate().at("loss")),
+    const Scores scores = evaluate();
+    log_->record_scores(step(), scores);
+    TORCH_CHECK(std::isfinite(scores.at("loss")),
                 "the held-out loss is not finite, so the model is not saved; try a lower train.learning_rate");
-    config_.task->save(folder_->path() / "model");
+    folder_->write_model([&](const std::filesystem::path& draft) { config_.task->save(draft); });
     std::cout << trainer_.in_eval_mode([&] { return config_.task->demonstrate(folder_->path()); }) << "\nSaved to "
-              << folder_->path().string() << '\n';
+              << programs::printable(folder_->path()) << '\n';
   }
 
  private:
   [[nodiscard]] int64_t step() const { return trainer_.progress.step; }
   [[nodiscard]] bool is_due(int64_t period) const { return period > 0 && step() % period == 0; }
 
+  [[nodiscard]] std::vector<std::filesystem::path> checkpoints() const {
+    return folder_ ? folder_->checkpoints() : std::vector<std::filesystem::path>();
+  }
+
+  /// Every rank gets rank 0's answer, which is empty if there is nothing to resume.
+  [[nodiscard]] std::string find_latest_checkpoint() const {
+    if (!train_.resume) return "";
+    const std::vector<std::filesystem::path> files = checkpoints();
+    return ranks_.gather(files.empty() ? "" : files.back().string()).front();
+  }
+
   void resume() {
-    const std::vector<std::filesystem::path> files =
-        folder_ ? folder_->checkpoints() : std::vector<std::filesystem::path>();
-    const std::string latest = ranks_.gather(files.empty() ? "" : files.back().string()).front();
-    if (latest.empty()) {
+    if (latest_.empty()) {
       std::cout << "There is no checkpoint yet, so the run starts at its first step\n";
       return;
     }
     try {
-      trainer_.progress = load_checkpoint(latest, trainer_.state());
+      trainer_.progress = load_checkpoint(latest_, trainer_.state());
     } catch (const std::runtime_error& error) {
+      const std::vector<std::filesystem::path> files = checkpoints();
       if (files.size() < 2) throw;
       throw std::runtime_error(
           c10::str(error.what(), "\nIf that file is at fault, remove it to resume from ", files.end()[-2].string()));
     }
-    TORCH_CHECK(step() <= train_.steps, "train.steps is ", train_.steps, ", but ", latest, " is already past that");
-    std::cout << "Resuming from " << latest << '\n';
-    if (folder_) report_changes(yaml::parse(trainer_.progress.notes["config"], latest), config_.resolved());
+    TORCH_CHECK(step() <= train_.steps, "train.steps is ", train_.steps, ", but ", latest_, " is already past that");
+    if (folder_)
+      compare_with_checkpoint(config_, yaml::parse(trainer_.progress.notes["config"], latest_), saved_meaning_);
+    std::cout << "Resuming from " << programs::printable(latest_) << '\n';
+  }
+
+  /// An earlier run in the folder stays whole until this one has shown that its model works.
+  void take_over_folder() {
+    const ModelSource& source = config_.task->model_source();
+    const Scores scores = step() == 0 ? evaluate() : Scores();
+    if (step() == 0) folder_->remove_earlier_run(source.is_at_hand() ? std::optional(source.folder()) : std::nullopt);
+    folder_->prune_checkpoints(std::numeric_limits<int>::max());
+    log_ = std::make_unique<RunLog>(folder_->path(), step(), train_.steps, config_.task->unit());
+    folder_->write_config(trainer_.progress.notes["config"]);
+    if (step() == 0) log_->record_scores(0, scores);
   }
 
   /// Goes on until a report or a checkpoint is due, since reading the losses makes the host wait for the GPU. Returns
@@ -119,7 +122,7 @@ class Run {
     bool stops = false;
     do {
       results.push_back(trainer_.take_step(units));
-      stops = ranks_.any(stop_signal != 0);
+      stops = ranks_.any(stop_signal() != 0);
     } while (!stops && step() < train_.steps && !is_due(train_.log_every) && !is_due(train_.checkpoint_every));
 
     const torch::Tensor table = torch::stack(results).to(torch::kCPU, torch::kDouble);
@@ -145,16 +148,15 @@ class Run {
   }
 
   Scores evaluate() {
-    Scores scores =
-        trainer_.in_eval_mode([&] { return config_.task->evaluate(train_.batch_size, train_.eval_batches); });
-    log_->record_scores(step(), scores);
-    return scores;
+    return trainer_.in_eval_mode([&] { return config_.task->evaluate(train_.batch_size, train_.eval_batches); });
   }
 
   RunConfig& config_;
   const TrainConfig& train_;
   const Ranks& ranks_;
   std::unique_ptr<RunFolder> folder_;
+  std::string latest_;  ///< The run resumes from this checkpoint.
+  Meaning saved_meaning_;
   Trainer trainer_;
   std::unique_ptr<RunLog> log_;
   int64_t saved_step_ = 0;
@@ -162,19 +164,24 @@ class Run {
 
 }  // namespace
 
-int train(RunConfig& config, const std::string& name) {
-  std::signal(SIGXFSZ, SIG_IGN);  // so that a limit on file sizes is an error like a full disk
+int train(RunConfig& config, const std::string& name) try {
+  catch_output_signals();
   if (config.train.deterministic) {
     setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0);
     at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   }
-  const Ranks ranks = Ranks::from_environment(choose_device(config.train.device));
+  const torch::Device device = choose_device(config.train.device);
+  require_room(config, device);
+  const Ranks ranks = Ranks::from_environment(device);
   if (ranks.rank() > 0) std::cout.setstate(std::ios::failbit);
   Run run(config, ranks, name);
   constexpr int kSignalled = 128;
-  if (!run.train()) return kSignalled + (stop_signal != 0 ? stop_signal : SIGTERM);
+  if (!run.train()) return kSignalled + (stop_signal() != 0 ? stop_signal() : SIGTERM);
   run.finish();
   return 0;
+} catch (const std::exception& error) {
+  explain_out_of_memory(config, error);
+  throw;
 }
 
 }  // namespace heddle::finetune

@@ -11,9 +11,10 @@ torch::ScalarType type_of(const std::string& precision, torch::Device device) {
   return precision == "bfloat16" || (precision == "auto" && device.is_cuda()) ? torch::kBFloat16 : torch::kFloat;
 }
 
-torch::nn::Module& load_model(Task& task, const TrainConfig& train, const Ranks& ranks) {
+torch::nn::Module& load_model(Task& task, const TrainConfig& train, const Ranks& ranks, const Meaning& resumed) {
   torch::manual_seed(train.seed);
-  torch::nn::Module& model = task.load({ranks, train.seed, train.activation_checkpointing, train.context_parallel});
+  torch::nn::Module& model =
+      task.load({ranks, train.seed, train.activation_checkpointing, train.context_parallel, resumed});
   freeze(model, train.freeze);
   int64_t all = 0;
   int64_t frozen = 0;
@@ -45,12 +46,12 @@ FusedAdamW make_optimizer(const torch::nn::Module& model, const TrainConfig& tra
 
 }  // namespace
 
-Trainer::Trainer(RunConfig& config, Ranks ranks)
+Trainer::Trainer(RunConfig& config, Ranks ranks, const Meaning& resumed)
     : train_(config.train),
       task_(*config.task),
       ranks_(std::move(ranks)),
       type_(type_of(train_.precision, ranks_.device())),
-      model_(load_model(task_, train_, ranks_)),
+      model_(load_model(task_, train_, ranks_, resumed)),
       parallel_(model_, ranks_),
       optimizer_(make_optimizer(model_, train_)),
       schedule_{train_.learning_rate, train_.warmup_steps, train_.steps, train_.learning_rate / 10} {}

@@ -8,7 +8,8 @@ namespace heddle::finetune {
 /// One rank's model and optimizer, and how they take a step.
 class Trainer {
  public:
-  Trainer(RunConfig& config, Ranks ranks);
+  /// `resumed` is the meaning of the checkpoint that will be loaded, if there is one.
+  Trainer(RunConfig& config, Ranks ranks, const Meaning& resumed);
 
   /// Returns the loss over all ranks and the gradient's norm, without waiting for the GPU unless the type is float16.
   /// Adds the size of the items to `units`, taking the other ranks' to be as large as its own.

@@ -1,8 +1,9 @@
 #include <heddle/examples/finetune/tasks/classification.h>
+#include <heddle/examples/finetune/tasks/data_source.h>
 #include <heddle/examples/finetune/tasks/epochs.h>
-#include <heddle/examples/finetune/tasks/sources.h>
+#include <heddle/examples/finetune/tasks/labelled_texts.h>
+#include <heddle/examples/support/printable.h>
 #include <heddle/heddle.h>
-#include <heddle/models/registry.h>
 #include <torch/torch.h>
 
 #include <iostream>
@@ -10,18 +11,40 @@
 namespace heddle::finetune {
 namespace {
 
+// Returns the index of each of `labels` among `classes`, or -1.
+std::vector<int64_t> indices_among(const std::vector<std::string>& labels, const std::vector<std::string>& classes) {
+  std::map<std::string, int64_t> index_of;
+  for (int64_t i = 0; i < std::ssize(classes); ++i) index_of.emplace(classes[i], i);
+  std::vector<int64_t> indices;
+  indices.reserve(labels.size());
+  for (const std::string& label : labels) indices.push_back(index_of.contains(label) ? index_of[label] : -1);
+  return indices;
+}
+
+// Quotes those of `labels` that are not among `classes`, for a message.
+std::string labels_not_among(const std::vector<std::string>& labels, const std::vector<std::string>& classes) {
+  constexpr size_t kShown = 8;
+  const std::vector<int64_t> indices = indices_among(labels, classes);
+  std::vector<std::string> quoted;
+  for (size_t i = 0; i < labels.size(); ++i) {
+    if (indices[i] < 0) quoted.push_back("'" + programs::printable(labels[i]) + "'");
+  }
+  const std::string more = quoted.size() > kShown ? c10::str(" and ", quoted.size() - kShown, " more") : "";
+  quoted.resize(std::min(quoted.size(), kShown));
+  return c10::Join(", ", quoted) + more;
+}
+
 class Classification : public Task {
  public:
   explicit Classification(const yaml::Node& document)
-      : sources_(document), config_(models::read_config<models::ClassifierConfig>(sources_.pretrained_config())) {}
+      : Task(document), config_(model_source_.read_config<models::ClassifierConfig>()) {}
 
   void describe(yaml::Fields& root) override {
-    root.check(sources_.is_pretrained(), "model",
+    root.check(model_source_.is_pretrained(), "model",
                "pretrained must name a BERT model, such as sentence-transformers/all-MiniLM-L6-v2");
-    sources_.describe_model(root, *config_);
+    model_source_.describe(root);
     root.section("data", [&](yaml::Fields& data) {
-      sources_.describe_text(data);
-      data.optional("text_column", text_column_);
+      data_.describe_text(data);
       data.optional("label_column", label_column_);
       data.optional("sequence_length", length_);
       data.check(length_ >= 3, "sequence_length", "must be at least 3, for a word and the two special tokens");
@@ -30,50 +53,55 @@ class Classification : public Task {
 
   torch::nn::Module& load(const Setup& setup) override {
     device_ = setup.ranks.device();
-    TORCH_CHECK(length_ <= config_->positions, "data.sequence_length is ", length_, ", but the model has ",
-                config_->positions, " positions");
-    classes_ = sources_.prepared_json("classes.json").get<decltype(classes_)>();
-    tokens_ = sources_.prepared_integers("tokens.bin");
-    lengths_ = sources_.prepared_integers("lengths.bin");
-    starts_ = lengths_.cumsum(0) - lengths_;
-    labels_ = sources_.prepared_integers("labels.bin");
+    TORCH_CHECK(length_ <= config_.positions, "data.sequence_length is ", length_, ", but the model has ",
+                config_.positions, " positions");
+    texts_ = LabelledTexts(data_);
+    // A resumed run keeps its classes, even if its data has lost some of them.
+    classes_ = setup.resumed.classes.value_or(texts_.labels());
+    const std::string unknown = labels_not_among(texts_.labels(), classes_);
+    TORCH_CHECK(unknown.empty(), "train.resume: the checkpoint has no class for ", unknown,
+                "; to add classes, start another run with this one as model.pretrained");
+    class_of_label_ = torch::tensor(indices_among(texts_.labels(), classes_));
 
     // The same rows are held out under every seed, so that runs can be compared.
-    const int64_t count = labels_.size(0);
-    const int64_t held_out = sources_.held_out_of(count, 1);
-    const torch::Tensor order = torch::tensor(Epochs(count, 0).batch(0, count));
+    const int64_t count = texts_.size();
+    const int64_t held_out = data_.held_out_of(count);
+    const torch::Tensor order = shuffled(count);
     training_ = order.slice(0, held_out);
     held_out_ = order.slice(0, 0, held_out);
     epochs_ = Epochs(training_.size(0), setup.seed);
     std::cout << count - held_out << " texts to train on, " << held_out << " held out, in " << classes_.size()
               << " classes\n";
 
-    model_ = config_->build(std::ssize(classes_));
-    const TensorMap checkpoint = load_safetensors(sources_.pretrained_folder());
+    model_ = config_.build(std::ssize(classes_));
+    const TensorMap checkpoint = load_safetensors(model_source_.folder());
     model_->load_pretrained(checkpoint);
-    if (sources_.pretrained_config().value("id2label", nlohmann::json()) == class_names()) {
-      const TensorMap own = export_weights(*model_, model_->weight_rules());
-      for (const std::string& name : model_->head_names()) {
-        if (checkpoint.contains(name)) own.at(name).copy_(checkpoint.at(name));
-      }
-    }
+    if (!setup.resumed.classes) adopt_head(checkpoint);
     model_->checkpoints_activations = setup.checkpoints_activations;
     model_->to(device_);
     return *model_;
   }
 
+  [[nodiscard]] Meaning meaning() const override { return {model_source_.tokenizer(), classes_}; }
+  [[nodiscard]] Extent extent() const override { return {"data.sequence_length", 1}; }
+
   torch::Tensor loss(int64_t first, int64_t count, int64_t& tokens) override {
-    const torch::Tensor rows = training_.index({torch::tensor(epochs_.batch(first, count))});
-    tokens += lengths_.index({rows}).sum().item<int64_t>();
-    return torch::cross_entropy_loss(logits(rows), labels_.index({rows}).to(device_, /*non_blocking=*/true));
+    const LabelledTexts::Batch batch = texts_.batch(training_.index({torch::tensor(epochs_.batch(first, count))}));
+    tokens += batch.is_real.sum().item<int64_t>();
+    return torch::cross_entropy_loss(logits(batch), classes_of(batch).to(device_, /*non_blocking=*/true));
   }
 
   Scores evaluate(int64_t batch_size, int64_t batches) override {
     const torch::Tensor rows = held_out_.slice(0, 0, batch_size * std::min(batches, held_out_.size(0)));
-    std::vector<torch::Tensor> parts;
-    for (const torch::Tensor& batch : rows.split(batch_size)) parts.push_back(logits(batch).cpu());
-    const torch::Tensor scores = torch::cat(parts);
-    const torch::Tensor labels = labels_.index({rows});
+    std::vector<torch::Tensor> all_scores;
+    std::vector<torch::Tensor> all_labels;
+    for (const torch::Tensor& part : rows.split(batch_size)) {
+      const LabelledTexts::Batch batch = texts_.batch(part);
+      all_scores.push_back(logits(batch).cpu());
+      all_labels.push_back(classes_of(batch));
+    }
+    const torch::Tensor scores = torch::cat(all_scores);
+    const torch::Tensor labels = torch::cat(all_labels);
     const auto hit_rate = [&](const torch::Tensor& guesses) {
       return (guesses == labels).to(torch::kDouble).mean().item<double>();
     };
@@ -84,53 +112,77 @@ class Classification : public Task {
 
   std::string demonstrate(const std::filesystem::path& /*folder*/) override {
     constexpr int64_t kShown = 5;
-    const nlohmann::json openings = sources_.prepared_json("openings.json");
     const torch::Tensor rows = held_out_.slice(0, 0, kShown);
-    const torch::Tensor guesses = logits(rows).argmax(1).cpu();
+    const LabelledTexts::Batch batch = texts_.batch(rows);
+    const std::vector<std::string> openings = texts_.openings(rows);
+    const torch::Tensor guesses = logits(batch).argmax(1).cpu();
     std::string text = "Held-out texts, with the model's label (and the true one):\n";
     for (int64_t i = 0; i < rows.size(0); ++i) {
-      const auto row = rows[i].item<int64_t>();
-      text += c10::str("  ", classes_.at(guesses[i].item<int64_t>()), " (", classes_.at(labels_[row].item<int64_t>()),
-                       "): ", openings.at(row).get<std::string>(), "\n");
+      const std::string& label = texts_.labels().at(batch.labels[i].item<int64_t>());
+      text +=
+          programs::printable(c10::str("  ", classes_.at(guesses[i].item<int64_t>()), " (", label, "): ", openings[i]));
+      text += '\n';
     }
     return text;
   }
 
   void save(const std::filesystem::path& folder) override {
-    nlohmann::json description{{"id2label", class_names()}};
-    for (size_t i = 0; i < classes_.size(); ++i) description["label2id"][classes_[i]] = i;
-    sources_.save_model(folder, *model_, *config_, description);
+    // transformers chooses its loss by `problem_type`, which the pretrained model may have set for another task.
+    nlohmann::json description{{"problem_type", "single_label_classification"}};
+    for (size_t i = 0; i < classes_.size(); ++i) {
+      description["id2label"][std::to_string(i)] = classes_[i];
+      description["label2id"][classes_[i]] = i;
+    }
+    model_source_.save(folder, *model_, description);
   }
 
  private:
-  /// Pads the rows' texts to the longest of them. The mask hides the padding, so any token serves as that.
-  torch::Tensor logits(const torch::Tensor& rows) {
-    const torch::Tensor lengths = lengths_.index({rows}).unsqueeze(1);
-    const torch::Tensor positions = torch::arange(lengths.max().item<int64_t>());
-    const torch::Tensor is_real = positions < lengths;
-    const torch::Tensor tokens = tokens_.index({starts_.index({rows}).unsqueeze(1) + positions * is_real});
-    return model_->logits(tokens.to(device_, /*non_blocking=*/true), is_real.to(device_, /*non_blocking=*/true))
+  torch::Tensor logits(const LabelledTexts::Batch& batch) {
+    return model_
+        ->logits(batch.tokens.to(device_, /*non_blocking=*/true), batch.is_real.to(device_, /*non_blocking=*/true))
         .to(torch::kFloat);
   }
 
-  [[nodiscard]] nlohmann::json class_names() const {
-    nlohmann::json names;
-    for (size_t i = 0; i < classes_.size(); ++i) names[std::to_string(i)] = classes_[i];
-    return names;
+  [[nodiscard]] torch::Tensor classes_of(const LabelledTexts::Batch& batch) const {
+    return class_of_label_.index({batch.labels});
   }
 
-  Sources sources_;
-  std::unique_ptr<models::ClassifierConfig> config_;
-  std::string text_column_ = "text";
+  /// Copies the pretrained head's row for each label that it knows, and says what became of the rest.
+  void adopt_head(const TensorMap& checkpoint) {
+    const std::vector<std::string> names = model_->head_names();
+    if (!std::ranges::all_of(names, [&](const std::string& name) { return checkpoint.contains(name); })) return;
+    if (model_source_.json().value("problem_type", nlohmann::json()) == "regression") {
+      std::cout << "The pretrained model's head is for regression, so the classifier gets a new one\n";
+      return;
+    }
+    std::vector<std::string> known = classes_in(model_source_.json());
+    if (known.empty()) known = {"LABEL_0", "LABEL_1"};  // transformers leaves this default out of its files.
+    const int64_t head_rows = checkpoint.at(names[0]).size(0);
+    if (std::ssize(known) != head_rows) known.clear();
+
+    const std::vector<int64_t> rows = indices_among(classes_, known);
+    const TensorMap own = export_weights(*model_, model_->weight_rules());
+    int64_t kept = 0;
+    for (int64_t i = 0; i < std::ssize(rows); ++i) {
+      if (rows[i] < 0) continue;
+      for (const std::string& name : names) own.at(name)[i].copy_(checkpoint.at(name)[rows[i]]);
+      ++kept;
+    }
+    const std::string added = labels_not_among(classes_, known);
+    const std::string dropped = labels_not_among(known, classes_);
+    std::cout << "The pretrained head keeps its rows for " << kept << " of its " << head_rows << " labels"
+              << (added.empty() ? "" : "; new: " + added) << (dropped.empty() ? "" : "; dropped: " + dropped) << '\n';
+  }
+
+  const models::ClassifierConfig& config_;
+  DataSource data_;
   std::string label_column_ = "label";
   int64_t length_ = 128;
 
   torch::Device device_ = torch::kCPU;
   std::vector<std::string> classes_;
-  torch::Tensor tokens_;  ///< of all texts, end to end
-  torch::Tensor starts_;  ///< by row, as are the next two
-  torch::Tensor lengths_;
-  torch::Tensor labels_;
+  LabelledTexts texts_;
+  torch::Tensor class_of_label_;
   torch::Tensor training_;  ///< row numbers
   torch::Tensor held_out_;
   Epochs epochs_;

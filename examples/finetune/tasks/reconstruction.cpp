@@ -1,9 +1,10 @@
+#include <heddle/examples/finetune/tasks/data_source.h>
 #include <heddle/examples/finetune/tasks/epochs.h>
+#include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/finetune/tasks/png.h>
 #include <heddle/examples/finetune/tasks/reconstruction.h>
-#include <heddle/examples/finetune/tasks/sources.h>
+#include <heddle/examples/support/printable.h>
 #include <heddle/heddle.h>
-#include <heddle/models/registry.h>
 #include <torch/torch.h>
 
 #include <iostream>
@@ -15,13 +16,13 @@ namespace {
 class Reconstruction : public Task {
  public:
   explicit Reconstruction(const yaml::Node& document)
-      : sources_(document), config_(models::read_config<models::AutoencoderConfig>(sources_.pretrained_config())) {}
+      : Task(document), config_(model_source_.read_config<models::AutoencoderConfig>()) {}
 
   void describe(yaml::Fields& root) override {
-    sources_.describe_model(root, *config_);
+    model_source_.describe(root);
     root.section("data", [&](yaml::Fields& data) {
-      sources_.describe_data(data);
-      const int64_t step = config_->side_multiple();
+      data_.describe(data);
+      const int64_t step = config_.side_multiple();
       for (const auto& [key, size] : {std::pair{"image_size", &image_size_}, {"crop_size", &crop_size_}}) {
         data.optional(key, *size);
         data.check(*size > 0 && *size <= kMaxSide && *size % step == 0, key,
@@ -34,17 +35,17 @@ class Reconstruction : public Task {
   torch::nn::Module& load(const Setup& setup) override {
     device_ = setup.ranks.device();
     seed_ = setup.seed;
+    map_images();
     // The same images are held out under every seed, so that runs can be compared.
-    const std::vector<torch::Tensor> images = read_images();
-    const int64_t held_out = sources_.held_out_of(std::ssize(images), 1);
-    for (const int64_t index : Epochs(std::ssize(images), 0).batch(0, std::ssize(images))) {
-      (std::ssize(held_out_) < held_out ? held_out_ : training_).push_back(images[index]);
-    }
-    epochs_ = Epochs(std::ssize(training_), setup.seed);
-    std::cout << training_.size() << " images to train on, " << held_out << " held out\n";
+    const int64_t held_out = data_.held_out_of(std::ssize(places_));
+    const torch::Tensor order = shuffled(std::ssize(places_));
+    held_out_ = order.slice(0, 0, held_out);
+    training_ = order.slice(0, held_out);
+    epochs_ = Epochs(training_.size(0), setup.seed);
+    std::cout << training_.size(0) << " images to train on, " << held_out << " held out\n";
 
-    model_ = config_->build();
-    if (sources_.is_pretrained()) model_->load_pretrained(load_safetensors(sources_.pretrained_folder()));
+    model_ = config_.build();
+    if (model_source_.is_pretrained()) model_->load_pretrained(load_safetensors(model_source_.folder()));
     model_->checkpoints_activations = setup.checkpoints_activations;
     model_->to(device_);
     return *model_;
@@ -54,18 +55,20 @@ class Reconstruction : public Task {
     images += count;
     std::vector<torch::Tensor> crops;
     crops.reserve(count);
-    for (const int64_t index : epochs_.batch(first, count)) crops.push_back(random_crop(training_[index], first++));
+    for (const int64_t index : epochs_.batch(first, count))
+      crops.push_back(random_crop(image_at(training_[index]), first++));
     const torch::Tensor originals = on_device(torch::stack(crops));
     return torch::mse_loss(model_->forward(originals), originals);
   }
 
+  [[nodiscard]] Extent extent() const override { return {"data.crop_size", crop_size_}; }
   [[nodiscard]] std::string unit() const override { return "images"; }
 
   Scores evaluate(int64_t batch_size, int64_t batches) override {
-    const int64_t count = std::min(std::ssize(held_out_), batch_size * std::min(batches, std::ssize(held_out_)));
+    const int64_t count = std::min(held_out_.size(0), batch_size * std::min(batches, held_out_.size(0)));
     double error = 0;
     for (int64_t i = 0; i < count; ++i) {
-      const auto [original, rebuilt] = rebuild(held_out_[i]);
+      const auto [original, rebuilt] = rebuild(image_at(held_out_[i]));
       error += torch::mse_loss(rebuilt, original).item<double>() / static_cast<double>(count);
     }
     return {{"loss", error}, {"psnr", -10 * std::log10(error)}};
@@ -74,38 +77,44 @@ class Reconstruction : public Task {
   std::string demonstrate(const std::filesystem::path& folder) override {
     constexpr int64_t kShown = 4;
     std::vector<torch::Tensor> rows;
-    for (int64_t i = 0; i < std::min(kShown, std::ssize(held_out_)); ++i) {
-      const auto [original, rebuilt] = rebuild(held_out_[i]);
+    for (int64_t i = 0; i < std::min(kShown, held_out_.size(0)); ++i) {
+      const auto [original, rebuilt] = rebuild(image_at(held_out_[i]));
       rows.push_back(torch::cat({original, rebuilt}, 3)[0].permute({1, 2, 0}));
     }
     const torch::Tensor picture = torch::cat(rows).mul(255).round().to(torch::kCPU, torch::kByte).contiguous();
     const std::filesystem::path file = folder / "reconstructions.png";
     write_file(file,
                encode_png({picture.const_data_ptr<uint8_t>(), picture.nbytes()}, picture.size(1), picture.size(0)));
-    return "Held-out images, each beside its reconstruction: " + file.string() + "\n";
+    return "Held-out images, each beside its reconstruction: " + programs::printable(file) + "\n";
   }
 
   void save(const std::filesystem::path& folder) override {
-    save_safetensors(export_weights(*model_), folder / "model.safetensors");
-    write_file(folder / "config.json", config_->to_json().dump(2) + "\n");
+    model_source_.save(folder, *model_, nlohmann::json::object());
   }
 
  private:
   static constexpr int64_t kMaxSide = 8192;
 
-  /// Each image is bytes [H, W, 3]. The file is mapped, so it may be larger than memory.
-  [[nodiscard]] std::vector<torch::Tensor> read_images() const {
-    const std::filesystem::path file = sources_.prepared_folder() / "pixels.bin";
-    const auto bytes = static_cast<int64_t>(std::filesystem::file_size(file));
-    const torch::Tensor pixels = torch::from_file(file.string(), /*shared=*/false, bytes, torch::kByte);
-    std::vector<torch::Tensor> images;
+  /// Where an image lies among the pixels.
+  struct Place {
+    int64_t offset;
+    int64_t height;
+    int64_t width;
+  };
+
+  void map_images() {
+    pixels_ = data_.map("pixels.bin", torch::kByte);
     int64_t offset = 0;
-    for (const auto& [height, width] :
-         sources_.prepared_json("sizes.json").get<std::vector<std::pair<int64_t, int64_t>>>()) {
-      images.push_back(pixels.narrow(0, offset, height * width * 3).view({height, width, 3}));
-      offset += images.back().numel();
+    for (const nlohmann::json& size : read_json(data_.file("sizes.json"))) {
+      places_.push_back({offset, size.at(0), size.at(1)});
+      offset += places_.back().height * places_.back().width * 3;
     }
-    return images;
+  }
+
+  /// Returns bytes [H, W, 3].
+  [[nodiscard]] torch::Tensor image_at(const torch::Tensor& number) const {
+    const auto [offset, height, width] = places_.at(number.item<int64_t>());
+    return pixels_.narrow(0, offset, height * width * 3).view({height, width, 3});
   }
 
   /// The crop depends on the seed and the position in the data's order alone.
@@ -130,15 +139,17 @@ class Reconstruction : public Task {
     return {original, model_->forward(original).clamp(0, 1)};
   }
 
-  Sources sources_;
-  std::unique_ptr<models::AutoencoderConfig> config_;
+  const models::AutoencoderConfig& config_;
+  DataSource data_;
   int64_t image_size_ = 256;
   int64_t crop_size_ = 64;
 
   torch::Device device_ = torch::kCPU;
   int64_t seed_ = 0;
-  std::vector<torch::Tensor> training_;
-  std::vector<torch::Tensor> held_out_;
+  torch::Tensor pixels_;
+  std::vector<Place> places_;
+  torch::Tensor training_;  ///< the images' numbers
+  torch::Tensor held_out_;
   Epochs epochs_;
   std::shared_ptr<models::Autoencoder> model_;
 };

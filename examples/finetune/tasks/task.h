@@ -1,40 +1,46 @@
 #pragma once
 
-#include <heddle/core/yaml_fields.h>
+#include <heddle/examples/finetune/tasks/model_source.h>
 
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
-
-namespace at {
-class Tensor;
-}
-namespace torch::nn {
-class Module;
-}
-
-namespace heddle {
-class Ranks;
-}
+#include <vector>
 
 namespace heddle::finetune {
 
 /// Held-out results by name. "loss" is always there.
 using Scores = std::map<std::string, double>;
 
+/// What gives a model's weights their meaning, beside its settings. A part that is not known, or that the task does
+/// not have, is empty.
+struct Meaning {
+  std::optional<std::string> tokenizer;  ///< the text of tokenizer.json, which is "" for bytes
+  std::optional<std::vector<std::string>> classes;
+};
+
+/// How large the items of a batch are.
+struct Extent {
+  std::string key;  ///< The user sets it by this key.
+  int64_t least;    ///< the tokens or the side of the smallest item
+};
+
 /// How a run wants its task to train.
 struct Setup {
   const Ranks& ranks;  ///< They also give the device.
   int64_t seed;
   bool checkpoints_activations;
-  bool splits_sequences;  ///< Under Ulysses context parallelism, each rank takes a part of every item.
+  bool splits_sequences;   ///< Under Ulysses context parallelism, each rank takes a part of every item.
+  const Meaning& resumed;  ///< This is the checkpoint's, if the run resumes.
 };
 
 /// A model with its data: all that the training loop knows of either.
 class Task {
  public:
-  Task() = default;
+  /// `document` is the run's whole config.
+  explicit Task(const yaml::Node& document) : model_source_(document) {}
   Task(const Task&) = delete;
   Task& operator=(const Task&) = delete;
   virtual ~Task() = default;
@@ -45,6 +51,10 @@ class Task {
   /// Reads the data and builds the model on the device.
   virtual torch::nn::Module& load(const Setup& setup) = 0;
 
+  [[nodiscard]] const ModelSource& model_source() const { return model_source_; }
+  /// This is known once the task has loaded.
+  [[nodiscard]] virtual Meaning meaning() const { return {}; }
+  [[nodiscard]] virtual Extent extent() const = 0;
   [[nodiscard]] virtual bool can_split_sequences() const { return false; }
 
   /// The mean loss of `count` items from `first` in the endless order of the data, which depends on the seed alone.
@@ -62,6 +72,9 @@ class Task {
 
   /// Writes the model as a folder that `model.pretrained` takes.
   virtual void save(const std::filesystem::path& folder) = 0;
+
+ protected:
+  ModelSource model_source_;
 };
 
 }  // namespace heddle::finetune

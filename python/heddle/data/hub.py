@@ -5,6 +5,9 @@ from pathlib import Path
 
 from heddle.data.messages import UNREACHABLE, BadInputError, say
 
+SMALL_FILES = ("config.json", "tokenizer*.json", "special_tokens_map.json")
+LOG_IN = "log in with `hf auth login` or HF_TOKEN"
+
 
 def local_model(name: str) -> Path:
     """An earlier run's folder stands for its model."""
@@ -12,21 +15,40 @@ def local_model(name: str) -> Path:
     return Path(name, "model") if is_run else Path(name)
 
 
-def fetch(name: str) -> Path:
-    """The folder of a model on disk or on the Hugging Face hub."""
+def download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except errors.GatedRepoError as error:
+        advice = f"{LOG_IN}, and accept its terms on its page on the hub"
+        raise BadInputError(f"model.pretrained: {name} is a gated model; {advice}") from error
+    except errors.RepositoryNotFoundError as error:
+        fault = f"'{name}' is neither a folder nor a model on the hub; if it is private, {LOG_IN}"
+        raise BadInputError(f"model.pretrained: {fault}") from error
+    except errors.HFValidationError as error:
+        raise BadInputError(f"model.pretrained: '{name}' is neither a folder nor a model on the hub") from error
+    except Exception as error:  # The hub's client lets those of its HTTP library through.
+        say(f"cannot download {name} from the hub: {str(error).splitlines()[0]}")
+        sys.exit(UNREACHABLE)
+
+
+def fetch_files(name: str, needed: str, *optional: str) -> Path:
+    """Returns the model's folder, once it holds the files that match these patterns."""
     folder = local_model(name)
     if not folder.is_dir():
-        from huggingface_hub import errors, snapshot_download
-
-        try:
-            wanted = ["config.json", "model*.safetensors*", "tokenizer*.json", "special_tokens_map.json"]
-            folder = Path(snapshot_download(name, allow_patterns=wanted))
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise BadInputError(f"model.pretrained: '{name}' is neither a folder nor a model on the hub") from error
-        except Exception as error:  # the hub's client lets those of its HTTP library through
-            say(f"cannot download {name} from the hub: {str(error).splitlines()[0]}")
-            sys.exit(UNREACHABLE)
-    for needed in ("config.json", "tokenizer.json", "model.safetensors*"):
-        if not any(folder.glob(needed)):
-            raise BadInputError(f"model.pretrained: {name} has no {needed.rstrip('*')}")
+        folder = download(name, [needed, *optional])
+    if not any(folder.glob(needed)):
+        raise BadInputError(f"model.pretrained: {name} has no {needed.replace('*', '')}")
     return folder.resolve()
+
+
+def fetch_config(name: str) -> Path:
+    return fetch_files(name, "config.json")
+
+
+def fetch(name: str, with_tokenizer: bool = True) -> Path:
+    """The weights come last, so that a model without the rest costs no long download."""
+    if with_tokenizer:
+        fetch_files(name, "tokenizer.json", *SMALL_FILES)
+    return fetch_files(name, "model*.safetensors*", *SMALL_FILES)

@@ -1,12 +1,21 @@
 """Fetches a run's pretrained model and prepares its data, once, and prints the folder that holds the result.
 
 heddle-finetune runs this file, with the resolved config as JSON on stdin. The folder has the files of `tokens.py` or
-`pixels.py`, and `model`, a link to the pretrained model's files.
+`pixels.py`, the tokenizer that made them, and `model`, a link to the pretrained model's files. The request may have
+three keys beside the config's:
+
+- `provenance` says what the data is made from. It is saved as `source.json`, and only heddle-finetune reads it.
+- `kept_tokenizer` is the text of the tokenizer.json with which a run resumes, in place of training one.
+- `config_only` asks for a folder whose `model` has the pretrained model's config.json alone.
 """
 
 import contextlib
 import json
+import os
+import shutil
+import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 if __name__ == "__main__":
@@ -14,45 +23,79 @@ if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from heddle.data import Config, source
-from heddle.data.cache import cached
-from heddle.data.hub import fetch, local_model
+from heddle.data.cache import cached, folder_for
+from heddle.data.hub import fetch, fetch_config, local_model
 from heddle.data.messages import BadInputError, report_missing, say, show_warnings
 from heddle.data.pixels import write_pixels
-from heddle.data.tokenizer import pretrained_tokenizer, require_tokenizers
+from heddle.data.tokenizer import pretrained_tokenizer, read_tokenizer, require_tokenizers
 from heddle.data.tokens import write_tokens
 
 
+def cached_with_provenance(config: Config, key: object, fill: Callable[[Path], None]) -> Path:
+    def fill_and_record(folder: Path) -> None:
+        fill(folder)
+        if "provenance" in config:
+            (folder / "source.json").write_text(json.dumps(config["provenance"]))
+
+    return cached(key, fill_and_record)
+
+
+def data_key(config: Config) -> object:
+    """It takes the sizes and the times of the data's files, and reads none of them."""
+    return config.get("provenance"), source.fingerprint(config)
+
+
+def pretrained_key(name: str | None) -> object:
+    """A model on disk may be replaced under its name, so its key holds the files that tokenizing depends on."""
+    if name is None or not local_model(name).is_dir():
+        return name
+    folder = local_model(name).resolve()
+    files = (folder / file for file in ("config.json", "tokenizer.json", "tokenizer_config.json"))
+    return folder, [file.read_bytes() if file.exists() else None for file in files]
+
+
 def prepare_tokens(config: Config) -> Path:
-    name = config["model"]["pretrained"]
+    name, kept = config["model"]["pretrained"], config.get("kept_tokenizer", "").encode()
+    reads_bytes = config["data"].get("tokenizer") == "bytes"
 
     def fill(folder: Path) -> None:
-        if config["data"].get("tokenizer") != "bytes":
-            require_tokenizers()
         tokenizer = None
+        if not reads_bytes:
+            require_tokenizers()
         if name is not None:
-            (folder / "model").symlink_to(fetch(name))
+            (folder / "model").symlink_to(fetch(name, with_tokenizer=not reads_bytes))
+        if name is not None and not reads_bytes:
             tokenizer = pretrained_tokenizer(folder / "model")
+            shutil.copyfile(folder / "model/tokenizer.json", folder / "tokenizer.json")
+        elif kept:
+            (folder / "tokenizer.json").write_bytes(kept)
+            tokenizer = read_tokenizer(folder / "tokenizer.json")
         write_tokens(config, tokenizer, folder)
 
-    local = (local_model(name or "") / "tokenizer.json").resolve()
-    tokenizer_key = (local, local.read_bytes()) if name and local.exists() else name
-    return cached((tokenizer_key, config["model"].get("vocab_size"), source.fingerprint(config)), fill)
-
-
-def prepare_images(config: Config) -> Path:
-    name = config["model"]["pretrained"]
-    if name is not None and not Path(name).is_dir():
-        raise BadInputError(f"model.pretrained: '{name}' is not the folder of an earlier run")
-    return cached(source.fingerprint(config), lambda folder: write_pixels(config, folder))
+    key = pretrained_key(name), config["model"].get("vocab_size"), data_key(config)
+    # If the text has not changed, the data of the run's start has the kept tokenizer already.
+    at_start = folder_for(key) / "tokenizer.json"
+    is_other = kept and not (at_start.exists() and at_start.read_bytes() == kept)
+    return cached_with_provenance(config, (key, kept) if is_other else key, fill)
 
 
 def prepare(config: Config) -> Path:
-    folder = prepare_images(config) if config["task"] == "autoencoder" else prepare_tokens(config)
+    name = config["model"]["pretrained"]
+    if config["task"] == "autoencoder" and name is not None and not Path(name).is_dir():
+        raise BadInputError(f"model.pretrained: '{name}' is not the folder of an earlier run")
+    if config.get("config_only"):
+        hub = os.environ.get("HF_ENDPOINT")
+        return cached((hub, name), lambda folder: (folder / "model").symlink_to(fetch_config(name)))
+    if config["task"] == "autoencoder":
+        folder = cached_with_provenance(config, data_key(config), lambda draft: write_pixels(config, draft))
+    else:
+        folder = prepare_tokens(config)
     show_warnings(folder)
     return folder
 
 
 def main() -> int:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback, and the next run clears up.
     try:
         with contextlib.redirect_stdout(sys.stderr):
             prepared = prepare(json.load(sys.stdin))

@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 import importlib.metadata
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from heddle.data.messages import BadInputError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+
+# These keys of tokenizer_config.json outrank these attributes of tokenizer.json's BertNormalizer, as in transformers.
+BERT_SETTINGS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+# transformers takes tokenizer.json as it is for these values of `tokenizer_class`.
+GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 
 
 def require_tokenizers() -> None:
@@ -16,12 +28,38 @@ def require_tokenizers() -> None:
         raise ModuleNotFoundError(name="tokenizers")
 
 
-def pretrained_tokenizer(model: Path) -> Tokenizer:
+def read_tokenizer(file: Path) -> Tokenizer:
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    try:
+        tokenizer = Tokenizer.from_file(str(file))
+    except Exception as error:  # The library raises nothing more specific.
+        raise BadInputError(f"{file.resolve()} is not a valid tokenizer: {error}") from error
     tokenizer.no_padding()
     tokenizer.no_truncation()
+    return tokenizer
+
+
+def settings_of(model: Path) -> dict[str, Any]:
+    """Reads a model's tokenizer_config.json, if it has one."""
+    file = model / "tokenizer_config.json"
+    try:
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise BadInputError(f"{file.resolve()} is not a valid JSON object: {error}") from error
+
+
+def pretrained_tokenizer(model: Path) -> Tokenizer:
+    from tokenizers import normalizers, pre_tokenizers
+
+    tokenizer, settings = read_tokenizer(model / "tokenizer.json"), settings_of(model)
+    is_generic = settings.get("tokenizer_class") in GENERIC_CLASSES
+    if isinstance(tokenizer.normalizer, normalizers.BertNormalizer) and not is_generic:
+        for key in BERT_SETTINGS.keys() & settings.keys():
+            setattr(tokenizer.normalizer, BERT_SETTINGS[key], settings[key])
+    if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
+        # A text is tokenized in parts, and each of them would get that space.
+        tokenizer.pre_tokenizer.add_prefix_space = False
     return tokenizer
 
 

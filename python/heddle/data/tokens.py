@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from heddle.data import Config, source
 from heddle.data.messages import keeping_warnings
 from heddle.data.parts import batches_of, parts_of
-from heddle.data.tokenizer import pieces_of
+from heddle.data.tokenizer import pieces_of, settings_of
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -76,7 +76,8 @@ def renumber(file: Path, new_numbers: list[int]) -> None:
 
 
 def write_examples(config: Config, tokenizer: Tokenizer, folder: Path) -> None:
-    tokenizer.enable_truncation(int(config["data"]["sequence_length"]))
+    side = settings_of(folder / "model").get("truncation_side", "right")
+    tokenizer.enable_truncation(int(config["data"]["sequence_length"]), direction=side)
     # Classes are numbered as they come, and in sorted order once all are known.
     numbers: dict[str, int] = {}
     with (
@@ -94,14 +95,6 @@ def write_examples(config: Config, tokenizer: Tokenizer, folder: Path) -> None:
     classes = {label: number for number, label in enumerate(sorted(numbers))}
     renumber(folder / "labels.bin", [classes[label] for label in numbers])
     (folder / "classes.json").write_text(json.dumps(list(classes)))
-    write_openings_json(folder)
-
-
-def write_openings_json(folder: Path) -> None:
-    with (folder / "openings.bin").open("rb") as records, (folder / "openings.json").open("w") as openings:
-        for number, record in enumerate(iter(lambda: records.read(OPENING_BYTES), b"")):
-            openings.write(("," if number else "[") + json.dumps(record.rstrip(b"\0").decode()))
-        openings.write("]")
 
 
 def write_tokens(config: Config, tokenizer: Tokenizer | None, folder: Path) -> None:

@@ -1,0 +1,44 @@
+#include <heddle/examples/finetune/run/memory.h>
+#include <heddle/examples/support/memory.h>
+
+namespace heddle::finetune {
+namespace {
+
+models::Footprint footprint_of(const Task& task) {
+  return task.model_source().config().footprint(static_cast<double>(task.extent().least));
+}
+
+std::string batch_advice(const RunConfig& config) {
+  return "train.batch_size (and raise train.accumulation_steps to match) or " + config.task->extent().key +
+         (config.train.activation_checkpointing ? "" : ", or set train.activation_checkpointing=true");
+}
+
+}  // namespace
+
+void require_room(const RunConfig& config, at::Device device) {
+  const TrainConfig& train = config.train;
+  const models::Footprint least = footprint_of(*config.task);
+  const bool trains_here = device.is_cpu() && train.steps > 0;
+  const bool trains_all = trains_here && train.freeze.empty();
+  // A float32 weight that trains has a gradient and AdamW's two moments beside it.
+  programs::require_memory(least.parameters * sizeof(float) * (trains_all ? 4 : 1), "this model", least.size_keys);
+  if (!trains_here || train.context_parallel) return;
+  const bool keeps_all = trains_all && !train.activation_checkpointing;
+  const double numbers = least.activations + (keeps_all ? least.kept_activations : 0);
+  const double bytes = train.precision.ends_with("16") ? 2 : sizeof(float);
+  programs::require_memory(static_cast<double>(train.batch_size) * numbers * bytes, "a batch", batch_advice(config));
+}
+
+void explain_out_of_memory(const RunConfig& config, const std::exception& error) {
+  // LibTorch's CPU allocator throws a plain c10::Error, and so does a CUDA call.
+  const std::string message = error.what();
+  const bool on_gpu = message.find("out of memory") != std::string::npos && message.find("CUDA") != std::string::npos;
+  const bool on_host =
+      message.find("can't allocate memory") != std::string::npos || message.find("std::bad_alloc") != std::string::npos;
+  if (!on_gpu && !on_host) return;
+  throw std::runtime_error(c10::str("the ", on_gpu ? "GPU" : "machine", " is out of memory; lower ",
+                                    batch_advice(config), "; if that is not enough, lower ",
+                                    footprint_of(*config.task).size_keys));
+}
+
+}  // namespace heddle::finetune

@@ -1,0 +1,120 @@
+#include <heddle/examples/finetune/run/config.h>
+#include <heddle/examples/finetune/run/provenance.h>
+#include <heddle/examples/finetune/tasks/keys.h>
+#include <sys/stat.h>
+
+#include <set>
+
+namespace heddle::finetune {
+namespace {
+
+namespace fs = std::filesystem;
+using Verdict = Currency::Verdict;
+
+// Returns the keys that decide what is prepared, with their values. Each of `data` does unless it is named here, so a
+// new key cannot be forgotten.
+nlohmann::json recipe_of(const yaml::Node& config) {
+  std::set<std::string> unused{"prepared", "held_out", "crop_size"};
+  const std::string task = text_at(config, "task").value_or("language_modelling");
+  const std::optional<std::string> pretrained = path_at(config, "model.pretrained");
+  if (task == "language_modelling") unused.insert("sequence_length");
+  if (text_at(config, "data.path")) unused.insert("builtin");
+  if (pretrained) unused.insert("tokenizer");
+
+  nlohmann::json recipe{{"task", task}};
+  if (task != "autoencoder") recipe["model.pretrained"] = pretrained ? nlohmann::json(*pretrained) : nlohmann::json();
+  if (const yaml::Node* size = find_key(config, "model.vocab_size");
+      size != nullptr && !pretrained && text_at(config, "data.tokenizer") == "bpe") {
+    recipe["model.vocab_size"] = as_json(*size);
+  }
+  if (const yaml::Node* data = config.find("data")) {
+    for (const yaml::Node& entry : data->children()) {
+      if (!unused.contains(entry.key())) recipe["data." + entry.key()] = as_json(entry);
+    }
+  }
+  return recipe;
+}
+
+nlohmann::json resolved_recipe_of(yaml::Node document) {
+  document.apply_override("data.prepared=null");
+  return recipe_of(RunConfig(document).resolved());
+}
+
+nlohmann::json stamp_of(const std::optional<std::string>& file) {
+  struct stat status{};
+  if (!file || stat(file->c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return nullptr;
+  return {{"path", fs::canonical(*file).string()},
+          {"version", {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec}}};
+}
+
+// The pretrained model may have another name than when the data was prepared. What counts is its tokenizer.
+bool has_other_tokenizer(const yaml::Node& document, const fs::path& prepared, bool has_record) {
+  const ModelSource model(document);
+  for (const fs::path& file : {prepared / "tokenizer.json", prepared / "model/tokenizer.json"}) {
+    if (fs::exists(file)) return read_text(file) != model.tokenizer();
+    if (has_record) return !model.tokenizer().empty();
+  }
+  return false;
+}
+
+// Returns a key that the config sets otherwise than the record does.
+std::optional<std::string> other_key(const yaml::Node& document, const nlohmann::json& record, bool has_local_model) {
+  const nlohmann::json& before = record.at("keys");
+  const nlohmann::json recipe = resolved_recipe_of(document);
+  const std::optional<std::string> source = path_at(document, "data.path");
+  const bool names_a_source = !names_data_only_as_prepared(document);
+  const bool is_same_file = source && record.at("file").is_object() &&
+                            record["file"]["path"] == fs::weakly_canonical(fs::absolute(*source)).string();
+  for (const auto& [key, value] : recipe.items()) {
+    const bool is_excused = (key.starts_with("data.") && (!names_a_source || !text_at(document, key))) ||
+                            (key == "data.path" && is_same_file) || (key == "model.pretrained" && has_local_model);
+    if (!is_excused && before.value(key, nlohmann::json()) != value) return key;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+nlohmann::json provenance_of(const yaml::Node& document) {
+  return {{"keys", resolved_recipe_of(document)}, {"file", stamp_of(path_at(document, "data.path"))}};
+}
+
+bool need_other_data(const yaml::Node& one, const yaml::Node& other) { return recipe_of(one) != recipe_of(other); }
+
+bool names_data_only_as_prepared(const yaml::Node& document) {
+  const std::optional<std::string> prepared = path_at(document, "data.prepared");
+  if (!prepared || text_at(document, "data.path")) return false;
+  const fs::path record = fs::path(*prepared) / "source.json";
+  if (fs::exists(record)) return !read_json(record).at("keys").value("data.path", nlohmann::json()).is_null();
+  // Without a record, a folder outside the cache is taken for one that the user has put there.
+  return !fs::path(*prepared).parent_path().string().ends_with("heddle/prepared");
+}
+
+Currency currency_of(const yaml::Node& document) {
+  const fs::path prepared = path_at(document, "data.prepared").value_or("");
+  if (!fs::is_directory(prepared)) return {Verdict::kOtherData, "is not a folder"};
+  const std::optional<std::string> pretrained = path_at(document, "model.pretrained");
+  if (pretrained && !find_pretrained(document))
+    return {Verdict::kOtherData, "has no link to the files of model.pretrained"};
+
+  const bool has_record = fs::exists(prepared / "source.json");
+  const bool has_local_model = pretrained && fs::is_directory(*pretrained);
+  if (has_local_model && has_other_tokenizer(document, prepared, has_record)) {
+    return {Verdict::kOtherData, "was made with another tokenizer than that of model.pretrained"};
+  }
+  if (!has_record) return {};
+  const nlohmann::json record = read_json(prepared / "source.json");
+  if (const std::optional<std::string> key = other_key(document, record, has_local_model)) {
+    return {Verdict::kOtherData, "was made with " + *key + " = " + record["keys"].value(*key, nlohmann::json()).dump()};
+  }
+  const std::optional<std::string> source = path_at(document, "data.path");
+  if (names_data_only_as_prepared(document))
+    return {Verdict::kCurrent, "was made from " + record["keys"]["data.path"].dump()};
+  if (!source || !fs::exists(*source)) return {};
+  const nlohmann::json stamp = stamp_of(source);
+  if (stamp.is_null()) return {Verdict::kUnverified, ""};
+  if (record["file"].is_object() && stamp["version"] == record["file"]["version"]) return {};
+  return {Verdict::kOutdated, "was made before " + *source + " last changed"};
+}
+
+}  // namespace heddle::finetune

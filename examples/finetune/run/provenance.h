@@ -1,0 +1,38 @@
+#pragma once
+
+// Ties prepared data to its source. A prepared folder's `source.json` records the keys that it was made with, and the
+// size and the time of the file at `data.path`. A folder from release 0.1 has no such record.
+
+#include <heddle/core/yaml.h>
+
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+
+namespace heddle::finetune {
+
+/// Returns the record for data that is about to be prepared for a run's config.
+nlohmann::json provenance_of(const yaml::Node& document);
+
+/// Whether two configs differ in a key that decides what is prepared.
+bool need_other_data(const yaml::Node& one, const yaml::Node& other);
+
+/// Whether the config knows the user's data by `data.prepared` alone. Preparing anew would give it the built-in data.
+bool names_data_only_as_prepared(const yaml::Node& document);
+
+/// How the config's `data.prepared` stands to its other keys, and to the files on this machine.
+struct Currency {
+  enum class Verdict : uint8_t {
+    kCurrent,     ///< It was made from this source, or the source is not here.
+    kUnverified,  ///< The source is a folder or a pipe, which only preparation can look through.
+    kOutdated,    ///< The source has changed since.
+    kOtherData,   ///< It was made from another source, with other keys or with another tokenizer, or it is gone.
+  };
+
+  Verdict verdict = Verdict::kCurrent;
+  std::string reason;  ///< This completes a sentence about the prepared data.
+};
+
+Currency currency_of(const yaml::Node& document);
+
+}  // namespace heddle::finetune

@@ -1,0 +1,117 @@
+#include <heddle/examples/finetune/run/resuming.h>
+#include <heddle/examples/finetune/tasks/keys.h>
+#include <heddle/examples/support/printable.h>
+
+#include <iostream>
+
+namespace heddle::finetune {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Release 0.1 noted the config alone. The rest is in the data that it was prepared with, or in the run's saved model.
+Meaning meaning_of_released(const yaml::Node& config, const fs::path& run) {
+  Meaning meaning;
+  const fs::path prepared = path_at(config, "data.prepared").value_or("");
+  const std::optional<std::string> task = text_at(config, "task");
+  if (task == "autoencoder") return meaning;
+  for (const fs::path& folder : {prepared, prepared / "model", run / "model"}) {
+    if (!meaning.tokenizer && fs::exists(folder / "tokenizer.json"))
+      meaning.tokenizer = read_text(folder / "tokenizer.json");
+  }
+  if (text_at(config, "data.tokenizer") == "bytes" && !fs::exists(prepared / "tokenizer.json")) meaning.tokenizer = "";
+  if (task != "classification") return meaning;
+  if (fs::exists(prepared / "classes.json")) {
+    meaning.classes = read_json(prepared / "classes.json").get<std::vector<std::string>>();
+  } else if (fs::exists(run / "model/config.json")) {
+    meaning.classes = classes_in(read_json(run / "model/config.json"));
+  }
+  return meaning;
+}
+
+struct Change {
+  std::string key;
+  std::string before;
+};
+
+// A key that `before` lacks is newer than the checkpoint, which therefore had its default.
+void find_changes(const yaml::Node* before, const yaml::Node* defaults, const yaml::Node& now, const std::string& key,
+                  std::vector<Change>& changes) {
+  if (before == nullptr) before = defaults;
+  if (before == nullptr) return;
+  if (before->kind() == yaml::Node::Kind::kMap && now.kind() == yaml::Node::Kind::kMap) {
+    for (const yaml::Node& child : now.children()) {
+      find_changes(before->find(child.key()), defaults != nullptr ? defaults->find(child.key()) : nullptr, child,
+                   key.empty() ? child.key() : key + "." + child.key(), changes);
+    }
+  } else if (before->dump() != now.dump()) {
+    changes.push_back({key, as_json(*before).dump()});
+  }
+}
+
+// Dropout acts only in training, a backend computes the same function, and the checkpoint replaces pretrained weights.
+bool changes_the_function(const std::string& key) {
+  return key.starts_with("model.") && key != "model.pretrained" && !key.ends_with("dropout") &&
+         !key.ends_with(".backend");
+}
+
+bool is_same_tokenizer(const std::string& one, const std::string& other) {
+  const auto parse = [](const std::string& text) {
+    return nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  };
+  return one == other || parse(one) == parse(other);
+}
+
+}  // namespace
+
+Metadata notes_of(RunConfig& config) {
+  const Meaning meaning = config.task->meaning();
+  Metadata notes{{"config", config.resolved().dump()}};
+  if (meaning.tokenizer) notes["tokenizer"] = *meaning.tokenizer;
+  if (meaning.classes) notes["classes"] = nlohmann::json(*meaning.classes).dump();
+  return notes;
+}
+
+Meaning meaning_of(const fs::path& checkpoint) try {
+  const Metadata header = load_safetensors_metadata(checkpoint);
+  if (!header.contains("notes/tokenizer")) {
+    return meaning_of_released(yaml::parse(header.at("notes/config")), checkpoint.parent_path().parent_path());
+  }
+  Meaning meaning{.tokenizer = header.at("notes/tokenizer")};
+  if (header.contains("notes/classes")) {
+    meaning.classes = nlohmann::json::parse(header.at("notes/classes")).get<std::vector<std::string>>();
+  }
+  return meaning;
+} catch (const std::exception&) {
+  return {};
+}
+
+void compare_with_checkpoint(RunConfig& config, const yaml::Node& saved_config, const Meaning& saved_meaning) {
+  constexpr const char* kRemedy =
+      "; resume with the run's own config.yaml, or start another run with it as model.pretrained";
+  yaml::Node defaults;
+  defaults.set("model", models::default_settings_of(config.task->model_source().config()));
+  std::vector<Change> changes;
+  find_changes(&saved_config, &defaults, config.resolved(), "", changes);
+  for (const auto& [key, before] : changes) {
+    TORCH_CHECK(!changes_the_function(key), "train.resume: ", key,
+                " has changed since the checkpoint, whose weights were trained with ", before, kRemedy);
+  }
+
+  const std::optional<std::string> tokenizer = config.task->meaning().tokenizer;
+  if (tokenizer && saved_meaning.tokenizer) {
+    TORCH_CHECK(is_same_tokenizer(*tokenizer, *saved_meaning.tokenizer),
+                "train.resume: the tokenizer is not the one that the checkpoint's weights were trained with", kRemedy);
+  } else if (tokenizer) {
+    std::cerr
+        << "heddle-finetune: warning: the checkpoint does not hold its tokenizer or its classes, and its prepared "
+           "data is gone, so they are taken to be unchanged\n";
+  }
+  for (const auto& [key, before] : changes) {
+    if (key == "train.resume" || key == "train.output_dir") continue;
+    std::cerr << "heddle-finetune: " << key << " has changed since the checkpoint; it was "
+              << programs::printable(before) << '\n';
+  }
+}
+
+}  // namespace heddle::finetune

@@ -1,0 +1,20 @@
+#pragma once
+
+// What a checkpoint notes beside its tensors, so that its weights keep their meaning when the run resumes.
+
+#include <heddle/examples/finetune/run/config.h>
+#include <heddle/training/safetensors.h>
+
+namespace heddle::finetune {
+
+/// Returns the notes for the checkpoints of a run whose task has loaded: its config, its tokenizer and its classes.
+Metadata notes_of(RunConfig& config);
+
+/// Reads the meaning from a checkpoint's header. That of a damaged one is empty, and loading it reports the damage.
+Meaning meaning_of(const std::filesystem::path& checkpoint);
+
+/// Throws if the run's tokenizer or a setting of its model differs from the checkpoint's. Otherwise this names every
+/// other key that has changed.
+void compare_with_checkpoint(RunConfig& config, const yaml::Node& saved_config, const Meaning& saved_meaning);
+
+}  // namespace heddle::finetune

@@ -1,0 +1,39 @@
+#pragma once
+
+// Where a task's data comes from. Python tokenizes or decodes it into the folder `data.prepared`, whose files
+// docs/data.md describes.
+
+#include <ATen/core/Tensor.h>
+#include <heddle/core/yaml_fields.h>
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace heddle::finetune {
+
+class DataSource {
+ public:
+  /// Binds `path`, `held_out` and `prepared`.
+  void describe(yaml::Fields& data);
+  /// Binds those, `encoding` and `text_column`.
+  void describe_text(yaml::Fields& data);
+
+  /// Says how many of `count` items to hold out, which is at least one.
+  [[nodiscard]] int64_t held_out_of(int64_t count) const;
+
+  /// The path of a prepared file. This throws when the run has not been prepared.
+  [[nodiscard]] std::filesystem::path file(const std::string& name) const;
+  /// Maps a prepared file as a read-only vector. Only the pages that are used take memory, and the system can drop
+  /// them again, so the file may be larger than memory.
+  [[nodiscard]] at::Tensor map(const std::string& name, at::ScalarType type) const;
+
+ private:
+  std::optional<std::string> path_;
+  double held_out_ = 0.1;
+  std::optional<std::string> prepared_;
+  std::string encoding_ = "utf-8";
+  std::string text_column_ = "text";
+};
+
+}  // namespace heddle::finetune

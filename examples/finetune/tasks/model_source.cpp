@@ -1,0 +1,148 @@
+#include <heddle/core/files.h>
+#include <heddle/examples/finetune/tasks/keys.h>
+#include <heddle/examples/finetune/tasks/model_source.h>
+
+#include <algorithm>
+#include <iostream>
+
+namespace heddle::finetune {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kOwnKey = "heddle";
+
+yaml::Node without(const yaml::Node& map, const std::vector<std::string>& paths, const std::string& prefix = "") {
+  if (map.kind() != yaml::Node::Kind::kMap) return map;
+  yaml::Node rest = map.emptied();
+  for (const yaml::Node& child : map.children()) {
+    const std::string path = prefix + child.key();
+    if (std::ranges::find(paths, path) == paths.end()) rest.set(child.key(), without(child, paths, path + "."));
+  }
+  return rest;
+}
+
+// Release 0.1 wrote no `heddle` key, so this makes one from the config of the run that the model lies in. A model that
+// has left its run still shows its tokenizer: that release gave a model from scratch no special tokens.
+nlohmann::json own_key_of_released(const fs::path& folder, const nlohmann::json& config) {
+  nlohmann::json own = nlohmann::json::object();
+  if (!config.contains("transformers_version") && config.value("eos_token_id", nlohmann::json(0)).is_null()) {
+    own["tokenizer"] = fs::exists(folder / "tokenizer.json") ? "bpe" : "bytes";
+  }
+  const fs::path model = fs::canonical(folder);
+  const fs::path run = model.parent_path();
+  if (model.filename() != "model" || !fs::exists(run / "config.yaml") || !fs::exists(run / "held_out.jsonl"))
+    return own;
+  const yaml::Node document = yaml::load(run / "config.yaml");
+  if (text_at(document, "data.tokenizer") == "bytes") own["tokenizer"] = "bytes";
+  if (const yaml::Node* section = document.find("model")) {
+    own["model"] = as_json(without(*section, {"pretrained", "dropout", "attention.dropout", "attention.backend"}));
+  }
+  return own;
+}
+
+}  // namespace
+
+std::optional<fs::path> find_pretrained(const yaml::Node& document) {
+  const std::optional<std::string> name = path_at(document, "model.pretrained");
+  if (!name) return std::nullopt;
+  if (const fs::path folder = *name; fs::is_directory(folder)) {
+    // An earlier run's folder stands for its model.
+    return fs::exists(folder / "config.json") || !fs::exists(folder / "model") ? folder : folder / "model";
+  }
+  const std::optional<std::string> prepared = path_at(document, "data.prepared");
+  if (!prepared || !fs::exists(fs::path(*prepared) / "model/config.json")) return std::nullopt;
+  return fs::path(*prepared) / "model";
+}
+
+std::vector<std::string> classes_in(const nlohmann::json& config) {
+  const nlohmann::json labels = config.value("id2label", nlohmann::json());
+  std::vector<std::string> classes;
+  while (labels.contains(std::to_string(classes.size()))) {
+    const nlohmann::json& label = labels[std::to_string(classes.size())];
+    classes.push_back(label.is_string() ? label.get<std::string>() : label.dump());
+  }
+  return classes;
+}
+
+ModelSource::ModelSource(const yaml::Node& document)
+    : name_(path_at(document, "model.pretrained")), folder_(find_pretrained(document)) {
+  if (folder_) read_folder(*folder_);
+}
+
+void ModelSource::read_folder(const fs::path& source) {
+  json_ = read_json(source / "config.json");
+  const nlohmann::json own = json_.contains(kOwnKey) ? json_[kOwnKey] : own_key_of_released(source, json_);
+  saved_settings_ = yaml::parse(own.value("model", nlohmann::json()).dump(), (source / "config.json").string());
+  tokenizer_kind_ = own.value("tokenizer", tokenizer_kind_);
+  if (tokenizer_kind_ == "bytes") return;
+  for (const std::string name : kModelFiles) {
+    const bool is_tokenizers = name.find("token") != std::string::npos;
+    if (is_tokenizers && fs::exists(source / name)) tokenizer_files_[name] = read_text(source / name);
+  }
+}
+
+void ModelSource::adopt(std::unique_ptr<models::Config> settings) {
+  config_ = std::move(settings);
+  if (saved_settings_.children().empty()) return;
+  yaml::read(saved_settings_, [&](yaml::Fields& model) { config_->describe(model); });
+}
+
+void ModelSource::describe(yaml::Fields& root) {
+  const std::vector<std::string> fixed = config_->fixed_keys();
+  const yaml::Description all = [&](yaml::Fields& model) {
+    describe_path(model, "pretrained", name_);
+    config_->describe(model);
+  };
+  const yaml::Node before = yaml::write(all);
+  yaml::Node section = is_pretrained() && !is_at_hand() ? without(before, fixed) : before;
+  root.optional("model", section);
+  if (!root.is_reading()) return;
+  yaml::read(section, all);
+  if (!is_at_hand()) return;
+  const yaml::Node after = yaml::write(all);
+  for (const std::string& path : fixed) {
+    const std::string own = find_key(before, path)->dump();
+    if (find_key(after, path)->dump() != own) {
+      find_key(section, path)
+          ->fail("the pretrained model has " + own.substr(0, own.size() - 1) + "; leave this key out");
+    }
+  }
+}
+
+const fs::path& ModelSource::folder() const {
+  if (!folder_) {
+    throw std::runtime_error("model.pretrained: '" + name_.value_or("") +
+                             "' is not a folder, and data.prepared has no link to its files; leave data.prepared out");
+  }
+  return *folder_;
+}
+
+std::string ModelSource::tokenizer() const {
+  return tokenizer_files_.contains("tokenizer.json") ? tokenizer_files_.at("tokenizer.json") : "";
+}
+
+void ModelSource::adopt_tokenizer(const fs::path& file) {
+  tokenizer_kind_ = fs::exists(file) ? "bpe" : "bytes";
+  if (fs::exists(file)) tokenizer_files_["tokenizer.json"] = read_text(file);
+}
+
+void ModelSource::save(const fs::path& target, const models::Model& model, const nlohmann::json& additions) const {
+  save_safetensors(export_weights(model, model.weight_rules()), target / "model.safetensors");
+  for (const auto& [name, text] : tokenizer_files_) write_file(target / name, text);
+
+  nlohmann::json all = json_;
+  for (const char* outdated : {"torch_dtype", "num_labels", "_num_labels"}) all.erase(outdated);
+  all.update(config_->to_json());
+  all.update(additions);
+  all["dtype"] = "float32";
+  const nlohmann::json beyond = as_json(models::settings_beyond_json(*config_));
+  all[kOwnKey] = {{"model", beyond}, {"tokenizer", tokenizer_kind_}};
+  write_file(target / "config.json", all.dump(2) + "\n");
+  if (all.contains("architectures") && !beyond.empty()) {
+    std::cout << "Hugging Face's model lacks some of these attention options, which only model.pretrained keeps: "
+              << beyond.dump() << '\n';
+  }
+}
+
+}  // namespace heddle::finetune

@@ -1,0 +1,76 @@
+#pragma once
+
+// Where a task's model comes from, and the folder that it is saved as. That is a Hugging Face model's folder, whose
+// config.json also has the key `heddle`. Under it, `tokenizer` names the kind of tokenizer, and `model` has those of
+// the run's `model` keys that the rest of the file cannot express.
+
+#include <heddle/models/registry.h>
+
+#include <array>
+#include <filesystem>
+#include <map>
+#include <optional>
+
+namespace heddle::finetune {
+
+/// The files that a saved model may have. A reader looks for config.json, so that is the last to appear.
+inline constexpr std::array kModelFiles{"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+                                        "model.safetensors", "config.json"};
+
+/// Returns the folder of `model.pretrained` if it is on this machine, under that name or through `data.prepared`.
+std::optional<std::filesystem::path> find_pretrained(const yaml::Node& document);
+
+/// Returns the labels of the classes that a config.json names, in their order.
+std::vector<std::string> classes_in(const nlohmann::json& config);
+
+class ModelSource {
+ public:
+  /// Looks ahead in a run's config, since the pretrained model's settings are defaults for the rest of it.
+  explicit ModelSource(const yaml::Node& document);
+
+  /// Reads the settings as those of a `Kind` of model. A task calls this once, before anything else.
+  template <typename Kind>
+  Kind& read_config() {
+    adopt(models::read_config<Kind>(json_));
+    return static_cast<Kind&>(*config_);
+  }
+  [[nodiscard]] models::Config& config() const { return *config_; }
+
+  /// Binds the `model` section. The family's fixed keys are the pretrained model's: the config may only repeat them,
+  /// and they are left out of it until that model is at hand.
+  void describe(yaml::Fields& root);
+
+  [[nodiscard]] bool is_pretrained() const { return name_.has_value(); }
+  /// A model on the hub is at hand once its config.json has been fetched.
+  [[nodiscard]] bool is_at_hand() const { return folder_.has_value(); }
+  /// Throws unless the pretrained model is at hand.
+  [[nodiscard]] const std::filesystem::path& folder() const;
+  /// The pretrained model's config.json is an empty object until then.
+  [[nodiscard]] const nlohmann::json& json() const { return json_; }
+
+  /// This is "bytes" or "bpe" for a model that began as a run with that tokenizer, and otherwise "pretrained".
+  [[nodiscard]] const std::string& tokenizer_kind() const { return tokenizer_kind_; }
+  /// The text of tokenizer.json is empty for a model that reads bytes or images.
+  [[nodiscard]] std::string tokenizer() const;
+  /// Takes the tokenizer that a model without `model.pretrained` was prepared with: `file` if it exists, or bytes.
+  void adopt_tokenizer(const std::filesystem::path& file);
+
+  /// Writes the weights, the tokenizer's files and config.json, which is the pretrained model's with today's settings
+  /// and `additions` on top.
+  void save(const std::filesystem::path& target, const models::Model& model, const nlohmann::json& additions) const;
+
+ private:
+  void read_folder(const std::filesystem::path& source);
+  void adopt(std::unique_ptr<models::Config> settings);
+
+  std::optional<std::string> name_;
+  std::optional<std::filesystem::path> folder_;
+  nlohmann::json json_ = nlohmann::json::object();
+  yaml::Node saved_settings_;
+  std::string tokenizer_kind_ = "pretrained";
+  /// These are held from the start, since their folder may change while the run goes on.
+  std::map<std::string, std::string> tokenizer_files_;
+  std::unique_ptr<models::Config> config_;
+};
+
+}  // namespace heddle::finetune

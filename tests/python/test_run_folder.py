@@ -1,0 +1,79 @@
+"""A run writes only files that are its own, where the user means them to be."""
+
+import pytest
+
+from tiny_runs import BPE, BYTES, PRETRAINED, TEXT, files_in, losses_of
+
+OVERWRITE = ("train.output_dir=run", "train.overwrite=true")
+
+
+@pytest.fixture(autouse=True)
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    (tmp_path / "run").mkdir()
+
+
+@pytest.mark.parametrize("is_printed", [False, True])
+def test_the_users_own_config_stays_as_it_is(program, tmp_path, is_printed):
+    own = program(*BYTES, "--print-config") if is_printed else BYTES[0].read_text()
+    (tmp_path / "run/config.yaml").write_text(own)
+    for flags in (["train.resume=true"], ["train.resume=true", "train.steps=3"], ["train.overwrite=true"]):
+        program("run/config.yaml", *BYTES[1:], "train.output_dir=run", *flags)
+        assert (tmp_path / "run/config.yaml").read_text() == own
+    assert "overwrite: true" in (tmp_path / "run/config.resolved.yaml").read_text()
+
+
+@pytest.mark.parametrize("name", ["model/config.json", "metrics.jsonl", "loss.svg"])
+def test_a_file_that_no_run_wrote_is_not_overwritten(program, tmp_path, name):
+    (tmp_path / "run" / name).parent.mkdir(exist_ok=True)
+    (tmp_path / "run" / name).write_text("mine")
+    assert f"holds {name}, which is no part of a run" in program(*BYTES, *OVERWRITE, status=1)
+    assert files_in(tmp_path / "run") == {name: b"mine"}
+
+
+def test_overwriting_leaves_one_runs_files_and_the_users(program, tmp_path):
+    run, own = tmp_path / "run", {"notes.txt", "model/README.md"}
+    program(*BPE, *OVERWRITE, "train.steps=3")
+    for name in own:
+        (run / name).write_text("mine")
+    before = files_in(run)
+    program(*BYTES, *OVERWRITE, "model.attention.backend=flash", status=1)
+    assert files_in(run) == before
+
+    program(*BYTES, *OVERWRITE)
+    program(*BYTES, "train.output_dir=fresh")
+    assert files_in(run).keys() == files_in(tmp_path / "fresh").keys() | own
+    assert not (run / "config.resolved.yaml").exists()
+
+    program(*BYTES, *OVERWRITE, "train.learning_rate=1e30", "train.steps=9", status=1)
+    assert files_in(run).keys() == own | {"config.yaml", "metrics.jsonl", "held_out.jsonl", "loss.svg"}
+
+
+def test_a_run_that_overwrites_its_own_pretrained_model_cannot_lose_it(program, tmp_path):
+    program(*BPE, *OVERWRITE)
+    model, last = files_in(tmp_path / "run/model"), losses_of(tmp_path / "run")[-1]
+    again = (*PRETRAINED, *OVERWRITE, "model.pretrained=run")
+    program(*again, "train.learning_rate=1e30", "train.steps=9", status=1)
+    assert files_in(tmp_path / "run/model") == model
+    program(*again)
+    assert losses_of(tmp_path / "run")[0] == last and files_in(tmp_path / "run/model").keys() == model.keys()
+
+
+def test_a_tilde_is_the_home_folder(program, tmp_path, offline):
+    home = offline | {"HOME": str(tmp_path / "run")}
+    (tmp_path / "text.txt").rename(tmp_path / "run/text.txt")
+    program(*BYTES, "data.path=~/text.txt", "train.output_dir=~/first", env=home)
+    program(*PRETRAINED, "data.path=~/text.txt", "model.pretrained=~/first", "train.output_dir=~/next", env=home)
+    assert (tmp_path / "run/next/model").exists() and not (tmp_path / "~").exists()
+
+
+@pytest.mark.parametrize("argument", ["data.path=", "train.output_dir=", "model.pretrained=''"])
+def test_an_empty_value_is_an_error(program, argument):
+    assert "is empty; to set none, write" in program(*BYTES, argument, status=1)
+
+
+def test_a_name_may_open_as_yaml_does(program, tmp_path):
+    (tmp_path / "text.txt").rename(tmp_path / "[draft] a.txt")
+    program(*BYTES, "data.path=[draft] a.txt", "train.output_dir=[1]")
+    program("[1]/config.yaml", "train.output_dir={again}", "data.prepared=null")
+    assert losses_of(tmp_path / "{again}") == losses_of(tmp_path / "[1]")
