@@ -3,9 +3,11 @@
 // All of Heddle's public interface. These are the headers that get installed.
 
 #include <heddle/autograd/attention.h>
+#include <heddle/autograd/attention_options.h>
 #include <heddle/autograd/block_sparse.h>
 #include <heddle/autograd/fused_attention.h>
 #include <heddle/autograd/mask.h>
+#include <heddle/autograd/norm.h>
 #include <heddle/autograd/softmax.h>
 #include <heddle/autograd/spatial_attention.h>
 #include <heddle/core/api.h>
@@ -13,6 +15,8 @@
 #include <heddle/core/files.h>
 #include <heddle/core/yaml.h>
 #include <heddle/core/yaml_fields.h>
+#include <heddle/modules/alibi.h>
+#include <heddle/modules/attention_options.h>
 #include <heddle/modules/block_sparse_attention.h>
 #include <heddle/modules/factory.h>
 #include <heddle/modules/fused_attention.h>

@@ -1,9 +1,11 @@
 #include <heddle/autograd/attention.h>
 #include <heddle/autograd/attention/arguments.h>
-#include <heddle/autograd/attention/function.h>
 #include <heddle/autograd/attention/mask_forms.h>
-#include <heddle/autograd/support/function.h>
+#include <heddle/autograd/attention/packed.h>
+#include <heddle/autograd/attention/run.h>
+#include <heddle/autograd/support/autocast.h>
 #include <heddle/backends/attention/backend.h>
+#include <heddle/core/attention/heads.h>
 
 #include <ostream>
 
@@ -15,8 +17,9 @@ using autograd::Checks;
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const std::optional<at::Tensor>& mask, const AttentionOptions& options) {
   const Checks check("attention");
-  const CheckedCall checked = autograd::check_and_cast(check, query, key, value, mask, options);
-  return checked.restore(autograd::run_attention(check, checked.call, options.backend())[autograd::kOutput]);
+  const CheckedCall checked =
+      autograd::check_and_cast(check, query, key, value, mask, options.shared(), options.enable_gqa());
+  return checked.restore(autograd::run_attention(check, checked.call).output);
 }
 
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -30,10 +33,11 @@ std::tuple<at::Tensor, at::Tensor> attention_with_lse(const at::Tensor& query, c
                                                       const at::Tensor& value, const std::optional<at::Tensor>& mask,
                                                       const AttentionOptions& options) {
   const Checks check("attention_with_lse");
-  CheckedCall checked = autograd::check_and_cast(check, query, key, value, mask, options);
+  CheckedCall checked =
+      autograd::check_and_cast(check, query, key, value, mask, options.shared(), options.enable_gqa());
   checked.call.returns_lse = true;
-  const autograd::Tensors outputs = autograd::run_attention(check, checked.call, options.backend());
-  return {checked.restore(outputs[autograd::kOutput]), checked.restore(outputs[autograd::kLse])};
+  const AttentionResult result = autograd::run_attention(check, checked.call);
+  return {checked.restore(result.output), checked.restore(result.lse)};
 }
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_with_weights(const at::Tensor& query, const at::Tensor& key,
@@ -41,39 +45,17 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_with_weights(const at::
                                                                       const std::optional<at::Tensor>& mask,
                                                                       const AttentionOptions& options) {
   const Checks check("attention_with_weights");
-  const CheckedCall checked = autograd::check_and_cast(check, query, key, value, mask, options);
-  const autograd::Tensors outputs =
-      autograd::run_attention(check, checked.call, autograd::backend_for_weights(check, options.backend()));
-  const at::Tensor& probabilities = outputs[autograd::kProbabilities];
-  return {checked.restore(outputs[autograd::kOutput]), checked.restore(probabilities),
-          checked.restore(autograd::dropout_mask_or_ones(outputs[autograd::kDropoutMask], probabilities))};
+  const CheckedCall checked = autograd::check_and_cast(
+      check, query, key, value, mask, autograd::with_weights(check, options.shared()), options.enable_gqa());
+  const AttentionResult result = autograd::run_attention(check, checked.call);
+  return {checked.restore(result.output), checked.restore(result.probabilities),
+          checked.restore(autograd::dropout_mask_or_ones(result.dropout_mask, result.probabilities))};
 }
 
 at::Tensor packed_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                             const at::Tensor& cu_seqlens_q, const at::Tensor& cu_seqlens_k, int64_t max_seqlen_q,
                             int64_t max_seqlen_k, const AttentionOptions& options) {
-  const Checks check("packed_attention");
-  const auto as_batch = [&](std::string_view name, const at::Tensor& tokens) {
-    check.floats(name, tokens);
-    check(tokens.dim() == 3, name, " must be [tokens, H, D], but is ", tokens.sym_sizes());
-    return tokens.unsqueeze(0).transpose(1, 2);
-  };
-  const auto longest = [&](std::string_view name, int64_t length, const at::Tensor& tokens) {
-    check(length >= 0, name, " must not be negative, but is ", length);
-    return tokens.sym_size(0) >= length ? length : tokens.sym_size(0).guard_int(__FILE__, __LINE__);
-  };
-  check(!options.key_lengths().defined(), "key_lengths does not apply: cu_seqlens_k gives the lengths");
-  AttentionCall call = autograd::check_and_cast(check, as_batch("query", query), as_batch("key", key),
-                                                as_batch("value", value), {}, options)
-                           .call;
-  call.query_starts = autograd::checked_lengths(check, "cu_seqlens_q", cu_seqlens_q, query);
-  call.key_starts = autograd::checked_lengths(check, "cu_seqlens_k", cu_seqlens_k, query);
-  check(cu_seqlens_q.sym_size(0) == cu_seqlens_k.sym_size(0) && cu_seqlens_q.sym_size(0) > 0,
-        "cu_seqlens_q and cu_seqlens_k must both be [sequences + 1], but are ", cu_seqlens_q.sym_sizes(), " and ",
-        cu_seqlens_k.sym_sizes());
-  call.max_query_length = longest("max_seqlen_q", max_seqlen_q, query);
-  call.max_key_length = longest("max_seqlen_k", max_seqlen_k, key);
-  return autograd::run_attention(check, call, options.backend())[autograd::kOutput].transpose(1, 2).squeeze(0);
+  return autograd::packed_attention(options, query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k);
 }
 
 at::Tensor multi_head_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -94,21 +76,22 @@ at::Tensor multi_head_attention(const at::Tensor& query, const at::Tensor& key, 
         value.sym_size(2));
 
   const auto heads = [](const at::Tensor& merged, const c10::SymInt& count) {
-    return autograd::split_heads(autograd::autocast(merged), count);
+    return split_heads(autograd::autocast(merged), count);
   };
   const AttentionCall call =
       autograd::check_merged_heads(check, heads(query, num_heads), heads(key, key_heads), heads(value, key_heads),
-                                   mask.value_or(at::Tensor()), options);
-  const at::Tensor output = autograd::run_attention(check, call, options.backend())[autograd::kOutput];
-  return layout == HeadLayout::kMerged ? autograd::merge_heads(output) : output;
+                                   mask.value_or(at::Tensor()), options.shared(), options.enable_gqa());
+  const at::Tensor output = autograd::run_attention(check, call).output;
+  return layout == HeadLayout::kMerged ? merge_heads(output) : output;
 }
 
 Explanation explain(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                     const std::optional<at::Tensor>& mask, const AttentionOptions& options) {
   const Checks check("explain");
-  const AttentionCall call = autograd::check_and_cast(check, query, key, value, mask, options).call;
+  const AttentionCall call =
+      autograd::check_and_cast(check, query, key, value, mask, options.shared(), options.enable_gqa()).call;
   const autograd::NoAutocast no_autocast;
-  backends::Selection selection = backends::select(check.function(), call, options.backend());
+  backends::Selection selection = backends::select(check.function(), call);
   return {std::string(selection.backend != nullptr ? selection.backend->name : ""), std::move(selection.passed_over)};
 }
 

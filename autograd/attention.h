@@ -3,6 +3,7 @@
 // Attention as functions. A call that is wrong throws c10::ValueError, which names the function and the argument.
 
 #include <ATen/core/Tensor.h>
+#include <heddle/autograd/attention_options.h>
 #include <heddle/core/api.h>
 #include <torch/arg.h>
 
@@ -16,31 +17,10 @@
 
 namespace heddle {
 
-/// A score is `scale * q.k`, then capped, then less ALiBi's penalty, then masked.
-struct AttentionOptions {
-  /// The probability of dropping a weight, in [0, 1]. Applied whenever it is not 0.
-  TORCH_ARG(double, dropout_p) = 0.0;
-  /// Query i sees no key past i. Combines with a mask.
-  TORCH_ARG(bool, is_causal) = false;
-  /// The whole multiplier of q.k. The default is 1 / sqrt(D).
-  TORCH_ARG(std::optional<double>, scale) = std::nullopt;
+/// Has the options of SharedOptions.
+struct AttentionOptions : FunctionOptions<AttentionOptions> {
   /// Lets each key and value head serve a group of neighbouring query heads.
   TORCH_ARG(bool, enable_gqa) = false;
-  /// "auto", a backend's name, or a comma-separated list of which the first that can run the call is taken.
-  TORCH_ARG(std::string, backend) = "auto";
-  /// Lines the last query up with the last key (after `key_lengths`), for `is_causal`, windows and ALiBi.
-  TORCH_ARG(bool, bottom_right) = false;
-  /// How many keys before and after its own position a query sees. -1 is unbounded.
-  TORCH_ARG(int64_t, window_left) = -1;
-  TORCH_ARG(int64_t, window_right) = -1;
-  /// Turns a score s into `softcap * tanh(s / softcap)`. 0 is off.
-  TORCH_ARG(double, softcap) = 0.0;
-  /// Integer [B]: each batch entry sees only that many leading keys. Clamped to [0, Sk].
-  TORCH_ARG(at::Tensor, key_lengths);
-  /// Float [H]: subtracts `slope * |i - j|`. Has no gradient.
-  TORCH_ARG(at::Tensor, alibi_slopes);
-  /// Float [H]: a logit that joins each row's denominator. Has a gradient.
-  TORCH_ARG(at::Tensor, sinks);
 };
 
 /// softmax(scores) V. `query` is [..., H, Sq, D], `key` [..., Hkv, Sk, D] and `value` [..., Hkv, Sk, Dv], with any
@@ -70,8 +50,10 @@ HEDDLE_API std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_with_weights
     const AttentionOptions& options = {});
 
 /// Sequences laid end to end. `query` is [tokens, H, D], and sequence n owns its rows from `cu_seqlens_q[n]` to before
-/// `cu_seqlens_q[n + 1]`; likewise for the keys. A sequence is cut at `max_seqlen`. Tokens that no sequence owns get
-/// zeros. `key_lengths` does not apply.
+/// `cu_seqlens_q[n + 1]`; likewise for the keys. Tokens past the last sequence get zeros. `key_lengths` does not apply.
+///
+/// On the CPU it throws unless the cumulative lengths start with 0, do not decrease, and fit the tokens and
+/// `max_seqlen`. On a GPU, where reading them would make the host wait, they are clamped.
 HEDDLE_API at::Tensor packed_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                        const at::Tensor& cu_seqlens_q, const at::Tensor& cu_seqlens_k,
                                        int64_t max_seqlen_q, int64_t max_seqlen_k,

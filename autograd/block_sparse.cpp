@@ -1,7 +1,7 @@
 #include <heddle/autograd/attention/arguments.h>
-#include <heddle/autograd/attention/function.h>
 #include <heddle/autograd/attention/mask_forms.h>
 #include <heddle/autograd/attention/prepass.h>
+#include <heddle/autograd/attention/run.h>
 #include <heddle/autograd/block_sparse.h>
 #include <heddle/backends/attention/aten/scores.h>
 #include <heddle/core/attention/blocks.h>
@@ -35,7 +35,7 @@ void add_layout(const Checks& check, const at::Tensor& layout, int64_t block_siz
 
   call.block_size = block_size;
   call.layout = four_axis_layout(layout.to(at::kBool), batch_sizes);
-  call.block_lists = findings_of(layout, call.layout, block_size);
+  call.block_lists = prepass_result_of(layout, call.layout, block_size);
 }
 
 }  // namespace
@@ -45,14 +45,10 @@ at::Tensor block_sparse_attention(const at::Tensor& query, const at::Tensor& key
                                   const at::Tensor& layout, int64_t block_size, const std::optional<at::Tensor>& mask,
                                   const BlockSparseAttentionFuncOptions& options) {
   const autograd::Checks check("block_sparse_attention");
-  autograd::CheckedCall checked = autograd::check_and_cast(check, query, key, value, mask,
-                                                           AttentionOptions()
-                                                               .dropout_p(options.dropout_p())
-                                                               .is_causal(options.is_causal())
-                                                               .scale(options.scale())
-                                                               .enable_gqa(true));
+  autograd::CheckedCall checked =
+      autograd::check_and_cast(check, query, key, value, mask, options.shared(), /*enable_gqa=*/true);
   autograd::add_layout(check, layout, block_size, checked);
-  return checked.restore(autograd::run_attention(check, checked.call, options.backend())[autograd::kOutput]);
+  return checked.restore(autograd::run_attention(check, checked.call).output);
 }
 
 at::Tensor layout_from_mask(const at::Tensor& mask, int64_t block_size) {

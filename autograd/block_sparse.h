@@ -4,6 +4,7 @@
 // the argument.
 
 #include <ATen/core/Tensor.h>
+#include <heddle/autograd/attention_options.h>
 #include <heddle/core/api.h>
 #include <torch/arg.h>
 
@@ -13,13 +14,8 @@
 
 namespace heddle {
 
-/// As in AttentionOptions. `is_causal` acts on single scores, inside blocks too.
-struct BlockSparseAttentionFuncOptions {
-  TORCH_ARG(double, dropout_p) = 0.0;
-  TORCH_ARG(bool, is_causal) = false;
-  TORCH_ARG(std::optional<double>, scale) = std::nullopt;
-  TORCH_ARG(std::string, backend) = "auto";
-};
+/// Has the options of SharedOptions. They act on single scores, inside blocks too.
+struct BlockSparseAttentionFuncOptions : FunctionOptions<BlockSparseAttentionFuncOptions> {};
 
 /// `attention`, in which the blocks that `layout` leaves out are hidden and cost nothing. `key` and `value` may have
 /// fewer heads than `query`, and `mask` applies on top.

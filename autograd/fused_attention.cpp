@@ -1,13 +1,19 @@
 #include <heddle/autograd/attention/arguments.h>
-#include <heddle/autograd/attention/fused_function.h>
 #include <heddle/autograd/attention/mask_forms.h>
+#include <heddle/autograd/attention/run.h>
 #include <heddle/autograd/fused_attention.h>
+#include <heddle/autograd/support/fused_operation.h>
+#include <heddle/backends/attention/projected.h>
 
 namespace heddle {
 namespace autograd {
 namespace {
 
-// [B, S, E], from that or from [B * S, E].
+using backends::ProjectedAttention;
+
+const FusedOperation<ProjectedAttention> kProjectedAttention("_fused_attention_forward", "_fused_attention_backward");
+
+// Returns [B, S, E], from that or from [B * S, E].
 at::Tensor as_batch(const Checks& check, const at::Tensor& input, const at::Tensor& mask, bool is_cross_attention) {
   if (input.dim() == 3) return input;
   check(input.dim() == 2, "input must be [B, S, E] or [B * S, E], but is ", input.sym_sizes());
@@ -18,8 +24,9 @@ at::Tensor as_batch(const Checks& check, const at::Tensor& input, const at::Tens
   return input.unflatten_symint(0, {mask.sym_size(0), mask.sym_size(3)});
 }
 
-void check_projection(const Checks& check, const FusedCall& call, const at::Tensor& projected, int64_t heads,
-                      int64_t key_heads) {
+void check_projection(const Checks& check, const ProjectedAttention::Call& call, const at::Tensor& projected) {
+  const int64_t heads = call.heads;
+  const int64_t key_heads = call.key_heads;
   check(heads > 0, "num_heads must be positive, but is ", heads);
   check(key_heads > 0 && heads % key_heads == 0, "num_kv_heads must divide num_heads = ", heads, ", but is ",
         key_heads);
@@ -43,53 +50,43 @@ void check_projection(const Checks& check, const FusedCall& call, const at::Tens
   }
 }
 
-AttentionOptions attention_options(const FusedAttentionFuncOptions& options) {
-  return AttentionOptions()
-      .dropout_p(options.dropout_p())
-      .is_causal(options.is_causal())
-      .scale(options.scale())
-      .enable_gqa(true)
-      .bottom_right(options.bottom_right())
-      .window_left(options.window_left())
-      .window_right(options.window_right())
-      .softcap(options.softcap())
-      .key_lengths(options.key_lengths())
-      .alibi_slopes(options.alibi_slopes());
-}
-
-// `call` has the caller's own tensors.
-FusedAttentionOutputs check_and_run(const Checks& check, FusedCall call, int64_t heads, const at::Tensor& mask,
+// `inputs` are the caller's own tensors.
+FusedAttentionOutputs check_and_run(const Checks& check, const ProjectedAttention::Inputs& inputs, int64_t heads,
+                                    const std::optional<at::Tensor>& given_mask,
                                     const FusedAttentionFuncOptions& options) {
-  check.floats("input", call.input);
-  const bool is_flat = call.input.dim() == 2;
-  // One number, in the type that the projection reads.
-  const at::Tensor projected = call.input.new_empty({}, autocast_type(call.input));
+  check.floats("input", inputs.input);
+  const at::Tensor mask = given_mask.value_or(at::Tensor());
+  const bool is_flat = inputs.input.dim() == 2;
+  // This one number has the type that the projection reads.
+  const at::Tensor projected = inputs.input.new_empty({}, autocast_type(inputs.input));
+  ProjectedAttention::Call call{inputs, {heads, options.num_kv_heads().value_or(heads), options.eps()}};
   call.input =
       as_batch(check, call.norm_weight.defined() ? call.input : autocast(call.input), mask, options.memory().defined());
   call.weight = autocast(call.weight);
   call.bias = autocast(call.bias);
   call.memory = autocast(options.memory());
-  call.epsilon = options.eps();
-  const int64_t key_heads = options.num_kv_heads().value_or(heads);
-  check_projection(check, call, projected, heads, key_heads);
+  check_projection(check, call, projected);
   if (call.norm_weight.defined()) {
     check.float_vector("norm_weight", call.norm_weight, call.input.sym_size(2), "input", call.input);
     check.float_vector("norm_bias", call.norm_bias, call.input.sym_size(2), "input", call.input);
-    check(call.epsilon >= 0 && std::isfinite(call.epsilon), "eps must be finite and not negative, but is ",
-          call.epsilon);
+    check.epsilon("eps", call.epsilon);
   }
 
-  const NoAutocast no_autocast;
+  // Attention is checked and planned on stand-ins that have the sizes of Q and K.
   const auto stand_in = [&](const at::Tensor& source, int64_t count) {
     return projected.expand_symint(
-        {source.sym_size(0), count, source.sym_size(1), call.weight.sym_size(0) / (heads + (2 * key_heads))});
+        {source.sym_size(0), count, source.sym_size(1), call.weight.sym_size(0) / (heads + (2 * call.key_heads))});
   };
-  const at::Tensor key = stand_in(call.memory.defined() ? call.memory : call.input, key_heads);
-  call.attention = AttentionPass::plan(
-      check.function(),
-      check_merged_heads(check, stand_in(call.input, heads), key, key, mask, attention_options(options)),
-      options.backend());
-  FusedAttentionOutputs result = run_fused(call);
+  const at::Tensor key = stand_in(call.memory.defined() ? call.memory : call.input, call.key_heads);
+  const AttentionCall attention = plan_attention(
+      check,
+      check_merged_heads(check, stand_in(call.input, heads), key, key, mask, options.shared(), /*enable_gqa=*/true));
+  call.mask = attention.mask;
+  call.sinks = attention.sinks;
+  call.attention = static_cast<const AttentionSettings&>(attention);
+
+  const ProjectedAttention::Outputs outputs = kProjectedAttention(call);
+  FusedAttentionOutputs result{outputs.context, outputs.normed, outputs.probabilities, outputs.dropout_mask};
   if (is_flat) result.context = result.context.flatten(0, 1);
   if (is_flat && result.normed.defined()) result.normed = result.normed.flatten(0, 1);
   return result;
@@ -101,9 +98,9 @@ FusedAttentionOutputs check_and_run(const Checks& check, FusedCall call, int64_t
 at::Tensor fused_attention(const at::Tensor& input, const at::Tensor& qkv_weight,
                            const std::optional<at::Tensor>& qkv_bias, int64_t num_heads,
                            const std::optional<at::Tensor>& mask, const FusedAttentionFuncOptions& options) {
-  const autograd::FusedCall call{.input = input, .weight = qkv_weight, .bias = qkv_bias.value_or(at::Tensor())};
-  return autograd::check_and_run(autograd::Checks("fused_attention"), call, num_heads, mask.value_or(at::Tensor()),
-                                 options)
+  return autograd::check_and_run(autograd::Checks("fused_attention"),
+                                 {.input = input, .weight = qkv_weight, .bias = qkv_bias.value_or(at::Tensor())},
+                                 num_heads, mask, options)
       .context;
 }
 
@@ -113,9 +110,8 @@ std::tuple<at::Tensor, at::Tensor> fused_attention_with_layer_norm(
     const FusedAttentionFuncOptions& options) {
   const autograd::Checks check("fused_attention_with_layer_norm");
   check.defined("norm_weight", norm_weight);
-  const autograd::FusedCall call{input, norm_weight, norm_bias, qkv_weight, qkv_bias.value_or(at::Tensor())};
-  const FusedAttentionOutputs result =
-      autograd::check_and_run(check, call, num_heads, mask.value_or(at::Tensor()), options);
+  const FusedAttentionOutputs result = autograd::check_and_run(
+      check, {input, norm_weight, norm_bias, qkv_weight, qkv_bias.value_or(at::Tensor())}, num_heads, mask, options);
   return {result.context, result.normed};
 }
 
@@ -124,10 +120,9 @@ FusedAttentionOutputs fused_attention_with_weights(const at::Tensor& input, cons
                                                    const FusedAttentionFuncOptions& options) {
   const autograd::Checks check("fused_attention_with_weights");
   if (weights.norm_bias.defined()) check.defined("norm_weight", weights.norm_weight);
-  const std::string backend(autograd::backend_for_weights(check, options.backend()));
   FusedAttentionOutputs outputs = autograd::check_and_run(
-      check, {input, weights.norm_weight, weights.norm_bias, weights.qkv_weight, weights.qkv_bias}, num_heads,
-      mask.value_or(at::Tensor()), FusedAttentionFuncOptions(options).backend(backend));
+      check, {input, weights.norm_weight, weights.norm_bias, weights.qkv_weight, weights.qkv_bias}, num_heads, mask,
+      FusedAttentionFuncOptions(options).shared(autograd::with_weights(check, options.shared())));
   outputs.dropout_mask = autograd::dropout_mask_or_ones(outputs.dropout_mask, outputs.probabilities);
   return outputs;
 }

@@ -9,6 +9,7 @@
 // A call that is wrong throws c10::ValueError, which names the function and the argument.
 
 #include <ATen/core/Tensor.h>
+#include <heddle/autograd/attention_options.h>
 #include <heddle/core/api.h>
 #include <torch/arg.h>
 
@@ -19,24 +20,14 @@
 
 namespace heddle {
 
-/// Those without a comment are as in AttentionOptions.
-struct FusedAttentionFuncOptions {
-  TORCH_ARG(double, dropout_p) = 0.0;
-  TORCH_ARG(bool, is_causal) = false;
-  TORCH_ARG(std::optional<double>, scale) = std::nullopt;
+/// Has the options of SharedOptions.
+struct FusedAttentionFuncOptions : FunctionOptions<FusedAttentionFuncOptions> {
   /// Hkv, which divides the number of heads. The default is that number.
   TORCH_ARG(std::optional<int64_t>, num_kv_heads) = std::nullopt;
   /// LayerNorm's epsilon.
   TORCH_ARG(double, eps) = 1e-5;
-  TORCH_ARG(std::string, backend) = "auto";
   /// [B, Sk, E]: for cross-attention, what keys and values are projected from. It is not normalized.
   TORCH_ARG(at::Tensor, memory);
-  TORCH_ARG(bool, bottom_right) = false;
-  TORCH_ARG(int64_t, window_left) = -1;
-  TORCH_ARG(int64_t, window_right) = -1;
-  TORCH_ARG(double, softcap) = 0.0;
-  TORCH_ARG(at::Tensor, key_lengths);
-  TORCH_ARG(at::Tensor, alibi_slopes);
 };
 
 /// Returns the context.

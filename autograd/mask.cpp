@@ -1,7 +1,10 @@
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/where.h>
 #include <heddle/autograd/attention/mask_forms.h>
 #include <heddle/autograd/attention/prepass.h>
 #include <heddle/autograd/mask.h>
 #include <heddle/autograd/support/checks.h>
+#include <heddle/core/support/tensors.h>
 
 #include <algorithm>
 
@@ -11,14 +14,20 @@ at::Tensor padding_mask(const at::Tensor& attention_mask) {
   const autograd::Checks check("padding_mask");
   check.defined("attention_mask", attention_mask);
   check(attention_mask.dim() == 2, "attention_mask must be [B, S], but is ", attention_mask.sym_sizes());
-  return attention_mask.ne(0).unsqueeze(1).unsqueeze(1);
+  const at::Tensor mask = attention_mask.unsqueeze(1).unsqueeze(1);
+  if (!mask.is_signed()) return mask.ne(0);
+  // An additive mask has 0 for real tokens, and no positive entry. Without any padding, only its type tells it.
+  const at::Tensor is_positive = mask > 0;
+  at::Tensor is_additive = ~is_positive.any();
+  if (!mask.is_floating_point()) is_additive = is_additive & mask.any();
+  return at::where(is_additive, mask == 0, is_positive);
 }
 
 PreparedMask::PreparedMask(const at::Tensor& mask) {
   const autograd::Checks check("PreparedMask");
   check.defined("mask", mask);
   check.mask_type(mask);
-  tensor_ = autograd::with_findings(mask);
+  tensor_ = autograd::with_prepass_result(mask);
 }
 
 namespace autograd {

@@ -1,7 +1,8 @@
 #include <heddle/autograd/attention/arguments.h>
-#include <heddle/autograd/attention/function.h>
+#include <heddle/autograd/attention/run.h>
 #include <heddle/autograd/spatial_attention.h>
-#include <heddle/autograd/support/function.h>
+#include <heddle/autograd/support/autocast.h>
+#include <heddle/core/attention/heads.h>
 
 namespace heddle {
 namespace autograd {
@@ -30,17 +31,17 @@ at::Tensor spatial_attention(const at::Tensor& query, const at::Tensor& key, con
   const autograd::Checks check("spatial_attention");
   autograd::check_maps(check, query, key, value, num_heads);
   const auto heads = [&](const at::Tensor& map) {
-    return autograd::split_heads(autograd::autocast(map).flatten(2).mT(), num_heads);
+    return split_heads(autograd::autocast(map).flatten(2).mT(), num_heads);
   };
   AttentionCall call =
       autograd::check_merged_heads(check, heads(query), heads(key), heads(value), mask.value_or(at::Tensor()),
-                                   AttentionOptions().dropout_p(options.dropout_p()).scale(options.scale()));
+                                   options.shared(), /*enable_gqa=*/false);
   const bool is_channels_last = query.sym_stride(1) == 1 && query.sym_size(1) > 1;
   call.returns_channels_first = !is_channels_last;
-  const at::Tensor output = autograd::run_attention(check, call, options.backend())[autograd::kOutput];
+  const at::Tensor output = autograd::run_attention(check, call).output;
   // Only a backend that allocates its own result makes either of these a copy.
   const at::Tensor map =
-      is_channels_last ? autograd::merge_heads(output).contiguous().mT() : output.mT().contiguous().flatten(1, 2);
+      is_channels_last ? merge_heads(output).contiguous().mT() : output.mT().contiguous().flatten(1, 2);
   return map.unflatten_symint(2, query.sym_sizes().slice(2));
 }
 

@@ -3,6 +3,7 @@
 // Attention on feature maps. A call that is wrong throws c10::ValueError, which names the function and the argument.
 
 #include <ATen/core/Tensor.h>
+#include <heddle/autograd/attention_options.h>
 #include <heddle/core/api.h>
 #include <torch/arg.h>
 
@@ -12,12 +13,8 @@
 
 namespace heddle {
 
-/// As in AttentionOptions.
-struct SpatialAttentionFuncOptions {
-  TORCH_ARG(double, dropout_p) = 0.0;
-  TORCH_ARG(std::optional<double>, scale) = std::nullopt;
-  TORCH_ARG(std::string, backend) = "auto";
-};
+/// Has the options of SharedOptions, with positions counted in row-major order.
+struct SpatialAttentionFuncOptions : FunctionOptions<SpatialAttentionFuncOptions> {};
 
 /// `attention` among the positions of [B, C, ...] tensors, such as images, videos or [B, C, 1, S]. A head is a run of
 /// C / `num_heads` channels. `key` and `value` have one shape, whose trailing axes may differ from the query's. Returns

@@ -2,6 +2,7 @@
 #include <heddle/autograd/attention/prepass.h>
 #include <heddle/autograd/block_sparse.h>
 #include <heddle/autograd/support/checks.h>
+#include <heddle/backends/runtime/stream_origin.h>
 #include <heddle/core/attention/blocks.h>
 #include <heddle/modules/block_sparse_attention.h>
 #include <heddle/modules/support/options.h>
@@ -19,15 +20,14 @@ struct BlockSparseAttentionImpl::Cache {
   struct Entry {
     std::array<int64_t, 4> key;
     at::Tensor layout;
+    backends::StreamOrigin origin;
   };
 
   std::mutex mutex;
   std::list<Entry> entries;  // the latest first
+  /// A CUDA graph reads these whenever it is replayed, so they are never dropped.
+  std::vector<at::Tensor> captured;
 };
-
-BlockSparseAttentionOptions& BlockSparseAttentionOptions::keep_prob(double probability) {
-  return dropout(modules::dropout_from_keep_prob(kType, probability));
-}
 
 void describe_layout(yaml::Fields& fields, BlockSparseAttentionOptions& options) {
   fields.optional("block_size", options.block_size());
@@ -39,10 +39,7 @@ void describe_layout(yaml::Fields& fields, BlockSparseAttentionOptions& options)
 void describe(yaml::Fields& fields, BlockSparseAttentionOptions& options) {
   modules::describe_type(fields, BlockSparseAttentionOptions::kType);
   describe_layout(fields, options);
-  fields.optional("causal", options.causal());
-  modules::describe_dropout(fields, options.dropout());
-  fields.optional("scale", options.scale());
-  modules::describe_backend(fields, options.backend());
+  modules::describe_shared(fields, options.shared());
 }
 
 BlockSparseAttentionImpl::BlockSparseAttentionImpl(BlockSparseAttentionOptions settings)
@@ -81,7 +78,8 @@ at::Tensor BlockSparseAttentionImpl::layout_for(const at::Tensor& query, const a
   auto& entries = cache_->entries;
   const auto found = std::ranges::find_if(entries, [&](const Cache::Entry& entry) {
     const bool is_there = entry.layout.device() == (is_given ? layout : query).device();
-    return entry.key == wanted && is_there && (!is_given || entry.layout.is_set_to(layout));
+    return entry.key == wanted && is_there && (!is_given || entry.layout.is_set_to(layout)) &&
+           entry.origin.is_readable();
   });
   if (found != entries.end()) {
     entries.splice(entries.begin(), entries, found);
@@ -91,20 +89,22 @@ at::Tensor BlockSparseAttentionImpl::layout_for(const at::Tensor& query, const a
     const at::Tensor blocks =
         is_given ? layout : options.pattern().layout(wanted[1], wanted[2], wanted[3], size).to(query.device());
     check(is_block_size(size), "block_size must be ", kBlockSizes, ", but is ", size);
-    entries.push_front({wanted, autograd::with_findings(blocks, size)});
+    entries.push_front({wanted, autograd::with_prepass_result(blocks, size), backends::StreamOrigin(blocks.device())});
     if (entries.size() > (is_given ? 1 : Cache::kCapacity)) entries.pop_back();
   }
-  return entries.front().layout;
+  const Cache::Entry& entry = entries.front();
+  entry.origin.share_with_current_stream({entry.layout});
+  const auto is_entry = [&](const at::Tensor& kept) { return kept.is_same(entry.layout); };
+  if (backends::capture_id(entry.layout.device()) != 0 && std::ranges::none_of(cache_->captured, is_entry)) {
+    cache_->captured.push_back(entry.layout);
+  }
+  return entry.layout;
 }
 
 at::Tensor BlockSparseAttentionImpl::forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                              const at::Tensor& mask) {
   return block_sparse_attention(query, key, value, layout_for(query, key), options.block_size(), mask,
-                                BlockSparseAttentionFuncOptions()
-                                    .dropout_p(is_training() ? options.dropout() : 0.0)
-                                    .is_causal(options.causal())
-                                    .scale(options.scale())
-                                    .backend(options.backend()));
+                                modules::call_options<BlockSparseAttentionFuncOptions>(*this));
 }
 
 }  // namespace heddle

@@ -3,6 +3,7 @@
 #include <heddle/core/api.h>
 #include <heddle/core/block_pattern.h>
 #include <heddle/core/yaml_fields.h>
+#include <heddle/modules/attention_options.h>
 #include <torch/arg.h>
 #include <torch/nn/cloneable.h>
 #include <torch/nn/modules/common.h>
@@ -13,7 +14,8 @@
 
 namespace heddle {
 
-struct HEDDLE_API BlockSparseAttentionOptions {
+/// Also has the options of ModuleOptions. They act on single scores, inside blocks too.
+struct BlockSparseAttentionOptions : ModuleOptions<BlockSparseAttentionOptions> {
   static constexpr const char* kType = "BlockSparseAttention";
 
   BlockSparseAttentionOptions() = default;
@@ -26,17 +28,6 @@ struct HEDDLE_API BlockSparseAttentionOptions {
   TORCH_ARG(BlockPattern, pattern);
   /// 16, 32, 64 or 128.
   TORCH_ARG(int64_t, block_size) = 16;
-  /// A position sees no later one, inside blocks too.
-  TORCH_ARG(bool, causal) = false;
-  /// The probability of dropping an attention weight, in training mode.
-  TORCH_ARG(double, dropout) = 0.0;
-  /// These are as in AttentionOptions.
-  TORCH_ARG(std::optional<double>, scale) = std::nullopt;
-  TORCH_ARG(std::string, backend) = "auto";
-
- public:
-  /// Sets `dropout` to 1 - `probability`, which is in (0, 1].
-  BlockSparseAttentionOptions& keep_prob(double probability);
 };
 
 /// Binds the options to YAML keys of the same names. `pattern` is required; any other that is left out keeps its value.

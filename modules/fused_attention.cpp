@@ -1,5 +1,6 @@
 #include <heddle/modules/fused_attention.h>
 #include <heddle/modules/support/options.h>
+#include <torch/types.h>
 
 namespace heddle {
 namespace {
@@ -19,21 +20,13 @@ void describe_attention(yaml::Fields& fields, Options& options) {
                "must divide embed_dim = " + std::to_string(options.embed_dim()) + ", unless head_dim is set");
   fields.optional("bias", options.bias());
   fields.optional("output_projection", options.output_projection());
-  fields.optional("causal", options.causal());
-  modules::describe_dropout(fields, options.dropout());
-  fields.optional("scale", options.scale());
-  for (const auto& [key, window] :
-       {std::pair{"window_left", &options.window_left()}, {"window_right", &options.window_right()}}) {
-    fields.optional(key, *window);
-    fields.check(*window >= -1, key, "must be -1 (unbounded) or more");
-  }
-  fields.optional("softcap", options.softcap());
-  fields.check(options.softcap() >= 0, "softcap", "must be 0 (off) or positive");
-  modules::describe_backend(fields, options.backend());
+  modules::describe_shared(fields, options.shared());
+  fields.optional("alibi", options.alibi());
+  fields.optional("sinks", options.sinks());
 }
 
 template <typename Module>
-void register_projections(Module& module) {
+void register_members(Module& module) {
   const auto& options = module.options;
   const int64_t head_dim = options.head_dim().value_or(options.embed_dim() / options.num_heads());
   const int64_t all_heads = options.num_heads() + (2 * options.num_kv_heads().value_or(options.num_heads()));
@@ -43,34 +36,23 @@ void register_projections(Module& module) {
   };
   module.qkv = linear("qkv", options.embed_dim(), all_heads * head_dim);
   if (options.output_projection()) module.out = linear("out", options.num_heads() * head_dim, options.embed_dim());
+  if (options.alibi()) module.alibi = module.register_module("alibi", Alibi(options.num_heads()));
+  if (options.sinks()) module.sinks = module.register_parameter("sinks", torch::zeros({options.num_heads()}));
 }
 
 template <typename Module>
-FusedAttentionFuncOptions call_options(const Module& module, const at::Tensor& memory) {
-  const auto& options = module.options;
-  return FusedAttentionFuncOptions()
-      .dropout_p(module.is_training() ? options.dropout() : 0.0)
-      .is_causal(options.causal())
-      .scale(options.scale())
-      .num_kv_heads(options.num_kv_heads())
-      .backend(options.backend())
+FusedAttentionFuncOptions call_options(const Module& module, const at::Tensor& memory, const BatchLayout& batch) {
+  return modules::call_options<FusedAttentionFuncOptions>(module)
+      .num_kv_heads(module.options.num_kv_heads())
       .memory(memory)
-      .window_left(options.window_left())
-      .window_right(options.window_right())
-      .softcap(options.softcap());
+      .key_lengths(batch.key_lengths)
+      .alibi_slopes(module.alibi ? module.alibi->slopes : at::Tensor())
+      .sinks(module.sinks);
 }
 
 at::Tensor project(torch::nn::Linear& out, const at::Tensor& context) { return out ? out(context) : context; }
 
 }  // namespace
-
-FusedAttentionOptions& FusedAttentionOptions::keep_prob(double probability) {
-  return dropout(modules::dropout_from_keep_prob(kType, probability));
-}
-
-FusedAttentionWithLayerNormOptions& FusedAttentionWithLayerNormOptions::keep_prob(double probability) {
-  return dropout(modules::dropout_from_keep_prob(kType, probability));
-}
 
 void describe(yaml::Fields& fields, FusedAttentionOptions& options) { describe_attention(fields, options); }
 
@@ -86,20 +68,21 @@ FusedAttentionImpl::FusedAttentionImpl(FusedAttentionOptions settings) : options
 
 void FusedAttentionImpl::reset() {
   modules::validate(options);
-  register_projections(*this);
+  register_members(*this);
 }
 
 void FusedAttentionImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
 
-at::Tensor FusedAttentionImpl::forward(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory) {
-  return project(
-      out, fused_attention(input, qkv->weight, qkv->bias, options.num_heads(), mask, call_options(*this, memory)));
+at::Tensor FusedAttentionImpl::forward(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory,
+                                       const BatchLayout& batch) {
+  return project(out, fused_attention(input, qkv->weight, qkv->bias, options.num_heads(), mask,
+                                      call_options(*this, memory, batch)));
 }
 
 FusedAttentionOutputs FusedAttentionImpl::forward_with_weights(const at::Tensor& input, const at::Tensor& mask,
-                                                               const at::Tensor& memory) {
-  FusedAttentionOutputs outputs = fused_attention_with_weights(input, {qkv->weight, qkv->bias}, options.num_heads(),
-                                                               mask, call_options(*this, memory).backend("auto"));
+                                                               const at::Tensor& memory, const BatchLayout& batch) {
+  FusedAttentionOutputs outputs = fused_attention_with_weights(
+      input, {qkv->weight, qkv->bias}, options.num_heads(), mask, call_options(*this, memory, batch).backend("auto"));
   outputs.context = project(out, outputs.context);
   return outputs;
 }
@@ -113,26 +96,28 @@ void FusedAttentionWithLayerNormImpl::reset() {
   modules::validate(options);
   norm = register_module("norm",
                          torch::nn::LayerNorm(torch::nn::LayerNormOptions({options.embed_dim()}).eps(options.eps())));
-  register_projections(*this);
+  register_members(*this);
 }
 
 void FusedAttentionWithLayerNormImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
 
 std::tuple<at::Tensor, at::Tensor> FusedAttentionWithLayerNormImpl::forward(const at::Tensor& input,
                                                                             const at::Tensor& mask,
-                                                                            const at::Tensor& memory) {
+                                                                            const at::Tensor& memory,
+                                                                            const BatchLayout& batch) {
   const auto [context, normed] =
       fused_attention_with_layer_norm(input, norm->weight, norm->bias, qkv->weight, qkv->bias, options.num_heads(),
-                                      mask, call_options(*this, memory).eps(options.eps()));
+                                      mask, call_options(*this, memory, batch).eps(options.eps()));
   return {project(out, context), normed};
 }
 
 FusedAttentionOutputs FusedAttentionWithLayerNormImpl::forward_with_weights(const at::Tensor& input,
                                                                             const at::Tensor& mask,
-                                                                            const at::Tensor& memory) {
+                                                                            const at::Tensor& memory,
+                                                                            const BatchLayout& batch) {
   FusedAttentionOutputs outputs =
       fused_attention_with_weights(input, {qkv->weight, qkv->bias, norm->weight, norm->bias}, options.num_heads(), mask,
-                                   call_options(*this, memory).eps(options.eps()).backend("auto"));
+                                   call_options(*this, memory, batch).eps(options.eps()).backend("auto"));
   outputs.context = project(out, outputs.context);
   return outputs;
 }

@@ -3,6 +3,8 @@
 #include <heddle/autograd/fused_attention.h>
 #include <heddle/core/api.h>
 #include <heddle/core/yaml_fields.h>
+#include <heddle/modules/alibi.h>
+#include <heddle/modules/attention_options.h>
 #include <torch/nn/cloneable.h>
 #include <torch/nn/modules/common.h>
 #include <torch/nn/modules/container/any_value.h>
@@ -12,63 +14,59 @@
 
 namespace heddle {
 
-struct HEDDLE_API FusedAttentionOptions {
+/// The options of both fused modules, beside those of ModuleOptions.
+template <typename Self>
+class ProjectionOptions : public ModuleOptions<Self> {  // NOLINT(bugprone-crtp-constructor-accessibility): as its base
+ public:
+  HEDDLE_ARG(int64_t, embed_dim, embed_dim_)
+  HEDDLE_ARG(int64_t, num_heads, num_heads_)
+  /// Key and value heads, each serving a group of query heads. The default is `num_heads`.
+  HEDDLE_ARG(std::optional<int64_t>, num_kv_heads, num_kv_heads_)
+  /// The default is `embed_dim / num_heads`.
+  HEDDLE_ARG(std::optional<int64_t>, head_dim, head_dim_)
+  /// Whether the projections have biases.
+  HEDDLE_ARG(bool, bias, bias_)
+  /// Whether the context goes through `out`, back to `embed_dim` channels.
+  HEDDLE_ARG(bool, output_projection, output_projection_)
+  /// Whether the module has the submodule `alibi`, whose slopes lower the scores of distant keys.
+  HEDDLE_ARG(bool, alibi, alibi_)
+  /// Whether it has the parameter `sinks`: a logit for each head, which starts at 0.
+  HEDDLE_ARG(bool, sinks, sinks_)
+
+ private:
+  int64_t embed_dim_ = 0;
+  int64_t num_heads_ = 0;
+  std::optional<int64_t> num_kv_heads_;
+  std::optional<int64_t> head_dim_;
+  bool bias_ = true;
+  bool output_projection_ = false;
+  bool alibi_ = false;
+  bool sinks_ = false;
+};
+
+struct FusedAttentionOptions : ProjectionOptions<FusedAttentionOptions> {
   static constexpr const char* kType = "FusedAttention";
 
   FusedAttentionOptions() = default;
-  FusedAttentionOptions(int64_t embed_dim, int64_t num_heads) : embed_dim_(embed_dim), num_heads_(num_heads) {}
-
-  TORCH_ARG(int64_t, embed_dim) = 0;
-  TORCH_ARG(int64_t, num_heads) = 0;
-  /// Key and value heads, each serving a group of query heads. The default is `num_heads`.
-  TORCH_ARG(std::optional<int64_t>, num_kv_heads) = std::nullopt;
-  /// The default is `embed_dim / num_heads`.
-  TORCH_ARG(std::optional<int64_t>, head_dim) = std::nullopt;
-  /// Whether the projections have biases.
-  TORCH_ARG(bool, bias) = true;
-  /// Whether the context goes through `out`, back to `embed_dim` channels.
-  TORCH_ARG(bool, output_projection) = false;
-  TORCH_ARG(bool, causal) = false;
-  /// The probability of dropping an attention weight, in training mode.
-  TORCH_ARG(double, dropout) = 0.0;
-  /// These are as in AttentionOptions.
-  TORCH_ARG(std::optional<double>, scale) = std::nullopt;
-  TORCH_ARG(int64_t, window_left) = -1;
-  TORCH_ARG(int64_t, window_right) = -1;
-  TORCH_ARG(double, softcap) = 0.0;
-  TORCH_ARG(std::string, backend) = "auto";
-
- public:
-  /// Sets `dropout` to 1 - `probability`, which is in (0, 1].
-  FusedAttentionOptions& keep_prob(double probability);
+  FusedAttentionOptions(int64_t embed_dim, int64_t num_heads) { this->embed_dim(embed_dim).num_heads(num_heads); }
 };
 
-/// Those of FusedAttentionOptions, and `eps`.
-struct HEDDLE_API FusedAttentionWithLayerNormOptions {
+struct FusedAttentionWithLayerNormOptions : ProjectionOptions<FusedAttentionWithLayerNormOptions> {
   static constexpr const char* kType = "FusedAttentionWithLayerNorm";
 
   FusedAttentionWithLayerNormOptions() = default;
-  FusedAttentionWithLayerNormOptions(int64_t embed_dim, int64_t num_heads)
-      : embed_dim_(embed_dim), num_heads_(num_heads) {}
+  FusedAttentionWithLayerNormOptions(int64_t embed_dim, int64_t num_heads) {
+    this->embed_dim(embed_dim).num_heads(num_heads);
+  }
 
-  TORCH_ARG(int64_t, embed_dim) = 0;
-  TORCH_ARG(int64_t, num_heads) = 0;
-  TORCH_ARG(std::optional<int64_t>, num_kv_heads) = std::nullopt;
-  TORCH_ARG(std::optional<int64_t>, head_dim) = std::nullopt;
-  TORCH_ARG(bool, bias) = true;
-  TORCH_ARG(bool, output_projection) = false;
-  TORCH_ARG(bool, causal) = false;
-  TORCH_ARG(double, dropout) = 0.0;
-  TORCH_ARG(std::optional<double>, scale) = std::nullopt;
-  TORCH_ARG(int64_t, window_left) = -1;
-  TORCH_ARG(int64_t, window_right) = -1;
-  TORCH_ARG(double, softcap) = 0.0;
-  TORCH_ARG(std::string, backend) = "auto";
   /// LayerNorm's epsilon.
   TORCH_ARG(double, eps) = 1e-5;
+};
 
- public:
-  FusedAttentionWithLayerNormOptions& keep_prob(double probability);
+/// How one batch is laid out. Make it once, and give it to every layer.
+struct BatchLayout {
+  /// Integer [B], optional: each batch entry sees only that many leading keys.
+  at::Tensor key_lengths;
 };
 
 /// Binds the options to YAML keys of the same names. A key that is left out keeps its value.
@@ -87,18 +85,22 @@ class HEDDLE_API FusedAttentionImpl : public torch::nn::Cloneable<FusedAttention
 
   /// `input` is [B, S, E], or [B * S, E] beside a 4-D mask. `mask` is [S, Sk], [B, S, Sk] or 4-D. With a `memory`
   /// [B, Sk, E], keys and values come from that. Returns the context, with the input's leading axes.
-  at::Tensor forward(const at::Tensor& input, const at::Tensor& mask = {}, const at::Tensor& memory = {});
+  at::Tensor forward(const at::Tensor& input, const at::Tensor& mask = {}, const at::Tensor& memory = {},
+                     const BatchLayout& batch = {});
 
   /// Also returns the probabilities and the dropout mask. It runs on `materialized`, whatever `backend` says.
   FusedAttentionOutputs forward_with_weights(const at::Tensor& input, const at::Tensor& mask = {},
-                                             const at::Tensor& memory = {});
+                                             const at::Tensor& memory = {}, const BatchLayout& batch = {});
 
   FusedAttentionOptions options;
   torch::nn::Linear qkv{nullptr};  ///< the rows of Q, then K, then V
   torch::nn::Linear out{nullptr};  ///< empty without `output_projection`
+  Alibi alibi{nullptr};            ///< empty without that option
+  at::Tensor sinks;                ///< [num_heads]; undefined without that option
 
  protected:
-  FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())}, {2, torch::nn::AnyValue(at::Tensor())})
+  FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())}, {2, torch::nn::AnyValue(at::Tensor())},
+                           {3, torch::nn::AnyValue(BatchLayout())})
 };
 
 TORCH_MODULE(FusedAttention);
@@ -115,18 +117,21 @@ class HEDDLE_API FusedAttentionWithLayerNormImpl : public torch::nn::Cloneable<F
 
   /// Returns the context and the normalized input, which a post-LN model takes for its residual.
   std::tuple<at::Tensor, at::Tensor> forward(const at::Tensor& input, const at::Tensor& mask = {},
-                                             const at::Tensor& memory = {});
+                                             const at::Tensor& memory = {}, const BatchLayout& batch = {});
 
   FusedAttentionOutputs forward_with_weights(const at::Tensor& input, const at::Tensor& mask = {},
-                                             const at::Tensor& memory = {});
+                                             const at::Tensor& memory = {}, const BatchLayout& batch = {});
 
   FusedAttentionWithLayerNormOptions options;
   torch::nn::LayerNorm norm{nullptr};
   torch::nn::Linear qkv{nullptr};
   torch::nn::Linear out{nullptr};
+  Alibi alibi{nullptr};
+  at::Tensor sinks;
 
  protected:
-  FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())}, {2, torch::nn::AnyValue(at::Tensor())})
+  FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())}, {2, torch::nn::AnyValue(at::Tensor())},
+                           {3, torch::nn::AnyValue(BatchLayout())})
 };
 
 TORCH_MODULE(FusedAttentionWithLayerNorm);

@@ -10,10 +10,6 @@ at::Tensor as_image(const at::Tensor& map) { return map.dim() == 4 ? map : map.f
 
 }  // namespace
 
-SpatialAttentionOptions& SpatialAttentionOptions::keep_prob(double probability) {
-  return dropout(modules::dropout_from_keep_prob(kType, probability));
-}
-
 void describe(yaml::Fields& fields, SpatialAttentionOptions& options) {
   modules::describe_type(fields, SpatialAttentionOptions::kType);
   modules::describe_size(fields, "channels", options.channels());
@@ -26,9 +22,7 @@ void describe(yaml::Fields& fields, SpatialAttentionOptions& options) {
   fields.optional("eps", options.eps());
   fields.check(options.eps() >= 0, "eps", "must not be negative");
   modules::describe_size(fields, "context_channels", options.context_channels());
-  modules::describe_dropout(fields, options.dropout());
-  fields.optional("scale", options.scale());
-  modules::describe_backend(fields, options.backend());
+  modules::describe_shared(fields, options.shared());
 }
 
 SpatialAttentionImpl::SpatialAttentionImpl(SpatialAttentionOptions settings) : options(std::move(settings)) {
@@ -74,10 +68,7 @@ at::Tensor SpatialAttentionImpl::forward(const at::Tensor& input, const at::Tens
   } else {
     parts = qkv(normed).chunk(3, 1);
   }
-  const auto settings = SpatialAttentionFuncOptions()
-                            .dropout_p(is_training() ? options.dropout() : 0.0)
-                            .scale(options.scale())
-                            .backend(options.backend());
+  const auto settings = modules::call_options<SpatialAttentionFuncOptions>(*this);
   return input +
          out(spatial_attention(parts[0], parts[1], parts[2], options.num_heads(), mask, settings)).view_as(input);
 }

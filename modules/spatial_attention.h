@@ -3,6 +3,7 @@
 #include <heddle/autograd/spatial_attention.h>
 #include <heddle/core/api.h>
 #include <heddle/core/yaml_fields.h>
+#include <heddle/modules/attention_options.h>
 #include <torch/nn/cloneable.h>
 #include <torch/nn/modules/common.h>
 #include <torch/nn/modules/container/any_value.h>
@@ -12,7 +13,8 @@
 
 namespace heddle {
 
-struct HEDDLE_API SpatialAttentionOptions {
+/// Also has the options of ModuleOptions, with positions counted in row-major order.
+struct SpatialAttentionOptions : ModuleOptions<SpatialAttentionOptions> {
   static constexpr const char* kType = "SpatialAttention";
 
   SpatialAttentionOptions() = default;
@@ -25,15 +27,6 @@ struct HEDDLE_API SpatialAttentionOptions {
   TORCH_ARG(double, eps) = 1e-6;
   /// Makes it cross-attention: keys and values come from a context of this many channels.
   TORCH_ARG(std::optional<int64_t>, context_channels) = std::nullopt;
-  /// The probability of dropping an attention weight, in training mode.
-  TORCH_ARG(double, dropout) = 0.0;
-  /// These are as in AttentionOptions.
-  TORCH_ARG(std::optional<double>, scale) = std::nullopt;
-  TORCH_ARG(std::string, backend) = "auto";
-
- public:
-  /// Sets `dropout` to 1 - `probability`, which is in (0, 1].
-  SpatialAttentionOptions& keep_prob(double probability);
 };
 
 /// Binds the options to YAML keys of the same names. A key that is left out keeps its value.

@@ -1,5 +1,5 @@
+#include <heddle/autograd/support/autocast.h>
 #include <heddle/autograd/support/checks.h>
-#include <heddle/autograd/support/function.h>
 #include <heddle/training/context_parallel.h>
 
 #include <numeric>
@@ -41,6 +41,12 @@ class HeadShare {
     return tensor.chunk(ranks_.size(), axis)[ranks_.rank()];
   }
 
+  /// Returns the options with this rank's heads of their tensors.
+  template <typename Options>
+  [[nodiscard]] Options of(Options options) const {
+    return options.alibi_slopes(of("alibi_slopes", options.alibi_slopes(), -1)).sinks(of("sinks", options.sinks(), -1));
+  }
+
   /// From [B, H / ranks, S, D] back to [B, H, S / ranks, D].
   [[nodiscard]] at::Tensor all_heads(const at::Tensor& output) const {
     const at::Tensor parts =
@@ -75,12 +81,9 @@ at::Tensor context_parallel_attention(const Ranks& ranks, const at::Tensor& quer
                                       const at::Tensor& value, const std::optional<at::Tensor>& mask,
                                       const AttentionOptions& options) {
   const HeadShare share("context_parallel_attention", ranks, query, key, value, options.enable_gqa());
-  AttentionOptions own = options;
-  own.enable_gqa(true)
-      .alibi_slopes(share.of("alibi_slopes", options.alibi_slopes(), -1))
-      .sinks(share.of("sinks", options.sinks(), -1));
-  return share.all_heads(
-      attention(share.query, share.key, share.value, share.of("mask", mask.value_or(at::Tensor()), -3), own));
+  return share.all_heads(attention(share.query, share.key, share.value,
+                                   share.of("mask", mask.value_or(at::Tensor()), -3),
+                                   share.of(options).enable_gqa(true)));
 }
 
 at::Tensor context_parallel_block_sparse_attention(const Ranks& ranks, const at::Tensor& query, const at::Tensor& key,
@@ -90,7 +93,7 @@ at::Tensor context_parallel_block_sparse_attention(const Ranks& ranks, const at:
   const HeadShare share("context_parallel_block_sparse_attention", ranks, query, key, value, /*enable_gqa=*/true);
   return share.all_heads(block_sparse_attention(share.query, share.key, share.value, share.of("layout", layout, -3),
                                                 block_size, share.of("mask", mask.value_or(at::Tensor()), -3),
-                                                options));
+                                                share.of(options)));
 }
 
 }  // namespace heddle

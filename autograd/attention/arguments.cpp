@@ -1,12 +1,10 @@
-#include <c10/core/GradMode.h>
 #include <heddle/autograd/attention/arguments.h>
 #include <heddle/autograd/attention/mask_forms.h>
+#include <heddle/autograd/attention/options.h>
 #include <heddle/autograd/attention/prepass.h>
-#include <heddle/autograd/support/function.h>
+#include <heddle/autograd/support/autocast.h>
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
 
 namespace heddle::autograd {
 namespace {
@@ -62,47 +60,6 @@ at::Tensor with_heads(const at::Tensor& tensor, const c10::SymInt& heads) {
   return own == heads || own == 1 ? tensor : tensor.repeat_interleave_symint(heads / own, -3);
 }
 
-at::Tensor per_head(const Checks& check, std::string_view name, const at::Tensor& values, const at::Tensor& query) {
-  if (!values.defined()) return {};
-  check.float_vector(name, values, query.sym_size(1), "query", query);
-  return values.to(accumulation_type(query)).contiguous();
-}
-
-Band band_of(const Checks& check, const AttentionOptions& options) {
-  const auto window = [&](std::string_view name, int64_t size) {
-    check(size >= Band::kUnbounded, name, " must be -1 (unbounded) or more, but is ", size);
-    constexpr int64_t kBeyondAnyLength = 1LL << 48;  // and safe to add to one
-    return size < kBeyondAnyLength ? size : Band::kUnbounded;
-  };
-  const int64_t right = window("window_right", options.window_right());
-  return {.left = window("window_left", options.window_left()),
-          .right = options.is_causal() ? 0 : right,
-          .bottom_right = options.bottom_right()};
-}
-
-void add_options(const Checks& check, const AttentionOptions& options, AttentionCall& call) {
-  const at::Tensor& query = call.query;
-  check.probability("dropout_p", options.dropout_p());
-  check(options.softcap() >= 0 && std::isfinite(options.softcap()), "softcap must be 0 (off) or positive, but is ",
-        options.softcap());
-  call.dropout_p = options.dropout_p();
-  call.softcap = options.softcap();
-  call.band = band_of(check, options);
-  const auto head_dim = static_cast<double>(query.sym_size(3).guard_int(__FILE__, __LINE__));
-  call.scale = options.scale().value_or(1 / std::sqrt(std::max(head_dim, 1.0)));
-  check.finite("scale", call.scale);
-
-  call.sinks = per_head(check, "sinks", options.sinks(), query);
-  call.alibi_slopes = per_head(check, "alibi_slopes", options.alibi_slopes(), query);
-  check(!call.alibi_slopes.defined() || !call.alibi_slopes.requires_grad() || !c10::GradMode::is_enabled(),
-        "alibi_slopes has no gradient, but requires one; detach it, or pass learned slopes as a float mask");
-  if (options.key_lengths().defined()) {
-    call.key_lengths = checked_lengths(check, "key_lengths", options.key_lengths(), query);
-    check(call.key_lengths.sym_size(0) == query.sym_size(0), "key_lengths must be [B] = [", query.sym_size(0),
-          "], but is ", call.key_lengths.sym_sizes());
-  }
-}
-
 }  // namespace
 
 at::Tensor CheckedCall::restore(const at::Tensor& result) const {
@@ -113,55 +70,55 @@ at::Tensor CheckedCall::restore(const at::Tensor& result) const {
 }
 
 CheckedCall check_attention(const Checks& check, const at::Tensor& query, const at::Tensor& key,
-                            const at::Tensor& value, const at::Tensor& mask, const AttentionOptions& options) {
+                            const at::Tensor& value, const at::Tensor& mask, const SharedOptions& options,
+                            bool enable_gqa) {
   check_inputs(check, query, key, value);
   const int64_t rank = std::max({query.dim(), key.dim(), value.dim()});
   const auto widened = [&](const at::Tensor& tensor) { return with_rank(tensor, std::max<int64_t>(rank, 4)); };
   const at::Tensor keys = widened(key);
   const at::Tensor values = widened(value);
-  const Sizes sizes = leading_sizes_of(check, widened(query), keys, values, options.enable_gqa());
+  const Sizes sizes = leading_sizes_of(check, widened(query), keys, values, enable_gqa);
 
   // Backends take one head count for keys and values.
   const bool shared = keys.sym_size(-3) == values.sym_size(-3);
   const c10::SymInt key_heads = shared ? keys.sym_size(-3) : sizes.back();
-  CheckedCall checked{.call = {.query = with_one_batch_axis(widened(query), sizes, sizes.back()),
-                               .key = with_one_batch_axis(with_heads(keys, key_heads), sizes, key_heads),
-                               .value = with_one_batch_axis(with_heads(values, key_heads), sizes, key_heads)},
+  CheckedCall checked{.call = {{.query = with_one_batch_axis(widened(query), sizes, sizes.back()),
+                                .key = with_one_batch_axis(with_heads(keys, key_heads), sizes, key_heads),
+                                .value = with_one_batch_axis(with_heads(values, key_heads), sizes, key_heads)}},
                       .leading_sizes = {sizes.end() - (rank - 2), sizes.end()}};
   if (mask.defined()) {
     Sizes scores = sizes;
     scores.insert(scores.end(), {query.sym_size(-2), key.sym_size(-2)});
     check.mask(mask, scores, "[..., H, Sq, Sk]", "query", query);
     checked.call.mask = four_axis_mask(mask, c10::SymIntArrayRef(sizes).slice(0, sizes.size() - 1));
-    checked.call.mask_summary = findings_of(mask, checked.call.mask);
+    checked.call.mask_summary = prepass_result_of(mask, checked.call.mask);
   }
   add_options(check, options, checked.call);
   return checked;
 }
 
 CheckedCall check_and_cast(const Checks& check, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                           const std::optional<at::Tensor>& mask, const AttentionOptions& options) {
-  return check_attention(check, autocast(query), autocast(key), autocast(value), mask.value_or(at::Tensor()), options);
+                           const std::optional<at::Tensor>& mask, const SharedOptions& options, bool enable_gqa) {
+  return check_attention(check, autocast(query), autocast(key), autocast(value), mask.value_or(at::Tensor()), options,
+                         enable_gqa);
 }
 
 AttentionCall check_merged_heads(const Checks& check, const at::Tensor& query, const at::Tensor& key,
-                                 const at::Tensor& value, const at::Tensor& mask, const AttentionOptions& options) {
-  if (!mask.defined() || mask.dim() != 3) return check_attention(check, query, key, value, mask, options).call;
+                                 const at::Tensor& value, const at::Tensor& mask, const SharedOptions& options,
+                                 bool enable_gqa) {
+  if (!mask.defined() || mask.dim() != 3)
+    return check_attention(check, query, key, value, mask, options, enable_gqa).call;
   check.mask(mask, {query.sym_size(0), query.sym_size(2), key.sym_size(2)}, "[B, Sq, Sk]", "the input", query);
-  AttentionCall call = check_attention(check, query, key, value, mask.unsqueeze(1), options).call;
-  call.mask_summary = findings_of(mask, call.mask);
+  AttentionCall call = check_attention(check, query, key, value, mask.unsqueeze(1), options, enable_gqa).call;
+  call.mask_summary = prepass_result_of(mask, call.mask);
   return call;
 }
 
-at::Tensor checked_lengths(const Checks& check, std::string_view name, const at::Tensor& lengths,
-                           const at::Tensor& query) {
-  check.defined(name, lengths);
-  check.same_device(name, lengths, "query", query);
-  check(lengths.scalar_type() == at::kInt || lengths.scalar_type() == at::kLong, name,
-        " must be int32 or int64, but is ", lengths.scalar_type());
-  check(lengths.dim() == 1, name, " must have one axis, but is ", lengths.sym_sizes());
-  if (lengths.scalar_type() == at::kInt) return lengths.contiguous();
-  return lengths.clamp(0, std::numeric_limits<int32_t>::max()).to(at::kInt).contiguous();
+SharedOptions with_weights(const Checks& check, SharedOptions options) {
+  check(options.backend == "auto" || options.backend == "materialized",
+        R"(only the backend "materialized" returns probabilities, but backend is ")", options.backend, '"');
+  options.backend = "materialized";
+  return options;
 }
 
 }  // namespace heddle::autograd

@@ -2,7 +2,7 @@
 
 // From a caller's arguments to the AttentionCall that backends take.
 
-#include <heddle/autograd/attention.h>
+#include <heddle/autograd/attention_options.h>
 #include <heddle/autograd/support/checks.h>
 #include <heddle/core/attention/call.h>
 
@@ -18,32 +18,19 @@ struct CheckedCall {
 
 /// Checks the arguments of `attention`, and brings them to four axes.
 CheckedCall check_attention(const Checks& check, const at::Tensor& query, const at::Tensor& key,
-                            const at::Tensor& value, const at::Tensor& mask, const AttentionOptions& options);
+                            const at::Tensor& value, const at::Tensor& mask, const SharedOptions& options,
+                            bool enable_gqa);
 
-/// The same, after autocast has had its say.
+/// Does the same after autocast has had its say.
 CheckedCall check_and_cast(const Checks& check, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                           const std::optional<at::Tensor>& mask, const AttentionOptions& options);
+                           const std::optional<at::Tensor>& mask, const SharedOptions& options, bool enable_gqa);
 
-/// `check_attention` for [B, H, S, D] views of inputs that have no head axis, where a 3-D mask is [B, Sq, Sk].
+/// Is `check_attention` for [B, H, S, D] views of inputs that have no head axis, where a 3-D mask is [B, Sq, Sk].
 AttentionCall check_merged_heads(const Checks& check, const at::Tensor& query, const at::Tensor& key,
-                                 const at::Tensor& value, const at::Tensor& mask, const AttentionOptions& options);
+                                 const at::Tensor& value, const at::Tensor& mask, const SharedOptions& options,
+                                 bool enable_gqa);
 
-/// [B, S, heads * D] as [B, heads, S, D], without a copy.
-inline at::Tensor split_heads(const at::Tensor& merged, const c10::SymInt& heads) {
-  return merged.unflatten_symint(2, {heads, merged.sym_size(2) / heads}).transpose(1, 2);
-}
-
-inline at::Tensor merge_heads(const at::Tensor& heads) { return heads.transpose(1, 2).flatten(2); }
-
-/// The backend that returns probabilities, for a call that has left the choice open or named it.
-inline std::string_view backend_for_weights(const Checks& check, std::string_view requested) {
-  check(requested == "auto" || requested == "materialized",
-        R"(only the backend "materialized" returns probabilities, but backend is ")", requested, '"');
-  return "materialized";
-}
-
-/// Contiguous int32, with larger values saturated.
-at::Tensor checked_lengths(const Checks& check, std::string_view name, const at::Tensor& lengths,
-                           const at::Tensor& query);
+/// Returns the options with the backend that returns probabilities, if they have left the choice open or named it.
+SharedOptions with_weights(const Checks& check, SharedOptions options);
 
 }  // namespace heddle::autograd

@@ -67,13 +67,12 @@ void Checks::probability(std::string_view name, double value) const {
   (*this)(value >= 0 && value <= 1, name, " must be in [0, 1], but is ", value);
 }
 
-void Checks::finite(std::string_view name, double value) const {
-  (*this)(std::isfinite(value), name, " must be finite, but is ", value);
+void Checks::epsilon(std::string_view name, double value) const {
+  (*this)(value >= 0 && std::isfinite(value), name, " must be finite and not negative, but is ", value);
 }
 
-at::Tensor with_rank(at::Tensor tensor, int64_t rank) {
-  while (tensor.dim() < rank) tensor = tensor.unsqueeze(0);
-  return tensor;
+void Checks::finite(std::string_view name, double value) const {
+  (*this)(std::isfinite(value), name, " must be finite, but is ", value);
 }
 
 }  // namespace heddle::autograd

@@ -37,13 +37,11 @@ class Checks {
   void mask(const at::Tensor& mask, c10::SymIntArrayRef sizes, std::string_view meaning, std::string_view other_name,
             const at::Tensor& other) const;
   void probability(std::string_view name, double value) const;
+  void epsilon(std::string_view name, double value) const;
   void finite(std::string_view name, double value) const;
 
  private:
   std::string_view function_;
 };
-
-/// With axes of size 1 in front.
-at::Tensor with_rank(at::Tensor tensor, int64_t rank);
 
 }  // namespace heddle::autograd

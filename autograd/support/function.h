@@ -3,7 +3,7 @@
 // What our autograd Functions share.
 
 #include <ATen/core/Tensor.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <heddle/autograd/support/autocast.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <functional>
@@ -14,20 +14,12 @@ namespace heddle::autograd {
 using Tensors = torch::autograd::variable_list;
 using Context = torch::autograd::AutogradContext;
 
-/// Turns autocast off, which would otherwise round float32 scores inside a forward or backward pass.
-class NoAutocast {
-  c10::impl::ExcludeDispatchKeyGuard guard_{c10::autocast_dispatch_keyset};
-};
-
 /// What a backward pass is given.
 struct Backward {
   const Context& context;
-  Tensors saved;             ///< the inputs, then whatever else forward saved
+  Tensors saved;             ///< what forward saved
   std::vector<bool> needed;  ///< by input
   Tensors incoming;          ///< by output; undefined where no loss reads it
-
-  /// The inputs' gradients in differentiable form, by running `compose` on the inputs under autograd.
-  [[nodiscard]] Tensors recompute(const std::function<Tensors(const Tensors&)>& compose) const;
 };
 
 /// Which tensors of a list are defined.
@@ -37,7 +29,7 @@ class Presence {
   explicit Presence(const c10::IValue& saved) : defined_(saved.to<std::vector<bool>>()) {}
 
   [[nodiscard]] const std::vector<bool>& defined() const { return defined_; }
-  /// The entries at the defined places.
+  /// Returns the entries at the defined places.
   [[nodiscard]] Tensors compact(const Tensors& all) const;
   [[nodiscard]] Tensors spread(const Tensors& compacted) const;
 
@@ -48,7 +40,7 @@ class Presence {
 /// A torch::autograd::Function whose inputs and outputs are fixed lists in which some may be undefined, which
 /// LibTorch's does not allow. `Steps` has two static functions:
 ///
-///   Tensors forward(Context&, const Call&);  // saves the inputs first
+///   Tensors forward(Context&, const Call&);
 ///   Tensors backward(const Backward&);       // runs without autocast; returns a gradient or undefined for each input
 template <typename Steps>
 class Function : public torch::autograd::Function<Function<Steps>> {
@@ -85,11 +77,5 @@ class Function : public torch::autograd::Function<Function<Steps>> {
     return gradients;
   }
 };
-
-/// The type that autocast would give an activation or a projection's weight.
-at::ScalarType autocast_type(const at::Tensor& tensor);
-
-/// The tensor in that type. Undefined stays undefined.
-at::Tensor autocast(const at::Tensor& tensor);
 
 }  // namespace heddle::autograd

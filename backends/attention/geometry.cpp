@@ -8,7 +8,7 @@ Refusal refuse_huge_counts(const AttentionCall& call) {
   const at::Tensor& query = call.query;
   const c10::SymInt rows = query.sym_size(2).max(call.key.sym_size(2));
   const c10::SymInt sequences = call.is_packed() ? call.query_starts.sym_numel() : query.sym_size(0);
-  const c10::SymInt longest = call.is_packed() ? std::max(call.max_query_length, call.max_key_length) : rows;
+  const c10::SymInt longest = call.is_packed() ? call.max_query_length.max(call.max_key_length) : rows;
   const c10::SymInt padded_rows = sequences * (longest + cuda::attention::kQueryPadding);
   if (rows >= cuda::attention::kMaxLength || padded_rows >= kMaxCount ||
       padded_rows / cuda::attention::kMaskTile * query.sym_size(1) >= kMaxCount) {
@@ -30,8 +30,8 @@ cuda::attention::Geometry geometry_of(const AttentionCall& call) {
       .sequences = count(call.is_packed() ? call.query_starts.numel() - 1 : call.query.size(0)),
       .heads = count(call.query.size(1)),
       .heads_per_key_head = count(call.query.size(1) / call.key.size(1)),
-      .max_queries = count(call.is_packed() ? call.max_query_length : call.query.size(2)),
-      .max_keys = count(call.is_packed() ? call.max_key_length : call.key.size(2)),
+      .max_queries = count(call.is_packed() ? call.max_query_length.expect_int() : call.query.size(2)),
+      .max_keys = count(call.is_packed() ? call.max_key_length.expect_int() : call.key.size(2)),
       .query_rows = count(call.query.size(2)),
       .key_rows = count(call.key.size(2)),
       .key_lengths = integers(call.key_lengths),

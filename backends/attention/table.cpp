@@ -14,25 +14,34 @@
 namespace heddle::backends {
 namespace {
 
+using enum Feature;
+
+// The formula in aten/scores.h applies these to the scores.
+constexpr Features kScoreTerms{kBand, kKeyLengths, kBoolMask, kFloatMask, kMaskGradient, kAlibi, kLayout};
+constexpr Features kAroundASoftmax = kScoreTerms | Features{kFloat32, kFloat64, kGroupedHeads, kDropout};
+constexpr Features kWholeFormula = kAroundASoftmax | Features{kSoftcap, kSinks, kLse, kPacking};
+
 template <sdpa::Kernel kKernel>
 constexpr Backend sdpa_backend(std::string_view name) {
   return {.name = name,
-          .refusal = [](const AttentionCall& call) { return sdpa::refusal(call, kKernel); },
+          .features = kAroundASoftmax,
+          .limits = [](const AttentionCall& call) { return sdpa::limits(call, kKernel); },
           .compose = [](const AttentionCall& call) { return sdpa::compose(call, kKernel); }};
 }
 
-template <flash::Mainloop (*kChoose)(const AttentionCall&)>
+template <flash::Instructions kInstructions>
 constexpr Backend flash_backend(std::string_view name) {
   Backend backend{.name = name,
-                  .refusal = [](const AttentionCall& call) { return flash::refusal(kChoose(call), call); },
-                  .needs_pre_pass = true};
+                  .features = flash::kFeatures,
+                  .limits = [](const AttentionCall& call) { return flash::limits(kInstructions, call); },
+                  .needs_prepass = true};
   if constexpr (kWithCuda) {
     backend.forward = [](const AttentionCall& call, const AttentionResult& result) {
-      flash::forward(kChoose(call), call, result);
+      flash::forward(kInstructions, call, result);
     };
     backend.backward = [](const AttentionCall& call, const AttentionResult& result,
                           const AttentionGradients& gradients) {
-      flash::backward(kChoose(call), call, result, gradients);
+      flash::backward(kInstructions, call, result, gradients);
     };
   }
   return backend;
@@ -40,7 +49,7 @@ constexpr Backend flash_backend(std::string_view name) {
 
 template <sage::Values kValues>
 constexpr Backend sage_backend(std::string_view name) {
-  Backend backend{.name = name, .refusal = sage::refusal, .needs_pre_pass = true};
+  Backend backend{.name = name, .features = sage::kFeatures, .limits = sage::limits, .needs_prepass = true};
 #ifdef HEDDLE_WITH_HOPPER
   backend.forward = [](const AttentionCall& call, const AttentionResult& result) {
     sage::forward(kValues, call, result);
@@ -50,31 +59,33 @@ constexpr Backend sage_backend(std::string_view name) {
   return backend;
 }
 
-flash::Mainloop always_sm80(const AttentionCall& /*call*/) { return flash::Mainloop::kSm80; }
-
 constexpr std::array kBackends{
-    flash_backend<flash::best_mainloop>("flash"),
-    flash_backend<always_sm80>("flash_sm80"),
-    Backend{.name = "tiled", .refusal = tiled::refusal, .forward = tiled::forward, .backward = tiled::backward},
+    flash_backend<flash::Instructions::kBest>("flash"),
+    flash_backend<flash::Instructions::kSm80>("flash_sm80"),
+    Backend{.name = "tiled",
+            .features = tiled::kFeatures,
+            .limits = tiled::limits,
+            .forward = tiled::forward,
+            .backward = tiled::backward},
     Backend{.name = "materialized",
-            .refusal = refuse_extras,
+            .features = kAroundASoftmax,
             .forward = materialized::forward,
             .backward = materialized::backward,
             .saves_probabilities = true},
-    Backend{.name = "chunked", .forward = chunked::forward, .backward = chunked::backward},
+    Backend{.name = "chunked", .features = kWholeFormula, .forward = chunked::forward, .backward = chunked::backward},
     sage_backend<sage::Values::kFp8>("sage"),
     sage_backend<sage::Values::kFloat16>("sage_fp16"),
-    Backend{.name = "reference", .compose = reference::compose},
+    Backend{.name = "reference", .features = kWholeFormula, .compose = reference::compose},
     sdpa_backend<sdpa::Kernel::kAny>("sdpa"),
     sdpa_backend<sdpa::Kernel::kCudnn>("sdpa_cudnn"),
     sdpa_backend<sdpa::Kernel::kFlash>("sdpa_flash"),
     sdpa_backend<sdpa::Kernel::kEfficient>("sdpa_efficient"),
 };
 
-// What "auto" stands for. The last takes every call.
+// "auto" stands for these. The last takes every call.
 constexpr std::array<std::string_view, 3> kAutomatic{"flash", "tiled", "chunked"};
 
-// Null for an unknown name.
+// Returns null for an unknown name.
 const Backend* named(std::string_view name) {
   const auto* const found = std::ranges::find(kBackends, name, &Backend::name);
   return found != kBackends.end() ? found : nullptr;
@@ -103,6 +114,21 @@ std::vector<const Backend*> look_up(std::string_view names) {
 
 }  // namespace
 
+Refusal refuse_features(const AttentionCall& call, Features supported) {
+  for (const FeatureUse& use : feature_uses(call)) {
+    if (use.is_used && !supported.contains(use.feature)) return c10::str("it has no ", use.name);
+  }
+  return std::nullopt;
+}
+
+std::span<const Backend> all_backends() { return kBackends; }
+
+const Backend& backend_named(std::string_view name) {
+  const Backend* backend = named(name);
+  TORCH_CHECK_VALUE(backend != nullptr, "attention: there is no backend \"", name, "\"");
+  return *backend;
+}
+
 bool are_known(std::string_view names) { return std::ranges::count(look_up(names), nullptr) == 0; }
 
 std::string known_names() {
@@ -111,15 +137,14 @@ std::string known_names() {
   return known + ", or a comma-separated list of them";
 }
 
-std::vector<const Backend*> candidates(std::string_view function, std::string_view names) {
-  TORCH_CHECK_VALUE(are_known(names), function, ": backend must be ", known_names(), ", but is \"", names, "\"");
-  return look_up(names);
-}
-
-Selection select(std::string_view function, const AttentionCall& call, std::string_view names) {
+Selection select(std::string_view function, const AttentionCall& call) {
+  const std::vector<const Backend*> candidates = look_up(call.backend);
+  TORCH_CHECK_VALUE(std::ranges::count(candidates, nullptr) == 0, function, ": backend must be ", known_names(),
+                    ", but is \"", call.backend, "\"");
   Selection selection;
-  for (const Backend* backend : candidates(function, names)) {
-    Refusal refusal = backend->refusal != nullptr ? backend->refusal(call) : std::nullopt;
+  for (const Backend* backend : candidates) {
+    Refusal refusal = refuse_features(call, backend->features);
+    if (!refusal && backend->limits != nullptr) refusal = backend->limits(call);
     if (!refusal) {
       selection.backend = backend;
       break;
@@ -129,14 +154,14 @@ Selection select(std::string_view function, const AttentionCall& call, std::stri
   return selection;
 }
 
-const Backend& require(std::string_view function, const AttentionCall& call, std::string_view names) {
-  const Selection selection = select(function, call, names);
+const Backend& require(std::string_view function, const AttentionCall& call) {
+  const Selection selection = select(function, call);
   if (selection.backend != nullptr) return *selection.backend;
   std::string reasons;
   for (const auto& [name, reason] : selection.passed_over) {
     reasons.append("\n  ").append(name).append(": ").append(reason);
   }
-  C10_THROW_ERROR(ValueError, c10::str(function, ": backend \"", names, "\" cannot run this call", reasons));
+  C10_THROW_ERROR(ValueError, c10::str(function, ": backend \"", call.backend, "\" cannot run this call", reasons));
 }
 
 }  // namespace heddle::backends

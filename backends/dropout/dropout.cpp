@@ -1,9 +1,11 @@
 #include <ATen/Parallel.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/where.h>
 #include <heddle/backends/dropout/dropout.h>
 #include <heddle/backends/runtime/kernels.h>
+#include <torch/library.h>
 
 #include <limits>
 
@@ -44,6 +46,31 @@ at::Tensor dropout_keeps(const at::Tensor& seed, double dropout_p, int64_t heads
     fill_dropout_mask_cuda(params, keeps);
   }
   return keeps;
+}
+
+namespace {
+
+at::Tensor whole_mask(const at::Tensor& seed, double dropout_p, at::IntArrayRef sizes) {
+  const Region all{.batch = {0, sizes[0]}, .heads = {0, sizes[1]}, .queries = {0, sizes[2]}, .keys = {0, sizes[3]}};
+  return dropout_keeps(seed, dropout_p, sizes[1], all);
+}
+
+at::Tensor empty_mask(const at::Tensor& seed, double /*dropout_p*/, c10::SymIntArrayRef sizes) {
+  return seed.new_empty_symint(sizes, at::kBool);
+}
+
+TORCH_LIBRARY_FRAGMENT(heddle, library) {
+  library.def("_dropout_mask(Tensor seed, float dropout_p, SymInt[] sizes) -> Tensor");
+  library.impl("_dropout_mask", c10::DispatchKey::CompositeExplicitAutograd, whole_mask);
+  library.impl("_dropout_mask", c10::DispatchKey::Meta, empty_mask);
+}
+
+}  // namespace
+
+at::Tensor dropout_mask(const at::Tensor& seed, double dropout_p, c10::SymIntArrayRef sizes) {
+  static const auto kOperator =
+      c10::Dispatcher::singleton().findSchemaOrThrow("heddle::_dropout_mask", "").typed<decltype(empty_mask)>();
+  return kOperator.call(seed, dropout_p, sizes);
 }
 
 at::Tensor apply_dropout(const at::Tensor& values, const at::Tensor& keeps, double dropout_p) {

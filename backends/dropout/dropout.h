@@ -12,6 +12,9 @@ at::Tensor draw_dropout_seed(at::Device device);
 /// `heads` is the call's count.
 at::Tensor dropout_keeps(const at::Tensor& seed, double dropout_p, int64_t heads, const Region& region);
 
+/// The same for all of [B, H, Sq, Sk] `sizes`. It is an operator, so it can be traced and transformed.
+at::Tensor dropout_mask(const at::Tensor& seed, double dropout_p, c10::SymIntArrayRef sizes);
+
 /// Dropout's effect on probabilities or on their gradients. Differentiable.
 at::Tensor apply_dropout(const at::Tensor& values, const at::Tensor& keeps, double dropout_p);
 

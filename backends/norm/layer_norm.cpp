@@ -1,47 +1,51 @@
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/native_layer_norm.h>
+#include <ATen/ops/native_layer_norm_backward.h>
 #include <heddle/backends/norm/layer_norm.h>
-#include <heddle/backends/runtime/kernels.h>
 
-namespace heddle::backends::layer_norm {
+namespace heddle::backends {
 namespace {
 
-// Measured from its first entry, a constant row has its exact mean, and a large offset costs no digits.
-at::Tensor from_origin(const Call& call) {
-  const at::Tensor input = call.input.to(call.stats.scalar_type());
-  return input - input.slice(1, 0, 1);
+// Returns the inputs in the accumulation type. Each row is measured from its first entry, so that a constant row has
+// its exact mean and a large offset costs no digits.
+LayerNorm::Inputs widened(const LayerNorm::Call& call) {
+  const at::ScalarType type = accumulation_type(call.input);
+  const at::Tensor input = call.input.to(type);
+  return {input - input.detach().slice(-1, 0, 1), call.weight.to(type), call.bias.to(type)};
 }
-
-at::Tensor row_mean(const at::Tensor& values) { return values.mean(1, /*keepdim=*/true); }
 
 }  // namespace
 
-void forward(const Call& call, const at::Tensor& bias, double epsilon, const Result& result) {
-  if constexpr (kWithCuda) {
-    if (suits_kernels(call.input)) return forward_cuda(call, bias, epsilon, result);
-  }
-  const at::Tensor values = from_origin(call);
-  const at::Tensor offset = call.stats.narrow(1, 0, 1).copy_(row_mean(values));
-  const at::Tensor inverse_std =
-      call.stats.narrow(1, 1, 1).copy_(row_mean(values.sub_(offset).square()).add_(epsilon).rsqrt_());
-  result.output.copy_(values.mul_(inverse_std).mul_(call.weight).add_(bias));
-  if (result.narrow_output.defined()) result.narrow_output.copy_(values);
+LayerNorm::Outputs LayerNorm::compose(const Call& call) {
+  const auto [input, weight, bias] = widened(call);
+  const at::Tensor output =
+      std::get<0>(at::native_layer_norm_symint(input, weight.sym_sizes(), weight, bias, call.epsilon));
+  return {output.to(call.input.scalar_type()), call.narrow_type ? output.to(*call.narrow_type) : at::Tensor()};
 }
 
-void backward(const Call& call, const at::Tensor& grad_output, const Gradients& gradients) {
-  if constexpr (kWithCuda) {
-    if (suits_kernels(call.input)) return backward_cuda(call, grad_output, gradients);
-  }
-  const at::Tensor inverse_std = call.stats.narrow(1, 1, 1);
-  const at::Tensor normalized = from_origin(call).sub_(call.stats.narrow(1, 0, 1)).mul_(inverse_std);
-  const at::Tensor incoming = grad_output.to(normalized.scalar_type());
-  if (gradients.parameters.defined()) {
-    gradients.parameters[0].copy_((incoming * normalized).sum(0));
-    gradients.parameters[1].copy_(incoming.sum(0));
-  }
-  if (gradients.input.defined()) {
-    const at::Tensor weighted = incoming * call.weight;
-    gradients.input.copy_((weighted - row_mean(weighted) - normalized * row_mean(weighted * normalized)) * inverse_std);
-  }
+LayerNorm::Inputs LayerNorm::compose_backward(const Call& call, const Outputs& /*outputs*/, const Outputs& incoming,
+                                              const Inputs& wanted) {
+  const auto [input, weight, bias] = widened(call);
+  const auto [output, mean, inverse_deviation] =
+      at::native_layer_norm_symint(input.detach(), weight.sym_sizes(), {}, {}, call.epsilon);
+  return std::make_from_tuple<Inputs>(at::native_layer_norm_backward_symint(
+      total(incoming).to(input.scalar_type()), input, weight.sym_sizes(), mean, inverse_deviation, weight, bias,
+      {wanted.input.defined(), wanted.weight.defined(), wanted.bias.defined()}));
 }
 
-}  // namespace heddle::backends::layer_norm
+LayerNorm::Outputs LayerNorm::empty_outputs(const Call& call) {
+  const at::Tensor& input = call.input;
+  Outputs outputs{empty_contiguous(input)};
+  if (call.narrow_type) outputs.narrow_output = empty_contiguous(input, call.narrow_type);
+  if (kWithCuda && suits_kernels(call)) {
+    outputs.stats = input.new_empty_symint({input.sym_numel() / input.sym_size(-1), 2}, at::kFloat);
+  }
+  return outputs;
+}
+
+at::Tensor LayerNorm::total(const Outputs& incoming) {
+  if (!incoming.narrow_output.defined()) return incoming.output;
+  return incoming.output.defined() ? incoming.output + incoming.narrow_output : incoming.narrow_output;
+}
+
+}  // namespace heddle::backends

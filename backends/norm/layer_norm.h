@@ -1,33 +1,50 @@
 #pragma once
 
-// LayerNorm over the rows of a contiguous [rows, width] matrix: our kernels on a GPU, the same formulas in ATen
-// elsewhere and in float64. The caller allocates the results.
+#include <heddle/backends/runtime/operation.h>
 
-#include <ATen/core/Tensor.h>
+namespace heddle::backends {
 
-namespace heddle::backends::layer_norm {
+/// LayerNorm over the last axis.
+struct LayerNorm : GpuOperation<LayerNorm> {
+  struct Inputs {
+    at::Tensor input;   ///< [..., E]
+    at::Tensor weight;  ///< [E], any float type
+    at::Tensor bias;    ///< likewise
 
-struct Call {
-  at::Tensor input;
-  at::Tensor weight;  ///< [width], any float type
-  at::Tensor stats;   ///< [rows, 2] in the accumulation type: forward's notes for backward
+    HEDDLE_FIELDS(input, weight, bias)
+  };
+
+  struct Settings {
+    double epsilon = 0;
+    std::optional<at::ScalarType> narrow_type;  ///< asks for `narrow_output`
+
+    HEDDLE_FIELDS(epsilon, narrow_type)
+  };
+
+  struct Outputs {
+    at::Tensor output;
+    at::Tensor narrow_output;  ///< a copy in the type that autocast gives the next GEMM
+    at::Tensor stats;          ///< float32 [rows, 2], which only the kernels use: each row's mean and inverse deviation
+
+    HEDDLE_FIELDS(output, narrow_output, stats)
+  };
+
+  struct Call : Inputs, Settings {};
+
+  static Outputs compose(const Call& call);
+  static Inputs compose_backward(const Call& call, const Outputs& outputs, const Outputs& incoming,
+                                 const Inputs& wanted);
+
+  static Outputs empty_outputs(const Call& call);
+  static void forget_unread(Inputs& /*inputs*/, Outputs& outputs) { outputs = {.stats = outputs.stats}; }
+
+  static bool suits_kernels(const Call& call) { return backends::suits_kernels(call.input); }
+  static void forward_cuda(const Call& call, const Outputs& outputs);
+  static void backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients);
+
+ private:
+  /// Adds up the gradients of the output and of its copy.
+  static at::Tensor total(const Outputs& incoming);
 };
 
-struct Result {
-  at::Tensor output;
-  at::Tensor narrow_output;  ///< optional: a copy in the type that autocast gives the next matrix product
-};
-
-/// The results that are wanted.
-struct Gradients {
-  at::Tensor input;
-  at::Tensor parameters;  ///< [2, width] in the accumulation type: the weight's and the bias's
-};
-
-void forward(const Call& call, const at::Tensor& bias, double epsilon, const Result& result);
-void backward(const Call& call, const at::Tensor& grad_output, const Gradients& gradients);
-
-void forward_cuda(const Call& call, const at::Tensor& bias, double epsilon, const Result& result);
-void backward_cuda(const Call& call, const at::Tensor& grad_output, const Gradients& gradients);
-
-}  // namespace heddle::backends::layer_norm
+}  // namespace heddle::backends

@@ -50,7 +50,4 @@ CudaVersions versions_cuda();
 /// Such as 90.
 int compute_capability_cuda(at::Device device);
 
-/// Whether the device's current stream is being captured in a graph.
-bool is_capturing_cuda(at::Device device);
-
 }  // namespace heddle::backends

@@ -1,7 +1,7 @@
 #include <ATen/detail/CUDAHooksInterface.h>
-#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <heddle/backends/runtime/kernels.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
+#include <heddle/backends/runtime/stream_origin.h>
 #include <heddle/cuda/runtime/error.h>
 
 #include <array>
@@ -31,9 +31,12 @@ int compute_capability_cuda(at::Device device) {
   return capability;
 }
 
-bool is_capturing_cuda(at::Device device) {
+uint64_t capture_id_cuda(at::Device device) {
   const c10::cuda::CUDAGuard guard(device);
-  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  cuda::check(cudaStreamGetCaptureInfo(c10::cuda::getCurrentCUDAStream(), &status, &id), "cudaStreamGetCaptureInfo");
+  return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
 }
 
 cuda::ElementType element_type(const at::Tensor& tensor) {

@@ -1,52 +1,56 @@
 #pragma once
 
-// Softmax over the last axis of a 4-D tensor: our kernels on a GPU, the same formulas in ATen elsewhere and in float64.
-// The caller allocates the results, contiguous.
+#include <heddle/backends/runtime/operation.h>
 
-#include <ATen/core/Tensor.h>
+namespace heddle::backends {
 
-namespace heddle::backends::softmax {
+/// Scale, mask, softmax and dropout over the last axis.
+struct Softmax : GpuOperation<Softmax> {
+  struct Inputs {
+    at::Tensor input;  ///< of the outputs' type, or float32
+    at::Tensor mask;   ///< optional; it is 4-D, with the input's batch axes merged into one
 
-struct Settings {
-  bool causal = false;
-  bool log = false;
-  double scale = 1.0;
-  double dropout_p = 0.0;
+    HEDDLE_FIELDS(input, mask)
+  };
+
+  struct Settings {
+    bool causal = false;
+    bool log = false;
+    double scale = 1.0;
+    double dropout_p = 0.0;
+    at::Tensor dropout_seed;
+
+    HEDDLE_FIELDS(causal, log, scale, dropout_p, dropout_seed)
+  };
+
+  /// They are contiguous. The last two are defined exactly when there is dropout.
+  struct Outputs {
+    at::Tensor output;
+    at::Tensor dropped;
+    at::Tensor dropout_mask;
+
+    HEDDLE_FIELDS(output, dropped, dropout_mask)
+  };
+
+  struct Call : Inputs, Settings {};
+
+  static Outputs compose(const Call& call);
+  static Inputs compose_backward(const Call& call, const Outputs& outputs, const Outputs& incoming,
+                                 const Inputs& wanted);
+
+  static Outputs empty_outputs(const Call& call);
+  /// Backward reads the output and the dropout mask. Of the inputs it needs only the sizes.
+  static void forget_unread(Inputs& inputs, Outputs& outputs);
+
+  static bool suits_kernels(const Call& call);
+  static void forward_cuda(const Call& call, const Outputs& outputs);
+  static void backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients);
+
+ private:
+  /// Views a tensor of any rank as [batch, heads, rows, columns].
+  static at::Tensor four_axes(const at::Tensor& tensor) { return with_rank(tensor, 4).flatten(0, -4); }
+  /// Returns the gradient of the output before dropout, from both ways in which a loss may read it.
+  static at::Tensor total(const Call& call, const Outputs& outputs, const Outputs& incoming);
 };
 
-struct Call : Settings {
-  at::Tensor input;  ///< of the results' type, or float32
-  at::Tensor mask;   ///< optional, 4-D
-  at::Tensor dropout_seed;
-};
-
-/// `dropped` and `keeps` are defined exactly when there is dropout.
-struct Result {
-  at::Tensor output;
-  at::Tensor dropped;
-  at::Tensor keeps;
-};
-
-/// What is not defined is zero, or not wanted.
-struct Gradients {
-  at::Tensor output;   ///< incoming
-  at::Tensor dropped;  ///< incoming
-  at::Tensor input;    ///< always wanted; of the output's type
-  at::Tensor mask;
-};
-
-void forward(const Call& call, const Result& result);
-
-/// Reads the result's `output` and `keeps`.
-void backward(const Settings& settings, const Result& result, const Gradients& gradients);
-
-/// The gradient of the scaled and masked input, in the accumulation type and differentiable.
-at::Tensor score_gradient(const Settings& settings, const Result& result, const Gradients& gradients);
-
-/// Whether the kernels take an output of this size and type.
-bool suits_cuda(const at::Tensor& output);
-void forward_cuda(const Call& call, const Result& result);
-void backward_cuda(const Settings& settings, const Result& result, const at::Tensor& incoming,
-                   const at::Tensor& grad_input);
-
-}  // namespace heddle::backends::softmax
+}  // namespace heddle::backends

@@ -1,19 +1,17 @@
+#include <ATen/ExpandUtils.h>
 #include <heddle/backends/attention/aten/scores.h>
-#include <heddle/backends/runtime/kernels.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 #include <heddle/backends/softmax/softmax.h>
 #include <heddle/cuda/softmax/launch.h>
 
 #include <algorithm>
 
-namespace heddle::backends::softmax {
+namespace heddle::backends {
 namespace {
 
-namespace kernels = cuda::softmax;
-
-at::Tensor readable(const at::Tensor& tensor) {
+at::Tensor aligned_rows(const at::Tensor& tensor) {
   const bool fits =
-      tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kernels::kAlignment == 0;
+      tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % cuda::softmax::kAlignment == 0;
   return fits ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
@@ -25,51 +23,63 @@ at::Tensor readable_mask(const at::Tensor& mask, at::ScalarType type) {
   return mask.to(at::kFloat).masked_fill_(hidden_by(mask), -kInfinity);
 }
 
-kernels::Problem problem_of(const Settings& settings, const Result& result, const at::Tensor& wide) {
-  const at::Tensor& output = result.output;
-  return {.lines = output.numel() / output.size(3),
-          .heads = static_cast<int>(output.size(1)),
-          .rows = static_cast<int>(output.size(2)),
-          .columns = static_cast<int>(output.size(3)),
+// `wide` is the input or the incoming gradient. `keeps` is dropout's mask, if the kernel is to apply it.
+cuda::softmax::Problem softmax_problem(const Softmax::Call& call, const at::Tensor& output, const at::Tensor& wide,
+                                       const at::Tensor& keeps) {
+  const auto size = [&](int64_t axis) { return output.dim() < -axis ? 1 : static_cast<int>(output.size(axis)); };
+  return {.lines = output.numel() / size(-1),
+          .heads = size(-3),
+          .rows = size(-2),
+          .columns = size(-1),
           .type = element_type(output),
           .wide_type = element_type(wide),
-          .causal = settings.causal,
-          .log = settings.log,
+          .causal = call.causal,
+          .log = call.log,
           .may_cluster = !WithoutHopper::is_active(),
-          .scale = static_cast<float>(settings.scale),
-          .keep_scale = result.keeps.defined() ? static_cast<float>(cuda::dropout::keep_scale(settings.dropout_p)) : 1,
+          .scale = static_cast<float>(call.scale),
+          .keep_scale = keeps.defined() ? static_cast<float>(cuda::dropout::keep_scale(call.dropout_p)) : 1,
           .output = address_of(output),
-          .keeps = address_of<bool>(result.keeps)};
+          .keeps = address_of<bool>(keeps)};
 }
 
 }  // namespace
 
-bool suits_cuda(const at::Tensor& output) {
-  return suits_kernels(output) && std::ranges::max(output.sizes()) <= kernels::kMaxSize;
+bool Softmax::suits_kernels(const Call& call) {
+  return backends::suits_kernels(call.input) &&
+         std::ranges::max(four_axes(call.input).sizes()) <= cuda::softmax::kMaxSize;
 }
 
-void forward_cuda(const Call& call, const Result& result) {
+void Softmax::forward_cuda(const Call& call, const Outputs& outputs) {
   const LaunchScope scope(call.input);
-  const at::Tensor input = readable(call.input);
-  const at::Tensor mask = readable_mask(call.mask, result.output.scalar_type());
-  kernels::ForwardParams params{problem_of(call, result, input)};
+  const at::Tensor input = aligned_rows(call.input);
+  const at::Tensor mask = readable_mask(call.mask, outputs.output.scalar_type());
+  cuda::softmax::ForwardParams params{softmax_problem(call, outputs.output, input, outputs.dropout_mask)};
   params.input = address_of(input);
   params.mask = heads_view(mask);
   if (mask.defined()) params.mask_type = element_type(mask);
   params.seed = address_of<int64_t>(call.dropout_seed);
   params.threshold = cuda::dropout::Threshold::for_rate(call.dropout_p);
-  params.dropped = address_of(result.dropped);
-  kernels::forward(params, scope.stream());
+  params.dropped = address_of(outputs.dropped);
+  cuda::softmax::forward(params, scope.stream());
 }
 
-void backward_cuda(const Settings& settings, const Result& result, const at::Tensor& incoming,
-                   const at::Tensor& grad_input) {
-  const LaunchScope scope(incoming);
-  const at::Tensor gradient = readable(incoming);
-  kernels::BackwardParams params{problem_of(settings, result, gradient)};
+void Softmax::backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming,
+                            const Inputs& gradients) {
+  const LaunchScope scope(outputs.output);
+  // The kernel takes one incoming gradient, from before or after dropout.
+  const bool drops = !incoming.output.defined();
+  const at::Tensor gradient = aligned_rows(drops ? incoming.dropped : total(call, outputs, incoming));
+  const at::Tensor grad_input = gradients.input.defined() ? gradients.input : empty_contiguous(outputs.output);
+  cuda::softmax::BackwardParams params{
+      softmax_problem(call, outputs.output, gradient, drops ? outputs.dropout_mask : at::Tensor())};
   params.grad_output = address_of(gradient);
   params.grad_input = address_of(grad_input);
-  kernels::backward(params, scope.stream());
+  // The mask's gradient is the input's before the scale.
+  if (gradients.mask.defined()) params.scale = 1;
+  cuda::softmax::backward(params, scope.stream());
+  if (!gradients.mask.defined()) return;
+  gradients.mask.copy_(at::sum_to(four_axes(grad_input).to(at::kFloat), gradients.mask.sizes()));
+  grad_input.mul_(call.scale);
 }
 
-}  // namespace heddle::backends::softmax
+}  // namespace heddle::backends

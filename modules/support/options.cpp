@@ -1,4 +1,4 @@
-#include <heddle/backends/attention/backend.h>
+#include <heddle/autograd/attention/options.h>
 #include <heddle/modules/support/options.h>
 
 #include <cmath>
@@ -44,15 +44,10 @@ void describe_dropout(yaml::Fields& fields, double& dropout) {
   if (!fields.has("dropout")) dropout = std::round((1 - keep_prob) * 1e15) / 1e15;
 }
 
-void describe_backend(yaml::Fields& fields, std::string& backend) {
-  fields.optional("backend", backend);
-  fields.check(backends::are_known(backend), "backend",
-               "must be " + backends::known_names() + ", but is \"" + backend + "\"");
-}
-
-double dropout_from_keep_prob(const char* type, double keep_prob) {
-  TORCH_CHECK_VALUE(keep_prob > 0 && keep_prob <= 1, type, ": keep_prob must be in (0, 1], but is ", keep_prob);
-  return 1 - keep_prob;
+void describe_shared(yaml::Fields& fields, SharedOptions& options) {
+  fields.optional("causal", options.is_causal);
+  describe_dropout(fields, options.dropout_p);
+  autograd::describe_scores(fields, options);
 }
 
 void validate(const char* type, const yaml::Description& describe) {

@@ -4,6 +4,7 @@
 // that were set in code, and prints them.
 
 #include <heddle/core/yaml_fields.h>
+#include <heddle/modules/attention_options.h>
 
 #include <iosfwd>
 #include <string>
@@ -20,9 +21,14 @@ void describe_size(yaml::Fields& fields, const std::string& key, std::optional<i
 /// `dropout`, and `keep_prob` as another way to give it.
 void describe_dropout(yaml::Fields& fields, double& dropout);
 
-void describe_backend(yaml::Fields& fields, std::string& backend);
+/// The keys of ModuleOptions.
+void describe_shared(yaml::Fields& fields, SharedOptions& options);
 
-double dropout_from_keep_prob(const char* type, double keep_prob);
+/// Returns the options of the function that a module calls, in its present mode.
+template <typename Options>
+Options call_options(const auto& module) {
+  return Options().shared(module.options.shared()).dropout_p(module.is_training() ? module.options.dropout() : 0.0);
+}
 
 /// Throws c10::ValueError for the first rule that the described values break.
 void validate(const char* type, const yaml::Description& describe);

@@ -150,5 +150,18 @@ TEST(AttentionErrors, NameTheFunctionTheArgumentAndWhatCame) {
   EXPECT_FAILS("padding_mask: ", padding_mask(x));
 }
 
+TEST(PaddingMask, TakesATokenizersMaskOrAnAdditiveOne) {
+  const Tensor real = torch::tensor({{1, 1, 0}, {1, 1, 1}});
+  const Tensor expected = real.to(torch::kBool).view({2, 1, 1, 3});
+  const Tensor zeros = torch::zeros({2, 3});
+  for (const Tensor& mask :
+       {real, real.to(torch::kBool), real.to(torch::kByte), real.to(torch::kHalf),
+        zeros.masked_fill(real == 0, -INFINITY), zeros.masked_fill(real == 0, -1e9), (real - 1) * 10000}) {
+    EXPECT_TRUE(padding_mask(mask).equal(expected)) << mask;
+  }
+  EXPECT_TRUE(padding_mask(zeros).all().item<bool>());
+  EXPECT_FALSE(padding_mask(zeros.to(torch::kLong)).any().item<bool>());
+}
+
 }  // namespace
 }  // namespace heddle::testing

@@ -157,10 +157,8 @@ TEST_P(BlockSparseCuda, RepeatsBitForBitWhenDeterministic) {
 
 TEST(BlockSparseOnTheCpu, VisitsTheKeptBlocksAlone) {
   torch::manual_seed(0);
-  const AttentionCall call{.query = torch::empty({3, 4, 160, 1}),
-                           .key = torch::empty({3, 2, 320, 1}),
-                           .layout = torch::rand({1, 4, 10, 20}) < 0.3,
-                           .block_size = 16};
+  const AttentionCall call{{torch::empty({3, 4, 160, 1}), torch::empty({3, 2, 320, 1})},
+                           {.layout = torch::rand({1, 4, 10, 20}) < 0.3, .block_size = 16}};
   call.layout.select(3, 5).fill_(true);
   Tensor visits = torch::zeros({3, 4, 160, 320});
   backends::chunked::for_each_region(call, 1000, [&](const backends::Region& region) {

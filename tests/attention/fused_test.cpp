@@ -166,6 +166,24 @@ TEST_F(FusedCuda, RunsABertLargeBlockInFloat16) {
   }
 }
 
+TEST_F(FusedCuda, SumsInFloat32WhenFloat16AccumulationIsAllowed) {
+  const Block block({torch::kCUDA, torch::kFloat}, {32, 256, 128}, 2, /*with_norm=*/true);
+  const auto run = [&](bool allowed) {
+    at::globalContext().setAllowFP16AccumulationCuBLAS(allowed);
+    Evaluation result = evaluate(
+        [&](const Tensors& x) {
+          const AutocastGuard autocast(torch::kCUDA, torch::kHalf);
+          return block.ours(x);
+        },
+        block.inputs);
+    at::globalContext().setAllowFP16AccumulationCuBLAS(false);
+    return result.gradients[kBias];
+  };
+  const Tensor exact =
+      evaluate([&](const Tensors& x) { return block.formula(x); }, in_float64(block.inputs)).gradients[kBias];
+  EXPECT_LT((run(true) - exact).norm().item<double>(), 2 * (run(false) - exact).norm().item<double>());
+}
+
 class FusedUnderAutocast : public OnTarget {};
 
 INSTANTIATE_TEST_SUITE_P(Every, FusedUnderAutocast,

@@ -93,8 +93,10 @@ TEST_P(Packed, TakesEveryOption) {
 }
 
 TEST_P(Packed, GivesZerosForEmptySequencesAndTokensThatNoneOwns) {
-  for (const int64_t longest : {64, 300}) {
-    const Starts queries{3, 3, 50, 60, 60, 200};
+  // The CPU refuses a start past 0 and a `max_seqlen` that is too small. A GPU cannot see them, and cuts the sequences.
+  const bool is_on_gpu = GetParam().device == torch::kCUDA;
+  for (const int64_t longest : {is_on_gpu ? 64 : 290, 300}) {
+    const Starts queries{is_on_gpu ? 3 : 0, 3, 50, 60, 60, 200};
     const Starts keys{0, 10, 40, 40, 40, 330};
     const Tensors in = inputs(230, 340, 64);
     check(in, queries, keys, longest, {});
@@ -107,8 +109,19 @@ TEST_P(Packed, GivesZerosForEmptySequencesAndTokensThatNoneOwns) {
   EXPECT_EQ(evaluate(packed({0}, {0}, 8, {}), inputs(5, 5, 8)).outputs[0].count_nonzero().item<int64_t>(), 0);
 }
 
-TEST_P(Packed, ClampsStartsThatReachOutside) {
+TEST_P(Packed, RefusesBadStartsOnTheCpuAndClampsThemOnAGpu) {
   const Tensors in = inputs(100, 100, 64);
+  if (GetParam().device == torch::kCPU) {
+    const Starts good{0, 30, 100};
+    EXPECT_FAILS("cu_seqlens_q must start with 0, before the running sums of the lengths, but starts with 30",
+                 packed({30, 70}, {0, 70}, 100, {})(in));
+    EXPECT_FAILS("cu_seqlens_k must start with 0", packed(good, {-(1LL << 40), 30, 100}, 100, {})(in));
+    EXPECT_FAILS("cu_seqlens_k must not decrease, but goes from 70 to 30", packed(good, {0, 70, 30}, 100, {})(in));
+    EXPECT_FAILS("cu_seqlens_q ends with 101, but there are only 100 tokens", packed({0, 30, 101}, good, 100, {})(in));
+    EXPECT_FAILS("cu_seqlens_q gives sequence 1 a length of 70, but max_seqlen_q is 40",
+                 packed(good, good, 40, {})(in));
+    return;
+  }
   const Deterministic deterministic;
   expect_identical(evaluate(packed({-5, 40, 1000}, {-1, 40, 1LL << 40}, 1000, {}), in),
                    evaluate(packed({0, 40, 100}, {0, 40, 100}, 100, {}), in));

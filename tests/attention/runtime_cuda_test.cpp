@@ -95,6 +95,45 @@ TEST_P(Runtime, ReplaysInAGraphWithNewDropout) {
   EXPECT_FALSE(replay().slice(3, 64).any().item<bool>());
 }
 
+class CachesCuda : public OnFlash {
+ protected:
+  // Keeps the current stream busy, so that work on another one would overtake what comes next.
+  static void delay() {
+    const Tensor ballast = torch::ones({8192, 8192}, torch::kCUDA);
+    for (int i = 0; i < 4; ++i) (void)ballast.mm(ballast);
+  }
+};
+
+TEST_F(CachesCuda, AMaskSummaryIsOrderedBeforeAnotherStreamReadsIt) {
+  const Tensor x = target_.randn({2, 2, 700, 64});
+  const Tensor mask = torch::rand({700, 700}, torch::kCUDA) < 0.5;
+  const Tensor expected = attention(x, x, x, mask);
+  (void)PreparedMask(~mask);  // leaves a wrong summary in the memory that the next one gets
+  torch::cuda::synchronize();
+  delay();
+  const PreparedMask prepared(mask);
+  const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
+  EXPECT_TRUE(attention(x, x, x, prepared.tensor()).equal(expected));
+}
+
+TEST_F(CachesCuda, ALayoutThatAGraphReadsOutlivesTheModulesCache) {
+  const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
+  BlockSparseAttention module(BlockPattern{patterns::BigBird{}});
+  const Tensor x = target_.randn({1, 2, 512, 64});
+  const Tensor expected = module(x, x, x);
+  torch::cuda::synchronize();
+  at::cuda::CUDAGraph graph;
+  graph.capture_begin();
+  const Tensor captured = module(x, x, x);
+  graph.capture_end();
+  for (int64_t length = 496; length > 200; length -= 16) {
+    const Tensor shorter = x.slice(2, 0, length);
+    module(shorter, shorter, shorter);
+  }
+  graph.replay();
+  EXPECT_TRUE(captured.equal(expected));
+}
+
 class Mainloops : public OnTarget {};
 
 INSTANTIATE_TEST_SUITE_P(Every, Mainloops, ::testing::ValuesIn(every_mainloop()), target_name);

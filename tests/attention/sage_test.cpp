@@ -135,7 +135,7 @@ TEST(SageRefusals, GiveTheReason) {
   const Tensor wide = x.repeat({1, 1, 1, 3});
   const auto sage = AttentionOptions().backend("sage");
   EXPECT_FAILS("sage: it has no dropout", attention(x, x, x, {}, AttentionOptions(sage).dropout_p(0.1)));
-  EXPECT_FAILS("it takes bool masks", attention(x, x, x, torch::zeros({8, 8}), sage));
+  EXPECT_FAILS("it has no float mask", attention(x, x, x, torch::zeros({8, 8}), sage));
   EXPECT_FAILS("it takes head sizes up to 128, and this one is 192", attention(wide, wide, wide, {}, sage));
   EXPECT_FAILS("it needs CUDA tensors", attention(x, x, x, {}, sage));
 }

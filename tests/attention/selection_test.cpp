@@ -119,7 +119,7 @@ class ChunkedRegions : public ::testing::Test {
     return counts;
   }
 
-  AttentionCall call_{.query = torch::empty({5, 2, 50, 1}), .key = torch::empty({5, 2, 30, 1})};
+  AttentionCall call_{{torch::empty({5, 2, 50, 1}), torch::empty({5, 2, 30, 1})}};
 };
 
 TEST_F(ChunkedRegions, HalveUntilTheyFit) {

@@ -455,11 +455,13 @@ class Sweep {
   int64_t longest_;
 };
 
-void check_random_cases(const Target& target, unsigned cases, int64_t longest) {
+void check_random_cases(const Target& target, unsigned cases, int64_t longest,
+                        void (*adapt)(AttentionCase&) = nullptr) {
   for (unsigned seed = 0; seed < cases; ++seed) {
     torch::manual_seed(seed);
     Sweep sweep(target, seed, longest);
-    const AttentionCase call = sweep.draw();
+    AttentionCase call = sweep.draw();
+    if (adapt != nullptr) adapt(call);
     SCOPED_TRACE(c10::str("seed ", seed, ": query ", call.query.sizes(), ", value ", call.value.sizes()));
     std::optional<Deterministic> deterministic;
     if (sweep.one_in(4)) deterministic.emplace();
@@ -474,6 +476,18 @@ TEST_P(Attention, PassesARandomSweep) {
 
 TEST_P(Attention, PassesARandomSweepOfTinyMatrices) {
   check_random_cases(GetParam(), GetParam().is_flash() ? 100 : 10, 64);
+}
+
+TEST_P(Attention, TakesEveryOptionBesideALayout) {
+  check_random_cases(GetParam(), GetParam().is_flash() ? 100 : 12, GetParam().is_flash() ? 700 : 100,
+                     [](AttentionCase& call) {
+                       call.with_lse = false;
+                       call.block_size = call.query.size(2) % 2 == 0 ? 16 : 64;
+                       const auto blocks = [&](const Tensor& input) {
+                         return (input.size(2) + call.block_size - 1) / call.block_size;
+                       };
+                       call.layout = torch::rand({blocks(call.query), blocks(call.key)}, call.query.device()) < 0.7;
+                     });
 }
 
 TEST(Tiled, SharesOneHeadAmongThreads) {

@@ -51,6 +51,48 @@ TEST(Modules, PassEveryOptionOn) {
   EXPECT_TRUE(softmax(input).equal(heddle::log_softmax(input, {}, SoftmaxOptions().is_causal(true).scale(3))));
 }
 
+TEST(Modules, TakeAlibiSinksAndKeyLengths) {
+  torch::manual_seed(0);
+  FusedAttention module(FusedAttentionOptions(24, 6).causal(true).alibi(true).sinks(true));
+  EXPECT_TRUE(module->alibi->slopes.equal(torch::tensor({2, 4, 6, 8, 1, 3}).neg().exp2()));
+  module->sinks.detach().normal_();
+  const Tensor input = torch::randn({2, 9, 24});
+  const Tensor lengths = torch::tensor({9, 4});
+  const Tensors parts = module->qkv(input).chunk(3, 2);
+  const auto options =
+      AttentionOptions().is_causal(true).alibi_slopes(module->alibi->slopes).sinks(module->sinks).key_lengths(lengths);
+  const Tensor actual = module->forward(input, {}, {}, {.key_lengths = lengths});
+  const Tensor expected = multi_head_attention(parts[0], parts[1], parts[2], 6, {}, options);
+  EXPECT_TRUE(actual.allclose(expected, 1e-5, 1e-5));
+  const auto sink_gradient = [&](const Tensor& output) {
+    return torch::autograd::grad({output.sum()}, {module->sinks})[0];
+  };
+  EXPECT_TRUE(sink_gradient(actual).allclose(sink_gradient(expected), 1e-5, 1e-5));
+  module->to(torch::kBFloat16);
+  EXPECT_EQ(module->alibi->slopes.scalar_type(), torch::kFloat);
+  EXPECT_EQ(module->clone()->named_buffers().keys(), std::vector<std::string>{"alibi.slopes"});
+}
+
+TEST(Modules, DecodeTheLastTokensWithThePrefixAsMemory) {
+  torch::manual_seed(0);
+  FusedAttention module(FusedAttentionOptions(16, 2).causal(true).bottom_right(true));
+  const Tensor input = torch::randn({2, 9, 16});
+  EXPECT_TRUE(module(input.slice(1, 7), Tensor(), input).allclose(module(input).slice(1, 7), 1e-5, 1e-6));
+}
+
+TEST(Modules, ThatAreSparseOrSpatialTakeTheSharedOptions) {
+  torch::manual_seed(0);
+  const auto options = AttentionOptions().is_causal(true).window_left(5).softcap(1);
+  const Tensor x = torch::randn({1, 2, 40, 8});
+  BlockSparseAttention sparse(BlockSparseAttentionOptions(BlockPattern{patterns::Dense{}}).shared(options.shared()));
+  EXPECT_TRUE(sparse(x, x, x).allclose(attention(x, x, x, {}, options), 1e-5, 1e-6));
+  SpatialAttention spatial(SpatialAttentionOptions(8).num_groups(2).window_right(0));
+  const Tensor map = torch::randn({1, 8, 3, 4});
+  const Tensor masked = spatial(map);
+  spatial->options.window_right(-1);
+  EXPECT_TRUE(masked.allclose(spatial(map, torch::ones({12, 12}, torch::kBool).tril()), 1e-5, 1e-6));
+}
+
 TEST(Modules, DropOnlyInTrainingMode) {
   const Tensor input = torch::randn({2, 9, 16});
   for (const char* config :
@@ -99,8 +141,8 @@ TEST(ModuleOptions, AreCheckedAtConstruction) {
 TEST(ModuleYaml, WritesBackWhatItRead) {
   const std::string text =
       "type: FusedAttentionWithLayerNorm\nembed_dim: 768\nnum_heads: 12\nnum_kv_heads: 4\nhead_dim: null\nbias: false\n"
-      "output_projection: true\ncausal: true\ndropout: 0.1\nscale: 0.25\nwindow_left: 128\nwindow_right: -1\n"
-      "softcap: 30.0\nbackend: chunked\neps: 1.0e-12\n";
+      "output_projection: true\ncausal: true\ndropout: 0.1\nscale: 0.25\nbottom_right: true\nwindow_left: 128\n"
+      "window_right: -1\nsoftcap: 30.0\nbackend: chunked\nalibi: true\nsinks: false\neps: 1.0e-12\n";
   const torch::nn::AnyModule module = make_module(yaml::parse(text));
   EXPECT_EQ(to_yaml(module.get<FusedAttentionWithLayerNorm>()->options).dump(), text);
 }

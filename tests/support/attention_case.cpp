@@ -14,7 +14,11 @@ bool must_be_refused(const AttentionCase& call) {
   const Tensor& query = call.query;
   const bool is_capped = call.options.softcap() != 0;
   const bool has_extras = is_capped || call.with_lse || call.options.sinks().defined();
-  if (target.is_flash()) return std::max(query.size(3), call.value.size(3)) > target.widest_head();
+  if (target.is_flash()) {
+    const bool is_sparse = call.layout.defined();
+    return std::max(query.size(3), call.value.size(3)) > (is_sparse ? 256 : target.widest_head()) ||
+           (is_sparse && (is_capped || call.options.alibi_slopes().defined()));
+  }
   if (target.backend.starts_with("sdpa")) {
     return has_extras || query.numel() * call.value.numel() == 0 ||
            (query.is_cuda() && std::max(query.size(0), query.size(1)) >= 65536);
@@ -64,13 +68,12 @@ TensorFunction AttentionCase::on(const std::string& backend, bool as_plain_atten
       queries = with_channel(queries, kQueryChannel);
     }
     if (layout.defined() && !as_plain_attention) {
-      auto sparse = BlockSparseAttentionFuncOptions().backend(backend);
-      sparse.dropout_p(all.dropout_p()).is_causal(all.is_causal()).scale(all.scale());
+      const auto sparse = BlockSparseAttentionFuncOptions().shared(all.shared());
       return {block_sparse_attention(queries, keys, in[2], layout, block_size, in[3], sparse)};
     }
     if (is_spatial && !as_plain_attention) {
       const auto map = [](const Tensor& heads) { return heads.mT().flatten(1, 2).unsqueeze(2); };
-      const auto spatial = SpatialAttentionFuncOptions().dropout_p(all.dropout_p()).scale(all.scale()).backend(backend);
+      const auto spatial = SpatialAttentionFuncOptions().shared(all.shared());
       const Tensor output = spatial_attention(map(queries), map(keys), map(in[2]), queries.size(1), in[3], spatial);
       return {output.squeeze(2).unflatten(1, {queries.size(1), -1}).mT()};
     }

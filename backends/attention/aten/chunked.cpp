@@ -77,12 +77,12 @@ void backward_region(const AttentionCall& call, const AttentionResult& result, c
     grad_scores.addcmul_(probabilities, delta, -1);
     if (sums.mask.defined()) part.mask = at::sum_to(grad_scores, region.scores(sums.mask).sizes());
     const at::Tensor grad_product = cap_slope.defined() ? cap_slope.mul_(grad_scores) : grad_scores;
-    if (sums.query.defined()) part.query = grouped_product(grad_product, key).mul_(call.scale);
+    if (sums.query.defined()) part.query = grouped_product(grad_product, key).mul_(call.scale());
     if (sums.key.defined()) part.key = sum_over_queries(grad_product, query, key.size(1));
   }
 
   if (part.query.defined()) region.query_rows(sums.query).copy_(part.query);
-  if (part.key.defined()) region.add_to_key_rows(sums.key, part.key, call.scale);
+  if (part.key.defined()) region.add_to_key_rows(sums.key, part.key, call.scale());
   if (part.value.defined()) region.add_to_key_rows(sums.value, part.value);
   if (part.mask.defined()) region.add_to_scores(sums.mask, part.mask);
 }

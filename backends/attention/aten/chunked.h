@@ -3,6 +3,7 @@
 // The `chunked` backend: the scores a region at a time, on any device and in any type. Backward computes them again.
 
 #include <heddle/backends/attention/aten/region.h>
+#include <heddle/core/attention/result.h>
 
 #include <functional>
 

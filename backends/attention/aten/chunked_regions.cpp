@@ -3,7 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/ops/tensor.h>
 #include <heddle/backends/attention/aten/chunked.h>
-#include <heddle/backends/runtime/kernels.h>
+#include <heddle/backends/runtime/stream_origin.h>
 
 #include <algorithm>
 #include <span>
@@ -14,10 +14,7 @@ namespace {
 using Visit = std::function<void(const Region&)>;
 
 bool may_retry(const AttentionCall& call) {
-  if constexpr (kWithCuda) {
-    if (call.query.is_cuda() && is_capturing_cuda(call.query.device())) return false;
-  }
-  return !at::globalContext().deterministicAlgorithms();
+  return capture_id(call.query.device()) == 0 && !at::globalContext().deterministicAlgorithms();
 }
 
 // Those of a region's keys that the band may show. Never empty: a key that is hidden anyway keeps the arithmetic free

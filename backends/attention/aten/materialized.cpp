@@ -3,6 +3,7 @@
 #include <heddle/backends/attention/aten/materialized.h>
 #include <heddle/backends/attention/aten/scores.h>
 #include <heddle/backends/dropout/dropout.h>
+#include <heddle/backends/gemm/gemm.h>
 #include <heddle/backends/softmax/softmax.h>
 
 namespace heddle::backends::materialized {
@@ -11,29 +12,33 @@ namespace {
 // Each row of `left` [B, H, n, D] times each row of `right` [B, Hkv, m, D], unrounded.
 at::Tensor dot_products(const at::Tensor& left, const at::Tensor& right) {
   const at::ScalarType type = accumulation_type(left);
-  if (!left.is_cuda() || left.scalar_type() == type || left.size(3) == 0) {
+  if (!gemm::sums_in_float32(left) || left.size(3) == 0) {
     return grouped_product(left.to(type), right.to(type).mT());
   }
   return at::bmm(fold_heads(left, right.size(1)).flatten(0, 1), right.flatten(0, 1).mT(), type)
       .view({left.size(0), left.size(1), left.size(2), right.size(2)});
 }
 
+Softmax::Call softmax_call(const AttentionCall& call, const at::Tensor& scores) {
+  return {{scores, call.mask},
+          {.causal = call.band.is_causal(),
+           .scale = call.scale(),
+           .dropout_p = call.dropout_p,
+           .dropout_seed = call.dropout_seed}};
+}
+
 }  // namespace
 
 void forward(const AttentionCall& call, const AttentionResult& result) {
-  softmax::Call weighing{{.causal = call.band.is_causal(), .scale = call.scale, .dropout_p = call.dropout_p},
-                         dot_products(call.query, call.key),
-                         call.mask,
-                         call.dropout_seed};
+  Softmax::Call softmax = softmax_call(call, dot_products(call.query, call.key));
   // The softmax fuses a scale, a mask and causality. Anything more is applied before it.
-  if (!(call.band.is_causal() || call.band.is_unbounded()) || call.key_lengths.defined() ||
-      call.alibi_slopes.defined() || call.layout.defined()) {
-    weighing.input = ScoreTerms(call, Region::whole(call)).apply(weighing.input.mul_(call.scale));
-    weighing.scale = 1;
-    weighing.mask.reset();
+  if (!has_only_mask_and_causality(call)) {
+    softmax.input = ScoreTerms(call, Region::whole(call)).apply(softmax.input.mul_(call.scale()));
+    softmax.scale = 1;
+    softmax.mask.reset();
   }
   const at::Tensor dropped = call.dropout_p > 0 ? at::empty_like(result.probabilities) : at::Tensor();
-  softmax::forward(weighing, {result.probabilities, dropped, result.dropout_mask});
+  Softmax::forward(softmax, Softmax::Outputs{result.probabilities, dropped, result.dropout_mask});
   result.output.copy_(grouped_product(dropped.defined() ? dropped : result.probabilities, call.value));
 }
 
@@ -47,18 +52,19 @@ void backward(const AttentionCall& call, const AttentionResult& result, const At
   }
   if (!gradients.query.defined() && !gradients.key.defined() && !gradients.mask.defined()) return;
 
-  softmax::Gradients scores{
-      .output = gradients.probabilities, .input = at::empty_like(result.probabilities), .mask = gradients.mask};
+  Softmax::Outputs incoming{gradients.probabilities};
   const at::Tensor grad_weights = dot_products(gradients.output, call.value);
   if (drops) {
-    scores.dropped = grad_weights;
+    incoming.dropped = grad_weights;
   } else {
-    scores.output = scores.output.defined() ? grad_weights.add_(scores.output) : grad_weights;
+    incoming.output = incoming.output.defined() ? grad_weights.add_(incoming.output) : grad_weights;
   }
-  softmax::backward({.causal = call.band.is_causal(), .scale = call.scale, .dropout_p = call.dropout_p},
-                    {.output = result.probabilities, .keeps = result.dropout_mask}, scores);
-  if (gradients.query.defined()) gradients.query.copy_(grouped_product(scores.input, call.key));
-  if (gradients.key.defined()) gradients.key.copy_(sum_over_queries(scores.input, call.query, key_heads));
+  const at::Tensor grad_scores = at::empty_like(result.probabilities);
+  Softmax::backward(softmax_call(call, result.probabilities),
+                    Softmax::Outputs{.output = result.probabilities, .dropout_mask = result.dropout_mask}, incoming,
+                    Softmax::Inputs{grad_scores, gradients.mask});
+  if (gradients.query.defined()) gradients.query.copy_(grouped_product(grad_scores, call.key));
+  if (gradients.key.defined()) gradients.key.copy_(sum_over_queries(grad_scores, call.query, key_heads));
 }
 
 }  // namespace heddle::backends::materialized

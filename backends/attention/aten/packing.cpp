@@ -34,8 +34,8 @@ at::Tensor Packing::unpad(const at::Tensor& padded, double fill) const {
 }
 
 PaddedCall::PaddedCall(const AttentionCall& packed)
-    : queries(packed.query_starts, packed.query.size(2), packed.max_query_length),
-      keys(packed.key_starts, packed.key.size(2), packed.max_key_length),
+    : queries(packed.query_starts, packed.query.size(2), packed.max_query_length.expect_int()),
+      keys(packed.key_starts, packed.key.size(2), packed.max_key_length.expect_int()),
       call(packed) {
   call.query = queries.pad(packed.query);
   call.key = keys.pad(packed.key);

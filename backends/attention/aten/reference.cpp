@@ -7,7 +7,7 @@
 
 namespace heddle::backends::reference {
 
-Composed compose(const AttentionCall& call) {
+AttentionResult compose(const AttentionCall& call) {
   if (call.is_packed()) {
     const PaddedCall padded(call);
     return {.output = padded.queries.unpad(compose(padded.call).output)};
@@ -26,15 +26,15 @@ Composed compose(const AttentionCall& call) {
   const at::Tensor sum = weights.sum(-1, /*keepdim=*/true).masked_fill(sees_nothing, 1);
   const at::Tensor probabilities = weights.narrow(-1, 0, all.keys.size()) / sum;
 
+  AttentionResult result{.probabilities = probabilities};
   at::Tensor kept = probabilities;
   if (call.dropout_p > 0) {
-    kept = apply_dropout(kept, dropout_keeps(call.dropout_seed, call.dropout_p, scores.size(1), all), call.dropout_p);
+    result.dropout_mask = dropout_mask(call.dropout_seed, call.dropout_p, scores.sym_sizes());
+    kept = apply_dropout(kept, result.dropout_mask, call.dropout_p);
   }
-  return {
-      .output = grouped_product(kept, call.value.to(type)).to(call.query.scalar_type()),
-      .lse = call.returns_lse ? (shift + sum.log()).masked_fill(sees_nothing, -kInfinity).squeeze(-1) : at::Tensor(),
-      .probabilities = probabilities,
-  };
+  result.output = grouped_product(kept, call.value.to(type)).to(call.query.scalar_type());
+  if (call.returns_lse) result.lse = (shift + sum.log()).masked_fill(sees_nothing, -kInfinity).squeeze(-1);
+  return result;
 }
 
 }  // namespace heddle::backends::reference

@@ -6,6 +6,6 @@
 
 namespace heddle::backends::reference {
 
-Composed compose(const AttentionCall& call);
+AttentionResult compose(const AttentionCall& call);
 
 }  // namespace heddle::backends::reference

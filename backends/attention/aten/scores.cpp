@@ -2,6 +2,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <heddle/backends/attention/aten/scores.h>
+#include <heddle/backends/attention/backend.h>
 
 namespace heddle::backends {
 
@@ -19,8 +20,8 @@ at::Tensor sum_over_queries(const at::Tensor& weights, const at::Tensor& rows, i
 }
 
 at::Tensor capped_product(const AttentionCall& call, const at::Tensor& query, const at::Tensor& key) {
-  if (call.softcap == 0) return grouped_product(query * call.scale, key.mT());
-  return grouped_product(query * (call.scale / call.softcap), key.mT()).tanh() * call.softcap;
+  if (call.softcap == 0) return grouped_product(query * call.scale(), key.mT());
+  return grouped_product(query * (call.scale() / call.softcap), key.mT()).tanh() * call.softcap;
 }
 
 at::Tensor hidden_by(const at::Tensor& mask) {
@@ -29,6 +30,13 @@ at::Tensor hidden_by(const at::Tensor& mask) {
     return static_cast<double>(std::numeric_limits<scalar_t>::lowest());
   });
   return mask <= lowest;
+}
+
+bool has_only_mask_and_causality(const AttentionCall& call) {
+  using enum Feature;
+  // The list names what needs no ScoreTerms, so that a new feature takes the general path.
+  constexpr Features kPlain{kFloat32, kFloat64, kGroupedHeads, kDropout, kBand, kBoolMask, kFloatMask, kMaskGradient};
+  return (call.band.is_causal() || call.band.is_unbounded()) && !refuse_features(call, kPlain);
 }
 
 ScoreTerms::ScoreTerms(const AttentionCall& call, const Region& region) {

@@ -25,6 +25,9 @@ at::Tensor capped_product(const AttentionCall& call, const at::Tensor& query, co
 /// True where a bool mask is false, or a float mask is at its type's lowest value or -inf.
 at::Tensor hidden_by(const at::Tensor& mask);
 
+/// Whether ScoreTerms would apply no more than the mask and top-left causality, which a plain softmax can fuse.
+bool has_only_mask_and_causality(const AttentionCall& call);
+
 /// What is done to a region's capped product. Either may be undefined, and both broadcast to its scores.
 struct ScoreTerms {
   at::Tensor bias;    ///< to add: the float mask and ALiBi, in the accumulation type

@@ -63,13 +63,12 @@ struct Arguments {
 
   explicit Arguments(const AttentionCall& call)
       // Its kernels mask before they scale, which a scale of 0 or less turns into NaN.
-      : query(aligned(call.scale > 0 ? call.query : call.query * call.scale)),
+      : query(aligned(call.scale() > 0 ? call.query : call.query * call.scale())),
         key(aligned(call.key)),
         value(aligned(call.value)),
-        scale(call.scale > 0 ? call.scale : 1),
+        scale(call.scale() > 0 ? call.scale() : 1),
         enable_gqa(call.query.size(1) != call.key.size(1)) {
-    is_causal = call.band.is_causal() && !call.mask.defined() && !call.key_lengths.defined() &&
-                !call.alibi_slopes.defined() && !call.layout.defined();
+    is_causal = call.band.is_causal() && !call.mask.defined() && has_only_mask_and_causality(call);
     if (is_causal) return;
     const ScoreTerms terms(call, Region::whole(call));
     if (!terms.bias.defined() && !terms.hidden.defined()) return;
@@ -90,8 +89,7 @@ struct Arguments {
 
 }  // namespace
 
-Refusal refusal(const AttentionCall& call, Kernel kernel) {
-  if (Refusal extra = refuse_extras(call)) return extra;
+Refusal limits(const AttentionCall& call, Kernel kernel) {
   if (call.query.numel() == 0 || call.value.numel() == 0) return "it takes no empty tensors";
   if (call.dropout_p == 1) return "it needs a dropout_p below 1";
   if (call.query.is_cuda() && std::max(call.query.size(0), call.query.size(1)) > 65535) {
@@ -108,7 +106,7 @@ Refusal refusal(const AttentionCall& call, Kernel kernel) {
   return std::nullopt;
 }
 
-Composed compose(const AttentionCall& call, Kernel kernel) {
+AttentionResult compose(const AttentionCall& call, Kernel kernel) {
   const Arguments a(call);
   const Pin pin(kernel);
   const at::Tensor output = at::scaled_dot_product_attention(a.query, a.key, a.value, a.mask, call.dropout_p,

@@ -8,8 +8,8 @@ namespace heddle::backends::sdpa {
 
 enum class Kernel : uint8_t { kAny, kCudnn, kFlash, kEfficient };
 
-Refusal refusal(const AttentionCall& call, Kernel kernel);
+Refusal limits(const AttentionCall& call, Kernel kernel);
 
-Composed compose(const AttentionCall& call, Kernel kernel);
+AttentionResult compose(const AttentionCall& call, Kernel kernel);
 
 }  // namespace heddle::backends::sdpa

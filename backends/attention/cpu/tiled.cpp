@@ -49,7 +49,7 @@ struct Pass {
   Tiling tiling{call};
   int64_t head_dim = call.query.size(3);
   int64_t value_dim = call.value.size(3);
-  float scale = static_cast<float>(call.scale);
+  float scale = static_cast<float>(call.scale());
 
   Pass(const AttentionCall& all, const AttentionResult& result)
       : call(all),
@@ -184,13 +184,9 @@ struct BackwardWorker {
 
 }  // namespace
 
-Refusal refusal(const AttentionCall& call) {
+Refusal limits(const AttentionCall& call) {
   if (!call.query.is_cpu()) return c10::str("it needs CPU tensors, and these are on ", call.query.device());
-  if (call.query.scalar_type() == at::kDouble) return "it takes no float64";
   if (call.query.sym_size(3) == 0 || call.value.sym_size(3) == 0) return "it takes no head size of 0";
-  if (call.softcap != 0 || call.alibi_slopes.defined()) return "it has no soft cap and no ALiBi";
-  if (call.mask.defined() && call.mask.requires_grad()) return "it gives a mask no gradient";
-  if (call.is_packed()) return "it takes no packed sequences";
   return refuse_huge_counts(call);
 }
 

@@ -7,7 +7,12 @@
 
 namespace heddle::backends::tiled {
 
-Refusal refusal(const AttentionCall& call);
+inline constexpr Features kFeatures = [] {
+  using enum Feature;
+  return Features{kFloat32, kGroupedHeads, kBand, kKeyLengths, kBoolMask, kFloatMask, kSinks, kDropout, kLse, kLayout};
+}();
+
+Refusal limits(const AttentionCall& call);
 
 void forward(const AttentionCall& call, const AttentionResult& result);
 

@@ -2,6 +2,7 @@
 #include <heddle/backends/attention/flash/flash.h>
 #include <heddle/backends/attention/geometry.h>
 #include <heddle/backends/runtime/kernels.h>
+#include <heddle/core/attention/blocks.h>
 #include <heddle/cuda/attention/params.h>
 
 namespace heddle::backends::flash {
@@ -10,27 +11,14 @@ using cuda::attention::kMaskTile;
 
 bool runs_on(at::Device device) { return device.is_cuda() && lack_of_kernels(device).empty(); }
 
-Mainloop best_mainloop(const AttentionCall& call) {
-  return c10::elementSize(call.query.scalar_type()) == 2 && runs_hopper_kernels(call.query.device()) ? Mainloop::kHopper
-                                                                                                     : Mainloop::kSm80;
-}
-
-Refusal refusal(Mainloop mainloop, const AttentionCall& call) {
+Refusal limits(Instructions instructions, const AttentionCall& call) {
   const at::Tensor& query = call.query;
   if (!query.is_cuda()) return c10::str("it needs CUDA tensors, and these are on ", query.device());
   if (std::string lack = lack_of_kernels(query.device()); !lack.empty()) {
     TORCH_WARN_ONCE("heddle: attention cannot use its fused kernels: ", lack);
     return lack;
   }
-  if (query.scalar_type() == at::kDouble) return "it needs float16, bfloat16 or float32, and the inputs are float64";
-  const c10::SymInt head_dim = query.sym_size(3).max(call.value.sym_size(3));
-  if (head_dim > cuda::attention::kMaxHeadDim) {
-    return c10::str("it takes head sizes up to ", cuda::attention::kMaxHeadDim, ", and this one is ", head_dim);
-  }
-  if (head_dim > cuda::attention::kMaxNarrowHeadDim && (mainloop != Mainloop::kHopper || call.layout.defined())) {
-    return c10::str("it needs Hopper's kernels, a 16-bit type and no layout at head sizes above ",
-                    cuda::attention::kMaxNarrowHeadDim, ", and this one is ", head_dim);
-  }
+  if (Refusal refusal = refuse_families(instructions, call)) return refusal;
   return refuse_huge_counts(call);
 }
 
@@ -42,10 +30,14 @@ at::Tensor empty_mask_summary(const at::Tensor& mask) {
 }
 
 at::Tensor empty_block_lists(const at::Tensor& layout, int64_t block_size) {
-  const auto blocks = [&](int axis) { return static_cast<int>(layout.sym_size(axis).guard_int(__FILE__, __LINE__)); };
+  // This is BlockLists::words_per_head on symbolic sizes.
   const auto words = [&](int held, int streamed) {
-    return cuda::attention::BlockLists::shaped(blocks(held), blocks(streamed), static_cast<int>(block_size))
-        .words_per_head();
+    const auto shape = [&](int blocks) {
+      return cuda::attention::BlockLists::shaped(1, blocks, static_cast<int>(block_size));
+    };
+    const int header = shape(0).list_words;
+    return count_blocks(layout.sym_size(held) * block_size, cuda::attention::kListSpan) *
+           (header + (layout.sym_size(streamed) * (shape(1).list_words - header)));
   };
   return at::empty_symint({layout.sym_size(0), layout.sym_size(1), words(2, 3) + words(3, 2)},
                           layout.options().dtype(at::kInt));

@@ -27,8 +27,8 @@ void summarize_mask(const at::Tensor& mask, const at::Tensor& summary) {
 
 namespace {
 
-const kernels::Kernels& kernels_of([[maybe_unused]] Mainloop mainloop, const kernels::ForwardParams& params) {
-  if (params.has_few_keys()) return kernels::kFewKeysKernels;
+const kernels::Kernels& kernels_of(Mainloop mainloop) {
+  if (mainloop == Mainloop::kFewKeys) return kernels::kFewKeysKernels;
 #ifdef HEDDLE_WITH_HOPPER
   if (mainloop == Mainloop::kHopper) return kernels::kHopperKernels;
 #endif
@@ -55,24 +55,25 @@ at::Tensor bias_gradient_target(const at::Tensor& destination, const at::Tensor&
 
 }  // namespace
 
-void forward(Mainloop mainloop, const AttentionCall& call, const AttentionResult& result) {
+void forward(Instructions instructions, const AttentionCall& call, const AttentionResult& result) {
   const LaunchScope scope(call.query);
+  const Mainloop mainloop = choose_family(instructions, call, result.output).mainloop;
   Operands operands(mainloop, call, result);
   const Target output(call, operands.arrangement, result.output, result.output);
   if (call.is_packed()) result.row_stats.fill_(-std::numeric_limits<float>::infinity());
   operands.params.output = output.view();
-  kernels_of(mainloop, operands.params).forward(operands.params, scope.stream());
+  kernels_of(mainloop).forward(operands.params, scope.stream());
   output.finish();
 }
 
-void backward(Mainloop mainloop, const AttentionCall& call, const AttentionResult& result,
+void backward(Instructions instructions, const AttentionCall& call, const AttentionResult& result,
               const AttentionGradients& gradients) {
   const LaunchScope scope(call.query);
+  const Mainloop mainloop = choose_family(instructions, call, result.output).mainloop;
   const Operands operands(mainloop, call, result);
   const bool needs_keys = gradients.key.defined() || gradients.value.defined();
-  const kernels::BackwardPlan plan = kernels_of(mainloop, operands.params)
-                                         .plan_backward(operands.params, gradients.query.defined(), needs_keys,
-                                                        at::globalContext().deterministicAlgorithms());
+  const kernels::BackwardPlan plan = kernels_of(mainloop).plan_backward(
+      operands.params, gradients.query.defined(), needs_keys, at::globalContext().deterministicAlgorithms());
 
   const Arrangement arrangement = operands.arrangement;
   const at::Tensor output = arrangement.readable(result.output);
@@ -104,7 +105,7 @@ void backward(Mainloop mainloop, const AttentionCall& call, const AttentionResul
   params.accumulators = static_cast<float*>(accumulators.get());
   params.probabilities = stored.get();
   params.grad_scores = static_cast<uint16_t*>(stored.get()) + plan.stored_scores;
-  kernels_of(mainloop, operands.params).backward(params, scope.stream());
+  kernels_of(mainloop).backward(params, scope.stream());
 
   for (const Target* target : {&grad_query, &grad_key, &grad_value}) target->finish();
   if (grad_bias.defined()) gradients.mask.copy_(at::sum_to(grad_bias, gradients.mask.sizes()));

@@ -76,7 +76,7 @@ Operands::Operands(Mainloop mainloop, const AttentionCall& call, const Attention
           .channels_first = arrangement.is_channels_first(),
           .geometry = geometry_of(call),
           .layout = layout_of(call.layout, call.block_size, call.block_lists),
-          .scores = {.scale = static_cast<float>(call.scale),
+          .scores = {.scale = static_cast<float>(call.scale()),
                      .softcap = static_cast<float>(call.softcap),
                      .alibi_slopes = address_of<float>(call.alibi_slopes),
                      .bias = heads_view(bias),

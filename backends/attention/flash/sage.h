@@ -9,7 +9,9 @@ namespace heddle::backends::sage {
 /// The type in which weights and values are multiplied.
 enum class Values : uint8_t { kFp8, kFloat16 };
 
-Refusal refusal(const AttentionCall& call);
+inline constexpr Features kFeatures{Feature::kGroupedHeads, Feature::kBand, Feature::kKeyLengths, Feature::kBoolMask};
+
+Refusal limits(const AttentionCall& call);
 
 /// These two are only in a build for Hopper.
 void forward(Values values, const AttentionCall& call, const AttentionResult& result);

@@ -57,8 +57,8 @@ void backward(const AttentionCall& call, const AttentionResult& result, const At
   const bool shares = gradients.query.defined() && gradients.query.sizes() == result.output.sizes();
   const AttentionResult recomputed{shares ? gradients.query : at::empty_like(result.output),
                                    at::empty_like(result.row_stats)};
-  flash::forward(flash::Mainloop::kHopper, exact, recomputed);
-  flash::backward(flash::Mainloop::kHopper, exact, recomputed, gradients);
+  flash::forward(flash::Instructions::kBest, exact, recomputed);
+  flash::backward(flash::Instructions::kBest, exact, recomputed, gradients);
 }
 
 }  // namespace heddle::backends::sage

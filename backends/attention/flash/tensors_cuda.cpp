@@ -1,5 +1,6 @@
 #include <heddle/backends/attention/flash/tensors_cuda.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
+#include <heddle/core/attention/heads.h>
 #include <heddle/cuda/attention/launch.h>
 
 namespace heddle::backends::flash {

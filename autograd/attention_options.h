@@ -1,0 +1,79 @@
+#pragma once
+
+// The options that all attention functions and modules share. Each options struct holds them as one value, so
+// `a.shared(b.shared())` carries them from any such struct to any other.
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+
+namespace heddle {
+
+/// A score is `scale * q.k`, then capped, then less ALiBi's penalty, then masked.
+struct SharedOptions {
+  /// The probability of dropping a weight, in [0, 1]. A function applies it whenever it is not 0.
+  double dropout_p = 0.0;
+  /// Query i sees no key past i. It combines with a mask.
+  bool is_causal = false;
+  /// The whole multiplier of q.k. The default is 1 / sqrt(D).
+  std::optional<double> scale;
+  /// "auto", a backend's name, or a comma-separated list of which the first that can run the call is taken.
+  std::string backend = "auto";
+  /// Lines the last query up with the last key (after `key_lengths`), for `is_causal`, windows and ALiBi.
+  bool bottom_right = false;
+  /// How many keys before and after its own position a query sees. -1 is unbounded.
+  int64_t window_left = -1;
+  int64_t window_right = -1;
+  /// Turns a score s into `softcap * tanh(s / softcap)`. 0 is off.
+  double softcap = 0.0;
+  /// Integer [B]: each batch entry sees only that many leading keys. The lengths are clamped to [0, Sk].
+  at::Tensor key_lengths;
+  /// Float [H]: subtracts `slope * |i - j|`. It has no gradient.
+  at::Tensor alibi_slopes;
+  /// Float [H]: a logit that joins each row's denominator. It has a gradient.
+  at::Tensor sinks;
+};
+
+/// Is LibTorch's TORCH_ARG for a base of the options struct `Self`: the setter returns that struct, so calls chain.
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a type and names
+#define HEDDLE_ARG(Type, name, member)                               \
+  Self& name(Type value) {                                           \
+    member = std::move(value);                                       \
+    return static_cast<Self&>(*this);                                \
+  }                                                                  \
+  [[nodiscard]] const Type& name() const noexcept { return member; } \
+  Type& name() noexcept { return member; }
+// NOLINTEND(bugprone-macro-parentheses)
+
+/// The options that have the same names in functions and in modules.
+template <typename Self>
+class ScoreOptions {  // NOLINT(bugprone-crtp-constructor-accessibility): `Self{}` must stay valid
+ public:
+  HEDDLE_ARG(SharedOptions, shared, shared_)
+
+  HEDDLE_ARG(std::optional<double>, scale, shared_.scale)
+  HEDDLE_ARG(std::string, backend, shared_.backend)
+  HEDDLE_ARG(bool, bottom_right, shared_.bottom_right)
+  HEDDLE_ARG(int64_t, window_left, shared_.window_left)
+  HEDDLE_ARG(int64_t, window_right, shared_.window_right)
+  HEDDLE_ARG(double, softcap, shared_.softcap)
+
+ private:
+  SharedOptions shared_;
+};
+
+/// The options of every attention function.
+template <typename Self>
+class FunctionOptions : public ScoreOptions<Self> {  // NOLINT(bugprone-crtp-constructor-accessibility): likewise
+ public:
+  HEDDLE_ARG(double, dropout_p, this->shared().dropout_p)
+  HEDDLE_ARG(bool, is_causal, this->shared().is_causal)
+  HEDDLE_ARG(at::Tensor, key_lengths, this->shared().key_lengths)
+  HEDDLE_ARG(at::Tensor, alibi_slopes, this->shared().alibi_slopes)
+  HEDDLE_ARG(at::Tensor, sinks, this->shared().sinks)
+};
+
+}  // namespace heddle

@@ -1,0 +1,62 @@
+#pragma once
+
+// The part of FusedOperation that does not depend on the operation's types: two operators, and their autograd node.
+//
+//   forward(inputs..., settings...) -> outputs...
+//   backward(inputs..., settings..., outputs..., gradients of the outputs..., needed) -> gradients of the inputs...
+//
+// Both return new tensors and change none, and autograd records them at the dispatcher's Autograd key, as it does
+// LibTorch's own operators. That is what selective checkpointing, torch.compile and torch.func rely on. The backward
+// operator is recorded too, so `create_graph` costs nothing until a second derivative is really taken.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <heddle/autograd/support/boxing.h>
+
+#include <string>
+#include <vector>
+
+namespace heddle::autograd {
+
+class OperatorPair {
+ public:
+  struct Definition {
+    std::string forward_name;
+    std::string backward_name;
+    std::vector<std::string> inputs;  ///< as schema arguments
+    std::vector<std::string> settings;
+    std::vector<std::string> outputs;
+
+    /// These take an operator's arguments and return its results. Without `compute` they only allocate them.
+    Stack (*forward)(const Stack&, bool compute);
+    Stack (*backward)(const Stack&, bool compute);
+    /// These do so in differentiable ATen. The second is optional.
+    Stack (*compose)(const Stack&);
+    Stack (*compose_backward)(const Stack&);
+    /// Returns what backward reads of the forward operator's arguments and results, in one list.
+    Stack (*saved_part)(const Stack& arguments, const Stack& results);
+  };
+
+  explicit OperatorPair(Definition definition);
+
+  [[nodiscard]] Stack forward(Stack arguments) const;
+
+  /// Whether a call must go through its composition, because forward-mode or nested derivatives are being taken.
+  static bool needs_composition(const Stack& arguments);
+
+ private:
+  enum class Pass : uint8_t { kForward, kBackward };
+  struct Steps;
+
+  c10::OperatorHandle define(Pass pass, const std::string& name, const std::string& signature);
+  /// The kernel at the Autograd key.
+  [[nodiscard]] Stack run_and_record(Pass pass, const Stack& arguments) const;
+  /// The backward operator in differentiable ATen.
+  [[nodiscard]] std::vector<at::Tensor> composed_backward(const Stack& arguments) const;
+
+  Definition definition_;
+  torch::Library library_{torch::Library::FRAGMENT, "heddle", std::nullopt, __FILE__, __LINE__};
+  c10::OperatorHandle forward_;
+  c10::OperatorHandle backward_;
+};
+
+}  // namespace heddle::autograd

@@ -1,0 +1,25 @@
+#pragma once
+
+// Small facts about tensors that every operation needs.
+
+#include <ATen/core/Tensor.h>
+
+namespace heddle {
+
+/// The type that scores and sums are computed in.
+inline at::ScalarType accumulation_type(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+/// Puts axes of size 1 in front of a tensor until it has `rank` of them.
+inline at::Tensor with_rank(at::Tensor tensor, int64_t rank) {
+  while (tensor.dim() < rank) tensor = tensor.unsqueeze(0);
+  return tensor;
+}
+
+/// Returns an uninitialized, contiguous tensor of the same shape. An undefined tensor stays undefined.
+inline at::Tensor empty_contiguous(const at::Tensor& like, std::optional<at::ScalarType> type = {}) {
+  return like.defined() ? like.new_empty_symint(like.sym_sizes(), type.value_or(like.scalar_type())) : like;
+}
+
+}  // namespace heddle
