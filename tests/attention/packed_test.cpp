@@ -50,9 +50,8 @@ class Packed : public OnTarget {
 
 std::vector<Target> packing_backends() {
   std::vector<Target> targets = every_backend();
-  std::erase_if(targets, [](const Target& target) {
-    return target.backend == "sdpa" || target.backend == "materialized" || target.backend == "tiled";
-  });
+  std::erase_if(targets,
+                [](const Target& target) { return target.backend == "sdpa" || target.backend == "materialized"; });
   return targets;
 }
 

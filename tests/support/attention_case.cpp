@@ -24,8 +24,7 @@ bool must_be_refused(const AttentionCase& call) {
            (query.is_cuda() && std::max(query.size(0), query.size(1)) >= 65536);
   }
   if (target.backend == "tiled") {
-    return is_capped || call.options.alibi_slopes().defined() || query.size(3) * call.value.size(3) == 0 ||
-           (call.mask.defined() && call.mask.requires_grad());
+    return query.size(3) * call.value.size(3) == 0 || (call.mask.defined() && call.mask.requires_grad());
   }
   return has_extras && target.backend == "materialized";
 }

@@ -14,9 +14,10 @@ namespace {
 int64_t default_budget(const AttentionCall& call) { return call.query.is_cpu() ? 1 << 20 : 1 << 25; }
 
 // Undefined without dropout.
-at::Tensor keeps_of(const AttentionCall& call, const Region& region) {
-  return call.dropout_p > 0 ? dropout_keeps(call.dropout_seed, call.dropout_p, call.query.size(1), region)
-                            : at::Tensor();
+at::Tensor keeps_of(const AttentionCall& call, const Piece& piece, Region region) {
+  if (call.dropout_p == 0) return {};
+  region.batch = {piece.first_sequence + region.batch.begin, piece.first_sequence + region.batch.end};
+  return dropout_keeps(call.dropout_seed, call.dropout_p, call.query.size(1), region);
 }
 
 at::Tensor dropped(const AttentionCall& call, const at::Tensor& values, const at::Tensor& keeps) {
@@ -25,14 +26,17 @@ at::Tensor dropped(const AttentionCall& call, const at::Tensor& values, const at
 
 // Keys and values are read by every region, so they are converted once.
 AttentionCall with_converted_keys(AttentionCall call) {
-  call.key = call.key.to(accumulation_type(call.query)).contiguous();
-  call.value = call.value.to(accumulation_type(call.query)).contiguous();
+  for (at::Tensor* tokens : {&call.key, &call.value}) {
+    *tokens = without_padding(call, *tokens).to(accumulation_type(call.query)).contiguous();
+  }
   return call;
 }
 
-void forward_region(const AttentionCall& call, const AttentionResult& result, const Region& region) {
+void forward_region(const AttentionCall& call, const AttentionResult& result, const Region& region,
+                    const at::Tensor& keeps) {
   const at::Tensor query = region.query_rows(call.query).to(call.key.scalar_type());
-  const at::Tensor scores = ScoreTerms(call, region).apply(capped_product(call, query, region.key_rows(call.key)));
+  const at::Tensor scores =
+      ScoreTerms(call, region).apply_in_place(capped_product(call, query, region.key_rows(call.key)));
   const at::Tensor sinks = call.sinks.defined() ? region.heads.of(call.sinks, 0).view({-1, 1, 1}) : at::Tensor();
   at::Tensor shift = scores.amax(-1, /*keepdim=*/true);
   if (sinks.defined()) shift = shift.maximum(sinks);
@@ -41,8 +45,7 @@ void forward_region(const AttentionCall& call, const AttentionResult& result, co
   at::Tensor sum = weights.sum(-1, /*keepdim=*/true);
   if (sinks.defined()) sum += (sinks - shift).exp_();
 
-  const at::Tensor output =
-      grouped_product(dropped(call, weights, keeps_of(call, region)), region.key_rows(call.value));
+  const at::Tensor output = grouped_product(dropped(call, weights, keeps), region.key_rows(call.value));
   // The largest weight is 1, so only a row that sees nothing has a smaller sum.
   region.query_rows(result.output).copy_(output.div_(sum.clamp_min(1)));
   region.query_rows(result.row_stats[0]).copy_(shift.squeeze(-1));
@@ -51,7 +54,7 @@ void forward_region(const AttentionCall& call, const AttentionResult& result, co
 
 // `sums` has the key's, value's and mask's gradients in the accumulation type, to be added to.
 void backward_region(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& sums,
-                     const Region& region) {
+                     const Region& region, const at::Tensor& keeps) {
   const at::Tensor key = region.key_rows(call.key);
   const at::Tensor query = region.query_rows(call.query).to(key.scalar_type());
   const at::Tensor grad_output = region.query_rows(sums.output).to(key.scalar_type());
@@ -62,8 +65,7 @@ void backward_region(const AttentionCall& call, const AttentionResult& result, c
   const at::Tensor log_sum = region.query_rows(result.row_stats[1]).unsqueeze(-1).clamp_min(0);
   // The clamp covers a product that rounds differently than in forward, which matters to huge scores.
   const at::Tensor probabilities =
-      ScoreTerms(call, region).apply(scores).sub_(shift).clamp_max_(0).sub_(log_sum).exp_();
-  const at::Tensor keeps = keeps_of(call, region);
+      ScoreTerms(call, region).apply_in_place(scores).sub_(shift).clamp_max_(0).sub_(log_sum).exp_();
 
   AttentionGradients part;
   if (sums.value.defined()) {
@@ -87,7 +89,33 @@ void backward_region(const AttentionCall& call, const AttentionResult& result, c
   if (part.mask.defined()) region.add_to_scores(sums.mask, part.mask);
 }
 
-void packed_forward(const AttentionCall& call, const AttentionResult& result) {
+void forward_piece(const AttentionCall& call, const AttentionResult& result, const Piece& piece) {
+  const AttentionResult own_result = piece.of(result);
+  if (piece.box.keys.size() == 0 && call.sinks.defined()) own_result.row_stats[1].copy_(call.sinks.unsqueeze(1));
+  if (piece.box.keys.size() == 0 || piece.box.queries.size() == 0) return;
+  const AttentionCall own = with_converted_keys(piece.of(call));
+  for_each_region(own, default_budget(own),
+                  [&](const Region& region) { forward_region(own, own_result, region, keeps_of(own, piece, region)); });
+}
+
+void backward_piece(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& sums,
+                    const Piece& piece) {
+  if (piece.box.keys.size() == 0 || piece.box.queries.size() == 0) return;
+  const AttentionCall own = with_converted_keys(piece.of(call));
+  const AttentionResult own_result = piece.of(result);
+  const AttentionGradients own_sums = piece.of(sums);
+  for_each_region(own, default_budget(own), [&](const Region& region) {
+    backward_region(own, own_result, own_sums, region, keeps_of(own, piece, region));
+  });
+}
+
+// Whether some queries may belong to no piece, or to one without keys.
+bool may_skip_queries(const AttentionCall& call) {
+  return call.query.is_cpu() && (call.is_packed() || call.key_lengths.defined());
+}
+
+// Reading the starts on a GPU would make the host wait, so there the sequences are padded to their longest.
+void padded_forward(const AttentionCall& call, const AttentionResult& result) {
   const PaddedCall padded(call);
   const at::IntArrayRef sizes = padded.call.query.sizes();
   const AttentionResult batch{.output = result.output.new_empty({sizes[0], sizes[1], sizes[2], call.value.size(3)}),
@@ -98,7 +126,7 @@ void packed_forward(const AttentionCall& call, const AttentionResult& result) {
   result.row_stats[1].copy_(padded.queries.unpad(batch.row_stats[1], -kInfinity));
 }
 
-void packed_backward(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& gradients) {
+void padded_backward(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& gradients) {
   const PaddedCall padded(call);
   const auto like = [](const at::Tensor& wanted, const at::Tensor& input) {
     return wanted.defined() ? at::empty_like(input) : at::Tensor();
@@ -117,13 +145,18 @@ void packed_backward(const AttentionCall& call, const AttentionResult& result, c
 }  // namespace
 
 void forward(const AttentionCall& call, const AttentionResult& result) {
-  if (call.is_packed()) return packed_forward(call, result);
-  const AttentionCall converted = with_converted_keys(call);
-  for_each_region(call, default_budget(call), [&](const Region& region) { forward_region(converted, result, region); });
+  if (call.is_packed() && !call.query.is_cpu()) return padded_forward(call, result);
+  if (may_skip_queries(call)) {
+    result.output.zero_();
+    result.row_stats[0].zero_();
+    result.row_stats[1].fill_(-kInfinity);
+  }
+  for (const Piece& piece : pieces_of(call)) forward_piece(call, result, piece);
 }
 
 void backward(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& gradients) {
-  if (call.is_packed()) return packed_backward(call, result, gradients);
+  if (call.is_packed() && !call.query.is_cpu()) return padded_backward(call, result, gradients);
+  if (may_skip_queries(call) && gradients.query.defined()) gradients.query.zero_();
   const auto summed = {&AttentionGradients::key, &AttentionGradients::value, &AttentionGradients::mask};
   const at::ScalarType type = accumulation_type(call.query);
   AttentionGradients sums = gradients;
@@ -131,9 +164,7 @@ void backward(const AttentionCall& call, const AttentionResult& result, const At
     at::Tensor& sum = sums.*member;
     if (sum.defined()) sum = sum.scalar_type() == type ? sum.zero_() : at::zeros_like(sum, type);
   }
-  const AttentionCall converted = with_converted_keys(call);
-  for_each_region(call, default_budget(call),
-                  [&](const Region& region) { backward_region(converted, result, sums, region); });
+  for (const Piece& piece : pieces_of(call)) backward_piece(call, result, sums, piece);
   for (const auto member : summed) {
     if ((sums.*member).defined()) (gradients.*member).copy_(sums.*member);
   }

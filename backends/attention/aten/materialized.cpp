@@ -33,13 +33,14 @@ void forward(const AttentionCall& call, const AttentionResult& result) {
   Softmax::Call softmax = softmax_call(call, dot_products(call.query, call.key));
   // The softmax fuses a scale, a mask and causality. Anything more is applied before it.
   if (!has_only_mask_and_causality(call)) {
-    softmax.input = ScoreTerms(call, Region::whole(call)).apply(softmax.input.mul_(call.scale()));
+    softmax.input = ScoreTerms(call).apply_in_place(softmax.input.mul_(call.scale()));
     softmax.scale = 1;
     softmax.mask.reset();
   }
   const at::Tensor dropped = call.dropout_p > 0 ? at::empty_like(result.probabilities) : at::Tensor();
   Softmax::forward(softmax, Softmax::Outputs{result.probabilities, dropped, result.dropout_mask});
-  result.output.copy_(grouped_product(dropped.defined() ? dropped : result.probabilities, call.value));
+  result.output.copy_(
+      grouped_product(dropped.defined() ? dropped : result.probabilities, without_padding(call, call.value)));
 }
 
 void backward(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& gradients) {
@@ -53,7 +54,7 @@ void backward(const AttentionCall& call, const AttentionResult& result, const At
   if (!gradients.query.defined() && !gradients.key.defined() && !gradients.mask.defined()) return;
 
   Softmax::Outputs incoming{gradients.probabilities};
-  const at::Tensor grad_weights = dot_products(gradients.output, call.value);
+  const at::Tensor grad_weights = dot_products(gradients.output, without_padding(call, call.value));
   if (drops) {
     incoming.dropped = grad_weights;
   } else {
@@ -63,7 +64,7 @@ void backward(const AttentionCall& call, const AttentionResult& result, const At
   Softmax::backward(softmax_call(call, result.probabilities),
                     Softmax::Outputs{.output = result.probabilities, .dropout_mask = result.dropout_mask}, incoming,
                     Softmax::Inputs{grad_scores, gradients.mask});
-  if (gradients.query.defined()) gradients.query.copy_(grouped_product(grad_scores, call.key));
+  if (gradients.query.defined()) gradients.query.copy_(grouped_product(grad_scores, without_padding(call, call.key)));
   if (gradients.key.defined()) gradients.key.copy_(sum_over_queries(grad_scores, call.query, key_heads));
 }
 

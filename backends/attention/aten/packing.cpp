@@ -6,7 +6,7 @@
 
 namespace heddle::backends {
 
-Packing::Packing(const at::Tensor& starts, int64_t tokens, int64_t max_length) : tokens_(tokens) {
+Packing::Packing(const at::Tensor& starts, const c10::SymInt& tokens, const c10::SymInt& max_length) : tokens_(tokens) {
   const at::Tensor bounds = starts.to(at::kLong).clamp(0, tokens);
   const at::Tensor begins = bounds.slice(0, 0, -1);
   lengths_ = (bounds.slice(0, 1) - begins).clamp(0, max_length);
@@ -16,26 +16,26 @@ Packing::Packing(const at::Tensor& starts, int64_t tokens, int64_t max_length) :
 
 at::Tensor Packing::pad(const at::Tensor& packed) const {
   const at::Tensor rows = packed[0].transpose(0, 1);
-  std::vector<int64_t> one_row = rows.sizes().vec();
+  std::vector<c10::SymInt> one_row = rows.sym_sizes().vec();
   one_row[0] = 1;
-  const at::Tensor gathered = at::cat({rows, rows.new_zeros(one_row)}).index_select(0, sources_.flatten());
-  return gathered.unflatten(0, sources_.sizes()).transpose(1, 2);
+  const at::Tensor gathered = at::cat({rows, rows.new_zeros_symint(one_row)}).index_select(0, sources_.flatten());
+  return gathered.unflatten_symint(0, sources_.sym_sizes()).transpose(1, 2);
 }
 
 at::Tensor Packing::unpad(const at::Tensor& padded, double fill) const {
   const at::Tensor rows = padded.transpose(1, 2).flatten(0, 1);
-  std::vector<int64_t> sizes = rows.sizes().vec();
+  std::vector<c10::SymInt> sizes = rows.sym_sizes().vec();
   sizes[0] = tokens_ + 1;  // the last row takes the padding
-  return rows.new_full(sizes, fill)
+  return rows.new_full_symint(sizes, fill)
       .index_copy(0, sources_.flatten(), rows)
-      .narrow(0, 0, tokens_)
+      .narrow_symint(0, 0, tokens_)
       .transpose(0, 1)
       .unsqueeze(0);
 }
 
 PaddedCall::PaddedCall(const AttentionCall& packed)
-    : queries(packed.query_starts, packed.query.size(2), packed.max_query_length.expect_int()),
-      keys(packed.key_starts, packed.key.size(2), packed.max_key_length.expect_int()),
+    : queries(packed.query_starts, packed.query.sym_size(2), packed.max_query_length),
+      keys(packed.key_starts, packed.key.sym_size(2), packed.max_key_length),
       call(packed) {
   call.query = queries.pad(packed.query);
   call.key = keys.pad(packed.key);

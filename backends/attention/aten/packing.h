@@ -9,7 +9,7 @@ namespace heddle::backends {
 /// Moves rows between a [1, heads, tokens, ...] tensor and its [sequences, heads, max_length, ...] form.
 class Packing {
  public:
-  Packing(const at::Tensor& starts, int64_t tokens, int64_t max_length);
+  Packing(const at::Tensor& starts, const c10::SymInt& tokens, const c10::SymInt& max_length);
 
   /// Rows past a sequence's end are zero.
   [[nodiscard]] at::Tensor pad(const at::Tensor& packed) const;
@@ -18,7 +18,7 @@ class Packing {
   [[nodiscard]] const at::Tensor& lengths() const { return lengths_; }
 
  private:
-  int64_t tokens_;
+  c10::SymInt tokens_;
   at::Tensor lengths_;  ///< int64 [sequences]
   at::Tensor sources_;  ///< int64 [sequences, max_length]: each row's token, or `tokens_` for padding
 };

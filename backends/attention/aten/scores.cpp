@@ -1,18 +1,66 @@
 #include <ATen/Dispatch.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/where.h>
 #include <heddle/backends/attention/aten/scores.h>
 #include <heddle/backends/attention/backend.h>
 
 namespace heddle::backends {
+namespace {
 
-at::Tensor fold_heads(const at::Tensor& tensor, int64_t key_heads) {
-  if (tensor.size(1) == key_heads) return tensor;
-  return tensor.reshape({tensor.size(0), key_heads, tensor.size(1) / key_heads * tensor.size(2), tensor.size(3)});
+at::Tensor positions_up_to(const c10::SymInt& end, const AttentionCall& call) {
+  return at::arange(end, call.query.options().dtype(at::kLong));
+}
+
+// Cuts tensors down to a region's part of them, or leaves them whole.
+struct RegionOrWhole {
+  const AttentionCall& call;
+  const std::optional<Region>& region;
+
+  [[nodiscard]] at::Tensor batch_of(const at::Tensor& tensor) const {
+    return region && tensor.size(0) != 1 ? region->batch.of(tensor, 0) : tensor;
+  }
+
+  [[nodiscard]] at::Tensor heads_of(const at::Tensor& tensor, int64_t axis) const {
+    return region && tensor.size(axis) != 1 ? region->heads.of(tensor, axis) : tensor;
+  }
+
+  [[nodiscard]] at::Tensor per_sequence(const at::Tensor& lengths) const {
+    return batch_of(lengths).view({-1, 1, 1, 1});
+  }
+
+  [[nodiscard]] at::Tensor query_positions() const {
+    return region ? positions(region->queries) : positions_up_to(call.query.sym_size(2), call);
+  }
+
+  [[nodiscard]] at::Tensor key_positions() const {
+    if (!region) return positions_up_to(call.key.sym_size(2), call);
+    return region->is_gathered() ? region->gathered_keys : positions(region->keys);
+  }
+
+  [[nodiscard]] at::Tensor positions(Span span) const {
+    return at::arange(span.begin, span.end, call.query.options().dtype(at::kLong));
+  }
+};
+
+// This is `call.scale()` without a guard on the head size.
+c10::SymFloat symbolic_scale(const AttentionCall& call) {
+  if (call.given_scale) return *call.given_scale;
+  return c10::SymFloat(1) / c10::SymFloat(call.query.sym_size(3).max(1)).sqrt();
+}
+
+}  // namespace
+
+at::Tensor fold_heads(const at::Tensor& tensor, const c10::SymInt& key_heads) {
+  const c10::SymIntArrayRef sizes = tensor.sym_sizes();
+  if (sizes[1] == key_heads) return tensor;
+  return tensor.reshape_symint({sizes[0], key_heads, sizes[1] / key_heads * sizes[2], sizes[3]});
 }
 
 at::Tensor grouped_product(const at::Tensor& left, const at::Tensor& right) {
-  return fold_heads(left, right.size(1)).matmul(right).view({left.size(0), left.size(1), left.size(2), right.size(3)});
+  return fold_heads(left, right.sym_size(1))
+      .matmul(right)
+      .view_symint({left.sym_size(0), left.sym_size(1), left.sym_size(2), right.sym_size(3)});
 }
 
 at::Tensor sum_over_queries(const at::Tensor& weights, const at::Tensor& rows, int64_t key_heads) {
@@ -20,8 +68,8 @@ at::Tensor sum_over_queries(const at::Tensor& weights, const at::Tensor& rows, i
 }
 
 at::Tensor capped_product(const AttentionCall& call, const at::Tensor& query, const at::Tensor& key) {
-  if (call.softcap == 0) return grouped_product(query * call.scale(), key.mT());
-  return grouped_product(query * (call.scale() / call.softcap), key.mT()).tanh() * call.softcap;
+  if (call.softcap == 0) return grouped_product(query * symbolic_scale(call), key.mT());
+  return grouped_product(query * (symbolic_scale(call) / call.softcap), key.mT()).tanh() * call.softcap;
 }
 
 at::Tensor hidden_by(const at::Tensor& mask) {
@@ -32,6 +80,13 @@ at::Tensor hidden_by(const at::Tensor& mask) {
   return mask <= lowest;
 }
 
+at::Tensor without_padding(const AttentionCall& call, const at::Tensor& tokens) {
+  // The padded form of a packed call has zeros there already.
+  if (!call.key_lengths.defined() || call.query_lengths.defined()) return tokens;
+  const at::Tensor keys = positions_up_to(tokens.sym_size(2), call).unsqueeze(1);
+  return at::where(keys < call.key_lengths.view({-1, 1, 1, 1}), tokens, 0);
+}
+
 bool has_only_mask_and_causality(const AttentionCall& call) {
   using enum Feature;
   // The list names what needs no ScoreTerms, so that a new feature takes the general path.
@@ -39,53 +94,54 @@ bool has_only_mask_and_causality(const AttentionCall& call) {
   return (call.band.is_causal() || call.band.is_unbounded()) && !refuse_features(call, kPlain);
 }
 
-ScoreTerms::ScoreTerms(const AttentionCall& call, const Region& region) {
+ScoreTerms::ScoreTerms(const AttentionCall& call, const std::optional<Region>& region) {
   const auto add = [&](const at::Tensor& term) { bias = bias.defined() ? bias + term : term; };
   const auto hide = [&](const at::Tensor& where) { hidden = hidden.defined() ? hidden | where : where; };
-  const auto positions = [&](Span span) {
-    return at::arange(span.begin, span.end, call.query.options().dtype(at::kLong));
-  };
-  const auto per_sequence = [&](const at::Tensor& lengths) { return region.batch.of(lengths, 0).view({-1, 1, 1, 1}); };
+  const RegionOrWhole part{call, region};
 
   if (call.mask.defined()) {
-    const at::Tensor mask = region.scores(call.mask);
+    const at::Tensor mask = region ? region->scores(call.mask) : call.mask;
     hide(hidden_by(mask));
     if (mask.is_floating_point()) add(mask.to(accumulation_type(call.query)));
   }
 
-  const at::Tensor columns = region.is_gathered() ? region.gathered_keys : positions(region.keys);
-  if (call.layout.defined() && !region.is_gathered()) {
-    at::Tensor layout = call.layout.size(0) == 1 ? call.layout : region.batch.of(call.layout, 0);
-    if (layout.size(1) != 1) layout = region.heads.of(layout, 1);
-    hide(layout.index_select(2, positions(region.queries).floor_divide(call.block_size))
-             .logical_not_()
+  const at::Tensor columns = part.key_positions();
+  if (call.layout.defined() && !(region && region->is_gathered())) {
+    hide(part.heads_of(part.batch_of(call.layout), 1)
+             .index_select(2, part.query_positions().floor_divide(call.block_size))
+             .logical_not()
              .index_select(3, columns.floor_divide(call.block_size)));
   }
 
-  const at::Tensor keys = columns.view({1, 1, 1, region.key_count()});
+  const at::Tensor keys = with_rank(columns, 4);
   at::Tensor key_counts;
   if (call.key_lengths.defined()) {
-    key_counts = per_sequence(call.key_lengths).clamp(0, call.key.size(2));
+    key_counts = part.per_sequence(call.key_lengths).clamp(0, call.key.sym_size(2));
     hide(keys >= key_counts);
   }
 
   const Band& band = call.band;
   if (band.is_unbounded() && !call.alibi_slopes.defined()) return;
   // The key that each query lines up with.
-  at::Tensor diagonal = positions(region.queries).view({1, 1, region.queries.size(), 1});
+  at::Tensor diagonal = with_rank(part.query_positions().unsqueeze(1), 4);
   if (band.bottom_right) {
-    diagonal = key_counts.defined() ? diagonal + key_counts : diagonal + call.key.size(2);
-    diagonal =
-        call.query_lengths.defined() ? diagonal - per_sequence(call.query_lengths) : diagonal - call.query.size(2);
+    diagonal = key_counts.defined() ? diagonal + key_counts : diagonal + call.key.sym_size(2);
+    diagonal = call.query_lengths.defined() ? diagonal - part.per_sequence(call.query_lengths)
+                                            : diagonal - call.query.sym_size(2);
   }
   if (band.left != Band::kUnbounded) hide(keys < diagonal - band.left);
   if (band.right != Band::kUnbounded) hide(keys > diagonal + band.right);
   if (call.alibi_slopes.defined()) {
-    add((diagonal - keys).abs() * -region.heads.of(call.alibi_slopes, 0).unsqueeze(1).unsqueeze(2));
+    add((diagonal - keys).abs() * -part.heads_of(call.alibi_slopes, 0).unsqueeze(1).unsqueeze(2));
   }
 }
 
 at::Tensor ScoreTerms::apply(at::Tensor scores) const {
+  if (bias.defined()) scores = scores + bias;
+  return hidden.defined() ? at::where(hidden, -kInfinity, scores) : scores;
+}
+
+at::Tensor ScoreTerms::apply_in_place(at::Tensor scores) const {
   if (bias.defined()) scores += bias;
   if (hidden.defined()) scores.masked_fill_(hidden, -kInfinity);
   return scores;

@@ -1,17 +1,19 @@
 #pragma once
 
-// The formula for the scores in differentiable ATen, for the backends that hold them in memory.
+// The formula for the scores in differentiable ATen, for the backends that hold them in memory. Without a
+// region it takes symbolic sizes, so that it can be traced.
 
 #include <heddle/backends/attention/aten/region.h>
 
 #include <limits>
+#include <optional>
 
 namespace heddle::backends {
 
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 /// [B, H, n, m] as [B, key_heads, H / key_heads * n, m], so that a product with keys need not repeat them.
-at::Tensor fold_heads(const at::Tensor& tensor, int64_t key_heads);
+at::Tensor fold_heads(const at::Tensor& tensor, const c10::SymInt& key_heads);
 
 /// `left` [B, H, n, m] times `right` [B, Hkv, m, k], each head with its key head.
 at::Tensor grouped_product(const at::Tensor& left, const at::Tensor& right);
@@ -25,6 +27,10 @@ at::Tensor capped_product(const AttentionCall& call, const at::Tensor& query, co
 /// True where a bool mask is false, or a float mask is at its type's lowest value or -inf.
 at::Tensor hidden_by(const at::Tensor& mask);
 
+/// Returns the call's keys or values with zeros past `key_lengths`, since a weight of 0 would not hide a NaN there. It
+/// copies them only when there are lengths.
+at::Tensor without_padding(const AttentionCall& call, const at::Tensor& tokens);
+
 /// Whether ScoreTerms would apply no more than the mask and top-left causality, which a plain softmax can fuse.
 bool has_only_mask_and_causality(const AttentionCall& call);
 
@@ -33,10 +39,12 @@ struct ScoreTerms {
   at::Tensor bias;    ///< to add: the float mask and ALiBi, in the accumulation type
   at::Tensor hidden;  ///< true where the score becomes -inf
 
-  ScoreTerms(const AttentionCall& call, const Region& region);
+  /// Without a region, the terms are those of the whole call.
+  explicit ScoreTerms(const AttentionCall& call, const std::optional<Region>& region = {});
 
-  /// In place.
   [[nodiscard]] at::Tensor apply(at::Tensor scores) const;
+  /// This saves memory, but `vmap` refuses it when the terms are batched and the scores are not.
+  [[nodiscard]] at::Tensor apply_in_place(at::Tensor scores) const;
 };
 
 }  // namespace heddle::backends

@@ -1,69 +1,59 @@
 #pragma once
 
-// Which tiles of scores `tiled` visits, and what is added to them or dropped.
+// What `tiled` does to a tile of scores between the product and the softmax, and what it drops.
 
 #include <heddle/backends/attention/cpu/matrix.h>
-#include <heddle/backends/attention/geometry.h>
+#include <heddle/backends/attention/cpu/pass.h>
 
 namespace heddle::backends::tiled {
 
-/// How a call is cut into tiles, and into tasks for threads. A task has one key head of one batch entry, and all of the
-/// tiles of queries that read it. Where those are too few for the threads, it has a part of the queries.
-struct Tiling {
-  explicit Tiling(const AttentionCall& call);
-
-  cuda::attention::Geometry geometry;
-  int queries;  ///< in a tile
-  int keys;
-  int64_t key_heads;
-  int64_t parts;
-
-  [[nodiscard]] int key_tiles() const { return cuda::ceil_div(geometry.max_keys, keys); }
-  [[nodiscard]] int64_t tasks() const { return geometry.sequences * key_heads * parts; }
-
-  /// The first of a task's keys.
-  [[nodiscard]] Tokens keys_of(int64_t task) const { return {task / parts / key_heads, task / parts % key_heads, 0}; }
-
-  /// Calls `visit(tokens)` for each of a task's tiles of queries. Parts take turns, which evens out a causal call.
-  template <typename Visit>
-  void for_each_query_tile(int64_t task, Visit visit) const {
-    const Tokens own = keys_of(task);
-    const int64_t tiles = cuda::ceil_div(geometry.max_queries, queries);
-    for (int64_t n = task % parts; n < geometry.heads_per_key_head * tiles; n += parts) {
-      visit(Tokens{own.batch, (own.head * geometry.heads_per_key_head) + (n / tiles),
-                   static_cast<int>(n % tiles * queries)});
-    }
-  }
-};
-
-/// One thread's tile of scores.
+/// One thread's tile of scores. With the queries along the columns it has one head, and a row for each key. With the
+/// queries along the rows it has the same queries of several heads in turn, and a column for each key.
 class ScoreTile {
  public:
-  ScoreTile(const AttentionCall& call, const Tiling& tiling);
+  ScoreTile(const Pass& pass, Along queries) : pass_(pass), along_(queries) {}
 
   Matrix scores;
-  Matrix dropout_factors;  ///< when the call has dropout
 
-  /// For each tile of keys of which `queries` see any, fills the above and calls `visit(tile)`.
-  template <typename Visit>
-  void for_each(Tokens queries, const Matrix& scaled_queries, const std::vector<Matrix>& keys, Visit visit) {
-    const Sequence sequence = tiling_.geometry.sequence(static_cast<int>(queries.batch));
-    const Range tiles = sequence.keys_seen_by({queries.first, queries.first + tiling_.queries}).in_tiles(tiling_.keys);
-    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-      if (compute(sequence, queries, tile * tiling_.keys, scaled_queries, keys[tile])) visit(tile);
-    }
+  /// Returns false when every score there is hidden. The ranges may reach past the sequence's ends.
+  bool move_to(const Sequence& sequence, Range heads, Range queries, Range keys);
+
+  /// Turns the scaled product in `scores` into the softmax's input, and draws the tile's dropout bits.
+  void modify();
+
+  /// Applies dropout to the tile's probabilities, or to their gradients.
+  void drop(Matrix& values) const {
+    if (pass_.dropout_p > 0) values.multiply(dropout_factors_);
+  }
+
+  /// Turns the gradient of the softmax's input into that of the scaled product.
+  void differentiate(Matrix& gradients) const {
+    if (pass_.softcap != 0) gradients.multiply(cap_slopes_);
   }
 
  private:
-  using Range = cuda::attention::Range;
-  using Sequence = cuda::attention::Sequence;
+  /// A row of the tile begins at this score, and the band shows its columns `shown`.
+  struct Line {
+    int head;
+    int query;
+    int key;
+    Range shown;
+  };
 
-  bool compute(const Sequence& sequence, Tokens queries, int key, const Matrix& scaled_queries, const Matrix& keys);
-  void fill_bias(const Sequence& sequence, Tokens queries, int key);
+  [[nodiscard]] Line line(int row) const;
+  void fill_bias();
+  void draw_dropout();
 
-  const AttentionCall& call_;
-  const Tiling& tiling_;
+  const Pass& pass_;
+  Along along_;
+  Sequence sequence_{};
+  Range heads_{};
+  Range queries_{};
+  Range keys_{};
+  bool is_biased_ = false;
   Matrix bias_;  ///< -inf where a score is hidden
+  Matrix dropout_factors_;
+  Matrix cap_slopes_;
 };
 
 }  // namespace heddle::backends::tiled

@@ -1,186 +1,90 @@
 #include <ATen/Parallel.h>
-#include <heddle/backends/attention/cpu/scores.h>
+#include <heddle/backends/attention/cpu/pass.h>
 #include <heddle/backends/attention/cpu/tiled.h>
+#include <heddle/backends/attention/geometry.h>
 
 #include <atomic>
-#include <cmath>
 
 namespace heddle::backends::tiled {
 namespace {
 
-/// A matrix for each tile of one head's keys or values, or of their gradients.
-class KeyTiles {
- public:
-  KeyTiles(const Tiling& tiling, int64_t channels, Along along)
-      : tiles(tiling.key_tiles(),
-              along == Along::kRows ? Matrix(tiling.keys, channels) : Matrix(channels, tiling.keys)),
-        side_(tiling.keys),
-        along_(along) {}
+/// A tensor of three axes has one channel.
+Heads view_of(const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  // Inputs are only read, and asking for mutable data would copy a tensor that is shared until written.
+  Heads heads{static_cast<std::byte*>(const_cast<void*>(tensor.const_data_ptr())), tensor.scalar_type(),
+              tensor.dim() == 4 ? tensor.size(3) : 1};
+  for (int axis = 0; axis < tensor.dim(); ++axis)
+    heads.strides.at(axis) = tensor.size(axis) == 1 ? 0 : tensor.stride(axis);
+  return heads;
+}
 
-  std::vector<Matrix> tiles;
+const float* floats_of(const at::Tensor& tensor) { return tensor.defined() ? tensor.const_data_ptr<float>() : nullptr; }
 
-  void load(const at::Tensor& tensor, Tokens tokens) {
-    for (Matrix& tile : tiles) tile.load(tensor, next(tokens), along_);
+at::Tensor dense_layout(const AttentionCall& call) {
+  return call.layout.defined() && call.layout.stride(3) != 1 ? call.layout.contiguous() : call.layout;
+}
+
+Pass pass_of(const AttentionCall& call, const at::Tensor& layout, const AttentionResult& result) {
+  return {.geometry = geometry_of(call),
+          .query = view_of(call.query),
+          .key = view_of(call.key),
+          .value = view_of(call.value),
+          .output = view_of(result.output),
+          .shift = view_of(result.row_stats[0]),
+          .log_sum = view_of(result.row_stats[1]),
+          .scale = static_cast<float>(call.scale()),
+          .softcap = static_cast<float>(call.softcap),
+          .alibi_slopes = floats_of(call.alibi_slopes),
+          .sinks = floats_of(call.sinks),
+          .mask = view_of(call.mask),
+          .layout = view_of(layout),
+          .block_size = layout.defined() ? static_cast<int>(call.block_size) : 0,
+          .dropout_p = call.dropout_p,
+          .dropout_seed = call.dropout_p > 0 ? *call.dropout_seed.const_data_ptr<int64_t>() : 0};
+}
+
+/// Has each thread make a worker, and run tasks on it until none is left.
+void run_tasks(const Schedule& schedule, const std::function<Worker()>& make_worker) {
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, schedule.size(), 1, [&](int64_t, int64_t) {
+    const Worker worker = make_worker();
+    for (int64_t number = next++; number < schedule.size(); number = next++) worker(schedule[number]);
+  });
+}
+
+/// Fills the rows of a [1, H, tokens, ...] tensor that come after the last of the packed sequences.
+void fill_past_sequences(const at::Tensor& tensor, const at::Tensor& starts, double value) {
+  if (!tensor.defined() || !starts.defined()) return;
+  const int owned = starts.const_data_ptr<int>()[starts.numel() - 1];
+  if (owned < tensor.size(2)) tensor.slice(2, owned).fill_(value);
+}
+
+/// Writes zeros for the keys of a task's sequence that are not in `task.keys`.
+void zero_unseen_keys(const KeyGradient& gradient, const Task& task) {
+  if (!gradient.defined() || task.part > 0) return;
+  const Sequence& sequence = task.sequence;
+  const Tokens all = gradient.tensor.tokens(sequence.batch, task.key_head, sequence.key_offset, sequence.key_rows);
+  set_to_zero(all.slice(0, task.keys.begin));
+  set_to_zero(all.slice(task.keys.end, all.count));
+}
+
+at::Tensor empty_sums(const at::Tensor& gradient, const Schedule& schedule) {
+  if (!gradient.defined() || schedule.sum_rows() == 0) return {};
+  return gradient.new_empty({1, 1, schedule.sum_rows(), gradient.size(3)}, at::kFloat);
+}
+
+void add_up_parts(const at::Tensor& gradient, const at::Tensor& sums, const Schedule& schedule) {
+  for (int64_t number = 0; sums.defined() && number < schedule.size(); ++number) {
+    const Task task = schedule[number];
+    if (task.parts == 1 || task.part > 0) continue;
+    const int64_t rows = task.keys.size();
+    const at::Tensor parts = sums[0][0].narrow(0, task.first_sum, task.parts * rows).unflatten(0, {task.parts, rows});
+    gradient[task.sequence.batch][task.key_head]
+        .narrow(0, task.sequence.key_offset + task.keys.begin, rows)
+        .copy_(parts.sum(0));
   }
-
-  /// Leaves zeros.
-  void move_to(const at::Tensor& tensor, Tokens tokens) {
-    for (Matrix& tile : tiles) {
-      tile.store(tensor, next(tokens), along_);
-      tile.fill(0);
-    }
-  }
-
- private:
-  Tokens next(Tokens& tokens) const {
-    return {tokens.batch, tokens.head, std::exchange(tokens.first, tokens.first + side_)};
-  }
-
-  int side_;
-  Along along_;
-};
-
-/// What the workers of both passes read. Per-row tensors are [B, H, Sq, 1].
-struct Pass {
-  const AttentionCall& call;
-  const at::Tensor& output;
-  at::Tensor shift;
-  at::Tensor log_sum;
-  Tiling tiling{call};
-  int64_t head_dim = call.query.size(3);
-  int64_t value_dim = call.value.size(3);
-  float scale = static_cast<float>(call.scale());
-
-  Pass(const AttentionCall& all, const AttentionResult& result)
-      : call(all),
-        output(result.output),
-        shift(result.row_stats[0].unsqueeze(3)),
-        log_sum(result.row_stats[1].unsqueeze(3)) {}
-
-  /// Has each thread make a Worker, and run tasks on it until none is left.
-  template <typename Worker, typename... Arguments>
-  void run(const Arguments&... arguments) const {
-    std::atomic<int64_t> next = 0;
-    at::parallel_for(0, tiling.tasks(), 1, [&](int64_t, int64_t) {
-      Worker worker{*this, arguments...};
-      for (int64_t task = next++; task < tiling.tasks(); task = next++) worker.run(task);
-    });
-  }
-
-  /// With a column for each of a tile's queries.
-  [[nodiscard]] Matrix by_query(int64_t rows) const { return {rows, tiling.queries}; }
-};
-
-struct ForwardWorker {
-  const Pass& pass;
-  const AttentionCall& call = pass.call;
-  KeyTiles keys{pass.tiling, pass.head_dim, Along::kRows};
-  KeyTiles values{pass.tiling, pass.value_dim, Along::kColumns};
-  ScoreTile tile{call, pass.tiling};
-  Matrix queries = pass.by_query(pass.head_dim);
-  Matrix output = pass.by_query(pass.value_dim);
-  Matrix factors = pass.by_query(1);
-  RowStats stats{factors, factors};
-
-  void run(int64_t task) {
-    keys.load(call.key, pass.tiling.keys_of(task));
-    values.load(call.value, pass.tiling.keys_of(task));
-    pass.tiling.for_each_query_tile(task, [&](Tokens tokens) { attend(tokens); });
-  }
-
-  void attend(Tokens tokens) {
-    queries.load(call.query, tokens, Along::kColumns, pass.scale);
-    output.fill(0);
-    // A sink is a first score, whose value is zero.
-    const float sink = call.sinks.defined() ? call.sinks.const_data_ptr<float>()[tokens.head] : -INFINITY;
-    stats.max.fill(sink);
-    stats.sum.fill(sink == -INFINITY ? 0 : 1);
-    tile.for_each(tokens, queries, keys.tiles, [&](int number) {
-      weigh(tile.scores, stats, factors);
-      if (call.dropout_p > 0) tile.scores.multiply(tile.dropout_factors);
-      output.scale_columns(factors);
-      output.add_product(values.tiles[number], tile.scores);
-    });
-    for (int i = 0; i < pass.tiling.queries; ++i) {
-      float& sum = stats.sum.row(0)[i];
-      if (sum == 0) stats.max.row(0)[i] = 0;
-      factors.row(0)[i] = sum == 0 ? 0 : 1 / sum;
-      sum = std::log(sum);
-    }
-    output.scale_columns(factors);
-    output.store(pass.output, tokens, Along::kColumns);
-    stats.max.store(pass.shift, tokens, Along::kColumns);
-    stats.sum.store(pass.log_sum, tokens, Along::kColumns);
-  }
-};
-
-struct BackwardWorker {
-  const Pass& pass;
-  const AttentionGradients& gradients;  ///< those of keys and values have a batch entry for each part
-  const AttentionCall& call = pass.call;
-  KeyTiles keys{pass.tiling, pass.head_dim, Along::kRows};
-  KeyTiles key_columns{pass.tiling, pass.head_dim, Along::kColumns};
-  KeyTiles values{pass.tiling, pass.value_dim, Along::kRows};
-  KeyTiles grad_keys = keys;
-  KeyTiles grad_values = values;
-  ScoreTile tile{call, pass.tiling};
-  Matrix grad_scores = tile.scores;
-  Matrix queries = pass.by_query(pass.head_dim);
-  Matrix query_rows{pass.tiling.queries, pass.head_dim};
-  Matrix grad_queries = queries;
-  Matrix outputs = pass.by_query(pass.value_dim);
-  Matrix grad_outputs = outputs;
-  Matrix grad_output_rows{pass.tiling.queries, pass.value_dim};
-  Matrix shift = pass.by_query(1);
-  Matrix log_sum = shift;
-  Matrix delta = shift;
-
-  void run(int64_t task) {
-    Tokens own = pass.tiling.keys_of(task);
-    keys.load(call.key, own);
-    key_columns.load(call.key, own);
-    values.load(call.value, own);
-    pass.tiling.for_each_query_tile(task, [&](Tokens tokens) { differentiate(tokens); });
-    own.batch += task % pass.tiling.parts * pass.tiling.geometry.sequences;
-    if (gradients.key.defined()) grad_keys.move_to(gradients.key, own);
-    if (gradients.value.defined()) grad_values.move_to(gradients.value, own);
-  }
-
-  void load(Tokens tokens) {
-    queries.load(call.query, tokens, Along::kColumns, pass.scale);
-    query_rows.load(call.query, tokens, Along::kRows, pass.scale);
-    outputs.load(pass.output, tokens, Along::kColumns);
-    grad_outputs.load(gradients.output, tokens, Along::kColumns);
-    grad_output_rows.load(gradients.output, tokens, Along::kRows);
-    dot_columns(delta, outputs, grad_outputs);
-    if (gradients.lse.defined()) {
-      shift.load(gradients.lse, tokens, Along::kColumns, -1);
-      delta.add(shift);
-    }
-    shift.load(pass.shift, tokens, Along::kColumns);
-    log_sum.load(pass.log_sum, tokens, Along::kColumns);
-    for (int i = 0; i < pass.tiling.queries; ++i) {
-      if (log_sum.row(0)[i] == -INFINITY) log_sum.row(0)[i] = delta.row(0)[i] = 0;
-    }
-  }
-
-  void differentiate(Tokens tokens) {
-    load(tokens);
-    grad_queries.fill(0);
-    tile.for_each(tokens, queries, keys.tiles, [&](int number) {
-      recover_probabilities(tile.scores, shift, log_sum);
-      // In longer runs, dP would lose the digits that are left when delta is subtracted.
-      grad_scores.set_product(values.tiles[number], grad_outputs, /*terms=*/32);
-      if (call.dropout_p > 0) grad_scores.multiply(tile.dropout_factors);
-      differentiate_softmax(grad_scores, tile.scores, delta);
-      if (call.dropout_p > 0) tile.scores.multiply(tile.dropout_factors);
-      if (gradients.value.defined()) grad_values.tiles[number].add_product(tile.scores, grad_output_rows);
-      if (gradients.key.defined()) grad_keys.tiles[number].add_product(grad_scores, query_rows);
-      if (gradients.query.defined()) grad_queries.add_product(key_columns.tiles[number], grad_scores);
-    });
-    if (gradients.query.defined()) grad_queries.store(gradients.query, tokens, Along::kColumns, pass.scale);
-  }
-};
+}
 
 }  // namespace
 
@@ -190,26 +94,43 @@ Refusal limits(const AttentionCall& call) {
   return refuse_huge_counts(call);
 }
 
-void forward(const AttentionCall& call, const AttentionResult& result) { Pass(call, result).run<ForwardWorker>(); }
+void forward(const AttentionCall& call, const AttentionResult& result) {
+  const at::Tensor layout = dense_layout(call);
+  const Pass pass = pass_of(call, layout, result);
+  run_tasks(Schedule(pass.geometry, pass.block_size, at::get_num_threads(), /*is_backward=*/false), [&] {
+    return [few = few_queries_forward(pass), many = many_queries_forward(pass)](const Task& task) {
+      (task.has_few_queries ? few : many)(task);
+    };
+  });
+  if (!call.is_packed()) return;
+  fill_past_sequences(result.output, call.query_starts, 0);
+  fill_past_sequences(result.row_stats[0], call.query_starts, 0);
+  fill_past_sequences(result.row_stats[1], call.query_starts, -std::numeric_limits<double>::infinity());
+}
 
 void backward(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& gradients) {
-  const Pass pass(call, result);
-  const int64_t parts = pass.tiling.parts;
-  const auto summed = {&AttentionGradients::key, &AttentionGradients::value};
-  AttentionGradients by_part = gradients;
-  if (gradients.lse.defined()) by_part.lse = gradients.lse.unsqueeze(3);
-  for (const auto member : summed) {
-    at::Tensor& sum = by_part.*member;
-    if (sum.defined() && parts > 1) {
-      sum = sum.new_empty({parts * sum.size(0), sum.size(1), sum.size(2), sum.size(3)}, at::kFloat);
-    }
-  }
-  pass.run<BackwardWorker>(by_part);
-  for (const auto member : summed) {
-    if ((by_part.*member).defined() && parts > 1) {
-      (gradients.*member).copy_((by_part.*member).unflatten(0, {parts, -1}).sum(0));
-    }
-  }
+  const at::Tensor layout = dense_layout(call);
+  Pass pass = pass_of(call, layout, result);
+  const Schedule schedule(pass.geometry, pass.block_size, at::get_num_threads(), /*is_backward=*/true);
+  const at::Tensor key_sums = empty_sums(gradients.key, schedule);
+  const at::Tensor value_sums = empty_sums(gradients.value, schedule);
+  pass.grad_output = view_of(gradients.output);
+  pass.grad_lse = view_of(gradients.lse);
+  pass.grad_query = view_of(gradients.query);
+  pass.grad_key = {view_of(gradients.key), view_of(key_sums)};
+  pass.grad_value = {view_of(gradients.value), view_of(value_sums)};
+  run_tasks(schedule, [&] {
+    return [&pass, few = few_queries_backward(pass), many = many_queries_backward(pass)](const Task& task) {
+      (task.has_few_queries ? few : many)(task);
+      zero_unseen_keys(pass.grad_key, task);
+      zero_unseen_keys(pass.grad_value, task);
+    };
+  });
+  add_up_parts(gradients.key, key_sums, schedule);
+  add_up_parts(gradients.value, value_sums, schedule);
+  fill_past_sequences(gradients.query, call.query_starts, 0);
+  fill_past_sequences(gradients.key, call.key_starts, 0);
+  fill_past_sequences(gradients.value, call.key_starts, 0);
 }
 
 }  // namespace heddle::backends::tiled

@@ -1,7 +1,7 @@
 #pragma once
 
-// The `tiled` backend: fused attention on the CPU, in float32. Each thread takes whole heads, a tile of scores at a
-// time.
+// The `tiled` backend: fused attention on the CPU, in float32. schedule.h cuts a call into tasks, and
+// many_queries.cpp and few_queries.cpp have the mainloops.
 
 #include <heddle/backends/attention/backend.h>
 
@@ -9,7 +9,8 @@ namespace heddle::backends::tiled {
 
 inline constexpr Features kFeatures = [] {
   using enum Feature;
-  return Features{kFloat32, kGroupedHeads, kBand, kKeyLengths, kBoolMask, kFloatMask, kSinks, kDropout, kLse, kLayout};
+  return Features{kFloat32, kGroupedHeads, kBand,    kKeyLengths, kBoolMask, kFloatMask, kSoftcap,
+                  kAlibi,   kSinks,        kDropout, kLse,        kPacking,  kLayout};
 }();
 
 Refusal limits(const AttentionCall& call);
