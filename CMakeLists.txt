@@ -66,7 +66,8 @@ target_compile_features(heddle PUBLIC cxx_std_20)
 target_include_directories(heddle INTERFACE $<BUILD_INTERFACE:${HEDDLE_INCLUDE_DIR}>
                                             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(heddle PUBLIC heddle::torch PRIVATE heddle_objects)
-target_link_options(heddle PRIVATE LINKER:--no-undefined "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+target_link_options(heddle PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL
+                                   "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 set_property(TARGET heddle APPEND PROPERTY LINK_DEPENDS "${PROJECT_SOURCE_DIR}/cmake/exports.map")
 
 if(HEDDLE_BUILD_EXAMPLES)

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from contests import Contest, attention, block, softmax, sparse, spatial
+from contests import Contest, attention, block, packed, softmax, sparse, spatial, windowed
 
 
 @dataclass
@@ -15,11 +15,12 @@ class Case:
     goal: float = 0.0  # the speed-up that the project aims at, on an H100
     dropout: float = 0.0
     deterministic: bool = False
-    quantized: bool = False  # then the forward pass alone is timed
+    quantized: bool = False
+    forward_only: bool = False
     label: str = ""  # in the chart, which leaves out a case without one
 
 
-# Shapes are B, H, S, D, but for feature maps and softmax.
+# Shapes are B, H, S, D, but for packed sequences, feature maps and softmax.
 GPU_CASES = {
     "plain 4x32x4096x64": Case(partial(attention, (4, 32, 4096, 64)), 1.16, label="plain, head size 64"),
     "plain 4x16x4096x128": Case(partial(attention, (4, 16, 4096, 128)), 1.09, label="plain, head size 128"),
@@ -57,6 +58,31 @@ GPU_CASES = {
     "Llama: causal, 8 key heads 2x32x8192x128": Case(
         partial(attention, (2, 32, 8192, 128), causal=True, key_heads=8), 1.14
     ),
+    "Gemma: causal, 1 key head 4x4x4096x256": Case(
+        partial(attention, (4, 4, 4096, 256), causal=True, key_heads=1), 1.25
+    ),
+    "latent: causal, values of 128 2x32x4096x192": Case(
+        partial(attention, (2, 32, 4096, 192), causal=True, value_width=128), 1.1
+    ),
+    "window of 1,024, 8 key heads 1x32x16384x128": Case(
+        partial(windowed, (1, 32, 16384, 128), 8, 1024), 5.9, label="sliding window, 1k of 16k"
+    ),
+    "packed, 200 tokens on average 32768x32x64": Case(partial(packed, (32768, 32, 64), 200), 2.0),
+    "packed, 1,500 tokens on average 32768x16x128": Case(
+        partial(packed, (32768, 16, 128), 1500), 2.2, label="packed sequences"
+    ),
+    "decoding, 65,536 keys, 8 key heads 1x32x1x128": Case(
+        partial(attention, (1, 32, 1, 128), keys=65536, key_heads=8), 1.0, forward_only=True
+    ),
+    "decoding, 4,096 keys, 8 key heads 32x32x1x128": Case(
+        partial(attention, (32, 32, 1, 128), keys=4096, key_heads=8), 1.0, forward_only=True
+    ),
+    "decoding, 8,192 keys, 8 key heads 4x32x1x64": Case(
+        partial(attention, (4, 32, 1, 64), keys=8192, key_heads=8), 1.0, forward_only=True
+    ),
+    "decoding, 16,384 keys, 4 key heads 8x32x8x128": Case(
+        partial(attention, (8, 32, 8, 128), keys=16384, key_heads=4), 3.6, forward_only=True
+    ),
     "ViT 128x12x197x64": Case(partial(attention, (128, 12, 197, 64)), 1.5),
     "cross-attention, 77 keys 8x10x4096x64": Case(partial(attention, (8, 10, 4096, 64), keys=77), 2.0),
     "float32 causal 8x12x1024x64": Case(
@@ -66,9 +92,11 @@ GPU_CASES = {
     "flash_sm80 causal 4x16x4096x128": Case(
         partial(attention, (4, 16, 4096, 128), causal=True, backend="flash_sm80"), 1.0
     ),
-    "sage, forward 1x24x16384x128": Case(partial(attention, (1, 24, 16384, 128), backend="sage"), 1.3, quantized=True),
+    "sage, forward 1x24x16384x128": Case(
+        partial(attention, (1, 24, 16384, 128), backend="sage"), 1.3, quantized=True, forward_only=True
+    ),
     "sage, forward, causal 4x16x8192x128": Case(
-        partial(attention, (4, 16, 8192, 128), causal=True, backend="sage"), 1.2, quantized=True
+        partial(attention, (4, 16, 8192, 128), causal=True, backend="sage"), 1.2, quantized=True, forward_only=True
     ),
     "block: causal, dropout 16x12x1024x64": Case(partial(block, (16, 12, 1024, 64), causal=True), 1.25, 0.1),
     "block: padding, dropout 32x16x512x64": Case(partial(block, (32, 16, 512, 64), causal=False), 1.45, 0.1),
@@ -92,6 +120,14 @@ CPU_CASES = {
     "float32 16x12x128x64": Case(partial(attention, (16, 12, 128, 64), dtype=torch.float32)),
     "float32 8x12x197x64": Case(partial(attention, (8, 12, 197, 64), dtype=torch.float32)),
     "float32 one query, 2048 keys 4x8x1x64": Case(partial(attention, (4, 8, 1, 64), keys=2048, dtype=torch.float32)),
+    "float32 decoding, 2048 keys 4x8x1x64": Case(
+        partial(attention, (4, 8, 1, 64), keys=2048, dtype=torch.float32), forward_only=True
+    ),
+    "float32 decoding, 8192 keys, 2 key heads 1x8x1x128": Case(
+        partial(attention, (1, 8, 1, 128), keys=8192, key_heads=2, dtype=torch.float32), forward_only=True
+    ),
+    "float32 packed, 32 tokens on average 4096x8x64": Case(partial(packed, (4096, 8, 64), 32, torch.float32)),
+    "float32 packed, 500 tokens on average 4096x8x64": Case(partial(packed, (4096, 8, 64), 500, torch.float32)),
     "bfloat16 2x8x1024x64": Case(partial(attention, (2, 8, 1024, 64))),
     "float32 causal, dropout 2x8x1024x64": Case(
         partial(attention, (2, 8, 1024, 64), causal=True, dtype=torch.float32), dropout=0.1

@@ -82,14 +82,15 @@ def attention(
     mask: str | None = None,
     key_heads: int = 0,
     keys: int = 0,
+    value_width: int = 0,
     backend: str = "auto",
     dtype: torch.dtype = torch.bfloat16,
 ) -> Contest:
     batch, heads, length, width = shape
-    key_shape = (batch, keys or length, key_heads or heads, width)
+    cache = (batch, keys or length, key_heads or heads)
     inputs = [
         torch.randn(sizes, dtype=dtype).transpose(1, 2)
-        for sizes in ((batch, length, heads, width), key_shape, key_shape)
+        for sizes in ((batch, length, heads, width), (*cache, width), (*cache, value_width or width))
     ]
     if mask == "learned":
         inputs.append(normal(1, heads, length, length))
@@ -111,6 +112,47 @@ def attention(
         blocks = create_block_mask(lambda b, _, i, j: fixed[b, 0, i, j], batch, None, length, length, fixed.device)
         return Contest(inputs, ours, peers, flex=flex_on(blocks))
     return Contest(inputs, ours, peers)
+
+
+def windowed(shape: tuple[int, int, int, int], key_heads: int, window: int) -> Contest:
+    """Each query sees the last `window` keys up to its own. The peers are causal, since a mask makes them slower."""
+    causal = attention(shape, causal=True, key_heads=key_heads)
+
+    def ours(q: Tensor, k: Tensor, v: Tensor, *, dropout: float) -> Tensor:
+        operator = torch.ops.heddle.attention
+        output: Tensor = operator(q, k, v, None, dropout, True, enable_gqa=True, window_left=window - 1)
+        return output
+
+    def masked(q: Tensor, k: Tensor, v: Tensor, *, dropout: float) -> Tensor:
+        band = torch.ones(shape[2], shape[2], dtype=torch.bool).tril().triu(1 - window)
+        return pinned(SDPBackend.EFFICIENT_ATTENTION, q, k, v, band, False, dropout)
+
+    return Contest(causal.inputs, ours, causal.peers, masked)
+
+
+def packed(shape: tuple[int, int, int], mean_length: int, dtype: torch.dtype = torch.bfloat16) -> Contest:
+    """Causal sequences of random lengths, end to end in [tokens, H, D]."""
+    tokens = shape[0]
+    cuts = torch.randperm(tokens - 1)[: tokens // mean_length - 1].sort().values + 1
+    starts = torch.cat([cuts.new_zeros(1), cuts, cuts.new_full([1], tokens)]).int()
+    lengths = starts.diff().tolist()
+    longest = max(lengths)
+
+    def ours(q: Tensor, k: Tensor, v: Tensor, *, dropout: float) -> Tensor:
+        output: Tensor = torch.ops.heddle.packed_attention(q, k, v, starts, starts, longest, longest, dropout, True)
+        return output
+
+    def varlen(q: Tensor, k: Tensor, v: Tensor, *, dropout: float) -> Tensor:
+        operator = torch.ops.aten._flash_attention_forward
+        output: Tensor = operator(q, k, v, starts, starts, longest, longest, dropout, True, False)[0]
+        return output
+
+    def loop(*tensors: Tensor, dropout: float) -> Tensor:
+        sequences = zip(*(x.transpose(0, 1).unsqueeze(0).split(lengths, 2) for x in tensors), strict=True)
+        return torch.cat([pinned(None, q, k, v, None, True, dropout)[0].transpose(0, 1) for q, k, v in sequences])
+
+    peers: dict[str, Function] = {"FlashAttention-2": varlen} if starts.is_cuda else {"SDPA": loop}
+    return Contest([torch.randn(shape, dtype=dtype) for _ in range(3)], ours, peers, loop)
 
 
 def sparse(shape: tuple[int, int, int, int], size: int, window: int) -> Contest:

@@ -107,7 +107,7 @@ def measure(case: Case, repeats: int, with_flex: bool) -> Result:
     check(contest, incoming, MAX_QUANTIZED_ERROR if case.quantized else MAX_ERROR)
 
     def step_of(function: Function) -> Step:
-        return partial(train, function, contest.inputs, None if case.quantized else incoming, case.dropout)
+        return partial(train, function, contest.inputs, None if case.forward_only else incoming, case.dropout)
 
     steps = {OURS: step_of(contest.ours)}
     steps |= {who: step for who, function in contest.peers.items() if runs(step := step_of(function))}

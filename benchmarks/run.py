@@ -32,7 +32,7 @@ def gpu_table(options: argparse.Namespace) -> Iterator[str]:
             goal = f"{case.goal:.2f}" if case.goal else ""
             flex = f"{result.speed_up(FLEX):.2f}" if FLEX in times else ""
             yield (
-                f"| {name} | {times[OURS]:.2f} | {times[result.peer]:.2f} ({result.peer}) "
+                f"| {name} | {times[OURS]:#.3g} | {times[result.peer]:#.3g} ({result.peer}) "
                 f"| {result.speed_up(OURS):.2f} | {goal} | {flex} | {memory_cell(result)} |"
             )
 
@@ -45,7 +45,7 @@ def cpu_table(options: argparse.Namespace) -> Iterator[str]:
             torch.set_default_device("cpu")
             result = measure(case, options.repeats, not options.no_flex)
             ours, theirs = result.milliseconds[OURS], result.milliseconds[result.peer]
-            yield f"| {name} | {ours:.0f} | {theirs:.0f} | {result.speed_up(OURS):.2f} | {memory_cell(result)} |"
+            yield f"| {name} | {ours:.1f} | {theirs:.1f} | {result.speed_up(OURS):.2f} | {memory_cell(result)} |"
 
 
 def cxx_table(_options: argparse.Namespace) -> Iterator[str]:

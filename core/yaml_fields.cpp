@@ -30,7 +30,7 @@ size_t edit_distance(const std::string& a, const std::string& b) {
 bool are_near(const std::string& a, const std::string& b) {
   const auto& [shorter, longer] = a.size() <= b.size() ? std::tie(a, b) : std::tie(b, a);
   const size_t distance = edit_distance(a, b);
-  const bool is_short_form = distance == longer.size() - shorter.size() && (2 * shorter.size()) + 1 >= longer.size() &&
+  const bool is_short_form = distance == longer.size() - shorter.size() && 2 * shorter.size() >= longer.size() &&
                              (shorter[0] == longer[0] || longer.find(shorter) != std::string::npos);
   const bool is_prefix = shorter.size() >= 3 && longer.starts_with(shorter);
   return 3 * distance <= longer.size() || is_short_form || is_prefix;

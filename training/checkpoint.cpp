@@ -22,7 +22,7 @@ constexpr const char* kChecksumKey = "checksum";
 
 std::string type_and_shape(const at::Tensor& tensor) {
   std::string text(c10::getDtypeNames(tensor.scalar_type()).first);
-  for (const int64_t size : tensor.sizes()) text += " " + std::to_string(size);
+  for (const int64_t size : tensor.sizes()) text += c10::str(" ", size);
   return text;
 }
 

@@ -40,8 +40,7 @@ void LayerNorm::forward_cuda(const Call& call, const Outputs& outputs) {
   const NormOperands operands(call);
   const at::Tensor bias = call.bias.to(operands.weight.scalar_type()).contiguous();
   const bool writes_both = operands.pairs_with(outputs.narrow_output);
-  cuda::norm::ForwardParams params{
-      operands.problem(outputs.stats, writes_both ? outputs.narrow_output : call.input)};
+  cuda::norm::ForwardParams params{operands.problem(outputs.stats, writes_both ? outputs.narrow_output : call.input)};
   params.bias = address_of(bias);
   params.epsilon = static_cast<float>(call.epsilon);
   params.output = address_of(outputs.output);

@@ -10,7 +10,7 @@
 //     struct Call : Inputs, Settings {};
 //
 //     static Outputs compose(const Call&);        // the same computation in differentiable ATen
-//     static Outputs empty_outputs(const Call&);  // reads sizes as symbols, and no data
+//     static Outputs empty_outputs(const Call&);  // reads sizes as symbols, and no data or device
 //     static bool suits_kernels(const Call&);
 //     static void forward_cuda(const Call&, const Outputs&);
 //     static void backward_cuda(const Call&, const Outputs&, const Outputs& incoming, const Inputs& gradients);
@@ -72,7 +72,7 @@ struct GpuOperation : Operation {
     for_each_field(results, [&](const at::Tensor& result) { sources.push_back(result); });
     auto source = sources.begin();
     for_each_field(targets, [&](const at::Tensor& target) {
-      if (target.defined()) target.copy_(*source);
+      if (target.defined() && source->defined()) target.copy_(*source);
       ++source;
     });
   }

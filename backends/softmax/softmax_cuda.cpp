@@ -70,8 +70,10 @@ void Softmax::backward_cuda(const Call& call, const Outputs& outputs, const Outp
   const bool drops = !incoming.output.defined();
   const at::Tensor gradient = aligned_rows(drops ? incoming.dropped : total(call, outputs, incoming));
   const at::Tensor grad_input = gradients.input.defined() ? gradients.input : empty_contiguous(outputs.output);
-  cuda::softmax::BackwardParams params{
-      softmax_problem(call, outputs.output, gradient, drops ? outputs.dropout_mask : at::Tensor())};
+  // Under `vmap`, even the forward pass's own results come back as slices of larger tensors.
+  const at::Tensor output = aligned_rows(outputs.output);
+  const at::Tensor keeps = drops && outputs.dropout_mask.defined() ? aligned_rows(outputs.dropout_mask) : at::Tensor();
+  cuda::softmax::BackwardParams params{softmax_problem(call, output, gradient, keeps)};
   params.grad_output = address_of(gradient);
   params.grad_input = address_of(grad_input);
   // The mask's gradient is the input's before the scale.

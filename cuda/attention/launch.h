@@ -27,8 +27,21 @@ extern const Kernels kHopperKernels;
 /// These use mma.sync and cp.async. They run on every GPU from Ampere on, also in float32, up to kMaxNarrowHeadDim.
 extern const Kernels kSm80Kernels;
 
-/// These use mma.sync and cp.async too, and take the calls with `has_few_keys`.
+/// These use mma.sync and cp.async too, and take 16-bit calls of up to `most_few_keys`.
 extern const Kernels kFewKeysKernels;
+
+struct DecodePlan {
+  int splits = 1;  ///< the parts that each head's keys are cut into
+  int64_t scratch_bytes = 0;
+};
+
+/// This is a forward pass for few queries, in 16 bits and up to kMaxNarrowHeadDim. It runs on every GPU, and any family
+/// of kernels can run its backward pass.
+DecodePlan plan_decode(const ForwardParams& params);
+void decode(const ForwardParams& params, const DecodePlan& plan, void* scratch, cudaStream_t stream);
+
+/// Zeroes the rows of a packed tensor that no sequence's queries, or keys, own.
+void clear_gaps(HeadsView tensor, int element_bytes, const Geometry& geometry, bool of_keys, cudaStream_t stream);
 
 /// Most backward passes start with this. For the first `batch_heads` (sequence, key head) pairs, it fills `lse_delta`,
 /// and zeroes the dQ accumulator if dQ is atomic. It also zeroes `work_counter`, and as many `counters`.

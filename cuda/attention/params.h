@@ -43,6 +43,18 @@ struct ScoreRules {
   bool bias_has_pairs = false;          ///< It has that type, and dense rows that start at multiples of 4 bytes.
   MaskSummary mask;                     ///< the summary of the bool or float mask, if there is one
 
+  /// This is `unit()` where the softmax can apply that for free after the other rules, and otherwise 1.
+  float deferred_unit = 1;
+
+  /// Returns what multiplies Q K^T, or its tanh under the soft cap.
+  [[nodiscard]] HEDDLE_HOST_DEVICE float unit() const { return softcap != 0 ? softcap : scale; }
+
+  /// Sets `deferred_unit`. ALiBi's slopes are divided by it, which a bias of any size could not be.
+  void defer_unit() {
+    constexpr float kLimit = 1 << 16;
+    if (bias.data == nullptr && unit() > 1 / kLimit && unit() < kLimit) deferred_unit = unit();
+  }
+
   /// Returns whether scores need more than a positive scale, which the softmax applies for free.
   [[nodiscard]] HEDDLE_HOST_DEVICE bool modifies_scores() const {
     return scale <= 0 || softcap != 0 || alibi_slopes != nullptr || bias.data != nullptr;
@@ -81,7 +93,7 @@ struct Dropout {
 struct ForwardParams {
   ElementType type = ElementType::kBFloat16;
   bool rounds_to_tf32 = false;  ///< Float32 then takes one TF32 MMA in place of 3xTF32.
-  bool channels_first = false;  ///< Only Hopper takes this, and not with packing or a layout.
+  bool channels_first = false;  ///< Only Hopper takes this, and not with packing, key lengths or a layout.
   Geometry geometry;
   Layout layout;
   ScoreRules scores;
@@ -120,12 +132,6 @@ struct ForwardParams {
     return geometry.window_right != kUnbounded || scores.mask.query_tiles > 1;
   }
 
-  /// Returns whether kFewKeysKernels take the call. They have no registers left for the soft cap's derivative.
-  [[nodiscard]] bool has_few_keys() const {
-    return geometry.max_keys <= most_few_keys(widest_head_dim()) && type != ElementType::kFloat32 &&
-           scores.softcap == 0 && layout.is_dense() && !channels_first;
-  }
-
   [[nodiscard]] int widest_head_dim() const { return larger(query.columns, value.columns); }
 
   /// Returns the head size that the kernels run at. Loads fill the rest with zeros.
@@ -146,6 +152,7 @@ enum class QueryGradient : uint8_t {
 /// A plan holds what `plan_backward` chose, and the sizes of the scratch space that it needs.
 struct BackwardPlan {
   QueryGradient query_gradient = QueryGradient::kNone;
+  int head_dim = 0;                ///< the channels of a query in the dQ accumulator
   int splits = 1;                  ///< split-K: the parts that a key tile's queries are cut into
   int carried_tiles = 0;           ///< for kOwned: the query tiles whose dQ a block carries between key tiles
   Regions regions;                 ///< for kStored: the sizes of the regions

@@ -17,16 +17,23 @@ struct Grid {
   bool programmatic_dependent_launch = false;
 };
 
+inline int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "cudaGetDevice");
+  return device;
+}
+
 /// Returns an attribute of the current device.
 inline int device_attribute(cudaDeviceAttr attribute) {
-  int device = 0;
   int value = 0;
-  check(cudaGetDevice(&device), "cudaGetDevice");
-  check(cudaDeviceGetAttribute(&value, attribute, device), "cudaDeviceGetAttribute");
+  check(cudaDeviceGetAttribute(&value, attribute, current_device()), "cudaDeviceGetAttribute");
   return value;
 }
 
 inline int sm_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+
+/// Lets a kernel have at least this much dynamic shared memory on the current device.
+void allow_shared_bytes(const char* name, const void* kernel, size_t bytes);
 
 /// Launches a kernel; `name` stands for it in errors.
 template <typename... Parameters, typename... Arguments>
@@ -35,10 +42,7 @@ void launch(const char* name, void (*kernel)(Parameters...), Grid grid, cudaStre
   if (grid.blocks > std::numeric_limits<int>::max()) {
     throw std::runtime_error(std::string("heddle: ") + name + " needs more blocks than CUDA can launch");
   }
-  if (grid.shared_bytes > 0) {
-    const auto bytes = static_cast<int>(grid.shared_bytes);
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), name);
-  }
+  if (grid.shared_bytes > 0) allow_shared_bytes(name, reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (grid.cluster > 1) {

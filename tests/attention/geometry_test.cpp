@@ -114,9 +114,12 @@ TEST(Schedule, EndsAFewLargeCausalHeadsEvenly) {
 }
 
 TEST(Schedule, SplitsOnlyWorkThatLeavesSmsIdle) {
-  EXPECT_EQ(choose_splits(4000, 32, 132), 1);
-  EXPECT_EQ(choose_splits(2, 1, 132), 1);
-  EXPECT_GT(choose_splits(8, 64, 132), 8);
+  EXPECT_EQ(choose_splits(4000, 32, 1, false, 132), 1);
+  EXPECT_EQ(choose_splits(2, 1, 1, false, 132), 1);
+  EXPECT_GT(choose_splits(8, 64, 1, false, 132), 8);
+  // One causal work tile to an SM would leave half of the GPU idle, on average.
+  EXPECT_EQ(choose_splits(128, 64, 7, false, 132), 1);
+  EXPECT_EQ(choose_splits(128, 64, 7, true, 132), 2);
 }
 
 TEST(Regions, CoverEachScoreOnceWithinTheBudget) {

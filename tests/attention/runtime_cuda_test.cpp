@@ -95,6 +95,29 @@ TEST_P(Runtime, ReplaysInAGraphWithNewDropout) {
   EXPECT_FALSE(replay().slice(3, 64).any().item<bool>());
 }
 
+class DecodeGraphCuda : public OnFlash {};
+
+TEST_F(DecodeGraphCuda, ReplaysWithNewLengths) {
+  const torch::NoGradGuard no_grad;
+  const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
+  AttentionCase call(target_, {2, 8, 1, 6000, 128, 2});
+  call.options.key_lengths(torch::full({2}, 6000, torch::dtype(torch::kInt).device(torch::kCUDA)));
+  const auto decode = [&] { return call.on("flash")(call.inputs())[0]; };
+  decode();
+  torch::cuda::synchronize();
+  at::cuda::CUDAGraph graph;
+  graph.capture_begin();
+  const Tensor captured = decode();
+  graph.capture_end();
+  for (const int64_t length : {1, 100, 5999}) {
+    call.options.key_lengths().fill_(length);
+    graph.replay();
+    const Tensor expected = attention(call.query, call.key.slice(2, 0, length), call.value.slice(2, 0, length), {},
+                                      AttentionOptions().enable_gqa(true).backend("reference"));
+    EXPECT_TRUE(captured.allclose(expected, 1.0 / 64, 2e-3)) << length;
+  }
+}
+
 class CachesCuda : public OnFlash {
  protected:
   // Keeps the current stream busy, so that work on another one would overtake what comes next.
@@ -178,6 +201,21 @@ TEST_P(Mainloops, GoesHeadByHeadUnderALargeSharedBias) {
   call.check();
   call.layout = torch::rand({16, 38, 38}, torch::kCUDA) < 0.3;
   call.check();
+}
+
+TEST_P(Mainloops, TakesLatentHeadsAndFewKeyHeads) {
+  for (const Shape shape : {Shape{2, 4, 700, -1, 192, 4, 128},
+                            {40, 8, 150, 300, 160, 2, 96},
+                            {1, 8, 1500, -1, 128, 1},
+                            {2, 4, 1100, -1, 256, 1}}) {
+    AttentionCase call(GetParam(), shape);
+    SCOPED_TRACE(call.query.sizes());
+    call.check();
+    call.options.is_causal(true);
+    call.check();
+    call.options.window_left(300);
+    call.check();
+  }
 }
 
 TEST_P(Mainloops, VariesOnlyByRoundingOtherwise) {

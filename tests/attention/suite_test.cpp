@@ -490,6 +490,24 @@ TEST_P(Attention, TakesEveryOptionBesideALayout) {
                      });
 }
 
+TEST_P(Attention, PassesARandomSweepOfFewQueriesAndOfLatentHeads) {
+  const bool is_flash = GetParam().is_flash();
+  if (!is_flash && GetParam().backend != "tiled")
+    GTEST_SKIP() << kDoesNotApply << "it has no path of its own for these";
+  check_random_cases(GetParam(), is_flash ? 100 : 20, is_flash ? 2000 : 100, [](AttentionCase& call) {
+    const auto cut = [](Tensor& input, int64_t axis, int64_t size) {
+      input = input.detach().slice(axis, 0, size).requires_grad_();
+    };
+    call.mask.reset();
+    call.options.dropout_p(0).alibi_slopes({});
+    if (call.key.size(2) % 3 != 0) return cut(call.query, 2, 1 + (call.query.size(2) % 16));
+    for (Tensor* input : {&call.query, &call.key, &call.value}) {
+      const int64_t width = input == &call.value ? 128 : 192;
+      *input = call.target.randn({input->size(0), input->size(1), input->size(2), width}).requires_grad_();
+    }
+  });
+}
+
 TEST(Tiled, SharesOneHeadAmongThreads) {
   const int threads = at::get_num_threads();
   at::set_num_threads(3);

@@ -80,7 +80,8 @@ TEST(BlockSparseModuleFromYaml, DropsOnlyInTrainingMode) {
   model->eval();
   EXPECT_TRUE(model->forward(x, x, x).equal(model->forward(x, x, x)));
   EXPECT_EQ(c10::str(*model[0]),
-            "heddle::BlockSparseAttention(block_size=16, pattern=fixed, causal=false, dropout=0.5, backend=auto)");
+            "heddle::BlockSparseAttention(block_size=16, pattern=fixed, causal=false, dropout=0.5, bottom_right=false, "
+            "window_left=-1, window_right=-1, softcap=0.0, backend=auto)");
 }
 
 TEST(BlockSparseModuleFromYaml, NamesWhatIsWrong) {

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.fx.experimental import _config as shapes_config
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 SHARED = ["dropout_p", "is_causal", "scale", "backend", "bottom_right", "window_left", "window_right", "softcap"]
@@ -150,7 +151,8 @@ def test_one_compiled_graph_serves_every_size(heddle, device, name):
     operator = getattr(heddle, name)
     torch.compiler.reset()
     compiled = torch.compile(lambda *a, **k: operator(*a, **k), dynamic=True, fullgraph=True, backend="aot_eager")
-    with torch._dynamo.config.patch(recompile_limit=1):
+    # Dynamo would otherwise tie sizes together that are equal by chance in the first call.
+    with torch._dynamo.config.patch(recompile_limit=1), shapes_config.patch(use_duck_shape=False):
         for grow in range(1, 10):
             call = calls(device, grow)[name]
             assert_same(gradients(*as_loss(compiled, *call)), gradients(*as_loss(operator, *call)))

@@ -135,7 +135,7 @@ def test_a_run_resumes_and_takes_the_steps_that_its_release_took(release, build,
 
 
 @pytest.mark.parametrize("inside", ["", "/model"])
-@pytest.mark.parametrize("name", RUNS[1:])
+@pytest.mark.parametrize("name", RUNS)
 def test_a_run_serves_as_a_pretrained_model(build, call, runs, name, inside):
     saved = yaml.safe_load((runs / name / "config.yaml").read_text())
     data = {key: value for key, value in saved["data"].items() if key not in ("prepared", "tokenizer")}

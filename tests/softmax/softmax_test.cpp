@@ -1,6 +1,8 @@
 #include <heddle/backends/runtime/kernels.h>
 #include <heddle/tests/support/attention_case.h>
 
+#include <future>
+
 namespace heddle::testing {
 namespace {
 
@@ -166,6 +168,22 @@ TEST(SoftmaxErrors, NameTheFunctionAndTheArgument) {
   EXPECT_FAILS("is_causal needs an input of [..., rows, columns]",
                heddle::softmax(x[0], {}, SoftmaxOptions().is_causal(true)));
   EXPECT_FAILS("softmax_dropout: dropout_p must be in [0, 1]", softmax_dropout(x, {}, -0.1));
+}
+
+class SoftmaxCuda : public OnFlash {};
+
+// Short and long rows launch one kernel with different amounts of shared memory.
+TEST_F(SoftmaxCuda, RunsOnSeveralThreadsAtOnce) {
+  std::vector<std::future<bool>> threads;
+  for (const int64_t columns : {64, 8192, 64, 8192}) {
+    const Tensor input = target_.randn({16, columns});
+    threads.push_back(std::async(std::launch::async, [input, expected = heddle::softmax(input)] {
+      Tensor output;
+      for (int repeat = 0; repeat < 3000; ++repeat) output = heddle::softmax(input);
+      return output.equal(expected);
+    }));
+  }
+  for (std::future<bool>& thread : threads) EXPECT_TRUE(thread.get());
 }
 
 }  // namespace

@@ -1,6 +1,10 @@
 #include <heddle/tests/support/operation_suite.h>
 
 namespace heddle::testing {
+
+// Every test program links this file, and only some have a fused operation.
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(FusedOperationTest);
+
 namespace {
 
 // Its gradient is of stride 0 for the sum, and depends on the outputs for the squares.

@@ -22,6 +22,19 @@ constexpr std::array kGeneralFamilies{
 // Its kernels have no registers left for the soft cap's derivative.
 constexpr Family kFewKeys{Mainloop::kFewKeys, kDenseFeatures - Features{Feature::kSoftcap}, 64};
 
+// It has only a forward pass.
+constexpr Family kDecode{
+    Mainloop::kDecode,
+    {Feature::kGroupedHeads, Feature::kBand, Feature::kKeyLengths, Feature::kSoftcap, Feature::kSinks, Feature::kLse},
+    kMaxNarrowHeadDim};
+
+// The general kernels would fill most of a tile with padding, and read a key head once for each of its query heads.
+bool has_few_queries(const AttentionCall& call) {
+  const int64_t queries = call.query.size(2);
+  const int64_t rows = queries * (call.query.size(1) / call.key.size(1));
+  return queries <= 16 || (rows <= 64 && call.key.size(2) >= 1024);
+}
+
 c10::SymInt widest_head(const AttentionCall& call) { return call.query.sym_size(3).max(call.value.sym_size(3)); }
 
 bool takes(const Family& family, const AttentionCall& call) {
@@ -50,7 +63,7 @@ Refusal refuse_families(Instructions instructions, const AttentionCall& call) {
                   ", and this one is ", head_dim);
 }
 
-const Family& choose_family(Instructions instructions, const AttentionCall& call, const at::Tensor& output) {
+const Family& backward_family(Instructions instructions, const AttentionCall& call, const at::Tensor& output) {
   const Family* general = general_family(instructions, call);
   TORCH_INTERNAL_ASSERT(general != nullptr);
   // Hopper's kernels read such tensors in place, where the others would copy them.
@@ -58,6 +71,12 @@ const Family& choose_family(Instructions instructions, const AttentionCall& call
   const int64_t keys = call.is_packed() ? call.max_key_length.expect_int() : call.key.size(2);
   const auto head_dim = static_cast<int>(widest_head(call).expect_int());
   return takes(kFewKeys, call) && keys <= cuda::attention::most_few_keys(head_dim) ? kFewKeys : *general;
+}
+
+const Family& forward_family(Instructions instructions, const AttentionCall& call, const at::Tensor& output) {
+  const Family& family = backward_family(instructions, call, output);
+  const bool decodes = family.mainloop != Mainloop::kFewKeys && has_few_queries(call) && takes(kDecode, call);
+  return decodes && !is_channels_first_view(output) ? kDecode : family;
 }
 
 }  // namespace heddle::backends::flash

@@ -6,7 +6,7 @@
 
 namespace heddle::backends::flash {
 
-enum class Mainloop : uint8_t { kHopper, kSm80, kFewKeys };
+enum class Mainloop : uint8_t { kHopper, kSm80, kFewKeys, kDecode };
 
 /// Which instructions a backend may use.
 enum class Instructions : uint8_t { kBest, kSm80 };
@@ -31,7 +31,8 @@ inline constexpr Features kFeatures = kDenseFeatures | kSparseFeatures | Feature
 /// Says why no family takes a call on a GPU that the build has kernels for. It reads sizes as symbols.
 Refusal refuse_families(Instructions instructions, const AttentionCall& call);
 
-/// Returns the fastest family that takes the call, which must not have been refused.
-const Family& choose_family(Instructions instructions, const AttentionCall& call, const at::Tensor& output);
+/// These return the fastest family for each pass of a call, which must not have been refused.
+const Family& forward_family(Instructions instructions, const AttentionCall& call, const at::Tensor& output);
+const Family& backward_family(Instructions instructions, const AttentionCall& call, const at::Tensor& output);
 
 }  // namespace heddle::backends::flash

@@ -57,19 +57,24 @@ at::Tensor bias_gradient_target(const at::Tensor& destination, const at::Tensor&
 
 void forward(Instructions instructions, const AttentionCall& call, const AttentionResult& result) {
   const LaunchScope scope(call.query);
-  const Mainloop mainloop = choose_family(instructions, call, result.output).mainloop;
+  const Mainloop mainloop = forward_family(instructions, call, result.output).mainloop;
   Operands operands(mainloop, call, result);
-  const Target output(call, operands.arrangement, result.output, result.output);
+  const Target output(call, Tokens::kQueries, operands.arrangement, result.output, result.output);
   if (call.is_packed()) result.row_stats.fill_(-std::numeric_limits<float>::infinity());
   operands.params.output = output.view();
-  kernels_of(mainloop).forward(operands.params, scope.stream());
+  if (mainloop == Mainloop::kDecode) {
+    const kernels::DecodePlan plan = kernels::plan_decode(operands.params);
+    kernels::decode(operands.params, plan, scratch<std::byte>(plan.scratch_bytes).get(), scope.stream());
+  } else {
+    kernels_of(mainloop).forward(operands.params, scope.stream());
+  }
   output.finish();
 }
 
 void backward(Instructions instructions, const AttentionCall& call, const AttentionResult& result,
               const AttentionGradients& gradients) {
   const LaunchScope scope(call.query);
-  const Mainloop mainloop = choose_family(instructions, call, result.output).mainloop;
+  const Mainloop mainloop = backward_family(instructions, call, result.output).mainloop;
   const Operands operands(mainloop, call, result);
   const bool needs_keys = gradients.key.defined() || gradients.value.defined();
   const kernels::BackwardPlan plan = kernels_of(mainloop).plan_backward(
@@ -81,11 +86,13 @@ void backward(Instructions instructions, const AttentionCall& call, const Attent
   const c10::DataPtr lse_delta = scratch<float>(plan.lse_delta_floats);
   const c10::DataPtr accumulators = scratch<float>(plan.accumulator_floats);
   const c10::DataPtr stored = scratch<uint16_t>(2 * plan.stored_scores);
-  const Target grad_query =
-      gradients.query.defined() ? Target(call, arrangement, gradients.query, operands.query) : Target();
-  const Target grad_key = needs_keys ? Target(call, arrangement, gradients.key, operands.key, plan.splits) : Target();
+  const Target grad_query = gradients.query.defined()
+                                ? Target(call, Tokens::kQueries, arrangement, gradients.query, operands.query)
+                                : Target();
+  const Target grad_key =
+      needs_keys ? Target(call, Tokens::kKeys, arrangement, gradients.key, operands.key, plan.splits) : Target();
   const Target grad_value =
-      needs_keys ? Target(call, arrangement, gradients.value, operands.value, plan.splits) : Target();
+      needs_keys ? Target(call, Tokens::kKeys, arrangement, gradients.value, operands.value, plan.splits) : Target();
   const at::Tensor grad_bias =
       gradients.mask.defined()
           ? bias_gradient_target(gradients.mask, operands.bias, operands.params.geometry, plan.bias_tiles)

@@ -93,6 +93,9 @@ Operands::Operands(Mainloop mainloop, const AttentionCall& call, const Attention
           .row_max = row_stat(result.row_stats, 0),
           .row_log_sum = row_stat(result.row_stats, 1),
           .work_counter = static_cast<uint32_t*>(work_counter.get()),
-      } {}
+      } {
+  // Float32 needs the slopes' last digits, and the kernels for channels first have no register left for the factor.
+  if (query.scalar_type() != at::kFloat && !params.channels_first) params.scores.defer_unit();
+}
 
 }  // namespace heddle::backends::flash

@@ -38,7 +38,8 @@ void forward(Values values, const AttentionCall& call, const AttentionResult& re
   kernels::Params& params = smoothed.params;
   params.fp8_values = values == Values::kFp8;
   const at::Tensor key_tiles = call.key.new_empty({kernels::key_tile_bytes(params)}, at::kByte);
-  const flash::Target output(call, smoothed.operands.arrangement, result.output, result.output);
+  const flash::Target output(call, flash::Tokens::kQueries, smoothed.operands.arrangement, result.output,
+                             result.output);
   params.key_tiles = address_of(key_tiles);
   params.output = output.view();
   kernels::quantize(params, scope.stream());

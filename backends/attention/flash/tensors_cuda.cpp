@@ -1,4 +1,5 @@
 #include <heddle/backends/attention/flash/tensors_cuda.h>
+#include <heddle/backends/attention/geometry.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 #include <heddle/core/attention/heads.h>
 #include <heddle/cuda/attention/launch.h>
@@ -24,7 +25,8 @@ bool has_aligned_rows(const at::Tensor& tensor, int64_t elements) {
 
 Arrangement::Arrangement(Mainloop mainloop, const AttentionCall& call, const at::Tensor& output)
     : channels_first_(mainloop == Mainloop::kHopper && is_channels_first_view(output) && call.query.size(3) > 0 &&
-                      output.size(3) > 0 && !call.is_packed() && !call.layout.defined()) {}
+                      output.size(3) > 0 && !call.is_packed() && !call.key_lengths.defined() &&
+                      !call.layout.defined()) {}
 
 bool Arrangement::holds(const at::Tensor& tensor) const {
   const at::Tensor rows = channels_first_ ? tensor.mT() : tensor;
@@ -45,8 +47,8 @@ at::Tensor Arrangement::readable(const at::Tensor& tensor) const {
   return copy;
 }
 
-Target::Target(const AttentionCall& call, Arrangement arrangement, at::Tensor destination, const at::Tensor& like,
-               int splits)
+Target::Target(const AttentionCall& call, Tokens tokens, Arrangement arrangement, at::Tensor destination,
+               const at::Tensor& like, int splits)
     : destination_(std::move(destination)), splits_(splits) {
   if (splits > 1) {
     written_ = like.new_empty({splits * like.size(0), like.size(1), like.size(2), padded(like.size(3))}, at::kFloat);
@@ -54,7 +56,13 @@ Target::Target(const AttentionCall& call, Arrangement arrangement, at::Tensor de
     written_ = destination_.defined() && arrangement.holds(destination_) ? destination_ : arrangement.empty(like);
   }
   // The kernels leave the rows that no sequence owns as they were.
-  if (call.is_packed()) written_.zero_();
+  if (!call.is_packed()) return;
+  if (splits > 1) {
+    written_.zero_();
+  } else {
+    cuda::attention::clear_gaps(view(), static_cast<int>(written_.element_size()), geometry_of(call),
+                                tokens == Tokens::kKeys, LaunchScope(written_).stream());
+  }
 }
 
 cuda::HeadsView Target::view() const { return heads_view(written_); }

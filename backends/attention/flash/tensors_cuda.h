@@ -28,6 +28,9 @@ class Arrangement {
   bool channels_first_;
 };
 
+/// This says which tokens a result has a row for.
+enum class Tokens : uint8_t { kQueries, kKeys };
+
 /// A Target is where a kernel writes a result: its destination if it can, and otherwise scratch space.
 class Target {
  public:
@@ -35,8 +38,8 @@ class Target {
 
   /// An undefined `destination` is a result, shaped as `like`, that nobody wants. With `splits` the kernel writes that
   /// many float32 parts.
-  Target(const AttentionCall& call, Arrangement arrangement, at::Tensor destination, const at::Tensor& like,
-         int splits = 1);
+  Target(const AttentionCall& call, Tokens tokens, Arrangement arrangement, at::Tensor destination,
+         const at::Tensor& like, int splits = 1);
 
   [[nodiscard]] cuda::HeadsView view() const;
 

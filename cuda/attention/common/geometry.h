@@ -88,6 +88,11 @@ struct Geometry {
 
   [[nodiscard]] HEDDLE_HOST_DEVICE bool is_packed() const { return query_starts != nullptr; }
 
+  /// Returns whether the first keys are seen by all queries, and the last by few.
+  [[nodiscard]] bool is_triangular() const {
+    return window_right != kUnbounded && window_left >= max_keys / 2 && max_queries > max_keys / 2;
+  }
+
   /// Returns the number of (sequence, key head) pairs.
   [[nodiscard]] HEDDLE_HOST_DEVICE int batch_key_heads() const { return sequences * (heads / heads_per_key_head); }
 

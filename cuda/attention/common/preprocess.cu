@@ -29,7 +29,7 @@ void backward_preprocess(const BackwardParams& params, int batch_heads, int coun
   const Schedule schedule = RowBlock::schedule(params.geometry, batch_heads);
   with_float_type(params.type, [&]<typename T>() {
     launch("attention's backward preprocess", backward_preprocess_kernel<T>, {schedule.size(), RowBlock::kThreads},
-           stream, params, schedule, params.padded_head_dim(), counters);
+           stream, params, schedule, params.plan.head_dim, counters);
   });
 }
 

@@ -75,19 +75,29 @@ struct Schedule {
     const int index = within - (first_tile * members.size());
     return {members.begin + (index / width), first_tile + (index % width)};
   }
+
+  /// Finds item `number`, and returns whether there is one.
+  HEDDLE_HOST_DEVICE bool find(int number, Item& found) const {
+    if (number < size()) found = item(number);
+    return number < size();
+  }
 };
 
-/// Chooses the split-K factor of dK and dV: how many parts to cut each of `items` runs of `steps` query tiles into, so
-/// that few items still fill the GPU.
-inline int choose_splits(int64_t items, int steps, int sms) {
-  constexpr int kStepsPerPart = 3;  // Loading keys and storing their gradients costs this many steps.
-  constexpr int64_t kMaxWaves = 3;  // This bounds the memory of the partial sums.
+/// Returns how many parts to cut the queries of each of `items` work tiles into, so that few of them still fill the
+/// GPU. The longest has `query_tiles` for each of `group` heads. When they are `uneven`, the others fall evenly to
+/// none.
+inline int choose_splits(int64_t items, int query_tiles, int group, bool uneven, int sms) {
+  constexpr int kStepsPerPart = 3;  // what loading keys and storing their gradients costs, in steps
+  constexpr int64_t kMaxWaves = 4;  // This bounds the memory of the parts' accumulators.
   const auto cost = [&](int splits) {
-    return ceil_div<int64_t>(items * splits, sms) * (ceil_div(steps, splits) + kStepsPerPart) +
-           (splits > 1 ? kStepsPerPart : 0);
+    const int64_t longest = (int64_t{group} * ceil_div(query_tiles, splits)) + kStepsPerPart;
+    // The longest start first and the shortest fill the gaps, so uneven work takes its average or its longest.
+    const int64_t steps = uneven ? std::max(longest, items * splits * (longest + kStepsPerPart) / (int64_t{2} * sms))
+                                 : ceil_div<int64_t>(items * splits, sms) * longest;
+    return steps + (splits > 1 ? kStepsPerPart : 0);
   };
   int best = 1;
-  for (int splits = 2; splits <= steps && items * splits <= kMaxWaves * sms; ++splits) {
+  for (int splits = 2; splits <= query_tiles && items * splits <= kMaxWaves * sms; ++splits) {
     if (cost(splits) < cost(best)) best = splits;
   }
   return best;

@@ -51,6 +51,26 @@ HEDDLE_DEVICE auto draw_dropout(const dropout::Stream& stream, const Dropout& ru
   });
 }
 
+/// Each multiplication is rounded on its own, never fused, so that forward and backward get the same bits.
+template <int kColumns>
+HEDDLE_DEVICE void scale_scores(Fragment<kColumns>& scores, float scale) {
+  scores.for_each([&](float& score, int, int, int) { score = __fmul_rn(score, scale); });
+}
+
+/// Applies the scale and the soft cap, but for the factor `deferred_unit`. Calls `on_cap(slope, group, half, odd)` with
+/// the cap's derivative, if there is a cap.
+template <typename T, int kColumns, typename OnCap>
+HEDDLE_DEVICE void scale_and_cap(Fragment<kColumns>& scores, const ScoreRules& rules, OnCap on_cap) {
+  if (rules.softcap != 0) {
+    const float inner_scale = __fdividef(rules.scale, rules.softcap);
+    scores.for_each([&](float& score, int group, int half, int odd) {
+      score = sizeof(T) == 4 ? tanhf(score * inner_scale) : fast_tanh(score * inner_scale);
+      on_cap(1 - (score * score), group, half, odd);
+    });
+  }
+  if (rules.deferred_unit != rules.unit()) scale_scores(scores, rules.unit());
+}
+
 namespace detail {
 
 template <typename Bias, int kColumns, bool kTransposed>
@@ -153,28 +173,13 @@ HEDDLE_DEVICE void add_bias(Fragment<kColumns>& scores, const ScoreRules& rules,
   add_bias_entries<float>(scores, bias, place);
 }
 
-/// Each multiplication is rounded on its own, never fused, so that forward and backward get the same bits.
-template <int kColumns>
-HEDDLE_DEVICE void scale_scores(Fragment<kColumns>& scores, float scale) {
-  scores.for_each([&](float& score, int, int, int) { score = __fmul_rn(score, scale); });
-}
-
-/// Applies the scale, soft cap, ALiBi and bias.
+/// Applies the scale, soft cap, ALiBi and bias, but for the factor `deferred_unit`.
 template <typename T, int kColumns, bool kTransposed, typename OnCap>
 HEDDLE_DEVICE void modify_scores(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place,
                                  OnCap on_cap) {
-  if (rules.softcap != 0) {
-    const float inner_scale = __fdividef(rules.scale, rules.softcap);
-    scores.for_each([&](float& score, int group, int half, int odd) {
-      const float capped = sizeof(T) == 4 ? tanhf(score * inner_scale) : fast_tanh(score * inner_scale);
-      on_cap(1 - (capped * capped), group, half, odd);
-      score = __fmul_rn(capped, rules.softcap);
-    });
-  } else {
-    scale_scores(scores, rules.scale);
-  }
+  scale_and_cap<T>(scores, rules, on_cap);
   if (rules.alibi_slopes != nullptr) {
-    const float slope = rules.alibi_slopes[place.head];
+    const float slope = __fdividef(rules.alibi_slopes[place.head], rules.deferred_unit);
     const auto corner = static_cast<float>(place.query_of(0, 0, 0) + place.sequence.shift - place.key_of(0, 0, 0));
     scores.for_each([&](float& score, int group, int half, int odd) {
       const auto down = static_cast<float>((8 * half) - (8 * group) - odd);
@@ -242,7 +247,7 @@ HEDDLE_DEVICE float apply_rules(Fragment<kColumns>& scores, const ScoreRules& ru
   using T = typename Variant::Element;
   if constexpr (Variant::kGathers) {
     const bool modifies = rules.modifies_scores();
-    if (modifies) detail::scale_scores(scores, rules.scale);
+    if (modifies) scale_scores(scores, rules.scale);
     if ((place.flags & (kBiased | kBoundary | kPartial)) != 0) {
       scores.template for_each_part<kStrip>([&](Fragment<kStrip>& part, int strip) {
         const Place<kTransposed> own = place.of_strip(strip);
@@ -254,7 +259,7 @@ HEDDLE_DEVICE float apply_rules(Fragment<kColumns>& scores, const ScoreRules& ru
   } else {
     if constexpr (Variant::kModifiesScores) detail::modify_scores<T>(scores, rules, place, on_cap);
     detail::hide_scores(scores, rules.mask, place);
-    return Variant::kModifiesScores ? 1 : rules.scale;
+    return Variant::kModifiesScores ? (Variant::kChannelsFirst ? 1 : rules.deferred_unit) : rules.scale;
   }
 }
 

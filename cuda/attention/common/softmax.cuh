@@ -106,6 +106,9 @@ class OnlineSoftmax {
   /// Returns the running maximum, or 0 while the row has no score.
   [[nodiscard]] HEDDLE_DEVICE float max_or_zero(int half) const { return max_[half] == -kInfinity ? 0 : max_[half]; }
 
+  /// Returns the rest of the LSE, after `finish`.
+  [[nodiscard]] HEDDLE_DEVICE float log_sum(int half) const { return __logf(sum_[half]); }
+
   /// Saves the two parts of the LSE for backward, for the rows from `first_query`. It must follow `finish`.
   template <typename T>
   HEDDLE_DEVICE void save(const ForwardParams& params, const Sequence& sequence, int head, int first_query) const {

@@ -91,15 +91,70 @@ HEDDLE_DEVICE int claim(uint32_t* counter, uint32_t claims = ~0U) {
   return static_cast<int>(__shfl_sync(kAllLanes, claimed, 0));
 }
 
-/// This is the dynamic persistent tile scheduler. One warp of each block calls `visit(item)` on items of the schedule
-/// until none is left. `counter` starts at 0, and the last claim leaves it so for the next kernel. With a block for
-/// each item, the counter is not used.
-template <typename Visit>
-HEDDLE_DEVICE void claim_items(const Schedule& schedule, uint32_t* counter, Visit visit) {
-  for (int number = block_index(); number < schedule.size();) {
-    visit(schedule.item(number));
-    if (schedule.size() == gridDim.x) return;
-    number = static_cast<int>(gridDim.x) + claim(counter, schedule.size());
+/// This is how far a block has come among packed sequences. It lies in shared memory, since producers have no registers
+/// to spare, and starts as zeros.
+struct SequenceCursor {
+  int sequence;
+  int first_item;
+};
+
+/// A schedule has room for the longest sequence's tiles in every head. With packed sequences most of those would be
+/// empty, so here each sequence has only its own `count_tiles(sequence)`. Otherwise these are the schedule's items.
+template <typename CountTiles>
+struct SequenceItems {
+  const Schedule& schedule;
+  const Geometry& geometry;
+  const int& heads;
+  SequenceCursor& cursor;
+  CountTiles count_tiles;
+
+  [[nodiscard]] HEDDLE_DEVICE int size() const { return schedule.size(); }
+
+  /// Finds item `number`, and returns whether there is one. A whole warp calls it, with rising numbers.
+  HEDDLE_DEVICE bool find(int number, Schedule::Item& item) const {
+    if (!geometry.is_packed()) return schedule.find(number, item);
+    SequenceCursor at = cursor;
+    const int tiles = advance(at, number);
+    if (tiles == 0) return false;
+    __syncwarp();
+    if (Lane().index == 0) cursor = at;
+    __syncwarp();
+    // As in the schedule, a group of heads that fits the L2 cache takes its longest tiles first.
+    const int group = schedule.usual.batch_heads;
+    const int first_head = (number - at.first_item) / (group * tiles) * group;
+    const int members = smaller(group, heads - first_head);
+    const int within = number - at.first_item - (first_head * tiles);
+    item = {(at.sequence * heads) + first_head + (within % members), within / members};
+    return true;
+  }
+
+  /// Moves on to the sequence that has the item, looking at 32 at once, and returns its tiles. Past the last it is 0.
+  HEDDLE_DEVICE int advance(SequenceCursor& at, int number) const {
+    for (; at.sequence < geometry.sequences; at.sequence += kWarpSize) {
+      const int candidate = at.sequence + Lane().index;
+      const int tiles = candidate < geometry.sequences ? count_tiles(geometry.sequence(candidate)) : 0;
+      const int end = at.first_item + (heads * running_sum_over_lanes(tiles));
+      const int passed = __popc(__ballot_sync(kAllLanes, end <= number));
+      if (passed > 0) at.first_item = __shfl_sync(kAllLanes, end, passed - 1);
+      if (passed == kWarpSize) continue;
+      at.sequence += passed;
+      return __shfl_sync(kAllLanes, tiles, passed);
+    }
+    return 0;
+  }
+};
+
+/// This is the dynamic persistent tile scheduler. One warp of each block calls `visit(item)` on the items of a Schedule
+/// or of SequenceItems until none is left. `counter` starts at 0. Unless sequences are packed, the last claim leaves it
+/// so for the next kernel. With a block for each item, the counter is not used.
+template <typename Items, typename Visit>
+HEDDLE_DEVICE void claim_items(const Items& items, uint32_t* counter, Visit visit) {
+  for (int number = block_index();;) {
+    Schedule::Item item{};
+    if (!items.find(number, item)) return;
+    visit(item);
+    if (items.size() == gridDim.x) return;
+    number = static_cast<int>(gridDim.x) + claim(counter, items.size());
   }
 }
 

@@ -15,11 +15,13 @@ enum class ScoreKind : uint8_t {
 };
 
 template <typename T, int kHeadDimension, bool kHasDropout, ScoreKind kKind, bool kHasChannelsFirst,
-          int kChannels = kHeadDimension>
+          int kChannels = kHeadDimension, int kValueDimension = kHeadDimension>
 struct Variant {
   using Element = T;
   static constexpr int kHeadDim = kHeadDimension;
   static constexpr int kUsedChannels = kChannels;  ///< The others are zeros, which GEMMs may leave out.
+  static constexpr int kValueDim = kValueDimension;
+  static constexpr int kUsedValueChannels = smaller(kChannels, kValueDim);
   static constexpr bool kDropout = kHasDropout;
   static constexpr bool kChannelsFirst = kHasChannelsFirst;
   static constexpr bool kModifiesScores = kKind == ScoreKind::kModified;

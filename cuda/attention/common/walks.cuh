@@ -77,14 +77,26 @@ struct KeyWalk {
     return Schedule::of_uneven(batch_heads, tiles, key_bytes, blocks_per_sm * sm_count());
   }
 
-  /// The longest work tiles come first. Under a causal mask the last queries see the most keys.
-  HEDDLE_DEVICE static WorkTile work(const ForwardParams& params, const Schedule& schedule, Schedule::Item item) {
+  HEDDLE_DEVICE static auto items(const ForwardParams& params, const Schedule& schedule, SequenceCursor& cursor) {
+    if constexpr (kGathers) {
+      return schedule;
+    } else {
+      const auto tiles = [](const Sequence& sequence) { return ceil_div(sequence.query_length, kQueries); };
+      return SequenceItems<decltype(tiles)>{schedule, params.geometry, params.geometry.heads, cursor, tiles};
+    }
+  }
+
+  /// The longest work tiles come first. Under a causal mask the last queries see the most keys. A tile that the
+  /// sequence lacks starts at its end.
+  HEDDLE_DEVICE static WorkTile work(const ForwardParams& params, Schedule::Item item) {
     const auto [index, head] = params.batch_head(item.batch_head, params.geometry.heads);
-    return {.sequence = params.geometry.sequence(index),
+    const Sequence sequence = params.geometry.sequence(index);
+    const int tile = ceil_div(sequence.query_length, kQueries) - 1 - item.tile;
+    return {.sequence = sequence,
             .head = head,
             .key_head = head / params.geometry.heads_per_key_head,
             .start = kGathers ? ranked_start<kQueries>(params.layout.by_query, index, head, item.tile)
-                              : kQueries * (schedule.tiles - 1 - item.tile)};
+                              : (tile >= 0 ? tile * kQueries : sequence.query_length)};
   }
 
   HEDDLE_DEVICE static Range candidates(const ForwardParams& params, const WorkTile& work) {
@@ -125,6 +137,17 @@ class QueryWalk {
     return Schedule::of_uneven(batch_heads, tiles, query_bytes, blocks_per_sm * sm_count());
   }
 
+  HEDDLE_DEVICE static auto items(const BackwardParams& params, const Schedule& schedule, SequenceCursor& cursor) {
+    if constexpr (kGathers) {
+      return schedule;
+    } else {
+      const auto tiles = [&](const Sequence& sequence) {
+        return (is_owned(params) ? 1 : ceil_div(sequence.key_rows, kKeys)) * params.plan.splits;
+      };
+      return SequenceItems<decltype(tiles)>{schedule, params.geometry, params.key.heads, cursor, tiles};
+    }
+  }
+
   HEDDLE_DEVICE static WorkTile work(const BackwardParams& params, Schedule::Item item) {
     const auto [index, head] = params.batch_head(item.batch_head, params.key.heads);
     const int rank = item.tile / params.plan.splits;
@@ -146,7 +169,13 @@ class QueryWalk {
 
   [[nodiscard]] HEDDLE_DEVICE Range candidates() const { return {0, group() * tiles_}; }
   [[nodiscard]] HEDDLE_DEVICE int head(int index) const { return (work_.head * group()) + (index % group()); }
-  [[nodiscard]] HEDDLE_DEVICE int query(int index) const { return (last_ - (index / group())) * kQueries; }
+  [[nodiscard]] HEDDLE_DEVICE int query(int index) const {
+    const int turn = index / group();
+    // Under a window, neighbouring work tiles have different last queries. Each then takes a tile of queries in the
+    // turn that the tile's own position gives, so that they all read it at about the same time.
+    const bool slides = !kGathers && params_.geometry.window_left != kUnbounded;
+    return (last_ - (slides ? (last_ + turn) % tiles_ : turn)) * kQueries;
+  }
 
   [[nodiscard]] HEDDLE_DEVICE TileFlags classify(int index) const {
     if constexpr (kGathers) {

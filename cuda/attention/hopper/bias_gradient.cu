@@ -9,10 +9,10 @@ namespace {
 constexpr int kChannelsAtOnce = 128;
 
 struct BiasArguments {
-  CUtensorMap query_map;
-  CUtensorMap grad_output_map;
-  CUtensorMap key_map;
-  CUtensorMap value_map;
+  TensorMap query_map;
+  TensorMap grad_output_map;
+  TensorMap key_map;
+  TensorMap value_map;
   BackwardParams params;
 };
 
@@ -41,13 +41,13 @@ class BiasOperands {
     // This orders the last GEMMs' reads, and the barrier's initialization, before these loads.
     __syncthreads();
     if (thread_index() == 0) {
-      const int batch = place.sequence.batch;
-      const int key_head = place.head / arguments_.params.geometry.heads_per_key_head;
+      const HeadRows queries = queries_of(place.sequence, place.head);
+      const HeadRows keys = keys_of(place.sequence, place.head / arguments_.params.geometry.heads_per_key_head);
       storage_.arrived.arrive_expecting(4 * sizeof(storage_.queries));
-      storage_.queries.load(arguments_.query_map, batch, place.head, place.query, channel, storage_.arrived);
-      storage_.grad_outputs.load(arguments_.grad_output_map, batch, place.head, place.query, channel, storage_.arrived);
-      storage_.keys.load(arguments_.key_map, batch, key_head, place.key, channel, storage_.arrived);
-      storage_.values.load(arguments_.value_map, batch, key_head, place.key, channel, storage_.arrived);
+      storage_.queries.load(arguments_.query_map, queries, place.query, channel, storage_.arrived);
+      storage_.grad_outputs.load(arguments_.grad_output_map, queries, place.query, channel, storage_.arrived);
+      storage_.keys.load(arguments_.key_map, keys, place.key, channel, storage_.arrived);
+      storage_.values.load(arguments_.value_map, keys, place.key, channel, storage_.arrived);
     }
     __syncwarp();
   }

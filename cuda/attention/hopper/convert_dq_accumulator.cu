@@ -28,12 +28,14 @@ __global__ void __launch_bounds__(RowBlock::kThreads)
 }  // namespace
 
 void convert_dq_accumulator(const BackwardParams& params, cudaStream_t stream) {
-  with_general_variant<64, kMaxNarrowHeadDim>(params, [&]<typename V>() {
+  const auto run = [&]<typename V>() {
     using Plain = Variant<typename V::Element, V::kHeadDim, false, ScoreKind::kPlain, V::kChannelsFirst>;
     const Schedule schedule = RowBlock::schedule(params.geometry, params.geometry.batch_key_heads());
     launch("attention's dQ conversion", convert_dq_accumulator_kernel<Plain>, {schedule.size(), RowBlock::kThreads},
            stream, params, schedule);
-  });
+  };
+  params.plan.head_dim == kLatentHeadDim ? with_latent_variant(params, run)
+                                         : with_general_variant<64, kMaxNarrowHeadDim>(params, run);
 }
 
 }  // namespace heddle::cuda::attention

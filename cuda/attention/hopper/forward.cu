@@ -16,12 +16,12 @@ struct ForwardConfig : V {
   /// At the widest heads both warpgroups score the same queries, and each keeps half of the output's channels.
   static constexpr bool kSplitsChannels = V::kHeadDim > kMaxNarrowHeadDim;
   static constexpr int kQueries = (kSplitsChannels ? 1 : kWarpgroups) * kWarpgroupRows;
-  static constexpr int kChannels = V::kUsedChannels / (kSplitsChannels ? 2 : 1);
+  static constexpr int kChannels = V::kUsedValueChannels / (kSplitsChannels ? 2 : 1);
   // Registers hold O, the scores and the last step's P, and must leave room for what the variant adds.
   static constexpr int kKeys =
       V::kHeadDim >= 256 || (V::kHeadDim == 128 && V::kDropout && (V::kModifiesScores || V::kGathers)) ? 64 : 128;
   static constexpr int kKeyStages = kSplitsChannels ? 1 : (V::kHeadDim == 64 ? 4 : 2);
-  static constexpr int kQueryStages = V::kHeadDim >= 256 ? 1 : 2;
+  static constexpr int kQueryStages = V::kHeadDim > 128 ? 1 : 2;
   static constexpr int kQueryTensors = 1;
   /// Two warpgroups are as fast without ping-pong scheduling.
   static constexpr bool kUsesPingPong = kWarpgroups == 3;
@@ -168,7 +168,7 @@ bool prefers_three_warpgroups(int queries) {
 }  // namespace
 
 void forward(const ForwardParams& params, cudaStream_t stream) {
-  with_variant(params, [&]<typename V>() {
+  const auto run = [&]<typename V>() {
     // Only the plain variant fits in a third warpgroup's registers.
     if constexpr (V::kHeadDim == 64 && V::kIsPlain) {
       if (prefers_three_warpgroups(params.geometry.max_queries)) {
@@ -176,7 +176,8 @@ void forward(const ForwardParams& params, cudaStream_t stream) {
       }
     }
     launch_forward<ForwardConfig<V, 2>>(params, stream);
-  });
+  };
+  is_latent(params) ? with_latent_variant(params, run) : with_variant(params, run);
 }
 
 }  // namespace heddle::cuda::attention

@@ -13,7 +13,7 @@ constexpr int kPanels = kChannels / kPanelColumns;
 enum Gradient : uint8_t { kOfKey, kOfValue, kOfQuery, kGradients };
 
 struct Gemm {
-  CUtensorMap operand_b_map;
+  TensorMap operand_b_map;
   void* scores;
   HeadsView result;  ///< This is empty when nobody needs the gradient.
   float scale;
@@ -142,8 +142,8 @@ class GemmBlock {
                                                  of_query ? own : token, of_query ? token : own);
       tma_load_bytes(&step.scores[warpgroup], &square, sizeof(square), arrived, evict_first());
     }
-    step.operand_b.load(gemm.operand_b_map, sequence.batch, of_query ? tile.key_head : head,
-                        (of_query ? sequence.key_offset : sequence.query_offset) + token, tile.channel, arrived);
+    step.operand_b.load(gemm.operand_b_map, of_query ? keys_of(sequence, tile.key_head) : queries_of(sequence, head),
+                        token, tile.channel, arrived);
   }
 
   HEDDLE_DEVICE void mainloop(const GradientTile& tile, int warpgroup, Fragment<kChannels>& accumulator,

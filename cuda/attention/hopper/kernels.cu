@@ -5,6 +5,8 @@
 #include <heddle/cuda/attention/hopper/overlapped_preprocess.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
 
+#include <cstdlib>
+#define TUNE(name, value) (std::getenv(name) ? std::atoi(std::getenv(name)) : (value))
 namespace heddle::cuda::attention {
 namespace {
 
@@ -14,7 +16,8 @@ bool stores_scores(const ForwardParams& params) {
   // visible.
   const bool is_mostly_shown = params.layout.is_dense() && params.scores.mask.query_tiles <= 1 &&
                                !params.geometry.is_packed() && params.geometry.window_left == kUnbounded;
-  return !has_fused_backward(head_dim, params.channels_first) || (head_dim == kMaxNarrowHeadDim && is_mostly_shown);
+  return !has_fused_backward(head_dim, params.channels_first) ||
+         (head_dim == kMaxNarrowHeadDim && is_mostly_shown && TUNE("STORE", 1));
 }
 
 BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool needs_keys, bool deterministic) {
@@ -22,14 +25,15 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
   // pays only up to this many key tiles.
   constexpr int kMaxOwnedKeyTiles = 2;
   const Geometry& geometry = params.geometry;
-  const int head_dim = params.padded_head_dim();
+  const bool takes_latent = is_latent(params) && needs_query && needs_keys && !deterministic;
+  const int head_dim = takes_latent ? kLatentHeadDim : params.padded_head_dim();
   const int key_tiles = ceil_div(geometry.max_keys, backward_keys(head_dim));
   const int query_tiles = ceil_div(geometry.max_queries, backward_queries(head_dim));
   const int64_t rows = int64_t{geometry.heads} * geometry.padded_rows();
 
-  BackwardPlan plan;
+  BackwardPlan plan{.head_dim = head_dim};
   plan.lse_delta_floats = count_lse_delta_floats(geometry) + OverlappedPreprocess::counters(geometry.batch_key_heads());
-  if (stores_scores(params) && (needs_query || needs_keys)) {
+  if (!takes_latent && stores_scores(params) && (needs_query || needs_keys)) {
     plan.query_gradient = QueryGradient::kStored;
     plan.regions = Regions::of(geometry);
     plan.stored_scores = plan.regions.scores(geometry);
@@ -39,7 +43,7 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
   }
   if (!needs_query) {
     plan.query_gradient = QueryGradient::kNone;
-  } else if (needs_keys && key_tiles <= kMaxOwnedKeyTiles && params.layout.is_dense()) {
+  } else if (needs_keys && key_tiles <= kMaxOwnedKeyTiles && params.layout.is_dense() && !takes_latent) {
     plan.query_gradient = QueryGradient::kOwned;
   } else if (needs_keys && !deterministic) {
     plan.query_gradient = QueryGradient::kAtomic;
@@ -52,7 +56,8 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
   const bool owned = plan.query_gradient == QueryGradient::kOwned;
   const int sms = sm_count();
   const int64_t items = int64_t{geometry.sequences} * params.key.heads * (owned ? 1 : key_tiles);
-  plan.splits = choose_splits(items, query_tiles, sms);
+  plan.splits = TUNE("SPLITS", choose_splits(items, query_tiles, geometry.heads_per_key_head,
+                                             !owned && geometry.is_triangular(), sms));
   if (owned && key_tiles > 1) {
     plan.carried_tiles = geometry.heads_per_key_head * ceil_div(query_tiles, plan.splits);
     const int64_t blocks = std::min<int64_t>(items * plan.splits, sms);

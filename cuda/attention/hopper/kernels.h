@@ -17,6 +17,17 @@ constexpr bool has_fused_backward(int head_dim, bool channels_first) {
   return head_dim <= (channels_first ? 128 : kMaxNarrowHeadDim);
 }
 
+/// Latent attention, as in DeepSeek's models, has wider queries and keys than values. A variant of its own takes such
+/// calls when they are plain.
+inline constexpr int kLatentHeadDim = 192;
+inline constexpr int kLatentValueDim = 128;
+
+inline bool is_latent(const ForwardParams& params) {
+  return params.query.columns > kLatentValueDim && params.query.columns <= kLatentHeadDim &&
+         params.value.columns <= kLatentValueDim && !params.scores.modifies_scores() &&
+         params.dropout.seed == nullptr && params.layout.is_dense() && !params.channels_first;
+}
+
 void forward(const ForwardParams& params, cudaStream_t stream);
 
 /// Runs the backward preprocess and the main backward kernel. That computes dK and dV, and also dQ unless the plan

@@ -16,20 +16,21 @@ struct KeyStream {
   using Walk = KeyWalk<kQueries, Config::kKeys, Config::kGathers>;
   using QueryTile = TokenTile<kQueries, Config::kHeadDim, Config::kChannelsFirst>;
   using KeyTile = TokenTile<Config::kKeys, Config::kHeadDim, Config::kChannelsFirst>;
+  using ValueTile = TokenTile<Config::kKeys, Config::kValueDim, Config::kChannelsFirst>;
   static_assert(!Config::kGathers || kQueries == kListSpan);
 
   template <typename Params>
   struct Arguments {
-    CUtensorMap query_maps[Config::kQueryTensors];
-    CUtensorMap key_map;
-    CUtensorMap value_map;
+    TensorMap query_maps[Config::kQueryTensors];
+    TensorMap key_map;
+    TensorMap value_map;
     Params params;
     Schedule schedule;
 
     explicit Arguments(const Params& all)
         : query_maps{QueryTile::map_of(all.query)},
           key_map(KeyTile::map_of(all.key, Config::kGathers ? all.layout.by_query.run : Config::kKeys)),
-          value_map(KeyTile::map_of(all.value, Config::kGathers ? all.layout.by_query.run : Config::kKeys)),
+          value_map(ValueTile::map_of(all.value, Config::kGathers ? all.layout.by_query.run : Config::kKeys)),
           params(all),
           schedule(Walk::schedule(all)) {}
   };
@@ -41,15 +42,17 @@ struct KeyStream {
 
   QueryTile queries[Config::kQueryStages][Config::kQueryTensors];
   KeyTile keys[Config::kKeyStages];
-  KeyTile values[Config::kKeyStages];
+  ValueTile values[Config::kKeyStages];
   Staging staging[Block::kConsumerWarps];
   StepQueue<Step, Config::kKeys / kStrip> steps;
+  SequenceCursor cursor;
   WorkQueue<> work_queue;
   Pipeline<Config::kQueryStages> query_pipeline;  ///< This counts work tiles that have steps.
   Pipeline<Config::kKeyStages> key_pipeline;      ///< These two count steps.
   Pipeline<Config::kKeyStages> value_pipeline;
 
   HEDDLE_DEVICE void init() {
+    cursor = {};
     work_queue.init(Block::kConsumerWarps + kLoaders);
     steps.init(kLoaders - 1);
     query_pipeline.init(Block::kConsumerWarps);
@@ -68,8 +71,8 @@ struct KeyStream {
     uint32_t work_count = 0;
     uint32_t query_count = 0;
     uint32_t step_count = 0;
-    claim_items(arguments.schedule, params.work_counter, [&](Schedule::Item item) {
-      WorkTile drafted = Walk::work(params, arguments.schedule, item);
+    claim_items(Walk::items(params, arguments.schedule, cursor), params.work_counter, [&](Schedule::Item item) {
+      WorkTile drafted = Walk::work(params, item);
       if (drafted.start >= drafted.sequence.query_length) return;
       drafted.load_index = query_count;
       if constexpr (Config::kDropout) drafted.dropout = dropout_stream(params, drafted.sequence, drafted.head);
@@ -99,40 +102,40 @@ struct KeyStream {
     work_queue.for_each([&](const WorkTile& work) {
       if (work.kind != WorkTile::Kind::kSteps) return;
       if (loader == kOfQueries) return load_queries(arguments.query_maps, work);
-      const bool of_keys = loader == kOfKeys;
-      steps.load_each(step_count, of_keys ? key_pipeline : value_pipeline,
-                      [&](uint32_t number, uint32_t stage, Barrier& arrived) {
-                        load_tile((of_keys ? keys : values)[stage], arguments.params,
-                                  of_keys ? arguments.key_map : arguments.value_map, work, number, arrived);
-                      });
+      const auto load_each = [&](auto& tiles, auto& pipeline, const TensorMap& map) {
+        steps.load_each(step_count, pipeline, [&](uint32_t number, uint32_t stage, Barrier& arrived) {
+          load_tile(tiles[stage], arguments.params, map, work, number, arrived);
+        });
+      };
+      loader == kOfKeys ? load_each(keys, key_pipeline, arguments.key_map)
+                        : load_each(values, value_pipeline, arguments.value_map);
     });
   }
 
  private:
   enum Loader : uint8_t { kOfQueries, kOfKeys, kOfValues, kLoaders };
 
-  HEDDLE_DEVICE void load_queries(const CUtensorMap* maps, const WorkTile& work) {
+  HEDDLE_DEVICE void load_queries(const TensorMap* maps, const WorkTile& work) {
     const uint32_t stage = query_pipeline.acquire(work.load_index);
     if (!elect_one()) return;
     Barrier& arrived = query_pipeline.full_barrier(work.load_index);
     arrived.arrive_expecting(sizeof(queries[stage]));
 #pragma unroll
     for (int i = 0; i < Config::kQueryTensors; ++i) {
-      queries[stage][i].load(maps[i], work.sequence.batch, work.head, work.sequence.query_offset + work.start, 0,
-                             arrived);
+      queries[stage][i].load(maps[i], queries_of(work.sequence, work.head), work.start, 0, arrived);
     }
   }
 
-  HEDDLE_DEVICE void load_tile(KeyTile& tile, const ForwardParams& params, const CUtensorMap& map, const WorkTile& work,
+  template <typename Tokens>
+  HEDDLE_DEVICE void load_tile(Tokens& tile, const ForwardParams& params, const TensorMap& map, const WorkTile& work,
                                uint32_t number, Barrier& arrived) {
-    const int batch = work.sequence.batch;
-    const int head = work.key_head;
-    arrived.arrive_expecting(sizeof(KeyTile));
+    const HeadRows source = keys_of(work.sequence, work.key_head);
+    arrived.arrive_expecting(sizeof(tile));
     if constexpr (Config::kGathers) {
       for_each_run(steps.strips(number), params.layout.by_query,
-                   [&](int key, int tile_row) { tile.load(map, batch, head, key, 0, arrived, tile_row); });
+                   [&](int key, int tile_row) { tile.load(map, source, key, 0, arrived, tile_row); });
     } else {
-      tile.load(map, batch, head, work.sequence.key_offset + steps.step(number).key, 0, arrived);
+      tile.load(map, source, steps.step(number).key, 0, arrived);
     }
   }
 };

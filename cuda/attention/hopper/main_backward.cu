@@ -24,8 +24,8 @@ class BackwardConsumer {
         partial_dq_(params, storage, warp) {}
 
   HEDDLE_DEVICE void process(const WorkTile& work) {
-    Accumulator grad_keys{};
-    Accumulator grad_values{};
+    KeyAccumulator grad_keys{};
+    ValueAccumulator grad_values{};
     const bool has_steps = work.kind == WorkTile::Kind::kSteps;
     if (has_steps) {
       key_stage_ = stream_.key_pipeline.wait(work.load_index);
@@ -54,10 +54,13 @@ class BackwardConsumer {
   static constexpr int kQueries = Stream::kQueries;
   static constexpr bool kSplitsChannels = Storage::kSplitsChannels;
   static constexpr int kChannels = kSplitsChannels ? V::kHeadDim / 2 : V::kUsedChannels;
-  using Accumulator = Fragment<kChannels>;
+  using KeyAccumulator = Fragment<kChannels>;
+  using ValueAccumulator = Fragment<smaller(kChannels, V::kUsedValueChannels)>;
 
-  /// A step's queries are taken in parts of 64, unless the variant is plain and leaves registers for them all.
-  static constexpr int kPart = V::kIsPlain ? kQueries : 64;
+  /// The accumulators of latent heads leave so few registers that GEMMs overlap only those of the other warpgroup.
+  static constexpr bool kIsTight = kChannels > 128;
+  /// A step's queries are taken in parts, unless the variant is plain and leaves registers for them all.
+  static constexpr int kPart = kIsTight ? 32 : (V::kIsPlain ? kQueries : 64);
   /// These variants have no registers left to keep dropout's bits while a bias is read.
   static constexpr bool kDrawsTwice = kSplitsChannels && V::kModifiesScores;
 
@@ -67,7 +70,7 @@ class BackwardConsumer {
   };
 
   /// Runs one step of the mainloop: its own dV and dK, and the previous step's dQ. Returns whether more steps follow.
-  HEDDLE_DEVICE bool run_step(const WorkTile& work, Accumulator& grad_keys, Accumulator& grad_values) {
+  HEDDLE_DEVICE bool run_step(const WorkTile& work, KeyAccumulator& grad_keys, ValueAccumulator& grad_values) {
     const uint32_t stage = stream_.step_pipeline.wait(step_count_);
     const TileFlags flags = stream_.step(step_count_).flags;
     const bool owes = partial_dq_.is_needed() && (flags & kFirst) == 0;
@@ -97,13 +100,14 @@ class BackwardConsumer {
           start_empty_gemm();
         }
       };
-      if (is_last_part && owes) {
+      if (is_last_part && owes && !kIsTight) {
         partial_dq_.template add<2>(work, step_count_ - 1, key_stage_, start_dv_and_dk);
       } else {
         start_dv_and_dk();
       }
     }
     wait_for_gemms<0>(grad_keys, grad_values);
+    if (kIsTight && owes) partial_dq_.template add<0>(work, step_count_ - 1, key_stage_, [] {});
     stream_.step_pipeline.release(step_count_++);
     return (flags & kLast) == 0;
   }
@@ -116,11 +120,14 @@ class BackwardConsumer {
     const LseDeltaByColumn<kPart> lse_delta(&stream_.lse_delta[stage][row / kStrip]);
     Fragment<kPart> scores;
     Fragment<kPart> gradients;
-    start_gemm<T, V::kUsedChannels>(scores, stream_.keys[key_stage_].tokens(key_row()),
+    // Reading the index anew stops the compiler from keeping the keys' descriptors in registers.
+    const int own_keys = kIsTight ? warp_index() / kWarpgroupWarps * kWarpgroupRows : key_row();
+    start_gemm<T, V::kUsedChannels>(scores, stream_.keys[key_stage_].tokens(own_keys),
                                     stream_.queries[stage].tokens(row));
     meanwhile();
-    start_gemm<T, V::kUsedChannels>(gradients, stream_.values.tokens(key_row()),
-                                    stream_.grad_outputs[stage].tokens(row));
+    if (kIsTight && row > 0) wait_for_gemms<1>();  // This frees the last part's P and dS.
+    start_gemm<T, V::kUsedValueChannels>(gradients, stream_.values.tokens(own_keys),
+                                         stream_.grad_outputs[stage].tokens(row));
     const Place<true> place{work.sequence,   step.head, step.query + row,
                             first_key(work), flags,     &stream_.strips(step_count_)[row / kStrip]};
     const BiasPrefetch<V, kPart> bias(params_.scores, place);
@@ -141,7 +148,9 @@ class BackwardConsumer {
     return __any_sync(kAllLanes, strip.is_seen_from(work.start + key_row() + (lane / 4 % 4 * kStrip)));
   }
 
-  HEDDLE_DEVICE void epilogue(const WorkTile& work, Accumulator& accumulator, float factor, const HeadsView& tensor) {
+  template <int kColumns>
+  HEDDLE_DEVICE void epilogue(const WorkTile& work, Fragment<kColumns>& accumulator, float factor,
+                              const HeadsView& tensor) {
     const Sequence& sequence = work.sequence;
     const int row = sequence.key_offset + first_key(work);
     const int rows = sequence.key_rows - first_key(work);
@@ -191,14 +200,15 @@ __global__ void __launch_bounds__(WarpRoles<2>::kThreads, 1)
 }  // namespace
 
 void main_backward(const BackwardParams& params, cudaStream_t stream) {
-  with_variant(params, [&]<typename V>() {
+  const auto run = [&]<typename V>() {
     if constexpr (has_fused_backward(V::kHeadDim, V::kChannelsFirst)) {
       const BackwardArguments arguments = BackwardStorage<V>::Stream::arguments(params);
       arguments.preprocess.launch_first_heads(params, stream);
       launch_persistent<BackwardStorage<V>>("attention's main backward kernel", main_backward_kernel<V>,
                                             WarpRoles<2>::kThreads, arguments, stream);
     }
-  });
+  };
+  params.plan.head_dim == kLatentHeadDim ? with_latent_variant(params, run) : with_variant(params, run);
 }
 
 }  // namespace heddle::cuda::attention

@@ -65,6 +65,7 @@ class PartialDq {
     const auto& grad_scores = storage_.grad_scores[stream_.grad_score_pipeline.wait(number)];
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
+      if (piece >= pieces(number)) break;
       const int channel = piece_channel(piece);
       AccumulatorPanel::Values values;
       start_gemm<T, Stream::kKeys>(values, columns_of(grad_scores, piece_row() / kWarpgroupRows * kWarpgroupRows),
@@ -72,12 +73,12 @@ class PartialDq {
       if (piece == 0) start_others();
       const int strip = accumulator_strip(number);
       piece == 0 ? wait_for_gemms<kOthers>(values) : wait_for_gemms<0>(values);
-      if (piece + 1 == kPieces) stream_.grad_score_pipeline.release(number);
-      if (!V::kGathers && params_.plan.query_gradient == QueryGradient::kOwned) {
+      if (piece + 1 == pieces(number)) stream_.grad_score_pipeline.release(number);
+      if (!V::kGathers && !kHasOddPiece && params_.plan.query_gradient == QueryGradient::kOwned) {
         add_as_owner(work, stream_.step(number), dq_accumulator_panel<V::kHeadDim>(params_, strip, channel), channel,
                      values);
       } else if (!V::kGathers || strip >= 0) {
-        add_atomically(strip, channel, values);
+        add_atomically(piece, strip, channel, values);
       }
     }
   }
@@ -95,11 +96,17 @@ class PartialDq {
   static constexpr int kQueries = Stream::kQueries;
 
   // A step's dQ is cut into pieces of 64 queries by 64 channels: one for each warpgroup, or two at the widest heads.
-  static constexpr int kPieces = Storage::kSplitsChannels ? 2 : 1;
+  // Latent heads have three, and the warpgroups take turns at the third.
+  static constexpr bool kHasOddPiece = V::kHeadDim == kLatentHeadDim;
+  static constexpr int kPieces = V::kHeadDim > 128 ? 2 : 1;
+  [[nodiscard]] HEDDLE_DEVICE int pieces(uint32_t number) const {
+    return kHasOddPiece && static_cast<int>(number % 2) != warpgroup_ ? 1 : kPieces;
+  }
   [[nodiscard]] HEDDLE_DEVICE int piece_row() const {
     return (kQueries > kWarpgroupRows ? warp_ : warp_ % kWarpgroupWarps) * kStrip;
   }
   [[nodiscard]] HEDDLE_DEVICE int piece_channel(int piece) const {
+    if (kHasOddPiece) return (piece == 0 ? warp_index() / kWarpgroupWarps : 2) * kPanelColumns;
     return kQueries > kWarpgroupRows ? 0 : (warpgroup_ * (V::kHeadDim / 2)) + (piece * kPanelColumns);
   }
 
@@ -121,8 +128,9 @@ class PartialDq {
                         step.query + piece_row(), channel);
   }
 
-  HEDDLE_DEVICE void add_atomically(int strip, int channel, const AccumulatorPanel::Values& values) {
+  HEDDLE_DEVICE void add_atomically(int piece, int strip, int channel, const AccumulatorPanel::Values& values) {
     if constexpr (Storage::kStagesDq) {
+      if (piece > 0) return dq_accumulator_panel<V::kHeadDim>(params_, strip, channel).add_atomically(values);
       tma_wait_for_stores();
       __syncwarp();
       storage_.scratch[warp_].panel.write(values);

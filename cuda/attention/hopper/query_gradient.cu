@@ -96,8 +96,10 @@ void query_gradient(const BackwardParams& params, cudaStream_t stream) {
       using Config = QueryGradientConfig<V>;
       QueryGradientArguments<Config> arguments(params);
       arguments.query_maps[1] = KeyStream<Config>::QueryTile::map_of(params.grad_output);
-      launch_persistent<KeyStream<Config>>("attention's dQ kernel", query_gradient_kernel<Config>,
-                                           WarpRoles<2>::kThreads, arguments, stream);
+      constexpr const char* kName = "attention's dQ kernel";
+      if (params.geometry.is_packed()) check(cudaMemsetAsync(params.work_counter, 0, sizeof(uint32_t), stream), kName);
+      launch_persistent<KeyStream<Config>>(kName, query_gradient_kernel<Config>, WarpRoles<2>::kThreads, arguments,
+                                           stream);
     }
   });
 }

@@ -10,10 +10,10 @@
 namespace heddle::cuda::attention {
 
 struct BackwardArguments {
-  CUtensorMap query_map;
-  CUtensorMap grad_output_map;
-  CUtensorMap key_map;
-  CUtensorMap value_map;
+  TensorMap query_map;
+  TensorMap grad_output_map;
+  TensorMap key_map;
+  TensorMap value_map;
   BackwardParams params;
   Schedule schedule;
   OverlappedPreprocess preprocess;
@@ -27,11 +27,13 @@ struct QueryStream {
   static constexpr int kQueries = backward_queries(kHeadDim);
   static constexpr int kStages = 2;
   /// A work tile needs its keys to the very end, so the next one's keys get a buffer of their own where there is room.
-  static constexpr int kKeyStages = kHeadDim == kMaxNarrowHeadDim ? 1 : 2;
+  static constexpr int kKeyStages = kHeadDim > 128 ? 1 : 2;
   using Block = WarpRoles<2>;
   using Walk = QueryWalk<kKeys, kQueries, kGathers>;
   using KeyTile = TokenTile<kKeys, kHeadDim, V::kChannelsFirst>;
+  using ValueTile = TokenTile<kKeys, V::kValueDim, V::kChannelsFirst>;
   using QueryTile = TokenTile<kQueries, kHeadDim, V::kChannelsFirst>;
+  using OutputTile = TokenTile<kQueries, V::kValueDim, V::kChannelsFirst>;
 
   struct Step {
     int query;  ///< its first query or, when gathered, its offset in the block list
@@ -42,14 +44,15 @@ struct QueryStream {
   };
 
   KeyTile keys[kKeyStages];
-  KeyTile values;
+  ValueTile values;
   QueryTile queries[kStages];
-  QueryTile grad_outputs[kStages];
+  OutputTile grad_outputs[kStages];
   LseDelta lse_delta[kStages][kQueries / kStrip];
   // These are still read for a step's dQ after its tiles are released, so they have twice as many slots.
   Step steps[2 * kStages];
   Strip gathered[2 * kStages][kQueries / kStrip];
   int spare_words[kWarpgroupWarps];  ///< scratch space for OverlappedPreprocess
+  SequenceCursor cursor;
   WorkQueue<> work_queue;
   Pipeline<kKeyStages> key_pipeline;  ///< This counts work tiles that have steps.
   Pipeline<1> value_pipeline;
@@ -61,9 +64,9 @@ struct QueryStream {
     const Schedule schedule = Walk::schedule(params);
     return {
         .query_map = QueryTile::map_of(params.query, box),
-        .grad_output_map = QueryTile::map_of(params.grad_output, box),
+        .grad_output_map = OutputTile::map_of(params.grad_output, box),
         .key_map = KeyTile::map_of(params.key),
-        .value_map = KeyTile::map_of(params.value),
+        .value_map = ValueTile::map_of(params.value),
         .params = params,
         .schedule = schedule,
         .preprocess = {params, schedule},
@@ -74,6 +77,7 @@ struct QueryStream {
   HEDDLE_DEVICE auto& strips(uint32_t number) { return gathered[number % (2 * kStages)]; }
 
   HEDDLE_DEVICE void init() {
+    cursor = {};
     work_queue.init(Block::kConsumerWarps);
     key_pipeline.init(Block::kConsumerWarps);
     value_pipeline.init(Block::kConsumerWarps);
@@ -85,7 +89,7 @@ struct QueryStream {
     const BackwardParams& params = arguments.params;
     const bool owned = !kGathers && params.plan.query_gradient == QueryGradient::kOwned;
     Counts counts;
-    claim_items(arguments.schedule, params.work_counter, [&](Schedule::Item item) {
+    claim_items(Walk::items(params, arguments.schedule, cursor), params.work_counter, [&](Schedule::Item item) {
       for (int offset = 0;; offset += kKeys) {
         WorkTile work = Walk::work(params, item);
         work.start += offset;
@@ -137,14 +141,14 @@ struct QueryStream {
   }
 
   /// Loads the work tile's keys, or its values.
-  template <int kCount>
-  HEDDLE_DEVICE static void load_held(KeyTile* tiles, Pipeline<kCount>& pipeline, const CUtensorMap& map,
+  template <typename Tokens, int kCount>
+  HEDDLE_DEVICE static void load_held(Tokens* tiles, Pipeline<kCount>& pipeline, const TensorMap& map,
                                       const WorkTile& work) {
     const uint32_t stage = pipeline.acquire(work.load_index);
     if (!elect_one()) return;
     Barrier& arrived = pipeline.full_barrier(work.load_index);
-    arrived.arrive_expecting(sizeof(KeyTile));
-    tiles[stage].load(map, work.sequence.batch, work.head, work.sequence.key_offset + work.start, 0, arrived);
+    arrived.arrive_expecting(sizeof(Tokens));
+    tiles[stage].load(map, keys_of(work.sequence, work.head), work.start, 0, arrived);
   }
 
   HEDDLE_DEVICE void load_step(const BackwardArguments& arguments, const WorkTile& work, const Step& step,
@@ -154,16 +158,19 @@ struct QueryStream {
     if constexpr (kGathers) copy_strips(strips(number), lists, work, step.head, step.query);
     if (!elect_one()) return;
     this->step(number) = step;
-    const int batch = work.sequence.batch;
-    const int offset = work.sequence.query_offset;
+    // A layout excludes packing, so the queries are then all of a head's rows, which takes fewer registers to say.
+    const auto source = [&](const TensorMap& map) {
+      return kGathers ? HeadRows{work.sequence.batch, step.head, 0, map.rows} : queries_of(work.sequence, step.head);
+    };
     const LseDelta* const all_lse_delta = lse_delta_of(arguments.params, work.sequence, step.head, 0);
 
     const uint32_t stage = step_pipeline.acquire(number);
     Barrier& arrived = step_pipeline.full_barrier(number);
     arrived.arrive_expecting(sizeof(queries[0]) + sizeof(grad_outputs[0]) + sizeof(lse_delta[0]));
     const auto load_rows = [&](int query, int tile_row) {
-      queries[stage].load(arguments.query_map, batch, step.head, offset + query, 0, arrived, tile_row);
-      grad_outputs[stage].load(arguments.grad_output_map, batch, step.head, offset + query, 0, arrived, tile_row);
+      queries[stage].load(arguments.query_map, source(arguments.query_map), query, 0, arrived, tile_row);
+      grad_outputs[stage].load(arguments.grad_output_map, source(arguments.grad_output_map), query, 0, arrived,
+                               tile_row);
       tma_load_bytes(&lse_delta[stage][tile_row / kStrip], all_lse_delta + (query / kStrip),
                      (kGathers ? lists.run : kQueries) / kStrip * sizeof(LseDelta), arrived);
     };

@@ -8,10 +8,10 @@ namespace heddle::cuda::attention {
 namespace {
 
 struct ScoreArguments {
-  CUtensorMap query_map;
-  CUtensorMap grad_output_map;
-  CUtensorMap key_map;
-  CUtensorMap value_map;
+  TensorMap query_map;
+  TensorMap grad_output_map;
+  TensorMap key_map;
+  TensorMap value_map;
   BackwardParams params;
   Region region;
   Range next_heads;  ///< the heads to preprocess meanwhile
@@ -99,14 +99,14 @@ class ScoreBlock {
             classify_stored(arguments.params, sequence, head, query, key)};
   }
 
-  HEDDLE_DEVICE void load(const ScoreTile& tile, const CUtensorMap& query_map, const CUtensorMap& key_map, int channels,
+  HEDDLE_DEVICE void load(const ScoreTile& tile, const TensorMap& query_map, const TensorMap& key_map, int channels,
                           uint32_t& step_count) {
     const Sequence& sequence = tile.sequence;
 #pragma unroll 1
     for (int channel = 0; channel < channels; channel += kStepK) {
       stream_.push(step_count++, channel + kStepK >= channels, [&](Step& step, Barrier& arrived) {
-        step.queries.load(query_map, sequence.batch, tile.head, sequence.query_offset + tile.start, channel, arrived);
-        step.keys.load(key_map, sequence.batch, tile.key_head, sequence.key_offset + tile.key, channel, arrived);
+        step.queries.load(query_map, queries_of(sequence, tile.head), tile.start, channel, arrived);
+        step.keys.load(key_map, keys_of(sequence, tile.key_head), tile.key, channel, arrived);
       });
     }
   }

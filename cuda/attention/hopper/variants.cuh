@@ -2,6 +2,7 @@
 
 // These functions choose among the variants that Hopper has kernels for.
 
+#include <heddle/cuda/attention/hopper/kernels.h>
 #include <heddle/cuda/attention/common/variant.cuh>
 
 namespace heddle::cuda::attention {
@@ -47,6 +48,14 @@ void with_variant(const ForwardParams& params, Body body) {
       if (!params.scores.modifies_scores()) return run.template operator()<ScoreKind::kPlain>();
     }
     run.template operator()<ScoreKind::kModified>();
+  });
+}
+
+template <typename Body>
+void with_latent_variant(const ForwardParams& params, Body body) {
+  with_16_bit_type(params.type, [&]<typename T>() {
+    body.template
+    operator()<Variant<T, kLatentHeadDim, false, ScoreKind::kPlain, false, kLatentHeadDim, kLatentValueDim>>();
   });
 }
 

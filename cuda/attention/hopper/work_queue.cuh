@@ -11,6 +11,14 @@ namespace heddle::cuda::attention {
 
 using namespace hopper;  // NOLINT(google-build-using-namespace): these kernels are written in its terms
 
+/// These return the tokens that a sequence has in a head. Loads read no others, so a NaN past its length is never felt.
+HEDDLE_DEVICE HeadRows queries_of(const Sequence& sequence, int head) {
+  return {sequence.batch, head, sequence.query_offset, sequence.query_length};
+}
+HEDDLE_DEVICE HeadRows keys_of(const Sequence& sequence, int key_head) {
+  return {sequence.batch, key_head, sequence.key_offset, sequence.key_length};
+}
+
 /// `Item` is a WorkTile, or derives from one.
 template <typename Item = WorkTile>
 class WorkQueue {

@@ -21,8 +21,9 @@ struct BiasOperands {
     storage.queries.template load<kThreads>(query_rows<T>(params.query, place.sequence, place.head, query, channel));
     storage.grad_outputs.template load<kThreads>(
         query_rows<T>(params.grad_output, place.sequence, place.head, query, channel));
-    storage.keys.template load<kThreads>(key_rows<T>(params.key, place.sequence, key_head, place.key, channel));
-    storage.values.template load<kThreads>(key_rows<T>(params.value, place.sequence, key_head, place.key, channel));
+    storage.keys.template load<kThreads>(visible_key_rows<T>(params.key, place.sequence, key_head, place.key, channel));
+    storage.values.template load<kThreads>(
+        visible_key_rows<T>(params.value, place.sequence, key_head, place.key, channel));
   }
 
   HEDDLE_DEVICE void multiply(Scores& scores, Scores& gradients) {

@@ -31,7 +31,7 @@ struct ForwardBlock {
                               OnlineSoftmax (&softmax)[kStrips]) {
     const WarpGemm<T> gemm(params.rounds_to_tf32);
     const auto rows_of = [&](const HeadsView& tensor) {
-      return [&](int key) { return key_rows<T>(tensor, work.sequence, work.key_head, key); };
+      return [&](int key) { return visible_key_rows<T>(tensor, work.sequence, work.key_head, key); };
     };
     TileWalk walk(Walk::candidates(params, work));
     TileWalk::Step step{};
@@ -100,7 +100,7 @@ template <typename Block>
 __global__ void __launch_bounds__(Block::kThreads, kBlocksPerSm)
     attention_forward_kernel(const __grid_constant__ ForwardParams params, const Schedule schedule) {
   auto& block = shared_storage<Block>();
-  const WorkTile& work = share(block.work, Block::Walk::work(params, schedule, schedule.item(block_index())));
+  const WorkTile& work = share(block.work, Block::Walk::work(params, schedule.item(block_index())));
   if (work.start < work.sequence.query_length) block.run(params);
 }
 

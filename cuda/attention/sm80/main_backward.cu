@@ -54,8 +54,8 @@ struct BackwardBlock {
     };
 
     if (!walk.has_next(classify)) return;
-    keys.template load<kThreads>(key_rows<T>(params.key, work.sequence, work.head, work.start));
-    values.template load<kThreads>(key_rows<T>(params.value, work.sequence, work.head, work.start));
+    keys.template load<kThreads>(visible_key_rows<T>(params.key, work.sequence, work.head, work.start));
+    values.template load<kThreads>(visible_key_rows<T>(params.value, work.sequence, work.head, work.start));
     Step next = start_next();
     for (bool more = true; more;) {
       const Step step = next;
@@ -172,7 +172,7 @@ __global__ void __launch_bounds__(Block::kThreads, kBlocksPerSm)
 
 BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool needs_keys, bool deterministic) {
   const Geometry& geometry = params.geometry;
-  BackwardPlan plan{.lse_delta_floats = count_lse_delta_floats(geometry)};
+  BackwardPlan plan{.head_dim = params.padded_head_dim(), .lse_delta_floats = count_lse_delta_floats(geometry)};
   with_variant(params, [&]<typename V>() {
     using Block = BackwardBlock<V>;
     if (needs_query) {
@@ -182,7 +182,8 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
     }
     const int64_t items = int64_t{geometry.sequences} * params.key.heads * ceil_div(geometry.max_keys, Block::kKeys) *
                           Block::kChannelParts;
-    plan.splits = choose_splits(items, ceil_div(geometry.max_queries, Block::kQueries), kBlocksPerSm * sm_count());
+    plan.splits = choose_splits(items, ceil_div(geometry.max_queries, Block::kQueries), geometry.heads_per_key_head,
+                                geometry.is_triangular(), kBlocksPerSm * sm_count());
   });
   return plan;
 }

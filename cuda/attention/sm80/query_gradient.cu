@@ -37,10 +37,10 @@ struct QueryGradientBlock {
       const TileWalk::Step step = walk.take();
       const Keys tokens(params.layout.by_query, work, work.head, step.index * kKeys);
       __syncthreads();  // The last step's tiles have been read.
-      tokens.template load<kThreads>(keys,
-                                     [&](int key) { return key_rows<T>(params.key, sequence, work.key_head, key); });
-      tokens.template load<kThreads>(values,
-                                     [&](int key) { return key_rows<T>(params.value, sequence, work.key_head, key); });
+      tokens.template load<kThreads>(
+          keys, [&](int key) { return visible_key_rows<T>(params.key, sequence, work.key_head, key); });
+      tokens.template load<kThreads>(
+          values, [&](int key) { return visible_key_rows<T>(params.value, sequence, work.key_head, key); });
       tokens.publish(strips);
       wait_for_loads();
 
@@ -65,7 +65,7 @@ template <typename Block>
 __global__ void __launch_bounds__(Block::kThreads, kBlocksPerSm)
     query_gradient_kernel(const __grid_constant__ BackwardParams params, const Schedule schedule) {
   auto& block = shared_storage<Block>();
-  const WorkTile& work = share(block.work, Block::Walk::work(params, schedule, schedule.item(block_index())));
+  const WorkTile& work = share(block.work, Block::Walk::work(params, schedule.item(block_index())));
   if (work.start < work.sequence.query_length) block.run(params);
 }
 

@@ -30,6 +30,15 @@ HEDDLE_DEVICE Rows<T> key_rows(const HeadsView& tensor, const Sequence& sequence
           sequence.key_rows - key, tensor.columns - channel};
 }
 
+/// Returns those of them that can be seen. The rest may hold anything, NaN included, so loads put zeros in their place.
+template <typename T>
+HEDDLE_DEVICE Rows<T> visible_key_rows(const HeadsView& tensor, const Sequence& sequence, int head, int key,
+                                       int channel = 0) {
+  Rows<T> rows = key_rows<T>(tensor, sequence, head, key, channel);
+  rows.count = sequence.key_length - key;
+  return rows;
+}
+
 /// This says where the `kTokens` of a step lie: from `position` on, or where a block list has them from that offset on.
 template <int kTokens, bool kGathers>
 class StepTokens {

@@ -25,20 +25,27 @@ void bind_context() {
 
 }  // namespace
 
-CUtensorMap tensor_map(const HeadsView& tensor, int tile_rows) {
+TensorMap tensor_map(const HeadsView& tensor, int tile_rows) {
   static const auto encode = find_encoder();
-  const auto count = [](int size) { return static_cast<cuuint64_t>(size); };
-  const auto bytes = [](int size, int64_t stride) { return static_cast<cuuint64_t>(size == 1 ? 16 : 2 * stride); };
-  const std::array sizes{count(tensor.columns), count(tensor.rows), count(tensor.heads), count(tensor.batch)};
-  const std::array strides{bytes(tensor.rows, tensor.row_stride), bytes(tensor.heads, tensor.head_stride),
-                           bytes(tensor.batch, tensor.batch_stride)};
+  constexpr cuuint64_t kUnit = TensorMap::kUnitBytes;
+  constexpr cuuint64_t kOffsets = cuuint64_t{1} << TensorMap::kOffsetBits;
+  const auto units = [](int size, int64_t stride) {
+    const int64_t count = size == 1 ? 1 : 2 * stride / TensorMap::kUnitBytes;
+    if (count > INT32_MAX) throw std::runtime_error("heddle: Hopper's kernels take no stride of 32 GiB or more");
+    return static_cast<int>(count);
+  };
+  TensorMap map{.batch_stride = units(tensor.batch, tensor.batch_stride),
+                .head_stride = units(tensor.heads, tensor.head_stride),
+                .row_stride = units(tensor.rows, tensor.row_stride),
+                .rows = tensor.rows};
+  const std::array sizes{static_cast<cuuint64_t>(tensor.columns), static_cast<cuuint64_t>(tensor.rows), kOffsets,
+                         kOffsets};
+  const std::array strides{static_cast<cuuint64_t>(map.row_stride) * kUnit, kUnit, kOffsets * kUnit};
   const std::array<cuuint32_t, 4> box{kPanelColumns, static_cast<cuuint32_t>(smaller(tile_rows, kMaxBoxRows)), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
-
-  CUtensorMap map;
   const auto try_encoding = [&] {
-    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data, sizes.data(), strides.data(), box.data(),
-                  steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+    return encode(&map.descriptor, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data, sizes.data(), strides.data(),
+                  box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   if (try_encoding() == CUDA_SUCCESS) return map;

@@ -12,16 +12,16 @@ class TokenTile {
  public:
   /// Returns the TMA descriptor that `load` takes. Unless channels come first, a load may bring a `run` of fewer
   /// tokens.
-  static CUtensorMap map_of(const HeadsView& tensor, int run = kTokens) {
+  static TensorMap map_of(const HeadsView& tensor, int run = kTokens) {
     return kChannelsFirst ? tensor_map(tensor.transposed(), kChannels) : tensor_map(tensor, run);
   }
 
-  /// Starts the TMA copy from (`token`, `channel`) of one head to `tile_token`. What lies outside the tensor arrives as
-  /// zeros.
-  HEDDLE_DEVICE void load(const CUtensorMap& map, int batch, int head, int token, int channel, Barrier& arrived,
+  /// Starts the TMA copy from (`token`, `channel`) of `tokens` to `tile_token`. What lies outside them arrives as
+  /// zeros. Where channels come first, `tokens` must be all of a head's.
+  HEDDLE_DEVICE void load(const TensorMap& map, const HeadRows& tokens, int token, int channel, Barrier& arrived,
                           int tile_token = 0) {
-    kChannelsFirst ? tile_.load(map, batch, head, channel, token, arrived)
-                   : tile_.load(map, batch, head, token, channel, arrived, tile_token);
+    kChannelsFirst ? tile_.load(map, {tokens.batch, tokens.head, 0, map.rows}, channel, token, arrived)
+                   : tile_.load(map, tokens, token, channel, arrived, tile_token);
   }
 
   /// Returns the tokens from `first`, as an operand of a GEMM whose K axis is the channels.

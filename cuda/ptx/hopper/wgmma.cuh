@@ -61,7 +61,10 @@ namespace detail {
 /// Computes d = a b, or d += a b with `kAdd`, for K = 16. Both operands are in shared memory.
 template <typename T, int kColumns, int kAdd, int kTransposeA, int kTransposeB>
 HEDDLE_DEVICE void wgmma(float* d, uint64_t a, uint64_t b) {
-  if constexpr (kColumns == 64) {
+  if constexpr (kColumns == 32) {
+    HEDDLE_WGMMA("m64n32k16", "{" HEDDLE_FIRST_16 "}, %16, %17, %18, 1, 1, %19, %20;"
+                 : HEDDLE_16("+f", d, 0) : "l"(a), "l"(b), "n"(kAdd), "n"(kTransposeA), "n"(kTransposeB))
+  } else if constexpr (kColumns == 64) {
     HEDDLE_WGMMA("m64n64k16", "{" HEDDLE_FIRST_32 "}, %32, %33, %34, 1, 1, %35, %36;"
                  : HEDDLE_32("+f", d, 0) : "l"(a), "l"(b), "n"(kAdd), "n"(kTransposeA), "n"(kTransposeB))
   } else if constexpr (kColumns == 128) {
@@ -143,7 +146,7 @@ HEDDLE_DEVICE void start_accumulating_gemm(Fragment<kColumns>& accumulator, Oper
 template <typename T, int kColumns, int kGemmK, int kRowsB, bool kMnMajorB>
 HEDDLE_DEVICE void start_accumulating_gemm(Fragment<kColumns>& accumulator, PackedFragment<kGemmK>& a,
                                            Operand<kRowsB, kMnMajorB> b) {
-  constexpr int kWidth = kColumns < 128 ? kColumns : 128;
+  constexpr int kWidth = kColumns < 128 ? kColumns : (kColumns % 128 == 0 ? 128 : 64);
   detail::pin(accumulator);
   detail::pin(a);
   detail::wgmma_fence();

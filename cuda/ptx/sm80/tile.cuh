@@ -15,7 +15,7 @@ inline constexpr size_t kMaxSharedBytes = size_t{99} * 1024;
 template <typename Storage>
 HEDDLE_DEVICE Storage& shared_storage() {
   static_assert(sizeof(Storage) <= kMaxSharedBytes, "more shared memory than a block of a consumer card can have");
-  extern __shared__ __align__(16) unsigned char sm80_bytes[];
+  extern __shared__ __align__(32) unsigned char sm80_bytes[];
   return *reinterpret_cast<Storage*>(sm80_bytes);
 }
 
@@ -47,6 +47,16 @@ HEDDLE_DEVICE void wait_for_loads() {
   __syncthreads();
 }
 
+/// Makes the thread's copies since the last call one group.
+HEDDLE_DEVICE void commit_loads() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Does what `wait_for_loads` does, but leaves the `kPending` latest groups on their way.
+template <int kPending>
+HEDDLE_DEVICE void wait_for_committed_loads() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  __syncthreads();
+}
+
 /// These are rows in global memory, from some corner on. `columns` is a multiple of 8.
 template <typename T>
 struct Rows {
@@ -69,9 +79,9 @@ struct Tile {
   alignas(16) T rows[kRows][kColumns + kChunk];
 
   template <int kCount>
-  [[nodiscard]] HEDDLE_DEVICE const Tile<T, kCount, kColumns>& top() const {
+  [[nodiscard]] HEDDLE_DEVICE const Tile<T, kCount, kColumns>& rows_from(int row) const {
     static_assert(kCount <= kRows);
-    return reinterpret_cast<const Tile<T, kCount, kColumns>&>(*this);
+    return reinterpret_cast<const Tile<T, kCount, kColumns>&>(rows[row]);
   }
 
   /// The block's `kThreads` start to copy `kCount` rows to `tile_row`.

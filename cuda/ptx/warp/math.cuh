@@ -69,6 +69,18 @@ HEDDLE_DEVICE float sum_over_lanes(float x, int lanes) {
   return x;
 }
 
+/// Gives each lane the sum over itself and the lanes below it.
+HEDDLE_DEVICE int running_sum_over_lanes(int x) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    // The shuffle's predicate says whether there is a lane that far below.
+    asm volatile("{.reg .pred p; .reg .s32 y; shfl.sync.up.b32 y|p, %0, %1, 0, -1; @p add.s32 %0, %0, y;}"
+                 : "+r"(x)
+                 : "r"(distance));
+  }
+  return x;
+}
+
 HEDDLE_DEVICE float max_over_lanes(float x, int lanes) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {

@@ -50,7 +50,7 @@ struct Stream {
     uint32_t work_count = 0;
     uint32_t step_count = 0;
     claim_items(arguments.schedule, params.work_counter, [&](Schedule::Item item) {
-      const WorkTile& work = work_queue.draft(work_count, Walk::work(params, arguments.schedule, item));
+      const WorkTile& work = work_queue.draft(work_count, Walk::work(params, item));
       const bool has_steps = walk_tiles(
           Walk::candidates(params, work), [&](int tile) { return Walk::classify(params, work, tile * kKeys); },
           [&](int tile, TileFlags flags) {

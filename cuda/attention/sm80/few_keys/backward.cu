@@ -106,8 +106,8 @@ struct BackwardBlock {
 
   HEDDLE_DEVICE void load_keys(const BackwardParams& params, int number) {
     const OwnStep step = steps[number];
-    keys.template load<kThreads>(step.keys_at(step.keys, params.key));
-    values.template load<kThreads>(step.keys_at(step.values, params.value));
+    keys.template load<kThreads>(step.visible_keys_at(step.keys, params.key));
+    values.template load<kThreads>(step.visible_keys_at(step.values, params.value));
   }
 
   /// Returns dS of the warp's queries, and leaves their P in shared memory.
@@ -127,7 +127,7 @@ struct BackwardBlock {
 
     Fragment<kWidth> gradients[1] = {};
     WarpGemm<T>().accumulate_nt(gradients, operands[kOfValues].tokens[state.buffer()], row,
-                                values.template top<kWidth>());
+                                values.template rows_from<kWidth>(0));
     const auto drop = [&](const auto& draws) {
       PackedFragment<kWidth> probabilities = pack<T>(scores[0]);
       draws.drop(probabilities);
@@ -175,7 +175,7 @@ struct BackwardBlock {
     operands[kOfKeys].scores.write(row, packed[0]);
     if (params.grad_query.data == nullptr) return;
     Fragment<V::kHeadDim> accumulator[1] = {};
-    WarpGemm<T>().accumulate_nn(accumulator, packed, keys.template top<kWidth>(), 0);
+    WarpGemm<T>().accumulate_nn(accumulator, packed, keys.template rows_from<kWidth>(0), 0);
     accumulator[0].scale(params.scores.scale);
     staging.store(row, accumulator[0], step.queries_at(step.grad_queries, params.grad_query).from(row));
   }

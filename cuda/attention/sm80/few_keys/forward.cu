@@ -40,8 +40,8 @@ struct ForwardBlock {
     const OwnStep step = steps[number];
     queries[number & 1].template load<kThreads>(step.queries_at(step.queries, params.query));
     if ((step.flags & kFirst) == 0) return;
-    keys[step.head_ordinal & 1].template load<kThreads>(step.keys_at(step.keys, params.key));
-    values[step.head_ordinal & 1].template load<kThreads>(step.keys_at(step.values, params.value));
+    keys[step.head_ordinal & 1].template load<kThreads>(step.visible_keys_at(step.keys, params.key));
+    values[step.head_ordinal & 1].template load<kThreads>(step.visible_keys_at(step.values, params.value));
   }
 
   template <int kWidth>
@@ -57,7 +57,7 @@ struct ForwardBlock {
     }
 
     Fragment<V::kHeadDim> outputs[1] = {};
-    WarpGemm<T>().accumulate_nn(outputs, probabilities, values[key_buffer].template top<kWidth>(), 0);
+    WarpGemm<T>().accumulate_nn(outputs, probabilities, values[key_buffer].template rows_from<kWidth>(0), 0);
     softmax.finish(outputs[0], params.sinks != nullptr ? params.sinks[step.head] : -kInfinity,
                    params.dropout.keep_scale);
     const int row = first_row();

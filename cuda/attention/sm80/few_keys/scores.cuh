@@ -24,13 +24,13 @@ template <typename V, int kWidth, typename QueryTile, typename KeyTile>
 HEDDLE_DEVICE float score(Fragment<kWidth> (&scores)[1], const QueryTile& queries, const KeyTile& keys,
                           const ScoreRules& rules, const Step<V>& step, const StepState& state) {
   using T = typename V::Element;
-  WarpGemm<T>().accumulate_nt(scores, queries, first_row(), keys.template top<kWidth>());
+  WarpGemm<T>().accumulate_nt(scores, queries, first_row(), keys.template rows_from<kWidth>(0));
   const bool modifies = rules.modifies_scores();
   if (modifies) attention::detail::modify_scores<T>(scores[0], rules, step.place(state.flags), [](auto...) {});
   if ((state.flags & kBoundary) != 0) attention::detail::hide_scores(scores[0], rules.mask, step.place(kBoundary));
   if ((state.flags & kPartial) != 0) state.mask_bits.hide(scores[0]);
   hide_from(scores[0], state.keys);
-  return modifies ? 1 : rules.scale;
+  return modifies ? rules.deferred_unit : rules.scale;
 }
 
 }  // namespace heddle::cuda::attention::sm80::few_keys

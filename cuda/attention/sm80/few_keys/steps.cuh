@@ -146,6 +146,9 @@ struct alignas(16) Step {
   [[nodiscard]] HEDDLE_DEVICE Rows<Element> keys_at(Element* first, const HeadsView& tensor) const {
     return {first, tensor.row_stride, sequence.key_rows, tensor.columns};
   }
+  [[nodiscard]] HEDDLE_DEVICE Rows<T> visible_keys_at(T* first, const HeadsView& tensor) const {
+    return {first, tensor.row_stride, sequence.key_length, tensor.columns};
+  }
 
   /// Returns the place of this warp's scores.
   [[nodiscard]] HEDDLE_DEVICE Place<false> place(TileFlags with_flags = 0) const {
