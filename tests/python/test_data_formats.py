@@ -17,6 +17,7 @@ import pytest
 from heddle.data import source
 from heddle.data.messages import BadInputError
 from heddle.data.readers import text
+from heddle.data.rows import Completion
 
 ROWS = [
     {"id": 1, "text": 'Café, "noir"\nand\tmore', "label": "a"},
@@ -104,8 +105,12 @@ def examples(path, **keys):
     return list(source.examples(config_of(path, **keys)))
 
 
+def rows_in(path, **keys):
+    return list(source.rows(config_of(path, **keys)))
+
+
 def documents(path, **keys):
-    return ["".join(document) for document in source.documents(config_of(path, **keys))]
+    return ["".join(row.chunks) for row in source.rows(config_of(path, **keys))]
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -125,10 +130,71 @@ def test_the_column_may_have_another_name_and_blank_texts_are_passed_over(save, 
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.parametrize("row", [{"prompt": "a", "completion": "b"}, {"messages": "[]"}])
-def test_a_language_model_refuses_dialogues(save, name, row):
-    with pytest.raises(BadInputError, match="cannot train on rows with 'messages', or with 'prompt' and 'completion'"):
-        documents(save(name, WRITERS[name]([row])))
+def test_each_format_gives_prompts_and_completions_with_their_spaces(save, capsys, name):
+    rows = [
+        {"Prompt": "Warp, or\n", "completion": " weft ", "text": "x"},
+        {"Prompt": "1+1", "completion": "2", "text": ""},
+    ]
+    assert rows_in(save(name, WRITERS[name](rows))) == [Completion("Warp, or\n", " weft "), Completion("1+1", "2")]
+    assert capsys.readouterr().err == ""
+
+
+CHAT = [{"role": "user", "content": 'Why "warp",\nthen?'}, {"role": "assistant", "content": "Café"}]
+TOOLS = [{"name": "weave"}]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("others", [{}, {"prompt": "a", "completion": "b", "text": "c", "body": "d"}])
+def test_each_format_gives_messages_as_json_and_they_outrank_other_columns(save, name, others):
+    file = save(name, WRITERS[name]([others | {"messages": json.dumps(CHAT)}] * 2))
+    assert [(row.messages, row.tools, row.context) for row in rows_in(file)] == [(CHAT, None, 0)] * 2
+    if others:
+        assert documents(file, text_column="body") == ["d", "d"]
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet"])
+def test_messages_may_be_nested_with_tools_and_parts(save, name):
+    parts = [{"type": "text", "text": "Ca"}, {"type": "text", "text": "fé"}]
+    messages = [
+        {"role": "user", "content": parts[:1], "name": None},
+        {"role": "assistant", "content": parts, "name": "A"},
+    ]
+    first, second = rows_in(
+        save(name, WRITERS[name]([{"messages": messages, "tools": tools} for tools in (TOOLS, None)]))
+    )
+    assert first.messages == [{"role": "user", "content": "Ca"}, {"role": "assistant", "content": "Café", "name": "A"}]
+    assert (first.tools, second.tools) == (TOOLS, None)
+
+
+@pytest.mark.parametrize(("name", "cell"), [("rows.jsonl", list), ("rows.parquet", list), ("rows.csv", json.dumps)])
+def test_a_prompt_and_a_completion_may_be_messages(save, name, cell):
+    (row,) = rows_in(save(name, WRITERS[name]([{"prompt": cell(CHAT + CHAT[:1]), "completion": cell(CHAT[1:])}])))
+    assert (row.messages, row.context) == (CHAT * 2, 3)
+
+
+def test_json_rows_may_differ_in_kind(save):
+    rows = [{"messages": None, "text": "a"}, {"prompt": "b", "completion": "c"}, {"messages": CHAT, "text": None}]
+    first, second, third = rows_in(save("rows.jsonl", as_json_lines(rows)))
+    assert (first.chunks, second, third.messages) == (["a"], ("b", "c"), CHAT)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"question": "a"}, "this row needs 'messages', or 'prompt' and 'completion', or 'text'; its keys are ['quest"),
+        ({"prompt": "a", "completion": None}, "this row has no 'completion'"),
+        ({"prompt": "a", "completion": CHAT}, "'completion' must be one value"),
+        ({"prompt": CHAT, "completion": CHAT[:1]}, "'completion' has no turn with the role 'assistant'"),
+        ({"messages": CHAT[:1]}, "'messages' has no turn with the role 'assistant'"),
+        ({"messages": "Hello"}, "'messages' must be a JSON list of objects, but is \"Hello\""),
+        ({"messages": [{"from": "gpt", "value": "a"}]}, "a message needs a 'role' and a 'content' of text"),
+        ({"messages": [{"role": "assistant", "content": [{"type": "image"}]}]}, "a message needs a 'role' and"),
+    ],
+)
+def test_a_row_of_an_unknown_shape_names_its_line(save, row, message):
+    with pytest.raises(BadInputError) as error:
+        rows_in(save("rows.jsonl", as_json_lines([{"messages": CHAT}, row])))
+    assert f"rows.jsonl:2: {message}" in str(error.value)
 
 
 @pytest.mark.parametrize("codec", CODECS)
@@ -211,7 +277,7 @@ BROKEN = [
     ("cut.json", json.dumps(ROWS)[:-1], "the array is not closed"),
     ("quotes.json", '[\n{"text": "a",\n\'label\': 1}]', "double quotes on line 3"),
     ("strings.json", '["a", "b"]', "each row must be a JSON object"),
-    ("wrapped.json", json.dumps({"data": ROWS}), "no 'text'; its keys are ['data']"),
+    ("wrapped.json", json.dumps({"data": ROWS}), "needs 'text' and 'label'; its keys are ['data']"),
     ("deep.json", '{"text": ' + "[" * 100_000, "not valid JSON"),
     ("rows.zip", as_zip("rows.csv", as_csv(ROWS)), "unpack it"),
     ("old.xls", b"\xd0\xcf\x11\xe0", "old or locked workbook"),
@@ -264,5 +330,5 @@ def test_links_to_folders_are_followed_and_each_folder_is_read_once(save, tmp_pa
     for link, target in {"alias": own.parent, "more": linked.parent, "own/loop": "..", "up": tmp_path}.items():
         (tmp_path / "photos" / link).symlink_to(target)
     assert source.image_files(config_of(tmp_path / "photos")) == [tmp_path / "photos/more/b.png", own]
-    assert "photos/up: it is a link to a folder that holds data.path" in capsys.readouterr().err
+    assert f"photos/up: it is a link to a folder that holds {tmp_path}/photos" in capsys.readouterr().err
     assert documents(tmp_path / "photos") == ["b", "a"]

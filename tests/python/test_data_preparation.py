@@ -1,20 +1,23 @@
 """The prepared files: their contents, their cache, and the memory that writing them takes."""
 
+import io
 import json
 import random
 import shutil
 import subprocess
 import sys
 import tracemalloc
-from array import array
 from pathlib import Path
 
 import pytest
 import tokenizers
 
 from heddle.data import parts, source
+from heddle.data.classifier import OPENING_BYTES
 from heddle.data.messages import BadInputError, show_warnings
-from heddle.data.tokens import OPENING_BYTES, write_tokens
+from heddle.data.prepare import main
+from heddle.data.tokens import write_tokens
+from tiny_tokenizers import integers, sentencepiece
 
 PYTHON = Path(__file__).parents[2] / "python"
 END = "<|endoftext|>"
@@ -24,10 +27,6 @@ def config_of(path, task="language_modelling", tokenizer="bytes"):
     data = {"path": str(path), "encoding": "utf-8", "tokenizer": tokenizer, "sequence_length": "8"}
     columns = {"text_column": "text", "label_column": "label"} if task == "classification" else {}
     return {"task": task, "model": {"pretrained": None, "vocab_size": "300"}, "data": data | columns}
-
-
-def integers(file):
-    return array("i", file.read_bytes()).tolist()
 
 
 def prose(words, gaps=(" ", " ", ", ", ".\n", "\n\n  ")):
@@ -52,13 +51,29 @@ def write(tmp_path):
     return run
 
 
-def test_a_language_model_trains_on_the_rows_texts_with_a_separator_between_them(write, tmp_path, tokenizer):
-    rows = '{"text": "Café"}\n{"text": "warp", "id": 2}\n'
-    assert bytes(write("rows.jsonl", rows)).decode() == "Café\n\nwarp"
-    assert tokenizer.decode(write("rows.jsonl", rows, tokenizer)) == "Café\n\nwarp"
+def test_plain_files_make_one_stream_with_a_separator_between_them(tmp_path, tokenizer):
+    (tmp_path / "texts").mkdir()
+    for name, content in {"a.txt": "Café", "b.txt": "warp", "info.json": '{"files": 2}'}.items():
+        (tmp_path / "texts" / name).write_text(content, "utf-8")
+
+    def write(kind):
+        write_tokens(config_of(tmp_path / "texts", tokenizer=kind), tokenizer, tmp_path)
+        assert not (tmp_path / "counted.bin").exists()
+        return integers(tmp_path / "tokens.bin")
+
+    assert bytes(write("bytes")).decode() == "Café\n\nwarp"
+    assert tokenizer.decode(write("pretrained")) == "Café\n\nwarp"
     (tmp_path / "model").mkdir()
     (tmp_path / "model/config.json").write_text(json.dumps({"eos_token_id": tokenizer.token_to_id(END)}))
-    assert write("rows.jsonl", rows, tokenizer) == tokenizer.encode(f"Café{END}warp").ids
+    assert write("pretrained") == tokenizer.encode(f"Café{END}warp").ids
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_the_parts_of_a_stream_gain_no_space_under_sentencepiece(write, tmp_path, monkeypatch, is_old):
+    monkeypatch.setattr(parts, "SHORTEST", 50)
+    tokens = write("story.txt", prose(200), sentencepiece(is_old))
+    pieces = json.loads((tmp_path / "pieces.json").read_text())
+    assert b"".join(bytes(pieces[token]) for token in tokens).decode() == prose(200)
 
 
 @pytest.mark.parametrize("gaps", [(" ", ".\n", " \n\n  "), (" ", "  ", ", ")], ids=["lines", "one line"])
@@ -104,6 +119,7 @@ ROW = {"text": prose(300), "label": "a"}
 LARGE = {
     "story.txt": ("language_modelling", lambda rows: ROW["text"] * rows),
     "line.txt": ("language_modelling", lambda rows: ROW["text"].replace("\n", " ") * rows),
+    "rows.jsonl": ("language_modelling", lambda rows: (json.dumps(ROW) + "\n") * rows),
     "array.json": ("classification", lambda rows: json.dumps([ROW] * rows + [ROW | {"label": "b"}])),
     "rows.tsv": ("classification", lambda rows: "text\tlabel\n" + f'"{ROW["text"]}"\ta\n' * rows + "x\tb\n"),
 }
@@ -174,6 +190,23 @@ def test_a_missing_package_is_named(prepare, tmp_path, name, head, package):
     (tmp_path / name).write_bytes(head)
     done = prepare(name)
     assert (done.returncode, done.stderr) == (4, f"heddle: this run needs the Python package {package}\n")
+
+
+def test_a_chat_names_the_packages_that_it_lacks(tmp_path, monkeypatch, capsys):
+    (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
+    request = {
+        "task": "language_modelling",
+        "model": str(tmp_path),
+        "output": str(tmp_path),
+        "prompt": "",
+        "chat": True,
+    }
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    for package in ("transformers", "jinja2"):
+        monkeypatch.setitem(sys.modules, package, None)
+        monkeypatch.setattr("sys.stdin", io.StringIO(json.dumps({"predict": request})))
+        assert main() == 4
+        assert capsys.readouterr().err == f"heddle: this run needs the Python package {package}\n"
 
 
 def test_standard_input_is_not_taken_for_data(prepare):

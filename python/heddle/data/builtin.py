@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,10 @@ from pydoc_data.topics import topics
 from heddle.data.labelled import Example
 
 LIBRARY = Path(sysconfig.get_path("stdlib"))
+
+# A docstring answers a question if it opens with a sentence of plain words, without a signature or an example.
+FIRST_SENTENCE = re.compile(r"[A-Z][^=>:]{20,200}?(?<!\.[a-z])(?<!\.)\.(?= [A-Z]|$)")
+PUBLIC_NAMES = {"posixpath": "os.path", "genericpath": "os.path"}
 
 
 def python_docs() -> str:
@@ -42,6 +47,26 @@ def docstrings_by_package() -> list[Example]:
                     if text.count(" ") >= 4:
                         examples[text] = Example(text, package)
     return list(examples.values())
+
+
+def questions_about(parent: ast.Module | ast.ClassDef, prefix: str) -> Iterator[tuple[str, str]]:
+    for node in parent.body:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) and not node.name.startswith("_"):
+            name, paragraph = f"{prefix}.{node.name}", (ast.get_docstring(node) or "").partition("\n\n")[0]
+            if sentence := FIRST_SENTENCE.match(" ".join(paragraph.split())):
+                question = f"What is {name}" if isinstance(node, ast.ClassDef) else f"What does {name} do"
+                yield f"{question} in Python?", sentence[0]
+            if isinstance(node, ast.ClassDef):
+                yield from questions_about(node, name)
+
+
+def python_questions() -> dict[str, str]:
+    """Questions about the standard library's public names, each answered by the first sentence of its docstring."""
+    answers: dict[str, str] = {}
+    for file in sorted([*LIBRARY.glob("[a-z]*.py"), *LIBRARY.glob("[a-z]*/__init__.py")]):
+        module = file.relative_to(LIBRARY).parts[0].removesuffix(".py")
+        answers.update(questions_about(ast.parse(file.read_bytes()), PUBLIC_NAMES.get(module, module)))
+    return answers
 
 
 def photographs() -> list[Path]:

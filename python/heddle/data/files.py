@@ -102,7 +102,7 @@ def single_file(path: Path, encoding: str) -> DataFile:
     except OSError as error:
         raise BadInputError(f"data.path: cannot read {path}: {error.strerror}") from error
     if path.parts in (("/", "dev", "stdin"), ("/", "dev", "fd", "0")):  # The config arrives there.
-        raise BadInputError("data.path: cannot read standard input; name a pipe, as in data.path=<(command)")
+        raise BadInputError("data.path: cannot read standard input; name a pipe, such as <(command)")
     if stat.S_ISFIFO(status.st_mode):
         return DataFile(path, Path(f"/proc/self/fd/{copy_of(path).file.fileno()}"), encoding)
     if not stat.S_ISREG(status.st_mode):
@@ -124,7 +124,7 @@ def files_below(root: Path) -> list[Path]:
         for parent, folders, names in walk:
             target = Path(parent).resolve()
             if target in above:
-                warn(f"skipped {parent}: it is a link to a folder that holds data.path")
+                warn(f"skipped {parent}: it is a link to a folder that holds {root}")
             if target in above or target in seen:
                 folders.clear()
                 continue

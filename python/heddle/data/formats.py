@@ -1,7 +1,7 @@
-"""Picks a file's reader, and gives its rows or its documents."""
+"""Picks a file's reader, and gives its rows or its text."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from heddle.data.files import DataFile
 from heddle.data.messages import UnusableFileError, warn
@@ -9,7 +9,6 @@ from heddle.data.readers import delimited, json_rows, parquet, text, workbook
 from heddle.data.readers.tables import Columns, Record
 
 Reader = Callable[[DataFile, Columns], Iterator[Record]]
-Document = Iterable[str]  # A document is one text, in pieces of any length.
 
 TEXT_COLUMN = "text"
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -31,28 +30,34 @@ def records(file: DataFile, columns: Columns) -> Iterator[Record]:
     return reader_of(file)(file, columns)
 
 
-def is_plain_text(file: DataFile, reader: Reader, column: str) -> bool:
-    """Whether a language model takes the file as it is, rather than a column of it."""
+def is_plain_text(file: DataFile, reader: Reader, columns: Columns) -> bool:
+    """Whether the file is taken as it is, rather than by its columns."""
     if reader in (parquet.records, workbook.records) or file.suffix in JSON_SUFFIXES:
         return False
     if reader is delimited.records and file.suffix not in DELIMITED_SUFFIXES:
         return True
     try:
-        next(reader(file, [column]), None)
+        next(reader(file, columns), None)
     except UnusableFileError as error:
-        if column != TEXT_COLUMN:
+        if [TEXT_COLUMN] not in columns.shapes:  # The user has named a column.
             raise
         warn(f"warning: {error}. As it is, the whole file counts as plain text")
         return True
     return False
 
 
-def documents(file: DataFile, column: str) -> Iterator[Document]:
-    """A plain text is one document. A table has one in each row whose text is not blank."""
+def records_or_text(file: DataFile, columns: Columns) -> Iterator[Record | Iterator[str]]:
+    """Each row of a table, or else the whole text as one item, which is read in chunks."""
     reader = reader_of(file)
-    if is_plain_text(file, reader, column):
+    if is_plain_text(file, reader, columns):
         yield text.chunks(file)
-        return
-    for _, (cell,) in reader(file, [column]):
-        if cell.strip():
-            yield [cell.replace("\r\n", "\n").replace("\r", "\n")]
+    else:
+        yield from reader(file, columns)
+
+
+def column_or_lines(file: DataFile, column: str) -> Iterator[str]:
+    """The text of each row of a table, or else each line that is not blank."""
+    reader, columns = reader_of(file), Columns([[column]])
+    if is_plain_text(file, reader, columns) and not delimited.starts_with_header(file, columns):
+        return (line for line in text.lines(file) if line.strip())
+    return (record.text(column) for record in reader(file, columns))

@@ -5,7 +5,16 @@ from pathlib import Path
 
 from heddle.data.messages import UNREACHABLE, BadInputError, say
 
-SMALL_FILES = ("config.json", "tokenizer*.json", "special_tokens_map.json")
+# Beside config.json, these say how a model's text is tokenized and where it ends.
+TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+)
+SMALL_FILES = ("config.json", *TEXT_FILES)
 LOG_IN = "log in with `hf auth login` or HF_TOKEN"
 
 

@@ -2,12 +2,12 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from heddle.data.messages import BadInputError, Warnings
-from heddle.data.readers.tables import Columns, Record
+from heddle.data.readers.tables import Record
 
 
 class Example(NamedTuple):
@@ -30,16 +30,22 @@ def warn_of_labels(first_places: dict[str, str], counts: Counter[str]) -> None:
         strays.report()
 
 
-def examples_of(records: Iterable[Record], columns: Columns, path: Path) -> Iterator[Example]:
+def tidied(text: str) -> str:
+    return unicodedata.normalize("NFC", text).strip()
+
+
+def examples_of(records: Iterable[Record], columns: Sequence[str], path: Path, is_eval: bool) -> Iterator[Example]:
     first_places: dict[str, str] = {}
     counts: Counter[str] = Counter()
-    for place, cells in records:
-        example = Example(*(unicodedata.normalize("NFC", cell).strip() for cell in cells))
+    for record in records:
+        example = Example(*(tidied(record.text(column)) for column in columns))
         if not all(example):
-            raise BadInputError(f"{place}: this row has no '{columns[example.index('')]}'")
-        first_places.setdefault(example.label, place)
+            raise BadInputError(f"{record.place}: this row has no '{columns[example.index('')]}'")
+        first_places.setdefault(example.label, record.place)
         counts[example.label] += 1
         yield example
-    if len(counts) < 2:
+    if is_eval and not counts:
+        raise BadInputError(f"{path} holds no rows")
+    if not is_eval and len(counts) < 2:
         raise BadInputError(f"{path}: a classifier needs at least two labels, but the data has {list(counts)}")
     warn_of_labels(first_places, counts)

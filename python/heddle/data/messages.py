@@ -12,11 +12,13 @@ LACKS_PACKAGES = 4
 # This gives the package of each module that a run may import. scripts/finetune installs no others.
 PACKAGES = {
     "huggingface_hub": "huggingface_hub",
+    "jinja2": "jinja2",
     "openpyxl": "openpyxl",
     "PIL": "pillow",
     "pyarrow": "pyarrow",
     "skimage": "scikit-image",
     "tokenizers": "tokenizers<1",
+    "transformers": "transformers",
 }
 
 WARNINGS = "warnings.txt"
@@ -30,6 +32,16 @@ class BadInputError(Exception):
 
 class UnusableFileError(BadInputError):
     """A file is not the data that the run wants, as its start shows. In a folder, such a file is skipped."""
+
+
+@contextlib.contextmanager
+def blaming(key: str | None) -> Iterator[None]:
+    """The readers' errors name `data.path`. This names another key, or none, while they read another source."""
+    try:
+        yield
+    except BadInputError as error:
+        fault = str(error).removeprefix("data.path: ")
+        raise BadInputError(f"{key}: {fault}" if key else fault) from error
 
 
 def printable(message: str) -> str:

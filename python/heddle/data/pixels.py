@@ -1,31 +1,56 @@
 """Writes the prepared files of the autoencoder: `pixels.bin` (RGB bytes) and `sizes.json`."""
 
+from __future__ import annotations
+
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from heddle.data import Config, source
 from heddle.data.messages import BadInputError, keeping_warnings, warn
 from heddle.data.readers.images import decode
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+def readable_images(files: Iterable[Path], shorter_side: int | None) -> Iterator[tuple[Path, Image]]:
+    import PIL
+
+    for file in files:
+        try:
+            image = decode(file, shorter_side)
+        except PIL.UnidentifiedImageError:
+            warn(f"skipped {file}: it is not an image in a format that Pillow reads")
+        except (OSError, ValueError, SyntaxError, EOFError, PIL.Image.DecompressionBombError) as error:
+            warn(f"skipped {file}: {error}")
+        else:
+            yield file, image
+
+
+def write_images(images: Iterable[Image], folder: Path) -> int:
+    """Returns their number."""
+    sizes = []
+    with (folder / "pixels.bin").open("wb") as stream:
+        for image in images:
+            stream.write(image.tobytes())
+            sizes.append((image.height, image.width))
+    (folder / "sizes.json").write_text(json.dumps(sizes))
+    return len(sizes)
+
+
+def write_source(config: Config, folder: Path, holds_one_out: bool = False) -> None:
+    images = readable_images(source.image_files(config), int(config["data"]["image_size"]))
+    count = write_images((image for _, image in images), folder)
+    if holds_one_out and count < 2:
+        raise BadInputError(f"data.path: a run needs two images, one of them to hold out, but {count} can be read")
+    if count == 0:
+        raise BadInputError(f"data.path: {source.path_of(config)} holds no image that can be read")
+
 
 def write_pixels(config: Config, folder: Path) -> None:
     """Reads the run's images, and writes them into `folder`."""
-    import PIL
-
-    sizes = []
-    with keeping_warnings(folder), (folder / "pixels.bin").open("wb") as stream:
-        for file in source.image_files(config):
-            try:
-                image = decode(file, int(config["data"]["image_size"]))
-            except PIL.UnidentifiedImageError:
-                warn(f"skipped {file}: it is not an image in a format that Pillow reads")
-            except (OSError, ValueError, SyntaxError, EOFError, PIL.Image.DecompressionBombError) as error:
-                warn(f"skipped {file}: {error}")
-            else:
-                stream.write(image.tobytes())
-                sizes.append((image.height, image.width))
-        if len(sizes) < 2:
-            raise BadInputError(
-                f"data.path: a run needs two images, one of them to hold out, but {len(sizes)} can be read"
-            )
-    (folder / "sizes.json").write_text(json.dumps(sizes))
+    with keeping_warnings(folder):
+        write_source(config, folder, holds_one_out=source.for_eval(config) is None)
+        source.write_eval(config, folder, write_source)

@@ -1,12 +1,14 @@
 """Fetches a run's pretrained model and prepares its data, once, and prints the folder that holds the result.
 
 heddle-finetune runs this file, with the resolved config as JSON on stdin. The folder has the files of `tokens.py` or
-`pixels.py`, the tokenizer that made them, and `model`, a link to the pretrained model's files. The request may have
-three keys beside the config's:
+`pixels.py`, the tokenizer that made them, and `model`, a link to the pretrained model's files, or a copy of
+those beside `model.config`. The request may have three keys beside the config's:
 
 - `provenance` says what the data is made from. It is saved as `source.json`, and only heddle-finetune reads it.
 - `kept_tokenizer` is the text of the tokenizer.json with which a run resumes, in place of training one.
 - `config_only` asks for a folder whose `model` has the pretrained model's config.json alone.
+
+A request with the one key `predict` asks for a trained model's input instead, which `prediction.py` describes.
 """
 
 import contextlib
@@ -24,9 +26,10 @@ if __name__ == "__main__":
 
 from heddle.data import Config, source
 from heddle.data.cache import cached, folder_for
-from heddle.data.hub import fetch, fetch_config, local_model
+from heddle.data.hub import TEXT_FILES, fetch, fetch_config, local_model
 from heddle.data.messages import BadInputError, report_missing, say, show_warnings
 from heddle.data.pixels import write_pixels
+from heddle.data.prediction import write_input
 from heddle.data.tokenizer import pretrained_tokenizer, read_tokenizer, require_tokenizers
 from heddle.data.tokens import write_tokens
 
@@ -45,34 +48,58 @@ def data_key(config: Config) -> object:
     return config.get("provenance"), source.fingerprint(config)
 
 
+def files_of(config_file: Path) -> dict[str, bytes]:
+    """The files of a model on disk that tokenizing depends on, under the names that a model's folder gives them."""
+    files = {"config.json": config_file} | {name: config_file.parent / name for name in TEXT_FILES}
+    return {name: file.read_bytes() for name, file in files.items() if file.exists()}
+
+
 def pretrained_key(name: str | None) -> object:
     """A model on disk may be replaced under its name, so its key holds the files that tokenizing depends on."""
     if name is None or not local_model(name).is_dir():
         return name
     folder = local_model(name).resolve()
-    files = (folder / file for file in ("config.json", "tokenizer.json", "tokenizer_config.json"))
-    return folder, [file.read_bytes() if file.exists() else None for file in files]
+    return folder, files_of(folder / "config.json")
+
+
+def fresh_model_files(config: Config) -> dict[str, bytes]:
+    """The files beside `model.config`, if the run takes its tokenizer from there."""
+    path = config["model"].get("config")
+    if path is None or not (config["task"] == "classification" or config["data"]["tokenizer"] == "pretrained"):
+        return {}
+    files = files_of(Path(path))
+    if "config.json" not in files:
+        raise BadInputError(f"model.config: there is no file {path}")
+    if "tokenizer.json" not in files:
+        other = "" if config["task"] == "classification" else ", or set data.tokenizer to bytes or bpe"
+        raise BadInputError(f"model.config: there is no tokenizer.json beside {path}; put the model's there{other}")
+    return files
 
 
 def prepare_tokens(config: Config) -> Path:
     name, kept = config["model"]["pretrained"], config.get("kept_tokenizer", "").encode()
     reads_bytes = config["data"].get("tokenizer") == "bytes"
+    fresh_files = fresh_model_files(config)
 
     def fill(folder: Path) -> None:
-        tokenizer = None
+        tokenizer, model = None, folder / "model"
         if not reads_bytes:
             require_tokenizers()
         if name is not None:
-            (folder / "model").symlink_to(fetch(name, with_tokenizer=not reads_bytes))
-        if name is not None and not reads_bytes:
-            tokenizer = pretrained_tokenizer(folder / "model")
-            shutil.copyfile(folder / "model/tokenizer.json", folder / "tokenizer.json")
+            model.symlink_to(fetch(name, with_tokenizer=not reads_bytes))
+        elif fresh_files:
+            model.mkdir()
+            for file, content in fresh_files.items():
+                (model / file).write_bytes(content)
+        if model.exists() and not reads_bytes:
+            tokenizer = pretrained_tokenizer(model)
+            shutil.copyfile(model / "tokenizer.json", folder / "tokenizer.json")
         elif kept:
             (folder / "tokenizer.json").write_bytes(kept)
             tokenizer = read_tokenizer(folder / "tokenizer.json")
         write_tokens(config, tokenizer, folder)
 
-    key = pretrained_key(name), config["model"].get("vocab_size"), data_key(config)
+    key = pretrained_key(name), fresh_files, config["model"].get("vocab_size"), data_key(config)
     # If the text has not changed, the data of the run's start has the kept tokenizer already.
     at_start = folder_for(key) / "tokenizer.json"
     is_other = kept and not (at_start.exists() and at_start.read_bytes() == kept)
@@ -80,6 +107,8 @@ def prepare_tokens(config: Config) -> Path:
 
 
 def prepare(config: Config) -> Path:
+    if "predict" in config:
+        return write_input(config["predict"])
     name = config["model"]["pretrained"]
     if config["task"] == "autoencoder" and name is not None and not Path(name).is_dir():
         raise BadInputError(f"model.pretrained: '{name}' is not the folder of an earlier run")

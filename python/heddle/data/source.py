@@ -1,4 +1,4 @@
-"""A run's data: what is at `data.path`, or else the built-in data."""
+"""A run's data: what is at `data.path`, or else the built-in data, and what is at `data.eval_path`."""
 
 import os
 import sys
@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from heddle.data import Config, builtin, formats
 from heddle.data.files import DataFile, copy_of, files_below, single_file
-from heddle.data.formats import Document
-from heddle.data.labelled import Example, examples_of
-from heddle.data.messages import BadInputError, UnusableFileError, Warnings, holding_warnings
-from heddle.data.readers.tables import column_name
+from heddle.data.labelled import Example, examples_of, tidied
+from heddle.data.messages import BadInputError, UnusableFileError, Warnings, blaming, holding_warnings
+from heddle.data.readers.tables import Columns, Record, column_name
+from heddle.data.rows import Chat, Completion, Row, Text, columns_for, row_of
 
 Item = TypeVar("Item")
 
@@ -22,6 +22,20 @@ KEYS = ("builtin", "encoding", "text_column", "label_column", "tokenizer", "sequ
 def path_of(config: Config) -> Path:
     # Path.expanduser would throw for a name such as "~draft.txt".
     return Path(os.path.expanduser(config["data"]["path"]))  # noqa: PTH111
+
+
+def for_eval(config: Config) -> Config | None:
+    """The config that reads `data.eval_path` in place of `data.path`, if the run has one."""
+    path = config["data"].get("eval_path")
+    return None if path is None else config | {"data": config["data"] | {"path": path, "eval_path": None}}
+
+
+def write_eval(config: Config, folder: Path, write: Callable[[Config, Path], None]) -> None:
+    """Has `write` prepare `data.eval_path` in the subfolder `eval`, if the run has one."""
+    if scored := for_eval(config):
+        (folder / "eval").mkdir()
+        with blaming("data.eval_path"):
+            write(scored, folder / "eval")
 
 
 def version_of(file: Path) -> object:
@@ -47,7 +61,11 @@ def contents_fingerprint(config: Config) -> object:
 def fingerprint(config: Config) -> object:
     """A value whose `repr` changes whenever the data, or the way to read it, does. Only a pipe is read for it."""
     with holding_warnings():  # The same ones come again when the data is read.
-        return config["task"], [config["data"].get(key) for key in KEYS], contents_fingerprint(config)
+        contents = [contents_fingerprint(config)]
+        if scored := for_eval(config):
+            with blaming("data.eval_path"):
+                contents.append(contents_fingerprint(scored))
+    return config["task"], [config["data"].get(key) for key in KEYS], contents
 
 
 def read_each_file(config: Config, read: Callable[[DataFile], Iterable[Item]]) -> Iterator[Item]:
@@ -67,27 +85,55 @@ def read_each_file(config: Config, read: Callable[[DataFile], Iterable[Item]]) -
     skipped.report()
 
 
-def documents(config: Config) -> Iterator[Document]:
-    """The texts that a language model trains on."""
-    data = config["data"]
-    if data["path"] is None:
-        yield [builtin.python_docs()] if data["builtin"] == "python_docs" else builtin.python_source()
+def language_items(config: Config) -> Iterator[Record | Iterator[str]]:
+    columns = columns_for(column_name(config["data"].get("text_column", formats.TEXT_COLUMN)))
+    return read_each_file(config, lambda file: formats.records_or_text(file, columns))
+
+
+def has_rows(config: Config) -> bool:
+    """Whether a language model's data is made of examples, rather than of plain text alone."""
+    if config["data"]["path"] is None:
+        return bool(config["data"]["builtin"] == "python_questions")
+    with holding_warnings():  # The same ones come again when the data is read.
+        return any(isinstance(item, Record) for item in language_items(config))
+
+
+def builtin_rows(name: str, can_chat: bool) -> Iterator[Row]:
+    if name != "python_questions":
+        yield Text([builtin.python_docs()] if name == "python_docs" else builtin.python_source())
         return
-    column = column_name(data.get("text_column", formats.TEXT_COLUMN))
-    found = read_each_file(config, lambda file: formats.documents(file, column))
+    for question, answer in builtin.python_questions().items():
+        messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        yield Chat("data.builtin", messages) if can_chat else Completion(question, f" {answer}")
+
+
+def rows(config: Config, can_chat: bool = False) -> Iterator[Row]:
+    """What a language model trains on. A plain file is one text."""
+    if config["data"]["path"] is None:
+        yield from builtin_rows(config["data"]["builtin"], can_chat)
+        return
+    found = filter(None, (row_of(item) if isinstance(item, Record) else Text(item) for item in language_items(config)))
     if (first := next(found, None)) is None:
         raise BadInputError(f"data.path: {path_of(config)} holds no text")
     yield first
     yield from found
 
 
-def examples(config: Config) -> Iterable[Example]:
-    """The labelled texts that a classifier trains on."""
+def examples(config: Config, is_eval: bool = False) -> Iterable[Example]:
+    """The labelled texts that a classifier trains or is scored on."""
     data = config["data"]
     if data["path"] is None:
         return builtin.docstrings_by_package()
-    columns = [column_name(data["text_column"]), column_name(data["label_column"])]
-    return examples_of(read_each_file(config, lambda file: formats.records(file, columns)), columns, path_of(config))
+    names = [column_name(data["text_column"]), column_name(data["label_column"])]
+    columns = Columns([names], advice="Name the columns so, or set data.text_column and data.label_column")
+    records = read_each_file(config, lambda file: formats.records(file, columns))
+    return examples_of(records, names, path_of(config), is_eval)
+
+
+def unlabelled_texts(config: Config) -> Iterator[str]:
+    """The texts that a classifier is asked to label."""
+    column = column_name(config["data"]["text_column"])
+    return map(tidied, read_each_file(config, lambda file: formats.column_or_lines(file, column)))
 
 
 def image_files(config: Config) -> list[Path]:

@@ -1,9 +1,10 @@
-"""Loads a pretrained tokenizer, and spells out its tokens."""
+"""Loads a pretrained tokenizer, as transformers would, and spells out its tokens."""
 
 from __future__ import annotations
 
 import importlib.metadata
 import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,11 @@ BERT_SETTINGS = {
 }
 # transformers takes tokenizer.json as it is for these values of `tokenizer_class`.
 GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
+
+# SentencePiece spells a space with this character, and a byte that no piece covers as <0x0A>.
+SPACE = "\u2581"
+BYTE_FALLBACK = re.compile("<0x([0-9A-F]{2})>")
 
 
 def require_tokenizers() -> None:
@@ -40,9 +46,9 @@ def read_tokenizer(file: Path) -> Tokenizer:
     return tokenizer
 
 
-def settings_of(model: Path) -> dict[str, Any]:
-    """Reads a model's tokenizer_config.json, if it has one."""
-    file = model / "tokenizer_config.json"
+def settings_of(model: Path, name: str = "tokenizer_config.json") -> dict[str, Any]:
+    """Reads one of a model's JSON files, if it has that one."""
+    file = model / name
     try:
         return dict(json.loads(file.read_bytes())) if file.exists() else {}
     except (ValueError, TypeError) as error:
@@ -57,16 +63,49 @@ def pretrained_tokenizer(model: Path) -> Tokenizer:
     if isinstance(tokenizer.normalizer, normalizers.BertNormalizer) and not is_generic:
         for key in BERT_SETTINGS.keys() & settings.keys():
             setattr(tokenizer.normalizer, BERT_SETTINGS[key], settings[key])
-    if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
-        # A text is tokenized in parts, and each of them would get that space.
-        tokenizer.pre_tokenizer.add_prefix_space = False
+    if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel) and not is_generic:
+        tokenizer.pre_tokenizer.add_prefix_space = bool(settings.get("add_prefix_space"))
+    if settings.get("tokenizer_class") in LLAMA_CLASSES and getattr(tokenizer.model, "byte_fallback", False):
+        # Older files put a space after each special token too, which transformers keeps only for `legacy`.
+        scheme = (
+            "never" if settings.get("add_prefix_space") is False else "always" if settings.get("legacy") else "first"
+        )
+        tokenizer.normalizer = normalizers.Sequence([])
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
     return tokenizer
 
 
+def without_prefix_space(tokenizer: Tokenizer) -> Tokenizer:
+    """A copy for the parts of a long text, each of which might otherwise get the space that opens a text."""
+
+    def changed(step: dict[str, Any]) -> dict[str, Any]:
+        match step.get("type"):
+            case "ByteLevel":
+                return step | {"add_prefix_space": False}
+            case "Metaspace":
+                return step | {"prepend_scheme": "never"}
+            case "Prepend":
+                return {"type": "Sequence", "normalizers": []}
+        return step
+
+    return tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str(), object_hook=changed)))
+
+
 def pieces_of(tokenizer: Tokenizer) -> list[list[int]]:
-    """Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on."""
+    """The bytes of each token."""
+    # Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on.
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = sorted(set(range(256)) - set(printable))
     byte_of = {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
-    tokens = (tokenizer.id_to_token(number) or "" for number in range(tokenizer.get_vocab_size()))
-    return [[byte_of[c] for c in token] if byte_of.keys() >= set(token) else [*token.encode()] for token in tokens]
+    is_byte_level = "ByteLevel" in repr((tokenizer.pre_tokenizer, tokenizer.decoder))
+    added = tokenizer.get_added_tokens_decoder()
+
+    def piece(number: int) -> list[int]:
+        token = tokenizer.id_to_token(number) or ""
+        if is_byte_level:
+            is_literal = number in added or not byte_of.keys() >= set(token)
+            return [*token.encode()] if is_literal else [byte_of[character] for character in token]
+        byte = BYTE_FALLBACK.fullmatch(token)
+        return [int(byte[1], 16)] if byte else [*token.replace(SPACE, " ").encode()]
+
+    return [piece(number) for number in range(max(tokenizer.get_vocab().values()) + 1)]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from heddle.data.files import DataFile
 from heddle.data.messages import BadInputError, Warnings, warn
 from heddle.data.readers import text
-from heddle.data.readers.tables import TITLE_ROWS, Columns, Header, Record, holds_columns, no_header
+from heddle.data.readers.tables import TITLE_ROWS, Columns, Header, Record, no_header
 
 # A header of one column fits them all. It gets the tab, so that commas in its texts need no quotes.
 DELIMITERS = "\t,;|"
@@ -35,12 +35,14 @@ class Table:
         self.file = file
         top = [line.rstrip("\n") for line in itertools.islice(text.lines(file), TITLE_ROWS)]
         for (index, line), delimiter in itertools.product(enumerate(top), DELIMITERS):
-            if holds_columns(line.split(delimiter), columns):
+            if shape := columns.shape_in(line.split(delimiter)):
                 self.titles, self.delimiter = top[:index], delimiter
                 self.is_spaced = f"{delimiter} " in line
+                # A completion's first space is all that parts it from its prompt.
+                self.keeps_spaces = "completion" in shape and "prompt" in shape and not self.is_spaced
                 return
         start = next((line.strip() for line in top if line.strip()), "")
-        raise no_header(f"{file}:1", start, re.split(f"[{DELIMITERS}\n]", "\n".join(top)), columns)
+        raise no_header(f"{file}:1", start, columns)
 
     def rows(self, is_quoted: bool) -> Iterator[Row]:
         """The header's row, and all below it."""
@@ -57,7 +59,7 @@ class Table:
                 lines(),
                 delimiter=self.delimiter,
                 quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
-                skipinitialspace=True,
+                skipinitialspace=not self.keeps_spaces,
                 strict=True,
             ):
                 yield Row(line, cells, source)
@@ -73,13 +75,18 @@ class Table:
         return header, (row for row in rows if header.is_data(row.cells))
 
 
+def starts_with_header(file: DataFile, columns: Columns) -> bool:
+    line = text.opening(file).partition("\n")[0]
+    return any(columns.shape_in(line.split(delimiter)) for delimiter in DELIMITERS)
+
+
 def has_excess(header: Header, row: Row) -> bool:
     return bool("".join(row.cells[header.width :]).strip())
 
 
 def is_whole(header: Header, row: Row) -> bool:
     """A classifier's row needs its text and its label. A text alone proves little, so it needs all the other cells."""
-    wanted = header.wanted(row.cells)
+    wanted = [cell for column, cell in header.wanted(row.cells).items() if column in header.shape]
     has_enough = all(map(str.strip, wanted)) if len(wanted) > 1 else len(row.cells) >= header.width
     return has_enough and not has_excess(header, row)
 
@@ -118,9 +125,9 @@ def may_hold_rows(table: Table, header: Header, row: Row) -> bool:
 def may_be_split(table: Table, header: Header, row: Row) -> bool:
     """Whether a space opens the cell after the text, as it does when an unquoted comma has cut the text in two."""
     source = "".join(row.source)
-    if table.is_spaced or table.delimiter == "\t" or f"{table.delimiter} " not in source:
+    if table.is_spaced or table.keeps_spaces or table.delimiter == "\t" or f"{table.delimiter} " not in source:
         return False
-    following = QUOTED.sub('"', source).split(table.delimiter)[header.positions[0] + 1 :]
+    following = QUOTED.sub('"', source).split(table.delimiter)[header.positions[header.shape[0]] + 1 :]
     return bool(following) and following[0].startswith(" ") and not following[0].isspace()
 
 
@@ -136,7 +143,7 @@ def records(file: DataFile, columns: Columns) -> Iterator[Record]:
     table = Table(file, columns)
     delimiter = table.delimiter
     header, rows = table.body(delimiter != "\t" or is_quoted_tsv(table, columns), columns)
-    if len(columns) == 1:
+    if len(header.shape) == 1:
         warn_of_rows_above(table, header)
     merged, split, count = Warnings(), Warnings(), 0
     for row in rows:

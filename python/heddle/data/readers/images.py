@@ -11,19 +11,22 @@ if TYPE_CHECKING:
 MAX_ASPECT = 4  # A longer panorama keeps its middle.
 
 
-def decode(path: Path, shorter_side: int) -> Image:
-    """Upright, in RGB, and on white where it is transparent."""
+def decode(path: Path, shorter_side: int | None) -> Image:
+    """Upright, in RGB, and on white where it is transparent. Without a `shorter_side` it keeps its size."""
     from PIL import Image, ImageOps
 
     if not path.is_file():
         raise OSError("it is not a regular file")
     with Image.open(path) as opened:
-        opened.draft("RGB", (2 * shorter_side, 2 * shorter_side))
+        if shorter_side is not None:
+            opened.draft("RGB", (2 * shorter_side, 2 * shorter_side))
         image = ImageOps.exif_transpose(opened)
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers, whose range is unknown")
     if image.mode.startswith("I"):  # A plain conversion would clip 16 bits to 8.
         image = image.convert("I").point(lambda value: value / 257)
     image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    if shorter_side is None:
+        return image
     width, height = (round(shorter_side * min(side / min(image.size), MAX_ASPECT)) for side in image.size)
     return ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)

@@ -8,7 +8,7 @@ from typing import Any
 from heddle.data.files import DataFile
 from heddle.data.messages import BadInputError, UnusableFileError
 from heddle.data.readers import text
-from heddle.data.readers.tables import Columns, Record, cell_text, column_name, lacking_columns
+from heddle.data.readers.tables import Columns, Record, column_name
 
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 LONGEST_LITERAL = len("-Infinity")
@@ -83,8 +83,9 @@ def objects(file: DataFile) -> Iterator[tuple[str, dict[str, object]]]:
 def records(file: DataFile, columns: Columns) -> Iterator[Record]:
     for number, (place, row) in enumerate(objects(file)):
         fields = {column_name(key): value for key, value in row.items()}
-        for column in columns:
-            if column not in fields:
-                fault = f"{place}: this row has no '{column}'; its keys are {str(list(row))[:80]}"
-                raise BadInputError(fault) if number else lacking_columns(fault, fields, columns)
-        yield Record(place, [cell_text(place, column, fields[column]) for column in columns])
+        # A table that joins several kinds of rows is saved with nulls in the columns that a row does not use.
+        shape = columns.shape_in(key for key in fields if fields[key] is not None) or columns.shape_in(fields)
+        if not shape:
+            fault = f"{place}: this row needs {columns}; its keys are {str(list(row))[:80]}"
+            raise BadInputError(fault) if number else UnusableFileError(f"{fault}. {columns.advice}")
+        yield Record(place, {column: fields[column] for column in (*shape, *columns.optional) if column in fields})

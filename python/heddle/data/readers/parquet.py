@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from heddle.data.files import DataFile
-from heddle.data.readers.tables import Columns, Header, Record, cell_text, holds_columns, no_header
+from heddle.data.readers.tables import Columns, Header, Record, no_header
 
 # A text may start with "PAR1" too, so this includes the first byte of the structure that follows it.
 SIGNATURE = b"PAR1\x15"
@@ -21,10 +21,9 @@ def records(file: DataFile, columns: Columns) -> Iterator[Record]:
     with file.open() as stream:
         table = pyarrow.parquet.ParquetFile(stream, buffer_size=BUFFER_BYTES, pre_buffer=False)
         names = table.schema_arrow.names
-        if not holds_columns(names, columns):
-            raise no_header(str(file), ", ".join(names), names, columns)
+        if not columns.shape_in(names):
+            raise no_header(str(file), ", ".join(names), columns)
         wanted = Header(str(file), names, columns).wanted(names)
-        batches = table.iter_batches(BATCH_ROWS, columns=wanted, use_threads=False)
+        batches = table.iter_batches(BATCH_ROWS, columns=list(wanted.values()), use_threads=False)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            place = f"{file}: row {number}"
-            yield Record(place, [cell_text(place, name, row[name]) for name in wanted])
+            yield Record(f"{file}: row {number}", {column: row[name] for column, name in wanted.items()})

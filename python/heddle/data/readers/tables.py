@@ -2,54 +2,59 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from heddle.data.messages import BadInputError, UnusableFileError
 
 TITLE_ROWS = 50  # A header stands within this many rows of the top.
 
-# Each reader takes the names of the columns that the run wants: the text's, and for a classifier the label's.
-Columns = Sequence[str]
-
 
 class Record(NamedTuple):
     place: str  # It starts a message about this row, as "data.csv:7" does.
-    cells: list[str]  # There is one for each of the wanted columns.
+    cells: dict[str, Any]  # These are the wanted columns' values, of whatever type the format gives them.
+
+    def text(self, column: str) -> str:
+        return cell_text(self.place, column, self.cells[column])
 
 
 def column_name(cell: str) -> str:
     return cell.strip("\ufeff \t\xa0\"'").casefold()
 
 
-def holds_columns(cells: Iterable[str], columns: Columns) -> bool:
-    return set(columns) <= set(map(column_name, cells))
+@dataclass(frozen=True)
+class Columns:
+    """The columns that a run wants of a table."""
+
+    shapes: Sequence[Sequence[str]]  # A table needs all the columns of one shape, and the first that it has wins.
+    optional: Sequence[str] = ()
+    advice: str = "Name the column so, or set data.text_column"
+
+    def __str__(self) -> str:
+        return ", or ".join(" and ".join(f"'{column}'" for column in shape) for shape in self.shapes)
+
+    def shape_in(self, cells: Iterable[str]) -> Sequence[str]:
+        """The shape of a table with this header. It is empty if the table has none of them."""
+        names = set(map(column_name, cells))
+        return next((shape for shape in self.shapes if names.issuperset(shape)), ())
 
 
-def lacking_columns(fault: str, found: Iterable[str], columns: Columns) -> BadInputError:
-    """The error for a table that has the names `found` where the run wants `columns`."""
-    if len(columns) > 1:
-        return UnusableFileError(f"{fault}. Name the columns so, or set data.text_column and data.label_column")
-    names = set(map(column_name, found))
-    if "messages" in names or {"prompt", "completion"} <= names:
-        return BadInputError(
-            f"{fault}. A language model cannot train on rows with 'messages', or with 'prompt' and 'completion'; "
-            f"write each row out as one '{columns[0]}'"
-        )
-    return UnusableFileError(f"{fault}. Name the column so, or set data.text_column")
-
-
-def no_header(place: str, start: str, found: Iterable[str], columns: Columns) -> BadInputError:
-    wanted = " and ".join(f"'{column}'" for column in columns)
-    return lacking_columns(f"{place}: no header names {wanted}; the table starts with {start[:80]!r}", found, columns)
+def no_header(place: str, start: str, columns: Columns) -> BadInputError:
+    fault = f"no header names {columns}; the table starts with {start[:80]!r}"
+    return UnusableFileError(f"{place}: {fault}. {columns.advice}")
 
 
 class Header:
     def __init__(self, place: str, cells: Sequence[str], columns: Columns) -> None:
         self.names = [column_name(cell) for cell in cells]
-        for column in columns:
+        self.shape = columns.shape_in(cells)
+        if not self.shape:
+            raise BadInputError(f"{place}: the header must name {columns}")
+        wanted = [*self.shape, *(column for column in columns.optional if column in self.names)]
+        for column in wanted:
             if self.names.count(column) != 1:
                 raise BadInputError(f"{place}: the header must name the column '{column}' once")
-        self.positions = [self.names.index(column) for column in columns]
+        self.positions = {column: self.names.index(column) for column in wanted}
         self.width = max((i + 1 for i, name in enumerate(self.names) if name), default=1)
 
     def is_data(self, cells: Sequence[str]) -> bool:
@@ -57,8 +62,13 @@ class Header:
         is_header = len(cells) == len(self.names) and all(map(str.__eq__, map(column_name, cells), self.names))
         return not is_header and bool("".join(cells).strip())
 
-    def wanted(self, cells: Sequence[str]) -> list[str]:
-        return [cells[position] if position < len(cells) else "" for position in self.positions]
+    def wanted(self, cells: Sequence[str]) -> dict[str, str]:
+        return {column: cells[at] if at < len(cells) else "" for column, at in self.positions.items()}
+
+
+def encodable(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes. The text keeps its length."""
+    return text.encode(errors="replace").decode()
 
 
 def cell_text(place: str, column: str, value: object) -> str:
@@ -72,5 +82,4 @@ def cell_text(place: str, column: str, value: object) -> str:
             return value.decode()
         except UnicodeDecodeError as error:
             raise BadInputError(f"{place}: '{column}' holds bytes that are not UTF-8") from error
-    # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return "" if value is None else str(value).encode(errors="replace").decode()
+    return "" if value is None else encodable(str(value))

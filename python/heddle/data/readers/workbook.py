@@ -8,7 +8,7 @@ from typing import Any
 
 from heddle.data.files import DataFile
 from heddle.data.messages import warn
-from heddle.data.readers.tables import TITLE_ROWS, Columns, Header, Record, cell_text, holds_columns, no_header
+from heddle.data.readers.tables import TITLE_ROWS, Columns, Header, Record, cell_text, no_header
 
 # openpyxl warns of styles and extensions that it would not save, and nothing is saved here.
 warnings.filterwarnings("ignore", module="openpyxl")
@@ -23,15 +23,15 @@ def is_workbook(file: DataFile) -> bool:
         return zipfile.is_zipfile(stream) and "xl/workbook.xml" in zipfile.ZipFile(stream).namelist()
 
 
-def rows_of(file: DataFile, sheet: Any) -> Iterator[Record]:
-    """A sheet's rows, with all their cells."""
+def rows_of(file: DataFile, sheet: Any) -> Iterator[tuple[str, list[str]]]:
+    """Each row of a sheet, after its place."""
     from openpyxl.utils.escape import unescape
 
     sheet.reset_dimensions()  # Some programs record a wrong size, at which openpyxl would stop.
     for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
         place = f"{file}: sheet '{sheet.title}', row {number}"
         # Excel spells a control character as _x000D_.
-        yield Record(place, [unescape(cell_text(place, "", value)).replace("\r\n", "\n") for value in values])
+        yield place, [unescape(cell_text(place, "", value)).replace("\r\n", "\n") for value in values]
 
 
 def records(file: DataFile, columns: Columns) -> Iterator[Record]:
@@ -44,13 +44,13 @@ def records(file: DataFile, columns: Columns) -> Iterator[Record]:
         for sheet in sorted(sheets, key=lambda sheet: sheet.sheet_state != "visible"):
             rows = rows_of(file, sheet)
             for place, cells in itertools.islice(rows, TITLE_ROWS):
-                if holds_columns(cells, columns):
+                if columns.shape_in(cells):
                     tables.append((place, cells, rows))
                     break
                 titles.append(cells)
         if not tables:
             start = next((", ".join(cells) for cells in titles if any(cells)), "")
-            raise no_header(str(file), start, itertools.chain(*titles), columns)
+            raise no_header(str(file), start, columns)
         (place, cells, rows), *others = tables
         for other, _, _ in others:
             warn(f"{other}: warning: this sheet has the columns too, but only the first that has them is read")

@@ -1,0 +1,101 @@
+"""Writes the input of a trained model into an empty folder, without the cache.
+
+Each request has `task`, `model` (a folder as a run saves it) and `output`. The functions below name its other keys.
+"""
+
+from __future__ import annotations
+
+import json
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from heddle.data import source
+from heddle.data.chat import ChatTemplate
+from heddle.data.classifier import cut_to, write_texts
+from heddle.data.files import files_below
+from heddle.data.messages import BadInputError, blaming
+from heddle.data.pixels import readable_images, write_images
+from heddle.data.rows import Chat
+from heddle.data.tokenizer import pretrained_tokenizer, require_tokenizers
+from heddle.data.vocabulary import TokenizerVocabulary, Vocabulary
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Request = dict[str, Any]
+
+
+def write_prompt(request: Request, folder: Path) -> None:
+    """Takes `prompt`, `chat` and `system`."""
+    model, prompt = Path(request["model"]), request["prompt"]
+    vocabulary, turn_end = Vocabulary(), None
+    if (model / "tokenizer.json").exists():
+        require_tokenizers()
+        vocabulary = TokenizerVocabulary(pretrained_tokenizer(model), model)
+    if request.get("chat"):
+        turns = {"system": request.get("system"), "user": prompt}
+        chat = Chat(str(model), [{"role": role, "content": text} for role, text in turns.items() if text is not None])
+        template = ChatTemplate(model, vocabulary, chat.place)
+        ids, turn_end = (
+            next(vocabulary.tokenize([template.render(chat, chat.messages, asks=True)])).ids,
+            template.turn_end,
+        )
+    else:
+        ids = vocabulary.leading + next(vocabulary.tokenize([prompt])).ids
+    ids = ids or [token for token in (vocabulary.start, vocabulary.end) if token is not None][:1]
+    if not ids:
+        raise BadInputError("the prompt is empty, and this model has no token that starts a text")
+    (folder / "tokens.bin").write_bytes(array("i", ids))
+    vocabulary.save(folder, turn_end)
+
+
+def write_rows(request: Request, folder: Path) -> None:
+    """Takes `path`, `encoding`, `text_column` and `sequence_length`."""
+    model = Path(request["model"])
+    require_tokenizers()
+    tokenizer = pretrained_tokenizer(model)
+    cut_to(int(request["sequence_length"]), tokenizer, model)
+    write_texts(source.unlabelled_texts({"data": request}), tokenizer, folder)
+    if (folder / "lengths.bin").stat().st_size == 0:
+        raise BadInputError(f"{request['path']} holds no text")
+
+
+def padded(image: Image, multiple: int) -> Image:
+    """Repeats the last column, and then the last row, until both sides are multiples."""
+    width, height = (-(-side // multiple) * multiple for side in image.size)
+    whole = image.crop((0, 0, width, height))
+    column = image.crop((image.width - 1, 0, image.width, image.height))
+    for x in range(image.width, width):
+        whole.paste(column, (x, 0))
+    row = whole.crop((0, image.height - 1, width, image.height))
+    for y in range(image.height, height):
+        whole.paste(row, (0, y))
+    return whole
+
+
+def write_pictures(request: Request, folder: Path) -> None:
+    """Takes `path` and `side_multiple`."""
+    path, names = source.path_of({"data": request}), []
+    if not path.exists():
+        raise BadInputError(f"there is no image or folder {path}")
+    root, files = (path, files_below(path)) if path.is_dir() else (path.parent, [path])
+
+    def images() -> Iterator[Image]:
+        for file, image in readable_images(files, None):
+            names.append({"name": str(file.relative_to(root)), "height": image.height, "width": image.width})
+            yield padded(image, int(request["side_multiple"]))
+
+    if write_images(images(), folder) == 0:
+        raise BadInputError(f"{path} holds no image that can be read")
+    # A file's name may hold bytes that are not UTF-8, which JSON cannot.
+    (folder / "names.json").write_text(json.dumps(names, ensure_ascii=False), "utf-8", errors="replace")
+
+
+def write_input(request: Request) -> Path:
+    write = {"language_modelling": write_prompt, "classification": write_rows, "autoencoder": write_pictures}
+    folder = Path(request["output"])
+    with blaming(None):
+        write[request["task"]](request, folder)
+    return folder
