@@ -172,6 +172,11 @@ def test_a_prompt_and_a_completion_may_be_messages(save, name, cell):
     assert (row.messages, row.context) == (CHAT * 2, 3)
 
 
+def test_a_blank_completion_is_pointed_out(save, capsys):
+    assert rows_in(save("rows.csv", "prompt,completion\na,b\nc\n")) == [("a", "b"), ("c", "")]
+    assert "rows.csv:3: warning: the completion is blank" in capsys.readouterr().err
+
+
 def test_json_rows_may_differ_in_kind(save):
     rows = [{"messages": None, "text": "a"}, {"prompt": "b", "completion": "c"}, {"messages": CHAT, "text": None}]
     first, second, third = rows_in(save("rows.jsonl", as_json_lines(rows)))

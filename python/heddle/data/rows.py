@@ -2,11 +2,11 @@
 
 import contextlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from heddle.data.formats import TEXT_COLUMN
-from heddle.data.messages import BadInputError
+from heddle.data.messages import BadInputError, Warnings
 from heddle.data.readers.tables import Columns, Record
 
 Message = dict[str, Any]
@@ -94,3 +94,16 @@ def row_of(record: Record) -> Row | None:
         return chat_of(record, "messages", [])
     text = record.text(columns[0])
     return Text([text.replace("\r\n", "\n").replace("\r", "\n")]) if text.strip() else None
+
+
+def rows_of(items: Iterable[Record | Iterator[str]]) -> Iterator[Row]:
+    """Takes the rows of tables, and the chunks of plain files."""
+    unanswered = Warnings()
+    for item in items:
+        if not isinstance(item, Record):
+            yield Text(item)
+        elif row := row_of(item):
+            if isinstance(row, Completion) and not row.completion.strip():
+                unanswered.add(f"{item.place}: warning: the completion is blank, so the model learns to answer nothing")
+            yield row
+    unanswered.report()

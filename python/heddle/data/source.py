@@ -11,7 +11,7 @@ from heddle.data.files import DataFile, copy_of, files_below, single_file
 from heddle.data.labelled import Example, examples_of, tidied
 from heddle.data.messages import BadInputError, UnusableFileError, Warnings, blaming, holding_warnings
 from heddle.data.readers.tables import Columns, Record, column_name
-from heddle.data.rows import Chat, Completion, Row, Text, columns_for, row_of
+from heddle.data.rows import Chat, Completion, Row, Text, columns_for, rows_of
 
 Item = TypeVar("Item")
 
@@ -112,7 +112,7 @@ def rows(config: Config, can_chat: bool = False) -> Iterator[Row]:
     if config["data"]["path"] is None:
         yield from builtin_rows(config["data"]["builtin"], can_chat)
         return
-    found = filter(None, (row_of(item) if isinstance(item, Record) else Text(item) for item in language_items(config)))
+    found = rows_of(language_items(config))
     if (first := next(found, None)) is None:
         raise BadInputError(f"data.path: {path_of(config)} holds no text")
     yield first
