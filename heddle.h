@@ -6,7 +6,10 @@
 #include <heddle/autograd/attention_options.h>
 #include <heddle/autograd/block_sparse.h>
 #include <heddle/autograd/fused_attention.h>
+#include <heddle/autograd/linear.h>
 #include <heddle/autograd/mask.h>
+#include <heddle/autograd/mlp.h>
+#include <heddle/autograd/rotary.h>
 #include <heddle/autograd/norm.h>
 #include <heddle/autograd/softmax.h>
 #include <heddle/autograd/spatial_attention.h>
@@ -19,6 +22,13 @@
 #include <heddle/modules/attention_options.h>
 #include <heddle/modules/block_sparse_attention.h>
 #include <heddle/modules/factory.h>
+#include <heddle/modules/batch_layout.h>
+#include <heddle/modules/fused_mlp.h>
+#include <heddle/modules/fused_norm.h>
+#include <heddle/modules/kv_cache.h>
+#include <heddle/modules/lora.h>
+#include <heddle/modules/rotary_embedding.h>
+#include <heddle/modules/transformer_block.h>
 #include <heddle/modules/fused_attention.h>
 #include <heddle/modules/fused_softmax.h>
 #include <heddle/modules/spatial_attention.h>

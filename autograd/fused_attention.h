@@ -1,8 +1,9 @@
 #pragma once
 
-// (LayerNorm,) the QKV projection and attention as one autograd node. There is no output projection.
+// A norm, the QKV projection, QK-norm, rotary positions and attention as one autograd node, in which only the projection
+// and attention are needed. There is no output projection.
 //
-// `input` is [B, S, E], or [B * S, E] beside a 4-D mask [B, ., ., S]. `qkv_weight` is [(H + 2 * Hkv) * D, E] as
+// `input` is [B, S, E], or [B * S, E] beside `cu_seqlens` or a 4-D mask [B, ., ., S]. `qkv_weight` is [(H + 2 * Hkv) * D, E] as
 // nn::Linear holds it, with the rows of Q, then K, then V; `qkv_bias` has an entry for each row. `mask` is [Sq, Sk],
 // [B, Sq, Sk] or 4-D. The context has the input's leading axes and H * D channels.
 //
@@ -10,24 +11,55 @@
 
 #include <ATen/core/Tensor.h>
 #include <heddle/autograd/attention_options.h>
+#include <heddle/autograd/linear.h>
+#include <heddle/autograd/rotary.h>
 #include <heddle/core/api.h>
 #include <torch/arg.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <tuple>
 
 namespace heddle {
 
+/// Computes attention's output [B, H, S, D] from Q, K and V, a mask that broadcasts to [B, H, S, Sk], and the options.
+using AttendFunction = std::function<at::Tensor(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                                const at::Tensor& mask, const SharedOptions& options)>;
+
 /// Has the options of SharedOptions.
 struct FusedAttentionFuncOptions : FunctionOptions<FusedAttentionFuncOptions> {
   /// Hkv, which divides the number of heads. The default is that number.
   TORCH_ARG(std::optional<int64_t>, num_kv_heads) = std::nullopt;
-  /// LayerNorm's epsilon.
+  /// These two are the input's norm's. RMSNorm needs no `norm_bias`.
+  TORCH_ARG(NormType, norm_type) = NormType::kLayer;
   TORCH_ARG(double, eps) = 1e-5;
   /// [B, Sk, E]: for cross-attention, what keys and values are projected from. It is not normalized.
   TORCH_ARG(at::Tensor, memory);
+  /// The projection of a memory of any width to K and V. `qkv_weight` then has only the rows of Q.
+  TORCH_ARG(LinearWeights, memory_weights);
+  /// It updates `qkv_weight`.
+  TORCH_ARG(LoraWeights, lora);
+
+  /// [D]: the weights of RMSNorms over each head of Q and of K, before they are rotated.
+  TORCH_ARG(at::Tensor, query_norm_weight);
+  TORCH_ARG(at::Tensor, key_norm_weight);
+  TORCH_ARG(NormType, qk_norm_type) = NormType::kRms;
+  TORCH_ARG(double, qk_norm_eps) = 1e-6;
+  /// It rotates Q and K, and excludes a memory.
+  TORCH_ARG(RotaryTables, rotary);
+
+  /// As in `packed_attention`: the input's B * S tokens are sequences end to end. It excludes a memory and masks.
+  TORCH_ARG(at::Tensor, cu_seqlens);
+  TORCH_ARG(int64_t, max_seqlen) = 0;
+  /// As in `block_sparse_attention`.
+  TORCH_ARG(at::Tensor, layout);
+  TORCH_ARG(int64_t, block_size) = 16;
+
+  /// It takes attention's own place, as a KV cache and context parallelism do. The steps before it are then nodes of
+  /// their own. It excludes `cu_seqlens` and `layout`.
+  TORCH_ARG(AttendFunction, attend);
 };
 
 /// Returns the context.
@@ -36,14 +68,14 @@ HEDDLE_API at::Tensor fused_attention(const at::Tensor& input, const at::Tensor&
                                       const std::optional<at::Tensor>& mask = {},
                                       const FusedAttentionFuncOptions& options = {});
 
-/// Returns the context and the LayerNorm's output. That keeps the input's type under autocast and is differentiable,
+/// Returns the context and the norm's output. That keeps the input's type under autocast and is differentiable,
 /// for the residual of a post-LN model. `norm_weight` and `norm_bias` are [E].
 HEDDLE_API std::tuple<at::Tensor, at::Tensor> fused_attention_with_layer_norm(
     const at::Tensor& input, const at::Tensor& norm_weight, const at::Tensor& norm_bias, const at::Tensor& qkv_weight,
     const std::optional<at::Tensor>& qkv_bias, int64_t num_heads, const std::optional<at::Tensor>& mask = {},
     const FusedAttentionFuncOptions& options = {});
 
-/// The bias is optional, and so are LayerNorm's two together.
+/// All but the first are optional.
 struct FusedAttentionWeights {
   at::Tensor qkv_weight;
   at::Tensor qkv_bias;
@@ -53,7 +85,7 @@ struct FusedAttentionWeights {
 
 struct FusedAttentionOutputs {
   at::Tensor context;
-  at::Tensor normed;         ///< undefined without LayerNorm
+  at::Tensor normed;         ///< undefined without a norm
   at::Tensor probabilities;  ///< [B, H, S, Sk], from before dropout; differentiable
   at::Tensor dropout_mask;   ///< likewise, bool, true where kept
 };

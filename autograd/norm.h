@@ -1,15 +1,27 @@
 #pragma once
 
-// Normalization. A call that is wrong throws c10::ValueError, which names the function and the argument.
+// Normalization over the last axis of `input` [..., E], computed in float32 at least. Weights and biases are [E], of any
+// float type. The result has the input's shape and type, under autocast too. A call that is wrong throws
+// c10::ValueError, which names the function and the argument.
 
 #include <ATen/core/Tensor.h>
 #include <heddle/core/api.h>
 
+#include <cstdint>
+
 namespace heddle {
 
-/// LayerNorm over the last axis of `input` [..., E], computed in float32 at least. `weight` and `bias` are [E], of any
-/// float type. The result has the input's shape and type, under autocast too.
+enum class NormType : uint8_t {
+  kLayer,
+  kRms,
+  kZeroCenteredRms,  ///< It multiplies by 1 + weight, as Gemma does.
+};
+
 HEDDLE_API at::Tensor fused_layer_norm(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                                        double eps = 1e-5);
+
+/// RMSNorm (Zhang and Sennrich, 2019). With `zero_centered` it multiplies by 1 + weight.
+HEDDLE_API at::Tensor fused_rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps = 1e-6,
+                                     bool zero_centered = false);
 
 }  // namespace heddle

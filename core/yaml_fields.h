@@ -14,6 +14,7 @@
 #include <heddle/core/api.h>
 #include <heddle/core/yaml.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -56,8 +57,32 @@ class HEDDLE_API Fields {
   /// An optional key whose value is one of `choices`.
   void choice(const std::string& key, std::string& value, const std::vector<std::string>& choices);
 
+  /// Does the same for an enum, or an optional one, whose values have the `names` in their order.
+  template <typename Enum>
+    requires std::is_enum_v<Enum>
+  void choice(const std::string& key, Enum& value, const std::vector<std::string>& names) {
+    std::string name = names.at(static_cast<size_t>(value));
+    choice(key, name, names);
+    value = static_cast<Enum>(std::ranges::find(names, name) - names.begin());
+  }
+  template <typename Enum>
+  void choice(const std::string& key, std::optional<Enum>& value, const std::vector<std::string>& names) {
+    if (is_set(key, value)) choice(key, *value, names);
+  }
+
   /// A nested map. One that is left out reads as empty.
   void section(const std::string& key, const Description& describe);
+
+  /// A nested map that is `null` when `value` is empty. `bind(fields, *value)` describes it.
+  template <typename T, typename Bind>
+  void optional_section(const std::string& key, std::optional<T>& value, Bind bind) {
+    if (is_set(key, value)) section(key, [&](Fields& fields) { bind(fields, *value); });
+  }
+  /// Here the type's own `describe` does.
+  template <typename T>
+  void optional_section(const std::string& key, std::optional<T>& value) {
+    optional_section(key, value, [](Fields& fields, T& options) { describe(fields, options); });
+  }
 
   /// Fails the read at `key`'s line unless `holds`. Unknown keys are reported first, since they are often the cause.
   void check(bool holds, const std::string& key, const std::string& message);
@@ -71,6 +96,18 @@ class HEDDLE_API Fields {
   friend Node write(const Description& describe);
 
   explicit Fields(const Node* source) : source_(source) {}
+
+  /// Makes `value` empty or not, as the map being read says. An empty one is then described in full.
+  template <typename T>
+  bool is_set(const std::string& key, std::optional<T>& value) {
+    if (has(key) && source_->find(key)->kind() == Node::Kind::kNull) {
+      value.reset();
+    } else if (has(key) && !value) {
+      value.emplace();
+    }
+    if (Node null; !value) optional(key, null);
+    return value.has_value();
+  }
 
   const Node* take(const std::string& key);
   void defer(const std::string& key, const std::string& message);

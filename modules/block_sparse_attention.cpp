@@ -64,20 +64,16 @@ void BlockSparseAttentionImpl::to(torch::Device device, torch::Dtype /*dtype*/, 
 
 void BlockSparseAttentionImpl::to(torch::Dtype /*dtype*/, bool /*non_blocking*/) {}
 
-at::Tensor BlockSparseAttentionImpl::layout_for(const at::Tensor& query, const at::Tensor& key) {
+at::Tensor BlockSparseAttentionImpl::layout_for(int64_t heads, int64_t queries, int64_t keys, at::Device device) {
   const autograd::Checks check(BlockSparseAttentionOptions::kType);
-  for (const auto& [name, tensor] : {std::pair{"query", query}, {"key", key}}) {
-    check.floats(name, tensor);
-    check(tensor.dim() >= 3, name, " must be [B, H, S, D], but is ", tensor.sym_sizes());
-  }
   const int64_t size = options.block_size();
   const bool is_given = layout.defined();
   const std::array wanted = is_given ? std::array<int64_t, 4>{size, autograd::version_of(layout)}
-                                     : std::array{size, query.size(-3), query.size(-2), key.size(-2)};
+                                     : std::array{size, heads, queries, keys};
   const std::scoped_lock lock(cache_->mutex);
   auto& entries = cache_->entries;
   const auto found = std::ranges::find_if(entries, [&](const Cache::Entry& entry) {
-    const bool is_there = entry.layout.device() == (is_given ? layout : query).device();
+    const bool is_there = entry.layout.device() == (is_given ? layout.device() : device);
     return entry.key == wanted && is_there && (!is_given || entry.layout.is_set_to(layout)) &&
            entry.origin.is_readable();
   });
@@ -87,7 +83,7 @@ at::Tensor BlockSparseAttentionImpl::layout_for(const at::Tensor& query, const a
     // What is kept may serve a later call that trains.
     const c10::InferenceMode outside_inference(false);
     const at::Tensor blocks =
-        is_given ? layout : options.pattern().layout(wanted[1], wanted[2], wanted[3], size).to(query.device());
+        is_given ? layout : options.pattern().layout(heads, queries, keys, size).to(device);
     check(is_block_size(size), "block_size must be ", kBlockSizes, ", but is ", size);
     entries.push_front({wanted, autograd::with_prepass_result(blocks, size), backends::StreamOrigin(blocks.device())});
     if (entries.size() > (is_given ? 1 : Cache::kCapacity)) entries.pop_back();
@@ -103,7 +99,13 @@ at::Tensor BlockSparseAttentionImpl::layout_for(const at::Tensor& query, const a
 
 at::Tensor BlockSparseAttentionImpl::forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                              const at::Tensor& mask) {
-  return block_sparse_attention(query, key, value, layout_for(query, key), options.block_size(), mask,
+  const autograd::Checks check(BlockSparseAttentionOptions::kType);
+  for (const auto& [name, tensor] : {std::pair{"query", query}, {"key", key}}) {
+    check.floats(name, tensor);
+    check(tensor.dim() >= 3, name, " must be [B, H, S, D], but is ", tensor.sym_sizes());
+  }
+  const at::Tensor blocks = layout_for(query.size(-3), query.size(-2), key.size(-2), query.device());
+  return block_sparse_attention(query, key, value, blocks, options.block_size(), mask,
                                 modules::call_options<BlockSparseAttentionFuncOptions>(*this));
 }
 

@@ -58,6 +58,9 @@ class HEDDLE_API BlockSparseAttentionImpl : public torch::nn::Cloneable<BlockSpa
   at::Tensor forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const at::Tensor& mask = {});
 
+  /// Returns the layout that it uses for so many heads and tokens. A literal one stays on its own device.
+  at::Tensor layout_for(int64_t heads, int64_t queries, int64_t keys, at::Device device);
+
   BlockSparseAttentionOptions options;
   /// A bool buffer if the pattern is a literal, and otherwise undefined. It is saved, and may be changed in place.
   at::Tensor layout;
@@ -67,8 +70,6 @@ class HEDDLE_API BlockSparseAttentionImpl : public torch::nn::Cloneable<BlockSpa
 
  private:
   struct Cache;
-
-  at::Tensor layout_for(const at::Tensor& query, const at::Tensor& key);
 
   std::shared_ptr<Cache> cache_;
 };

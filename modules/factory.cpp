@@ -3,6 +3,7 @@
 #include <heddle/modules/fused_attention.h>
 #include <heddle/modules/fused_softmax.h>
 #include <heddle/modules/spatial_attention.h>
+#include <heddle/modules/transformer_block.h>
 
 namespace heddle {
 namespace {
@@ -25,7 +26,7 @@ torch::nn::AnyModule make_one_of(const yaml::Node& config) {
 
 torch::nn::AnyModule make_module(const yaml::Node& config) {
   return make_one_of<FusedAttentionImpl, FusedAttentionWithLayerNormImpl, BlockSparseAttentionImpl,
-                     SpatialAttentionImpl, FusedSoftmaxImpl>(config);
+                     SpatialAttentionImpl, FusedSoftmaxImpl, FusedNormImpl, FusedMlpImpl, TransformerBlockImpl>(config);
 }
 
 }  // namespace heddle

@@ -96,4 +96,17 @@ at::Tensor context_parallel_block_sparse_attention(const Ranks& ranks, const at:
                                                 share.of(options)));
 }
 
+SequenceSplit split_over(const Ranks& ranks) {
+  const auto attend = [ranks](const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                              const at::Tensor& mask, const SharedOptions& options, const at::Tensor& layout,
+                              int64_t block_size) {
+    if (layout.defined()) {
+      return context_parallel_block_sparse_attention(ranks, query, key, value, layout, block_size, mask,
+                                                     BlockSparseAttentionFuncOptions().shared(options));
+    }
+    return context_parallel_attention(ranks, query, key, value, mask, AttentionOptions().shared(options).enable_gqa(true));
+  };
+  return {ranks.size(), ranks.rank(), attend};
+}
+
 }  // namespace heddle

@@ -7,6 +7,7 @@
 #include <heddle/autograd/attention.h>
 #include <heddle/autograd/block_sparse.h>
 #include <heddle/core/api.h>
+#include <heddle/modules/batch_layout.h>
 #include <heddle/training/ranks.h>
 
 namespace heddle {
@@ -26,5 +27,8 @@ HEDDLE_API at::Tensor context_parallel_block_sparse_attention(const Ranks& ranks
                                                               const at::Tensor& layout, int64_t block_size,
                                                               const std::optional<at::Tensor>& mask = {},
                                                               const BlockSparseAttentionFuncOptions& options = {});
+
+/// Returns the BatchLayout's `split` with which the fused modules attend in these two ways.
+HEDDLE_API SequenceSplit split_over(const Ranks& ranks);
 
 }  // namespace heddle

@@ -3,6 +3,7 @@
 #include <heddle/autograd/attention/options.h>
 #include <heddle/autograd/attention/prepass.h>
 #include <heddle/autograd/support/autocast.h>
+#include <heddle/core/attention/blocks.h>
 
 #include <algorithm>
 
@@ -112,6 +113,49 @@ AttentionCall check_merged_heads(const Checks& check, const at::Tensor& query, c
   AttentionCall call = check_attention(check, query, key, value, mask.unsqueeze(1), options, enable_gqa).call;
   call.mask_summary = prepass_result_of(mask, call.mask);
   return call;
+}
+
+void check_block_size(const Checks& check, int64_t block_size) {
+  check(is_block_size(block_size), "block_size must be ", kBlockSizes, ", but is ", block_size);
+}
+
+void add_layout(const Checks& check, const at::Tensor& layout, int64_t block_size, CheckedCall& checked) {
+  AttentionCall& call = checked.call;
+  check_block_size(check, block_size);
+  check.defined("layout", layout);
+  check.same_device("layout", layout, "query", call.query);
+  check(c10::isIntegralType(layout.scalar_type(), /*includeBool=*/true), "layout must be bool or integer, but is ",
+        layout.scalar_type());
+
+  std::vector<c10::SymInt> sizes = checked.leading_sizes;
+  if (sizes.size() < 2) sizes.insert(sizes.begin(), 2 - sizes.size(), 1);
+  const std::vector<c10::SymInt> batch_sizes(sizes.begin(), sizes.end() - 1);
+  for (const at::Tensor& tensor : {call.query, call.key}) sizes.push_back(count_blocks(tensor.sym_size(2), block_size));
+  bool fits = layout.dim() >= 2 && layout.dim() <= std::ssize(sizes);
+  for (int64_t axis = -1; fits && axis >= -layout.dim(); --axis) {
+    fits = layout.sym_size(axis) == sizes.end()[axis] || (axis < -2 && layout.sym_size(axis) == 1);
+  }
+  check(fits, "layout must be [B, H, Sq / block_size, Sk / block_size] = ", c10::SymIntArrayRef(sizes),
+        ", where B and H may be 1 or left out, but is ", layout.sym_sizes());
+
+  call.block_size = block_size;
+  call.layout = four_axis_layout(layout.to(at::kBool), batch_sizes);
+  call.block_lists = prepass_result_of(layout, call.layout, block_size);
+}
+
+void add_packing(const Checks& check, const at::Tensor& cu_seqlens_q, const at::Tensor& cu_seqlens_k,
+                 const c10::SymInt& max_seqlen_q, const c10::SymInt& max_seqlen_k, AttentionCall& call) {
+  const auto longest = [&](std::string_view name, const c10::SymInt& length, const at::Tensor& tokens) {
+    check(length >= 0, name, " must not be negative, but is ", length);
+    return length.min(tokens.sym_size(2));
+  };
+  call.query_starts = checked_lengths(check, "cu_seqlens_q", cu_seqlens_q, call.query);
+  call.key_starts = checked_lengths(check, "cu_seqlens_k", cu_seqlens_k, call.query);
+  check(cu_seqlens_q.sym_size(0) == cu_seqlens_k.sym_size(0) && cu_seqlens_q.sym_size(0) > 0,
+        "cu_seqlens_q and cu_seqlens_k must both be [sequences + 1], but are ", cu_seqlens_q.sym_sizes(), " and ",
+        cu_seqlens_k.sym_sizes());
+  call.max_query_length = longest("max_seqlen_q", max_seqlen_q, call.query);
+  call.max_key_length = longest("max_seqlen_k", max_seqlen_k, call.key);
 }
 
 SharedOptions with_weights(const Checks& check, SharedOptions options) {

@@ -30,6 +30,13 @@ AttentionCall check_merged_heads(const Checks& check, const at::Tensor& query, c
                                  const at::Tensor& value, const at::Tensor& mask, const SharedOptions& options,
                                  bool enable_gqa);
 
+void check_block_size(const Checks& check, int64_t block_size);
+void add_layout(const Checks& check, const at::Tensor& layout, int64_t block_size, CheckedCall& checked);
+
+/// Makes a call on [1, H, tokens, D] tensors one on packed sequences.
+void add_packing(const Checks& check, const at::Tensor& cu_seqlens_q, const at::Tensor& cu_seqlens_k,
+                 const c10::SymInt& max_seqlen_q, const c10::SymInt& max_seqlen_k, AttentionCall& call);
+
 /// Returns the options with the backend that returns probabilities, if they have left the choice open or named it.
 SharedOptions with_weights(const Checks& check, SharedOptions options);
 

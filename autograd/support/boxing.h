@@ -31,9 +31,48 @@ T unbox(const IValue& value) {
   return value.to<T>();
 }
 
+/// The dispatcher takes at most 64 arguments. So a struct's plain numbers, flags and enums share one list of doubles,
+/// which follows its other members.
+template <typename T>
+inline constexpr bool kIsNumber = std::is_arithmetic_v<T> || std::is_enum_v<T>;
+template <typename T>
+inline constexpr bool kIsNumber<std::optional<T>> = kIsNumber<T>;
+
+template <typename T>
+void push_number(std::vector<double>& numbers, const T& value) {
+  if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
+    numbers.push_back(static_cast<double>(value));
+  } else {
+    numbers.push_back(value ? 1 : 0);
+    if (value) push_number(numbers, *value);
+  }
+}
+
+template <typename T>
+void read_number(const c10::List<double>& numbers, size_t& next, T& value) {
+  if constexpr (std::is_enum_v<T>) {
+    value = static_cast<T>(static_cast<int>(numbers.get(next++)));
+  } else if constexpr (std::is_arithmetic_v<T>) {
+    value = static_cast<T>(numbers.get(next++));
+  } else if (numbers.get(next++) != 0) {
+    read_number(numbers, next, value.emplace());
+  }
+}
+
 template <HasFields... Structs>
 void push_fields(Stack& stack, const Structs&... values) {
-  (for_each_field(values, [&](const auto& member) { stack.push_back(box(member)); }), ...);
+  const auto push = [&](const auto& value) {
+    std::vector<double> numbers;
+    for_each_field(value, [&]<typename T>(const T& member) {
+      if constexpr (kIsNumber<T>) {
+        push_number(numbers, member);
+      } else {
+        stack.push_back(box(member));
+      }
+    });
+    if (!numbers.empty()) stack.emplace_back(numbers);
+  };
+  (push(values), ...);
 }
 
 /// Reads structs from a stack, one after another.
@@ -44,7 +83,17 @@ class StackReader {
   template <HasFields Struct>
   Struct read() {
     Struct value;
-    for_each_field(value, [&]<typename T>(T& member) { member = unbox<T>(*next_++); });
+    bool has_numbers = false;
+    for_each_field(value, [&]<typename T>(T& member) {
+      has_numbers |= kIsNumber<T>;
+      if constexpr (!kIsNumber<T>) member = unbox<T>(*next_++);
+    });
+    if (!has_numbers) return value;
+    const c10::List<double> numbers = next_++->toDoubleList();
+    size_t place = 0;
+    for_each_field(value, [&]<typename T>(T& member) {
+      if constexpr (kIsNumber<T>) read_number(numbers, place, member);
+    });
     return value;
   }
 
@@ -57,23 +106,21 @@ template <typename T>
 inline constexpr const char* kSchemaType = nullptr;
 // clang-format off
 template <> inline constexpr const char* kSchemaType<at::Tensor> = "Tensor?";
-template <> inline constexpr const char* kSchemaType<bool> = "bool";
-template <> inline constexpr const char* kSchemaType<int64_t> = "int";
 template <> inline constexpr const char* kSchemaType<c10::SymInt> = "SymInt";
-template <> inline constexpr const char* kSchemaType<double> = "float";
-template <> inline constexpr const char* kSchemaType<std::optional<double>> = "float?";
-template <> inline constexpr const char* kSchemaType<std::optional<at::ScalarType>> = "ScalarType?";
 template <> inline constexpr const char* kSchemaType<std::string> = "str";
 // clang-format on
 
-/// Returns a struct's members as arguments of a schema, such as {"Tensor? input", "float epsilon"}.
+/// Returns a struct's members as arguments of a schema, such as {"Tensor? input", "float[] numbers"}.
 template <HasFields Struct>
 std::vector<std::string> schema_arguments() {
   std::vector<std::string> arguments;
+  bool has_numbers = false;
   for_each_named_field<Struct>([&]<typename T>(std::string_view name, const T& /*member*/) {
-    static_assert(kSchemaType<T> != nullptr, "add this member's type to kSchemaType");
-    arguments.push_back(std::string(kSchemaType<T>).append(" ").append(name));
+    static_assert(kIsNumber<T> || kSchemaType<T> != nullptr, "add this member's type to kSchemaType");
+    has_numbers |= kIsNumber<T>;
+    if constexpr (!kIsNumber<T>) arguments.push_back(std::string(kSchemaType<T>).append(" ").append(name));
   });
+  if (has_numbers) arguments.emplace_back("float[] numbers");
   return arguments;
 }
 

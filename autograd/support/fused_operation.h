@@ -9,7 +9,7 @@ namespace heddle::autograd {
 /// Makes a differentiable function of an operation's struct (see backends/runtime/operation.h). Its two operators have
 /// the struct's members for arguments, so a new member needs no change here. Define it at namespace scope:
 ///
-///   const FusedOperation<backends::LayerNorm> kLayerNorm("_layer_norm_forward", "_layer_norm_backward");
+///   const FusedOperation<backends::Norm> kNorm("_norm_forward", "_norm_backward");
 template <typename Op>
 class FusedOperation {
  public:

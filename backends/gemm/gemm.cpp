@@ -1,5 +1,5 @@
 #include <ATen/Context.h>
-#include <ATen/TensorOperators.h>
+#include <ATen/ops/add.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/sum.h>
@@ -21,10 +21,14 @@ bool sums_in_float32(const at::Tensor& operand) {
   return false;
 }
 
-at::Tensor add_product(const at::Tensor& addend, const at::Tensor& left, const at::Tensor& right) {
-  if (addend.scalar_type() == left.scalar_type()) return at::addmm(addend, left, right);
-  if (addend.scalar_type() == at::kFloat && sums_in_float32(left)) return at::addmm(addend, left, right, at::kFloat);
-  return addend + left.mm(right);
+void add_product(const at::Tensor& addend, const at::Tensor& left, const at::Tensor& right, at::Tensor sum) {
+  if (addend.scalar_type() == left.scalar_type()) {
+    at::addmm_out(sum, addend, left, right);
+  } else if (addend.scalar_type() == at::kFloat && sums_in_float32(left)) {
+    at::addmm_out(sum, addend, left, right, at::kFloat);
+  } else {
+    at::add_out(sum, addend, left.mm(right));
+  }
 }
 
 // A GEMM with a row of ones is faster than LibTorch's sum.

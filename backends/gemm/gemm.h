@@ -13,8 +13,8 @@ bool sums_in_float32(at::ScalarType type, int capability, bool allows_fp16_accum
 /// The same for a tensor's type and device, under LibTorch's present settings. It is false on the CPU.
 bool sums_in_float32(const at::Tensor& operand);
 
-/// Returns `addend + left @ right`, in the wider of their types.
-at::Tensor add_product(const at::Tensor& addend, const at::Tensor& left, const at::Tensor& right);
+/// Writes `addend + left @ right`. The sum has the addend's type.
+void add_product(const at::Tensor& addend, const at::Tensor& left, const at::Tensor& right, at::Tensor sum);
 
 /// Writes the sum of a matrix's rows.
 void sum_rows(const at::Tensor& rows, at::Tensor sum);

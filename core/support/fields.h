@@ -2,6 +2,7 @@
 
 // Lets generic code reach every member of a plain struct, so that nothing copies them one by one.
 
+#include <string>
 #include <string_view>
 #include <tuple>
 
@@ -32,18 +33,18 @@ void for_each_field(Struct& value, Visit&& visit) {
   std::apply([&](auto&... members) { (enter(members), ...); }, Struct::fields_of(value));
 }
 
-/// Calls `visit(name, member)` likewise, on a default value of the struct.
+/// Calls `visit(name, member)` likewise, on a default value of the struct. A member `left` of `band` is "band_left".
 template <HasFields Struct, typename Visit>
-void for_each_named_field(Visit&& visit) {
+void for_each_named_field(Visit&& visit, const std::string& prefix = "") {
   std::string_view names = Struct::kFieldNames;
   const auto enter = [&]<typename Member>(const Member& member) {
     names.remove_prefix(names.find_first_not_of(", "));
     const std::string_view name = names.substr(0, names.find(','));
     names.remove_prefix(name.size());
     if constexpr (HasFields<Member>) {
-      for_each_named_field<Member>(visit);
+      for_each_named_field<Member>(visit, prefix + std::string(name) + "_");
     } else {
-      visit(name, member);
+      visit(prefix + std::string(name), member);
     }
   };
   const Struct value{};

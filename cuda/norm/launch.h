@@ -1,6 +1,7 @@
 #pragma once
 
-// These kernels run LayerNorm over the rows of a contiguous [rows, width] matrix, in float32 arithmetic. No size is 0.
+// These kernels run LayerNorm or RMSNorm over the rows of a contiguous [rows, width] matrix, in float32 arithmetic. No
+// size is 0.
 
 #include <cuda_runtime_api.h>
 #include <heddle/cuda/runtime/element_type.h>
@@ -15,15 +16,17 @@ struct Problem {
   ElementType type = ElementType::kFloat32;            ///< the type of the input, its gradient and the output
   ElementType narrow_type = ElementType::kFloat32;     ///< `type`, or a 16-bit type beside float32
   ElementType parameter_type = ElementType::kFloat32;  ///< `type` or float32
+  bool subtracts_mean = true;  ///< false in RMSNorm, whose mean counts as 0
+  float weight_offset = 0;  ///< is added to the weight
   const void* input = nullptr;
   const void* weight = nullptr;
   float* stats = nullptr;  ///< [rows, 2]: the mean less the row's first entry, and 1 / standard deviation
 };
 
 struct ForwardParams : Problem {
-  const void* bias = nullptr;
+  const void* bias = nullptr;  ///< optional
   float epsilon = 0;
-  void* output = nullptr;
+  void* output = nullptr;  ///< optional beside `narrow_output`
   void* narrow_output = nullptr;  ///< a copy in `narrow_type` for the next GEMM, when the types differ
 };
 

@@ -1,4 +1,5 @@
 #include <heddle/autograd/attention/options.h>
+#include <heddle/autograd/layers/names.h>
 #include <heddle/modules/support/options.h>
 
 #include <cmath>
@@ -42,6 +43,12 @@ void describe_dropout(yaml::Fields& fields, double& dropout) {
                "clashes with dropout, of which it is 1 minus; give one of them");
   // So that 0.9 is written back as a dropout of 0.1, not of 0.09999999999999998.
   if (!fields.has("dropout")) dropout = std::round((1 - keep_prob) * 1e15) / 1e15;
+}
+
+void describe_norm(yaml::Fields& fields, NormType& type, double& eps) {
+  fields.choice("norm_type", type, autograd::kNormNames);
+  fields.optional("eps", eps);
+  fields.check(eps >= 0, "eps", "must not be negative");
 }
 
 void describe_shared(yaml::Fields& fields, SharedOptions& options) {

@@ -3,6 +3,7 @@
 // What the modules' options share. A module's `describe` is the one list of its keys and rules: it also checks options
 // that were set in code, and prints them.
 
+#include <heddle/autograd/norm.h>
 #include <heddle/core/yaml_fields.h>
 #include <heddle/modules/attention_options.h>
 
@@ -20,6 +21,9 @@ void describe_size(yaml::Fields& fields, const std::string& key, std::optional<i
 
 /// `dropout`, and `keep_prob` as another way to give it.
 void describe_dropout(yaml::Fields& fields, double& dropout);
+
+/// `norm_type` and `eps`.
+void describe_norm(yaml::Fields& fields, NormType& type, double& eps);
 
 /// The keys of ModuleOptions.
 void describe_shared(yaml::Fields& fields, SharedOptions& options);

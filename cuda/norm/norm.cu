@@ -30,8 +30,21 @@ HEDDLE_DEVICE void for_each_column(int64_t width, Visit visit) {
   for (int column = lane_index() * kSize; column < width; column += kWarpSize * kSize) visit(column);
 }
 
+/// Measured from its first entry, a constant row has its exact mean, and a large offset costs no digits.
 template <typename V>
-__global__ void __launch_bounds__(kThreads) layer_norm_forward_kernel(const ForwardParams params) {
+HEDDLE_DEVICE float origin_of_row(const Problem& problem, int64_t start) {
+  return problem.subtracts_mean ? load_floats<typename V::Input, 1>(problem.input, start).values[0] : 0;
+}
+
+template <typename V>
+HEDDLE_DEVICE Vector<float, V::kSize> load_weight(const Problem& problem, int column) {
+  auto weight = load_floats<typename V::Parameter, V::kSize>(problem.weight, column);
+  for (float& value : weight.values) value += problem.weight_offset;
+  return weight;
+}
+
+template <typename V>
+__global__ void __launch_bounds__(kThreads) norm_forward_kernel(const ForwardParams params) {
   constexpr int kSize = V::kSize;
   const int64_t row = (int64_t{block_index()} * kWarps) + warp_index();
   if (row >= params.rows) return;
@@ -45,21 +58,21 @@ __global__ void __launch_bounds__(kThreads) layer_norm_forward_kernel(const Forw
     return sum_over_lanes(sum, kWarpSize) / static_cast<float>(params.width);
   };
 
-  // Measured from the first entry, a constant row has its exact mean, and a large offset costs no digits.
-  const float origin = load_floats<typename V::Input, 1>(params.input, start).values[0];
-  const float offset = average([&](float x) { return x - origin; });
+  const float origin = origin_of_row<V>(params, start);
+  const float offset = params.subtracts_mean ? average([&](float x) { return x - origin; }) : 0;
   const auto centered = [&](float x) { return (x - origin) - offset; };
   const float inverse_std = rsqrtf(average([&](float x) { return centered(x) * centered(x); }) + params.epsilon);
   if (lane_index() == 0) reinterpret_cast<float2*>(params.stats)[row] = {offset, inverse_std};
 
   for_each_column<kSize>(params.width, [&](int column) {
     auto values = input(column);
-    const auto weight = load_floats<typename V::Parameter, kSize>(params.weight, column);
-    const auto bias = load_floats<typename V::Parameter, kSize>(params.bias, column);
+    const auto weight = load_weight<V>(params, column);
+    Vector<float, kSize> bias{};
+    if (params.bias != nullptr) bias = load_floats<typename V::Parameter, kSize>(params.bias, column);
     for (int i = 0; i < kSize; ++i) {
       values.values[i] = (centered(values.values[i]) * inverse_std * weight.values[i]) + bias.values[i];
     }
-    store_floats<typename V::Input>(params.output, start + column, values);
+    if (params.output != nullptr) store_floats<typename V::Input>(params.output, start + column, values);
     if (params.narrow_output != nullptr) store_floats<typename V::Narrow>(params.narrow_output, start + column, values);
   });
 }
@@ -80,17 +93,18 @@ HEDDLE_DEVICE RowSummary summarize_row(const BackwardParams& params, int64_t row
   constexpr int kSize = V::kSize;
   const int64_t start = row * params.width;
   const float2 stats = reinterpret_cast<const float2*>(params.stats)[row];
-  RowSummary summary{load_floats<typename V::Input, 1>(params.input, start).values[0], stats.x, stats.y, 0, 0};
+  RowSummary summary{origin_of_row<V>(params, start), stats.x, stats.y, 0, 0};
   for_each_column<kSize>(params.width, [&](int column) {
     const auto input = load_floats<typename V::Input, kSize>(params.input, start + column);
     const auto gradient = load_floats<typename V::Narrow, kSize>(params.grad_output, start + column);
-    const auto weight = load_floats<typename V::Parameter, kSize>(params.weight, column);
+    const auto weight = load_weight<V>(params, column);
     for (int i = 0; i < kSize; ++i) {
       summary.mean_gradient += gradient.values[i] * weight.values[i];
       summary.mean_product += gradient.values[i] * weight.values[i] * summary.normalize(input.values[i]);
     }
   });
   summary.mean_gradient = sum_over_lanes(summary.mean_gradient, kWarpSize) / static_cast<float>(params.width);
+  if (!params.subtracts_mean) summary.mean_gradient = 0;
   summary.mean_product = sum_over_lanes(summary.mean_product, kWarpSize) / static_cast<float>(params.width);
   return summary;
 }
@@ -101,7 +115,7 @@ HEDDLE_DEVICE void differentiate_columns(const BackwardParams& params, const Row
                                          int count, int column) {
   constexpr int kSize = V::kSize;
   const int64_t partial = (int64_t{block_index()} * 2 * params.width) + column;
-  const auto weight = load_floats<typename V::Parameter, kSize>(params.weight, column);
+  const auto weight = load_weight<V>(params, column);
   Vector<float, kSize> grad_weight{};
   Vector<float, kSize> grad_bias{};
   if (params.partial_sums != nullptr && first_row > int64_t{block_index()} * kWarps) {
@@ -131,7 +145,7 @@ HEDDLE_DEVICE void differentiate_columns(const BackwardParams& params, const Row
 
 // A block takes a row for each warp, first along the rows and then down the columns.
 template <typename V>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) layer_norm_backward_kernel(const BackwardParams params) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) norm_backward_kernel(const BackwardParams params) {
   __shared__ RowSummary summaries[kWarps];
   const int warp = warp_index();
   for (int64_t first_row = int64_t{block_index()} * kWarps; first_row < params.rows;
@@ -174,7 +188,7 @@ void forward(const ForwardParams& params, cudaStream_t stream) {
   const Grid grid{.blocks = ceil_div<int64_t>(params.rows, kWarps), .threads = kThreads};
   with_variant(
       params, {params.input, params.weight, params.bias, params.output, params.narrow_output},
-      [&]<typename V>() { launch("LayerNorm's forward kernel", layer_norm_forward_kernel<V>, grid, stream, params); });
+      [&]<typename V>() { launch("the norm's forward kernel", norm_forward_kernel<V>, grid, stream, params); });
 }
 
 int backward_blocks(int64_t rows) {
@@ -184,7 +198,7 @@ int backward_blocks(int64_t rows) {
 void backward(const BackwardParams& params, cudaStream_t stream) {
   const Grid grid{.blocks = backward_blocks(params.rows), .threads = kThreads};
   with_variant(params, {params.input, params.weight, params.grad_output, params.grad_input}, [&]<typename V>() {
-    launch("LayerNorm's backward kernel", layer_norm_backward_kernel<V>, grid, stream, params);
+    launch("the norm's backward kernel", norm_backward_kernel<V>, grid, stream, params);
   });
 }
 

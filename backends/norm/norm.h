@@ -4,21 +4,24 @@
 
 namespace heddle::backends {
 
-/// LayerNorm over the last axis.
-struct LayerNorm : GpuOperation<LayerNorm> {
+/// LayerNorm or RMSNorm over the last axis.
+struct Norm : GpuOperation<Norm> {
   struct Inputs {
     at::Tensor input;   ///< [..., E]
     at::Tensor weight;  ///< [E], any float type
-    at::Tensor bias;    ///< likewise
+    at::Tensor bias;    ///< likewise, and optional
 
     HEDDLE_FIELDS(input, weight, bias)
   };
 
   struct Settings {
     double epsilon = 0;
+    bool subtracts_mean = true;  ///< false in RMSNorm
+    double weight_offset = 0;    ///< is added to the weight
     std::optional<at::ScalarType> narrow_type;  ///< asks for `narrow_output`
+    bool is_only_narrow = false;                ///< leaves out `output`
 
-    HEDDLE_FIELDS(epsilon, narrow_type)
+    HEDDLE_FIELDS(epsilon, subtracts_mean, weight_offset, narrow_type, is_only_narrow)
   };
 
   struct Outputs {

@@ -1,4 +1,4 @@
-#include <heddle/backends/norm/layer_norm.h>
+#include <heddle/backends/norm/norm.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 #include <heddle/cuda/norm/launch.h>
 
@@ -7,9 +7,9 @@ namespace {
 
 /// A call's inputs as the kernels read them: contiguous, with both parameters in the input's type or in float32.
 struct NormOperands {
-  explicit NormOperands(const LayerNorm::Call& call) : input(call.input.contiguous()) {
+  explicit NormOperands(const Norm::Call& call) : settings(call), input(call.input.contiguous()) {
     const at::ScalarType type = input.scalar_type();
-    const bool match = call.weight.scalar_type() == type && call.bias.scalar_type() == type;
+    const bool match = call.weight.scalar_type() == type && (!call.bias.defined() || call.bias.scalar_type() == type);
     weight = call.weight.to(match ? type : at::kFloat).contiguous();
   }
 
@@ -24,32 +24,36 @@ struct NormOperands {
             .type = element_type(input),
             .narrow_type = element_type(narrow),
             .parameter_type = element_type(weight),
+            .subtracts_mean = settings.subtracts_mean,
+            .weight_offset = static_cast<float>(settings.weight_offset),
             .input = address_of(input),
             .weight = address_of(weight),
             .stats = address_of<float>(stats)};
   }
 
+  const Norm::Settings& settings;
   at::Tensor input;
   at::Tensor weight;
 };
 
 }  // namespace
 
-void LayerNorm::forward_cuda(const Call& call, const Outputs& outputs) {
+void Norm::forward_cuda(const Call& call, const Outputs& outputs) {
   const LaunchScope scope(call.input);
   const NormOperands operands(call);
-  const at::Tensor bias = call.bias.to(operands.weight.scalar_type()).contiguous();
-  const bool writes_both = operands.pairs_with(outputs.narrow_output);
-  cuda::norm::ForwardParams params{operands.problem(outputs.stats, writes_both ? outputs.narrow_output : call.input)};
+  const at::Tensor bias = call.bias.defined() ? call.bias.to(operands.weight.scalar_type()).contiguous() : call.bias;
+  const bool writes_narrow = operands.pairs_with(outputs.narrow_output);
+  const at::Tensor wide = writes_narrow || outputs.output.defined() ? outputs.output : empty_contiguous(call.input);
+  cuda::norm::ForwardParams params{operands.problem(outputs.stats, writes_narrow ? outputs.narrow_output : call.input)};
   params.bias = address_of(bias);
   params.epsilon = static_cast<float>(call.epsilon);
-  params.output = address_of(outputs.output);
-  params.narrow_output = writes_both ? address_of(outputs.narrow_output) : nullptr;
+  params.output = address_of(wide);
+  params.narrow_output = writes_narrow ? address_of(outputs.narrow_output) : nullptr;
   cuda::norm::forward(params, scope.stream());
-  if (outputs.narrow_output.defined() && !writes_both) outputs.narrow_output.copy_(outputs.output);
+  if (outputs.narrow_output.defined() && !writes_narrow) outputs.narrow_output.copy_(wide);
 }
 
-void LayerNorm::backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming,
+void Norm::backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming,
                               const Inputs& gradients) {
   const LaunchScope scope(call.input);
   const NormOperands operands(call);

@@ -1,0 +1,32 @@
+#pragma once
+
+// The small fused operations as autograd nodes, and the checks of their arguments. The fused attention and the MLP take
+// the same arguments for their own steps.
+
+#include <heddle/autograd/linear.h>
+#include <heddle/autograd/norm.h>
+#include <heddle/autograd/rotary.h>
+#include <heddle/autograd/support/checks.h>
+#include <heddle/backends/gemm/projection.h>
+#include <heddle/backends/norm/norm.h>
+#include <heddle/backends/rotary/rotary.h>
+
+namespace heddle::autograd {
+
+/// `prefix` goes before "weight" and "bias" in messages. With `narrows`, the result also comes in autocast's type.
+backends::Norm::Call checked_norm(const Checks& check, const std::string& prefix, const backends::Norm::Inputs& inputs,
+                                  NormType type, double eps, bool narrows);
+backends::Norm::Outputs run_norm(const backends::Norm::Call& call);
+
+/// `like` has the shape, the type and the device of the projection's input. This casts the weights as autocast asks,
+/// and draws the mask of LoRA's dropout. The result's input is `like`.
+backends::Projection::Call checked_projection(const Checks& check, const std::string& prefix, const at::Tensor& like,
+                                              const LinearWeights& weights);
+backends::Projection::Outputs run_projection(const backends::Projection::Call& call);
+
+/// `heads` is [B, H, S, D], and the tables are optional. `norm` is the type of QK-norm, if there is any.
+backends::Rotary::Settings checked_rotary(const Checks& check, const at::Tensor& heads, const RotaryTables& tables,
+                                          NormType norm, double eps);
+backends::Rotary::Outputs run_rotary(const backends::Rotary::Call& call);
+
+}  // namespace heddle::autograd

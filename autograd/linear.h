@@ -1,0 +1,25 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <heddle/core/api.h>
+
+namespace heddle {
+
+/// LoRA's update of a projection (Hu et al., 2021) is `dropout(input) @ down^T @ up^T`. Without tensors there is none.
+struct LoraWeights {
+  at::Tensor down;       ///< A, [R, E]
+  at::Tensor up;         ///< B times alpha / rank, [N, R]
+  double dropout_p = 0;  ///< in [0, 1); a function applies it whenever it is not 0
+};
+
+struct LinearWeights {
+  at::Tensor weight;  ///< [N, E], as nn::Linear holds it
+  at::Tensor bias;    ///< [N], optional
+  LoraWeights lora;
+};
+
+/// Projects `input` [..., E] to [..., N] and adds LoRA's update in place, as one autograd node. It follows autocast. A
+/// call that is wrong throws c10::ValueError.
+HEDDLE_API at::Tensor fused_linear(const at::Tensor& input, const LinearWeights& weights);
+
+}  // namespace heddle

@@ -1,0 +1,22 @@
+#include <heddle/backends/mlp/mlp.h>
+#include <heddle/backends/runtime/kernels_cuda.h>
+#include <heddle/cuda/mlp/launch.h>
+
+namespace heddle::backends {
+
+void Mlp::activate_cuda(const Call& call, const at::Tensor& hidden, const at::Tensor& activated,
+                        const at::Tensor& grad_activated, const at::Tensor& grad_hidden) {
+  const LaunchScope scope(hidden);
+  cuda::mlp::activate({.type = element_type(hidden),
+                       .function = static_cast<cuda::mlp::Function>(call.function),
+                       .is_gated = call.is_gated,
+                       .rows = hidden.numel() / hidden.size(-1),
+                       .width = call.contract.weight.size(1),
+                       .input = address_of(hidden),
+                       .output = address_of(activated),
+                       .grad_output = address_of(grad_activated),
+                       .grad_input = address_of(grad_hidden)},
+                      scope.stream());
+}
+
+}  // namespace heddle::backends

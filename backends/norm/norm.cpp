@@ -1,0 +1,80 @@
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/native_layer_norm.h>
+#include <ATen/ops/native_layer_norm_backward.h>
+#include <heddle/backends/norm/norm.h>
+
+namespace heddle::backends {
+namespace {
+
+// Returns the inputs in the accumulation type. LayerNorm measures each row from its first entry, so that a constant row
+// has its exact mean and a large offset costs no digits.
+Norm::Inputs widened(const Norm::Call& call) {
+  const at::ScalarType type = accumulation_type(call.input);
+  Norm::Inputs wide{call.input.to(type), call.weight.to(type), call.bias.defined() ? call.bias.to(type) : call.bias};
+  if (call.subtracts_mean) wide.input = wide.input - wide.input.detach().slice(-1, 0, 1);
+  if (call.weight_offset != 0) wide.weight = wide.weight + call.weight_offset;
+  return wide;
+}
+
+at::Tensor inverse_rms(const at::Tensor& input, double epsilon) {
+  return (input.square().mean(-1, /*keepdim=*/true) + epsilon).rsqrt();
+}
+
+Norm::Inputs differentiate_rms(const Norm::Inputs& wide, double epsilon, const at::Tensor& gradient,
+                               const Norm::Inputs& wanted) {
+  const at::Tensor inverse = inverse_rms(wide.input, epsilon);
+  const at::Tensor normalized = wide.input * inverse;
+  Norm::Inputs gradients;
+  if (wanted.input.defined()) {
+    const at::Tensor scaled = gradient * wide.weight;
+    gradients.input = (scaled - normalized * (scaled * normalized).mean(-1, /*keepdim=*/true)) * inverse;
+  }
+  if (wanted.weight.defined()) gradients.weight = (gradient * normalized).sum_to_size_symint(wide.weight.sym_sizes());
+  if (wanted.bias.defined()) gradients.bias = gradient.sum_to_size_symint(wide.weight.sym_sizes());
+  return gradients;
+}
+
+}  // namespace
+
+Norm::Outputs Norm::compose(const Call& call) {
+  const auto [input, weight, bias] = widened(call);
+  at::Tensor output;
+  if (call.subtracts_mean) {
+    output = std::get<0>(at::native_layer_norm_symint(input, weight.sym_sizes(), weight, bias, call.epsilon));
+  } else {
+    output = input * inverse_rms(input, call.epsilon) * weight;
+    if (bias.defined()) output = output + bias;
+  }
+  return {call.is_only_narrow ? at::Tensor() : output.to(call.input.scalar_type()),
+          call.narrow_type ? output.to(*call.narrow_type) : at::Tensor()};
+}
+
+Norm::Inputs Norm::compose_backward(const Call& call, const Outputs& /*outputs*/, const Outputs& incoming,
+                                    const Inputs& wanted) {
+  const Inputs wide = widened(call);
+  const at::Tensor gradient = total(incoming).to(wide.input.scalar_type());
+  if (!call.subtracts_mean) return differentiate_rms(wide, call.epsilon, gradient, wanted);
+  const c10::SymIntArrayRef width = wide.weight.sym_sizes();
+  const auto [output, mean, inverse_deviation] =
+      at::native_layer_norm_symint(wide.input.detach(), width, {}, {}, call.epsilon);
+  return std::make_from_tuple<Inputs>(at::native_layer_norm_backward_symint(
+      gradient, wide.input, width, mean, inverse_deviation, wide.weight, wide.bias,
+      {wanted.input.defined(), wanted.weight.defined(), wanted.bias.defined()}));
+}
+
+Norm::Outputs Norm::empty_outputs(const Call& call) {
+  const at::Tensor& input = call.input;
+  Outputs outputs{call.is_only_narrow ? at::Tensor() : empty_contiguous(input)};
+  if (call.narrow_type) outputs.narrow_output = empty_contiguous(input, call.narrow_type);
+  if (kWithCuda && suits_kernels(call)) {
+    outputs.stats = input.new_empty_symint({input.sym_numel() / input.sym_size(-1), 2}, at::kFloat);
+  }
+  return outputs;
+}
+
+at::Tensor Norm::total(const Outputs& incoming) {
+  if (!incoming.narrow_output.defined()) return incoming.output;
+  return incoming.output.defined() ? incoming.output + incoming.narrow_output : incoming.narrow_output;
+}
+
+}  // namespace heddle::backends

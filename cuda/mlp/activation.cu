@@ -1,0 +1,89 @@
+// A thread takes one vector of the output.
+
+#include <heddle/cuda/mlp/launch.h>
+#include <heddle/cuda/runtime/portable.h>
+#include <heddle/cuda/runtime/launch.cuh>
+
+#include <algorithm>
+#include <initializer_list>
+
+namespace heddle::cuda::mlp {
+namespace {
+
+constexpr int kThreads = 256;
+
+/// Each function is x times a weight between 0 and 1. `slope` is that weight's derivative.
+struct Weight {
+  float value;
+  float slope;
+};
+
+/// Returns sigmoid(u), where `slope` is the derivative of u.
+HEDDLE_DEVICE Weight sigmoid_of(float u, float slope) {
+  const float value = __fdividef(1, 1 + fast_exp(-u));
+  return {value, value * (1 - value) * slope};
+}
+
+HEDDLE_DEVICE Weight weight_of(Function function, float x) {
+  constexpr float kHalfSqrt2 = 0.70710678F;
+  constexpr float kInverseSqrt2Pi = 0.39894228F;
+  constexpr float kCubic = 0.044715F;
+  switch (function) {
+    case Function::kGelu:
+      return {0.5F * (1 + erff(x * kHalfSqrt2)), kInverseSqrt2Pi * fast_exp(-0.5F * x * x)};
+    case Function::kGeluTanh:  // (1 + tanh(u)) / 2 is sigmoid(2 u).
+      return sigmoid_of(4 * kInverseSqrt2Pi * x * (1 + (kCubic * x * x)),
+                        4 * kInverseSqrt2Pi * (1 + (3 * kCubic * x * x)));
+    case Function::kRelu:
+      return {x > 0 ? 1.F : 0.F, 0};
+    default:
+      return sigmoid_of(x, 1);
+  }
+}
+
+template <typename T, int kSize, bool kIsBackward>
+__global__ void __launch_bounds__(kThreads) activation_kernel(const Params params) {
+  const int64_t index = ((int64_t{block_index()} * kThreads) + thread_index()) * kSize;
+  if (index >= params.rows * params.width) return;
+  const int64_t gate = params.is_gated ? index + (index / params.width * params.width) : index;
+  const auto x = load_floats<T, kSize>(params.input, gate);
+  const auto up = params.is_gated ? load_floats<T, kSize>(params.input, gate + params.width) : x;
+  const auto gradient = kIsBackward ? load_floats<T, kSize>(params.grad_output, index) : x;
+  Vector<float, kSize> output;
+  Vector<float, kSize> grad_x;
+  Vector<float, kSize> grad_up;
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    const Weight weight = weight_of(params.function, x.values[i]);
+    const float factor = params.is_gated ? up.values[i] : 1;
+    output.values[i] = x.values[i] * weight.value * factor;
+    grad_x.values[i] = gradient.values[i] * factor * (weight.value + (x.values[i] * weight.slope));
+    grad_up.values[i] = gradient.values[i] * x.values[i] * weight.value;
+  }
+  if (params.output != nullptr) store_floats<T>(params.output, index, output);
+  if constexpr (kIsBackward) {
+    store_floats<T>(params.grad_input, gate, grad_x);
+    if (params.is_gated) store_floats<T>(params.grad_input, gate + params.width, grad_up);
+  }
+}
+
+}  // namespace
+
+void activate(const Params& params, cudaStream_t stream) {
+  const std::initializer_list<const void*> addresses{params.input, params.output, params.grad_output, params.grad_input};
+  with_float_type(params.type, [&]<typename T>() {
+    constexpr int kVector = 16 / sizeof(T);
+    const bool aligned = params.width % kVector == 0 && std::ranges::all_of(addresses, [](const void* address) {
+                           return reinterpret_cast<uintptr_t>(address) % sizeof(Vector<T, kVector>) == 0;
+                         });
+    with_flag(aligned, [&]<bool kAligned>() {
+      constexpr int kSize = kAligned ? kVector : 1;
+      const Grid grid{ceil_div<int64_t>(params.rows * params.width / kSize, kThreads), kThreads};
+      with_flag(params.grad_output != nullptr, [&]<bool kIsBackward>() {
+        launch("the MLP's activation kernel", activation_kernel<T, kSize, kIsBackward>, grid, stream, params);
+      });
+    });
+  });
+}
+
+}  // namespace heddle::cuda::mlp

@@ -1,0 +1,26 @@
+#pragma once
+
+// These kernels apply an MLP's activation function f to contiguous rows, in float32 arithmetic. A gated row is
+// [gate, up], and gives f(gate) * up. No size is 0.
+
+#include <cuda_runtime_api.h>
+#include <heddle/cuda/mlp/activation.h>
+#include <heddle/cuda/runtime/element_type.h>
+
+namespace heddle::cuda::mlp {
+
+struct Params {
+  ElementType type = ElementType::kFloat32;
+  Function function = Function::kGelu;
+  bool is_gated = false;
+  int64_t rows = 0;
+  int64_t width = 0;  ///< the output's
+  const void* input = nullptr;
+  void* output = nullptr;             ///< optional in backward, which computes it again for the next weight's gradient
+  const void* grad_output = nullptr;  ///< With these two, it is the backward pass.
+  void* grad_input = nullptr;
+};
+
+void activate(const Params& params, cudaStream_t stream);
+
+}  // namespace heddle::cuda::mlp

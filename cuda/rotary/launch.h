@@ -1,0 +1,39 @@
+#pragma once
+
+// These kernels normalize each row of a head by RMSNorm (QK-norm) and rotate it by its position, in one pass and in
+// float32 arithmetic. Either step may be off. Rows are dense and have up to 1,024 channels, no size is 0, and there
+// are fewer than 2^31 rows.
+
+#include <cuda_runtime_api.h>
+#include <heddle/cuda/runtime/element_type.h>
+#include <heddle/cuda/runtime/heads_view.h>
+
+namespace heddle::cuda::rotary {
+
+struct Params {
+  ElementType type = ElementType::kFloat32;
+  HeadsView input;
+  HeadsView output;  ///< In forward it may be the input. In backward it is the input's gradient.
+
+  const float* weight = nullptr;  ///< [D]; without it there is no norm
+  float weight_offset = 0;        ///< is added to the weight
+  float epsilon = 0;
+
+  HeadsView cos;  ///< float32 [B or 1, 1, S, pairs]; without them there is no rotation
+  HeadsView sin;
+  bool interleaved = false;  ///< Pair n is channels (2n, 2n + 1). Otherwise it is (n, n + pairs).
+};
+
+struct BackwardParams : Params {
+  HeadsView grad_output;  ///< It may be `output`. Without a norm, `input` is not read.
+  /// This is optional, and [backward_blocks(input), D]. It gets parts of the weight's gradient, for the caller to sum.
+  float* partial_sums = nullptr;
+};
+
+void forward(const Params& params, cudaStream_t stream);
+
+int backward_blocks(const HeadsView& heads);
+
+void backward(const BackwardParams& params, cudaStream_t stream);
+
+}  // namespace heddle::cuda::rotary

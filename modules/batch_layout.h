@@ -1,0 +1,55 @@
+#pragma once
+
+#include <heddle/autograd/attention_options.h>
+#include <heddle/autograd/rotary.h>
+#include <heddle/core/api.h>
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+namespace heddle {
+
+/// Says that a batch holds only one of several equal runs of each sequence. `split_over` makes it for ranks.
+struct SequenceSplit {
+  int64_t parts = 1;
+  int64_t index = 0;
+  /// Computes this part's rows of attention over the whole sequences, under a block layout if that is defined.
+  std::function<at::Tensor(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                           const at::Tensor& mask, const SharedOptions& options, const at::Tensor& layout,
+                           int64_t block_size)>
+      attend;
+};
+
+namespace modules {
+class CacheStep;
+}
+
+/// How one batch is laid out. Make it once, and give it to every layer. Each member is optional.
+struct HEDDLE_API BatchLayout {
+  /// Integer [B]: each batch entry sees only that many leading keys.
+  at::Tensor key_lengths;
+  /// It stands for `forward`'s own argument.
+  at::Tensor mask;
+
+  /// Integer [sequences + 1]: the B * S tokens are sequences end to end, which do not attend to each other.
+  at::Tensor cu_seqlens;
+  int64_t max_seqlen = 0;
+
+  /// Integer [S] or [B, S], for rotary positions. By default each sequence counts from 0.
+  at::Tensor positions;
+  /// Self-attention rotates by these, in place of the tables that a module's `rotary` option would make.
+  RotaryTables rotary;
+
+  /// KvCache::extend sets it.
+  std::shared_ptr<modules::CacheStep> cache;
+  SequenceSplit split;
+
+  /// Returns the layout of sequences of these lengths, end to end. Throws c10::ValueError for a negative one.
+  static BatchLayout packed(const std::vector<int64_t>& lengths, at::Device device = at::kCPU);
+
+  /// Returns `positions` or their default, for tokens of the shape [S] or [B, S].
+  [[nodiscard]] at::Tensor positions_of(at::IntArrayRef tokens, at::Device device) const;
+};
+
+}  // namespace heddle

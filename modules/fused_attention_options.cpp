@@ -1,0 +1,53 @@
+#include <heddle/autograd/layers/names.h>
+#include <heddle/modules/fused_attention.h>
+#include <heddle/modules/support/options.h>
+
+namespace heddle {
+namespace {
+
+template <typename Options>
+void describe_projections(yaml::Fields& fields, Options& options) {
+  const auto divides = [](int64_t part, int64_t whole) { return part > 0 && whole % part == 0; };
+
+  modules::describe_size(fields, "embed_dim", options.embed_dim());
+  modules::describe_size(fields, "num_heads", options.num_heads());
+  fields.optional("num_kv_heads", options.num_kv_heads());
+  fields.check(divides(options.num_kv_heads().value_or(1), options.num_heads()), "num_kv_heads",
+               "must divide num_heads = " + std::to_string(options.num_heads()));
+  modules::describe_size(fields, "head_dim", options.head_dim());
+  fields.check(options.head_dim() || divides(options.num_heads(), options.embed_dim()), "num_heads",
+               "must divide embed_dim = " + std::to_string(options.embed_dim()) + ", unless head_dim is set");
+  modules::describe_size(fields, "memory_dim", options.memory_dim());
+  fields.optional("bias", options.bias());
+  fields.optional("output_projection", options.output_projection());
+  fields.optional("output_bias", options.output_bias());
+  fields.check(options.output_projection() || !options.output_bias(), "output_bias", "needs output_projection");
+}
+
+template <typename Options>
+void describe_attention(yaml::Fields& fields, Options& options) {
+  modules::describe_type(fields, Options::kType);
+  describe_projections(fields, options);
+  modules::describe_shared(fields, options.shared());
+  fields.optional("alibi", options.alibi());
+  fields.optional("sinks", options.sinks());
+  fields.choice("qk_norm", options.qk_norm(), autograd::kNormNames);
+  fields.check(options.qk_norm() != NormType::kLayer, "qk_norm", "must be rms, zero_centered_rms or null");
+  fields.optional("qk_norm_eps", options.qk_norm_eps());
+  fields.check(options.qk_norm_eps() >= 0, "qk_norm_eps", "must not be negative");
+  fields.optional_section("rotary", options.rotary());
+  fields.check(!options.rotary() || !options.memory_dim(), "rotary", "is for self-attention, and excludes memory_dim");
+  fields.optional_section("sparse", options.sparse(), describe_layout);
+  fields.optional_section("lora", options.lora());
+}
+
+}  // namespace
+
+void describe(yaml::Fields& fields, FusedAttentionOptions& options) { describe_attention(fields, options); }
+
+void describe(yaml::Fields& fields, FusedAttentionWithLayerNormOptions& options) {
+  describe_attention(fields, options);
+  modules::describe_norm(fields, options.norm_type(), options.eps());
+}
+
+}  // namespace heddle

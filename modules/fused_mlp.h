@@ -1,0 +1,53 @@
+#pragma once
+
+#include <heddle/autograd/mlp.h>
+#include <heddle/modules/lora.h>
+#include <torch/nn/modules/linear.h>
+
+namespace heddle {
+
+struct FusedMlpOptions {
+  static constexpr const char* kType = "FusedMlp";
+
+  FusedMlpOptions() = default;
+  explicit FusedMlpOptions(int64_t embed_dim, std::optional<int64_t> hidden_dim = {})
+      : embed_dim_(embed_dim), hidden_dim_(hidden_dim) {}
+
+  TORCH_ARG(int64_t, embed_dim) = 0;
+  /// The default is four times `embed_dim`.
+  TORCH_ARG(std::optional<int64_t>, hidden_dim);
+  /// These two are as in `fused_mlp`.
+  TORCH_ARG(Activation, activation) = Activation::kGelu;
+  TORCH_ARG(bool, gated) = false;
+  TORCH_ARG(bool, bias) = true;
+  /// Its targets are `gate` (when gated), `up` and `down`.
+  TORCH_ARG(std::optional<LoraOptions>, lora);
+  /// The device and the type in which the projections are made, so that a large model needs no copy. It is no YAML key.
+  TORCH_ARG(at::TensorOptions, placement);
+};
+
+/// Binds the options to YAML keys of the same names.
+HEDDLE_API void describe(yaml::Fields& fields, FusedMlpOptions& options);
+
+/// A transformer's MLP, on `fused_mlp`. Bad options throw c10::ValueError.
+class HEDDLE_API FusedMlpImpl : public torch::nn::Cloneable<FusedMlpImpl> {
+ public:
+  explicit FusedMlpImpl(int64_t embed_dim, std::optional<int64_t> hidden_dim = {})
+      : FusedMlpImpl(FusedMlpOptions(embed_dim, hidden_dim)) {}
+  explicit FusedMlpImpl(FusedMlpOptions settings);
+
+  void reset() override;
+  void pretty_print(std::ostream& stream) const override;
+
+  /// Maps [..., E] to [..., E].
+  at::Tensor forward(const at::Tensor& input);
+
+  FusedMlpOptions options;
+  torch::nn::Linear expand{nullptr};  ///< when gated, the gate's rows and then as many others
+  torch::nn::Linear contract{nullptr};
+  Lora lora{nullptr};  ///< empty without that option
+};
+
+TORCH_MODULE(FusedMlp);
+
+}  // namespace heddle

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <heddle/autograd/norm.h>
+#include <heddle/core/yaml_fields.h>
+#include <torch/arg.h>
+#include <torch/nn/cloneable.h>
+#include <torch/nn/pimpl.h>
+
+namespace heddle {
+
+struct FusedNormOptions {
+  static constexpr const char* kType = "FusedNorm";
+
+  FusedNormOptions() = default;
+  explicit FusedNormOptions(int64_t embed_dim) : embed_dim_(embed_dim) {}
+
+  TORCH_ARG(int64_t, embed_dim) = 0;
+  TORCH_ARG(NormType, norm_type) = NormType::kLayer;
+  TORCH_ARG(double, eps) = 1e-5;
+};
+
+/// Binds the options to YAML keys of the same names.
+HEDDLE_API void describe(yaml::Fields& fields, FusedNormOptions& options);
+
+/// LayerNorm or RMSNorm over the last axis, on Heddle's kernels. Bad options throw c10::ValueError.
+class HEDDLE_API FusedNormImpl : public torch::nn::Cloneable<FusedNormImpl> {
+ public:
+  explicit FusedNormImpl(int64_t embed_dim) : FusedNormImpl(FusedNormOptions(embed_dim)) {}
+  explicit FusedNormImpl(FusedNormOptions settings);
+
+  void reset() override;
+  void pretty_print(std::ostream& stream) const override;
+
+  /// The result has the input's shape and type, under autocast too.
+  at::Tensor forward(const at::Tensor& input);
+  /// Here it has the type that autocast gives a projection's input, which saves that cast.
+  [[nodiscard]] at::Tensor forward_to_projection(const at::Tensor& input) const;
+
+  FusedNormOptions options;
+  at::Tensor weight;
+  at::Tensor bias;  ///< undefined in RMSNorm
+};
+
+TORCH_MODULE(FusedNorm);
+
+}  // namespace heddle

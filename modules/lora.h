@@ -1,0 +1,61 @@
+#pragma once
+
+#include <heddle/autograd/linear.h>
+#include <heddle/core/yaml_fields.h>
+#include <torch/arg.h>
+#include <torch/nn/cloneable.h>
+#include <torch/nn/pimpl.h>
+
+namespace heddle {
+
+struct LoraOptions {
+  static constexpr const char* kType = "Lora";
+
+  LoraOptions() = default;
+  explicit LoraOptions(int64_t rank) : rank_(rank) {}
+
+  TORCH_ARG(int64_t, rank) = 8;
+  /// The update is scaled by alpha / rank. The default is twice the rank.
+  TORCH_ARG(std::optional<double>, alpha);
+  /// It applies to the update's input, in training mode. Parts of one projection, such as Q, K and V, share its mask.
+  TORCH_ARG(double, dropout) = 0;
+  /// The names of the projections to adapt. The default is all of a module's.
+  TORCH_ARG(std::optional<std::vector<std::string>>, targets);
+};
+
+/// Binds the options to YAML keys of the same names.
+HEDDLE_API void describe(yaml::Fields& fields, LoraOptions& options);
+
+/// LoRA's adapters (Hu et al., 2021) for a module's projections. Each target has the parameters `NAME.lora_A.weight`,
+/// which starts Kaiming-uniform, and `NAME.lora_B.weight`, which starts at zero, as in peft. Bad options throw
+/// c10::ValueError.
+class HEDDLE_API LoraImpl : public torch::nn::Cloneable<LoraImpl> {
+ public:
+  /// A Part is some consecutive rows of one of the module's weights.
+  struct Part {
+    std::string weight;
+    std::string name;
+    int64_t inputs;
+    int64_t outputs;
+  };
+
+  LoraImpl(LoraOptions settings, std::vector<Part> parts);
+
+  void reset() override;
+  void pretty_print(std::ostream& stream) const override;
+
+  /// Returns the update of a whole weight, which is empty if none of its parts is a target.
+  [[nodiscard]] LoraWeights update_of(const std::string& weight) const;
+
+  LoraOptions options;
+
+ private:
+  std::vector<Part> parts_;
+};
+
+TORCH_MODULE(Lora);
+
+/// Freezes each of a model's parameters that is no adapter's. Throws c10::ValueError if it has no adapter.
+HEDDLE_API void freeze_all_but_lora(torch::nn::Module& model);
+
+}  // namespace heddle

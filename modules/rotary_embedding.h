@@ -1,0 +1,73 @@
+#pragma once
+
+#include <heddle/autograd/rotary.h>
+#include <heddle/core/yaml_fields.h>
+#include <torch/arg.h>
+#include <torch/nn/cloneable.h>
+#include <torch/nn/pimpl.h>
+
+namespace heddle {
+
+/// The ways to stretch rotary positions past the length that a model was trained on, as `transformers` defines them.
+enum class RotaryScaling : uint8_t { kNone, kLinear, kDynamic, kYarn, kLongRope, kLlama3 };
+
+/// With d rotated channels, pair n turns by theta^(-2n / d) for each position.
+struct RotaryOptions {
+  static constexpr const char* kType = "RotaryEmbedding";
+
+  TORCH_ARG(double, theta) = 10000;
+  /// The part of a head's channels that is rotated.
+  TORCH_ARG(double, fraction) = 1;
+  /// As in RotaryTables.
+  TORCH_ARG(bool, interleaved) = false;
+
+  TORCH_ARG(RotaryScaling, scaling) = RotaryScaling::kNone;
+  TORCH_ARG(double, factor) = 1;
+  /// The length that the model was first trained on. Every scaling but kLinear needs it.
+  TORCH_ARG(int64_t, original_positions) = 0;
+  /// In kYarn and kLongRope it multiplies cos and sin. The default follows from `factor`.
+  TORCH_ARG(std::optional<double>, attention_factor);
+  /// These three are kYarn's.
+  TORCH_ARG(double, beta_fast) = 32;
+  TORCH_ARG(double, beta_slow) = 1;
+  TORCH_ARG(bool, truncate) = true;
+  /// These two are kLongRope's, with a divisor for each pair.
+  TORCH_ARG(std::vector<double>, short_factor);
+  TORCH_ARG(std::vector<double>, long_factor);
+  /// These two are kLlama3's.
+  TORCH_ARG(double, low_freq_factor) = 1;
+  TORCH_ARG(double, high_freq_factor) = 4;
+};
+
+/// Binds the options to YAML keys of the same names. A scaling has only its own keys.
+HEDDLE_API void describe(yaml::Fields& fields, RotaryOptions& options);
+
+/// Turns positions into RotaryTables. It has no state to save. Bad options throw c10::ValueError.
+class HEDDLE_API RotaryEmbeddingImpl : public torch::nn::Cloneable<RotaryEmbeddingImpl> {
+ public:
+  explicit RotaryEmbeddingImpl(int64_t head_dim, RotaryOptions settings = {});
+
+  void reset() override;
+  void pretty_print(std::ostream& stream) const override;
+
+  /// These move the frequencies, but do not round them to another type.
+  void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
+  void to(torch::Dtype dtype, bool non_blocking = false) override;
+  void to(torch::Device device, bool non_blocking = false) override;
+
+  /// `positions` is [S] or [B, S], and the tables are float32. Under kDynamic and kLongRope, the frequencies depend on
+  /// the largest position.
+  [[nodiscard]] RotaryTables forward(const at::Tensor& positions) const;
+
+  RotaryOptions options;
+
+ private:
+  [[nodiscard]] at::Tensor frequencies_for(const at::Tensor& positions) const;
+
+  int64_t head_dim_;
+  at::Tensor frequencies_;  ///< [pairs], or under kLongRope [2, pairs]
+};
+
+TORCH_MODULE(RotaryEmbedding);
+
+}  // namespace heddle
