@@ -70,13 +70,15 @@ target_link_options(heddle PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,A
                                    "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 set_property(TARGET heddle APPEND PROPERTY LINK_DEPENDS "${PROJECT_SOURCE_DIR}/cmake/exports.map")
 
+# Whole models, which are made of the public modules alone. They are built for whoever links them, and are not installed.
+heddle_glob(sources models/*.cpp)
+add_library(heddle_models STATIC EXCLUDE_FROM_ALL ${sources})
+add_library(heddle::models ALIAS heddle_models)
+heddle_apply_conventions(heddle_models)
+heddle_precompile_torch(heddle_models)
+target_link_libraries(heddle_models PUBLIC heddle::heddle nlohmann_json::nlohmann_json)
+
 if(HEDDLE_BUILD_EXAMPLES)
-  # The programs' models. They are made of the public modules alone, and are not installed.
-  heddle_glob(sources models/*.cpp)
-  add_library(heddle_models STATIC ${sources})
-  heddle_apply_conventions(heddle_models)
-  heddle_precompile_torch(heddle_models)
-  target_link_libraries(heddle_models PUBLIC heddle::heddle nlohmann_json::nlohmann_json)
   add_subdirectory(examples)
 endif()
 if(HEDDLE_BUILD_TESTS)

@@ -20,8 +20,9 @@ at::Tensor as_batch(const Checks& check, const at::Tensor& input, const at::Tens
   check(input.dim() == 2 || input.dim() == 3, "input must be [B, S, E] or [B * S, E], but is ", input.sym_sizes());
   if (options.cu_seqlens().defined()) return input.flatten(0, -2).unsqueeze(0);
   if (input.dim() == 3) return input;
-  check(mask.defined() && mask.dim() == 4 && !options.memory().defined(), "an input of [B * S, E] = ",
-        input.sym_sizes(), " needs a 4-D mask [B, ., ., S] to give B and S, and no memory; or pass it as [B, S, E]");
+  check(mask.defined() && mask.dim() == 4 && !options.memory().defined(),
+        "an input of [B * S, E] = ", input.sym_sizes(),
+        " needs a 4-D mask [B, ., ., S] to give B and S, and no memory; or pass it as [B, S, E]");
   check(mask.sym_size(0) * mask.sym_size(3) == input.sym_size(0), "the mask ", mask.sym_sizes(),
         " gives B * S = ", mask.sym_size(0), " * ", mask.sym_size(3), ", but input has ", input.sym_size(0), " rows");
   return input.unflatten_symint(0, {mask.sym_size(0), mask.sym_size(3)});
@@ -70,12 +71,14 @@ void add_projections(const Checks& check, const at::Tensor& like, LinearWeights 
     check(call.memory.dim() == 3 && call.memory.sym_size(0) == like.sym_size(0) && call.memory.sym_size(2) == width,
           "memory must be [B, Sk, E] = [", like.sym_size(0), ", Sk, ", width, "], but is ", call.memory.sym_sizes());
     if (is_packed) {
-      if (of_input.bias.defined()) check.float_vector("qkv_bias", of_input.bias, weight.sym_size(0), "qkv_weight", weight);
+      if (of_input.bias.defined())
+        check.float_vector("qkv_bias", of_input.bias, weight.sym_size(0), "qkv_weight", weight);
       std::tie(of_input, of_memory) = std::tuple_cat(split_rows(of_input, heads * head_dim));
     }
     const auto projection = checked_projection(check, is_packed ? "qkv_" : "memory_weights.", call.memory, of_memory);
-    check(of_memory.weight.sym_size(0) == 2 * key_heads * head_dim, "memory_weights.weight must have 2 * Hkv * D = ",
-          2 * key_heads * head_dim, " rows, but is ", of_memory.weight.sym_sizes());
+    check(of_memory.weight.sym_size(0) == 2 * key_heads * head_dim,
+          "memory_weights.weight must have 2 * Hkv * D = ", 2 * key_heads * head_dim, " rows, but is ",
+          of_memory.weight.sym_sizes());
     call.kv = projection.linear;
     call.of_memory = static_cast<const backends::Projection::Settings&>(projection);
   }
@@ -159,8 +162,8 @@ FusedAttentionOutputs check_and_run(const Checks& check, const at::Tensor& input
   const at::Tensor query = stand_in(call.input, heads);
   add_rotary(check, query, options, call);
   if (!options.attend()) {
-    add_attention(check, query, stand_in(call.memory.defined() ? call.memory : call.input, call.key_heads), mask, options,
-                  call);
+    add_attention(check, query, stand_in(call.memory.defined() ? call.memory : call.input, call.key_heads), mask,
+                  options, call);
   }
   const auto outputs = options.attend() ? run_in_steps(check, call, mask, options) : kProjectedAttention(call);
 
@@ -178,8 +181,8 @@ FusedAttentionOutputs check_and_run(const Checks& check, const at::Tensor& input
 at::Tensor fused_attention(const at::Tensor& input, const at::Tensor& qkv_weight,
                            const std::optional<at::Tensor>& qkv_bias, int64_t num_heads,
                            const std::optional<at::Tensor>& mask, const FusedAttentionFuncOptions& options) {
-  return autograd::check_and_run(autograd::Checks("fused_attention"), input, {qkv_weight, qkv_bias.value_or(at::Tensor())},
-                                 num_heads, mask, options)
+  return autograd::check_and_run(autograd::Checks("fused_attention"), input,
+                                 {qkv_weight, qkv_bias.value_or(at::Tensor())}, num_heads, mask, options)
       .context;
 }
 

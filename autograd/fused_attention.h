@@ -1,11 +1,11 @@
 #pragma once
 
-// A norm, the QKV projection, QK-norm, rotary positions and attention as one autograd node, in which only the projection
-// and attention are needed. There is no output projection.
+// A norm, the QKV projection, QK-norm, rotary positions and attention as one autograd node, in which only the
+// projection and attention are needed. There is no output projection.
 //
-// `input` is [B, S, E], or [B * S, E] beside `cu_seqlens` or a 4-D mask [B, ., ., S]. `qkv_weight` is [(H + 2 * Hkv) * D, E] as
-// nn::Linear holds it, with the rows of Q, then K, then V; `qkv_bias` has an entry for each row. `mask` is [Sq, Sk],
-// [B, Sq, Sk] or 4-D. The context has the input's leading axes and H * D channels.
+// `input` is [B, S, E], or [B * S, E] beside `cu_seqlens` or a 4-D mask [B, ., ., S]. `qkv_weight` is [(H + 2 * Hkv) *
+// D, E] as nn::Linear holds it, with the rows of Q, then K, then V; `qkv_bias` has an entry for each row. `mask` is
+// [Sq, Sk], [B, Sq, Sk] or 4-D. The context has the input's leading axes and H * D channels.
 //
 // A call that is wrong throws c10::ValueError, which names the function and the argument.
 

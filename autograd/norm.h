@@ -1,7 +1,7 @@
 #pragma once
 
-// Normalization over the last axis of `input` [..., E], computed in float32 at least. Weights and biases are [E], of any
-// float type. The result has the input's shape and type, under autocast too. A call that is wrong throws
+// Normalization over the last axis of `input` [..., E], computed in float32 at least. Weights and biases are [E], of
+// any float type. The result has the input's shape and type, under autocast too. A call that is wrong throws
 // c10::ValueError, which names the function and the argument.
 
 #include <ATen/core/Tensor.h>

@@ -2,10 +2,6 @@
 task: language_modelling
 model:
   pretrained: distilbert/distilgpt2  # a name on the Hugging Face hub, or a folder
-  attention:
-    type: FusedAttentionWithLayerNorm
-    causal: true
-    dropout: 0.1
 data:
   path: null  # your own text file
   sequence_length: 128

@@ -13,8 +13,8 @@ file(CREATE_LINK "${PROJECT_SOURCE_DIR}/python" "${PROJECT_BINARY_DIR}/share/hed
 install(DIRECTORY ../configs ../python DESTINATION "${CMAKE_INSTALL_DATADIR}/heddle"
         FILES_MATCHING PATTERN "*.yaml" PATTERN "*.py" PATTERN __pycache__ EXCLUDE)
 
-function(heddle_add_program name source library)
-  add_executable(${name} ${source})
+function(heddle_add_program name sources library)
+  add_executable(${name} ${sources})
   heddle_apply_conventions(${name})
   target_link_libraries(${name} PRIVATE ${library} CLI11::CLI11 nlohmann_json::nlohmann_json)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
@@ -22,7 +22,14 @@ function(heddle_add_program name source library)
 endfunction()
 
 heddle_add_program(heddle-finetune finetune/main.cpp heddle_finetune)
+heddle_add_program(heddle-predict "predict/main.cpp;predict/predictions.cpp" heddle_finetune)
 heddle_add_program(heddle-draw-layout draw_layout/main.cpp heddle::heddle)
+heddle_precompile_torch(heddle-predict)
+
+add_executable(heddle-own-loop own_loop/main.cpp)
+heddle_apply_conventions(heddle-own-loop)
+heddle_precompile_torch(heddle-own-loop)
+target_link_libraries(heddle-own-loop PRIVATE heddle::models)
 
 # The consumer project is built on its own. This target, which nothing builds, lets the linter see its source.
 add_executable(heddle_consumer EXCLUDE_FROM_ALL consumer/train.cpp)

@@ -69,7 +69,7 @@ struct ConvAutoencoderConfig : AutoencoderConfig {
     return least;
   }
 
-  [[nodiscard]] std::shared_ptr<Autoencoder> build() const override;
+  [[nodiscard]] std::shared_ptr<Autoencoder> build(const BuildOptions& options) const override;
 
   /// The channels at each level. Level 0 is the image, and the last is the middle.
   [[nodiscard]] std::vector<int64_t> widths() const {
@@ -111,8 +111,10 @@ SpatialAttention attention_block(const SpatialAttentionOptions& options) {
 
 class ConvAutoencoder : public Autoencoder {
  public:
-  explicit ConvAutoencoder(const ConvAutoencoderConfig& config)
-      : encoder_(register_module("encoder", nn::Sequential())), decoder_(register_module("decoder", nn::Sequential())) {
+  ConvAutoencoder(const ConvAutoencoderConfig& config, const BuildOptions& options)
+      : Autoencoder(config),
+        encoder_(register_module("encoder", nn::Sequential())),
+        decoder_(register_module("decoder", nn::Sequential())) {
     const std::vector<int64_t> widths = config.widths();
     for (int64_t level = 1; level <= config.halvings; ++level) {
       encoder_->push_back(nn::PixelUnshuffle(2));
@@ -129,6 +131,7 @@ class ConvAutoencoder : public Autoencoder {
       decoder_->push_back(convolution(widths[level], 4 * widths[level - 1]));
       decoder_->push_back(nn::PixelShuffle(2));
     }
+    place(options);
   }
 
   torch::Tensor forward(const torch::Tensor& images) override {
@@ -147,7 +150,9 @@ class ConvAutoencoder : public Autoencoder {
   nn::Sequential decoder_;
 };
 
-std::shared_ptr<Autoencoder> ConvAutoencoderConfig::build() const { return std::make_shared<ConvAutoencoder>(*this); }
+std::shared_ptr<Autoencoder> ConvAutoencoderConfig::build(const BuildOptions& options) const {
+  return std::make_shared<ConvAutoencoder>(*this, options);
+}
 
 }  // namespace
 

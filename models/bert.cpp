@@ -1,4 +1,5 @@
-// BERT (Devlin et al., 2019) with a classifier on its first token, as Hugging Face's BertForSequenceClassification.
+// BERT (Devlin et al., 2019), RoBERTa (Liu et al., 2019) and DistilBERT (Sanh et al., 2019), with a classifier on the
+// first token, as Hugging Face's models for sequence classification.
 
 #include <heddle/heddle.h>
 #include <heddle/models/layers.h>
@@ -9,20 +10,43 @@
 namespace heddle::models {
 namespace {
 
-/// The defaults are those of BERT base.
+enum class Encoder : uint8_t { kBert, kRoberta, kDistilbert };
+
+// DistilBERT's config.json has other names for these keys of BERT's.
+constexpr auto kDistilbertKeys = std::to_array<std::pair<const char*, const char*>>({
+    {"num_hidden_layers", "n_layers"},
+    {"hidden_size", "dim"},
+    {"num_attention_heads", "n_heads"},
+    {"intermediate_size", "hidden_dim"},
+    {"hidden_act", "activation"},
+    {"hidden_dropout_prob", "dropout"},
+    {"attention_probs_dropout_prob", "attention_dropout"},
+    {"classifier_dropout", "seq_classif_dropout"},
+});
+
+/// The defaults are those of each family's base model.
 struct BertConfig : ClassifierConfig {
-  explicit BertConfig(const nlohmann::json& json) {
-    require_setting(json, "hidden_act", {"gelu"});
+  explicit BertConfig(nlohmann::json json) : model_type(json.at("model_type")) {
+    if (model_type.ends_with("roberta")) encoder = Encoder::kRoberta;
+    if (model_type == "distilbert") encoder = Encoder::kDistilbert;
+    const bool is_distilled = encoder == Encoder::kDistilbert;
+    for (const auto& [key, other] : kDistilbertKeys) {
+      if (is_distilled && json.contains(other)) json.emplace(key, json[other]);
+    }
     require_setting(json, "position_embedding_type", {"absolute"});
-    for (const char* key : {"is_decoder", "add_cross_attention"}) require_setting(json, key, {false});
-    layers = read_size(json, "num_hidden_layers", 12);
-    vocab_size = read_size(json, "vocab_size", 30522);
-    positions = read_size(json, "max_position_embeddings", 512);
-    token_types = read_size(json, "type_vocab_size", 2);
+    for (const char* key : {"is_decoder", "add_cross_attention", "sinusoidal_pos_embds"})
+      require_setting(json, key, {false});
+    layers = read_size(json, "num_hidden_layers", is_distilled ? 6 : 12);
+    vocab_size = read_size(json, "vocab_size", model_type == "roberta" ? 50265 : 30522);
+    padding_token = read_size(json, "pad_token_id", encoder == Encoder::kRoberta ? 1 : 0);
+    position_rows = read_size(json, "max_position_embeddings", 512);
+    positions = position_rows - (encoder == Encoder::kRoberta ? padding_token + 1 : 0);
+    token_types = is_distilled ? 0 : read_size(json, "type_vocab_size", 2);
     mlp_width = read_size(json, "intermediate_size", 3072);
+    activation = read_activation(json, "hidden_act", Activation::kGelu);
     dropout = read_real(json, "hidden_dropout_prob", 0.1);
-    classifier_dropout = read_setting<double>(json, "classifier_dropout");
-    eps = read_real(json, "layer_norm_eps", 1e-12);
+    classifier_dropout = read_real(json, "classifier_dropout", is_distilled ? 0.2 : dropout);
+    eps = is_distilled ? 1e-12 : read_real(json, "layer_norm_eps", 1e-12);
     attention.embed_dim(read_size(json, "hidden_size", 768))
         .num_heads(read_size(json, "num_attention_heads", 12))
         .dropout(read_real(json, "attention_probs_dropout_prob", 0.1))
@@ -30,19 +54,30 @@ struct BertConfig : ClassifierConfig {
   }
 
   [[nodiscard]] nlohmann::json to_json() const override {
-    return {{"model_type", "bert"},
-            {"architectures", {"BertForSequenceClassification"}},
-            {"num_hidden_layers", layers},
-            {"vocab_size", vocab_size},
-            {"max_position_embeddings", positions},
-            {"type_vocab_size", token_types},
-            {"intermediate_size", mlp_width},
-            {"hidden_dropout_prob", dropout},
-            {"classifier_dropout", classifier_dropout ? nlohmann::json(*classifier_dropout) : nlohmann::json()},
-            {"layer_norm_eps", eps},
-            {"hidden_size", attention.embed_dim()},
-            {"num_attention_heads", attention.num_heads()},
-            {"attention_probs_dropout_prob", attention.dropout()}};
+    const std::map<std::string, std::string> classes{
+        {"bert", "Bert"}, {"roberta", "Roberta"}, {"xlm-roberta", "XLMRoberta"}, {"distilbert", "DistilBert"}};
+    nlohmann::json json{
+        {"model_type", model_type},
+        {"architectures", {classes.at(model_type) + "ForSequenceClassification"}},
+        {"num_hidden_layers", layers},
+        {"vocab_size", vocab_size},
+        {"max_position_embeddings", position_rows},
+        {"intermediate_size", mlp_width},
+        {"hidden_dropout_prob", dropout},
+        {"classifier_dropout", classifier_dropout ? nlohmann::json(*classifier_dropout) : nlohmann::json()},
+        {"hidden_size", attention.embed_dim()},
+        {"num_attention_heads", attention.num_heads()},
+        {"attention_probs_dropout_prob", attention.dropout()}};
+    if (encoder != Encoder::kDistilbert) {
+      json.update({{"type_vocab_size", token_types}, {"layer_norm_eps", eps}});
+      return json;
+    }
+    json["classifier_dropout"] = classifier_dropout.value_or(dropout);
+    for (const auto& [key, other] : kDistilbertKeys) {
+      if (json.contains(key)) json[other] = json[key];
+      json.erase(key);
+    }
+    return json;
   }
 
   void describe(yaml::Fields& model) override {
@@ -59,12 +94,60 @@ struct BertConfig : ClassifierConfig {
     return least;
   }
 
-  [[nodiscard]] std::shared_ptr<Classifier> build(int64_t classes) const override;
+  /// Hugging Face's names for the encoder, and for the two layers that follow it.
+  [[nodiscard]] std::string body() const { return std::array{"bert.", "roberta.", "distilbert."}.at(index()); }
+  [[nodiscard]] std::string pooler() const {
+    return std::array{"bert.pooler.dense", "classifier.dense", "pre_classifier"}.at(index());
+  }
+  [[nodiscard]] std::string head() const { return encoder == Encoder::kRoberta ? "classifier.out_proj" : "classifier"; }
 
+  [[nodiscard]] WeightRules weight_rules() const override {
+    const bool is_distilled = encoder == Encoder::kDistilbert;
+    const auto in_layer = [&](const char* name, const char* distilled) {
+      return body() + (is_distilled ? "transformer" : "encoder") + ".layer.*." + (is_distilled ? distilled : name);
+    };
+    const std::string query = in_layer("attention.self.query", "attention.q_lin");
+    const std::string key = in_layer("attention.self.key", "attention.k_lin");
+    const std::string value = in_layer("attention.self.value", "attention.v_lin");
+    const std::string out = in_layer("attention.output.dense", "attention.out_lin");
+    const std::string up = in_layer("intermediate.dense", "ffn.lin1");
+    const std::string down = in_layer("output.dense", "ffn.lin2");
+    return {
+        {"blocks.*.attention.lora.q", {query}},
+        {"blocks.*.attention.lora.k", {key}},
+        {"blocks.*.attention.lora.v", {value}},
+        {"blocks.*.attention.lora.out", {out}},
+        {"blocks.*.lora.up", {up}},
+        {"blocks.*.lora.down", {down}},
+        {"tokens", {body() + "embeddings.word_embeddings"}},
+        {"positions", {body() + "embeddings.position_embeddings"}},
+        {"token_types", {body() + "embeddings.token_type_embeddings"}},
+        {"norm", {body() + "embeddings.LayerNorm"}},
+        {"blocks.*.attention.qkv", {query, key, value}},
+        {"blocks.*.attention.out", {out}},
+        {"blocks.*.attention", {in_layer("attention.self", "attention")}},  // for parameters that an option adds
+        {"blocks.*.attention_norm", {in_layer("attention.output.LayerNorm", "sa_layer_norm")}},
+        {"blocks.*.expand", {up}},
+        {"blocks.*.contract", {down}},
+        {"blocks.*.norm", {in_layer("output.LayerNorm", "output_layer_norm")}},
+        {"pooler", {pooler()}},
+        {"classifier", {head()}},
+    };
+  }
+
+  [[nodiscard]] std::shared_ptr<Classifier> build(int64_t classes, const BuildOptions& options) const override;
+  [[nodiscard]] FusedNorm norm() const { return FusedNorm(FusedNormOptions(attention.embed_dim()).eps(eps)); }
+  [[nodiscard]] size_t index() const { return static_cast<size_t>(encoder); }
+
+  std::string model_type;
+  Encoder encoder = Encoder::kBert;
   int64_t layers;
   int64_t vocab_size;
+  int64_t padding_token;
+  int64_t position_rows;  ///< RoBERTa's positions start after its padding token's number.
   int64_t token_types;
   int64_t mlp_width;
+  Activation activation;
   double dropout;  ///< applies to the embeddings, and to what each block adds
   std::optional<double> classifier_dropout;
   double eps;
@@ -74,57 +157,51 @@ struct BertConfig : ClassifierConfig {
 class BertBlock : public torch::nn::Module {
  public:
   explicit BertBlock(const BertConfig& config)
-      : dropout_(config.dropout),
-        attention_(register_module("attention", FusedAttention(config.attention))),
-        attention_norm_(register_module("attention_norm", layer_norm(config.attention.embed_dim(), config.eps))),
-        expand_(register_module("expand", torch::nn::Linear(config.attention.embed_dim(), config.mlp_width))),
-        contract_(register_module("contract", torch::nn::Linear(config.mlp_width, config.attention.embed_dim()))),
-        norm_(register_module("norm", layer_norm(config.attention.embed_dim(), config.eps))) {}
+      : attention_dropout_(config.encoder == Encoder::kDistilbert ? 0 : config.dropout), dropout_(config.dropout) {
+    const auto attention = FusedAttentionOptions(config.attention).lora(lora_under(config, "blocks.*.attention."));
+    const auto mlp = FusedMlpOptions(attention.embed_dim(), config.mlp_width).activation(config.activation);
+    attention_ = register_module("attention", FusedAttention(attention));
+    attention_norm_ = register_module("attention_norm", config.norm());
+    mlp_ = register_flat(*this, FusedMlp(FusedMlpOptions(mlp).lora(lora_under(config, "blocks.*.lora."))));
+    norm_ = register_module("norm", config.norm());
+  }
 
   torch::Tensor forward(torch::Tensor x, const PreparedMask& mask) {
-    x = attention_norm_(x + torch::dropout(attention_(x, mask), dropout_, is_training()));
-    return norm_(x + torch::dropout(contract_(torch::gelu(expand_(x))), dropout_, is_training()));
+    x = attention_norm_(x + torch::dropout(attention_(x, mask), attention_dropout_, is_training()));
+    return norm_(x + torch::dropout(mlp_(x), dropout_, is_training()));
   }
 
  private:
+  double attention_dropout_;  ///< applies to attention's output
   double dropout_;
-  FusedAttention attention_;
-  torch::nn::LayerNorm attention_norm_;
-  torch::nn::Linear expand_;
-  torch::nn::Linear contract_;
-  torch::nn::LayerNorm norm_;
+  FusedAttention attention_{nullptr};
+  FusedNorm attention_norm_{nullptr};
+  FusedMlp mlp_{nullptr};
+  FusedNorm norm_{nullptr};
 };
-
-// Returns a tensor's name in today's BertForSequenceClassification. Early checkpoints call LayerNorm's gamma and beta.
-std::string current_bert_name(std::string name) {
-  if (!name.starts_with("bert.")) name.insert(0, "bert.");
-  if (name.ends_with(".gamma")) name.replace(name.rfind('.'), std::string::npos, ".weight");
-  if (name.ends_with(".beta")) name.replace(name.rfind('.'), std::string::npos, ".bias");
-  return name;
-}
 
 class Bert : public Classifier {
  public:
-  Bert(const BertConfig& config, int64_t classes)
-      : dropout_(config.dropout),
-        classifier_dropout_(config.classifier_dropout.value_or(config.dropout)),
-        tokens_(register_module("tokens", torch::nn::Embedding(config.vocab_size, config.attention.embed_dim()))),
-        positions_(register_module("positions", torch::nn::Embedding(config.positions, config.attention.embed_dim()))),
-        token_types_(
-            register_module("token_types", torch::nn::Embedding(config.token_types, config.attention.embed_dim()))),
-        norm_(register_module("norm", layer_norm(config.attention.embed_dim(), config.eps))),
-        blocks_(register_module("blocks", torch::nn::ModuleList())),
-        pooler_(
-            register_module("pooler", torch::nn::Linear(config.attention.embed_dim(), config.attention.embed_dim()))),
-        classifier_(register_module("classifier", torch::nn::Linear(config.attention.embed_dim(), classes))) {
+  Bert(const BertConfig& config, int64_t classes, const BuildOptions& options) : Classifier(config), config_(config) {
+    const int64_t width = config.attention.embed_dim();
+    tokens_ = register_module("tokens", torch::nn::Embedding(config.vocab_size, width));
+    positions_ = register_module("positions", torch::nn::Embedding(config.position_rows, width));
+    if (config.token_types > 0)
+      token_types_ = register_module("token_types", torch::nn::Embedding(config.token_types, width));
+    norm_ = register_module("norm", config.norm());
+    blocks_ = register_module("blocks", torch::nn::ModuleList());
+    pooler_ = register_module("pooler", torch::nn::Linear(width, width));
+    classifier_ = register_module("classifier", torch::nn::Linear(width, classes));
     for (int64_t layer = 0; layer < config.layers; ++layer) blocks_->push_back(std::make_shared<BertBlock>(config));
     initialize(*this);
+    place(options, {"pooler", "classifier"});
   }
 
   torch::Tensor hidden_states(const torch::Tensor& tokens, const torch::Tensor& attention_mask) override {
-    const torch::Tensor embedded =
-        tokens_(tokens) + token_types_->weight[0] + positions_->weight.narrow(0, 0, tokens.size(1));
-    torch::Tensor x = torch::dropout(norm_(embedded), dropout_, is_training());
+    torch::Tensor x = as_residual(tokens_(tokens));
+    if (token_types_) x = x + token_types_->weight[0];
+    x = x + positions_->weight.narrow(0, config_.position_rows - config_.positions, tokens.size(1));
+    x = torch::dropout(norm_(x), config_.dropout, is_training());
     const PreparedMask mask(padding_mask(attention_mask));
     for (const auto& block : *blocks_) {
       x = run_block(
@@ -135,60 +212,55 @@ class Bert : public Classifier {
   }
 
   torch::Tensor logits(const torch::Tensor& tokens, const torch::Tensor& attention_mask) override {
-    const torch::Tensor pooled = pooler_(hidden_states(tokens, attention_mask).select(1, 0)).tanh();
-    return classifier_(torch::dropout(pooled, classifier_dropout_, is_training()));
-  }
-
-  /// This takes any of Hugging Face's BERT models. The pooler may be missing, and then stays as it is.
-  void load_pretrained(const TensorMap& checkpoint) override {
-    TensorMap renamed;
-    for (const auto& [name, tensor] : export_weights(*this, weight_rules())) {
-      if (name.starts_with("bert.pooler.") || name.starts_with("classifier.")) renamed[name] = tensor;
-    }
-    for (const auto& [name, tensor] : checkpoint) {
-      const bool is_head =
-          name.starts_with("cls.") || name.starts_with("qa_outputs.") || name.starts_with("classifier.");
-      if (!is_head && !name.ends_with("position_ids")) renamed[current_bert_name(name)] = tensor;
-    }
-    load_weights(*this, renamed, weight_rules());
+    const double rate = config_.classifier_dropout.value_or(config_.dropout);
+    const torch::Tensor first = hidden_states(tokens, attention_mask).select(1, 0);
+    const torch::Tensor pooled =
+        pooler_(torch::dropout(first, config_.encoder == Encoder::kRoberta ? rate : 0, is_training()));
+    return classifier_(
+        torch::dropout(config_.encoder == Encoder::kDistilbert ? pooled.relu() : pooled.tanh(), rate, is_training()));
   }
 
   [[nodiscard]] std::vector<std::string> head_names() const override {
-    return {"classifier.weight", "classifier.bias"};
-  }
-
-  [[nodiscard]] WeightRules weight_rules() const override {
-    const std::string layer = "bert.encoder.layer.*.";
-    return {
-        {"tokens", {"bert.embeddings.word_embeddings"}},
-        {"positions", {"bert.embeddings.position_embeddings"}},
-        {"token_types", {"bert.embeddings.token_type_embeddings"}},
-        {"norm", {"bert.embeddings.LayerNorm"}},
-        {"blocks.*.attention.qkv",
-         {layer + "attention.self.query", layer + "attention.self.key", layer + "attention.self.value"}},
-        {"blocks.*.attention.out", {layer + "attention.output.dense"}},
-        {"blocks.*.attention", {layer + "attention.self"}},  // for parameters that an option adds
-        {"blocks.*.attention_norm", {layer + "attention.output.LayerNorm"}},
-        {"blocks.*.expand", {layer + "intermediate.dense"}},
-        {"blocks.*.contract", {layer + "output.dense"}},
-        {"blocks.*.norm", {layer + "output.LayerNorm"}},
-        {"pooler", {"bert.pooler.dense"}},
-    };
+    return {config_.head() + ".weight", config_.head() + ".bias"};
   }
 
  private:
-  double dropout_;
-  double classifier_dropout_;
-  torch::nn::Embedding tokens_;
-  torch::nn::Embedding positions_;
-  torch::nn::Embedding token_types_;
-  torch::nn::LayerNorm norm_;
-  torch::nn::ModuleList blocks_;
-  torch::nn::Linear pooler_;
-  torch::nn::Linear classifier_;
+  /// This takes the family's model for any task, and leaves that task's layers out. The pooler may be missing, and then
+  /// stays as it is.
+  [[nodiscard]] LazyTensors in_current_form(const LazyTensors& checkpoint) const override {
+    const std::string body = config_.body();
+    LazyTensors renamed;
+    for (const auto& [name, tensor] : export_weights(*this, weight_rules)) {
+      if (name.starts_with(config_.pooler() + ".") || name.starts_with(config_.head() + ".")) renamed[name] = tensor;
+    }
+    for (const auto& [given, tensor] : checkpoint) {
+      const auto opens_with = [&name = given](const char* start) { return name.starts_with(start); };
+      std::string name =
+          std::ranges::any_of(std::array{"embeddings.", "encoder.", "transformer.", "pooler."}, opens_with)
+              ? body + given
+              : given;
+      // Early checkpoints call LayerNorm's parameters gamma and beta.
+      if (name.ends_with(".gamma")) name.replace(name.rfind('.'), std::string::npos, ".weight");
+      if (name.ends_with(".beta")) name.replace(name.rfind('.'), std::string::npos, ".bias");
+      const bool is_encoders = name.starts_with(body) && !name.starts_with(body + "pooler.") && !name.ends_with("_ids");
+      if (is_encoders || name.starts_with(config_.pooler() + ".")) renamed[name] = tensor;
+    }
+    return renamed;
+  }
+
+  BertConfig config_;
+  torch::nn::Embedding tokens_{nullptr};
+  torch::nn::Embedding positions_{nullptr};
+  torch::nn::Embedding token_types_{nullptr};
+  FusedNorm norm_{nullptr};
+  torch::nn::ModuleList blocks_{nullptr};
+  torch::nn::Linear pooler_{nullptr};
+  torch::nn::Linear classifier_{nullptr};
 };
 
-std::shared_ptr<Classifier> BertConfig::build(int64_t classes) const { return std::make_shared<Bert>(*this, classes); }
+std::shared_ptr<Classifier> BertConfig::build(int64_t classes, const BuildOptions& options) const {
+  return std::make_shared<Bert>(*this, classes, options);
+}
 
 }  // namespace
 

@@ -1,16 +1,13 @@
 #pragma once
 
-// The layers and the initialization that the families share.
+// The layers, the initialization and the handling of checkpoints that the families share.
 
-#include <heddle/training/activation_checkpoint.h>
-#include <torch/nn/module.h>
-#include <torch/nn/modules/normalization.h>
+#include <ATen/autocast_mode.h>
+#include <heddle/heddle.h>
+#include <heddle/models/adapter.h>
+#include <torch/nn/modules/embedding.h>
 
 namespace heddle::models {
-
-inline torch::nn::LayerNorm layer_norm(int64_t width, double eps) {
-  return torch::nn::LayerNorm(torch::nn::LayerNormOptions({width}).eps(eps));
-}
 
 /// Returns `block(x)`, which the backward pass runs again if `is_checkpointed`.
 inline torch::Tensor run_block(bool is_checkpointed, const std::function<torch::Tensor(const torch::Tensor&)>& block,
@@ -18,13 +15,33 @@ inline torch::Tensor run_block(bool is_checkpointed, const std::function<torch::
   return is_checkpointed ? checkpoint_activations(block, x) : block(x);
 }
 
-/// Initializes a module as GPT-2 and BERT do, with small normal weights and zero biases.
-inline void initialize(torch::nn::Module& module) {
+/// Registers an MLP's members in a block under their own names, as released checkpoints have them.
+inline FusedMlp register_flat(torch::nn::Module& block, FusedMlp mlp) {
+  for (const auto& member : mlp->named_children()) block.register_module(member.key(), member.value());
+  return mlp;
+}
+
+/// Frozen embeddings may have 16 bits, but under autocast the residual stream is float32.
+inline torch::Tensor as_residual(const torch::Tensor& embedded) {
+  return at::autocast::is_autocast_enabled(embedded.device().type()) ? embedded.to(torch::kFloat) : embedded;
+}
+
+/// Initializes a module as Hugging Face does, with small normal weights and zero biases. Adapters stay as they are.
+inline void initialize(torch::nn::Module& module, double deviation = 0.02) {
   const torch::NoGradGuard no_grad;
   for (const auto& parameter : module.named_parameters()) {
-    if (parameter->dim() >= 2) parameter->normal_(0, 0.02);
+    if (parameter->dim() >= 2 && !is_adapter_weight(parameter.key())) parameter->normal_(0, deviation);
     if (parameter.key().ends_with("bias")) parameter->zero_();
   }
+}
+
+/// Leaves a tied embedding under its own name alone. A checkpoint may hold it under that, as `lm_head.weight`, or both.
+inline void tie_head(LazyTensors& checkpoint, const std::string& embedding) {
+  const auto head = checkpoint.extract("lm_head.weight");
+  if (head.empty() || checkpoint.try_emplace(embedding, head.mapped()).second) return;
+  const torch::Tensor own = checkpoint.at(embedding).read();
+  TORCH_CHECK(own.equal(head.mapped().read().to(own.scalar_type())),
+              "the pretrained model's lm_head.weight differs from its ", embedding, ", but its config ties them");
 }
 
 }  // namespace heddle::models

@@ -4,9 +4,9 @@
 // has one line in the registry.
 
 #include <heddle/core/yaml_fields.h>
-#include <heddle/training/ranks.h>
+#include <heddle/modules/batch_layout.h>
+#include <heddle/modules/lora.h>
 #include <heddle/training/weights.h>
-#include <torch/nn/module.h>
 
 #include <memory>
 #include <nlohmann/json.hpp>
@@ -20,7 +20,14 @@ struct Footprint {
   double parameters = 0;
   double activations = 0;       ///< what an item of a batch needs at once, even if no block keeps its own
   double kept_activations = 0;  ///< what the blocks keep of an item for the backward pass
+  bool is_made_on_host = true;  ///< whether it is built in the host's memory, also for a GPU
   std::string size_keys;        ///< names the keys that make the model smaller, for a message
+};
+
+struct BuildOptions {
+  at::Device device = at::kCPU;
+  at::ScalarType frozen_type = at::kFloat;  ///< Under LoRA, the frozen matrices have this type.
+  bool is_fresh = true;                     ///< Otherwise `load_pretrained` follows, so initial weights do not matter.
 };
 
 /// A family's settings. They start as a Hugging Face config.json has them, and a run's YAML may change them.
@@ -36,35 +43,68 @@ class Config {
   [[nodiscard]] virtual nlohmann::json to_json() const = 0;
   /// An item's `extent` is its number of tokens, or its side in pixels.
   [[nodiscard]] virtual Footprint footprint(double extent) const = 0;
+  /// Says where Hugging Face's checkpoints keep each parameter. Rules for `*.lora.NAME` come first, and name the
+  /// projection that each adapter belongs to.
+  [[nodiscard]] virtual WeightRules weight_rules() const { return {}; }
+
+  /// Its targets have peft's names: the ends of the projections' names in Hugging Face's model.
+  std::optional<LoraOptions> lora;
 };
 
 class Model : public torch::nn::Module {
  public:
-  /// Says where Hugging Face's checkpoints keep each parameter.
-  [[nodiscard]] virtual WeightRules weight_rules() const { return {}; }
-  /// Loads the tensors of a Hugging Face checkpoint. Throws std::runtime_error when they do not fit.
-  virtual void load_pretrained(const TensorMap& checkpoint) { load_weights(*this, checkpoint, weight_rules()); }
+  explicit Model(const Config& config) : weight_rules(config.weight_rules()), lora(config.lora) {}
 
+  /// Loads the tensors of a Hugging Face checkpoint, one at a time. Adapters stay as they are. Throws
+  /// std::runtime_error when the tensors do not fit.
+  void load_pretrained(const LazyTensors& checkpoint);
+
+  WeightRules weight_rules;
+  std::optional<LoraOptions> lora;
   /// Whether the backward pass runs each block again, so that its activations need not be kept.
   bool checkpoints_activations = false;
+
+ protected:
+  /// Returns a checkpoint's tensors under the names that `weight_rules` has, whichever of its forms it is in.
+  [[nodiscard]] virtual LazyTensors in_current_form(const LazyTensors& checkpoint) const { return checkpoint; }
+
+  /// A constructor ends with this. It moves the model to its device, and under LoRA freezes all but the adapters and
+  /// the modules in `trained`.
+  void place(const BuildOptions& options, const std::vector<std::string>& trained = {});
 };
 
 class LanguageModel : public Model {
  public:
+  using Model::Model;
+
   /// Maps tokens [B, S] to the last hidden states [B, S, E].
-  virtual at::Tensor hidden_states(const at::Tensor& tokens) = 0;
+  virtual at::Tensor hidden_states(const at::Tensor& tokens, const BatchLayout& batch) = 0;
   /// Maps hidden states [..., E] to logits [..., vocab_size].
-  virtual at::Tensor logits(const at::Tensor& hidden) = 0;
-  /// The mean cross-entropy of each token of [B, S + 1] given those before it. Unless `exact`, log-probabilities are
-  /// rounded to the logits' type, which halves the memory that a training step moves.
-  virtual at::Tensor loss(const at::Tensor& tokens, bool exact) = 0;
-  /// Turns on Ulysses context parallelism: in training mode, `loss` then covers this rank's part of each sequence.
-  /// Throws when the ranks cannot share the model's attention.
-  virtual void split_sequences(const Ranks& ranks, int64_t sequence_length) = 0;
+  [[nodiscard]] at::Tensor logits(const at::Tensor& hidden) const;
+  /// The sum of the cross-entropies of `targets` [...], given their hidden states. Unless `exact`, log-probabilities
+  /// are rounded to the logits' type, which halves the memory that a training step moves.
+  [[nodiscard]] at::Tensor summed_loss(const at::Tensor& hidden, const at::Tensor& targets, bool exact) const;
+  /// The mean cross-entropy of each token of [B, S + 1] given those before it.
+  at::Tensor loss(const at::Tensor& tokens);
+
+  int64_t positions = 0;  ///< the longest sequence that it takes
+
+ protected:
+  /// [vocab_size, E]
+  [[nodiscard]] virtual at::Tensor output_weight() const = 0;
+
+  double logit_softcap_ = 0;  ///< 0 is off
+
+ private:
+  [[nodiscard]] at::Tensor padded_logits(const at::Tensor& hidden) const;
 };
 
 struct LanguageModelConfig : Config {
-  [[nodiscard]] virtual std::shared_ptr<LanguageModel> build() const = 0;
+  [[nodiscard]] virtual std::shared_ptr<LanguageModel> build(const BuildOptions& options) const = 0;
+  /// The query heads, which context parallelism shares out.
+  [[nodiscard]] virtual int64_t heads() const = 0;
+  /// Block-sparse attention excludes packed sequences.
+  [[nodiscard]] virtual bool is_sparse() const = 0;
 
   int64_t vocab_size = 0;
   int64_t positions = 0;  ///< the longest sequence that the model takes
@@ -73,6 +113,8 @@ struct LanguageModelConfig : Config {
 /// `load_pretrained` leaves a classifier's head as it is, since the checkpoint's may be for other classes.
 class Classifier : public Model {
  public:
+  using Model::Model;
+
   /// Maps tokens and a tokenizer's mask, both [B, S], to the last hidden states [B, S, E].
   virtual at::Tensor hidden_states(const at::Tensor& tokens, const at::Tensor& attention_mask) = 0;
   /// Maps the same to logits [B, classes].
@@ -82,19 +124,21 @@ class Classifier : public Model {
 };
 
 struct ClassifierConfig : Config {
-  [[nodiscard]] virtual std::shared_ptr<Classifier> build(int64_t classes) const = 0;
+  [[nodiscard]] virtual std::shared_ptr<Classifier> build(int64_t classes, const BuildOptions& options) const = 0;
 
   int64_t positions = 0;  ///< the longest sequence that the model takes
 };
 
 class Autoencoder : public Model {
  public:
+  using Model::Model;
+
   /// Maps images [B, 3, H, W] in [0, 1] to their reconstructions.
   virtual at::Tensor forward(const at::Tensor& images) = 0;
 };
 
 struct AutoencoderConfig : Config {
-  [[nodiscard]] virtual std::shared_ptr<Autoencoder> build() const = 0;
+  [[nodiscard]] virtual std::shared_ptr<Autoencoder> build(const BuildOptions& options) const = 0;
   /// The sides of an image must be multiples of this.
   [[nodiscard]] virtual int64_t side_multiple() const = 0;
 };

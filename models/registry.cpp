@@ -1,3 +1,4 @@
+#include <heddle/core/files.h>
 #include <heddle/models/registry.h>
 #include <heddle/models/settings.h>
 
@@ -10,12 +11,17 @@ namespace {
 struct Family {
   std::string_view model_type;
   std::unique_ptr<Config> (*read)(const nlohmann::json&);
+
+  [[nodiscard]] std::unique_ptr<Config> defaults() const { return read({{"model_type", model_type}}); }
 };
 
 constexpr std::array kFamilies{
-    Family{"gpt2", read_gpt2_config},
-    Family{"bert", read_bert_config},
-    Family{"heddle_autoencoder", read_conv_autoencoder_config},
+    Family{"gpt2", read_gpt2_config},         Family{"llama", read_llama_config},
+    Family{"mistral", read_llama_config},     Family{"qwen2", read_llama_config},
+    Family{"qwen3", read_llama_config},       Family{"gemma2", read_llama_config},
+    Family{"gemma3_text", read_llama_config}, Family{"bert", read_bert_config},
+    Family{"roberta", read_bert_config},      Family{"xlm-roberta", read_bert_config},
+    Family{"distilbert", read_bert_config},   Family{"heddle_autoencoder", read_conv_autoencoder_config},
 };
 
 const Family& family_of(const std::string& model_type) {
@@ -39,19 +45,35 @@ yaml::Node entries_unlike(const yaml::Node& map, const yaml::Node& other) {
 
 }  // namespace
 
-template <typename Kind>
-std::unique_ptr<Kind> read_config(const nlohmann::json& json) {
-  nlohmann::json model_types;
-  for (const Family& family : kFamilies) {
-    const std::unique_ptr<Config> defaults = family.read(nlohmann::json::object());
-    if (dynamic_cast<Kind*>(defaults.get()) != nullptr) model_types.push_back(family.model_type);
-  }
-  require_setting(json, "model_type", model_types);
-  require_setting(json, "quantization_config", nlohmann::json::array({nullptr}));
-  const Family& family = family_of(json.value("model_type", model_types[0].get<std::string>()));
-  return std::unique_ptr<Kind>(static_cast<Kind*>(family.read(json).release()));
+nlohmann::json read_config_file(const std::filesystem::path& file) {
+  constexpr uint64_t kMaxBytes = 1U << 26U;
+  nlohmann::json json = nlohmann::json::parse(read_file(file, kMaxBytes), nullptr, /*allow_exceptions=*/false);
+  TORCH_CHECK(json.is_object(), file.string(), " is not valid JSON");
+  return json;
 }
 
+template <typename Kind>
+std::vector<std::string> families_of() {
+  std::vector<std::string> model_types;
+  for (const Family& family : kFamilies) {
+    if (dynamic_cast<Kind*>(family.defaults().get()) != nullptr) model_types.emplace_back(family.model_type);
+  }
+  return model_types;
+}
+
+template <typename Kind>
+std::unique_ptr<Kind> read_config(const nlohmann::json& json) {
+  const std::vector<std::string> model_types = families_of<Kind>();
+  require_setting(json, "model_type", model_types);
+  require_setting(json, "quantization_config", nlohmann::json::array({nullptr}));
+  nlohmann::json typed = json;
+  typed.emplace("model_type", model_types.front());
+  return std::unique_ptr<Kind>(static_cast<Kind*>(family_of(typed["model_type"]).read(typed).release()));
+}
+
+template std::vector<std::string> families_of<LanguageModelConfig>();
+template std::vector<std::string> families_of<ClassifierConfig>();
+template std::vector<std::string> families_of<AutoencoderConfig>();
 template std::unique_ptr<LanguageModelConfig> read_config(const nlohmann::json&);
 template std::unique_ptr<ClassifierConfig> read_config(const nlohmann::json&);
 template std::unique_ptr<AutoencoderConfig> read_config(const nlohmann::json&);
@@ -61,7 +83,7 @@ yaml::Node settings_of(Config& config) {
 }
 
 yaml::Node default_settings_of(const Config& config) {
-  return settings_of(*family_of(config.to_json().at("model_type")).read(nlohmann::json::object()));
+  return settings_of(*family_of(config.to_json().at("model_type")).defaults());
 }
 
 yaml::Node settings_beyond_json(Config& config) {

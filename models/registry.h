@@ -6,10 +6,17 @@
 
 namespace heddle::models {
 
+/// Throws an error that names the file, unless it holds a JSON object.
+nlohmann::json read_config_file(const std::filesystem::path& file);
+
 /// Reads a config.json as a LanguageModelConfig, a ClassifierConfig or an AutoencoderConfig. An empty object gives the
 /// defaults of that kind's first family. Throws for a family or a setting that is not implemented.
 template <typename Kind>
 std::unique_ptr<Kind> read_config(const nlohmann::json& json);
+
+/// Returns the `model_type` of each family of a kind.
+template <typename Kind>
+std::vector<std::string> families_of();
 
 /// The `model` section for these settings, and for the defaults of their family.
 yaml::Node settings_of(Config& config);
@@ -20,6 +27,7 @@ yaml::Node settings_beyond_json(Config& config);
 
 // Each family's file defines one of these.
 std::unique_ptr<Config> read_gpt2_config(const nlohmann::json& json);
+std::unique_ptr<Config> read_llama_config(const nlohmann::json& json);
 std::unique_ptr<Config> read_bert_config(const nlohmann::json& json);
 std::unique_ptr<Config> read_conv_autoencoder_config(const nlohmann::json& json);
 

@@ -3,6 +3,7 @@
 // What the families' configs share: reading config.json, and binding settings to YAML.
 
 #include <c10/util/Exception.h>
+#include <heddle/autograd/mlp.h>
 #include <heddle/models/model.h>
 
 #include <algorithm>
@@ -36,6 +37,23 @@ inline double read_real(const nlohmann::json& config, const std::string& key, do
   return read_setting<double>(config, key).value_or(otherwise);
 }
 
+inline bool read_flag(const nlohmann::json& config, const std::string& key, bool otherwise) {
+  require_setting(config, key, {true, false, nullptr});
+  return config.contains(key) && !config[key].is_null() ? config[key].get<bool>() : otherwise;
+}
+
+inline Activation read_activation(const nlohmann::json& config, const std::string& key, Activation otherwise) {
+  using enum Activation;
+  const std::map<std::string, Activation> functions{
+      {"gelu", kGelu}, {"gelu_new", kGeluTanh}, {"gelu_fast", kGeluTanh}, {"gelu_pytorch_tanh", kGeluTanh},
+      {"relu", kRelu}, {"silu", kSilu},         {"swish", kSilu}};
+  nlohmann::json names;
+  for (const auto& [name, function] : functions) names.push_back(name);
+  if (!config.contains(key) || config[key].is_null()) return otherwise;
+  require_setting(config, key, names);
+  return functions.at(config[key]);
+}
+
 /// These limits are far above any model's sizes. They turn a slip of the finger into a message.
 inline constexpr int64_t kMaxLayers = 1 << 12;
 inline constexpr int64_t kMaxSize = 1 << 24;
@@ -49,18 +67,19 @@ inline void describe_size(yaml::Fields& fields, const std::string& key, int64_t&
   check_size(fields, key, value, limit);
 }
 
+inline void describe_rate(yaml::Fields& fields, const std::string& key, double& rate) {
+  fields.optional(key, rate);
+  fields.check(rate >= 0 && rate < 1, key, "must be in [0, 1)");
+}
+
 /// Binds `dropout`, and the key of the one place where a family may have another rate. That one is empty while it is
 /// the same. A config that gives `dropout` alone means it for every place.
 inline void describe_dropout(yaml::Fields& model, double& dropout, const std::string& key,
                              std::optional<double>& other) {
-  const auto check_rate = [&](const std::string& name, double rate) {
-    model.check(rate >= 0 && rate < 1, name, "must be in [0, 1)");
-  };
-  model.optional("dropout", dropout);
-  check_rate("dropout", dropout);
+  describe_rate(model, "dropout", dropout);
   if (model.has("dropout") || other == dropout) other.reset();
   model.optional(key, other);
-  check_rate(key, other.value_or(0));
+  model.check(other.value_or(0) >= 0 && other.value_or(0) < 1, key, "must be in [0, 1)");
   if (other == dropout) other.reset();
 }
 
@@ -86,12 +105,15 @@ void describe_attention(yaml::Fields& model, Options& options) {
     fields.check(options.causal() == causal, "causal",
                  causal ? "must be true in a language model" : "must be false in an encoder");
     fields.check(options.output_projection(), "output_projection", "must be true in this model");
+    fields.check(!options.memory_dim(), "memory_dim", "must be null in this model, which has no cross-attention");
+    fields.check(!options.lora(), "lora", "must be null here; set model.lora");
   });
 }
 
 /// Returns `others`, and the key paths of the attention options that shape its weights.
 inline std::vector<std::string> with_attention_shapes(std::vector<std::string> others) {
-  for (const std::string key : {"embed_dim", "num_heads", "num_kv_heads", "head_dim", "bias"}) {
+  for (const std::string key :
+       {"embed_dim", "num_heads", "num_kv_heads", "head_dim", "bias", "output_bias", "qk_norm"}) {
     others.push_back("attention." + key);
   }
   return others;

@@ -26,7 +26,8 @@ at::Tensor BatchLayout::positions_of(at::IntArrayRef tokens, at::Device device) 
   if (!cu_seqlens.defined()) return at::arange(split.index * tokens.back(), (split.index + 1) * tokens.back(), options);
   const at::Tensor starts = cu_seqlens.to(options);
   const at::Tensor numbers = at::arange(c10::multiply_integers(tokens), options);
-  const at::Tensor sequences = at::bucketize(numbers, starts, /*out_int32=*/false, /*right=*/true).sub_(1).clamp_min_(0);
+  const at::Tensor sequences =
+      at::bucketize(numbers, starts, /*out_int32=*/false, /*right=*/true).sub_(1).clamp_min_(0);
   // Tokens past the last sequence are padding, and stay at position 0.
   return ((numbers - starts.index_select(0, sequences)) * (numbers < starts[-1])).view(tokens);
 }

@@ -68,8 +68,8 @@ at::Tensor BlockSparseAttentionImpl::layout_for(int64_t heads, int64_t queries, 
   const autograd::Checks check(BlockSparseAttentionOptions::kType);
   const int64_t size = options.block_size();
   const bool is_given = layout.defined();
-  const std::array wanted = is_given ? std::array<int64_t, 4>{size, autograd::version_of(layout)}
-                                     : std::array{size, heads, queries, keys};
+  const std::array wanted =
+      is_given ? std::array<int64_t, 4>{size, autograd::version_of(layout)} : std::array{size, heads, queries, keys};
   const std::scoped_lock lock(cache_->mutex);
   auto& entries = cache_->entries;
   const auto found = std::ranges::find_if(entries, [&](const Cache::Entry& entry) {
@@ -82,8 +82,7 @@ at::Tensor BlockSparseAttentionImpl::layout_for(int64_t heads, int64_t queries, 
   } else {
     // What is kept may serve a later call that trains.
     const c10::InferenceMode outside_inference(false);
-    const at::Tensor blocks =
-        is_given ? layout : options.pattern().layout(heads, queries, keys, size).to(device);
+    const at::Tensor blocks = is_given ? layout : options.pattern().layout(heads, queries, keys, size).to(device);
     check(is_block_size(size), "block_size must be ", kBlockSizes, ", but is ", size);
     entries.push_front({wanted, autograd::with_prepass_result(blocks, size), backends::StreamOrigin(blocks.device())});
     if (entries.size() > (is_given ? 1 : Cache::kCapacity)) entries.pop_back();

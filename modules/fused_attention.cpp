@@ -24,7 +24,8 @@ void register_projections(Module& module) {
   const auto linear = [&](const char* name, int64_t inputs, int64_t outputs, bool bias) {
     return module.register_module(name, modules::make_linear(inputs, outputs, bias, options.placement()));
   };
-  std::vector<LoraImpl::Part> parts{{"qkv", "q", width, queries}, {"qkv", "k", source, keys}, {"qkv", "v", source, keys}};
+  std::vector<LoraImpl::Part> parts{
+      {"qkv", "q", width, queries}, {"qkv", "k", source, keys}, {"qkv", "v", source, keys}};
   if (options.memory_dim()) {
     module.q = linear("q", width, queries, options.bias());
     module.kv = linear("kv", source, 2 * keys, options.bias());
@@ -33,7 +34,8 @@ void register_projections(Module& module) {
     module.qkv = linear("qkv", width, queries + (2 * keys), options.bias());
   }
   const std::optional<LoraOptions>& lora = options.lora();
-  if (lora && !options.memory_dim() && std::ranges::count(lora->targets().value_or(std::vector<std::string>()), "qkv") > 0) {
+  if (lora && !options.memory_dim() &&
+      std::ranges::count(lora->targets().value_or(std::vector<std::string>()), "qkv") > 0) {
     parts = {{"qkv", "qkv", width, queries + (2 * keys)}};
   }
   if (options.output_projection()) {
@@ -134,17 +136,17 @@ class ModuleCall {
     const at::Tensor memory = options.memory();
     const at::Tensor layout = std::exchange(options.layout(), {});
     const at::Tensor shown = layout.defined() ? cache.mask_of(layout, options.block_size()) : layout;
-    check_(!shown.defined() || (!mask.defined() && !memory.defined()), "with a KV cache, `sparse` excludes a mask and a memory");
+    check_(!shown.defined() || (!mask.defined() && !memory.defined()),
+           "with a KV cache, `sparse` excludes a mask and a memory");
     if (shown.defined()) mask = shown;
     if (memory.defined() && cache.has_memory_of(layer)) options.memory(memory.slice(-2, 0, 0));
-    options.attend(std::bind_front(memory.defined() ? &modules::CacheStep::attend_to_memory : &modules::CacheStep::attend,
-                                   &cache, layer));
+    options.attend(std::bind_front(
+        memory.defined() ? &modules::CacheStep::attend_to_memory : &modules::CacheStep::attend, &cache, layer));
   }
 
   void add_split(const SequenceSplit& split) {
-    options.attend([&split, layout = std::exchange(options.layout(), {}), size = options.block_size()](const auto&... call) {
-      return split.attend(call..., layout, size);
-    });
+    options.attend([&split, layout = std::exchange(options.layout(), {}),
+                    size = options.block_size()](const auto&... call) { return split.attend(call..., layout, size); });
   }
 
   autograd::Checks check_;
@@ -195,7 +197,8 @@ void FusedAttentionWithLayerNormImpl::reset() {
   if (options.norm_type() == NormType::kLayer) {
     norm = register_module("norm", torch::nn::LayerNorm(torch::nn::LayerNormOptions({width}).eps(options.eps())));
   } else {
-    rms_norm = register_module("norm", FusedNorm(FusedNormOptions(width).norm_type(options.norm_type()).eps(options.eps())));
+    rms_norm =
+        register_module("norm", FusedNorm(FusedNormOptions(width).norm_type(options.norm_type()).eps(options.eps())));
   }
   register_members(*this);
 }

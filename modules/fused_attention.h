@@ -120,8 +120,8 @@ class HEDDLE_API FusedAttentionImpl : public torch::nn::Cloneable<FusedAttention
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
-  /// `input` is [B, S, E], or [B * S, E] when packed or beside a 4-D mask. `mask` is [S, Sk], [B, S, Sk] or 4-D. With a `memory`
-  /// [B, Sk, E], keys and values come from that. Returns the context, with the input's leading axes.
+  /// `input` is [B, S, E], or [B * S, E] when packed or beside a 4-D mask. `mask` is [S, Sk], [B, S, Sk] or 4-D. With a
+  /// `memory` [B, Sk, E], keys and values come from that. Returns the context, with the input's leading axes.
   at::Tensor forward(const at::Tensor& input, const at::Tensor& mask = {}, const at::Tensor& memory = {},
                      const BatchLayout& batch = {});
 
@@ -139,7 +139,8 @@ class HEDDLE_API FusedAttentionImpl : public torch::nn::Cloneable<FusedAttention
 TORCH_MODULE(FusedAttention);
 
 /// LayerNorm or RMSNorm, then FusedAttention, as one autograd node.
-class HEDDLE_API FusedAttentionWithLayerNormImpl : public torch::nn::Cloneable<FusedAttentionWithLayerNormImpl>, public AttentionMembers {
+class HEDDLE_API FusedAttentionWithLayerNormImpl : public torch::nn::Cloneable<FusedAttentionWithLayerNormImpl>,
+                                                   public AttentionMembers {
  public:
   FusedAttentionWithLayerNormImpl(int64_t embed_dim, int64_t num_heads)
       : FusedAttentionWithLayerNormImpl(FusedAttentionWithLayerNormOptions(embed_dim, num_heads)) {}

@@ -21,8 +21,8 @@ void FusedMlpImpl::reset() {
   modules::validate(options);
   const int64_t width = options.embed_dim();
   const int64_t hidden = options.hidden_dim().value_or(4 * width);
-  expand = register_module(
-      "expand", modules::make_linear(width, options.gated() ? 2 * hidden : hidden, options.bias(), options.placement()));
+  expand = register_module("expand", modules::make_linear(width, options.gated() ? 2 * hidden : hidden, options.bias(),
+                                                          options.placement()));
   contract = register_module("contract", modules::make_linear(hidden, width, options.bias(), options.placement()));
   if (const std::optional<LoraOptions>& adapters = options.lora()) {
     std::vector<LoraImpl::Part> parts{{"expand", "up", width, hidden}, {"contract", "down", hidden, width}};

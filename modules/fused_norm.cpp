@@ -7,8 +7,9 @@ namespace heddle {
 namespace {
 
 at::Tensor normalize_with(const FusedNormImpl& norm, const at::Tensor& input, bool narrows) {
-  backends::Norm::Call call = checked_norm(autograd::Checks(FusedNormOptions::kType), "", {input, norm.weight, norm.bias},
-                                           norm.options.norm_type(), norm.options.eps(), narrows);
+  backends::Norm::Call call =
+      checked_norm(autograd::Checks(FusedNormOptions::kType), "", {input, norm.weight, norm.bias},
+                   norm.options.norm_type(), norm.options.eps(), narrows);
   call.is_only_narrow = call.narrow_type.has_value();
   const backends::Norm::Outputs outputs = autograd::run_norm(call);
   return call.is_only_narrow ? outputs.narrow_output : outputs.output;

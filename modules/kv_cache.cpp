@@ -27,8 +27,9 @@ BatchLayout KvCache::extend(int64_t tokens, const std::vector<int64_t>& real) {
 }
 
 void KvCache::truncate(const std::vector<int64_t>& lengths) {
-  TORCH_CHECK_VALUE(std::ranges::equal(lengths, lengths_, [](int64_t kept, int64_t all) { return 0 <= kept && kept <= all; }),
-                    "KvCache: it cannot truncate the lengths ", at::IntArrayRef(lengths_), " to ", at::IntArrayRef(lengths));
+  TORCH_CHECK_VALUE(
+      std::ranges::equal(lengths, lengths_, [](int64_t kept, int64_t all) { return 0 <= kept && kept <= all; }),
+      "KvCache: it cannot truncate the lengths ", at::IntArrayRef(lengths_), " to ", at::IntArrayRef(lengths));
   lengths_ = lengths;
 }
 

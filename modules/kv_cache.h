@@ -4,8 +4,8 @@
 
 namespace heddle {
 
-/// Keeps the keys and values of earlier tokens, for every attention module that is given its layouts. Sequences may have
-/// different lengths. It has no gradient. A call that is wrong throws c10::ValueError.
+/// Keeps the keys and values of earlier tokens, for every attention module that is given its layouts. Sequences may
+/// have different lengths. It has no gradient. A call that is wrong throws c10::ValueError.
 ///
 ///   heddle::KvCache cache(/*batch_size=*/2, /*capacity=*/512, device);
 ///   model(prompts, cache.extend(prompts.size(1), {7, 12}));  // The first prompt is padded on the right.
@@ -20,9 +20,9 @@ class HEDDLE_API KvCache {
   KvCache& operator=(KvCache&&) = default;
   ~KvCache() = default;
 
-  /// Returns the layout of the next `tokens` of each sequence, which each module must then be given once. Only the first
-  /// `real[b]` of a sequence's are kept, if that is given; the rest is padding, which needs causal modules. A mask has
-  /// `capacity` columns. Cross-attention projects its memory at its first call, and keeps that.
+  /// Returns the layout of the next `tokens` of each sequence, which each module must then be given once. Only the
+  /// first `real[b]` of a sequence's are kept, if that is given; the rest is padding, which needs causal modules. A
+  /// mask has `capacity` columns. Cross-attention projects its memory at its first call, and keeps that.
   BatchLayout extend(int64_t tokens, const std::vector<int64_t>& real = {});
 
   /// Forgets each sequence's tokens past these lengths, such as those of a draft that was rejected.

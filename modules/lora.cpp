@@ -15,7 +15,8 @@ void describe(yaml::Fields& fields, LoraOptions& options) {
   fields.check(!options.targets() || !options.targets()->empty(), "targets", "must name a projection, or be left out");
 }
 
-LoraImpl::LoraImpl(LoraOptions settings, std::vector<Part> parts) : options(std::move(settings)), parts_(std::move(parts)) {
+LoraImpl::LoraImpl(LoraOptions settings, std::vector<Part> parts)
+    : options(std::move(settings)), parts_(std::move(parts)) {
   LoraImpl::reset();
 }
 

@@ -36,7 +36,9 @@ at::Tensor llama3_share_stretched(const RotaryOptions& options, const at::Tensor
 at::Tensor scaled_frequencies(const RotaryOptions& options, int64_t channels) {
   const at::Tensor periods = at::pow(options.theta(), pair_exponents(channels));
   at::Tensor plain = periods.reciprocal();
-  const auto stretched = [&](const at::Tensor& share) { return plain / options.factor() * share + plain * (1 - share); };
+  const auto stretched = [&](const at::Tensor& share) {
+    return plain / options.factor() * share + plain * (1 - share);
+  };
   switch (options.scaling()) {
     case RotaryScaling::kLinear:
       return plain / options.factor();
@@ -45,7 +47,8 @@ at::Tensor scaled_frequencies(const RotaryOptions& options, int64_t channels) {
     case RotaryScaling::kLlama3:
       return stretched(llama3_share_stretched(options, plain));
     case RotaryScaling::kLongRope:
-      return (at::stack({at::tensor(options.short_factor()), at::tensor(options.long_factor())}).to(at::kFloat) * periods)
+      return (at::stack({at::tensor(options.short_factor()), at::tensor(options.long_factor())}).to(at::kFloat) *
+              periods)
           .reciprocal();
     default:
       return plain;
@@ -79,7 +82,8 @@ void describe(yaml::Fields& fields, RotaryOptions& options) {
   if (scaling == kNone || scaling == kLinear) return;
 
   fields.optional("original_positions", options.original_positions());
-  fields.check(options.original_positions() > 1, "original_positions", "must be the length of the model's first training");
+  fields.check(options.original_positions() > 1, "original_positions",
+               "must be the length of the model's first training");
   if (scaling == kYarn || scaling == kLongRope) fields.optional("attention_factor", options.attention_factor());
   if (scaling == kYarn) {
     fields.check(options.theta() > 1, "theta", "must be above 1 under yarn");
@@ -110,19 +114,24 @@ void RotaryEmbeddingImpl::reset() {
   const auto channels = static_cast<int64_t>(static_cast<double>(head_dim_) * options.fraction());
   TORCH_CHECK_VALUE(channels > 0 && channels % 2 == 0, "RotaryEmbedding: it rotates pairs, but a fraction of ",
                     options.fraction(), " of a head of ", head_dim_, " is ", channels, " channels");
-  TORCH_CHECK_VALUE(options.scaling() != RotaryScaling::kLongRope || (std::ssize(options.short_factor()) == channels / 2 &&
-                                                                     std::ssize(options.long_factor()) == channels / 2),
-                    "RotaryEmbedding: short_factor and long_factor must each have ", channels / 2, " entries");
+  TORCH_CHECK_VALUE(
+      options.scaling() != RotaryScaling::kLongRope ||
+          (std::ssize(options.short_factor()) == channels / 2 && std::ssize(options.long_factor()) == channels / 2),
+      "RotaryEmbedding: short_factor and long_factor must each have ", channels / 2, " entries");
   frequencies_ = scaled_frequencies(options, channels);
 }
 
 void RotaryEmbeddingImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
 
-void RotaryEmbeddingImpl::to(torch::Device device, torch::Dtype /*dtype*/, bool non_blocking) { to(device, non_blocking); }
+void RotaryEmbeddingImpl::to(torch::Device device, torch::Dtype /*dtype*/, bool non_blocking) {
+  to(device, non_blocking);
+}
 
 void RotaryEmbeddingImpl::to(torch::Dtype /*dtype*/, bool /*non_blocking*/) {}
 
-void RotaryEmbeddingImpl::to(torch::Device device, bool non_blocking) { frequencies_ = frequencies_.to(device, non_blocking); }
+void RotaryEmbeddingImpl::to(torch::Device device, bool non_blocking) {
+  frequencies_ = frequencies_.to(device, non_blocking);
+}
 
 // The length stays on the device, so that the host does not wait for it.
 at::Tensor RotaryEmbeddingImpl::frequencies_for(const at::Tensor& positions) const {
@@ -130,7 +139,8 @@ at::Tensor RotaryEmbeddingImpl::frequencies_for(const at::Tensor& positions) con
   if (options.scaling() != RotaryScaling::kDynamic && options.scaling() != RotaryScaling::kLongRope) return frequencies;
   const at::Tensor length = positions.numel() > 0 ? positions.max() + 1 : positions.new_zeros({});
   const int64_t original = options.original_positions();
-  if (options.scaling() == RotaryScaling::kLongRope) return at::where(length > original, frequencies[1], frequencies[0]);
+  if (options.scaling() == RotaryScaling::kLongRope)
+    return at::where(length > original, frequencies[1], frequencies[0]);
   const int64_t channels = 2 * frequencies.size(0);
   const at::Tensor growth = options.factor() * length.clamp_min(original) / original - (options.factor() - 1);
   const double power = static_cast<double>(channels) / static_cast<double>(std::max<int64_t>(channels - 2, 1));

@@ -84,9 +84,11 @@ at::Tensor TransformerBlockImpl::add_layer(const at::Tensor& input, Norms& norms
 at::Tensor TransformerBlockImpl::forward(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory,
                                          const BatchLayout& batch, const at::Tensor& memory_mask) {
   TORCH_CHECK_VALUE(memory.defined() == !cross_attention.is_empty() && (memory.defined() || !memory_mask.defined()),
-                    "TransformerBlock: ", cross_attention ? "its cross_attention needs a memory"
-                                                          : "it has no cross_attention to read a memory or its mask");
-  at::Tensor x = add_layer(input, attention_norms, [&](const at::Tensor& in) { return attention->forward(in, mask, {}, batch); });
+                    "TransformerBlock: ",
+                    cross_attention ? "its cross_attention needs a memory"
+                                    : "it has no cross_attention to read a memory or its mask");
+  at::Tensor x =
+      add_layer(input, attention_norms, [&](const at::Tensor& in) { return attention->forward(in, mask, {}, batch); });
   if (cross_attention) {
     TORCH_CHECK_VALUE(!batch.cu_seqlens.defined(), "TransformerBlock: cross_attention excludes packed sequences");
     x = add_layer(x, cross_attention_norms, [&](const at::Tensor& in) {

@@ -115,5 +115,6 @@ build() {
   elif [ -n "${HEDDLE_CUDA_ARCHS:-}" ] && ! grep -qx "HEDDLE_CUDA_ARCHS:STRING=$HEDDLE_CUDA_ARCHS" "$build/CMakeCache.txt"; then
     configure
   fi
-  cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(cores)}" --target "$@" >&2
+  # Runs that start together take turns here.
+  flock "$build" cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(cores)}" --target "$@" >&2
 }

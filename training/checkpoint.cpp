@@ -121,6 +121,27 @@ void load_moments(const TrainingState& state, const TensorMap& saved) {
   }
 }
 
+// These few values stand for a frozen parameter, to tell it from another model's.
+at::Tensor sample_of(const at::Tensor& parameter) {
+  constexpr int64_t kValues = 64;
+  const int64_t step = (parameter.numel() / kValues) + 1;
+  return parameter.detach().flatten().slice(0, 0, std::nullopt, step).to(at::kCPU, at::kFloat);
+}
+
+// Adds the model's own tensors for those that the checkpoint has left out.
+void add_frozen(const torch::nn::Module& model, const TensorMap& samples, TensorMap& weights) {
+  const TensorMap own = export_weights(model);
+  for (const auto& [name, saved] : samples) {
+    const at::Tensor now = own.contains(name) ? sample_of(own.at(name)) : at::Tensor();
+    // The tolerance covers rounding to bfloat16.
+    if (!now.defined() || now.sizes() != saved.sizes() || !now.allclose(saved, 1.0 / 64, 1e-6)) {
+      throw std::runtime_error("it holds only what trains, and the frozen " + name +
+                               " is not the one that it was trained with");
+    }
+    weights[name] = own.at(name);
+  }
+}
+
 // Version 1's checksum leaves out types and shapes, so they are compared with what `save_checkpoint` writes. This
 // returns the name of a tensor that differs, if there is one. `load_weights` checks the shapes of the model's own.
 std::optional<std::string> find_mistyped(const TensorMap& tensors, const torch::nn::Module& model) {
@@ -148,7 +169,10 @@ std::optional<std::string> find_mistyped(const TensorMap& tensors, const torch::
 void save_checkpoint(const std::filesystem::path& file, const TrainingState& state, const Progress& progress) {
   TensorMap tensors = gather_random_states(state);
   if (state.ranks.rank() != 0) return;
-  for (const auto& parameter : state.model.named_parameters()) tensors["model/" + parameter.key()] = *parameter;
+  for (const auto& parameter : state.model.named_parameters()) {
+    const bool is_omitted = state.omits_frozen && !parameter->requires_grad();
+    tensors[(is_omitted ? "frozen/" : "model/") + parameter.key()] = is_omitted ? sample_of(*parameter) : *parameter;
+  }
   add_moments(state, tensors);
   for (const auto& [name, tensor] : tensors) {
     if (!tensor.isfinite().all().item<bool>()) {
@@ -187,7 +211,9 @@ Progress load_checkpoint(const std::filesystem::path& file, const TrainingState&
     throw fault("it is damaged: its header has a wrong type or shape for " + *name);
   }
   try {
-    load_weights(state.model, under("model/", tensors));
+    TensorMap weights = under("model/", tensors);
+    add_frozen(state.model, under("frozen/", tensors), weights);
+    load_weights(state.model, weights);
   } catch (const std::runtime_error& error) {
     throw fault(error.what());
   }

@@ -22,6 +22,9 @@ struct TrainingState {
   torch::optim::AdamW& optimizer;  ///< its moments and step counts; its options stay as they are
   LossScaler* scaler = nullptr;
   Ranks ranks;
+  /// Leaves out the parameters that require no gradient, as under LoRA, but for a few values of each. The model must
+  /// then have them again when it loads the checkpoint, in any float type.
+  bool omits_frozen = false;
 };
 
 struct Progress {

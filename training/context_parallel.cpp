@@ -104,7 +104,8 @@ SequenceSplit split_over(const Ranks& ranks) {
       return context_parallel_block_sparse_attention(ranks, query, key, value, layout, block_size, mask,
                                                      BlockSparseAttentionFuncOptions().shared(options));
     }
-    return context_parallel_attention(ranks, query, key, value, mask, AttentionOptions().shared(options).enable_gqa(true));
+    return context_parallel_attention(ranks, query, key, value, mask,
+                                      AttentionOptions().shared(options).enable_gqa(true));
   };
   return {ranks.size(), ranks.rank(), attend};
 }

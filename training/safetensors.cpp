@@ -92,23 +92,30 @@ class Reader {
             "not a safetensors file, or cut short: its header claims " + std::to_string(header_bytes) + " bytes");
     std::string text(header_bytes, ' ');
     read(text.data(), header_bytes);
+    data_start_ = stream_.tellg();
     read_header(parse_object(text, file), file_bytes - sizeof(header_bytes) - header_bytes);
   }
 
   [[nodiscard]] const Metadata& metadata() const { return metadata_; }
 
-  TensorMap read_tensors() {
-    TensorMap tensors;
-    for (const Entry& entry : entries_) {
-      // A byte other than 0 or 1 is no valid bool.
-      const at::Tensor tensor = at::empty(entry.sizes, entry.type == at::kBool ? at::kByte : entry.type);
-      read(tensor.data_ptr(), tensor.nbytes());
-      tensors[entry.name] = tensor.to(entry.type);
+  static LazyTensors open(const fs::path& file) {
+    const auto reader = std::make_shared<Reader>(file);
+    LazyTensors tensors;
+    for (const Entry& entry : reader->entries_) {
+      tensors[entry.name] = {entry.sizes, entry.type, [reader, &entry] { return reader->read_tensor(entry); }};
     }
     return tensors;
   }
 
  private:
+  at::Tensor read_tensor(const Entry& entry) {
+    // A byte other than 0 or 1 is no valid bool.
+    const at::Tensor tensor = at::empty(entry.sizes, entry.type == at::kBool ? at::kByte : entry.type);
+    stream_.seekg(data_start_ + static_cast<std::streamoff>(entry.begin));
+    read(tensor.data_ptr(), tensor.nbytes());
+    return tensor.to(entry.type);
+  }
+
   void read(void* target, uint64_t bytes) {
     require(stream_.read(static_cast<char*>(target), static_cast<std::streamsize>(bytes)).good(), file_,
             "the file is cut short");
@@ -171,20 +178,21 @@ class Reader {
 
   fs::path file_;
   std::ifstream stream_;
+  std::streamoff data_start_ = 0;
   std::vector<Entry> entries_;
   Metadata metadata_;
 };
 
-TensorMap load_shards(const fs::path& index) {
+LazyTensors open_shards(const fs::path& index) {
   const Json places = parse_object(read_file(index, kMaxHeaderBytes), index).value("weight_map", Json());
   require(places.is_object(), index, "has no weight_map");
-  std::map<std::string, TensorMap> shards;
-  TensorMap tensors;
+  std::map<std::string, LazyTensors> shards;
+  LazyTensors tensors;
   for (const auto& [name, place] : places.items()) {
     require(place.is_string() && fs::path(place.get<std::string>()).filename() == place.get<std::string>(), index,
             "the shard of '" + name + "' must be a file in the same folder");
     const auto shard = place.get<std::string>();
-    if (!shards.contains(shard)) shards[shard] = Reader(index.parent_path() / shard).read_tensors();
+    if (!shards.contains(shard)) shards[shard] = Reader::open(index.parent_path() / shard);
     require(shards[shard].contains(name), index.parent_path() / shard,
             "lacks the tensor '" + name + "', which the index puts there");
     tensors[name] = shards[shard][name];
@@ -194,20 +202,36 @@ TensorMap load_shards(const fs::path& index) {
 
 }  // namespace
 
-TensorMap load_safetensors(const fs::path& path) {
+LazyTensor::LazyTensor(at::IntArrayRef sizes, at::ScalarType type, std::function<at::Tensor()> reader)
+    : like(at::empty(sizes, at::dtype(type).device(at::kMeta))), read(std::move(reader)) {}
+
+LazyTensor::LazyTensor(const at::Tensor& tensor) : like(tensor), read([tensor] { return tensor; }) {}
+
+LazyTensors open_safetensors(const fs::path& path) {
   if (fs::is_directory(path)) {
     const bool is_sharded = !fs::exists(path / kSingleName) && fs::exists(path / kIndexName);
-    return load_safetensors(path / (is_sharded ? kIndexName : kSingleName));
+    return open_safetensors(path / (is_sharded ? kIndexName : kSingleName));
   }
-  return path.extension() == ".json" ? load_shards(path) : Reader(path).read_tensors();
+  return path.extension() == ".json" ? open_shards(path) : Reader::open(path);
+}
+
+TensorMap load_safetensors(const fs::path& path) {
+  TensorMap tensors;
+  for (const auto& [name, tensor] : open_safetensors(path)) tensors[name] = tensor.read();
+  return tensors;
 }
 
 Metadata load_safetensors_metadata(const fs::path& file) { return Reader(file).metadata(); }
 
 void save_safetensors(const TensorMap& tensors, const fs::path& file, const Metadata& metadata) {
-  std::vector<std::pair<std::string, at::Tensor>> ordered(tensors.begin(), tensors.end());
-  for (const auto& [name, tensor] : ordered) {
-    require(tensor.defined() && name != "__metadata__", file, "cannot hold the tensor '" + name + "'");
+  stream_safetensors({tensors.begin(), tensors.end()}, file, metadata);
+}
+
+void stream_safetensors(const LazyTensors& tensors, const fs::path& file, const Metadata& metadata) {
+  std::vector<std::pair<std::string, at::Tensor>> ordered;
+  for (const auto& [name, tensor] : tensors) {
+    require(tensor.like.defined() && name != "__metadata__", file, "cannot hold the tensor '" + name + "'");
+    ordered.emplace_back(name, tensor.like);
   }
   // Widest types first, so that every tensor is aligned.
   std::ranges::sort(ordered, {},
@@ -236,7 +260,9 @@ void save_safetensors(const TensorMap& tensors, const fs::path& file, const Meta
   output.write(&header_bytes, sizeof(header_bytes));
   output.write(text.data(), text.size());
   for (const auto& [name, tensor] : ordered) {
-    const at::Tensor dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous();
+    const at::Tensor dense = tensors.at(name).read().detach().cpu().resolve_conj().resolve_neg().contiguous();
+    require(dense.sizes() == tensor.sizes() && dense.scalar_type() == tensor.scalar_type(), file,
+            "the tensor '" + name + "' was read with another shape or type than it had announced");
     output.write(dense.const_data_ptr(), dense.nbytes());
   }
   output.commit();

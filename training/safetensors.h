@@ -6,6 +6,7 @@
 #include <heddle/core/api.h>
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <string>
 
@@ -14,16 +15,35 @@ namespace heddle {
 using TensorMap = std::map<std::string, at::Tensor>;
 using Metadata = std::map<std::string, std::string>;
 
+/// A tensor that takes no memory until it is read, so that a large model can pass through one tensor at a time.
+struct HEDDLE_API LazyTensor {
+  LazyTensor() = default;
+  LazyTensor(at::IntArrayRef sizes, at::ScalarType type, std::function<at::Tensor()> reader);
+  LazyTensor(const at::Tensor& tensor);  // NOLINT(google-explicit-constructor): it stands for that tensor
+
+  at::Tensor like;  ///< It has the shape and the type, but perhaps no data.
+  std::function<at::Tensor()> read;
+};
+
+using LazyTensors = std::map<std::string, LazyTensor>;
+
 /// Reads CPU tensors from a file, from the index of a sharded model, or from a folder that holds `model.safetensors`
 /// or else `model.safetensors.index.json`. A header that does not match its file is refused before any tensor is
 /// allocated.
 HEDDLE_API TensorMap load_safetensors(const std::filesystem::path& path);
+
+/// Does the same, but reads only the headers. The files stay open while their tensors live, for one thread at a time.
+HEDDLE_API LazyTensors open_safetensors(const std::filesystem::path& path);
 
 HEDDLE_API Metadata load_safetensors_metadata(const std::filesystem::path& file);
 
 /// Writes tensors from any device. The file appears whole or not at all.
 HEDDLE_API void save_safetensors(const TensorMap& tensors, const std::filesystem::path& file,
                                  const Metadata& metadata = {});
+
+/// Does the same, and reads each tensor only as it is written.
+HEDDLE_API void stream_safetensors(const LazyTensors& tensors, const std::filesystem::path& file,
+                                   const Metadata& metadata = {});
 
 /// Writes `model-0000i-of-0000n.safetensors` and their index into a folder, as Hugging Face does. They replace a
 /// `model.safetensors` there.

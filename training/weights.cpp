@@ -91,6 +91,11 @@ TensorMap export_weights(const torch::nn::Module& module, const WeightRules& rul
 
 LoadReport load_weights(torch::nn::Module& module, const TensorMap& checkpoint, const WeightRules& rules,
                         Strictness strictness) {
+  return stream_weights(module, {checkpoint.begin(), checkpoint.end()}, rules, strictness);
+}
+
+LoadReport stream_weights(torch::nn::Module& module, const LazyTensors& checkpoint, const WeightRules& rules,
+                          Strictness strictness) {
   const TensorMap targets = export_weights(module, rules);
   LoadReport report;
   std::vector<std::string> misshapen;
@@ -98,8 +103,8 @@ LoadReport load_weights(torch::nn::Module& module, const TensorMap& checkpoint, 
     const auto found = checkpoint.find(name);
     if (found == checkpoint.end()) {
       report.missing.push_back(name);
-    } else if (without_unit_kernel(found->second).sizes() != without_unit_kernel(target).sizes()) {
-      misshapen.push_back(c10::str(name, " is ", found->second.sizes(), " for ", target.sizes()));
+    } else if (without_unit_kernel(found->second.like).sizes() != without_unit_kernel(target).sizes()) {
+      misshapen.push_back(c10::str(name, " is ", found->second.like.sizes(), " for ", target.sizes()));
     }
   }
   for (const auto& [name, tensor] : checkpoint) {
@@ -112,7 +117,7 @@ LoadReport load_weights(torch::nn::Module& module, const TensorMap& checkpoint, 
   if (!faults.empty()) throw std::runtime_error("load_weights: the checkpoint does not fit the module" + faults);
 
   for (const auto& [name, target] : targets) {
-    if (checkpoint.contains(name)) target.copy_(checkpoint.at(name).detach().reshape_as(target));
+    if (checkpoint.contains(name)) target.copy_(checkpoint.at(name).read().detach().reshape_as(target));
   }
   return report;
 }

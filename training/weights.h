@@ -47,6 +47,10 @@ enum class Strictness : uint8_t { kStrict, kReport };
 HEDDLE_API LoadReport load_weights(torch::nn::Module& module, const TensorMap& checkpoint,
                                    const WeightRules& rules = {}, Strictness strictness = Strictness::kStrict);
 
+/// Does the same with one tensor in memory at a time. If a tensor cannot be read, the earlier ones stay copied.
+HEDDLE_API LoadReport stream_weights(torch::nn::Module& module, const LazyTensors& checkpoint,
+                                     const WeightRules& rules = {}, Strictness strictness = Strictness::kStrict);
+
 /// Loads a SpatialAttention from the attention block at `prefix`, such as "decoder.mid_block.attentions.0", in the
 /// checkpoint of a Stable Diffusion autoencoder. The projections may be named `q`, `k`, `v` and `proj_out`; `to_q`,
 /// `to_k`, `to_v` and `to_out.0`; or `query`, `key`, `value` and `proj_attn`. It is strict about the names under

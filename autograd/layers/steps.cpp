@@ -72,7 +72,8 @@ backends::Rotary::Settings checked_rotary(const Checks& check, const at::Tensor&
               (table.sym_size(0) == 1 || table.sym_size(0) == heads.sym_size(0)) && table.sym_size(2) > 0 &&
               2 * table.sym_size(2) <= heads.sym_size(3),
           name, " must be [S, pairs] or [B, S, pairs] with B = ", heads.sym_size(0), ", S = ", heads.sym_size(2),
-          " and one column for each of up to ", heads.sym_size(3) / 2, " pairs of channels, but is ", given.sym_sizes());
+          " and one column for each of up to ", heads.sym_size(3) / 2, " pairs of channels, but is ",
+          given.sym_sizes());
     return table.to(accumulation_type(heads)).contiguous().unsqueeze(1);
   };
   settings.cos = checked("cos", tables.cos);

@@ -9,8 +9,8 @@
 
 namespace heddle::backends {
 
-/// An optional norm, the QKV projection, optionally QK-norm and rotary positions, and attention. Q, K and V are views of
-/// one GEMM's result, or of two in cross-attention. Attention's backward pass writes dQ, dK and dV straight into the
+/// An optional norm, the QKV projection, optionally QK-norm and rotary positions, and attention. Q, K and V are views
+/// of one GEMM's result, or of two in cross-attention. Attention's backward pass writes dQ, dK and dV straight into the
 /// gradients of those, and the rotation's backward pass works on them in place.
 struct ProjectedAttention : Operation {
   struct Inputs {

@@ -66,9 +66,8 @@ Norm::Outputs Norm::empty_outputs(const Call& call) {
   const at::Tensor& input = call.input;
   Outputs outputs{call.is_only_narrow ? at::Tensor() : empty_contiguous(input)};
   if (call.narrow_type) outputs.narrow_output = empty_contiguous(input, call.narrow_type);
-  if (kWithCuda && suits_kernels(call)) {
-    outputs.stats = input.new_empty_symint({input.sym_numel() / input.sym_size(-1), 2}, at::kFloat);
-  }
+  // A fake tensor hides its device here, so every device gets these.
+  outputs.stats = input.new_empty_symint({input.sym_numel() / input.sym_size(-1).max(1), 2}, at::kFloat);
   return outputs;
 }
 

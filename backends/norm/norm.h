@@ -16,8 +16,8 @@ struct Norm : GpuOperation<Norm> {
 
   struct Settings {
     double epsilon = 0;
-    bool subtracts_mean = true;  ///< false in RMSNorm
-    double weight_offset = 0;    ///< is added to the weight
+    bool subtracts_mean = true;                 ///< false in RMSNorm
+    double weight_offset = 0;                   ///< is added to the weight
     std::optional<at::ScalarType> narrow_type;  ///< asks for `narrow_output`
     bool is_only_narrow = false;                ///< leaves out `output`
 

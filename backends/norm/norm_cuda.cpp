@@ -53,8 +53,7 @@ void Norm::forward_cuda(const Call& call, const Outputs& outputs) {
   if (outputs.narrow_output.defined() && !writes_narrow) outputs.narrow_output.copy_(wide);
 }
 
-void Norm::backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming,
-                              const Inputs& gradients) {
+void Norm::backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients) {
   const LaunchScope scope(call.input);
   const NormOperands operands(call);
   at::Tensor grad_output = total(incoming);

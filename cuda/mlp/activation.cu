@@ -70,7 +70,8 @@ __global__ void __launch_bounds__(kThreads) activation_kernel(const Params param
 }  // namespace
 
 void activate(const Params& params, cudaStream_t stream) {
-  const std::initializer_list<const void*> addresses{params.input, params.output, params.grad_output, params.grad_input};
+  const std::initializer_list<const void*> addresses{params.input, params.output, params.grad_output,
+                                                     params.grad_input};
   with_float_type(params.type, [&]<typename T>() {
     constexpr int kVector = 16 / sizeof(T);
     const bool aligned = params.width % kVector == 0 && std::ranges::all_of(addresses, [](const void* address) {

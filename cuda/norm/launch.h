@@ -16,8 +16,8 @@ struct Problem {
   ElementType type = ElementType::kFloat32;            ///< the type of the input, its gradient and the output
   ElementType narrow_type = ElementType::kFloat32;     ///< `type`, or a 16-bit type beside float32
   ElementType parameter_type = ElementType::kFloat32;  ///< `type` or float32
-  bool subtracts_mean = true;  ///< false in RMSNorm, whose mean counts as 0
-  float weight_offset = 0;  ///< is added to the weight
+  bool subtracts_mean = true;                          ///< false in RMSNorm, whose mean counts as 0
+  float weight_offset = 0;                             ///< is added to the weight
   const void* input = nullptr;
   const void* weight = nullptr;
   float* stats = nullptr;  ///< [rows, 2]: the mean less the row's first entry, and 1 / standard deviation
@@ -26,7 +26,7 @@ struct Problem {
 struct ForwardParams : Problem {
   const void* bias = nullptr;  ///< optional
   float epsilon = 0;
-  void* output = nullptr;  ///< optional beside `narrow_output`
+  void* output = nullptr;         ///< optional beside `narrow_output`
   void* narrow_output = nullptr;  ///< a copy in `narrow_type` for the next GEMM, when the types differ
 };
 

@@ -230,9 +230,10 @@ void with_variant(const Params& params, std::initializer_list<HeadsView> tensors
       return reinterpret_cast<uintptr_t>(view.data) % (kSize * element_bytes) == 0 && view.columns % kSize == 0 &&
              view.batch_stride % kSize == 0 && view.head_stride % kSize == 0 && view.row_stride % kSize == 0;
     };
-    const bool aligned = std::ranges::all_of(tensors, [&](const HeadsView& view) { return is_aligned(view, sizeof(T)); }) &&
-                         is_aligned(params.cos, sizeof(float)) && is_aligned(params.sin, sizeof(float)) &&
-                         reinterpret_cast<uintptr_t>(params.weight) % sizeof(Vector<float, kSize>) == 0;
+    const bool aligned =
+        std::ranges::all_of(tensors, [&](const HeadsView& view) { return is_aligned(view, sizeof(T)); }) &&
+        is_aligned(params.cos, sizeof(float)) && is_aligned(params.sin, sizeof(float)) &&
+        reinterpret_cast<uintptr_t>(params.weight) % sizeof(Vector<float, kSize>) == 0;
     with_flag(aligned, [&]<bool kAligned>() {
       with_flag(params.interleaved, [&]<bool kInterleaved>() {
         body.template operator()<Variant<T, kAligned ? kSize : 1, kInterleaved>>();

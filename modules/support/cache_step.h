@@ -29,8 +29,8 @@ class CacheStep {
 
   [[nodiscard]] bool has_memory_of(const void* layer) const { return layers_->contains(layer); }
   /// Attends to the keys and values that the layer gave at its first call.
-  at::Tensor attend_to_memory(const void* layer, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                              const at::Tensor& mask, const SharedOptions& options) const;
+  at::Tensor attend_to_memory(const void* layer, const at::Tensor& query, const at::Tensor& key,
+                              const at::Tensor& value, const at::Tensor& mask, const SharedOptions& options) const;
 
  private:
   struct Layer {

@@ -74,9 +74,28 @@ Defaults module_keys() {
   return defaults;
 }
 
+template <typename Options>
+Defaults module_keys_without_dropout() {
+  Defaults defaults = module_keys<Options>();
+  defaults.erase("keep_prob");
+  return defaults;
+}
+
+TEST(Manual, HasTheKeysOfEachRotaryScaling) {
+  using enum RotaryScaling;
+  Defaults code;
+  for (const RotaryScaling scaling : {kYarn, kLongRope, kLlama3})
+    add_keys(code, to_yaml(RotaryOptions().scaling(scaling)));
+  expect_agreement(documented("layers.md", "Rotary positions"), code);
+}
+
 TEST(Manual, HasEachModulesKeys) {
   expect_agreement(documented("modules.md", "FusedAttention and FusedAttentionWithLayerNorm"),
                    module_keys<FusedAttentionOptions, FusedAttentionWithLayerNormOptions>());
+  expect_agreement(documented("layers.md", "FusedMlp"), module_keys_without_dropout<FusedMlpOptions>());
+  expect_agreement(documented("layers.md", "FusedNorm"), module_keys_without_dropout<FusedNormOptions>());
+  expect_agreement(documented("layers.md", "LoRA"), module_keys_without_dropout<LoraOptions>());
+  expect_agreement(documented("layers.md", "TransformerBlock"), module_keys<TransformerBlockOptions>());
   expect_agreement(documented("modules.md", "FusedSoftmax"), module_keys<FusedSoftmaxOptions>());
   expect_agreement(documented("block_sparse.md", "The module"), module_keys<BlockSparseAttentionOptions>());
   expect_agreement(documented("spatial.md", "The module"), module_keys<SpatialAttentionOptions>());
@@ -119,7 +138,8 @@ TEST(Manual, HasEachTasksKeys) {
   Defaults text = section("train");
   text.merge(section("model"));
   text.merge(section("data"));
-  expect_agreement(text, run_keys({"task: language_modelling", "{task: classification, model: {pretrained: a/b}}"}));
+  expect_agreement(text, run_keys({"task: language_modelling", "model: {family: llama}",
+                                   "{task: classification, model: {pretrained: a/b}}"}));
   Defaults images = section("train");
   images.merge(documented("finetune.md", "Images"));
   expect_agreement(images, run_keys({"task: autoencoder"}));

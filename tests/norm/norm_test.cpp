@@ -1,3 +1,4 @@
+#include <heddle/tests/support/layer_formulas.h>
 #include <heddle/tests/support/operation_suite.h>
 
 namespace heddle::testing {
@@ -12,6 +13,18 @@ struct LayerNormCase {
   static Tensors formula(const Tensors& x) { return {torch::layer_norm(x[0], x[1].sizes(), x[1], x[2], 1e-3)}; }
 };
 
+struct RmsNormCase {
+  static Tensors inputs(const Target& target) { return leaves_of(target, {{2, 3, 24}, {24}}); }
+  static Tensors ours(const Tensors& x) {
+    return {fused_rms_norm(x[0], x[1], 1e-3), fused_rms_norm(x[0], x[1], 1e-3, /*zero_centered=*/true)};
+  }
+  static Tensors formula(const Tensors& x) {
+    return {rms_formula(x[0], x[1], 1e-3), rms_formula(x[0], x[1] + 1, 1e-3)};
+  }
+};
+
+INSTANTIATE_TYPED_TEST_SUITE_P(Cpu_RmsNorm, FusedOperationTest, OnCpu<RmsNormCase>);
+INSTANTIATE_TYPED_TEST_SUITE_P(Cuda_RmsNorm, FusedOperationTest, OnCuda<RmsNormCase>);
 INSTANTIATE_TYPED_TEST_SUITE_P(Cpu_LayerNorm, FusedOperationTest, OnCpu<LayerNormCase>);
 INSTANTIATE_TYPED_TEST_SUITE_P(Cuda_LayerNorm, FusedOperationTest, OnCuda<LayerNormCase>);
 
@@ -24,6 +37,7 @@ TEST_P(LayerNorm, TakesAnyRankAndNoRows) {
   for (const Sizes& sizes : {Sizes{768}, {300, 24}, {2, 1, 3, 4099}, {0, 8}}) {
     const auto leaf = [](at::IntArrayRef shape) { return GetParam().randn(shape).requires_grad_(); };
     expect_accurate(LayerNormCase::ours, LayerNormCase::formula, {leaf(sizes), leaf(sizes.back()), leaf(sizes.back())});
+    expect_accurate(RmsNormCase::ours, RmsNormCase::formula, {leaf(sizes), leaf(sizes.back())});
   }
 }
 

@@ -1,8 +1,9 @@
-// usage: model_probe gpt2|bert|spatial|copy MODEL_FOLDER INPUT OUTPUT
+// usage: model_probe language_model|generation|classifier|spatial|copy MODEL_FOLDER INPUT OUTPUT
 //
 // Runs a model on the tensors of INPUT and saves what the Python tests compare with transformers and diffusers.
 
 #include <heddle/heddle.h>
+#include <heddle/models/generation.h>
 #include <heddle/models/registry.h>
 #include <torch/torch.h>
 
@@ -12,25 +13,85 @@
 namespace heddle::models {
 namespace {
 
-TensorMap probe_gpt2(const nlohmann::json& json, const std::string& folder, const TensorMap& input) {
-  const auto model = read_config<LanguageModelConfig>(json)->build();
-  model->load_pretrained(load_safetensors(folder));
-  model->eval();
-  const torch::Tensor loss = model->loss(input.at("tokens"), /*exact=*/true);
+TensorMap with_gradients(const Model& model, const torch::Tensor& loss, const torch::Tensor& logits) {
   loss.backward();
   TensorMap gradients;
-  for (const auto& parameter : model->named_parameters()) gradients[parameter.key()] = parameter->grad();
-  TensorMap output = export_weights(gradients, model->weight_rules());
+  for (const auto& parameter : model.named_parameters()) gradients[parameter.key()] = parameter->grad();
+  TensorMap output = export_weights(gradients, model.weight_rules);
   output["loss"] = loss;
-  output["logits"] = model->logits(model->hidden_states(input.at("tokens")));
+  output["logits"] = logits.to(torch::kFloat);
   return output;
 }
 
-TensorMap probe_bert(const nlohmann::json& json, const std::string& folder, const TensorMap& input) {
-  const auto model = read_config<ClassifierConfig>(json)->build(2);
-  model->load_pretrained(load_safetensors(folder));
+// With the tensor `on_gpu` a model runs there, under autocast to bfloat16.
+torch::Device device_of(const TensorMap& input) { return input.contains("on_gpu") ? torch::kCUDA : torch::kCPU; }
+
+AutocastGuard autocast_for(const TensorMap& input) {
+  return {device_of(input).type(), input.contains("on_gpu") ? torch::kBFloat16 : torch::kFloat};
+}
+
+std::shared_ptr<LanguageModel> load_language_model(const nlohmann::json& json, const std::string& folder,
+                                                   const TensorMap& input) {
+  auto model = read_config<LanguageModelConfig>(json)->build({.device = device_of(input), .is_fresh = false});
+  model->load_pretrained(open_safetensors(folder));
   model->eval();
-  return {{"hidden_states", model->hidden_states(input.at("tokens"), input.at("mask"))}};
+  return model;
+}
+
+std::vector<int64_t> numbers_in(const torch::Tensor& vector) {
+  return {vector.const_data_ptr<int64_t>(), vector.const_data_ptr<int64_t>() + vector.numel()};
+}
+
+// The loss is the mean over the `targets` that are not negative. The tokens may have a padding `mask`, or be packed
+// sequences of some `lengths`.
+TensorMap probe_language_model(const nlohmann::json& json, const std::string& folder, const TensorMap& input) {
+  const torch::Device device = device_of(input);
+  const auto model = load_language_model(json, folder, input);
+  BatchLayout batch;
+  if (input.contains("lengths")) batch = BatchLayout::packed(numbers_in(input.at("lengths")), device);
+  if (input.contains("mask")) batch.mask = padding_mask(input.at("mask").to(device));
+  const torch::Tensor targets = input.at("targets").to(device);
+  const torch::Tensor counts = targets >= 0;
+  const auto [loss, logits] = [&] {
+    const AutocastGuard autocast = autocast_for(input);
+    const torch::Tensor hidden = model->hidden_states(input.at("tokens").to(device), batch);
+    return std::pair(model->summed_loss(hidden.index({counts}), targets.index({counts}), /*exact=*/true) / counts.sum(),
+                     model->logits(hidden));
+  }();
+  return with_gradients(*model, loss, logits);
+}
+
+TensorMap probe_generation(const nlohmann::json& json, const std::string& folder, const TensorMap& input) {
+  std::vector<Tokens> prompts;
+  for (const torch::Tensor& prompt : input.at("tokens").split_with_sizes(numbers_in(input.at("lengths")))) {
+    prompts.push_back(numbers_in(prompt));
+  }
+  std::vector<torch::Tensor> results;
+  for (const Tokens& result : generate(*load_language_model(json, folder, input), prompts, {.max_tokens = 12})) {
+    results.push_back(torch::tensor(result));
+  }
+  return {{"tokens", torch::stack(results)}};
+}
+
+TensorMap probe_classifier(const nlohmann::json& json, const std::string& folder, const TensorMap& input) {
+  const torch::Device device = device_of(input);
+  const auto model = read_config<ClassifierConfig>(json)->build(2, {.device = device});
+  const LazyTensors checkpoint = open_safetensors(folder);
+  model->load_pretrained(checkpoint);
+  for (const std::string& name : model->head_names()) {
+    if (checkpoint.contains(name))
+      export_weights(*model, model->weight_rules).at(name).copy_(checkpoint.at(name).read());
+  }
+  model->eval();
+  const torch::Tensor tokens = input.at("tokens").to(device);
+  const torch::Tensor mask = input.at("mask").to(device);
+  const auto [hidden, logits] = [&] {
+    const AutocastGuard autocast = autocast_for(input);
+    return std::pair(model->hidden_states(tokens, mask), model->logits(tokens, mask).to(torch::kFloat));
+  }();
+  TensorMap output = with_gradients(*model, -logits.log_softmax(1).select(1, 0).mean(), logits);
+  output["hidden_states"] = hidden;
+  return output;
 }
 
 TensorMap probe_spatial(const nlohmann::json& json, const std::string& folder, const TensorMap& input) {
@@ -56,11 +117,12 @@ TensorMap probe_copy(const nlohmann::json& /*json*/, const std::string& folder, 
 
 int main(int count, char** values) try {
   const std::vector<std::string> arguments(values + 1, values + count);
-  using heddle::models::probe_bert, heddle::models::probe_gpt2, heddle::models::probe_spatial;
-  const auto probe = std::map{std::pair{std::string("gpt2"), &probe_gpt2},
-                              {"bert", probe_bert},
-                              {"spatial", probe_spatial},
-                              {"copy", heddle::models::probe_copy}}
+  namespace models = heddle::models;
+  const auto probe = std::map{std::pair{std::string("language_model"), &models::probe_language_model},
+                              {"generation", models::probe_generation},
+                              {"classifier", models::probe_classifier},
+                              {"spatial", models::probe_spatial},
+                              {"copy", models::probe_copy}}
                          .at(arguments.at(0));
   const nlohmann::json json = nlohmann::json::parse(std::ifstream(arguments.at(1) + "/config.json"));
   heddle::save_safetensors(probe(json, arguments.at(1), heddle::load_safetensors(arguments.at(2))), arguments.at(3));

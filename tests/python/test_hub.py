@@ -70,7 +70,7 @@ def hub(tmp_path, offline, program):
 
 def test_a_model_is_fetched_once(hub):
     hub.run(status=0)
-    assert hub.fetched == {"config.json", "tokenizer.json", "model.safetensors"}
+    assert hub.fetched == {"config.json", "generation_config.json", "tokenizer.json", "model.safetensors"}
     hub.fetched.clear()
     hub.run(status=0)
     assert not hub.fetched

@@ -25,6 +25,7 @@ def calls(device, grow=0, dtype=None):
     starts = torch.tensor([0, *range(5, 6 + grow), queries + 5 + grow], device=device, dtype=torch.int32)
     maps = (leaf(batch, 2 * size, 5 + grow, 7), leaf(batch, 2 * size, keys), leaf(batch, 2 * size, keys))
     inputs, projection = leaf(batch, queries, width), (leaf(6 * size, width), leaf(6 * size), 2)
+    angles = torch.randn(queries, 4 + grow, device=device)
     return {
         "attention": ((*heads, leaf(queries, keys)), {"is_causal": True, "sinks": leaf(2)}),
         "attention_with_lse": (heads, {"window_left": 3}),
@@ -35,6 +36,10 @@ def calls(device, grow=0, dtype=None):
         "fused_attention": ((inputs, *projection), {"is_causal": True, "sinks": leaf(2), "softcap": 2.0}),
         "fused_attention_with_layer_norm": ((inputs, leaf(width), leaf(width), *projection), {}),
         "fused_layer_norm": ((inputs, leaf(width), leaf(width)), {}),
+        "fused_rms_norm": ((inputs, leaf(width)), {"zero_centered": True}),
+        "apply_rotary": ((heads[0], angles.cos(), angles.sin(), True), {"norm_weight": leaf(size)}),
+        "fused_linear": ((inputs, *projection[:2]), {"lora_down": leaf(4, width), "lora_up": leaf(6 * size, 4)}),
+        "fused_mlp": ((inputs, *projection[:2], leaf(width, 3 * size), None), {"activation": "silu", "gated": True}),
         "softmax": ((leaf(batch, queries, keys), leaf(queries, keys), True), {"scale": 0.5}),
         "log_softmax": ((leaf(queries, keys),), {}),
         "softmax_dropout": ((leaf(queries, keys),), {}),

@@ -1,6 +1,7 @@
 """The example models against `transformers`, on real weights, in float32."""
 
 import pytest
+import torch
 import transformers as hf
 
 from heddle.data import hub
@@ -25,7 +26,7 @@ def test_gpt2_has_the_logits_and_gradients_of_transformers(probe):
     model = hf.GPT2LMHeadModel.from_pretrained(folder, attn_implementation="eager").eval()
     expected = model(tokens, labels=tokens)
     expected.loss.backward()
-    ours = probe("gpt2", folder, tokens=tokens)
+    ours = probe("language_model", folder, tokens=tokens, targets=torch.cat([tokens[:, 1:], -tokens[:, :1]], 1))
     assert relative_error(ours["logits"], expected.logits) < 1e-4
     assert relative_error(ours["loss"], expected.loss) < 1e-4
     for name, parameter in model.named_parameters():
@@ -36,6 +37,6 @@ def test_bert_has_the_hidden_states_of_transformers_on_a_padded_batch(probe):
     folder = folder_of("sentence-transformers/all-MiniLM-L6-v2")
     batch = hf.AutoTokenizer.from_pretrained(folder)(TEXTS, padding=True, return_tensors="pt")
     expected = hf.BertModel.from_pretrained(folder, attn_implementation="eager").eval()(**batch).last_hidden_state
-    ours = probe("bert", folder, tokens=batch.input_ids, mask=batch.attention_mask)
+    ours = probe("classifier", folder, tokens=batch.input_ids, mask=batch.attention_mask)
     assert not batch.attention_mask.all()
     assert (ours["hidden_states"] - expected).abs().max() < 1e-4

@@ -129,7 +129,7 @@ def test_gpt2_loads_with_its_tied_weight_under_either_name(program, tmp_path):
     program(*settings, "train.output_dir=renamed")
     assert losses_of(tmp_path / "renamed") == losses_of(tmp_path / "usual")
     save_file(weights | {"transformer.wte.weight": weights["lm_head.weight"] + 1}, file)
-    assert "GPT-2 ties them" in program(*settings, status=1)
+    assert "its config ties them" in program(*settings, status=1)
 
 
 @pytest.mark.parametrize(

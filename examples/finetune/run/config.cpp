@@ -3,6 +3,7 @@
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/finetune/tasks/language_modelling.h>
 #include <heddle/examples/finetune/tasks/reconstruction.h>
+#include <torch/cuda.h>
 
 namespace heddle::finetune {
 namespace {
@@ -38,6 +39,7 @@ void describe_train(yaml::Fields& fields, TrainConfig& train) {
   fields.optional("activation_checkpointing", train.activation_checkpointing);
   fields.optional("context_parallel", train.context_parallel);
   at_least("log_every", train.log_every, 1);
+  at_least("eval_every", train.eval_every, 0);
   at_least("eval_batches", train.eval_batches, 1);
   describe_path(fields, "output_dir", train.output_dir);
   fields.optional("overwrite", train.overwrite);
@@ -47,6 +49,16 @@ void describe_train(yaml::Fields& fields, TrainConfig& train) {
 }
 
 }  // namespace
+
+at::Device choose_device(const std::string& name, const std::string& key) {
+  TORCH_CHECK(is_device(name), key, " must be auto, cpu, cuda or cuda:N");
+  if (name == "auto") return torch::cuda::is_available() ? at::kCUDA : at::kCPU;
+  const at::Device device(name);
+  const auto gpus = torch::cuda::device_count();
+  TORCH_CHECK(device.is_cpu() || std::max<int>(device.index(), 0) < gpus, key, " is ", name, ", but LibTorch sees ",
+              static_cast<int>(gpus), " GPUs");
+  return device;
+}
 
 RunConfig::RunConfig(const yaml::Node& document) : task_name("language_modelling") {
   if (document.find("task") != nullptr) {

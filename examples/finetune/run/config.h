@@ -24,6 +24,7 @@ struct TrainConfig {
   bool activation_checkpointing = false;
   bool context_parallel = false;
   int64_t log_every = 10;
+  int64_t eval_every = 0;
   int64_t eval_batches = 16;
   std::optional<std::string> output_dir;
   bool overwrite = false;
@@ -31,6 +32,9 @@ struct TrainConfig {
   int64_t keep_checkpoints = 2;
   bool resume = false;
 };
+
+/// Returns the device that `auto`, `cpu`, `cuda` or `cuda:N` stands for. Its errors name `key`.
+at::Device choose_device(const std::string& name, const std::string& key);
 
 class RunConfig {
  public:

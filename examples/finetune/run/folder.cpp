@@ -9,6 +9,7 @@
 #include <array>
 #include <charconv>
 #include <ranges>
+#include <span>
 
 namespace heddle::finetune {
 namespace {
@@ -17,7 +18,8 @@ namespace fs = std::filesystem;
 
 constexpr const char* kCheckpoints = "checkpoints";
 constexpr const char* kModel = "model";
-constexpr const char* kModelDraft = "model.partial";
+constexpr const char* kAdapter = "adapter";
+constexpr const char* kDraft = "model.partial";
 constexpr const char* kConfigBesideTheUsers = "config.resolved.yaml";
 // A run writes these too. The last two mark a folder as a run's, so they are the last to be removed.
 constexpr std::array kReports{"reconstructions.png", "loss.svg", "held_out.jsonl", "metrics.jsonl"};
@@ -59,10 +61,11 @@ std::optional<std::string> file_in_the_way(const fs::path& folder) {
   std::vector<fs::path> names(kReports.begin(), kReports.end());
   names.emplace_back(kConfigBesideTheUsers);
   for (const char* name : kModelFiles) names.push_back(fs::path(kModel) / name);
+  for (const char* name : kAdapterFiles) names.push_back(fs::path(kAdapter) / name);
   for (const fs::path& name : names) {
     if (fs::exists(folder / name) && !fs::is_empty(folder / name)) return name.string();
   }
-  for (const char* name : {kModel, kCheckpoints}) {
+  for (const char* name : {kModel, kAdapter, kCheckpoints}) {
     if (fs::exists(folder / name) && !fs::is_directory(folder / name)) return name;
   }
   return std::nullopt;
@@ -86,9 +89,27 @@ fs::path choose_config_file(const fs::path& folder) {
 }
 
 // The folder itself stays if the user has put something else there.
-void remove_model(const fs::path& folder) {
-  for (const char* name : std::views::reverse(kModelFiles)) fs::remove(folder / name);
+void remove_files(const fs::path& folder, std::span<const char* const> names) {
+  for (const char* name : std::views::reverse(names)) fs::remove(folder / name);
   rmdir(folder.c_str());
+}
+
+void replace_files(const fs::path& folder, std::span<const char* const> names, const RunFolder::Save& save) {
+  const fs::path draft = folder.parent_path() / kDraft;
+  fs::remove_all(draft);
+  try {
+    save(draft);
+  } catch (...) {
+    fs::remove_all(draft);
+    throw;
+  }
+  remove_files(folder, names);
+  if (!fs::exists(folder)) return fs::rename(draft, folder);
+  // The user's own files are in there, or it is a link, perhaps to another disk.
+  for (const char* name : names) {
+    if (fs::exists(draft / name)) fs::copy_file(draft / name, folder / name);
+  }
+  fs::remove_all(draft);
 }
 
 }  // namespace
@@ -145,30 +166,17 @@ void RunFolder::prune_checkpoints(int64_t kept) const {
 
 void RunFolder::remove_earlier_run(const std::optional<fs::path>& pretrained) const {
   std::error_code absent;
-  if (!pretrained || !fs::equivalent(*pretrained, path_ / kModel, absent)) remove_model(path_ / kModel);
-  fs::remove_all(path_ / kModelDraft);
+  if (!pretrained || !fs::equivalent(*pretrained, path_ / kModel, absent)) remove_files(path_ / kModel, kModelFiles);
+  remove_files(path_ / kAdapter, kAdapterFiles);
+  fs::remove_all(path_ / kDraft);
   prune_checkpoints(0);
   for (const char* name : kReports) fs::remove(path_ / name);
 }
 
 void RunFolder::write_config(const std::string& text) const { write_file(config_file_, text); }
 
-void RunFolder::write_model(const std::function<void(const fs::path&)>& save) const {
-  const fs::path draft = path_ / kModelDraft;
-  fs::remove_all(draft);
-  try {
-    save(draft);
-  } catch (...) {
-    fs::remove_all(draft);
-    throw;
-  }
-  remove_model(path_ / kModel);
-  if (!fs::exists(path_ / kModel)) return fs::rename(draft, path_ / kModel);
-  // The user's own files are in there, or it is a link, perhaps to another disk.
-  for (const char* name : kModelFiles) {
-    if (fs::exists(draft / name)) fs::copy_file(draft / name, path_ / kModel / name);
-  }
-  fs::remove_all(draft);
-}
+void RunFolder::write_model(const Save& save) const { replace_files(path_ / kModel, kModelFiles, save); }
+
+void RunFolder::write_adapter(const Save& save) const { replace_files(path_ / kAdapter, kAdapterFiles, save); }
 
 }  // namespace heddle::finetune

@@ -12,6 +12,8 @@ namespace heddle::finetune {
 /// those are never changed.
 class RunFolder {
  public:
+  using Save = std::function<void(const std::filesystem::path&)>;
+
   /// `train.output_dir`, or a numbered folder in runs/ after `name`: a new one, or the latest to resume. Throws if it
   /// holds a run that is neither to be resumed nor to be overwritten, or someone else's file under one of a run's
   /// names. It changes nothing in there yet.
@@ -36,7 +38,8 @@ class RunFolder {
   /// Writes `config.yaml`, or `config.resolved.yaml` if the former is the user's own.
   void write_config(const std::string& text) const;
   /// Has `save` write a model into a folder aside, and only then replaces the run's model with it.
-  void write_model(const std::function<void(const std::filesystem::path&)>& save) const;
+  void write_model(const Save& save) const;
+  void write_adapter(const Save& save) const;
 
  private:
   std::filesystem::path path_;

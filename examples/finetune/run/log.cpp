@@ -65,7 +65,8 @@ void RunLog::record_steps(const std::vector<StepRecord>& records, int64_t units,
 
 void RunLog::record_scores(int64_t step, const Scores& scores) {
   nlohmann::ordered_json line{{"step", step}};
-  std::cout << (held_out_.empty() ? "held out, before:" : "held out, after: ") << std::fixed << std::setprecision(4);
+  const std::string later = step < total_steps_ ? c10::str("held out, at step ", step, ":") : "held out, after: ";
+  std::cout << (held_out_.empty() ? "held out, before:" : later) << std::fixed << std::setprecision(4);
   for (const auto& [name, value] : scores) {
     line[name] = value;
     std::cout << "  " << name << " " << value;

@@ -38,8 +38,12 @@ struct MemoryFile {
   std::string path = "/proc/self/fd/" + std::to_string(descriptor);
 };
 
-// Returns the folder that the script prints for a request.
-std::string run_script(const nlohmann::json& request) {
+// The script needs no YAML library, since it gets the resolved config as JSON, with every scalar a string.
+nlohmann::json request_for(RunConfig& config) { return as_json(config.resolved(), /*all_text=*/true); }
+
+}  // namespace
+
+std::string run_preparation(const nlohmann::json& request) {
   constexpr int kNotStarted = 127;
   std::string python = "python3";
   std::string script = find_script();
@@ -73,19 +77,19 @@ std::string run_script(const nlohmann::json& request) {
   return folder;
 }
 
-// The script needs no YAML library, since it gets the resolved config as JSON, with every scalar a string.
-nlohmann::json request_for(RunConfig& config) { return as_json(config.resolved(), /*all_text=*/true); }
-
-}  // namespace
-
 std::string prepare(yaml::Node document, const std::string& name) {
   document.apply_override("data.prepared=null");
   // A model's config.json comes from the hub first, so that the registry can refuse it before the weights are fetched.
   if (text_at(document, "model.pretrained") && !find_pretrained(document)) {
-    RunConfig unfetched(document);
+    // The other keys of the model wait for its family.
+    yaml::Node model = document.find("model")->emptied();
+    model.set("pretrained", *find_key(document, "model.pretrained"));
+    yaml::Node bare = document;
+    bare.set("model", model);
+    RunConfig unfetched(bare);
     nlohmann::json request = request_for(unfetched);
     request["config_only"] = true;
-    document.apply_override("data.prepared=" + run_script(request));
+    document.apply_override("data.prepared=" + run_preparation(request));
   }
   RunConfig config(document);
   nlohmann::json request = request_for(config);
@@ -95,7 +99,7 @@ std::string prepare(yaml::Node document, const std::string& name) {
       checkpoint && text_at(config.resolved(), "data.tokenizer") == "bpe") {
     request["kept_tokenizer"] = meaning_of(*checkpoint).tokenizer.value_or("");
   }
-  return run_script(request);
+  return run_preparation(request);
 }
 
 }  // namespace heddle::finetune

@@ -4,6 +4,8 @@
 
 #include <heddle/core/yaml.h>
 
+#include <nlohmann/json.hpp>
+
 namespace heddle::finetune {
 
 /// The script has ended with this exit status, and has said why.
@@ -12,6 +14,9 @@ struct PreparationFailed : std::exception {
 
   int status;
 };
+
+/// Runs the script on a request, and returns the folder that it prints. It throws as `prepare` does.
+std::string run_preparation(const nlohmann::json& request);
 
 /// Returns the folder with the data for a run's config, whatever its `data.prepared` says. `name` is as in `train`.
 /// Throws PreparationFailed, yaml::Error, or std::runtime_error when the script cannot be started.

@@ -23,6 +23,10 @@ nlohmann::json recipe_of(const yaml::Node& config) {
 
   nlohmann::json recipe{{"task", task}};
   if (task != "autoencoder") recipe["model.pretrained"] = pretrained ? nlohmann::json(*pretrained) : nlohmann::json();
+  if (const std::optional<std::string> file = path_at(config, "model.config");
+      file && (task == "classification" || text_at(config, "data.tokenizer") == "pretrained")) {
+    recipe["model.config"] = *file;
+  }
   if (const yaml::Node* size = find_key(config, "model.vocab_size");
       size != nullptr && !pretrained && text_at(config, "data.tokenizer") == "bpe") {
     recipe["model.vocab_size"] = as_json(*size);
@@ -45,6 +49,14 @@ nlohmann::json stamp_of(const std::optional<std::string>& file) {
   if (!file || stat(file->c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return nullptr;
   return {{"path", fs::canonical(*file).string()},
           {"version", {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec}}};
+}
+
+Currency currency_of_file(const std::optional<std::string>& source, const nlohmann::json& recorded) {
+  if (!source || !fs::exists(*source)) return {};
+  const nlohmann::json stamp = stamp_of(source);
+  if (stamp.is_null()) return {Verdict::kUnverified, ""};
+  if (recorded.is_object() && stamp["version"] == recorded["version"]) return {};
+  return {Verdict::kOutdated, "was made before " + *source + " last changed"};
 }
 
 // The pretrained model may have another name than when the data was prepared. What counts is its tokenizer.
@@ -76,7 +88,9 @@ std::optional<std::string> other_key(const yaml::Node& document, const nlohmann:
 }  // namespace
 
 nlohmann::json provenance_of(const yaml::Node& document) {
-  return {{"keys", resolved_recipe_of(document)}, {"file", stamp_of(path_at(document, "data.path"))}};
+  return {{"keys", resolved_recipe_of(document)},
+          {"file", stamp_of(path_at(document, "data.path"))},
+          {"eval_file", stamp_of(path_at(document, "data.eval_path"))}};
 }
 
 bool need_other_data(const yaml::Node& one, const yaml::Node& other) { return recipe_of(one) != recipe_of(other); }
@@ -97,6 +111,10 @@ Currency currency_of(const yaml::Node& document) {
   if (pretrained && !find_pretrained(document))
     return {Verdict::kOtherData, "has no link to the files of model.pretrained"};
 
+  if (text_at(document, "data.eval_path") && !fs::exists(prepared / "eval")) {
+    return {Verdict::kOtherData, "was made without data.eval_path"};
+  }
+
   const bool has_record = fs::exists(prepared / "source.json");
   const bool has_local_model = pretrained && fs::is_directory(*pretrained);
   if (has_local_model && has_other_tokenizer(document, prepared, has_record)) {
@@ -107,14 +125,12 @@ Currency currency_of(const yaml::Node& document) {
   if (const std::optional<std::string> key = other_key(document, record, has_local_model)) {
     return {Verdict::kOtherData, "was made with " + *key + " = " + record["keys"].value(*key, nlohmann::json()).dump()};
   }
-  const std::optional<std::string> source = path_at(document, "data.path");
+  Currency of_evaluation =
+      currency_of_file(path_at(document, "data.eval_path"), record.value("eval_file", nlohmann::json()));
+  if (of_evaluation.verdict != Verdict::kCurrent) return of_evaluation;
   if (names_data_only_as_prepared(document))
     return {Verdict::kCurrent, "was made from " + record["keys"]["data.path"].dump()};
-  if (!source || !fs::exists(*source)) return {};
-  const nlohmann::json stamp = stamp_of(source);
-  if (stamp.is_null()) return {Verdict::kUnverified, ""};
-  if (record["file"].is_object() && stamp["version"] == record["file"]["version"]) return {};
-  return {Verdict::kOutdated, "was made before " + *source + " last changed"};
+  return currency_of_file(path_at(document, "data.path"), record["file"]);
 }
 
 }  // namespace heddle::finetune

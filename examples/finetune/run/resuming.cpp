@@ -51,7 +51,7 @@ void find_changes(const yaml::Node* before, const yaml::Node* defaults, const ya
 
 // Dropout acts only in training, a backend computes the same function, and the checkpoint replaces pretrained weights.
 bool changes_the_function(const std::string& key) {
-  return key.starts_with("model.") && key != "model.pretrained" && !key.ends_with("dropout") &&
+  return key.starts_with("model.") && key != "model.pretrained" && key != "model.config" && !key.ends_with("dropout") &&
          !key.ends_with(".backend");
 }
 

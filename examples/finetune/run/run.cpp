@@ -15,15 +15,6 @@
 namespace heddle::finetune {
 namespace {
 
-torch::Device choose_device(const std::string& name) {
-  if (name == "auto") return torch::cuda::is_available() ? torch::kCUDA : torch::kCPU;
-  const torch::Device device(name);
-  const auto gpus = torch::cuda::device_count();
-  TORCH_CHECK(device.is_cpu() || std::max<int>(device.index(), 0) < gpus, "train.device is ", name,
-              ", but LibTorch sees ", static_cast<int>(gpus), " GPUs");
-  return device;
-}
-
 /// A run from its start, or its last checkpoint, to its end. Rank 0 alone has the folder and the log.
 class Run {
  public:
@@ -47,6 +38,7 @@ class Run {
     bool stops = ranks_.any(false);  // The other ranks wait here for rank 0's scores.
     while (step() < train_.steps && !stops) {
       stops = take_steps();
+      if (log_ && is_due(train_.eval_every) && step() < train_.steps) log_->record_scores(step(), evaluate());
       if (stops || step() == train_.steps || is_due(train_.checkpoint_every)) save();
     }
     if (step() < train_.steps && folder_) {
@@ -63,6 +55,11 @@ class Run {
     TORCH_CHECK(std::isfinite(scores.at("loss")),
                 "the held-out loss is not finite, so the model is not saved; try a lower train.learning_rate");
     folder_->write_model([&](const std::filesystem::path& draft) { config_.task->save(draft); });
+    if (trainer_.model().lora) {
+      folder_->write_adapter([&](const std::filesystem::path& draft) {
+        config_.task->model_source().save_adapter(draft, trainer_.model());
+      });
+    }
     std::cout << trainer_.in_eval_mode([&] { return config_.task->demonstrate(folder_->path()); }) << "\nSaved to "
               << programs::printable(folder_->path()) << '\n';
   }
@@ -109,7 +106,9 @@ class Run {
     folder_->prune_checkpoints(std::numeric_limits<int>::max());
     log_ = std::make_unique<RunLog>(folder_->path(), step(), train_.steps, config_.task->unit());
     folder_->write_config(trainer_.progress.notes["config"]);
-    if (step() == 0) log_->record_scores(0, scores);
+    if (step() > 0) return;
+    log_->record_scores(0, scores);
+    std::cout << trainer_.in_eval_mode([&] { return config_.task->preview(); }) << std::flush;
   }
 
   /// Goes on until a report or a checkpoint is due, since reading the losses makes the host wait for the GPU. Returns
@@ -123,7 +122,8 @@ class Run {
     do {
       results.push_back(trainer_.take_step(units));
       stops = ranks_.any(stop_signal() != 0);
-    } while (!stops && step() < train_.steps && !is_due(train_.log_every) && !is_due(train_.checkpoint_every));
+    } while (!stops && step() < train_.steps && !is_due(train_.log_every) && !is_due(train_.eval_every) &&
+             !is_due(train_.checkpoint_every));
 
     const torch::Tensor table = torch::stack(results).to(torch::kCPU, torch::kDouble);
     std::vector<StepRecord> records;
@@ -170,7 +170,7 @@ int train(RunConfig& config, const std::string& name) try {
     setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0);
     at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   }
-  const torch::Device device = choose_device(config.train.device);
+  const torch::Device device = choose_device(config.train.device, "train.device");
   require_room(config, device);
   const Ranks ranks = Ranks::from_environment(device);
   if (ranks.rank() > 0) std::cout.setstate(std::ios::failbit);

@@ -11,10 +11,12 @@ torch::ScalarType type_of(const std::string& precision, torch::Device device) {
   return precision == "bfloat16" || (precision == "auto" && device.is_cuda()) ? torch::kBFloat16 : torch::kFloat;
 }
 
-torch::nn::Module& load_model(Task& task, const TrainConfig& train, const Ranks& ranks, const Meaning& resumed) {
+models::Model& load_model(Task& task, const TrainConfig& train, const Ranks& ranks, const Meaning& resumed) {
   torch::manual_seed(train.seed);
-  torch::nn::Module& model =
-      task.load({ranks, train.seed, train.activation_checkpointing, train.context_parallel, resumed});
+  const torch::ScalarType frozen_type =
+      ranks.device().is_cuda() ? type_of(train.precision, ranks.device()) : torch::kFloat;
+  models::Model& model =
+      task.load({ranks, train.seed, frozen_type, train.activation_checkpointing, train.context_parallel, resumed});
   freeze(model, train.freeze);
   int64_t all = 0;
   int64_t frozen = 0;
@@ -32,7 +34,7 @@ torch::nn::Module& load_model(Task& task, const TrainConfig& train, const Ranks&
   return model;
 }
 
-// Biases and LayerNorm's gains do not decay.
+// Biases and the norms' gains do not decay.
 FusedAdamW make_optimizer(const torch::nn::Module& model, const TrainConfig& train) {
   std::vector<torch::optim::OptimizerParamGroup> groups;
   for (const bool decays : {true, false}) {
@@ -62,14 +64,19 @@ torch::Tensor Trainer::take_step(int64_t& units) {
   const int64_t shard = ranks_.rank() % shards;
   model_.train();
   optimizer_.zero_grad();
+  // Each pass gets its share of the step's targets, so the step does not depend on how it is cut. The ranks' gradients
+  // are averaged.
+  const auto step_weight = static_cast<double>(
+      task_.weight_of(progress.data_position, train_.accumulation_steps * shards * train_.batch_size));
   torch::Tensor total;
   for (int64_t pass = 1; pass <= train_.accumulation_steps; ++pass) {
     torch::Tensor loss;
     int64_t own_units = 0;
     {
       const AutocastGuard autocast(ranks_.device().type(), type_);
-      loss = task_.loss(progress.data_position + (shard * train_.batch_size), train_.batch_size, own_units) /
-             train_.accumulation_steps;
+      const int64_t first = progress.data_position + (shard * train_.batch_size);
+      const auto weight = static_cast<double>(shards * task_.weight_of(first, train_.batch_size));
+      loss = task_.loss(first, train_.batch_size, own_units) / (step_weight / weight);
     }
     progress.data_position += shards * train_.batch_size;
     units += shards * own_units;

@@ -27,7 +27,10 @@ class Trainer {
   [[nodiscard]] double learning_rate(int64_t step) const { return schedule_.rate(step); }
   /// Under loss scaling, a step whose gradient overflows is skipped, and is no fault.
   [[nodiscard]] bool scales_loss() const { return type_ == torch::kHalf; }
-  [[nodiscard]] TrainingState state() { return {model_, optimizer_, scales_loss() ? &scaler_ : nullptr, ranks_}; }
+  [[nodiscard]] TrainingState state() {
+    return {model_, optimizer_, scales_loss() ? &scaler_ : nullptr, ranks_, /*omits_frozen=*/model_.lora.has_value()};
+  }
+  [[nodiscard]] const models::Model& model() const { return model_; }
 
   Progress progress;
 
@@ -36,7 +39,7 @@ class Trainer {
   Task& task_;
   Ranks ranks_;
   torch::ScalarType type_;
-  torch::nn::Module& model_;
+  models::Model& model_;
   DataParallel parallel_;
   FusedAdamW optimizer_;
   WarmupSchedule schedule_;

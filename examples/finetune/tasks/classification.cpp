@@ -40,8 +40,10 @@ class Classification : public Task {
       : Task(document), config_(model_source_.read_config<models::ClassifierConfig>()) {}
 
   void describe(yaml::Fields& root) override {
-    root.check(model_source_.is_pretrained(), "model",
-               "pretrained must name a BERT model, such as sentence-transformers/all-MiniLM-L6-v2");
+    root.check(
+        model_source_.has_own_tokenizer(), "model",
+        "pretrained must name a BERT model, such as sentence-transformers/all-MiniLM-L6-v2, or config a config.json "
+        "that has a tokenizer.json beside it");
     model_source_.describe(root);
     root.section("data", [&](yaml::Fields& data) {
       data_.describe_text(data);
@@ -51,34 +53,41 @@ class Classification : public Task {
     });
   }
 
-  torch::nn::Module& load(const Setup& setup) override {
+  models::Model& load(const Setup& setup) override {
     device_ = setup.ranks.device();
     TORCH_CHECK(length_ <= config_.positions, "data.sequence_length is ", length_, ", but the model has ",
                 config_.positions, " positions");
+    model_source_.adopt_tokenizer(data_.file(""), /*is_models_own=*/true);
     texts_ = LabelledTexts(data_);
     // A resumed run keeps its classes, even if its data has lost some of them.
     classes_ = setup.resumed.classes.value_or(texts_.labels());
     const std::string unknown = labels_not_among(texts_.labels(), classes_);
     TORCH_CHECK(unknown.empty(), "train.resume: the checkpoint has no class for ", unknown,
                 "; to add classes, start another run with this one as model.pretrained");
+    const std::optional<DataSource> evaluation = data_.evaluation();
+    scored_texts_ = evaluation ? LabelledTexts(*evaluation) : texts_;
+    const std::string unseen = labels_not_among(scored_texts_.labels(), classes_);
+    TORCH_CHECK(unseen.empty(), "data.eval_path has labels that the training data lacks: ", unseen);
     class_of_label_ = torch::tensor(indices_among(texts_.labels(), classes_));
+    class_of_scored_label_ = torch::tensor(indices_among(scored_texts_.labels(), classes_));
 
     // The same rows are held out under every seed, so that runs can be compared.
     const int64_t count = texts_.size();
     const int64_t held_out = data_.held_out_of(count);
     const torch::Tensor order = shuffled(count);
     training_ = order.slice(0, held_out);
-    held_out_ = order.slice(0, 0, held_out);
+    held_out_ = evaluation ? torch::arange(scored_texts_.size(), torch::kInt) : order.slice(0, 0, held_out);
     epochs_ = Epochs(training_.size(0), setup.seed);
-    std::cout << count - held_out << " texts to train on, " << held_out << " held out, in " << classes_.size()
+    std::cout << count - held_out << " texts to train on, " << held_out_.size(0) << " held out, in " << classes_.size()
               << " classes\n";
 
-    model_ = config_.build(std::ssize(classes_));
-    const TensorMap checkpoint = load_safetensors(model_source_.folder());
-    model_->load_pretrained(checkpoint);
-    if (!setup.resumed.classes) adopt_head(checkpoint);
+    model_ = config_.build(std::ssize(classes_), model_source_.build_options(device_, setup.frozen_type));
+    if (model_source_.is_pretrained()) {
+      const LazyTensors checkpoint = open_safetensors(model_source_.folder());
+      model_->load_pretrained(checkpoint);
+      if (!setup.resumed.classes) adopt_head(checkpoint);
+    }
     model_->checkpoints_activations = setup.checkpoints_activations;
-    model_->to(device_);
     return *model_;
   }
 
@@ -88,17 +97,18 @@ class Classification : public Task {
   torch::Tensor loss(int64_t first, int64_t count, int64_t& tokens) override {
     const LabelledTexts::Batch batch = texts_.batch(training_.index({torch::tensor(epochs_.batch(first, count))}));
     tokens += batch.is_real.sum().item<int64_t>();
-    return torch::cross_entropy_loss(logits(batch), classes_of(batch).to(device_, /*non_blocking=*/true));
+    return torch::cross_entropy_loss(logits(batch),
+                                     class_of_label_.index({batch.labels}).to(device_, /*non_blocking=*/true));
   }
 
   Scores evaluate(int64_t batch_size, int64_t batches) override {
-    const torch::Tensor rows = held_out_.slice(0, 0, batch_size * std::min(batches, held_out_.size(0)));
+    const torch::Tensor rows = held_out_.slice(0, 0, data_.scored_of(held_out_.size(0), batch_size, batches));
     std::vector<torch::Tensor> all_scores;
     std::vector<torch::Tensor> all_labels;
     for (const torch::Tensor& part : rows.split(batch_size)) {
-      const LabelledTexts::Batch batch = texts_.batch(part);
+      const LabelledTexts::Batch batch = scored_texts_.batch(part);
       all_scores.push_back(logits(batch).cpu());
-      all_labels.push_back(classes_of(batch));
+      all_labels.push_back(class_of_scored_label_.index({batch.labels}));
     }
     const torch::Tensor scores = torch::cat(all_scores);
     const torch::Tensor labels = torch::cat(all_labels);
@@ -113,12 +123,12 @@ class Classification : public Task {
   std::string demonstrate(const std::filesystem::path& /*folder*/) override {
     constexpr int64_t kShown = 5;
     const torch::Tensor rows = held_out_.slice(0, 0, kShown);
-    const LabelledTexts::Batch batch = texts_.batch(rows);
-    const std::vector<std::string> openings = texts_.openings(rows);
+    const LabelledTexts::Batch batch = scored_texts_.batch(rows);
+    const std::vector<std::string> openings = scored_texts_.openings(rows);
     const torch::Tensor guesses = logits(batch).argmax(1).cpu();
     std::string text = "Held-out texts, with the model's label (and the true one):\n";
     for (int64_t i = 0; i < rows.size(0); ++i) {
-      const std::string& label = texts_.labels().at(batch.labels[i].item<int64_t>());
+      const std::string& label = scored_texts_.labels().at(batch.labels[i].item<int64_t>());
       text +=
           programs::printable(c10::str("  ", classes_.at(guesses[i].item<int64_t>()), " (", label, "): ", openings[i]));
       text += '\n';
@@ -143,12 +153,8 @@ class Classification : public Task {
         .to(torch::kFloat);
   }
 
-  [[nodiscard]] torch::Tensor classes_of(const LabelledTexts::Batch& batch) const {
-    return class_of_label_.index({batch.labels});
-  }
-
   /// Copies the pretrained head's row for each label that it knows, and says what became of the rest.
-  void adopt_head(const TensorMap& checkpoint) {
+  void adopt_head(const LazyTensors& checkpoint) {
     const std::vector<std::string> names = model_->head_names();
     if (!std::ranges::all_of(names, [&](const std::string& name) { return checkpoint.contains(name); })) return;
     if (model_source_.json().value("problem_type", nlohmann::json()) == "regression") {
@@ -157,17 +163,18 @@ class Classification : public Task {
     }
     std::vector<std::string> known = classes_in(model_source_.json());
     if (known.empty()) known = {"LABEL_0", "LABEL_1"};  // transformers leaves this default out of its files.
-    const int64_t head_rows = checkpoint.at(names[0]).size(0);
+    const int64_t head_rows = checkpoint.at(names[0]).like.size(0);
     if (std::ssize(known) != head_rows) known.clear();
 
     const std::vector<int64_t> rows = indices_among(classes_, known);
-    const TensorMap own = export_weights(*model_, model_->weight_rules());
-    int64_t kept = 0;
-    for (int64_t i = 0; i < std::ssize(rows); ++i) {
-      if (rows[i] < 0) continue;
-      for (const std::string& name : names) own.at(name)[i].copy_(checkpoint.at(name)[rows[i]]);
-      ++kept;
+    const TensorMap own = export_weights(*model_, model_->weight_rules);
+    for (const std::string& name : names) {
+      const torch::Tensor saved = checkpoint.at(name).read();
+      for (int64_t i = 0; i < std::ssize(rows); ++i) {
+        if (rows[i] >= 0) own.at(name)[i].copy_(saved[rows[i]]);
+      }
     }
+    const int64_t kept = std::ssize(rows) - std::ranges::count(rows, -1);
     const std::string added = labels_not_among(classes_, known);
     const std::string dropped = labels_not_among(known, classes_);
     std::cout << "The pretrained head keeps its rows for " << kept << " of its " << head_rows << " labels"
@@ -182,7 +189,9 @@ class Classification : public Task {
   torch::Device device_ = torch::kCPU;
   std::vector<std::string> classes_;
   LabelledTexts texts_;
+  LabelledTexts scored_texts_;  ///< those of `data.eval_path`, or else the same
   torch::Tensor class_of_label_;
+  torch::Tensor class_of_scored_label_;
   torch::Tensor training_;  ///< row numbers
   torch::Tensor held_out_;
   Epochs epochs_;

@@ -12,6 +12,7 @@ namespace heddle::finetune {
 
 void DataSource::describe(yaml::Fields& data) {
   describe_path(data, "path", path_);
+  describe_path(data, "eval_path", eval_path_);
   data.optional("held_out", held_out_);
   data.check(held_out_ > 0 && held_out_ < 1, "held_out", "must be a fraction between 0 and 1");
   describe_path(data, "prepared", prepared_);
@@ -24,7 +25,15 @@ void DataSource::describe_text(yaml::Fields& data) {
 }
 
 int64_t DataSource::held_out_of(int64_t count) const {
-  return std::max<int64_t>(static_cast<int64_t>(held_out_ * static_cast<double>(count)), 1);
+  return eval_path_ ? 0 : std::max<int64_t>(static_cast<int64_t>(held_out_ * static_cast<double>(count)), 1);
+}
+
+int64_t DataSource::scored_of(int64_t count, int64_t batch_size, int64_t batches) const {
+  return eval_path_ ? count : std::min(count, batch_size * std::min(batches, count));
+}
+
+std::optional<DataSource> DataSource::evaluation() const {
+  return eval_path_ ? std::optional(DataSource(file("eval"))) : std::nullopt;
 }
 
 std::filesystem::path DataSource::file(const std::string& name) const {

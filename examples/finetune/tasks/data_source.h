@@ -14,13 +14,20 @@ namespace heddle::finetune {
 
 class DataSource {
  public:
-  /// Binds `path`, `held_out` and `prepared`.
+  DataSource() = default;
+  explicit DataSource(std::string prepared) : prepared_(std::move(prepared)) {}
+
+  /// Binds `path`, `eval_path`, `held_out` and `prepared`.
   void describe(yaml::Fields& data);
   /// Binds those, `encoding` and `text_column`.
   void describe_text(yaml::Fields& data);
 
-  /// Says how many of `count` items to hold out, which is at least one.
+  /// Says how many of `count` items to hold out, which is at least one, or none beside `eval_path`.
   [[nodiscard]] int64_t held_out_of(int64_t count) const;
+  /// Says how many of `count` held-out items to score. Those of `eval_path` all are.
+  [[nodiscard]] int64_t scored_of(int64_t count, int64_t batch_size, int64_t batches) const;
+  /// Returns the prepared data of `eval_path`, if that is set.
+  [[nodiscard]] std::optional<DataSource> evaluation() const;
 
   /// The path of a prepared file. This throws when the run has not been prepared.
   [[nodiscard]] std::filesystem::path file(const std::string& name) const;
@@ -30,6 +37,7 @@ class DataSource {
 
  private:
   std::optional<std::string> path_;
+  std::optional<std::string> eval_path_;
   double held_out_ = 0.1;
   std::optional<std::string> prepared_;
   std::string encoding_ = "utf-8";

@@ -7,18 +7,18 @@
 namespace heddle::finetune {
 
 LabelledTexts::LabelledTexts(const DataSource& data)
-    : data_(data),
-      labels_(read_json(data.file("classes.json")).get<std::vector<std::string>>()),
-      tokens_(data.map("tokens.bin", torch::kInt)),
-      lengths_(data.map("lengths.bin", torch::kInt)),
-      label_of_row_(data.map("labels.bin", torch::kInt)) {
+    : data_(data), tokens_(data.map("tokens.bin", torch::kInt)), lengths_(data.map("lengths.bin", torch::kInt)) {
+  if (std::filesystem::exists(data.file("classes.json"))) {
+    labels_ = read_json(data.file("classes.json")).get<std::vector<std::string>>();
+    label_of_row_ = data.map("labels.bin", torch::kInt);
+  }
   int64_t start = 0;
   for (int64_t row = 0; row < size(); row += kRowsPerStart) {
     starts_.push_back(start);
     start += tokens_between(row, std::min(row + kRowsPerStart, size()));
   }
-  TORCH_CHECK(start == tokens_.size(0) && size() == label_of_row_.size(0), "the prepared files in ",
-              data.file("").string(), " do not agree with each other; remove that folder");
+  TORCH_CHECK(start == tokens_.size(0) && (labels_.empty() || size() == label_of_row_.size(0)),
+              "the prepared files in ", data.file("").string(), " do not agree with each other; remove that folder");
 }
 
 int64_t LabelledTexts::tokens_between(int64_t first_row, int64_t end_row) const {
@@ -37,7 +37,8 @@ LabelledTexts::Batch LabelledTexts::batch(const at::Tensor& rows) const {
   const torch::Tensor is_real = positions < lengths;
   // The mask hides the padding, so any token serves as that.
   const torch::Tensor tokens = tokens_.index({torch::tensor(starts).unsqueeze(1) + (positions * is_real)});
-  return {tokens.to(torch::kLong), is_real, label_of_row_.index({numbers}).to(torch::kLong)};
+  return {tokens.to(torch::kLong), is_real,
+          labels_.empty() ? torch::Tensor() : label_of_row_.index({numbers}).to(torch::kLong)};
 }
 
 std::vector<std::string> LabelledTexts::openings(const at::Tensor& rows) const {

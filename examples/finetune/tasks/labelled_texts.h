@@ -7,7 +7,7 @@
 
 namespace heddle::finetune {
 
-/// The prepared rows of a classification task. Their files are mapped.
+/// The prepared rows of a classification task. Their files are mapped. Rows that are yet to be labelled have no labels.
 class LabelledTexts {
  public:
   struct Batch {

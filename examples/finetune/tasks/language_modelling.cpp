@@ -1,7 +1,7 @@
-#include <heddle/examples/finetune/tasks/data_source.h>
 #include <heddle/examples/finetune/tasks/epochs.h>
-#include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/finetune/tasks/language_modelling.h>
+#include <heddle/examples/finetune/tasks/token_rows.h>
+#include <heddle/examples/finetune/tasks/vocabulary.h>
 #include <heddle/examples/support/printable.h>
 #include <heddle/heddle.h>
 #include <torch/torch.h>
@@ -16,38 +16,33 @@ class LanguageModelling : public Task {
   explicit LanguageModelling(const yaml::Node& document)
       : Task(document),
         config_(model_source_.read_config<models::LanguageModelConfig>()),
-        tokenizer_(model_source_.is_pretrained() ? pretrained_tokenizer() : "bytes") {}
+        tokenizer_(model_source_.has_own_tokenizer() ? pretrained_tokenizer() : "bytes") {}
 
   void describe(yaml::Fields& root) override {
     model_source_.describe(root);
     root.section("data", [&](yaml::Fields& data) { describe_data(data); });
   }
 
-  torch::nn::Module& load(const Setup& setup) override {
+  models::Model& load(const Setup& setup) override {
     device_ = setup.ranks.device();
-    if (!model_source_.is_pretrained()) model_source_.adopt_tokenizer(data_.file("tokenizer.json"));
-    pieces_ = read_json(data_.file("pieces.json")).get<decltype(pieces_)>();
-    const torch::Tensor tokens = data_.map("tokens.bin", torch::kInt);
+    model_source_.adopt_tokenizer(data_.file(""), tokenizer_ == "pretrained");
+    vocabulary_ = Vocabulary(data_);
     TORCH_CHECK(length_ <= config_.positions, "data.sequence_length is ", length_, ", but the model has ",
                 config_.positions, " positions");
-    TORCH_CHECK(std::ssize(pieces_) <= config_.vocab_size, "the tokenizer has ", pieces_.size(),
+    TORCH_CHECK(vocabulary_.size() <= config_.vocab_size, "the tokenizer has ", vocabulary_.size(),
                 " tokens, but model.vocab_size is ", config_.vocab_size);
-    // Neighbouring windows share a token: one's last target is the next one's first input.
-    const int64_t count = (tokens.numel() - 1) / length_;
-    const int64_t held_out = data_.held_out_of(count);
-    TORCH_CHECK(count > held_out, "the text has ", tokens.numel(), " tokens, but data.sequence_length = ", length_,
-                " needs at least ", (2 * length_) + 1, ": one window to train on and one to hold out");
-    const torch::Tensor windows = tokens.unfold(0, length_ + 1, length_);
-    training_ = windows.slice(0, 0, -held_out);
-    held_out_ = windows.slice(0, -held_out);
-    epochs_ = Epochs(training_.size(0), setup.seed);
-    std::cout << training_.size(0) * length_ << " tokens to train on, " << held_out * length_ << " held out\n";
+    rows_ = load_token_rows(data_, length_);
+    TORCH_CHECK(!rows_.is_packed || (!config_.is_sparse() && !setup.splits_sequences),
+                "rows of examples are packed, which ",
+                config_.is_sparse() ? "block-sparse attention" : "train.context_parallel",
+                " excludes; give the data as plain text");
+    if (setup.splits_sequences) split_sequences(setup.ranks);
+    epochs_ = Epochs(rows_.training->size(), setup.seed);
+    std::cout << rows_.summary << '\n';
 
-    model_ = config_.build();
-    if (model_source_.is_pretrained()) model_->load_pretrained(load_safetensors(model_source_.folder()));
+    model_ = config_.build(model_source_.build_options(device_, setup.frozen_type));
+    if (model_source_.is_pretrained()) model_->load_pretrained(open_safetensors(model_source_.folder()));
     model_->checkpoints_activations = setup.checkpoints_activations;
-    if (setup.splits_sequences) model_->split_sequences(setup.ranks, length_);
-    model_->to(device_);
     return *model_;
   }
 
@@ -57,44 +52,56 @@ class LanguageModelling : public Task {
   }
   [[nodiscard]] bool can_split_sequences() const override { return true; }
 
+  int64_t weight_of(int64_t first, int64_t count) override {
+    return rows_.training->count_targets(epochs_.batch(first, count));
+  }
+
   torch::Tensor loss(int64_t first, int64_t count, int64_t& tokens) override {
-    tokens += count * length_;
-    const torch::Tensor batch = training_.index({torch::tensor(epochs_.batch(first, count))}).to(torch::kLong);
-    return model_->loss(batch.to(device_, /*non_blocking=*/true), /*exact=*/false);
+    TokenBatch batch = rows_.training->batch(epochs_.batch(first, count));
+    tokens += batch.tokens.numel();
+    if (split_.parts > 1) {
+      batch.targets = batch.targets.view_as(batch.tokens).chunk(split_.parts, 1)[split_.index].flatten();
+      batch.tokens = batch.tokens.chunk(split_.parts, 1)[split_.index];
+    }
+    return summed_loss(batch) / batch.targets.numel();
   }
 
   Scores evaluate(int64_t batch_size, int64_t batches) override {
-    // The windows come from all over the held-out text.
-    const int64_t count = std::min(held_out_.size(0), batch_size * std::min(batches, held_out_.size(0)));
-    const torch::Tensor chosen = torch::arange(count).mul(held_out_.size(0)).floor_divide(count);
-    double mean = 0;
-    for (const torch::Tensor& part : chosen.split(batch_size)) {
-      const torch::Tensor batch = held_out_.index({part}).to(device_, torch::kLong);
-      mean += model_->loss(batch, /*exact=*/true).item<double>() * static_cast<double>(batch.size(0)) /
-              static_cast<double>(count);
+    // The rows come from all over the held-out data.
+    const int64_t all = rows_.held_out->size();
+    const int64_t count = data_.scored_of(all, batch_size, batches);
+    double sum = 0;
+    int64_t targets = 0;
+    for (const torch::Tensor& part : torch::arange(count).mul(all).floor_divide(count).split(batch_size)) {
+      const TokenBatch batch = rows_.held_out->batch(tokens_in(part));
+      sum += summed_loss(batch).item<double>();
+      targets += batch.targets.numel();
     }
+    const double mean = sum / static_cast<double>(targets);
     return {{"loss", mean}, {"perplexity", std::exp(mean)}};
   }
 
+  std::string preview() override {
+    const models::Tokens question = held_out_question();
+    return question.empty() ? "" : c10::str("A held-out prompt:\n", shown(question), "\n", answer("before", question));
+  }
+
   std::string demonstrate(const std::filesystem::path& /*folder*/) override {
-    constexpr int64_t kPrompt = 12;
-    constexpr int64_t kSample = 40;
-    constexpr int64_t kCandidates = 20;
-    const int64_t prompt = std::min(kPrompt, length_);
-    torch::Tensor text = held_out_[0].slice(0, 0, prompt).to(device_, torch::kLong);
-    for (int64_t i = 0; i < kSample; ++i) {
-      const torch::Tensor last = model_->hidden_states(text.slice(0, -length_).unsqueeze(0))[0][-1];
-      const torch::Tensor logits = model_->logits(last).slice(0, 0, std::ssize(pieces_)).to(torch::kFloat);
-      const auto [scores, candidates] = logits.topk(std::min(kCandidates, logits.size(0)));
-      text = torch::cat({text, candidates.index({scores.softmax(0).multinomial(1)})});
+    if (const models::Tokens question = held_out_question(); !question.empty()) {
+      return c10::str("The held-out prompt:\n", shown(question), "\n", answer("after", question));
     }
-    return "Sample, after a [held-out prompt]:\n[" + decode(text.slice(0, 0, prompt)) + "]" +
-           decode(text.slice(0, prompt)) + "\n";
+    constexpr int64_t kPrompt = 12;
+    const TokenBatch first = rows_.held_out->batch({0});
+    const int64_t own = first.lengths.empty() ? first.targets.numel() : first.lengths[0];
+    const models::Tokens prompt = tokens_in(first.tokens[0].slice(0, 0, std::min(kPrompt, own)));
+    const auto options = vocabulary_.limiting({.max_tokens = 40, .temperature = 1, .top_k = 20});
+    return c10::str("Sample, after a [held-out prompt]:\n[", shown(prompt), "]",
+                    shown(models::generate(*model_, {prompt}, options)[0]), "\n");
   }
 
   void save(const std::filesystem::path& folder) override {
     nlohmann::json description = nlohmann::json::object();
-    if (!model_source_.is_pretrained()) description["bos_token_id"] = description["eos_token_id"] = nullptr;
+    if (tokenizer_ != "pretrained") description["bos_token_id"] = description["eos_token_id"] = nullptr;
     model_source_.save(folder, *model_, description);
   }
 
@@ -105,10 +112,12 @@ class LanguageModelling : public Task {
 
   void describe_data(yaml::Fields& data) {
     data_.describe_text(data);
-    data.choice("builtin", builtin_, {"python_docs", "python_source"});
+    data.choice("builtin", builtin_, {"python_docs", "python_source", "python_questions"});
     data.choice("tokenizer", tokenizer_, {"pretrained", "bytes", "bpe"});
     if (!model_source_.is_pretrained()) {
-      data.check(tokenizer_ != "pretrained", "tokenizer", "must be 'bytes' or 'bpe' unless model.pretrained is set");
+      data.check(
+          tokenizer_ != "pretrained" || model_source_.has_own_tokenizer(), "tokenizer",
+          "must be 'bytes' or 'bpe' unless model.pretrained is set, or a tokenizer.json lies beside model.config");
     } else if (model_source_.is_at_hand()) {
       // The config that trained a model may go on from it, and then means the tokenizer that the model has.
       data.check(tokenizer_ == "pretrained" || tokenizer_ == model_source_.tokenizer_kind(), "tokenizer",
@@ -119,13 +128,40 @@ class LanguageModelling : public Task {
     data.check(length_ > 0, "sequence_length", "must be positive");
   }
 
-  [[nodiscard]] std::string decode(const torch::Tensor& tokens) const {
-    std::string text;
-    for (const torch::Tensor& token : tokens.cpu().unbind()) {
-      const std::vector<uint8_t>& piece = pieces_.at(token.item<int64_t>());
-      text.append(piece.begin(), piece.end());
-    }
-    return programs::printable(text, "\n\t");
+  void split_sequences(const Ranks& ranks) {
+    TORCH_CHECK(length_ % ranks.size() == 0 && config_.heads() % ranks.size() == 0, "train.context_parallel needs the ",
+                ranks.size(), " ranks to divide data.sequence_length and model.attention.num_heads, but they are ",
+                length_, " and ", config_.heads());
+    if (ranks.size() > 1) split_ = split_over(ranks);
+  }
+
+  /// Only training splits sequences over the ranks, and rounds the log-probabilities.
+  torch::Tensor summed_loss(const TokenBatch& batch) {
+    const auto on_device = [&](const torch::Tensor& tensor) {
+      return tensor.contiguous().to(device_, /*non_blocking=*/true);
+    };
+    BatchLayout layout = batch.lengths.empty() ? BatchLayout() : BatchLayout::packed(batch.lengths, device_);
+    if (model_->is_training()) layout.split = split_;
+    torch::Tensor hidden = model_->hidden_states(on_device(batch.tokens), layout).flatten(0, 1);
+    if (batch.places.defined()) hidden = hidden.index_select(0, on_device(batch.places));
+    return model_->summed_loss(hidden, on_device(batch.targets), /*exact=*/!model_->is_training());
+  }
+
+  /// Returns what comes before the first token that counts in the first held-out example, if that is a prompt.
+  [[nodiscard]] models::Tokens held_out_question() const {
+    const TokenBatch first = rows_.held_out->batch({0});
+    const int64_t last = first.lengths.empty() ? 0 : first.places[0].item<int64_t>();
+    return last > 0 ? tokens_in(first.tokens[0].slice(0, 0, last + 1)) : models::Tokens();
+  }
+
+  std::string answer(const char* when, const models::Tokens& question) {
+    models::Tokens tokens = models::generate(*model_, {question}, vocabulary_.limiting({.max_tokens = 48}))[0];
+    if (vocabulary_.is_end(tokens.back())) tokens.pop_back();
+    return c10::str("The answer ", when, " training:\n", shown(tokens), "\n");
+  }
+
+  [[nodiscard]] std::string shown(const models::Tokens& tokens) const {
+    return programs::printable(vocabulary_.decode(tokens), "\n\t");
   }
 
   const models::LanguageModelConfig& config_;
@@ -135,10 +171,10 @@ class LanguageModelling : public Task {
   int64_t length_ = 128;
 
   torch::Device device_ = torch::kCPU;
-  std::vector<std::vector<uint8_t>> pieces_;  ///< each token's bytes
-  torch::Tensor training_;                    ///< [windows, length + 1], a view of the mapped file
-  torch::Tensor held_out_;
+  Vocabulary vocabulary_;
+  TokenData rows_;
   Epochs epochs_;
+  SequenceSplit split_;
   std::shared_ptr<models::LanguageModel> model_;
 };
 

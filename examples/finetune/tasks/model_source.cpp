@@ -1,6 +1,7 @@
 #include <heddle/core/files.h>
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/finetune/tasks/model_source.h>
+#include <heddle/models/adapter.h>
 
 #include <algorithm>
 #include <iostream>
@@ -66,34 +67,87 @@ std::vector<std::string> classes_in(const nlohmann::json& config) {
 }
 
 ModelSource::ModelSource(const yaml::Node& document)
-    : name_(path_at(document, "model.pretrained")), folder_(find_pretrained(document)) {
-  if (folder_) read_folder(*folder_);
+    : name_(path_at(document, "model.pretrained")),
+      config_file_(path_at(document, "model.config")),
+      folder_(find_pretrained(document)) {
+  if (const yaml::Node* section = document.find("model")) section_ = *section;
+  if (name_ && config_file_) {
+    find_key(section_, "config")->fail("it gives a model fresh weights, so it excludes model.pretrained");
+  }
+  if (folder_) {
+    json_ = models::read_config_file(*folder_ / "config.json");
+    read_own_key(json_.contains(kOwnKey) ? json_[kOwnKey] : own_key_of_released(*folder_, json_),
+                 *folder_ / "config.json");
+    if (tokenizer_kind_ != "bytes") read_tokenizer_files(*folder_);
+  } else if (config_file_ && !config_file_->empty()) {
+    if (fs::is_directory(*config_file_)) *config_file_ = fs::path(*config_file_) / "config.json";
+    json_ = models::read_config_file(*config_file_);
+    read_own_key(json_.value(kOwnKey, nlohmann::json::object()), *config_file_);
+  }
 }
 
-void ModelSource::read_folder(const fs::path& source) {
-  json_ = read_json(source / "config.json");
-  const nlohmann::json own = json_.contains(kOwnKey) ? json_[kOwnKey] : own_key_of_released(source, json_);
-  saved_settings_ = yaml::parse(own.value("model", nlohmann::json()).dump(), (source / "config.json").string());
+void ModelSource::read_own_key(const nlohmann::json& own, const fs::path& file) {
+  saved_settings_ = yaml::parse(own.value("model", nlohmann::json()).dump(), file.string());
   tokenizer_kind_ = own.value("tokenizer", tokenizer_kind_);
-  if (tokenizer_kind_ == "bytes") return;
+}
+
+void ModelSource::read_tokenizer_files(const fs::path& source) {
   for (const std::string name : kModelFiles) {
-    const bool is_tokenizers = name.find("token") != std::string::npos;
+    const bool is_tokenizers = name != "config.json" && name != "model.safetensors";
     if (is_tokenizers && fs::exists(source / name)) tokenizer_files_[name] = read_text(source / name);
   }
 }
 
-void ModelSource::adopt(std::unique_ptr<models::Config> settings) {
-  config_ = std::move(settings);
+bool ModelSource::has_own_tokenizer() const {
+  return is_pretrained() || (config_file_ && fs::exists(fs::path(*config_file_).parent_path() / "tokenizer.json"));
+}
+
+void ModelSource::adopt(Reader read) {
+  if (json_.empty() && text_at(section_, "family")) {
+    config_ = read({{"model_type", yaml::read_choice(section_, "family", families_)}});
+  } else if (is_pretrained() && !is_at_hand()) {
+    guess_family(read);
+  } else {
+    config_ = read(json_);
+  }
+  family_ = config_->to_json().at("model_type");
   if (saved_settings_.children().empty()) return;
   yaml::read(saved_settings_, [&](yaml::Fields& model) { config_->describe(model); });
 }
 
-void ModelSource::describe(yaml::Fields& root) {
-  const std::vector<std::string> fixed = config_->fixed_keys();
-  const yaml::Description all = [&](yaml::Fields& model) {
-    describe_path(model, "pretrained", name_);
-    config_->describe(model);
+// Until a model's config.json is fetched, its family is taken to be the first that has the run's keys.
+void ModelSource::guess_family(Reader read) {
+  const auto has_the_keys = [&](const std::string& family) {
+    config_ = read({{"model_type", family}});
+    try {
+      yaml::read(section_, [&](yaml::Fields& model) { describe_section(model); });
+      return true;
+    } catch (const yaml::Error&) {
+      return false;
+    }
   };
+  const auto found = std::ranges::find_if(families_, has_the_keys);
+  config_ = read({{"model_type", found != families_.end() ? *found : families_.front()}});
+}
+
+void ModelSource::describe_section(yaml::Fields& model) {
+  describe_path(model, "pretrained", name_);
+  if (families_.size() > 1) {
+    const std::optional<std::string> found = config_file_;
+    describe_path(model, "config", config_file_);
+    config_file_ = found;
+    std::string family = family_;
+    model.choice("family", family, families_);
+    model.check(family == family_, "family", "the model's config.json has " + family_ + "; leave this key out");
+  }
+  config_->describe(model);
+  models::describe_lora(model, *config_);
+}
+
+void ModelSource::describe(yaml::Fields& root) {
+  std::vector<std::string> fixed = config_->fixed_keys();
+  if (families_.size() > 1) fixed.emplace_back("family");
+  const yaml::Description all = [&](yaml::Fields& model) { describe_section(model); };
   const yaml::Node before = yaml::write(all);
   yaml::Node section = is_pretrained() && !is_at_hand() ? without(before, fixed) : before;
   root.optional("model", section);
@@ -122,17 +176,26 @@ std::string ModelSource::tokenizer() const {
   return tokenizer_files_.contains("tokenizer.json") ? tokenizer_files_.at("tokenizer.json") : "";
 }
 
-void ModelSource::adopt_tokenizer(const fs::path& file) {
+void ModelSource::adopt_tokenizer(const fs::path& prepared, bool is_models_own) {
+  if (is_pretrained()) return;
+  if (is_models_own) return read_tokenizer_files(prepared / "model");
+  const fs::path file = prepared / "tokenizer.json";
   tokenizer_kind_ = fs::exists(file) ? "bpe" : "bytes";
   if (fs::exists(file)) tokenizer_files_["tokenizer.json"] = read_text(file);
 }
 
+void ModelSource::save_adapter(const fs::path& target, const models::Model& model) const {
+  const bool is_local = name_ && fs::is_directory(*name_);
+  models::save_adapter(model, target, is_local ? std::optional(fs::absolute(folder()).string()) : name_);
+}
+
 void ModelSource::save(const fs::path& target, const models::Model& model, const nlohmann::json& additions) const {
-  save_safetensors(export_weights(model, model.weight_rules()), target / "model.safetensors");
+  stream_safetensors(models::merged_weights(model), target / "model.safetensors");
   for (const auto& [name, text] : tokenizer_files_) write_file(target / name, text);
 
   nlohmann::json all = json_;
-  for (const char* outdated : {"torch_dtype", "num_labels", "_num_labels"}) all.erase(outdated);
+  for (const char* outdated : {"torch_dtype", "num_labels", "_num_labels", "original_max_position_embeddings"})
+    all.erase(outdated);
   all.update(config_->to_json());
   all.update(additions);
   all["dtype"] = "float32";

@@ -14,8 +14,10 @@
 namespace heddle::finetune {
 
 /// The files that a saved model may have. A reader looks for config.json, so that is the last to appear.
-inline constexpr std::array kModelFiles{"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-                                        "model.safetensors", "config.json"};
+inline constexpr std::array kModelFiles{
+    "tokenizer.json",     "tokenizer_config.json",  "special_tokens_map.json", "chat_template.jinja",
+    "chat_template.json", "generation_config.json", "model.safetensors",       "config.json"};
+inline constexpr std::array kAdapterFiles{"adapter_model.safetensors", "adapter_config.json"};
 
 /// Returns the folder of `model.pretrained` if it is on this machine, under that name or through `data.prepared`.
 std::optional<std::filesystem::path> find_pretrained(const yaml::Node& document);
@@ -31,7 +33,9 @@ class ModelSource {
   /// Reads the settings as those of a `Kind` of model. A task calls this once, before anything else.
   template <typename Kind>
   Kind& read_config() {
-    adopt(models::read_config<Kind>(json_));
+    families_ = models::families_of<Kind>();
+    adopt(
+        [](const nlohmann::json& json) -> std::unique_ptr<models::Config> { return models::read_config<Kind>(json); });
     return static_cast<Kind&>(*config_);
   }
   [[nodiscard]] models::Config& config() const { return *config_; }
@@ -41,29 +45,46 @@ class ModelSource {
   void describe(yaml::Fields& root);
 
   [[nodiscard]] bool is_pretrained() const { return name_.has_value(); }
+  /// Whether it is pretrained, or has a tokenizer beside its `model.config`.
+  [[nodiscard]] bool has_own_tokenizer() const;
+  [[nodiscard]] models::BuildOptions build_options(at::Device device, at::ScalarType frozen_type) const {
+    return {device, frozen_type, /*is_fresh=*/!is_pretrained()};
+  }
   /// A model on the hub is at hand once its config.json has been fetched.
   [[nodiscard]] bool is_at_hand() const { return folder_.has_value(); }
   /// Throws unless the pretrained model is at hand.
   [[nodiscard]] const std::filesystem::path& folder() const;
-  /// The pretrained model's config.json is an empty object until then.
+  /// This is the pretrained model's config.json or `model.config`, and an empty object until one is at hand.
   [[nodiscard]] const nlohmann::json& json() const { return json_; }
 
   /// This is "bytes" or "bpe" for a model that began as a run with that tokenizer, and otherwise "pretrained".
   [[nodiscard]] const std::string& tokenizer_kind() const { return tokenizer_kind_; }
   /// The text of tokenizer.json is empty for a model that reads bytes or images.
   [[nodiscard]] std::string tokenizer() const;
-  /// Takes the tokenizer that a model without `model.pretrained` was prepared with: `file` if it exists, or bytes.
-  void adopt_tokenizer(const std::filesystem::path& file);
+  /// Takes the tokenizer that a model without `model.pretrained` was prepared with: its own, a BPE, or bytes.
+  void adopt_tokenizer(const std::filesystem::path& prepared, bool is_models_own);
 
   /// Writes the weights, the tokenizer's files and config.json, which is the pretrained model's with today's settings
   /// and `additions` on top.
   void save(const std::filesystem::path& target, const models::Model& model, const nlohmann::json& additions) const;
 
- private:
-  void read_folder(const std::filesystem::path& source);
-  void adopt(std::unique_ptr<models::Config> settings);
+  /// Writes the adapter of a model that has LoRA.
+  void save_adapter(const std::filesystem::path& target, const models::Model& model) const;
 
+ private:
+  using Reader = std::unique_ptr<models::Config> (*)(const nlohmann::json&);
+
+  void read_own_key(const nlohmann::json& own, const std::filesystem::path& file);
+  void read_tokenizer_files(const std::filesystem::path& source);
+  void adopt(Reader read);
+  void guess_family(Reader read);
+  void describe_section(yaml::Fields& model);
+
+  yaml::Node section_;  ///< as the run's config has it
   std::optional<std::string> name_;
+  std::optional<std::string> config_file_;
+  std::string family_;
+  std::vector<std::string> families_;
   std::optional<std::filesystem::path> folder_;
   nlohmann::json json_ = nlohmann::json::object();
   yaml::Node saved_settings_;

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <cstdint>
-#include <span>
+#include <ATen/core/Tensor.h>
+
 #include <string>
 
 namespace heddle::finetune {
 
-/// Returns the bytes of a PNG file for 8-bit RGB pixels, which come row by row.
-std::string encode_png(std::span<const uint8_t> pixels, uint32_t width, uint32_t height);
+/// Returns the bytes of a PNG file for an image [3, H, W]. Its values are clamped to [0, 1].
+std::string encode_png(const at::Tensor& picture);
 
 }  // namespace heddle::finetune

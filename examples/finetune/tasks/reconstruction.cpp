@@ -1,6 +1,6 @@
 #include <heddle/examples/finetune/tasks/data_source.h>
 #include <heddle/examples/finetune/tasks/epochs.h>
-#include <heddle/examples/finetune/tasks/keys.h>
+#include <heddle/examples/finetune/tasks/images.h>
 #include <heddle/examples/finetune/tasks/png.h>
 #include <heddle/examples/finetune/tasks/reconstruction.h>
 #include <heddle/examples/support/printable.h>
@@ -32,22 +32,23 @@ class Reconstruction : public Task {
     });
   }
 
-  torch::nn::Module& load(const Setup& setup) override {
+  models::Model& load(const Setup& setup) override {
     device_ = setup.ranks.device();
     seed_ = setup.seed;
-    map_images();
+    images_ = Images(data_);
+    const std::optional<DataSource> evaluation = data_.evaluation();
+    scored_images_ = evaluation ? Images(*evaluation) : images_;
     // The same images are held out under every seed, so that runs can be compared.
-    const int64_t held_out = data_.held_out_of(std::ssize(places_));
-    const torch::Tensor order = shuffled(std::ssize(places_));
-    held_out_ = order.slice(0, 0, held_out);
+    const int64_t held_out = data_.held_out_of(images_.size());
+    const torch::Tensor order = shuffled(images_.size());
+    held_out_ = evaluation ? torch::arange(scored_images_.size()) : order.slice(0, 0, held_out);
     training_ = order.slice(0, held_out);
     epochs_ = Epochs(training_.size(0), setup.seed);
-    std::cout << training_.size(0) << " images to train on, " << held_out << " held out\n";
+    std::cout << training_.size(0) << " images to train on, " << held_out_.size(0) << " held out\n";
 
-    model_ = config_.build();
-    if (model_source_.is_pretrained()) model_->load_pretrained(load_safetensors(model_source_.folder()));
+    model_ = config_.build(model_source_.build_options(device_, setup.frozen_type));
+    if (model_source_.is_pretrained()) model_->load_pretrained(open_safetensors(model_source_.folder()));
     model_->checkpoints_activations = setup.checkpoints_activations;
-    model_->to(device_);
     return *model_;
   }
 
@@ -56,8 +57,8 @@ class Reconstruction : public Task {
     std::vector<torch::Tensor> crops;
     crops.reserve(count);
     for (const int64_t index : epochs_.batch(first, count))
-      crops.push_back(random_crop(image_at(training_[index]), first++));
-    const torch::Tensor originals = on_device(torch::stack(crops));
+      crops.push_back(random_crop(images_[training_[index].item<int64_t>()], first++));
+    const torch::Tensor originals = Images::as_input(torch::stack(crops), device_);
     return torch::mse_loss(model_->forward(originals), originals);
   }
 
@@ -65,10 +66,10 @@ class Reconstruction : public Task {
   [[nodiscard]] std::string unit() const override { return "images"; }
 
   Scores evaluate(int64_t batch_size, int64_t batches) override {
-    const int64_t count = std::min(held_out_.size(0), batch_size * std::min(batches, held_out_.size(0)));
+    const int64_t count = data_.scored_of(held_out_.size(0), batch_size, batches);
     double error = 0;
     for (int64_t i = 0; i < count; ++i) {
-      const auto [original, rebuilt] = rebuild(image_at(held_out_[i]));
+      const auto [original, rebuilt] = rebuild(scored_images_[held_out_[i].item<int64_t>()]);
       error += torch::mse_loss(rebuilt, original).item<double>() / static_cast<double>(count);
     }
     return {{"loss", error}, {"psnr", -10 * std::log10(error)}};
@@ -78,13 +79,11 @@ class Reconstruction : public Task {
     constexpr int64_t kShown = 4;
     std::vector<torch::Tensor> rows;
     for (int64_t i = 0; i < std::min(kShown, held_out_.size(0)); ++i) {
-      const auto [original, rebuilt] = rebuild(image_at(held_out_[i]));
-      rows.push_back(torch::cat({original, rebuilt}, 3)[0].permute({1, 2, 0}));
+      const auto [original, rebuilt] = rebuild(scored_images_[held_out_[i].item<int64_t>()]);
+      rows.push_back(torch::cat({original, rebuilt}, 3)[0]);
     }
-    const torch::Tensor picture = torch::cat(rows).mul(255).round().to(torch::kCPU, torch::kByte).contiguous();
     const std::filesystem::path file = folder / "reconstructions.png";
-    write_file(file,
-               encode_png({picture.const_data_ptr<uint8_t>(), picture.nbytes()}, picture.size(1), picture.size(0)));
+    write_file(file, encode_png(torch::cat(rows, 1)));
     return "Held-out images, each beside its reconstruction: " + programs::printable(file) + "\n";
   }
 
@@ -94,28 +93,6 @@ class Reconstruction : public Task {
 
  private:
   static constexpr int64_t kMaxSide = 8192;
-
-  /// Where an image lies among the pixels.
-  struct Place {
-    int64_t offset;
-    int64_t height;
-    int64_t width;
-  };
-
-  void map_images() {
-    pixels_ = data_.map("pixels.bin", torch::kByte);
-    int64_t offset = 0;
-    for (const nlohmann::json& size : read_json(data_.file("sizes.json"))) {
-      places_.push_back({offset, size.at(0), size.at(1)});
-      offset += places_.back().height * places_.back().width * 3;
-    }
-  }
-
-  /// Returns bytes [H, W, 3].
-  [[nodiscard]] torch::Tensor image_at(const torch::Tensor& number) const {
-    const auto [offset, height, width] = places_.at(number.item<int64_t>());
-    return pixels_.narrow(0, offset, height * width * 3).view({height, width, 3});
-  }
 
   /// The crop depends on the seed and the position in the data's order alone.
   [[nodiscard]] torch::Tensor random_crop(torch::Tensor image, int64_t position) const {
@@ -127,15 +104,10 @@ class Reconstruction : public Task {
     return image;
   }
 
-  /// Turns bytes [B, H, W, 3] into the model's input.
-  [[nodiscard]] torch::Tensor on_device(const torch::Tensor& bytes) const {
-    return bytes.to(device_, /*non_blocking=*/true).permute({0, 3, 1, 2}).contiguous().div(255);
-  }
-
   /// Returns the largest square in the image's middle, and what the model makes of it.
   std::pair<torch::Tensor, torch::Tensor> rebuild(torch::Tensor image) {
     for (const int64_t axis : {0, 1}) image = image.narrow(axis, (image.size(axis) - image_size_) / 2, image_size_);
-    const torch::Tensor original = on_device(image.unsqueeze(0));
+    const torch::Tensor original = Images::as_input(image.unsqueeze(0), device_);
     return {original, model_->forward(original).clamp(0, 1)};
   }
 
@@ -146,8 +118,8 @@ class Reconstruction : public Task {
 
   torch::Device device_ = torch::kCPU;
   int64_t seed_ = 0;
-  torch::Tensor pixels_;
-  std::vector<Place> places_;
+  Images images_;
+  Images scored_images_;    ///< those of `data.eval_path`, or else the same
   torch::Tensor training_;  ///< the images' numbers
   torch::Tensor held_out_;
   Epochs epochs_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <heddle/examples/finetune/tasks/model_source.h>
+#include <heddle/training/ranks.h>
 
 #include <cstdint>
 #include <filesystem>
@@ -31,6 +32,7 @@ struct Extent {
 struct Setup {
   const Ranks& ranks;  ///< They also give the device.
   int64_t seed;
+  at::ScalarType frozen_type;  ///< Under LoRA, the frozen matrices have this type.
   bool checkpoints_activations;
   bool splits_sequences;   ///< Under Ulysses context parallelism, each rank takes a part of every item.
   const Meaning& resumed;  ///< This is the checkpoint's, if the run resumes.
@@ -49,7 +51,7 @@ class Task {
   virtual void describe(yaml::Fields& root) = 0;
 
   /// Reads the data and builds the model on the device.
-  virtual torch::nn::Module& load(const Setup& setup) = 0;
+  virtual models::Model& load(const Setup& setup) = 0;
 
   [[nodiscard]] const ModelSource& model_source() const { return model_source_; }
   /// This is known once the task has loaded.
@@ -61,16 +63,22 @@ class Task {
   /// Adds their size to `units`.
   virtual at::Tensor loss(int64_t first, int64_t count, int64_t& units) = 0;
 
+  /// What those items weigh in a step's loss: their targets, where they may have different numbers of them.
+  virtual int64_t weight_of(int64_t /*first*/, int64_t count) { return count; }
+
   /// Speed is counted in this unit.
   [[nodiscard]] virtual std::string unit() const { return "tokens"; }
 
-  /// Scores the model on at most `batches` batches of held-out data.
+  /// Scores the model on at most `batches` batches of held-out data, or on all of `data.eval_path`.
   virtual Scores evaluate(int64_t batch_size, int64_t batches) = 0;
+
+  /// Returns a few lines that show what the model does before it is trained, if there is something to compare.
+  virtual std::string preview() { return ""; }
 
   /// Returns a few lines that show what the model does. Files that they mention go to the run's `folder`.
   virtual std::string demonstrate(const std::filesystem::path& folder) = 0;
 
-  /// Writes the model as a folder that `model.pretrained` takes.
+  /// Writes the model, with any adapter merged into it, as a folder that `model.pretrained` takes.
   virtual void save(const std::filesystem::path& folder) = 0;
 
  protected:

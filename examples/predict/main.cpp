@@ -1,0 +1,74 @@
+#include <heddle/examples/finetune/run/config.h>
+#include <heddle/examples/finetune/run/preparation.h>
+#include <heddle/examples/predict/predictions.h>
+#include <heddle/examples/support/program.h>
+#include <torch/utils.h>
+
+namespace {
+
+constexpr const char* kPredictUsage = R"(usage: heddle-predict RUN INPUT [options]
+
+Uses the model of a finished run, or a model's own folder. --device is auto, cpu, cuda or cuda:N.
+
+A language model continues the text INPUT.
+  --chat             INPUT is the user's turn, under the model's chat template; --system TEXT comes before it
+  --max-tokens N     the most tokens to add (128)
+  --temperature T    0, the default, takes the likeliest token; otherwise tokens are drawn, after --seed N (0),
+                     from the --top-k N likeliest (all), and of those from the likeliest --top-p P (1)
+
+A classifier prints a line of JSON for each text in INPUT: a table, or a file with a text on each line.
+  --text-column NAME (text), --encoding NAME (utf-8)
+
+An autoencoder reconstructs the image INPUT, or each one in that folder.
+  --output FOLDER    where the PNG files go (reconstructions)
+)";
+
+}  // namespace
+
+int main(int count, char** arguments) try {
+  heddle::predict::Request request{.generation = {.max_tokens = 128}};
+  std::string device = "auto";
+  uint64_t seed = 0;
+  CLI::App app("", "heddle-predict");
+  app.add_option("run", request.run)->required();
+  app.add_option("input", request.input)->required();
+  app.add_option("--device", device);
+  const auto of_task = [&](const char* task, const char* name, auto& value) {
+    return app.add_option(name, value)->group(task);
+  };
+  CLI::Option* const chat = app.add_flag("--chat", request.is_chat)->group("language_modelling");
+  of_task("language_modelling", "--system", request.system)->needs(chat);
+  of_task("language_modelling", "--max-tokens", request.generation.max_tokens);
+  of_task("language_modelling", "--temperature", request.generation.temperature);
+  const std::array of_sampling{of_task("language_modelling", "--top-k", request.generation.top_k),
+                               of_task("language_modelling", "--top-p", request.generation.top_p)};
+  of_task("language_modelling", "--seed", seed);
+  of_task("classification", "--text-column", request.text_column);
+  of_task("classification", "--encoding", request.encoding);
+  of_task("autoencoder", "--output", request.output);
+
+  return heddle::programs::run_program(app, kPredictUsage, count, arguments, [&] {
+    const std::string task = heddle::predict::task_of(request.run);
+    for (const CLI::Option* given : app.parse_order()) {
+      TORCH_CHECK(given->get_group() == task || given->get_positional() || given->check_name("--device"),
+                  given->get_name(), " is for ", given->get_group(), ", but this run's task is ", task);
+      TORCH_CHECK(request.generation.temperature != 0 || std::ranges::count(of_sampling, given) == 0, given->get_name(),
+                  " needs a --temperature above 0");
+    }
+    request.device = heddle::finetune::choose_device(device, "--device");
+    torch::manual_seed(seed);
+    const torch::NoGradGuard no_grad;
+    if (task == "classification") {
+      heddle::predict::label_texts(request);
+    } else if (task == "autoencoder") {
+      heddle::predict::reconstruct_images(request);
+    } else {
+      heddle::predict::continue_prompt(request);
+    }
+    return 0;
+  });
+} catch (const heddle::finetune::PreparationFailed& failure) {
+  return failure.status;
+} catch (const std::exception& error) {
+  return heddle::programs::report("heddle-predict", error);
+}

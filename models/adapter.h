@@ -1,0 +1,28 @@
+#pragma once
+
+// LoRA for whole models, with peft's names and files.
+
+#include <heddle/models/model.h>
+
+#include <filesystem>
+
+namespace heddle::models {
+
+/// Binds `lora`, and checks its targets against the family's projections.
+void describe_lora(yaml::Fields& model, Config& config);
+
+/// Returns the options of the module whose adapters lie under `prefix`, such as "blocks.*.attention.lora.". They are
+/// empty if none of its projections is a target.
+std::optional<LoraOptions> lora_under(const Config& config, const std::string& prefix);
+
+/// Takes a parameter's name, ours or Hugging Face's.
+bool is_adapter_weight(const std::string& name);
+
+/// Returns the weights under Hugging Face's names, in float32 and with the adapters merged into them. Sixteen bits
+/// would round much of an update away.
+LazyTensors merged_weights(const Model& model);
+
+/// Writes what trains into a folder that peft loads onto `base`, the name or the folder of the pretrained model.
+void save_adapter(const Model& model, const std::filesystem::path& folder, const std::optional<std::string>& base);
+
+}  // namespace heddle::models

@@ -1,0 +1,76 @@
+#include <heddle/tests/support/layer_formulas.h>
+#include <heddle/tests/support/operation_suite.h>
+
+namespace heddle::testing {
+namespace {
+
+struct LinearCase {
+  static Tensors inputs(const Target& target) { return leaves_of(target, {{2, 3, 8}, {5, 8}, {5}, {2, 8}, {5, 2}}); }
+  static Tensors ours(const Tensors& x) { return {fused_linear(x[0], {x[1], x[2], {x[3], x[4]}})}; }
+  static Tensors formula(const Tensors& x) { return {lora_formula(x[0], x[1], x[2], x[3], x[4])}; }
+};
+
+struct SwigluCase {
+  static Tensors inputs(const Target& target) {
+    return leaves_of(target, {{2, 3, 4}, {16, 4}, {16}, {2, 4}, {16, 2}, {4, 8}, {4}, {2, 8}, {4, 2}});
+  }
+  static Tensors ours(const Tensors& x) {
+    return {fused_mlp(x[0], {x[1], x[2], {x[3], x[4]}}, {x[5], x[6], {x[7], x[8]}}, Activation::kSilu, /*gated=*/true)};
+  }
+  static Tensors formula(const Tensors& x) {
+    const Tensors parts = lora_formula(x[0], x[1], x[2], x[3], x[4]).chunk(2, -1);
+    return {lora_formula(torch::silu(parts[0]) * parts[1], x[5], x[6], x[7], x[8])};
+  }
+};
+
+INSTANTIATE_TYPED_TEST_SUITE_P(Cpu_Linear, FusedOperationTest, OnCpu<LinearCase>);
+INSTANTIATE_TYPED_TEST_SUITE_P(Cuda_Linear, FusedOperationTest, OnCuda<LinearCase>);
+INSTANTIATE_TYPED_TEST_SUITE_P(Cpu_Swiglu, FusedOperationTest, OnCpu<SwigluCase>);
+INSTANTIATE_TYPED_TEST_SUITE_P(Cuda_Swiglu, FusedOperationTest, OnCuda<SwigluCase>);
+
+class Mlp : public OnTarget {};
+
+INSTANTIATE_TEST_SUITE_P(Every, Mlp, ::testing::ValuesIn(every_type()), target_name);
+
+TEST_P(Mlp, TakesEveryActivationAndAnyWidth) {
+  const std::map<Activation, std::function<Tensor(const Tensor&)>> functions{
+      {Activation::kGelu, [](const Tensor& x) { return torch::gelu(x); }},
+      {Activation::kGeluTanh, [](const Tensor& x) { return torch::gelu(x, "tanh"); }},
+      {Activation::kRelu, [](const Tensor& x) { return x.relu(); }},
+      {Activation::kSilu, [](const Tensor& x) { return torch::silu(x); }}};
+  for (const auto& entry : functions) {
+    for (const int64_t hidden : {64, 37}) {
+      const bool gated = (hidden == 64) != (entry.first == Activation::kGelu);
+      SCOPED_TRACE(c10::str("activation ", static_cast<int>(entry.first), ", width ", hidden));
+      const auto ours = [&](const Tensors& x) { return Tensors{fused_mlp(x[0], {x[1]}, {x[2]}, entry.first, gated)}; };
+      const auto formula = [&](const Tensors& x) {
+        const Tensors parts = torch::linear(x[0], x[1]).chunk(gated ? 2 : 1, -1);
+        return Tensors{torch::linear(gated ? entry.second(parts[0]) * parts[1] : entry.second(parts[0]), x[2])};
+      };
+      Tensors x = leaves_of(GetParam(), {{70, 24}, {gated ? 2 * hidden : hidden, 24}, {24, hidden}});
+      x[0].detach()[0].mul_(30);  // The exponentials must neither overflow nor give NaN.
+      expect_accurate(ours, formula, x);
+    }
+  }
+}
+
+TEST_P(Mlp, DropsOnlyTheAdaptersInputAndDifferentiatesThatMask) {
+  const Tensors x = LinearCase::inputs(GetParam());
+  const auto ours = [](const Tensors& in) { return Tensors{fused_linear(in[0], {in[1], in[2], {in[3], in[4], 0.5}})}; };
+  const auto formula = [](const Tensors& in) {
+    const Tensor keeps = torch::empty(in[0].sizes(), in[0].options().dtype(torch::kBool)).bernoulli_(0.5);
+    return Tensors{torch::linear(in[0], in[1], in[2]) + (in[0] * keeps * 2).matmul(in[3].t()).matmul(in[4].t())};
+  };
+  expect_accurate(ours, formula, x);
+}
+
+TEST(MlpErrors, NameTheArgument) {
+  const Tensor x = torch::ones({2, 4});
+  EXPECT_FAILS("fused_mlp: contract.weight must be a matrix of 3 columns, but is [4, 6]",
+               fused_mlp(x, {torch::ones({6, 4})}, {torch::ones({4, 6})}, Activation::kSilu, /*gated=*/true));
+  EXPECT_FAILS("fused_linear: lora.up must have the weight's 6 rows",
+               fused_linear(x, {torch::ones({6, 4}), {}, {torch::ones({2, 4}), torch::ones({5, 2})}}));
+}
+
+}  // namespace
+}  // namespace heddle::testing
