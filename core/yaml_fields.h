@@ -67,16 +67,17 @@ class HEDDLE_API Fields {
   }
   template <typename Enum>
   void choice(const std::string& key, std::optional<Enum>& value, const std::vector<std::string>& names) {
-    if (is_set(key, value)) choice(key, *value, names);
+    if (is_set(key, value) && value) choice(key, *value, names);
   }
 
   /// A nested map. One that is left out reads as empty.
   void section(const std::string& key, const Description& describe);
 
-  /// A nested map that is `null` when `value` is empty. `bind(fields, *value)` describes it.
+  /// A nested map that is `null` when `value` is empty, and that may be left out. `bind(fields, *value)` describes it.
   template <typename T, typename Bind>
   void optional_section(const std::string& key, std::optional<T>& value, Bind bind) {
-    if (is_set(key, value)) section(key, [&](Fields& fields) { bind(fields, *value); });
+    if (Node absent; is_reading() && !has(key)) return optional(key, absent);
+    if (is_set(key, value) && value) section(key, [&](Fields& fields) { bind(fields, *value); });
   }
   /// Here the type's own `describe` does.
   template <typename T>

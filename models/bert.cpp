@@ -99,7 +99,9 @@ struct BertConfig : ClassifierConfig {
   [[nodiscard]] std::string pooler() const {
     return std::array{"bert.pooler.dense", "classifier.dense", "pre_classifier"}.at(index());
   }
-  [[nodiscard]] std::string head() const { return encoder == Encoder::kRoberta ? "classifier.out_proj" : "classifier"; }
+  [[nodiscard]] std::string head() const {
+    return std::array{"classifier", "classifier.out_proj", "classifier"}.at(index());
+  }
 
   [[nodiscard]] WeightRules weight_rules() const override {
     const bool is_distilled = encoder == Encoder::kDistilbert;

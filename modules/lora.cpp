@@ -12,7 +12,8 @@ void describe(yaml::Fields& fields, LoraOptions& options) {
   fields.optional("dropout", options.dropout());
   fields.check(options.dropout() >= 0 && options.dropout() < 1, "dropout", "must be in [0, 1)");
   fields.optional("targets", options.targets());
-  fields.check(!options.targets() || !options.targets()->empty(), "targets", "must name a projection, or be left out");
+  const std::optional<std::vector<std::string>>& targets = options.targets();
+  fields.check(!targets || !targets->empty(), "targets", "must name a projection, or be left out");
 }
 
 LoraImpl::LoraImpl(LoraOptions settings, std::vector<Part> parts)
@@ -65,7 +66,7 @@ void freeze_all_but_lora(torch::nn::Module& model) {
     return parameter.key().ends_with("lora_A.weight") || parameter.key().ends_with("lora_B.weight");
   };
   auto parameters = model.named_parameters();
-  TORCH_CHECK_VALUE(std::any_of(parameters.begin(), parameters.end(), is_adapters),
+  TORCH_CHECK_VALUE(std::ranges::any_of(parameters.items(), is_adapters),
                     "freeze_all_but_lora: none of the model's modules has the option `lora`");
   for (auto& parameter : parameters) {
     if (!is_adapters(parameter)) parameter->requires_grad_(false).mutable_grad().reset();

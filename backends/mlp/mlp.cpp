@@ -1,6 +1,5 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/gelu.h>
-#include <ATen/ops/silu.h>
 #include <heddle/backends/mlp/mlp.h>
 #include <heddle/cuda/mlp/activation.h>
 
@@ -17,7 +16,7 @@ at::Tensor activation_of(const at::Tensor& x, int64_t function) {
     case kRelu:
       return x.relu();
     default:
-      return at::silu(x);
+      return x * x.sigmoid();  // The gradient of at::silu is rounded differently under create_graph.
   }
 }
 

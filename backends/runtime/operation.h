@@ -66,6 +66,9 @@ struct GpuOperation : Operation {
   }
 
  private:
+  friend Op;
+  GpuOperation() = default;
+
   template <typename Tensors>
   static void copy_fields(const Tensors& results, const Tensors& targets) {
     std::vector<at::Tensor> sources;

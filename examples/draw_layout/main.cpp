@@ -155,6 +155,7 @@ int draw(const std::string& config, const std::string& picture, const std::vecto
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-exception-escape): `report` parses only what it has just written
 int main(int count, char** arguments) try {
   std::string config;
   std::string picture;

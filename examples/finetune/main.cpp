@@ -76,6 +76,7 @@ int carry_out(Goal goal, const std::filesystem::path& file, const std::vector<st
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-exception-escape): `report` parses only what it has just written
 int main(int count, char** arguments) try {
   std::string file;
   std::vector<std::string> overrides;

@@ -25,6 +25,7 @@ An autoencoder reconstructs the image INPUT, or each one in that folder.
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-exception-escape): `report` parses only what it has just written
 int main(int count, char** arguments) try {
   heddle::predict::Request request{.generation = {.max_tokens = 128}};
   std::string device = "auto";

@@ -57,7 +57,7 @@ class PreparedInput {
 /// Loads a model that `build` makes, and sets it to evaluation. It computes in float32, as it was saved.
 template <typename Build>
 auto load_model(const finetune::ModelSource& source, const Request& request, Build build) {
-  const auto model = build(source.build_options(request.device, torch::kFloat));
+  auto model = build(source.build_options(request.device, torch::kFloat));
   model->load_pretrained(open_safetensors(source.folder()));
   model->eval();
   return model;
@@ -78,7 +78,7 @@ int64_t sequence_length_of(const fs::path& model, int64_t positions) {
 
 }  // namespace
 
-std::string task_of(const fs::path& run) {
+const char* task_of(const fs::path& run) {
   const std::string family = source_of(run).json().value("model_type", "");
   if (std::ranges::count(models::families_of<models::ClassifierConfig>(), family) > 0) return "classification";
   return std::ranges::count(models::families_of<models::AutoencoderConfig>(), family) > 0 ? "autoencoder"

@@ -27,7 +27,7 @@ struct Request {
 };
 
 /// Returns the task that a run's model is for, as a config names it.
-std::string task_of(const std::filesystem::path& run);
+const char* task_of(const std::filesystem::path& run);
 
 void continue_prompt(const Request& request);
 void label_texts(const Request& request);

@@ -46,7 +46,7 @@ TEST(Features, ThatEachBackendLacksAreInTheManual) {
   const std::string manual = read_file("docs/backends.md", 1U << 20U);
   for (const backends::Backend& backend : backends::all_backends()) {
     // The cells are the names, what it is, its memory, and the features that it lacks.
-    const std::regex row(c10::str("\n\\|[^|\n]*`", backend.name, "`[^|]*\\|[^|]*\\|[^|]*\\| ([^|]*) \\|"));
+    const std::regex row(c10::str("\n\\|[^|\n]*`", backend.name, R"(`[^|]*\|[^|]*\|[^|]*\| ([^|]*) \|)"));
     std::smatch found;
     ASSERT_TRUE(std::regex_search(manual, found, row)) << backend.name;
     EXPECT_EQ(found.str(1), lacked_by(backend)) << backend.name;

@@ -18,7 +18,8 @@ Evaluation step(const AttentionCase& call) {
 }
 
 int64_t peak_bytes(const AttentionCase& call) {
-  const auto allocated = [] { return c10::cuda::CUDACachingAllocator::getDeviceStats(0).allocated_bytes[0]; };
+  // The blocks that are handed out may be larger than was asked, by what earlier tests have left in the cache.
+  const auto allocated = [] { return c10::cuda::CUDACachingAllocator::getDeviceStats(0).requested_bytes[0]; };
   const int64_t before = allocated().current;
   c10::cuda::CUDACachingAllocator::resetPeakStats(0);
   step(call);

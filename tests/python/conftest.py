@@ -38,7 +38,7 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(scope="session")
 def build():
-    return Path(os.environ.get("HEDDLE_BUILD_DIR", ROOT / "build"))
+    return Path(os.environ.get("HEDDLE_BUILD_DIR", ROOT / "build")).resolve()
 
 
 @pytest.fixture(scope="session")

@@ -87,7 +87,7 @@ def test_a_gated_model_says_how_to_get_it(hub, gated):
     ("settings", "arguments", "message"),
     [
         ({"model_type": "mamba"}, [], 'model_type is "mamba", but this task takes ["gpt2"'),
-        ({"activation_function": "relu"}, [], 'activation_function is "relu"'),
+        ({"activation_function": "mish"}, [], 'activation_function is "mish"'),
         ({"quantization_config": {"bits": 4}}, [], "quantization_config is"),
         ({}, ["model.layers=3"], "the pretrained model has 1"),
     ],
@@ -101,4 +101,4 @@ def test_what_cannot_run_is_refused_from_config_json(hub, settings, arguments, m
 def test_a_model_without_a_tokenizer_is_refused_before_its_weights(hub):
     del hub.files["tokenizer.json"]
     assert "has no tokenizer.json" in hub.run(status=1)
-    assert hub.fetched == {"config.json"}
+    assert hub.fetched == {"config.json", "generation_config.json"}

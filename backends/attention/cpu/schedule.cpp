@@ -74,7 +74,8 @@ Schedule::Schedule(const Geometry& geometry, int block_size, int threads, bool i
     for (Task& task : firsts_) {
       task.parts = count_parts(task, geometry.heads_per_key_head, cost_of(task) * threads / total, is_backward);
     }
-    std::ranges::stable_sort(firsts_, std::greater(), [](const Task& task) { return cost_of(task) / task.parts; });
+    std::ranges::sort(firsts_, {},
+                      [](const Task& task) { return std::pair(-cost_of(task) / task.parts, task.sequence.index); });
   }
   for (Task& task : firsts_) {
     starts_.push_back(starts_.back() + (key_heads * task.parts));

@@ -25,7 +25,8 @@ Refusal limits(Instructions instructions, const AttentionCall& call) {
 at::Tensor empty_mask_summary(const at::Tensor& mask) {
   constexpr int64_t kWords = sizeof(cuda::attention::MaskTile) / sizeof(int64_t);
   const auto tiles = [&](int axis) { return (mask.sym_size(axis) + (kMaskTile - 1)) / kMaskTile; };
-  return at::empty_symint({mask.sym_size(0), mask.sym_size(1), tiles(2), tiles(3), kWords},
+  // An axis of tiles could have the size 1, for which torch.compile would make a graph of its own.
+  return at::empty_symint({mask.sym_size(0), mask.sym_size(1), tiles(2) * tiles(3) * kWords},
                           mask.options().dtype(at::kLong));
 }
 

@@ -36,12 +36,16 @@ cuda::HeadsView row_stat(const at::Tensor& stats, int64_t which) {
 kernels::MaskSummary summary_of(const AttentionCall& call) {
   if (!call.mask.defined()) return {};
   const at::Tensor& summary = call.mask_summary;
-  const auto stride = [&](int axis) { return summary.size(axis) == 1 ? 0 : summary.stride(axis) / summary.size(4); };
+  constexpr int64_t kWords = sizeof(kernels::MaskTile) / sizeof(int64_t);
+  const auto stride = [&](int axis) { return summary.size(axis) == 1 ? 0 : summary.stride(axis) / kWords; };
+  const auto tiles = [&](int axis) {
+    return cuda::ceil_div(static_cast<int>(call.mask.size(axis)), kernels::kMaskTile);
+  };
   return {.tiles = address_of<kernels::MaskTile>(summary),
           .batch_stride = stride(0),
           .head_stride = stride(1),
-          .query_tiles = static_cast<int>(summary.size(2)),
-          .key_tiles = static_cast<int>(summary.size(3))};
+          .query_tiles = tiles(2),
+          .key_tiles = tiles(3)};
 }
 
 }  // namespace

@@ -83,14 +83,14 @@ struct Schedule {
   }
 };
 
-/// Returns how many parts to cut the queries of each of `items` work tiles into, so that few of them still fill the
+/// Returns how many parts to cut the steps of each of `items` work tiles into, so that few of them still fill the
 /// GPU. The longest has `query_tiles` for each of `group` heads. When they are `uneven`, the others fall evenly to
 /// none.
 inline int choose_splits(int64_t items, int query_tiles, int group, bool uneven, int sms) {
   constexpr int kStepsPerPart = 3;  // what loading keys and storing their gradients costs, in steps
   constexpr int64_t kMaxWaves = 4;  // This bounds the memory of the parts' accumulators.
   const auto cost = [&](int splits) {
-    const int64_t longest = (int64_t{group} * ceil_div(query_tiles, splits)) + kStepsPerPart;
+    const int64_t longest = ceil_div<int64_t>(int64_t{group} * query_tiles, splits) + kStepsPerPart;
     // The longest start first and the shortest fill the gaps, so uneven work takes its average or its longest.
     const int64_t steps = uneven ? std::max(longest, items * splits * (longest + kStepsPerPart) / (int64_t{2} * sms))
                                  : ceil_div<int64_t>(items * splits, sms) * longest;

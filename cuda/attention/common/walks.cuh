@@ -16,7 +16,7 @@ struct WorkTile {
   int head;
   int key_head;  ///< in forward, the key head that `head` reads
   int start;     ///< its first query or key
-  int split;     ///< in backward, the part of the queries that it covers
+  int split;     ///< in backward, which share of its key tile's steps it takes
   Kind kind;
   // Each of these counters would otherwise hold a register through the mainloop.
   uint32_t number;          ///< its index in the queue
@@ -117,8 +117,8 @@ struct KeyWalk {
   }
 };
 
-/// This walk holds `kKeys` keys and streams `kQueries` queries at a time: the work tile's split of them, for each head
-/// that reads the keys. The last queries come first. All causal work tiles have those, so neighbours find them in the
+/// This walk holds `kKeys` keys and streams `kQueries` queries at a time, for each head that reads the keys.
+/// The last queries come first. All causal work tiles have those, so neighbours find them in the
 /// L2 cache.
 template <int kKeys, int kQueries, bool kGathers>
 class QueryWalk {
@@ -161,16 +161,16 @@ class QueryWalk {
 
   HEDDLE_DEVICE QueryWalk(const BackwardParams& params, const WorkTile& work) : params_(params), work_(work) {
     const Range all = reach().in_tiles(kQueries);
-    const int per_split = ceil_div(all.size(), params.plan.splits);
-    const int first = all.begin + (work.split * per_split);
-    tiles_ = clamped(all.end - first, 0, per_split);
-    last_ = first + tiles_ - 1;
+    tiles_ = larger(all.size(), 0);
+    last_ = all.end - 1;
   }
 
-  [[nodiscard]] HEDDLE_DEVICE Range candidates() const { return {0, group() * tiles_}; }
-  [[nodiscard]] HEDDLE_DEVICE int head(int index) const { return (work_.head * group()) + (index % group()); }
+  [[nodiscard]] HEDDLE_DEVICE Range candidates() const {
+    return {0, ceil_div((group() * tiles_) - work_.split, params_.plan.splits)};
+  }
+  [[nodiscard]] HEDDLE_DEVICE int head(int index) const { return (work_.head * group()) + (step(index) % group()); }
   [[nodiscard]] HEDDLE_DEVICE int query(int index) const {
-    const int turn = index / group();
+    const int turn = step(index) / group();
     // Under a window, neighbouring work tiles have different last queries. Each then takes a tile of queries in the
     // turn that the tile's own position gives, so that they all read it at about the same time.
     const bool slides = !kGathers && params_.geometry.window_left != kUnbounded;
@@ -193,6 +193,9 @@ class QueryWalk {
     return params.plan.query_gradient == QueryGradient::kOwned;
   }
   [[nodiscard]] HEDDLE_DEVICE int group() const { return params_.geometry.heads_per_key_head; }
+
+  /// A key tile's splits take its steps in turn, so that they all move through the queries together.
+  [[nodiscard]] HEDDLE_DEVICE int step(int index) const { return (index * params_.plan.splits) + work_.split; }
 
   /// Returns the queries, or the offsets in the lists, that any of the work tile's heads may visit.
   [[nodiscard]] HEDDLE_DEVICE Range reach() const {

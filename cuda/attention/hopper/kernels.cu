@@ -5,19 +5,17 @@
 #include <heddle/cuda/attention/hopper/overlapped_preprocess.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
 
-#include <cstdlib>
-#define TUNE(name, value) (std::getenv(name) ? std::atoi(std::getenv(name)) : (value))
 namespace heddle::cuda::attention {
 namespace {
 
 bool stores_scores(const ForwardParams& params) {
   const int head_dim = params.padded_head_dim();
   // At 256 channels the main backward kernel computes each score twice. It still wins where few of a region's tiles are
-  // visible.
+  // visible, and with grouped heads, whose regions have too few tiles of dK and dV to fill the GPU.
   const bool is_mostly_shown = params.layout.is_dense() && params.scores.mask.query_tiles <= 1 &&
                                !params.geometry.is_packed() && params.geometry.window_left == kUnbounded;
   return !has_fused_backward(head_dim, params.channels_first) ||
-         (head_dim == kMaxNarrowHeadDim && is_mostly_shown && TUNE("STORE", 1));
+         (head_dim == kMaxNarrowHeadDim && is_mostly_shown && params.geometry.heads_per_key_head == 1);
 }
 
 BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool needs_keys, bool deterministic) {
@@ -56,10 +54,9 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
   const bool owned = plan.query_gradient == QueryGradient::kOwned;
   const int sms = sm_count();
   const int64_t items = int64_t{geometry.sequences} * params.key.heads * (owned ? 1 : key_tiles);
-  plan.splits = TUNE("SPLITS", choose_splits(items, query_tiles, geometry.heads_per_key_head,
-                                             !owned && geometry.is_triangular(), sms));
+  plan.splits = choose_splits(items, query_tiles, geometry.heads_per_key_head, !owned && geometry.is_triangular(), sms);
   if (owned && key_tiles > 1) {
-    plan.carried_tiles = geometry.heads_per_key_head * ceil_div(query_tiles, plan.splits);
+    plan.carried_tiles = ceil_div(geometry.heads_per_key_head * query_tiles, plan.splits);
     const int64_t blocks = std::min<int64_t>(items * plan.splits, sms);
     plan.accumulator_floats = blocks * plan.carried_tiles * backward_queries(head_dim) * head_dim;
   }

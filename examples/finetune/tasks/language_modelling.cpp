@@ -106,7 +106,7 @@ class LanguageModelling : public Task {
   }
 
  private:
-  [[nodiscard]] std::string pretrained_tokenizer() const {
+  [[nodiscard]] const char* pretrained_tokenizer() const {
     return model_source_.tokenizer_kind() == "bytes" ? "bytes" : "pretrained";
   }
 

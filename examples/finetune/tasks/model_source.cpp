@@ -37,7 +37,8 @@ nlohmann::json own_key_of_released(const fs::path& folder, const nlohmann::json&
   const yaml::Node document = yaml::load(run / "config.yaml");
   if (text_at(document, "data.tokenizer") == "bytes") own["tokenizer"] = "bytes";
   if (const yaml::Node* section = document.find("model")) {
-    own["model"] = as_json(without(*section, {"pretrained", "dropout", "attention.dropout", "attention.backend"}));
+    own["model"] = as_json(without(
+        *section, {"pretrained", "config", "family", "lora", "dropout", "attention.dropout", "attention.backend"}));
   }
   return own;
 }
@@ -80,9 +81,11 @@ ModelSource::ModelSource(const yaml::Node& document)
                  *folder_ / "config.json");
     if (tokenizer_kind_ != "bytes") read_tokenizer_files(*folder_);
   } else if (config_file_ && !config_file_->empty()) {
-    if (fs::is_directory(*config_file_)) *config_file_ = fs::path(*config_file_) / "config.json";
-    json_ = models::read_config_file(*config_file_);
-    read_own_key(json_.value(kOwnKey, nlohmann::json::object()), *config_file_);
+    fs::path file = *config_file_;
+    if (fs::is_directory(file)) file /= "config.json";
+    config_file_ = file;
+    json_ = models::read_config_file(file);
+    read_own_key(json_.value(kOwnKey, nlohmann::json::object()), file);
   }
 }
 

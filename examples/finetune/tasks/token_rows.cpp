@@ -77,7 +77,8 @@ class Examples : public TokenRows {
       const int64_t start = number > 0 ? ends[number - 1] : 0;
       add_example(start, ends[number] - start - 1, cuts);
     }
-    std::ranges::stable_sort(pieces_, {}, &Piece::row);
+    // A row keeps its pieces in the order in which they came.
+    std::ranges::sort(pieces_, {}, [](const Piece& piece) { return std::pair(piece.row, -piece.room); });
   }
 
   [[nodiscard]] int64_t size() const override { return rows_; }
@@ -108,6 +109,7 @@ class Examples : public TokenRows {
     int64_t start;
     int32_t inputs;
     int32_t row;
+    int64_t room;  ///< what the row had left for it
   };
 
   template <typename Visit>
@@ -135,7 +137,7 @@ class Examples : public TokenRows {
     auto fitting = rows_by_room_.lower_bound(inputs);
     if (fitting == rows_by_room_.end()) fitting = rows_by_room_.emplace(length_, rows_++);
     const auto [room, row] = *fitting;
-    pieces_.push_back({start, static_cast<int32_t>(inputs), row});
+    pieces_.push_back({start, static_cast<int32_t>(inputs), row, room});
     rows_by_room_.erase(fitting);
     rows_by_room_.emplace(room - inputs, row);
     if (rows_by_room_.size() > kOpenRows) rows_by_room_.erase(rows_by_room_.begin());

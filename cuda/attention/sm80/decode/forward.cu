@@ -7,14 +7,13 @@
 #include <heddle/cuda/attention/sm80/decode/merge.cuh>
 #include <heddle/cuda/attention/sm80/steps.cuh>
 
-#include <cstdlib>
-#define TUNE(name, value) (std::getenv(name) ? std::atoi(std::getenv(name)) : (value))
 namespace heddle::cuda::attention {
 namespace sm80::decode {
 namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kMostSplits = 64;  // These saturate the memory even for one key head.
 
 /// The warps form a grid: `kStrips` of them take 16 rows each, and the others take other keys for the same rows.
 template <typename Element, int kHeadDimension, int kStrips>
@@ -82,7 +81,7 @@ struct DecodeBlock {
       Rows<T> source =
           visible_key_rows<T>(tile % 2 == 0 ? params.key : params.value, task.sequence, task.key_head, key);
       source.count = task.keys.end - key;
-      ring[tile % kStages].template load<kThreads>(source);
+      ring[tile % kStages].template load<kThreads, kKeys, load_chunk_once>(source);
     }
     commit_loads();
   }
@@ -168,15 +167,25 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   shared_storage<Block>().run(params, splits, split_parts);
 }
 
-/// A block of one warp merges the splits of one row.
+/// A block merges the splits of one row. Each warp takes so few of them that their loads are on their way together.
+constexpr int kMergingWarps = 8;
+
 template <typename T, int kHeadDim>
-__global__ void __launch_bounds__(kWarpSize)
+__global__ void __launch_bounds__(kMergingWarps* kWarpSize)
     merge_splits_kernel(const __grid_constant__ ForwardParams params, int splits, const Part<kHeadDim>* split_parts) {
+  __shared__ Part<kHeadDim> parts[kMergingWarps];
+  const int warps = static_cast<int>(blockDim.x) / kWarpSize;
+  const int first = splits * warp_index() / warps;
+  const int count = (splits * (warp_index() + 1) / warps) - first;
+  Merger<kHeadDim>(split_parts + (int64_t{block_index()} * splits) + first, count, -kInfinity)
+      .store(parts[warp_index()]);
+  __syncthreads();
+  if (warp_index() > 0) return;
+
   const Geometry& geometry = params.geometry;
   const int batch_head = block_index() / geometry.max_queries;
   const Row row{batch_head % geometry.heads, block_index() % geometry.max_queries};
-  Merger<kHeadDim>(split_parts + (int64_t{block_index()} * splits), splits, sink_of(params, row.head))
-      .template store<T>(params, batch_head / geometry.heads, row);
+  Merger<kHeadDim>(parts, warps, sink_of(params, row.head)).template store<T>(params, batch_head / geometry.heads, row);
 }
 
 /// Calls `body<DecodeBlock>()`. The widest heads have too few keys in a tile for four warps to share.
@@ -208,7 +217,6 @@ int64_t all_rows(const Geometry& geometry) {
 DecodePlan plan_decode(const ForwardParams& params) {
   using namespace sm80::decode;
   constexpr int kFewestSteps = 2;  // in a split
-  constexpr int kMostSplits = 64;  // These saturate the memory even for one key head.
   const Geometry& geometry = params.geometry;
   const int keys = smaller(geometry.max_keys, geometry.max_queries + smaller(geometry.window_left, geometry.max_keys) +
                                                   smaller(geometry.window_right, geometry.max_keys));
@@ -216,7 +224,7 @@ DecodePlan plan_decode(const ForwardParams& params) {
   const int waves = geometry.key_lengths != nullptr ? 3 : 1;
   DecodePlan plan;
   with_block(params, [&]<typename Block>() {
-    const int64_t wanted = waves * TUNE("SLOTS", sm80::kBlocksPerSm) * sm_count() / row_tiles<Block>(geometry);
+    const int64_t wanted = waves * sm80::kBlocksPerSm * sm_count() / row_tiles<Block>(geometry);
     plan.splits =
         larger(static_cast<int>(std::min<int64_t>({wanted, keys / (kFewestSteps * Block::kKeys), kMostSplits})), 1);
     if (plan.splits > 1) plan.scratch_bytes = all_rows(geometry) * plan.splits * sizeof(Part<Block::kHeadDim>);
@@ -233,7 +241,8 @@ void decode(const ForwardParams& params, const DecodePlan& plan, void* scratch, 
            parts);
     if (plan.splits == 1) return;
     launch("attention's merge of split keys", merge_splits_kernel<typename Block::T, Block::kHeadDim>,
-           {all_rows(params.geometry), kWarpSize}, stream, params, plan.splits, parts);
+           {all_rows(params.geometry), ceil_div(plan.splits, kMostSplits / kMergingWarps) * kWarpSize}, stream, params,
+           plan.splits, parts);
   });
 }
 
