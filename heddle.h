@@ -7,9 +7,11 @@
 #include <heddle/autograd/block_sparse.h>
 #include <heddle/autograd/fused_attention.h>
 #include <heddle/autograd/linear.h>
+#include <heddle/autograd/linear_cross_entropy.h>
 #include <heddle/autograd/mask.h>
 #include <heddle/autograd/mlp.h>
 #include <heddle/autograd/norm.h>
+#include <heddle/autograd/residual_norm.h>
 #include <heddle/autograd/rotary.h>
 #include <heddle/autograd/softmax.h>
 #include <heddle/autograd/spatial_attention.h>
@@ -28,12 +30,14 @@
 #include <heddle/modules/fused_norm.h>
 #include <heddle/modules/fused_softmax.h>
 #include <heddle/modules/kv_cache.h>
+#include <heddle/modules/linear_cross_entropy.h>
 #include <heddle/modules/lora.h>
 #include <heddle/modules/rotary_embedding.h>
 #include <heddle/modules/spatial_attention.h>
 #include <heddle/modules/transformer_block.h>
 #include <heddle/training/activation_checkpoint.h>
 #include <heddle/training/autocast.h>
+#include <heddle/training/captured_step.h>
 #include <heddle/training/checkpoint.h>
 #include <heddle/training/context_parallel.h>
 #include <heddle/training/data_parallel.h>

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+import steps
 import training_runs
 from cases import CPU_CASES, GPU_CASES
 from measure import FLEX, OURS, Result, measure
@@ -52,12 +53,27 @@ def cxx_table(_options: argparse.Namespace) -> Iterator[str]:
     yield subprocess.check_output([BUILD / "benchmarks/wall_time"], text=True).rstrip()
 
 
+def steps_table(options: argparse.Namespace) -> Iterator[str]:
+    return steps.table(BUILD, options.only, options.peers)
+
+
+def bandwidth_table(_options: argparse.Namespace) -> Iterator[str]:
+    yield subprocess.check_output([BUILD / "benchmarks/bandwidth"], text=True).rstrip()
+
+
 def training_table(options: argparse.Namespace) -> Iterator[str]:
     yield training_runs.HEADER
     yield from (training_runs.table_row(run, options.set) for run in training_runs.RUNS if options.only in run)
 
 
-TABLES = {"gpu": gpu_table, "cxx": cxx_table, "cpu": cpu_table, "training": training_table}
+TABLES = {
+    "steps": steps_table,
+    "bandwidth": bandwidth_table,
+    "gpu": gpu_table,
+    "cxx": cxx_table,
+    "cpu": cpu_table,
+    "training": training_table,
+}
 
 
 def main() -> None:
@@ -66,14 +82,15 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="TEXT", help="only the rows whose names hold this")
     parser.add_argument("--repeats", type=int, default=20)
     parser.add_argument("--no-flex", action="store_true", help="leave out FlexAttention, which compiles for a while")
+    parser.add_argument("--peers", nargs="*", choices=steps.PEERS, default=steps.PEERS, help="in the steps table")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for each training run")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the GPU table there, with matplotlib")
     options = parser.parse_args()
     tables = options.tables or ([*TABLES] if torch.cuda.is_available() else ["cxx", "cpu"])
     if unknown := set(tables) - TABLES.keys():
         parser.error(f"there is no table '{unknown.pop()}'; there are {', '.join(TABLES)}")
-    if "gpu" in tables and not torch.cuda.is_available():
-        parser.error("the gpu table needs a GPU")
+    if (on_gpu := {"gpu", "steps", "bandwidth"} & set(tables)) and not torch.cuda.is_available():
+        parser.error(f"the {on_gpu.pop()} table needs a GPU")
     if options.chart and "gpu" not in tables:
         parser.error("--chart needs the gpu table")
     if not (BUILD / "libheddle.so").exists():

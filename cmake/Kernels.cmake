@@ -25,6 +25,12 @@ find_package(CUDAToolkit REQUIRED)
 list(PREPEND CMAKE_BUILD_RPATH ${HEDDLE_TORCH_CUDART_DIR})
 list(APPEND CMAKE_INSTALL_RPATH ${HEDDLE_TORCH_CUDART_DIR})
 include("${CMAKE_CURRENT_LIST_DIR}/Nccl.cmake")
+# Only the header is needed, since the functions are those of the library that LibTorch loads.
+file(GLOB wheels_headers "${HEDDLE_TORCH_ROOT}/../nvidia/cu*/include")
+find_path(HEDDLE_CUBLAS_LT_INCLUDE_DIR cublasLt.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ${wheels_headers})
+if(NOT HEDDLE_CUBLAS_LT_INCLUDE_DIR)
+  message(NOTICE "Heddle: the layers' GEMMs go through LibTorch, since there is no cublasLt.h. Install cuBLAS's headers.")
+endif()
 
 function(heddle_add_kernels target kind)
   add_library(${target} ${kind} ${ARGN})

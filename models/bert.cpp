@@ -168,9 +168,10 @@ class BertBlock : public torch::nn::Module {
     norm_ = register_module("norm", config.norm());
   }
 
-  torch::Tensor forward(torch::Tensor x, const PreparedMask& mask) {
-    x = attention_norm_(x + torch::dropout(attention_(x, mask), attention_dropout_, is_training()));
-    return norm_(x + torch::dropout(mlp_(x), dropout_, is_training()));
+  Residual forward(Residual x, const PreparedMask& mask) {
+    x = attention_norm_->forward_residual(
+        {x.stream, attention_(x.layer_input(), mask), is_training() ? attention_dropout_ : 0});
+    return norm_->forward_residual({x.stream, mlp_(x.layer_input()), is_training() ? dropout_ : 0});
   }
 
  private:
@@ -203,14 +204,14 @@ class Bert : public Classifier {
     torch::Tensor x = as_residual(tokens_(tokens));
     if (token_types_) x = x + token_types_->weight[0];
     x = x + positions_->weight.narrow(0, config_.position_rows - config_.positions, tokens.size(1));
-    x = torch::dropout(norm_(x), config_.dropout, is_training());
+    Residual state{torch::dropout(norm_(x), config_.dropout, is_training())};
     const PreparedMask mask(padding_mask(attention_mask));
     for (const auto& block : *blocks_) {
-      x = run_block(
+      state = run_block(
           checkpoints_activations,
-          [block, mask](const torch::Tensor& input) { return block->as<BertBlock>()->forward(input, mask); }, x);
+          [block, mask](const Residual& input) { return block->as<BertBlock>()->forward(input, mask); }, state);
     }
-    return x;
+    return state.stream;
   }
 
   torch::Tensor logits(const torch::Tensor& tokens, const torch::Tensor& attention_mask) override {

@@ -68,7 +68,6 @@ struct Gpt2Config : LanguageModelConfig {
   [[nodiscard]] Footprint footprint(double tokens) const override {
     Footprint least = blocks_footprint(attention, layers, mlp_width.value_or(4 * attention.embed_dim()), tokens);
     least.parameters += static_cast<double>((vocab_size + positions) * attention.embed_dim());
-    least.activations += 2 * tokens * static_cast<double>(vocab_size);  // These are the logits and their log-softmax.
     least.size_keys = "model.attention.embed_dim, model.layers, model.mlp_width, model.vocab_size or model.positions";
     return least;
   }
@@ -121,9 +120,12 @@ class Gpt2Block : public torch::nn::Module {
     mlp_ = register_flat(*this, FusedMlp(FusedMlpOptions(mlp).lora(lora_under(config, "blocks.*.lora."))));
   }
 
-  torch::Tensor forward(torch::Tensor x, const BatchLayout& batch) {
-    x = x + torch::dropout(std::get<0>(attention_->forward(x, {}, {}, batch)), dropout_, is_training());
-    return x + torch::dropout(mlp_(norm_->forward_to_projection(x)), dropout_, is_training());
+  Residual forward(Residual x, const BatchLayout& batch) {
+    const double rate = is_training() ? dropout_ : 0;
+    const torch::Tensor context = attention_->forward_residual(x, {}, {}, batch);
+    x = {x.stream, context, rate};
+    const torch::Tensor update = mlp_(norm_->forward_to_projection(x));
+    return {x.stream, update, rate};
   }
 
  private:
@@ -155,12 +157,13 @@ class Gpt2 : public LanguageModel {
   }
 
   torch::Tensor hidden_states(const torch::Tensor& tokens, const BatchLayout& batch) override {
-    torch::Tensor x = as_residual(tokens_(tokens)) + positions_(batch.positions_of(tokens.sizes(), tokens.device()));
-    x = torch::dropout(x, embedding_dropout_, is_training());
+    const torch::Tensor embedded =
+        as_residual(tokens_(tokens)) + positions_(batch.positions_of(tokens.sizes(), tokens.device()));
+    Residual x{torch::dropout(embedded, embedding_dropout_, is_training())};
     for (const auto& block : *blocks_) {
       x = run_block(
           checkpoints_activations,
-          [block, batch](const torch::Tensor& input) { return block->as<Gpt2Block>()->forward(input, batch); }, x);
+          [block, batch](const Residual& input) { return block->as<Gpt2Block>()->forward(input, batch); }, x);
     }
     return norm_->forward_to_projection(x);
   }

@@ -37,8 +37,8 @@ class Llama : public LanguageModel {
   }
 
   torch::Tensor hidden_states(const torch::Tensor& tokens, const BatchLayout& batch) override {
-    torch::Tensor x = as_residual(tokens_(tokens));
-    if (config_.embedding_scale() != 1) x = x * config_.embedding_scale();
+    Residual x{as_residual(tokens_(tokens))};
+    if (config_.embedding_scale() != 1) x.stream = x.stream * config_.embedding_scale();
     // Each kind of layer has its rotary tables made once.
     std::map<bool, BatchLayout> layouts;
     for (int64_t layer = 0; layer < config_.layers; ++layer) {
@@ -49,8 +49,8 @@ class Llama : public LanguageModel {
       }
       x = run_block(
           checkpoints_activations,
-          [module = block.ptr(), layout = entry->second](const torch::Tensor& input) {
-            return module->forward(input, {}, {}, layout);
+          [module = block.ptr(), layout = entry->second](const Residual& input) {
+            return module->forward_residual(input, {}, {}, layout);
           },
           x);
     }

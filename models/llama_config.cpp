@@ -227,7 +227,6 @@ nlohmann::json LlamaConfig::to_json() const {
 Footprint LlamaConfig::footprint(double tokens) const {
   Footprint least = blocks_footprint(block.attention(), layers, mlp_width_ * 3 / 2, tokens);
   least.parameters += static_cast<double>(vocab_size * block.attention().embed_dim()) * (ties_embeddings ? 1 : 2);
-  least.activations += 2 * tokens * static_cast<double>(vocab_size);  // These are the logits and their log-softmax.
   least.is_made_on_host = false;
   least.size_keys = "model.attention.embed_dim, model.layers, model.mlp_width or model.vocab_size, or set model.lora";
   return least;

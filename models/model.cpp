@@ -26,43 +26,20 @@ void Model::place(const BuildOptions& options, const std::vector<std::string>& t
   to(options.device);
 }
 
-// A GPU's GEMM is faster on a vocabulary that is padded. Only the first logits are real.
-torch::Tensor LanguageModel::padded_logits(const torch::Tensor& hidden) const {
-  constexpr int64_t kMultiple = 64;
-  const torch::Tensor weight = output_weight();
-  const bool repays_padding = hidden.is_cuda() && hidden.numel() > kMultiple * hidden.size(-1);
-  const int64_t padding = repays_padding ? (kMultiple - (weight.size(0) % kMultiple)) % kMultiple : 0;
-  const torch::Tensor raw =
-      torch::linear(hidden, padding > 0 ? torch::constant_pad_nd(weight, {0, 0, 0, padding}) : weight);
+torch::Tensor LanguageModel::logits(const torch::Tensor& hidden) const {
+  const torch::Tensor raw = fused_linear(hidden, {output_weight()});
   return logit_softcap_ != 0 ? (raw / logit_softcap_).tanh() * logit_softcap_ : raw;
 }
 
-torch::Tensor LanguageModel::logits(const torch::Tensor& hidden) const {
-  return padded_logits(hidden).narrow(-1, 0, output_weight().size(0));
-}
-
-torch::Tensor LanguageModel::summed_loss(const torch::Tensor& hidden, const torch::Tensor& targets, bool exact) const {
-  constexpr int64_t kLogitsAtOnce = 1 << 27;  // where no gradient needs them all
-  const int64_t vocab_size = output_weight().size(0);
-  const auto sum_of = [&](const torch::Tensor& rows, const torch::Tensor& tokens) {
-    const torch::Tensor padded = padded_logits(rows);
-    const torch::Tensor is_real = torch::arange(padded.size(-1), tokens.options()) < vocab_size;
-    const torch::Tensor log_probabilities = heddle::log_softmax(exact ? padded.to(torch::kFloat) : padded, is_real);
-    return -log_probabilities.gather(-1, tokens.unsqueeze(-1)).sum(torch::kFloat);
-  };
-  if (hidden.requires_grad()) return sum_of(hidden, targets);
-  const int64_t step = std::max<int64_t>(kLogitsAtOnce / vocab_size, 1);
-  torch::Tensor sum = hidden.new_zeros({}, torch::kFloat);
-  for (int64_t first = 0; first < targets.numel(); first += step) {
-    sum = sum +
-          sum_of(hidden.flatten(0, -2).slice(0, first, first + step), targets.flatten().slice(0, first, first + step));
-  }
-  return sum;
+torch::Tensor LanguageModel::cross_entropy(const torch::Tensor& hidden, const torch::Tensor& targets,
+                                           Reduction reduction) const {
+  const auto settings =
+      LinearCrossEntropyFuncOptions().ignore_index(kIgnored).reduction(reduction).softcap(logit_softcap_);
+  return linear_cross_entropy(hidden, output_weight(), targets, settings);
 }
 
 torch::Tensor LanguageModel::loss(const torch::Tensor& tokens) {
-  const torch::Tensor targets = tokens.slice(1, 1);
-  return summed_loss(hidden_states(tokens.slice(1, 0, -1), {}), targets, /*exact=*/!is_training()) / targets.numel();
+  return cross_entropy(hidden_states(tokens.slice(1, 0, -1), {}), tokens.slice(1, 1));
 }
 
 }  // namespace heddle::models

@@ -3,6 +3,7 @@
 // What a task knows of a model. A family, such as GPT-2, implements one kind of model and its config in one file, and
 // has one line in the registry.
 
+#include <heddle/autograd/linear_cross_entropy.h>
 #include <heddle/core/yaml_fields.h>
 #include <heddle/modules/batch_layout.h>
 #include <heddle/modules/lora.h>
@@ -77,13 +78,15 @@ class LanguageModel : public Model {
  public:
   using Model::Model;
 
+  static constexpr int64_t kIgnored = -100;
+
   /// Maps tokens [B, S] to the last hidden states [B, S, E].
   virtual at::Tensor hidden_states(const at::Tensor& tokens, const BatchLayout& batch) = 0;
   /// Maps hidden states [..., E] to logits [..., vocab_size].
   [[nodiscard]] at::Tensor logits(const at::Tensor& hidden) const;
-  /// The sum of the cross-entropies of `targets` [...], given their hidden states. Unless `exact`, log-probabilities
-  /// are rounded to the logits' type, which halves the memory that a training step moves.
-  [[nodiscard]] at::Tensor summed_loss(const at::Tensor& hidden, const at::Tensor& targets, bool exact) const;
+  /// The cross-entropy of `targets` [...], given their hidden states. Those that are kIgnored do not count.
+  [[nodiscard]] at::Tensor cross_entropy(const at::Tensor& hidden, const at::Tensor& targets,
+                                         Reduction reduction = Reduction::kMean) const;
   /// The mean cross-entropy of each token of [B, S + 1] given those before it.
   at::Tensor loss(const at::Tensor& tokens);
 
@@ -94,9 +97,6 @@ class LanguageModel : public Model {
   [[nodiscard]] virtual at::Tensor output_weight() const = 0;
 
   double logit_softcap_ = 0;  ///< 0 is off
-
- private:
-  [[nodiscard]] at::Tensor padded_logits(const at::Tensor& hidden) const;
 };
 
 struct LanguageModelConfig : Config {

@@ -2,6 +2,7 @@
 #include <heddle/modules/factory.h>
 #include <heddle/modules/fused_attention.h>
 #include <heddle/modules/fused_softmax.h>
+#include <heddle/modules/linear_cross_entropy.h>
 #include <heddle/modules/spatial_attention.h>
 #include <heddle/modules/transformer_block.h>
 
@@ -26,7 +27,8 @@ torch::nn::AnyModule make_one_of(const yaml::Node& config) {
 
 torch::nn::AnyModule make_module(const yaml::Node& config) {
   return make_one_of<FusedAttentionImpl, FusedAttentionWithLayerNormImpl, BlockSparseAttentionImpl,
-                     SpatialAttentionImpl, FusedSoftmaxImpl, FusedNormImpl, FusedMlpImpl, TransformerBlockImpl>(config);
+                     SpatialAttentionImpl, FusedSoftmaxImpl, FusedNormImpl, FusedMlpImpl, TransformerBlockImpl,
+                     LinearCrossEntropyImpl>(config);
 }
 
 }  // namespace heddle

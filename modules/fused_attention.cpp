@@ -101,9 +101,7 @@ class ModuleCall {
 
   /// Applies the output projection, if there is one.
   [[nodiscard]] at::Tensor project(const at::Tensor& context) const {
-    if (!members_.out) return context;
-    const LinearWeights out = modules::weights_of(members_.out, members_.lora, "out");
-    return out.lora.up.defined() ? fused_linear(context, out) : at::linear(context, out.weight, out.bias);
+    return members_.out ? fused_linear(context, modules::weights_of(members_.out, members_.lora, "out")) : context;
   }
 
   at::Tensor mask;
@@ -214,6 +212,17 @@ std::tuple<at::Tensor, at::Tensor> FusedAttentionWithLayerNormImpl::forward(cons
       input, norm ? norm->weight : rms_norm->weight, norm ? norm->bias : at::Tensor(), call.qkv.weight, call.qkv.bias,
       options.num_heads(), call.mask, call.options.norm_type(options.norm_type()).eps(options.eps()));
   return {call.project(context), normed};
+}
+
+at::Tensor FusedAttentionWithLayerNormImpl::forward_residual(Residual& residual, const at::Tensor& mask,
+                                                             const at::Tensor& memory, const BatchLayout& batch) {
+  const ModuleCall call(*this, residual.stream, mask, memory, batch);
+  const NormWeights weights{norm ? norm->weight : rms_norm->weight, norm ? norm->bias : at::Tensor(),
+                            options.norm_type(), options.eps()};
+  const ResidualNormOutputs outputs = fused_residual_norm(residual, weights, NormedForms::kForProjection);
+  residual = {outputs.sum};
+  return call.project(fused_attention(outputs.for_projection, call.qkv.weight, call.qkv.bias, options.num_heads(),
+                                      call.mask, call.options));
 }
 
 FusedAttentionOutputs FusedAttentionWithLayerNormImpl::forward_with_weights(const at::Tensor& input,

@@ -4,18 +4,6 @@
 #include <torch/types.h>
 
 namespace heddle {
-namespace {
-
-at::Tensor normalize_with(const FusedNormImpl& norm, const at::Tensor& input, bool narrows) {
-  backends::Norm::Call call =
-      checked_norm(autograd::Checks(FusedNormOptions::kType), "", {input, norm.weight, norm.bias},
-                   norm.options.norm_type(), norm.options.eps(), narrows);
-  call.is_only_narrow = call.narrow_type.has_value();
-  const backends::Norm::Outputs outputs = autograd::run_norm(call);
-  return call.is_only_narrow ? outputs.narrow_output : outputs.output;
-}
-
-}  // namespace
 
 void describe(yaml::Fields& fields, FusedNormOptions& options) {
   modules::describe_type(fields, FusedNormOptions::kType);
@@ -35,10 +23,23 @@ void FusedNormImpl::reset() {
 void FusedNormImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
 
 // NOLINTNEXTLINE(readability-make-member-function-const): AnyModule takes no const `forward`
-at::Tensor FusedNormImpl::forward(const at::Tensor& input) { return normalize_with(*this, input, /*narrows=*/false); }
+at::Tensor FusedNormImpl::forward(const at::Tensor& input) {
+  return autograd::run_norm(checked_norm(autograd::Checks(FusedNormOptions::kType), "", {input, weight, bias},
+                                         options.norm_type(), options.eps(), /*narrows=*/false))
+      .output;
+}
 
-at::Tensor FusedNormImpl::forward_to_projection(const at::Tensor& input) const {
-  return normalize_with(*this, input, /*narrows=*/true);
+at::Tensor FusedNormImpl::forward_to_projection(Residual& residual) const {
+  const ResidualNormOutputs outputs =
+      fused_residual_norm(residual, {weight, bias, options.norm_type(), options.eps()}, NormedForms::kForProjection);
+  residual = {outputs.sum};
+  return outputs.for_projection;
+}
+
+Residual FusedNormImpl::forward_residual(const Residual& residual) const {
+  const ResidualNormOutputs outputs =
+      fused_residual_norm(residual, {weight, bias, options.norm_type(), options.eps()}, NormedForms::kBoth);
+  return {.stream = outputs.normed, .narrow_stream = outputs.for_projection};
 }
 
 }  // namespace heddle

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <heddle/autograd/norm.h>
+#include <heddle/autograd/residual_norm.h>
 #include <heddle/core/yaml_fields.h>
 #include <torch/arg.h>
 #include <torch/nn/cloneable.h>
@@ -33,8 +33,11 @@ class HEDDLE_API FusedNormImpl : public torch::nn::Cloneable<FusedNormImpl> {
 
   /// The result has the input's shape and type, under autocast too.
   at::Tensor forward(const at::Tensor& input);
-  /// Here it has the type that autocast gives a projection's input, which saves that cast.
-  [[nodiscard]] at::Tensor forward_to_projection(const at::Tensor& input) const;
+  /// For a norm before a layer. In one pass it adds the residual's update to its stream, and returns the normalized sum
+  /// in the type that autocast gives a projection's input.
+  [[nodiscard]] at::Tensor forward_to_projection(Residual& residual) const;
+  /// For a norm after a layer. In one pass it makes the normalized sum the stream, and gives that its narrow copy.
+  [[nodiscard]] Residual forward_residual(const Residual& residual) const;
 
   FusedNormOptions options;
   at::Tensor weight;

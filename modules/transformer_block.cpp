@@ -72,30 +72,36 @@ TransformerBlockImpl::Norms TransformerBlockImpl::register_norms(const std::stri
 
 void TransformerBlockImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
 
-at::Tensor TransformerBlockImpl::add_layer(const at::Tensor& input, Norms& norms,
-                                           const std::function<at::Tensor(const at::Tensor&)>& layer) const {
+void TransformerBlockImpl::add_layer(Residual& residual, Norms& norms,
+                                     const std::function<at::Tensor(const at::Tensor&)>& layer) const {
   const bool is_post = options.norm_placement() == NormPlacement::kPost;
-  at::Tensor update = layer(is_post ? input : norms.main->forward_to_projection(input));
+  if (is_post && residual.update.defined()) residual = {residual.sum()};
+  at::Tensor update = layer(is_post ? residual.layer_input() : norms.main->forward_to_projection(residual));
   if (norms.of_output) update = norms.of_output->forward(update);
-  const at::Tensor sum = input + at::dropout(update, options.dropout(), is_training());
-  return is_post ? norms.main->forward(sum) : sum;
+  residual = {residual.stream, update, is_training() ? options.dropout() : 0};
+  if (is_post) residual = norms.main->forward_residual(residual);
 }
 
 at::Tensor TransformerBlockImpl::forward(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory,
                                          const BatchLayout& batch, const at::Tensor& memory_mask) {
+  return forward_residual({input}, mask, memory, batch, memory_mask).sum();
+}
+
+Residual TransformerBlockImpl::forward_residual(Residual residual, const at::Tensor& mask, const at::Tensor& memory,
+                                                const BatchLayout& batch, const at::Tensor& memory_mask) {
   TORCH_CHECK_VALUE(memory.defined() == !cross_attention.is_empty() && (memory.defined() || !memory_mask.defined()),
                     "TransformerBlock: ",
                     cross_attention ? "its cross_attention needs a memory"
                                     : "it has no cross_attention to read a memory or its mask");
-  at::Tensor x =
-      add_layer(input, attention_norms, [&](const at::Tensor& in) { return attention->forward(in, mask, {}, batch); });
+  add_layer(residual, attention_norms, [&](const at::Tensor& in) { return attention->forward(in, mask, {}, batch); });
   if (cross_attention) {
     TORCH_CHECK_VALUE(!batch.cu_seqlens.defined(), "TransformerBlock: cross_attention excludes packed sequences");
-    x = add_layer(x, cross_attention_norms, [&](const at::Tensor& in) {
+    add_layer(residual, cross_attention_norms, [&](const at::Tensor& in) {
       return cross_attention->forward(in, memory_mask, memory, {.cache = batch.cache});
     });
   }
-  return add_layer(x, mlp_norms, [&](const at::Tensor& in) { return mlp->forward(in); });
+  add_layer(residual, mlp_norms, [&](const at::Tensor& in) { return mlp->forward(in); });
+  return residual;
 }
 
 }  // namespace heddle

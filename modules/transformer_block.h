@@ -52,6 +52,9 @@ class HEDDLE_API TransformerBlockImpl : public torch::nn::Cloneable<TransformerB
   /// `mask` and `batch` are self-attention's. Cross-attention takes `memory` and `memory_mask`, and the batch's cache.
   at::Tensor forward(const at::Tensor& input, const at::Tensor& mask = {}, const at::Tensor& memory = {},
                      const BatchLayout& batch = {}, const at::Tensor& memory_mask = {});
+  /// The same for blocks in a row. It leaves its last update for the next norm to add, which saves a pass over memory.
+  [[nodiscard]] Residual forward_residual(Residual residual, const at::Tensor& mask = {}, const at::Tensor& memory = {},
+                                          const BatchLayout& batch = {}, const at::Tensor& memory_mask = {});
 
   TransformerBlockOptions options;
   FusedAttention attention{nullptr};
@@ -67,8 +70,7 @@ class HEDDLE_API TransformerBlockImpl : public torch::nn::Cloneable<TransformerB
 
  private:
   Norms register_norms(const std::string& layer);
-  [[nodiscard]] at::Tensor add_layer(const at::Tensor& input, Norms& norms,
-                                     const std::function<at::Tensor(const at::Tensor&)>& layer) const;
+  void add_layer(Residual& residual, Norms& norms, const std::function<at::Tensor(const at::Tensor&)>& layer) const;
 };
 
 TORCH_MODULE(TransformerBlock);

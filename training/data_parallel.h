@@ -6,8 +6,9 @@
 #include <memory>
 
 namespace c10d {
+class Logger;
 class Reducer;
-}
+}  // namespace c10d
 namespace torch::nn {
 class Module;
 }
@@ -30,9 +31,14 @@ class HEDDLE_API DataParallel {
   /// counts as zero there, and one that no rank used keeps its gradient.
   void backward(const at::Tensor& loss);
 
+  /// Averages the gradients that have accumulated without a backward pass of its own, as after a CapturedStep.
+  void average();
+
  private:
   Ranks ranks_;
+  std::vector<at::Tensor> parameters_;
   std::shared_ptr<c10d::Reducer> reducer_;  ///< null when alone
+  std::shared_ptr<c10d::Logger> logger_;
 };
 
 }  // namespace heddle

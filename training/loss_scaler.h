@@ -21,6 +21,9 @@ struct HEDDLE_API LossScaler {
   /// Divides the gradients by the factor, and returns whether all are finite, which waits for the GPU. If not, it
   /// halves the factor, and the step is to be skipped. Throws std::runtime_error when no factor is small enough.
   bool unscale(const std::vector<at::Tensor>& parameters);
+
+  /// Adjusts the factor after a step whose gradients were finite or not, as `unscale` does, and returns `is_finite`.
+  bool record(bool is_finite);
 };
 
 }  // namespace heddle

@@ -1,4 +1,6 @@
 #include <ATen/ATen.h>
+#include <heddle/backends/gemm/narrow_copy.h>
+#include <heddle/backends/optimizer/adamw.h>
 #include <heddle/training/optimizer.h>
 
 #include <algorithm>
@@ -12,21 +14,50 @@ namespace {
 using torch::optim::AdamWOptions;
 using torch::optim::AdamWParamState;
 
-// One launch of the fused kernel takes these lists.
-struct Batch {
-  std::vector<at::Tensor> parameters;
-  std::vector<at::Tensor> gradients;
-  std::vector<at::Tensor> averages;
-  std::vector<at::Tensor> squares;
-  std::vector<at::Tensor> largest_squares;
-};
-
 // The kernel walks all of a parameter's tensors by the same offsets, and is silently wrong if their layouts differ.
 at::Tensor laid_out_as(const at::Tensor& parameter, const at::Tensor& tensor) {
   if (!tensor.defined()) return at::zeros_like(parameter);
   const bool same = tensor.strides() == parameter.strides() && tensor.options().type_equal(parameter.options()) &&
                     tensor.device() == parameter.device();
   return same ? tensor : at::empty_like(parameter).copy_(tensor);
+}
+
+std::vector<at::Tensor> gradients_of(const std::vector<at::Tensor>& parameters) {
+  std::vector<at::Tensor> gradients;
+  for (const at::Tensor& parameter : parameters) {
+    if (parameter.grad().defined()) gradients.push_back(parameter.grad());
+  }
+  return gradients;
+}
+
+void update_all(torch::optim::AdamW& optimizer, const backends::adamw::Scaling& scaling) {
+  for (torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    const auto& options = dynamic_cast<const AdamWOptions&>(group.options());
+    std::map<std::tuple<at::DeviceType, at::DeviceIndex, at::ScalarType, int64_t>,
+             std::vector<backends::adamw::Parameter>>
+        batches;
+    for (const at::Tensor& parameter : group.params()) {
+      if (!parameter.grad().defined()) continue;
+      TORCH_CHECK_VALUE(parameter.is_non_overlapping_and_dense() && !parameter.grad().is_sparse(),
+                        "FusedAdamW: parameters and gradients must be dense, but one of shape ", parameter.sizes(),
+                        " is not");
+      auto& slot = optimizer.state()[parameter.unsafeGetTensorImpl()];
+      if (!slot) slot = std::make_unique<AdamWParamState>();
+      auto& state = dynamic_cast<AdamWParamState&>(*slot);
+      state.exp_avg(laid_out_as(parameter, state.exp_avg())).exp_avg_sq(laid_out_as(parameter, state.exp_avg_sq()));
+      if (options.amsgrad()) state.max_exp_avg_sq(laid_out_as(parameter, state.max_exp_avg_sq()));
+      const at::Device device = parameter.device();
+      batches[{device.type(), device.index(), parameter.scalar_type(), ++state.step()}].push_back(
+          {parameter, laid_out_as(parameter, parameter.grad()), state.exp_avg(), state.exp_avg_sq(),
+           options.amsgrad() ? state.max_exp_avg_sq() : at::Tensor()});
+    }
+    const auto [beta1, beta2] = options.betas();
+    for (auto& [key, parameters] : batches) {
+      backends::adamw::update({std::move(parameters), std::get<int64_t>(key), options.lr(), beta1, beta2, options.eps(),
+                               options.weight_decay()},
+                              scaling);
+    }
+  }
 }
 
 }  // namespace
@@ -38,49 +69,41 @@ at::Tensor FusedAdamW::step(LossClosure closure) {
     loss = closure();
   }
   const at::NoGradGuard no_grad;
-  for (torch::optim::OptimizerParamGroup& group : param_groups_) {
-    const auto& options = dynamic_cast<const AdamWOptions&>(group.options());
-    std::map<std::tuple<std::string, at::ScalarType, int64_t>, Batch> batches;
+  update_all(*this, {});
+  return loss;
+}
+
+at::Tensor FusedAdamW::clip_and_step(double max_norm, LossScaler* scaler) {
+  TORCH_CHECK_VALUE(max_norm > 0, "FusedAdamW: max_norm must be positive, but is ", max_norm);
+  const at::NoGradGuard no_grad;
+  std::vector<at::Tensor> gradients;
+  for (const torch::optim::OptimizerParamGroup& group : param_groups_) {
+    std::ranges::copy(gradients_of(group.params()), std::back_inserter(gradients));
+  }
+  if (gradients.empty()) return at::zeros({});
+  const double unscale = scaler != nullptr ? 1 / scaler->factor : 1;
+  at::Tensor norm = backends::adamw::joint_norm(gradients, unscale);
+  if (scaler == nullptr || scaler->record(std::isfinite(norm.item<double>())))
+    update_all(*this, {unscale, norm, max_norm});
+  return norm;
+}
+
+void FusedAdamW::keep_narrow_copies(at::ScalarType type) {
+  TORCH_CHECK_VALUE(type == at::kBFloat16 || type == at::kHalf || type == at::kFloat,
+                    "FusedAdamW: the copies' type must be bfloat16, float16 or float32, but is ", type);
+  for (const torch::optim::OptimizerParamGroup& group : param_groups_) {
     for (const at::Tensor& parameter : group.params()) {
-      if (!parameter.grad().defined()) continue;
-      TORCH_CHECK_VALUE(parameter.is_non_overlapping_and_dense() && !parameter.grad().is_sparse(),
-                        "FusedAdamW: parameters and gradients must be dense, but one of shape ", parameter.sizes(),
-                        " is not");
-      auto& slot = state_[parameter.unsafeGetTensorImpl()];
-      if (!slot) slot = std::make_unique<AdamWParamState>();
-      auto& state = dynamic_cast<AdamWParamState&>(*slot);
-      Batch& batch = batches[{parameter.device().str(), parameter.scalar_type(), ++state.step()}];
-      batch.parameters.push_back(parameter);
-      batch.gradients.push_back(laid_out_as(parameter, parameter.grad()));
-      batch.averages.push_back(state.exp_avg() = laid_out_as(parameter, state.exp_avg()));
-      batch.squares.push_back(state.exp_avg_sq() = laid_out_as(parameter, state.exp_avg_sq()));
-      if (options.amsgrad()) {
-        batch.largest_squares.push_back(state.max_exp_avg_sq() = laid_out_as(parameter, state.max_exp_avg_sq()));
-      }
-    }
-    for (const auto& [key, batch] : batches) {
-      const std::vector steps(batch.parameters.size(),
-                              batch.parameters.front().new_full({}, std::get<int64_t>(key), at::kFloat));
-      at::_fused_adamw_(batch.parameters, batch.gradients, batch.averages, batch.squares, batch.largest_squares, steps,
-                        options.lr(), std::get<0>(options.betas()), std::get<1>(options.betas()),
-                        options.weight_decay(), options.eps(), options.amsgrad(), /*maximize=*/false);
-      for (const at::Tensor& parameter : batch.parameters) parameter.unsafeGetTensorImpl()->bump_version();
+      if (parameter.scalar_type() == at::kFloat) backends::gemm::keep_narrow_copy(parameter, type);
     }
   }
-  return loss;
 }
 
 at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
   TORCH_CHECK_VALUE(max_norm > 0, "clip_grad_norm: max_norm must be positive, but is ", max_norm);
   const at::NoGradGuard no_grad;
-  std::vector<at::Tensor> gradients;
-  for (const at::Tensor& parameter : parameters) {
-    if (parameter.grad().defined()) gradients.push_back(parameter.grad());
-  }
+  const std::vector<at::Tensor> gradients = gradients_of(parameters);
   if (gradients.empty()) return at::zeros({});
-  const bool is_wide =
-      std::ranges::any_of(gradients, [](const at::Tensor& gradient) { return gradient.scalar_type() == at::kDouble; });
-  at::Tensor norm = at::stack(at::_foreach_norm(gradients, 2, is_wide ? at::kDouble : at::kFloat)).norm();
+  at::Tensor norm = backends::adamw::joint_norm(gradients);
   at::_foreach_mul_(gradients, (max_norm / norm).clamp_max_(1));
   return norm;
 }

@@ -1,19 +1,30 @@
 #pragma once
 
 #include <heddle/core/api.h>
+#include <heddle/training/loss_scaler.h>
 #include <torch/optim/adamw.h>
 
 #include <vector>
 
 namespace heddle {
 
-/// torch::optim::AdamW, with its options, state and serialization, on LibTorch's fused kernel. Parameters without a
+/// torch::optim::AdamW, with its options, state and serialization, in one pass over the parameters. Those without a
 /// gradient are skipped. Keep them in float32: 16 bits lose small updates.
 class HEDDLE_API FusedAdamW : public torch::optim::AdamW {
  public:
   using AdamW::AdamW;
 
   at::Tensor step(LossClosure closure = nullptr) override;
+
+  /// Takes a step on gradients that are clipped to a joint L2 norm of `max_norm` on their way in, and stay as they are.
+  /// Returns the norm from before, without waiting for the GPU. With a `scaler` it does wait: it also divides them by
+  /// the scaler's factor, and skips the step if they are not finite.
+  at::Tensor clip_and_step(double max_norm, LossScaler* scaler = nullptr);
+
+  /// From now on each step also writes a copy of the float32 parameters in `type`, which Heddle's layers read under
+  /// autocast in place of a cast. kFloat ends that. They notice any other change of a parameter that autograd would,
+  /// but none through `.data()`, after which this must be called again.
+  void keep_narrow_copies(at::ScalarType type);
 };
 
 /// Scales the gradients so that their joint L2 norm is at most `max_norm`. Returns the norm from before, as a tensor on

@@ -179,6 +179,7 @@ void Ranks::broadcast(const at::Tensor& tensor) const {
   std::vector tensors{tensor.detach().contiguous()};
   group()->broadcast(tensors)->wait();
   if (!tensor.is_contiguous()) tensor.detach().copy_(tensors[0]);
+  if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();  // A collective does not say that it wrote.
 }
 
 at::Tensor Ranks::exchange(const at::Tensor& parts) const {

@@ -1,6 +1,7 @@
 // The functions around attention as operators. Each is a composition, so it works in every mode that its steps do.
 
 #include <heddle/autograd/layers/names.h>
+#include <heddle/autograd/residual_norm.h>
 #include <heddle/autograd/rotary.h>
 #include <torch/library.h>
 
@@ -12,6 +13,14 @@ namespace {
 using OptionalTensor = const std::optional<at::Tensor>&;
 
 at::Tensor given(OptionalTensor tensor) { return tensor.value_or(at::Tensor()); }
+
+template <typename Enum>
+Enum value_named(const char* argument, std::string_view name, const std::vector<std::string>& names) {
+  const auto found = std::ranges::find(names, name);
+  TORCH_CHECK_VALUE(found != names.end(), argument, " must be one of ", c10::Join(", ", names), ", but is \"", name,
+                    '"');
+  return static_cast<Enum>(found - names.begin());
+}
 
 at::Tensor rotary_operator(const at::Tensor& input, OptionalTensor cos, OptionalTensor sin, bool interleaved,
                            OptionalTensor norm_weight, double eps, bool zero_centered) {
@@ -27,11 +36,25 @@ at::Tensor linear_operator(const at::Tensor& input, const at::Tensor& weight, Op
 at::Tensor mlp_operator(const at::Tensor& input, const at::Tensor& expand_weight, OptionalTensor expand_bias,
                         const at::Tensor& contract_weight, OptionalTensor contract_bias, std::string_view activation,
                         bool gated) {
-  const auto found = std::ranges::find(kActivationNames, activation);
-  TORCH_CHECK_VALUE(found != kActivationNames.end(), "fused_mlp: activation must be one of ",
-                    c10::Join(", ", kActivationNames), ", but is \"", activation, '"');
   return fused_mlp(input, {expand_weight, given(expand_bias)}, {contract_weight, given(contract_bias)},
-                   static_cast<Activation>(found - kActivationNames.begin()), gated);
+                   value_named<Activation>("fused_mlp: activation", activation, kActivationNames), gated);
+}
+
+std::tuple<at::Tensor, at::Tensor> residual_norm_operator(const at::Tensor& stream, const at::Tensor& update,
+                                                          const at::Tensor& weight, OptionalTensor bias,
+                                                          double dropout_p, double eps, std::string_view norm_type) {
+  const auto type = value_named<NormType>("fused_residual_norm: norm_type", norm_type, kNormNames);
+  const ResidualNormOutputs outputs =
+      fused_residual_norm({stream, update, dropout_p}, {weight, given(bias), type, eps});
+  return {outputs.sum, outputs.normed};
+}
+
+at::Tensor loss_operator(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& target,
+                         int64_t ignore_index, std::string_view reduction, double softcap) {
+  const auto kind = value_named<Reduction>("linear_cross_entropy: reduction", reduction, kReductionNames);
+  return linear_cross_entropy(
+      input, weight, target,
+      LinearCrossEntropyFuncOptions().ignore_index(ignore_index).reduction(kind).softcap(softcap));
 }
 
 TORCH_LIBRARY_FRAGMENT(heddle, library) {
@@ -58,6 +81,17 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
       str activation="gelu", bool gated=False
       ) -> Tensor)",
               mlp_operator);
+
+  library.def(R"(fused_residual_norm(
+      Tensor stream, Tensor update, Tensor weight, Tensor? bias=None, float dropout_p=0.0, float eps=1e-05, *,
+      str norm_type="layer"
+      ) -> (Tensor, Tensor))",
+              residual_norm_operator);
+
+  library.def(R"(linear_cross_entropy(
+      Tensor input, Tensor weight, Tensor target, *, int ignore_index=-100, str reduction="mean", float softcap=0.0
+      ) -> Tensor)",
+              loss_operator);
 }
 
 }  // namespace

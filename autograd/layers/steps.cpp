@@ -29,29 +29,29 @@ backends::Norm::Call checked_norm(const Checks& check, const std::string& prefix
 backends::Projection::Call checked_projection(const Checks& check, const std::string& prefix, const at::Tensor& like,
                                               const LinearWeights& weights) {
   const LoraWeights& lora = weights.lora;
-  backends::Projection::Call call{
-      {like, {autocast(weights.weight), autocast(weights.bias), autocast(lora.down), autocast(lora.up)}}};
+  backends::Projection::Call call{{like}};
   auto& [weight, bias, down, up] = call.linear;
-  const auto matrix = [&](const std::string& name, const at::Tensor& tensor, const c10::SymInt& columns) {
-    check.same_kind(prefix + name, tensor, "input", like);
+  const auto matrix = [&](const std::string& name, const at::Tensor& given, const c10::SymInt& columns) {
+    at::Tensor tensor = checked_weight(check, prefix + name, given, "input", like);
     check(tensor.dim() == 2 && tensor.sym_size(1) == columns, prefix, name, " must be a matrix of ", columns,
           " columns, but is ", tensor.sym_sizes());
+    return tensor;
   };
-  matrix("weight", weight, like.sym_size(-1));
-  if (bias.defined()) {
-    check.same_kind(prefix + "bias", bias, prefix + "weight", weight);
+  weight = matrix("weight", weights.weight, like.sym_size(-1));
+  if (weights.bias.defined()) {
+    bias = checked_weight(check, prefix + "bias", weights.bias, prefix + "weight", like);
     check.float_vector(prefix + "bias", bias, weight.sym_size(0), prefix + "weight", weight);
   }
-  if (!down.defined() && !up.defined()) return call;
+  if (!lora.down.defined() && !lora.up.defined()) return call;
 
-  matrix("lora.down", down, like.sym_size(-1));
-  matrix("lora.up", up, down.sym_size(0));
+  down = matrix("lora.down", lora.down, like.sym_size(-1));
+  up = matrix("lora.up", lora.up, down.sym_size(0));
   check(up.sym_size(0) == weight.sym_size(0), prefix, "lora.up must have the weight's ", weight.sym_size(0),
         " rows, but is ", up.sym_sizes());
   check(lora.dropout_p >= 0 && lora.dropout_p < 1, prefix, "lora.dropout_p must be in [0, 1), but is ", lora.dropout_p);
   if (lora.dropout_p > 0) {
     call.keeps = empty_contiguous(like, at::kBool).bernoulli_(1 - lora.dropout_p);
-    up = autocast(lora.up.div(1 - lora.dropout_p));
+    up = matrix("lora.up", lora.up.div(1 - lora.dropout_p), down.sym_size(0));
   }
   return call;
 }

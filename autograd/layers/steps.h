@@ -18,8 +18,8 @@ backends::Norm::Call checked_norm(const Checks& check, const std::string& prefix
                                   NormType type, double eps, bool narrows);
 backends::Norm::Outputs run_norm(const backends::Norm::Call& call);
 
-/// `like` has the shape, the type and the device of the projection's input. This casts the weights as autocast asks,
-/// and draws the mask of LoRA's dropout. The result's input is `like`.
+/// `like` has the shape, the type and the device of the projection's input. This casts the weights as `checked_weight`
+/// does, and draws the mask of LoRA's dropout. The result's input is `like`.
 backends::Projection::Call checked_projection(const Checks& check, const std::string& prefix, const at::Tensor& like,
                                               const LinearWeights& weights);
 backends::Projection::Outputs run_projection(const backends::Projection::Call& call);

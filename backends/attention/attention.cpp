@@ -76,8 +76,7 @@ at::Tensor sink_gradients(const AttentionCall& call, const AttentionResult& resu
   const at::Tensor log_sum = result.row_stats[1];
   // The rows' gradients mostly cancel in their sum, so they are kept in float64.
   const at::Tensor probability = (call.sinks.to(at::kDouble).unsqueeze(1) - result.row_stats[0] - log_sum).exp_();
-  const at::ScalarType wider = result.output.element_size() == 2 ? at::kFloat : at::kDouble;
-  at::Tensor pull = result.output.to(wider, false, /*copy=*/true).mul_(gradients.output).sum(-1).neg_();
+  at::Tensor pull = result.output.to(log_sum.scalar_type(), false, /*copy=*/true).mul_(gradients.output).sum(-1).neg_();
   if (gradients.lse.defined()) pull += gradients.lse;
   return (probability * pull).masked_fill_(log_sum == -kInfinity, 0);
 }

@@ -109,7 +109,8 @@ ProjectedAttention::Outputs ProjectedAttention::empty_outputs(const Call& call) 
   const StepCalls calls{call};
   const c10::SymInt batch = call.input.sym_size(0);
   const c10::SymInt queries = call.input.sym_size(1);
-  const at::Tensor context = call.qkv.weight.new_empty_symint({batch, queries, call.heads * call.head_dim()});
+  const at::Tensor context = call.input.new_empty_symint({batch, queries, call.heads * call.head_dim()},
+                                                         call.norm.narrow_type.value_or(call.input.scalar_type()));
   const AttentionResult result =
       Attention::empty_outputs(call.attention, context, {batch, call.heads, queries},
                                (call.memory.defined() ? call.memory : call.input).sym_size(1));
@@ -168,7 +169,8 @@ void ProjectedAttention::backward(const Call& call, const Outputs& outputs, cons
                          {needs_norm ? grad_normed : gradients.input, gradients.qkv}, of_normed);
   }
   if (needs_norm) {
-    Norm::backward(calls.norm(), outputs.normed, Norm::Outputs{grad_normed},
+    const bool is_wide = grad_normed.scalar_type() == call.input.scalar_type();
+    Norm::backward(calls.norm(), outputs.normed, is_wide ? Norm::Outputs{grad_normed} : Norm::Outputs{{}, grad_normed},
                    Norm::Inputs{gradients.input, gradients.norm_weight, gradients.norm_bias});
   }
 }

@@ -14,7 +14,7 @@ namespace heddle::backends {
 /// gradients of those, and the rotation's backward pass works on them in place.
 struct ProjectedAttention : Operation {
   struct Inputs {
-    at::Tensor input;  ///< [B, S, E]; in the weights' type unless it is normalized first
+    at::Tensor input;  ///< [B, S, E]; in the GEMMs' type unless it is normalized first
     at::Tensor norm_weight;
     at::Tensor norm_bias;
     Projection::Weights qkv;  ///< the rows of Q, and without a memory those of K and V

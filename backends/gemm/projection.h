@@ -7,7 +7,8 @@ namespace heddle::backends {
 /// A linear layer, with LoRA's update beside it: `input @ weight^T + bias + (input * keeps) @ down^T @ up^T`. The fused
 /// attention and the MLP are made of these.
 struct Projection : Operation {
-  /// All have the input's type. The last three are optional.
+  /// Each has the input's type, or is a float32 master weight and gets its gradient unrounded. The last three are
+  /// optional.
   struct Weights {
     at::Tensor weight;  ///< [N, E]
     at::Tensor bias;
@@ -47,7 +48,8 @@ struct Projection : Operation {
   static Outputs empty_outputs(const Call& call);
   static void forget_unread(Inputs& /*inputs*/, Outputs& outputs) { outputs.output.reset(); }
 
-  static void forward(const Call& call, const Outputs& outputs);
+  /// `gelu` is as in the GEMM's epilogue, and excludes LoRA.
+  static void forward(const Call& call, const Outputs& outputs, const at::Tensor& gelu = {});
   /// An `addend` joins the input's gradient in the GEMM's epilogue, and gives that gradient its type.
   static void backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients,
                        const at::Tensor& addend = {});

@@ -42,13 +42,25 @@ Mlp::Outputs Mlp::compose(const Call& call) {
 
 Mlp::Outputs Mlp::empty_outputs(const Call& call) {
   const Projection::Outputs expanded = Projection::empty_outputs(expansion(call));
-  return {Projection::empty_outputs(contraction(call, like_activated(call, expanded.output))), expanded};
+  const at::Tensor activated = like_activated(call, expanded.output);
+  return {Projection::empty_outputs(contraction(call, activated)), expanded,
+          call.is_gated ? at::Tensor() : empty_contiguous(activated)};
+}
+
+void Mlp::forget_unread(Inputs& inputs, Outputs& outputs) {
+  outputs.contracted.output.reset();
+  if (!inputs.contract.weight.requires_grad()) outputs.activated.reset();
 }
 
 void Mlp::forward(const Call& call, const Outputs& outputs) {
-  Projection::forward(expansion(call), outputs.expanded);
-  const at::Tensor activated = empty_contiguous(like_activated(call, outputs.expanded.output));
-  if constexpr (kWithCuda) activate_cuda(call, outputs.expanded.output, activated);
+  const at::Tensor activated =
+      call.is_gated ? empty_contiguous(like_activated(call, outputs.expanded.output)) : outputs.activated;
+  const bool is_epilogue = static_cast<cuda::mlp::Function>(call.function) == cuda::mlp::Function::kGeluTanh &&
+                           !call.is_gated && !call.expand.down.defined() && call.input.element_size() == 2;
+  Projection::forward(expansion(call), outputs.expanded, is_epilogue ? activated : at::Tensor());
+  if constexpr (kWithCuda) {
+    if (!is_epilogue) activate_cuda(call, outputs.expanded.output, activated);
+  }
   Projection::forward(contraction(call, activated), outputs.contracted);
 }
 
@@ -56,15 +68,19 @@ void Mlp::backward(const Call& call, const Outputs& outputs, const Outputs& inco
   const at::Tensor& hidden = outputs.expanded.output;
   const at::Tensor grad_hidden = empty_contiguous(hidden);
   {
-    // The activation takes its gradient's place, once that has been read.
+    // An activation that was not kept takes its gradient's place, once that has been read.
     const at::Tensor buffer = empty_contiguous(like_activated(call, hidden));
-    const Projection::Call second = contraction(call, buffer);
+    const Projection::Call second = contraction(call, outputs.activated.defined() ? outputs.activated : buffer);
     Projection::backward(second, outputs.contracted, incoming.contracted, {buffer});
     const bool trains_second = gradients.contract.has_any();
-    if constexpr (kWithCuda) activate_cuda(call, hidden, trains_second ? buffer : at::Tensor(), buffer, grad_hidden);
+    const bool recomputes = trains_second && !outputs.activated.defined();
+    if constexpr (kWithCuda)
+      activate_cuda(call, hidden, recomputes ? buffer : at::Tensor(), buffer, grad_hidden, gradients.expand.bias);
     if (trains_second) Projection::backward(second, outputs.contracted, incoming.contracted, {{}, gradients.contract});
   }
-  Projection::backward(expansion(call), outputs.expanded, {grad_hidden}, {gradients.input, gradients.expand});
+  Projection::Inputs of_first{gradients.input, gradients.expand};
+  of_first.linear.bias.reset();
+  Projection::backward(expansion(call), outputs.expanded, {grad_hidden}, of_first);
 }
 
 }  // namespace heddle::backends

@@ -4,8 +4,8 @@
 
 namespace heddle::backends {
 
-/// A projection, an activation function and another projection. Backward computes the activation again, so only the
-/// first projection's output is kept.
+/// A projection, an activation function and another projection. The first projection's output is kept. So is the
+/// activation where it has no gate, and a weight needs it; otherwise backward computes it again.
 struct Mlp : Operation {
   struct Inputs {
     at::Tensor input;
@@ -27,8 +27,9 @@ struct Mlp : Operation {
   struct Outputs {
     Projection::Outputs contracted;
     Projection::Outputs expanded;
+    at::Tensor activated;
 
-    HEDDLE_FIELDS(contracted, expanded)
+    HEDDLE_FIELDS(contracted, expanded, activated)
   };
 
   struct Call : Inputs, Settings {};
@@ -37,15 +38,17 @@ struct Mlp : Operation {
   static Outputs compose(const Call& call);
 
   static Outputs empty_outputs(const Call& call);
-  static void forget_unread(Inputs& /*inputs*/, Outputs& outputs) { outputs.contracted.output.reset(); }
+  static void forget_unread(Inputs& inputs, Outputs& outputs);
 
   static void forward(const Call& call, const Outputs& outputs);
   static void backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients);
 
  private:
-  /// Writes `activated` if it is defined. Given the gradient of that, it also writes `grad_hidden`.
+  /// Writes `activated` if it is defined. Given the gradient of that, it also writes `grad_hidden`, and the sum of its
+  /// rows if `grad_bias` is defined.
   static void activate_cuda(const Call& call, const at::Tensor& hidden, const at::Tensor& activated,
-                            const at::Tensor& grad_activated = {}, const at::Tensor& grad_hidden = {});
+                            const at::Tensor& grad_activated = {}, const at::Tensor& grad_hidden = {},
+                            const at::Tensor& grad_bias = {});
 };
 
 }  // namespace heddle::backends

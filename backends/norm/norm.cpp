@@ -2,6 +2,7 @@
 #include <ATen/ops/native_layer_norm.h>
 #include <ATen/ops/native_layer_norm_backward.h>
 #include <heddle/backends/norm/norm.h>
+#include <heddle/cuda/norm/limits.h>
 
 namespace heddle::backends {
 namespace {
@@ -67,8 +68,14 @@ Norm::Outputs Norm::empty_outputs(const Call& call) {
   Outputs outputs{call.is_only_narrow ? at::Tensor() : empty_contiguous(input)};
   if (call.narrow_type) outputs.narrow_output = empty_contiguous(input, call.narrow_type);
   // A fake tensor hides its device here, so every device gets these.
-  outputs.stats = input.new_empty_symint({input.sym_numel() / input.sym_size(-1).max(1), 2}, at::kFloat);
+  outputs.stats = input.new_empty_symint({input.sym_numel() / input.sym_size(-1).max(1), 3}, at::kFloat);
   return outputs;
+}
+
+bool Norm::suits_kernels(const Call& call) {
+  const at::Tensor& input = call.input;
+  return backends::suits_kernels(input) && input.size(-1) <= cuda::norm::kMaxWidth &&
+         input.numel() / input.size(-1) <= 1 << 30;
 }
 
 at::Tensor Norm::total(const Outputs& incoming) {

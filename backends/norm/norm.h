@@ -27,7 +27,7 @@ struct Norm : GpuOperation<Norm> {
   struct Outputs {
     at::Tensor output;
     at::Tensor narrow_output;  ///< a copy in the type that autocast gives the next GEMM
-    at::Tensor stats;          ///< float32 [rows, 2], which only the kernels use: each row's mean and inverse deviation
+    at::Tensor stats;          ///< float32 [rows, 3], which only the kernels use: each row's RowStats
 
     HEDDLE_FIELDS(output, narrow_output, stats)
   };
@@ -41,7 +41,7 @@ struct Norm : GpuOperation<Norm> {
   static Outputs empty_outputs(const Call& call);
   static void forget_unread(Inputs& /*inputs*/, Outputs& outputs) { outputs = {.stats = outputs.stats}; }
 
-  static bool suits_kernels(const Call& call) { return backends::suits_kernels(call.input); }
+  static bool suits_kernels(const Call& call);
   static void forward_cuda(const Call& call, const Outputs& outputs);
   static void backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients);
 

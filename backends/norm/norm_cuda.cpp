@@ -1,16 +1,21 @@
-#include <heddle/backends/norm/norm.h>
+#include <heddle/backends/gemm/gemm.h>
+#include <heddle/backends/norm/residual_norm.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 #include <heddle/cuda/norm/launch.h>
 
 namespace heddle::backends {
 namespace {
 
+at::Tensor dense(const at::Tensor& tensor) { return tensor.defined() ? tensor.contiguous() : tensor; }
+
 /// A call's inputs as the kernels read them: contiguous, with both parameters in the input's type or in float32.
 struct NormOperands {
-  explicit NormOperands(const Norm::Call& call) : settings(call), input(call.input.contiguous()) {
+  /// `rows` stands in the input's place.
+  NormOperands(const ResidualNorm::Call& given, const at::Tensor& rows) : call(given), input(rows.contiguous()) {
     const at::ScalarType type = input.scalar_type();
-    const bool match = call.weight.scalar_type() == type && (!call.bias.defined() || call.bias.scalar_type() == type);
-    weight = call.weight.to(match ? type : at::kFloat).contiguous();
+    const auto& [unused, gains, bias] = call.norm;
+    const bool match = gains.scalar_type() == type && (!bias.defined() || bias.scalar_type() == type);
+    weight = gains.to(match ? type : at::kFloat).contiguous();
   }
 
   /// The kernels pair a float32 input with any narrow type, and a 16-bit one only with its own.
@@ -19,59 +24,84 @@ struct NormOperands {
   }
 
   [[nodiscard]] cuda::norm::Problem problem(const at::Tensor& stats, const at::Tensor& narrow) const {
-    return {.rows = stats.size(0),
-            .width = input.size(-1),
+    return {.rows = static_cast<int>(stats.size(0)),
+            .width = static_cast<int>(input.size(-1)),
             .type = element_type(input),
-            .narrow_type = element_type(narrow),
+            .narrow_type = element_type(call.update.defined() ? call.update
+                                        : narrow.defined()    ? narrow
+                                                              : input),
             .parameter_type = element_type(weight),
-            .subtracts_mean = settings.subtracts_mean,
-            .weight_offset = static_cast<float>(settings.weight_offset),
+            .subtracts_mean = call.of_norm.subtracts_mean,
+            .weight_offset = static_cast<float>(call.of_norm.weight_offset),
             .input = address_of(input),
             .weight = address_of(weight),
-            .stats = address_of<float>(stats)};
+            .stats = address_of<cuda::norm::RowStats>(stats),
+            .seed = address_of<int64_t>(call.dropout_seed),
+            .threshold = cuda::dropout::Threshold::for_rate(call.dropout_p),
+            .keep_scale = static_cast<float>(cuda::dropout::keep_scale(call.dropout_p))};
   }
 
-  const Norm::Settings& settings;
+  const ResidualNorm::Call& call;
   at::Tensor input;
   at::Tensor weight;
 };
 
 }  // namespace
 
-void Norm::forward_cuda(const Call& call, const Outputs& outputs) {
-  const LaunchScope scope(call.input);
-  const NormOperands operands(call);
-  const at::Tensor bias = call.bias.defined() ? call.bias.to(operands.weight.scalar_type()).contiguous() : call.bias;
-  const bool writes_narrow = operands.pairs_with(outputs.narrow_output);
-  const at::Tensor wide = writes_narrow || outputs.output.defined() ? outputs.output : empty_contiguous(call.input);
-  cuda::norm::ForwardParams params{operands.problem(outputs.stats, writes_narrow ? outputs.narrow_output : call.input)};
+void ResidualNorm::forward_cuda(const Call& call, const Outputs& outputs) {
+  const LaunchScope scope(call.norm.input);
+  const NormOperands operands(call, call.norm.input);
+  const auto& [output, narrow_output, stats] = outputs.normed;
+  const at::Tensor update = dense(call.update);
+  const at::Tensor bias =
+      call.norm.bias.defined() ? dense(call.norm.bias.to(operands.weight.scalar_type())) : at::Tensor();
+  const at::Tensor narrow = operands.pairs_with(narrow_output) ? narrow_output : at::Tensor();
+  const at::Tensor wide = narrow.defined() || output.defined() ? output : empty_contiguous(operands.input);
+  cuda::norm::ForwardParams params{operands.problem(stats, narrow)};
+  params.update = address_of(update);
   params.bias = address_of(bias);
-  params.epsilon = static_cast<float>(call.epsilon);
+  params.epsilon = static_cast<float>(call.of_norm.epsilon);
+  params.sum = address_of(outputs.sum);
   params.output = address_of(wide);
-  params.narrow_output = writes_narrow ? address_of(outputs.narrow_output) : nullptr;
+  params.narrow_output = address_of(narrow);
   cuda::norm::forward(params, scope.stream());
-  if (outputs.narrow_output.defined() && !writes_narrow) outputs.narrow_output.copy_(wide);
+  if (narrow_output.defined() && !narrow.defined()) narrow_output.copy_(wide);
+}
+
+void ResidualNorm::backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming,
+                                 const Inputs& gradients) {
+  const LaunchScope scope(outputs.sum);
+  const NormOperands operands(call, outputs.sum);
+  const at::ScalarType type = operands.input.scalar_type();
+  const at::Tensor wide = dense(incoming.normed.output);
+  at::Tensor narrow = dense(incoming.normed.narrow_output);
+  if (narrow.defined() && !operands.pairs_with(narrow)) narrow = narrow.to(type);
+  const at::Tensor grad_sum = dense(incoming.sum);
+  const at::Tensor& stats = outputs.normed.stats;
+  cuda::norm::BackwardParams params{operands.problem(stats, narrow)};
+  const auto parts_of = [&](const at::Tensor& gradient) {
+    return gradient.defined() ? stats.new_empty({cuda::norm::backward_blocks(params), params.width}) : gradient;
+  };
+  const at::Tensor weight_sums = parts_of(gradients.norm.weight);
+  const at::Tensor bias_sums = parts_of(gradients.norm.bias);
+  params.grad_output = address_of(wide);
+  params.grad_narrow_output = address_of(narrow);
+  params.grad_sum = address_of(grad_sum);
+  params.grad_input = address_of(gradients.norm.input);
+  params.grad_update = address_of(gradients.update);
+  params.weight_sums = address_of<float>(weight_sums);
+  params.bias_sums = address_of<float>(bias_sums);
+  cuda::norm::backward(params, scope.stream());
+  if (weight_sums.defined()) gemm::sum_rows(weight_sums, gradients.norm.weight);
+  if (bias_sums.defined()) gemm::sum_rows(bias_sums, gradients.norm.bias);
+}
+
+void Norm::forward_cuda(const Call& call, const Outputs& outputs) {
+  ResidualNorm::forward_cuda({{call}, {call}}, {{}, outputs});
 }
 
 void Norm::backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients) {
-  const LaunchScope scope(call.input);
-  const NormOperands operands(call);
-  at::Tensor grad_output = total(incoming);
-  grad_output =
-      (operands.pairs_with(grad_output) ? grad_output : grad_output.to(call.input.scalar_type())).contiguous();
-  cuda::norm::BackwardParams params{operands.problem(outputs.stats, grad_output)};
-  at::Tensor partial_sums;
-  if (gradients.weight.defined() || gradients.bias.defined()) {
-    partial_sums = outputs.stats.new_empty({cuda::norm::backward_blocks(params.rows), 2, params.width});
-  }
-  params.grad_output = address_of(grad_output);
-  params.grad_input = address_of(gradients.input);
-  params.partial_sums = address_of<float>(partial_sums);
-  cuda::norm::backward(params, scope.stream());
-  if (!partial_sums.defined()) return;
-  const at::Tensor sums = partial_sums.sum(0);
-  if (gradients.weight.defined()) gradients.weight.copy_(sums[0]);
-  if (gradients.bias.defined()) gradients.bias.copy_(sums[1]);
+  ResidualNorm::backward_cuda({{call}, {call}}, {call.input, outputs}, {{}, incoming}, {gradients});
 }
 
 }  // namespace heddle::backends

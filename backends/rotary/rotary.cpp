@@ -3,6 +3,7 @@
 #include <ATen/ops/stack.h>
 #include <heddle/backends/norm/norm.h>
 #include <heddle/backends/rotary/rotary.h>
+#include <heddle/cuda/rotary/limits.h>
 
 namespace heddle::backends {
 namespace {
@@ -46,8 +47,7 @@ Rotary::Outputs Rotary::empty_outputs(const Call& call) {
 }
 
 bool Rotary::suits_kernels(const Call& call) {
-  constexpr int64_t kWidestHead = 1024;  // The weight's gradient is summed in shared memory.
-  return backends::suits_kernels(call.input) && call.input.sym_size(3) <= kWidestHead &&
+  return backends::suits_kernels(call.input) && call.input.sym_size(3) <= cuda::rotary::kMaxHeadDim &&
          call.input.sym_numel() / call.input.sym_size(3) <= INT32_MAX;
 }
 

@@ -1,3 +1,4 @@
+#include <heddle/backends/gemm/gemm.h>
 #include <heddle/backends/rotary/rotary.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 #include <heddle/cuda/rotary/launch.h>
@@ -49,7 +50,7 @@ void Rotary::backward_cuda(const Call& call, const Outputs& /*outputs*/, const O
   }
   params.partial_sums = address_of<float>(partial_sums);
   cuda::rotary::backward(params, scope.stream());
-  if (partial_sums.defined()) gradients.weight.copy_(partial_sums.sum(0));
+  if (partial_sums.defined()) gemm::sum_rows(partial_sums, gradients.weight);
 }
 
 }  // namespace heddle::backends

@@ -9,6 +9,8 @@
 
 namespace heddle::cuda::mlp {
 
+inline constexpr int64_t kSummedRows = 32;
+
 struct Params {
   ElementType type = ElementType::kFloat32;
   Function function = Function::kGelu;
@@ -19,6 +21,9 @@ struct Params {
   void* output = nullptr;             ///< optional in backward, which computes it again for the next weight's gradient
   const void* grad_output = nullptr;  ///< With these two, it is the backward pass.
   void* grad_input = nullptr;
+  /// This is optional, and has a row as wide as the input's for each kSummedRows rows. It gets the sums of the input's
+  /// gradient over those, which are parts of the first bias's gradient.
+  float* partial_sums = nullptr;
 };
 
 void activate(const Params& params, cudaStream_t stream);

@@ -1,46 +1,66 @@
 #pragma once
 
-// These kernels run LayerNorm or RMSNorm over the rows of a contiguous [rows, width] matrix, in float32 arithmetic. No
-// size is 0.
+// These kernels run LayerNorm or RMSNorm over the rows of a contiguous [rows, width] matrix, in float32 arithmetic. In
+// the same pass they can first add an update to the rows, after dropout. No size is 0.
 
 #include <cuda_runtime_api.h>
+#include <heddle/cuda/dropout/bits.h>
+#include <heddle/cuda/norm/limits.h>
 #include <heddle/cuda/runtime/element_type.h>
 
 #include <cstdint>
 
 namespace heddle::cuda::norm {
 
+/// Forward saves this of each row. Measured from an entry, a constant row has its exact mean, and a large offset costs
+/// no digits.
+struct RowStats {
+  float origin;  ///< the input's first entry, or 0 in RMSNorm
+  float offset;  ///< from there to the mean
+  float inverse_deviation;
+};
+
 struct Problem {
-  int64_t rows = 0;
-  int64_t width = 0;
-  ElementType type = ElementType::kFloat32;            ///< the type of the input, its gradient and the output
-  ElementType narrow_type = ElementType::kFloat32;     ///< `type`, or a 16-bit type beside float32
+  int rows = 0;
+  int width = 0;
+  ElementType type = ElementType::kFloat32;            ///< the type of the input, the sum and the output
+  ElementType narrow_type = ElementType::kFloat32;     ///< the update's: `type`, or a 16-bit type beside float32
   ElementType parameter_type = ElementType::kFloat32;  ///< `type` or float32
   bool subtracts_mean = true;                          ///< false in RMSNorm, whose mean counts as 0
   float weight_offset = 0;                             ///< is added to the weight
   const void* input = nullptr;
   const void* weight = nullptr;
-  float* stats = nullptr;  ///< [rows, 2]: the mean less the row's first entry, and 1 / standard deviation
+  RowStats* stats = nullptr;
+
+  const int64_t* seed = nullptr;  ///< Without it the update has no dropout.
+  dropout::Threshold threshold;
+  float keep_scale = 1;
 };
 
 struct ForwardParams : Problem {
-  const void* bias = nullptr;  ///< optional
+  const void* update = nullptr;  ///< optional
+  const void* bias = nullptr;    ///< optional
   float epsilon = 0;
+  void* sum = nullptr;            ///< is written when there is an update
   void* output = nullptr;         ///< optional beside `narrow_output`
-  void* narrow_output = nullptr;  ///< a copy in `narrow_type` for the next GEMM, when the types differ
+  void* narrow_output = nullptr;  ///< a copy in `narrow_type` for the next GEMM
 };
 
+/// `input` is what was normalized, which is the sum if there was an update. Each gradient is optional.
 struct BackwardParams : Problem {
-  const void* grad_output = nullptr;  ///< the output's gradient, in `narrow_type`
-  void* grad_input = nullptr;         ///< optional
-  /// This is optional, and [backward_blocks(rows), 2, width]. It gets parts of the weight's and the bias's gradients,
-  /// for the caller to sum.
-  float* partial_sums = nullptr;
+  const void* grad_output = nullptr;
+  const void* grad_narrow_output = nullptr;
+  const void* grad_sum = nullptr;
+  void* grad_input = nullptr;
+  void* grad_update = nullptr;
+  /// These are [backward_blocks(problem), width]. They get parts of the parameters' gradients, for the caller to sum.
+  float* weight_sums = nullptr;
+  float* bias_sums = nullptr;
 };
 
 void forward(const ForwardParams& params, cudaStream_t stream);
 
-int backward_blocks(int64_t rows);
+int backward_blocks(const Problem& problem);
 
 void backward(const BackwardParams& params, cudaStream_t stream);
 

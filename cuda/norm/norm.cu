@@ -1,5 +1,5 @@
-// A warp takes a row and passes over it more than once. Only the first pass reaches memory and the rest hit the cache,
-// so one kernel serves every width.
+// A block takes a row and holds it in registers, so every array is read once. A thread has the same columns in each
+// row, and in backward it sums the parameters' gradients for those as it goes.
 
 #include <heddle/cuda/norm/launch.h>
 #include <heddle/cuda/runtime/portable.h>
@@ -11,169 +11,223 @@
 namespace heddle::cuda::norm {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kBlocksPerSm = 4;  // In backward, the rows of so many blocks fit in an SM's cache together.
+constexpr int kVector = 4;
+constexpr int kHeld = 2 * kVector;  // a thread's entries of a row
+constexpr int kMaxThreads = kMaxWidth / kHeld;
 
-template <typename InputType, typename NarrowType, typename ParameterType, int kVectorSize>
+using Held = Vector<float, kHeld>;
+
+template <typename InputType, typename NarrowType, typename ParameterType, bool kIsAligned>
 struct Variant {
   using Input = InputType;
   using Narrow = NarrowType;
   using Parameter = ParameterType;
-  static constexpr int kSize = kVectorSize;
+  static constexpr int kSize = kIsAligned ? kVector : 1;  ///< the entries that move in one load or store
 };
 
-/// Calls `visit(column)` for the lane's vectors of a row.
-template <int kSize, typename Visit>
-HEDDLE_DEVICE void for_each_column(int64_t width, Visit visit) {
-#pragma unroll 4
-  for (int column = lane_index() * kSize; column < width; column += kWarpSize * kSize) visit(column);
+/// Returns the column of a thread's `i`-th entry. Neighbouring threads have neighbouring vectors.
+HEDDLE_DEVICE int column_of(int i) {
+  return (((i / kVector * static_cast<int>(blockDim.x)) + thread_index()) * kVector) + (i % kVector);
 }
 
-/// Measured from its first entry, a constant row has its exact mean, and a large offset costs no digits.
+/// This is a thread's share of one row, in any of the arrays. Columns past the end read as 0, as does an absent array.
 template <typename V>
-HEDDLE_DEVICE float origin_of_row(const Problem& problem, int64_t start) {
-  return problem.subtracts_mean ? load_floats<typename V::Input, 1>(problem.input, start).values[0] : 0;
-}
+struct RowPart {
+  const Problem& problem;
+  int row;
+
+  template <typename T>
+  [[nodiscard]] HEDDLE_DEVICE Held load(const void* array) const {
+    Vector<T, V::kSize> vectors[kHeld / V::kSize] = {};
+    for_each_vector<T>(array,
+                       [&](int i, const T* source) { vectors[i / V::kSize] = load_vector<T, V::kSize>(source); });
+    Held held;
+    for (int i = 0; i < kHeld; ++i) held.values[i] = static_cast<float>(vectors[i / V::kSize].values[i % V::kSize]);
+    return held;
+  }
+
+  template <typename T>
+  HEDDLE_DEVICE void store(void* array, const Held& held) const {
+    for_each_vector<T>(array, [&](int first, const T* target) {
+      Vector<float, V::kSize> vector;
+      for (int i = 0; i < V::kSize; ++i) vector.values[i] = held.values[first + i];
+      store_floats<T>(const_cast<T*>(target), 0, vector);
+    });
+  }
+
+  /// Applies dropout to the update, or to its gradient.
+  [[nodiscard]] HEDDLE_DEVICE Held dropped(Held held) const {
+    if (problem.seed == nullptr) return held;
+    const dropout::Stream bits(*problem.seed, 0);
+#pragma unroll
+    for (int i = 0; i < kHeld; i += 2) {
+      const uint32_t draws = dropout::pair_of_draws(bits, row, column_of(i));
+      for (int odd = 0; odd < 2; ++odd) {
+        const bool keeps = problem.threshold.keeps(static_cast<uint16_t>(draws >> (16 * odd)));
+        held.values[i + odd] = keeps ? __fmul_rn(held.values[i + odd], problem.keep_scale) : 0;
+      }
+    }
+    return held;
+  }
+
+ private:
+  template <typename T, typename Visit>
+  HEDDLE_DEVICE void for_each_vector(const void* array, Visit visit) const {
+#pragma unroll
+    for (int first = 0; first < kHeld; first += kVector) {
+      const T* const start = static_cast<const T*>(array) + (int64_t{row} * problem.width) + column_of(first);
+      const int remaining = array != nullptr ? problem.width - column_of(first) : 0;
+      for (int i = 0; i < kVector; i += V::kSize) {
+        if (i < remaining) visit(first + i, start + i);
+      }
+    }
+  }
+};
 
 template <typename V>
-HEDDLE_DEVICE Vector<float, V::kSize> load_weight(const Problem& problem, int column) {
-  auto weight = load_floats<typename V::Parameter, V::kSize>(problem.weight, column);
+HEDDLE_DEVICE Held load_weight(const Problem& problem) {
+  Held weight = RowPart<V>{problem, 0}.template load<typename V::Parameter>(problem.weight);
   for (float& value : weight.values) value += problem.weight_offset;
   return weight;
 }
 
-template <typename V>
-__global__ void __launch_bounds__(kThreads) norm_forward_kernel(const ForwardParams params) {
-  constexpr int kSize = V::kSize;
-  const int64_t row = (int64_t{block_index()} * kWarps) + warp_index();
-  if (row >= params.rows) return;
-  const int64_t start = row * params.width;
-  const auto input = [&](int column) { return load_floats<typename V::Input, kSize>(params.input, start + column); };
-  const auto average = [&](auto term) {
-    float sum = 0;
-    for_each_column<kSize>(params.width, [&](int column) {
-      for (const float x : input(column).values) sum += term(x);
-    });
-    return sum_over_lanes(sum, kWarpSize) / static_cast<float>(params.width);
-  };
-
-  const float origin = origin_of_row<V>(params, start);
-  const float offset = params.subtracts_mean ? average([&](float x) { return x - origin; }) : 0;
-  const auto centered = [&](float x) { return (x - origin) - offset; };
-  const float inverse_std = rsqrtf(average([&](float x) { return centered(x) * centered(x); }) + params.epsilon);
-  if (lane_index() == 0) reinterpret_cast<float2*>(params.stats)[row] = {offset, inverse_std};
-
-  for_each_column<kSize>(params.width, [&](int column) {
-    auto values = input(column);
-    const auto weight = load_weight<V>(params, column);
-    Vector<float, kSize> bias{};
-    if (params.bias != nullptr) bias = load_floats<typename V::Parameter, kSize>(params.bias, column);
-    for (int i = 0; i < kSize; ++i) {
-      values.values[i] = (centered(values.values[i]) * inverse_std * weight.values[i]) + bias.values[i];
-    }
-    if (params.output != nullptr) store_floats<typename V::Input>(params.output, start + column, values);
-    if (params.narrow_output != nullptr) store_floats<typename V::Narrow>(params.narrow_output, start + column, values);
-  });
+/// Gives each thread the row's means of what the threads have summed. Calls that follow each other must alternate their
+/// `turn`, which saves a second barrier.
+template <int kCount>
+HEDDLE_DEVICE Vector<float, kCount> row_means(Vector<float, kCount> sums, int width, bool turn) {
+  __shared__ Vector<float, kCount> by_warp[2][kMaxThreads / kWarpSize];
+  for (float& sum : sums.values) sum = sum_over_lanes(sum, kWarpSize);
+  if (lane_index() == 0) by_warp[turn][thread_index() / kWarpSize] = sums;
+  __syncthreads();
+  sums = lane_index() * kWarpSize < static_cast<int>(blockDim.x) ? by_warp[turn][lane_index()] : decltype(sums){};
+  for (float& sum : sums.values) sum = __fdividef(sum_over_lanes(sum, kWarpSize), static_cast<float>(width));
+  return sums;
 }
 
-/// The gradient of one entry needs this much of its row.
-struct RowSummary {
-  float origin;
-  float offset;
-  float inverse_std;
-  float mean_gradient;  ///< the mean gradient of the normalized entries
-  float mean_product;   ///< the mean product of the normalized entries and their gradients
+template <typename V>
+__global__ void __launch_bounds__(kMaxThreads) norm_forward_kernel(const __grid_constant__ ForwardParams params) {
+  using Input = typename V::Input;
+  const RowPart<V> part{params, block_index()};
+  RowStats stats{};
+  if (params.subtracts_mean)
+    stats.origin = load_floats<Input, 1>(params.input, int64_t{part.row} * params.width).values[0];
+  Held x = part.template load<Input>(params.input);
+  const Held update = part.dropped(part.template load<typename V::Narrow>(params.update));
+  // Backward reads the sum as it is stored, so that is also what is normalized.
+  for (int i = 0; i < kHeld; ++i) x.values[i] = static_cast<float>(static_cast<Input>(x.values[i] + update.values[i]));
+  part.template store<Input>(params.sum, x);
 
-  [[nodiscard]] HEDDLE_DEVICE float normalize(float x) const { return ((x - origin) - offset) * inverse_std; }
+  const auto subtract = [&](float shift) {
+    for (int i = 0; i < kHeld; ++i) x.values[i] = column_of(i) < params.width ? x.values[i] - shift : 0;
+  };
+  const auto mean = [&](bool of_squares) {
+    float sum = 0;
+    for (const float value : x.values) sum += of_squares ? value * value : value;
+    return row_means<1>({sum}, params.width, of_squares).values[0];
+  };
+  if (params.subtracts_mean) {
+    subtract(stats.origin);
+    stats.offset = mean(/*of_squares=*/false);
+    subtract(stats.offset);
+  }
+  stats.inverse_deviation = rsqrtf(mean(/*of_squares=*/true) + params.epsilon);
+  if (thread_index() == 0) params.stats[part.row] = stats;
+
+  const Held weight = load_weight<V>(params);
+  const Held bias = RowPart<V>{params, 0}.template load<typename V::Parameter>(params.bias);
+  for (int i = 0; i < kHeld; ++i)
+    x.values[i] = (x.values[i] * stats.inverse_deviation * weight.values[i]) + bias.values[i];
+  part.template store<Input>(params.output, x);
+  part.template store<typename V::Narrow>(params.narrow_output, x);
+}
+
+/// This is a thread's running sums of one parameter's gradient. They lie in shared memory, since the registers are
+/// full.
+class ColumnSums {
+ public:
+  static constexpr int kCount = 2;  // the weight's and the bias's
+
+  HEDDLE_DEVICE explicit ColumnSums(int number) {
+    extern __shared__ __align__(16) float all_sums[];
+    own_ = all_sums + (number * kHeld * blockDim.x);
+    for (int i = 0; i < kHeld; i += kVector) store_floats<float, kVector>(own_, column_of(i), {});
+  }
+
+  /// Adds `term(i)` to the sum of each entry i, and returns the sums.
+  template <typename Term>
+  HEDDLE_DEVICE Held add(Term term) const {
+    Held held;
+#pragma unroll
+    for (int first = 0; first < kHeld; first += kVector) {
+      auto sums = load_floats<float, kVector>(own_, column_of(first));
+      for (int i = 0; i < kVector; ++i) held.values[first + i] = sums.values[i] += term(first + i);
+      store_floats<float>(own_, column_of(first), sums);
+    }
+    return held;
+  }
+
+  [[nodiscard]] HEDDLE_DEVICE Held totals() const {
+    return add([](int) { return 0.F; });
+  }
+
+ private:
+  float* own_;
 };
 
 template <typename V>
-HEDDLE_DEVICE RowSummary summarize_row(const BackwardParams& params, int64_t row) {
-  constexpr int kSize = V::kSize;
-  const int64_t start = row * params.width;
-  const float2 stats = reinterpret_cast<const float2*>(params.stats)[row];
-  RowSummary summary{origin_of_row<V>(params, start), stats.x, stats.y, 0, 0};
-  for_each_column<kSize>(params.width, [&](int column) {
-    const auto input = load_floats<typename V::Input, kSize>(params.input, start + column);
-    const auto gradient = load_floats<typename V::Narrow, kSize>(params.grad_output, start + column);
-    const auto weight = load_weight<V>(params, column);
-    for (int i = 0; i < kSize; ++i) {
-      summary.mean_gradient += gradient.values[i] * weight.values[i];
-      summary.mean_product += gradient.values[i] * weight.values[i] * summary.normalize(input.values[i]);
+__global__ void __launch_bounds__(kMaxThreads) norm_backward_kernel(const __grid_constant__ BackwardParams params) {
+  using Input = typename V::Input;
+  using Narrow = typename V::Narrow;
+  const ColumnSums grad_weight(0);
+  const ColumnSums grad_bias(1);
+  bool turn = false;
+#pragma unroll 1
+  for (int row = block_index(); row < params.rows; row += static_cast<int>(gridDim.x), turn = !turn) {
+    const RowPart<V> part{params, row};
+    const RowStats stats = params.stats[row];
+    Held x = part.template load<Input>(params.input);
+    Held gradient = part.template load<Input>(params.grad_output);
+    const Held of_copy = part.template load<Narrow>(params.grad_narrow_output);
+    const Held of_sum = part.template load<Input>(params.grad_sum);
+    for (int i = 0; i < kHeld; ++i) {
+      const float normalized = ((x.values[i] - stats.origin) - stats.offset) * stats.inverse_deviation;
+      x.values[i] = column_of(i) < params.width ? normalized : 0;
+      gradient.values[i] += of_copy.values[i];
     }
-  });
-  summary.mean_gradient = sum_over_lanes(summary.mean_gradient, kWarpSize) / static_cast<float>(params.width);
-  if (!params.subtracts_mean) summary.mean_gradient = 0;
-  summary.mean_product = sum_over_lanes(summary.mean_product, kWarpSize) / static_cast<float>(params.width);
-  return summary;
-}
+    if (params.weight_sums != nullptr) grad_weight.add([&](int i) { return gradient.values[i] * x.values[i]; });
+    if (params.bias_sums != nullptr) grad_bias.add([&](int i) { return gradient.values[i]; });
 
-/// Writes the input's gradient for one vector of columns of `count` rows, and adds to the block's partial sums.
-template <typename V>
-HEDDLE_DEVICE void differentiate_columns(const BackwardParams& params, const RowSummary* summaries, int64_t first_row,
-                                         int count, int column) {
-  constexpr int kSize = V::kSize;
-  const int64_t partial = (int64_t{block_index()} * 2 * params.width) + column;
-  const auto weight = load_weight<V>(params, column);
-  Vector<float, kSize> grad_weight{};
-  Vector<float, kSize> grad_bias{};
-  if (params.partial_sums != nullptr && first_row > int64_t{block_index()} * kWarps) {
-    grad_weight = load_floats<float, kSize>(params.partial_sums, partial);
-    grad_bias = load_floats<float, kSize>(params.partial_sums, partial + params.width);
-  }
-#pragma unroll 2
-  for (int row = 0; row < count; ++row) {
-    const RowSummary summary = summaries[row];
-    const int64_t index = ((first_row + row) * params.width) + column;
-    const auto input = load_floats<typename V::Input, kSize>(params.input, index);
-    auto gradient = load_floats<typename V::Narrow, kSize>(params.grad_output, index);
-    for (int i = 0; i < kSize; ++i) {
-      const float normalized = summary.normalize(input.values[i]);
-      float& value = gradient.values[i];
-      grad_weight.values[i] += value * normalized;
-      grad_bias.values[i] += value;
-      value = ((value * weight.values[i]) - summary.mean_gradient - (normalized * summary.mean_product)) *
-              summary.inverse_std;
+    const Held weight = load_weight<V>(params);
+    Vector<float, 2> sums{};
+    for (int i = 0; i < kHeld; ++i) {
+      gradient.values[i] *= weight.values[i];
+      sums.values[0] += gradient.values[i];
+      sums.values[1] += gradient.values[i] * x.values[i];
     }
-    if (params.grad_input != nullptr) store_floats<typename V::Input>(params.grad_input, index, gradient);
-  }
-  if (params.partial_sums == nullptr) return;
-  store_floats<float>(params.partial_sums, partial, grad_weight);
-  store_floats<float>(params.partial_sums, partial + params.width, grad_bias);
-}
-
-// A block takes a row for each warp, first along the rows and then down the columns.
-template <typename V>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) norm_backward_kernel(const BackwardParams params) {
-  __shared__ RowSummary summaries[kWarps];
-  const int warp = warp_index();
-  for (int64_t first_row = int64_t{block_index()} * kWarps; first_row < params.rows;
-       first_row += int64_t{gridDim.x} * kWarps) {
-    const int count = params.rows - first_row < kWarps ? static_cast<int>(params.rows - first_row) : kWarps;
-    if (warp < count) {
-      const RowSummary summary = summarize_row<V>(params, first_row + warp);
-      if (lane_index() == 0) summaries[warp] = summary;
+    const auto [mean_gradient, mean_product] = row_means(sums, params.width, turn).values;
+    for (int i = 0; i < kHeld; ++i) {
+      const float centered = gradient.values[i] - (params.subtracts_mean ? mean_gradient : 0);
+      gradient.values[i] =
+          __fmul_rn(centered - (x.values[i] * mean_product), stats.inverse_deviation) + of_sum.values[i];
     }
-    __syncthreads();  // The summaries are written.
-    for (int column = thread_index() * V::kSize; column < params.width; column += kThreads * V::kSize) {
-      differentiate_columns<V>(params, summaries, first_row, count, column);
-    }
-    __syncthreads();  // The summaries have been read.
+    part.template store<Input>(params.grad_input, gradient);
+    part.template store<Narrow>(params.grad_update, part.dropped(gradient));
   }
+  const RowPart<V> own{params, block_index()};
+  own.template store<float>(params.weight_sums, grad_weight.totals());
+  own.template store<float>(params.bias_sums, grad_bias.totals());
 }
 
 /// Calls `body<Variant>()`, with vectors if the width and all the addresses allow them.
 template <typename Body>
 void with_variant(const Problem& problem, std::initializer_list<const void*> addresses, Body body) {
-  constexpr int kSize = 4;
-  const bool aligned = problem.width % kSize == 0 && std::ranges::all_of(addresses, [](const void* address) {
-                         return reinterpret_cast<uintptr_t>(address) % sizeof(Vector<float, kSize>) == 0;
+  const bool aligned = problem.width % kVector == 0 && std::ranges::all_of(addresses, [](const void* address) {
+                         return reinterpret_cast<uintptr_t>(address) % sizeof(Vector<float, kVector>) == 0;
                        });
   with_flag(aligned, [&]<bool kAligned>() {
     with_float_type(problem.narrow_type, [&]<typename Narrow>() {
       const auto run = [&]<typename Input, typename Parameter>() {
-        body.template operator()<Variant<Input, Narrow, Parameter, kAligned ? kSize : 1>>();
+        body.template operator()<Variant<Input, Narrow, Parameter, kAligned>>();
       };
       if (problem.type == ElementType::kFloat32) return run.template operator()<float, float>();
       if (problem.parameter_type == ElementType::kFloat32) return run.template operator()<Narrow, float>();
@@ -182,24 +236,31 @@ void with_variant(const Problem& problem, std::initializer_list<const void*> add
   });
 }
 
+int threads_for(const Problem& problem) { return ceil_div(problem.width, kHeld * kWarpSize) * kWarpSize; }
+
 }  // namespace
 
 void forward(const ForwardParams& params, cudaStream_t stream) {
-  const Grid grid{.blocks = ceil_div<int64_t>(params.rows, kWarps), .threads = kThreads};
+  const Grid grid{.blocks = params.rows, .threads = threads_for(params)};
   with_variant(
-      params, {params.input, params.weight, params.bias, params.output, params.narrow_output},
+      params,
+      {params.input, params.update, params.weight, params.bias, params.sum, params.output, params.narrow_output},
       [&]<typename V>() { launch("the norm's forward kernel", norm_forward_kernel<V>, grid, stream, params); });
 }
 
-int backward_blocks(int64_t rows) {
-  return static_cast<int>(std::min(ceil_div<int64_t>(rows, kWarps), int64_t{kBlocksPerSm} * sm_count()));
+// An SM's registers hold kMaxThreads of these threads.
+int backward_blocks(const Problem& problem) {
+  return std::min(problem.rows, kMaxThreads / threads_for(problem) * sm_count());
 }
 
 void backward(const BackwardParams& params, cudaStream_t stream) {
-  const Grid grid{.blocks = backward_blocks(params.rows), .threads = kThreads};
-  with_variant(params, {params.input, params.weight, params.grad_output, params.grad_input}, [&]<typename V>() {
-    launch("the norm's backward kernel", norm_backward_kernel<V>, grid, stream, params);
-  });
+  const Grid grid{backward_blocks(params), threads_for(params),
+                  ColumnSums::kCount * sizeof(Held) * threads_for(params)};
+  with_variant(
+      params,
+      {params.input, params.weight, params.grad_output, params.grad_narrow_output, params.grad_sum, params.grad_input,
+       params.grad_update},
+      [&]<typename V>() { launch("the norm's backward kernel", norm_backward_kernel<V>, grid, stream, params); });
 }
 
 }  // namespace heddle::cuda::norm

@@ -1,10 +1,10 @@
 #pragma once
 
 // These kernels normalize each row of a head by RMSNorm (QK-norm) and rotate it by its position, in one pass and in
-// float32 arithmetic. Either step may be off. Rows are dense and have up to 1,024 channels, no size is 0, and there
-// are fewer than 2^31 rows.
+// float32 arithmetic. Either step may be off. Rows are dense, no size is 0, and there are fewer than 2^31 rows.
 
 #include <cuda_runtime_api.h>
+#include <heddle/cuda/rotary/limits.h>
 #include <heddle/cuda/runtime/element_type.h>
 #include <heddle/cuda/runtime/heads_view.h>
 

@@ -1,5 +1,5 @@
-// A few lanes take a row. Each holds both channels of its pairs, so it exchanges only the norm's sums with the others,
-// and may write over what it has read.
+// A few lanes hold a row in registers. Each has both channels of its pairs, so it exchanges only the norm's sums with
+// the others, and may write over what it has read.
 
 #include <heddle/cuda/rotary/launch.h>
 #include <heddle/cuda/runtime/launch.cuh>
@@ -12,19 +12,25 @@ namespace heddle::cuda::rotary {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kBlocksPerSm = 4;
+constexpr int kHeld = kMaxHeadDim / kWarpSize;  // a lane's entries of a row
+
+using Held = Vector<float, kHeld>;
 
 template <typename Element, int kVectorSize, bool kIsInterleaved>
 struct Variant {
   using T = Element;
   static constexpr int kSize = kVectorSize;
   static constexpr bool kInterleaved = kIsInterleaved;
-
-  /// Returns how many lanes share a row.
-  static int lanes(const HeadsView& heads) {
-    return std::min(static_cast<int>(std::bit_ceil<unsigned>(ceil_div(heads.columns, 2 * kSize))), kWarpSize);
-  }
 };
+
+/// Returns how many lanes share a row.
+int lanes_for(const HeadsView& heads) {
+  return static_cast<int>(std::bit_ceil<unsigned>(ceil_div(heads.columns, kHeld)));
+}
+
+HEDDLE_HOST_DEVICE int64_t count_rows(const HeadsView& heads) {
+  return int64_t{heads.batch} * heads.heads * heads.rows;
+}
 
 /// Rows are numbered with the heads inside the tokens, as they lie in a projection's output.
 struct Row {
@@ -43,180 +49,145 @@ struct Row {
   }
 };
 
-/// A Chunk is the two vectors of a row that hold kSize pairs. Past the rotated channels they are neighbours, and the
-/// second may lie past the row's end.
+/// This is a lane's part of a row. It is made of chunks, each the two vectors that hold kSize pairs. Past the rotated
+/// channels those two are neighbours. Lanes past the last row hold zeros, and still join the shuffles.
 template <typename V>
-class Chunk {
+class RowPart {
  public:
-  static constexpr int kSize = V::kSize;
-  using Values = Vector<float, 2 * kSize>;
+  HEDDLE_DEVICE RowPart(const Params& params, int lanes, int64_t number)
+      : params_(params),
+        lanes_(lanes),
+        width_(number < count_rows(params.input) ? params.input.columns : 0),
+        row_(Row::numbered(params.input, static_cast<int>(number))) {}
 
-  HEDDLE_DEVICE Chunk(const Params& params, int first_pair) : params_(params), first_pair_(first_pair) {
-    const bool is_split = is_rotated() && !V::kInterleaved;
-    columns_[0] = is_split ? first_pair : 2 * first_pair;
-    columns_[1] = columns_[0] + (is_split ? params.cos.columns : kSize);
+  [[nodiscard]] HEDDLE_DEVICE Held load(const HeadsView& heads) const { return load(row_.in<const T>(heads)); }
+  HEDDLE_DEVICE void store(const HeadsView& heads, const Held& held) const { store(row_.in<T>(heads), held); }
+
+  template <typename Element>
+  [[nodiscard]] HEDDLE_DEVICE Held load(const Element* row) const {
+    Vector<Element, kSize> vectors[kHeld / kSize] = {};
+    for_each_vector([&](int first, int column) { vectors[first / kSize] = load_vector<Element, kSize>(row + column); });
+    Held held;
+    for (int i = 0; i < kHeld; ++i) held.values[i] = static_cast<float>(vectors[i / kSize].values[i % kSize]);
+    return held;
   }
 
-  template <typename T>
-  [[nodiscard]] HEDDLE_DEVICE Values load(const T* row) const {
-    Values both{};
-    for_each_vector([&](int half) {
-      const auto vector = load_floats<T, kSize>(row, columns_[half]);
-      for (int i = 0; i < kSize; ++i) both.values[(half * kSize) + i] = vector.values[i];
-    });
-    return both;
-  }
-
-  template <typename T>
-  HEDDLE_DEVICE void store(T* row, const Values& both) const {
-    for_each_vector([&](int half) {
+  template <typename Element>
+  HEDDLE_DEVICE void store(Element* row, const Held& held) const {
+    for_each_vector([&](int first, int column) {
       Vector<float, kSize> vector;
-      for (int i = 0; i < kSize; ++i) vector.values[i] = both.values[(half * kSize) + i];
-      store_floats<T>(row, columns_[half], vector);
+      for (int i = 0; i < kSize; ++i) vector.values[i] = held.values[first + i];
+      store_floats<Element>(row, column, vector);
     });
   }
 
-  [[nodiscard]] HEDDLE_DEVICE Values weight() const {
-    Values gains = load(params_.weight);
-    for (float& gain : gains.values) gain += params_.weight_offset;
-    return gains;
+  [[nodiscard]] HEDDLE_DEVICE Held weighted(Held held) const {
+    const Held weight = load(params_.weight);
+    for (int i = 0; i < kHeld; ++i) held.values[i] *= weight.values[i] + params_.weight_offset;
+    return held;
   }
 
   /// A `direction` of -1 turns back, which is the rotation's transpose.
-  [[nodiscard]] HEDDLE_DEVICE Values rotated(Values both, Row row, float direction) const {
-    if (!is_rotated()) return both;
-    const auto cos = load_floats<float, kSize>(row.in<float>(params_.cos), first_pair_);
-    const auto sin = load_floats<float, kSize>(row.in<float>(params_.sin), first_pair_);
-    for (int i = 0; i < kSize; ++i) {
-      float& x = both.values[V::kInterleaved ? 2 * i : i];
-      float& y = both.values[V::kInterleaved ? (2 * i) + 1 : kSize + i];
-      const float turned = (x * cos.values[i]) - (y * direction * sin.values[i]);
-      y = (y * cos.values[i]) + (x * direction * sin.values[i]);
-      x = turned;
+  [[nodiscard]] HEDDLE_DEVICE Held rotated(Held held, float direction) const {
+#pragma unroll
+    for (int first = 0; first < kHeld; first += 2 * kSize) {
+      if (width_ == 0 || pair_of(first) >= params_.cos.columns) continue;
+      const auto cos = load_floats<float, kSize>(row_.in<float>(params_.cos), pair_of(first));
+      const auto sin = load_floats<float, kSize>(row_.in<float>(params_.sin), pair_of(first));
+      for (int i = 0; i < kSize; ++i) {
+        float& x = held.values[first + (V::kInterleaved ? 2 * i : i)];
+        float& y = held.values[first + (V::kInterleaved ? (2 * i) + 1 : kSize + i)];
+        const float turned = (x * cos.values[i]) - (y * direction * sin.values[i]);
+        y = (y * cos.values[i]) + (x * direction * sin.values[i]);
+        x = turned;
+      }
     }
-    return both;
+    return held;
+  }
+
+  /// Returns the row's mean of the products of two arrays' entries.
+  [[nodiscard]] HEDDLE_DEVICE float mean_product(const Held& left, const Held& right) const {
+    float sum = 0;
+    for (int i = 0; i < kHeld; ++i) sum += left.values[i] * right.values[i];
+    return __fdividef(sum_over_lanes(sum, lanes_), static_cast<float>(params_.input.columns));
+  }
+
+  /// Divides the row by its root mean square, and returns the inverse of that.
+  HEDDLE_DEVICE float normalize(Held& held) const {
+    const float squares = mean_product(held, held);
+    const float inverse_rms = width_ > 0 ? rsqrtf(squares + params_.epsilon) : 0;
+    for (float& value : held.values) value *= inverse_rms;
+    return inverse_rms;
   }
 
  private:
-  [[nodiscard]] HEDDLE_DEVICE bool is_rotated() const { return first_pair_ < params_.cos.columns; }
+  using T = typename V::T;
+  static constexpr int kSize = V::kSize;
 
+  /// Returns the first pair of the chunk that has a lane's `i`-th entry.
+  [[nodiscard]] HEDDLE_DEVICE int pair_of(int i) const {
+    return ((i / (2 * kSize) * lanes_) + (thread_index() & (lanes_ - 1))) * kSize;
+  }
+
+  /// Calls `visit(first_entry, column)` for the lane's vectors that lie in the row.
   template <typename Visit>
   HEDDLE_DEVICE void for_each_vector(Visit visit) const {
-    visit(0);
-    if (columns_[1] < params_.input.columns) visit(1);
+#pragma unroll
+    for (int first = 0; first < kHeld; first += kSize) {
+      const int pair = pair_of(first);
+      const int half = first / kSize % 2;
+      const bool is_split = !V::kInterleaved && pair < params_.cos.columns;
+      const int column = is_split ? pair + (half * params_.cos.columns) : (2 * pair) + (half * kSize);
+      if (column < width_) visit(first, column);
+    }
   }
 
   const Params& params_;
-  int first_pair_;
-  int columns_[2];
+  int lanes_;
+  int width_;
+  Row row_;
 };
-
-/// This is a lane's part of a row. Lanes past the last row have no chunks, but still join the shuffles.
-template <typename V>
-struct RowPart {
-  const Params& params;
-  int lanes;
-  bool exists;
-  Row row;
-
-  HEDDLE_DEVICE RowPart(const Params& all, int lanes_per_row, int64_t number)
-      : params(all),
-        lanes(lanes_per_row),
-        exists(number < int64_t{all.input.batch} * all.input.heads * all.input.rows),
-        row(Row::numbered(all.input, static_cast<int>(number))) {}
-
-  template <typename Visit>
-  HEDDLE_DEVICE void for_each_chunk(Visit visit) const {
-    const int first = (thread_index() & (lanes - 1)) * V::kSize;
-    for (int pair = first; exists && 2 * pair < params.input.columns; pair += lanes * V::kSize) {
-      visit(Chunk<V>(params, pair));
-    }
-  }
-
-  [[nodiscard]] HEDDLE_DEVICE auto load(const Chunk<V>& chunk, const HeadsView& heads) const {
-    return chunk.load(row.in<const typename V::T>(heads));
-  }
-
-  /// Returns the row's mean of what the lanes have summed.
-  [[nodiscard]] HEDDLE_DEVICE float mean(float sum) const {
-    return sum_over_lanes(sum, lanes) / static_cast<float>(params.input.columns);
-  }
-
-  [[nodiscard]] HEDDLE_DEVICE float inverse_rms() const {
-    float squares = 0;
-    for_each_chunk([&](const Chunk<V>& chunk) {
-      for (const float x : load(chunk, params.input).values) squares += x * x;
-    });
-    return rsqrtf(mean(squares) + params.epsilon);
-  }
-};
-
-template <typename V>
-__global__ void __launch_bounds__(kThreads) rotary_forward_kernel(const __grid_constant__ Params params, int lanes) {
-  const RowPart<V> part(params, lanes, (int64_t{block_index()} * (kThreads / lanes)) + (thread_index() / lanes));
-  const float inverse_rms = params.weight != nullptr ? part.inverse_rms() : 1;
-  part.for_each_chunk([&](const Chunk<V>& chunk) {
-    auto x = part.load(chunk, params.input);
-    if (params.weight != nullptr) {
-      const auto weight = chunk.weight();
-      for (int i = 0; i < 2 * V::kSize; ++i) x.values[i] *= inverse_rms * weight.values[i];
-    }
-    chunk.store(part.row.template in<typename V::T>(params.output), chunk.rotated(x, part.row, 1));
-  });
-}
-
-/// Writes the input's gradient for a row, and adds the weight's to `sums`, which only this row's lanes use.
-template <typename V>
-HEDDLE_DEVICE void differentiate_row(const BackwardParams& params, const RowPart<V>& part, float* sums) {
-  const auto turned_back = [&](const Chunk<V>& chunk) {
-    return chunk.rotated(part.load(chunk, params.grad_output), part.row, -1);
-  };
-  auto* const result = part.row.template in<typename V::T>(params.output);
-  if (params.weight == nullptr) {
-    return part.for_each_chunk([&](const Chunk<V>& chunk) { chunk.store(result, turned_back(chunk)); });
-  }
-  const float inverse_rms = part.inverse_rms();
-  float product = 0;
-  part.for_each_chunk([&](const Chunk<V>& chunk) {
-    const auto x = part.load(chunk, params.input);
-    const auto gradient = turned_back(chunk);
-    const auto weight = chunk.weight();
-    for (int i = 0; i < 2 * V::kSize; ++i) product += gradient.values[i] * weight.values[i] * x.values[i];
-  });
-  const float mean_product = part.mean(product) * inverse_rms;
-  part.for_each_chunk([&](const Chunk<V>& chunk) {
-    const auto x = part.load(chunk, params.input);
-    const auto weight = chunk.weight();
-    auto gradient = turned_back(chunk);
-    auto grad_weight = chunk.load(sums);
-    for (int i = 0; i < 2 * V::kSize; ++i) {
-      const float normalized = x.values[i] * inverse_rms;
-      grad_weight.values[i] += gradient.values[i] * normalized;
-      gradient.values[i] = ((gradient.values[i] * weight.values[i]) - (normalized * mean_product)) * inverse_rms;
-    }
-    chunk.store(sums, grad_weight);
-    chunk.store(result, gradient);
-  });
-}
 
 template <typename V>
 __global__ void __launch_bounds__(kThreads)
-    rotary_backward_kernel(const __grid_constant__ BackwardParams params, int lanes) {
-  // It is [rows, D], for the rows that the block takes at once.
-  extern __shared__ __align__(32) float weight_sums[];
-  const int rows = kThreads / lanes;
-  const int width = params.input.columns;
-  const int own = thread_index() / lanes;
-  for (int i = thread_index(); params.weight != nullptr && i < rows * width; i += kThreads) weight_sums[i] = 0;
-  __syncthreads();  // The sums are zero.
-  const int64_t all = int64_t{params.input.batch} * params.input.heads * params.input.rows;
-  for (int64_t first = int64_t{block_index()} * rows; first < all; first += int64_t{gridDim.x} * rows) {
-    differentiate_row(params, RowPart<V>(params, lanes, first + own), weight_sums + (own * width));
+    rotary_kernel(const __grid_constant__ Params params, int lanes, float direction) {
+  const RowPart<V> part(params, lanes, (int64_t{block_index()} * (kThreads / lanes)) + (thread_index() / lanes));
+  Held x = part.load(params.input);
+  if (params.weight != nullptr) {
+    part.normalize(x);
+    x = part.weighted(x);
   }
-  __syncthreads();  // The sums are complete.
+  part.store(params.output, part.rotated(x, direction));
+}
+
+/// A lane has the same columns in each row, and sums the weight's gradient for those as it goes.
+template <typename V>
+__global__ void __launch_bounds__(kThreads, V::kSize > 1 ? 3 : 1)
+    qk_norm_backward_kernel(const __grid_constant__ BackwardParams params, int lanes) {
+  const int rows = kThreads / lanes;
+  const int own = thread_index() / lanes;
+  Held grad_weight{};
+  for (int64_t first = int64_t{block_index()} * rows; first < count_rows(params.input);
+       first += int64_t{gridDim.x} * rows) {
+    const RowPart<V> part(params, lanes, first + own);
+    Held x = part.load(params.input);
+    Held gradient = part.rotated(part.load(params.grad_output), -1);
+    const float inverse_rms = part.normalize(x);
+    for (int i = 0; i < kHeld; ++i) grad_weight.values[i] += gradient.values[i] * x.values[i];
+    gradient = part.weighted(gradient);
+    const float mean_product = part.mean_product(gradient, x);
+    for (int i = 0; i < kHeld; ++i)
+      gradient.values[i] = (gradient.values[i] - (x.values[i] * mean_product)) * inverse_rms;
+    part.store(params.output, gradient);
+  }
+
+  __shared__ __align__(32) float by_row[kThreads * kHeld];
+  const int width = params.input.columns;
+  RowPart<V>(params, lanes, 0).store(by_row + (own * width), grad_weight);
+  __syncthreads();
   for (int column = thread_index(); params.partial_sums != nullptr && column < width; column += kThreads) {
     float sum = 0;
-    for (int row = 0; row < rows; ++row) sum += weight_sums[(row * width) + column];
+    for (int row = 0; row < rows; ++row) sum += by_row[(row * width) + column];
     params.partial_sums[(int64_t{block_index()} * width) + column] = sum;
   }
 }
@@ -242,29 +213,33 @@ void with_variant(const Params& params, std::initializer_list<HeadsView> tensors
   });
 }
 
-int64_t count_rows(const HeadsView& heads) { return int64_t{heads.batch} * heads.heads * heads.rows; }
+int64_t blocks_for(const HeadsView& heads) { return ceil_div<int64_t>(count_rows(heads), kThreads / lanes_for(heads)); }
 
-}  // namespace
-
-void forward(const Params& params, cudaStream_t stream) {
+void rotate(const Params& params, float direction, cudaStream_t stream) {
   with_variant(params, {params.input, params.output}, [&]<typename V>() {
-    const int lanes = V::lanes(params.input);
-    const Grid grid{ceil_div<int64_t>(count_rows(params.input), kThreads / lanes), kThreads};
-    launch("the rotation's forward kernel", rotary_forward_kernel<V>, grid, stream, params, lanes);
+    launch("the rotation's kernel", rotary_kernel<V>, {blocks_for(params.input), kThreads}, stream, params,
+           lanes_for(params.input), direction);
   });
 }
 
+}  // namespace
+
+void forward(const Params& params, cudaStream_t stream) { rotate(params, 1, stream); }
+
 int backward_blocks(const HeadsView& heads) {
-  return static_cast<int>(
-      std::min(ceil_div<int64_t>(count_rows(heads), kThreads / kWarpSize), int64_t{kBlocksPerSm} * sm_count()));
+  constexpr int64_t kBlocksPerSm = 6;  // These make whole waves, whether an SM holds one, two or three.
+  return static_cast<int>(std::min(blocks_for(heads), kBlocksPerSm * sm_count()));
 }
 
 void backward(const BackwardParams& params, cudaStream_t stream) {
+  if (params.weight == nullptr) {
+    Params of_gradient = params;
+    of_gradient.input = params.grad_output;
+    return rotate(of_gradient, -1, stream);
+  }
   with_variant(params, {params.input, params.output, params.grad_output}, [&]<typename V>() {
-    const int lanes = V::lanes(params.input);
-    const size_t sums = params.weight != nullptr ? sizeof(float) * kThreads / lanes * params.input.columns : 0;
-    launch("the rotation's backward kernel", rotary_backward_kernel<V>, {backward_blocks(params.input), kThreads, sums},
-           stream, params, lanes);
+    launch("QK-norm's backward kernel", qk_norm_backward_kernel<V>, {backward_blocks(params.input), kThreads}, stream,
+           params, lanes_for(params.input));
   });
 }
 

@@ -94,6 +94,8 @@ TEST(Manual, HasEachModulesKeys) {
                    module_keys<FusedAttentionOptions, FusedAttentionWithLayerNormOptions>());
   expect_agreement(documented("layers.md", "FusedMlp"), module_keys_without_dropout<FusedMlpOptions>());
   expect_agreement(documented("layers.md", "FusedNorm"), module_keys_without_dropout<FusedNormOptions>());
+  expect_agreement(documented("layers.md", "LinearCrossEntropy"),
+                   module_keys_without_dropout<LinearCrossEntropyOptions>());
   expect_agreement(documented("layers.md", "LoRA"), module_keys_without_dropout<LoraOptions>());
   expect_agreement(documented("layers.md", "TransformerBlock"), module_keys<TransformerBlockOptions>());
   expect_agreement(documented("modules.md", "FusedSoftmax"), module_keys<FusedSoftmaxOptions>());

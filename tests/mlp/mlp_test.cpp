@@ -54,6 +54,24 @@ TEST_P(Mlp, TakesEveryActivationAndAnyWidth) {
   }
 }
 
+TEST_P(Mlp, TakesGeluAsAnEpilogueAndSumsItsBiasesOverManyRows) {
+  for (const auto& [rows, hidden, gated] : {std::tuple{2100, 264, false}, {70, 37, false}, {70, 264, true}}) {
+    const int64_t expanded = gated ? 2 * hidden : hidden;
+    const auto ours = [&, is_gated = gated](const Tensors& x) {
+      return Tensors{fused_mlp(x[0], {x[1], x[2]}, {x[3], x[4]}, Activation::kGeluTanh, is_gated)};
+    };
+    const auto formula = [&, is_gated = gated](const Tensors& x) {
+      const Tensors parts = torch::linear(x[0], x[1], x[2]).chunk(is_gated ? 2 : 1, -1);
+      const Tensor activated = torch::gelu(parts[0], "tanh");
+      return Tensors{torch::linear(is_gated ? activated * parts[1] : activated, x[3], x[4])};
+    };
+    Tensors x = leaves_of(GetParam(), {{rows, 16}, {expanded, 16}, {expanded}, {16, hidden}, {16}});
+    expect_accurate(ours, formula, x);
+    x[2] = x[4] = Tensor();
+    expect_accurate(ours, formula, x);
+  }
+}
+
 TEST_P(Mlp, DropsOnlyTheAdaptersInputAndDifferentiatesThatMask) {
   const Tensors x = LinearCase::inputs(GetParam());
   const auto ours = [](const Tensors& in) { return Tensors{fused_linear(in[0], {in[1], in[2], {in[3], in[4], 0.5}})}; };

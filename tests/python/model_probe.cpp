@@ -51,11 +51,10 @@ TensorMap probe_language_model(const nlohmann::json& json, const std::string& fo
   if (input.contains("lengths")) batch = BatchLayout::packed(numbers_in(input.at("lengths")), device);
   if (input.contains("mask")) batch.mask = padding_mask(input.at("mask").to(device));
   const torch::Tensor targets = input.at("targets").to(device);
-  const torch::Tensor counts = targets >= 0;
   const auto [loss, logits] = [&] {
     const AutocastGuard autocast = autocast_for(input);
     const torch::Tensor hidden = model->hidden_states(input.at("tokens").to(device), batch);
-    return std::pair(model->summed_loss(hidden.index({counts}), targets.index({counts}), /*exact=*/true) / counts.sum(),
+    return std::pair(model->cross_entropy(hidden, targets.masked_fill(targets < 0, LanguageModel::kIgnored)),
                      model->logits(hidden));
   }();
   return with_gradients(*model, loss, logits);

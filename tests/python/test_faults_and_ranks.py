@@ -164,8 +164,8 @@ def test_out_of_memory_says_what_to_lower(start):
     def limit_memory():
         resource.setrlimit(resource.RLIMIT_DATA, (1_500_000_000, 1_500_000_000))
 
-    # The logits of this batch take 1.6 GB.
-    large = ("train.batch_size=250", "model.vocab_size=100000", "data.sequence_length=16", "train.steps=0")
+    # The MLP's activations of this batch take 1.6 GB.
+    large = ("train.batch_size=250", "model.mlp_width=100000", "data.sequence_length=16", "train.steps=0")
     assert "out of memory; lower train.batch_size" in finish(start(*large, preexec_fn=limit_memory), 1)[0]
 
 

@@ -40,6 +40,8 @@ def calls(device, grow=0, dtype=None):
         "apply_rotary": ((heads[0], angles.cos(), angles.sin(), True), {"norm_weight": leaf(size)}),
         "fused_linear": ((inputs, *projection[:2]), {"lora_down": leaf(4, width), "lora_up": leaf(6 * size, 4)}),
         "fused_mlp": ((inputs, *projection[:2], leaf(width, 3 * size), None), {"activation": "silu", "gated": True}),
+        "fused_residual_norm": ((inputs, leaf(*inputs.shape), leaf(width)), {"norm_type": "rms"}),
+        "linear_cross_entropy": ((inputs, leaf(keys, width), torch.randint(9, (batch, queries), device=device)), {}),
         "softmax": ((leaf(batch, queries, keys), leaf(queries, keys), True), {"scale": 0.5}),
         "log_softmax": ((leaf(queries, keys),), {}),
         "softmax_dropout": ((leaf(queries, keys),), {}),

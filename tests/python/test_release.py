@@ -91,6 +91,8 @@ def test_the_library_exports_only_what_the_headers_declare(build, call):
         return bool(found)
 
     symbols = call("nm", "--dynamic", "--defined-only", "--format=just-symbols", build / "libheddle.so").split()
+    # LibTorch defines this variable in a header, and every library that reads it must share it.
+    symbols = [symbol for symbol in symbols if symbol != "_ZZN3c104cuda13warning_stateEvE14warning_state_"]
     assert len(symbols) > 100 and [symbol for symbol in symbols if not is_public(symbol)] == []
     assert re.search(r"SONAME +libheddle\.so\.\d", call("objdump", "--private-headers", build / "libheddle.so"))
 

@@ -54,7 +54,9 @@ TEST_P(DataParallelRanks, GiveTheGradientsOfOneRankOnTheWholeBatch) {
     for (int step = 0; step < 3; ++step) {
       net.zero_grad();
       (net.loss(batch, ranks.rank()) / 2).backward();
-      parallel.backward(net.loss(batch, size + ranks.rank()) / 2);
+      const Tensor last = net.loss(batch, size + ranks.rank()) / 2;
+      step == 1 ? last.backward() : parallel.backward(last);
+      if (step == 1) parallel.average();
       for (const auto& expected : whole.named_parameters()) {
         const Tensor actual = net.named_parameters()[expected.key()];
         EXPECT_TRUE(actual.equal(*expected)) << expected.key();

@@ -103,8 +103,9 @@ struct KeyStream {
       if (work.kind != WorkTile::Kind::kSteps) return;
       if (loader == kOfQueries) return load_queries(arguments.query_maps, work);
       const auto load_each = [&](auto& tiles, auto& pipeline, const TensorMap& map) {
+        const LocatedRows source = tiles[0].locate(map, keys_of(work.sequence, work.key_head));
         steps.load_each(step_count, pipeline, [&](uint32_t number, uint32_t stage, Barrier& arrived) {
-          load_tile(tiles[stage], arguments.params, map, work, number, arrived);
+          load_tile(tiles[stage], arguments.params, map, source, number, arrived);
         });
       };
       loader == kOfKeys ? load_each(keys, key_pipeline, arguments.key_map)
@@ -127,9 +128,8 @@ struct KeyStream {
   }
 
   template <typename Tokens>
-  HEDDLE_DEVICE void load_tile(Tokens& tile, const ForwardParams& params, const TensorMap& map, const WorkTile& work,
-                               uint32_t number, Barrier& arrived) {
-    const HeadRows source = keys_of(work.sequence, work.key_head);
+  HEDDLE_DEVICE void load_tile(Tokens& tile, const ForwardParams& params, const TensorMap& map,
+                               const LocatedRows& source, uint32_t number, Barrier& arrived) {
     arrived.arrive_expecting(sizeof(tile));
     if constexpr (Config::kGathers) {
       for_each_run(steps.strips(number), params.layout.by_query,

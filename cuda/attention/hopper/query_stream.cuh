@@ -151,27 +151,47 @@ struct QueryStream {
     tiles[stage].load(map, keys_of(work.sequence, work.head), work.start, 0, arrived);
   }
 
+  /// The consumers wait for these copies, so all else comes before the wait for a buffer. Gathering variants have no
+  /// registers for that.
   HEDDLE_DEVICE void load_step(const BackwardArguments& arguments, const WorkTile& work, const Step& step,
                                uint32_t number) {
     const BlockLists& lists = arguments.params.layout.by_key;
-    // All else comes before the wait for a buffer, so that its copies start the moment it is free.
-    if constexpr (kGathers) copy_strips(strips(number), lists, work, step.head, step.query);
+    const LseDelta* first_lse_delta =
+        lse_delta_of(arguments.params, work.sequence, step.head, kGathers ? 0 : step.query);
+    // A layout excludes packing, so the queries are then all of a head's rows, which takes fewer registers to say.
+    const auto locate = [&](const TensorMap& map) {
+      return QueryTile::locate(
+          map, kGathers ? HeadRows{work.sequence.batch, step.head, 0, map.rows} : queries_of(work.sequence, step.head));
+    };
+    LocatedRows of_queries;
+    LocatedRows of_outputs;
+    if constexpr (kGathers) {
+      copy_strips(strips(number), lists, work, step.head, step.query);
+    } else {
+      // A shuffle keeps ptxas from putting the arithmetic off until after the wait.
+      const auto settled = [](auto value) { return __shfl_sync(kAllLanes, value, 0); };
+      const auto locate_now = [&](const TensorMap& map) {
+        LocatedRows rows = locate(map);
+        rows.low = settled(rows.low);
+        rows.high = settled(rows.high);
+        return rows;
+      };
+      of_queries = locate_now(arguments.query_map);
+      of_outputs = locate_now(arguments.grad_output_map);
+      first_lse_delta = reinterpret_cast<const LseDelta*>(settled(reinterpret_cast<uintptr_t>(first_lse_delta)));
+    }
     if (!elect_one()) return;
     this->step(number) = step;
-    // A layout excludes packing, so the queries are then all of a head's rows, which takes fewer registers to say.
-    const auto source = [&](const TensorMap& map) {
-      return kGathers ? HeadRows{work.sequence.batch, step.head, 0, map.rows} : queries_of(work.sequence, step.head);
-    };
-    const LseDelta* const all_lse_delta = lse_delta_of(arguments.params, work.sequence, step.head, 0);
 
     const uint32_t stage = step_pipeline.acquire(number);
     Barrier& arrived = step_pipeline.full_barrier(number);
     arrived.arrive_expecting(sizeof(queries[0]) + sizeof(grad_outputs[0]) + sizeof(lse_delta[0]));
     const auto load_rows = [&](int query, int tile_row) {
-      queries[stage].load(arguments.query_map, source(arguments.query_map), query, 0, arrived, tile_row);
-      grad_outputs[stage].load(arguments.grad_output_map, source(arguments.grad_output_map), query, 0, arrived,
-                               tile_row);
-      tma_load_bytes(&lse_delta[stage][tile_row / kStrip], all_lse_delta + (query / kStrip),
+      queries[stage].load(arguments.query_map, kGathers ? locate(arguments.query_map) : of_queries, query, 0, arrived,
+                          tile_row);
+      grad_outputs[stage].load(arguments.grad_output_map, kGathers ? locate(arguments.grad_output_map) : of_outputs,
+                               query, 0, arrived, tile_row);
+      tma_load_bytes(&lse_delta[stage][tile_row / kStrip], first_lse_delta + (kGathers ? query / kStrip : 0),
                      (kGathers ? lists.run : kQueries) / kStrip * sizeof(LseDelta), arrived);
     };
     kGathers ? for_each_run(strips(number), lists, load_rows) : load_rows(step.query, 0);

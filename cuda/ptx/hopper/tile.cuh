@@ -10,6 +10,26 @@
 
 namespace heddle::cuda::hopper {
 
+/// These are some HeadRows in a TensorMap's coordinates. A producer finds them before it waits for a buffer, so that
+/// its copy starts the moment that the buffer is free.
+struct LocatedRows {
+  int shift = 0;
+  uint32_t low = 0;
+  uint32_t high = 0;
+
+  LocatedRows() = default;
+  HEDDLE_DEVICE LocatedRows(const TensorMap& map, const HeadRows& source) : shift(source.count - map.rows) {
+    // As C++, parts of this would be computed ahead of a producer's loop, which has no registers to keep them.
+    asm volatile(
+        "{.reg .b64 offset; mul.wide.s32 offset, %2, %3; mad.wide.s32 offset, %4, %5, offset;"
+        "mad.wide.s32 offset, %6, %7, offset; cvt.u32.u64 %0, offset; shr.b64 offset, offset, %8;"
+        "cvt.u32.u64 %1, offset; and.b32 %0, %0, %9; and.b32 %1, %1, %9;}"
+        : "=&r"(low), "=&r"(high)
+        : "r"(source.batch), "r"(map.batch_stride), "r"(source.head), "r"(map.head_stride), "r"(source.first + shift),
+          "r"(map.row_stride), "n"(TensorMap::kOffsetBits), "n"((1 << TensorMap::kOffsetBits) - 1));
+  }
+};
+
 /// Columns are cut into panels of 64, each a row-major [kRows, 64] matrix in the 128-byte swizzle: chunk c (16 bytes)
 /// of row r lies at chunk c ^ (r % 8). TMA writes this layout, and wgmma reads it along either axis.
 template <int kRows, int kColumns>
@@ -26,20 +46,8 @@ struct alignas(1024) Tile {
   }
 
   /// Starts the TMA copy from (`row`, `column`) of `source` to `tile_row`. What lies outside it arrives as zeros.
-  HEDDLE_DEVICE void load(const TensorMap& map, const HeadRows& source, int row, int column, Barrier& arrived,
+  HEDDLE_DEVICE void load(const TensorMap& map, const LocatedRows& source, int row, int column, Barrier& arrived,
                           int tile_row = 0) {
-    const int shift = source.count - map.rows;
-    uint32_t low = 0;
-    uint32_t high = 0;
-    // As C++, parts of this would be computed ahead of a producer's loop, which has no registers to keep them.
-    asm volatile(
-        "{.reg .b64 offset; mul.wide.s32 offset, %2, %3; mad.wide.s32 offset, %4, %5, offset;"
-        "mad.wide.s32 offset, %6, %7, offset; cvt.u32.u64 %0, offset; shr.b64 offset, offset, %8; cvt.u32.u64 %1, "
-        "offset;"
-        "and.b32 %0, %0, %9; and.b32 %1, %1, %9;}"
-        : "=&r"(low), "=&r"(high)
-        : "r"(source.batch), "r"(map.batch_stride), "r"(source.head), "r"(map.head_stride), "r"(source.first + shift),
-          "r"(map.row_stride), "n"(TensorMap::kOffsetBits), "n"((1 << TensorMap::kOffsetBits) - 1));
 #pragma unroll
     for (int box = 0; box < kPanels * ceil_div(kRows, kMaxBoxRows); ++box) {
       const int panel = box % kPanels;
@@ -47,8 +55,8 @@ struct alignas(1024) Tile {
       asm volatile(
           "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
           "[%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(chunks[panel][tile_row + down])),
-          "l"(&map.descriptor), "r"(arrived.address()), "r"(column + (panel * kPanelColumns)), "r"(row + down - shift),
-          "r"(low), "r"(high)
+          "l"(&map.descriptor), "r"(arrived.address()), "r"(column + (panel * kPanelColumns)),
+          "r"(row + down - source.shift), "r"(source.low), "r"(source.high)
           : "memory");
     }
   }

@@ -16,12 +16,20 @@ class TokenTile {
     return kChannelsFirst ? tensor_map(tensor.transposed(), kChannels) : tensor_map(tensor, run);
   }
 
+  /// Where channels come first, `tokens` must be all of a head's.
+  HEDDLE_DEVICE static LocatedRows locate(const TensorMap& map, const HeadRows& tokens) {
+    return {map, kChannelsFirst ? HeadRows{tokens.batch, tokens.head, 0, map.rows} : tokens};
+  }
+
   /// Starts the TMA copy from (`token`, `channel`) of `tokens` to `tile_token`. What lies outside them arrives as
-  /// zeros. Where channels come first, `tokens` must be all of a head's.
-  HEDDLE_DEVICE void load(const TensorMap& map, const HeadRows& tokens, int token, int channel, Barrier& arrived,
+  /// zeros.
+  HEDDLE_DEVICE void load(const TensorMap& map, const LocatedRows& tokens, int token, int channel, Barrier& arrived,
                           int tile_token = 0) {
-    kChannelsFirst ? tile_.load(map, {tokens.batch, tokens.head, 0, map.rows}, channel, token, arrived)
+    kChannelsFirst ? tile_.load(map, tokens, channel, token, arrived)
                    : tile_.load(map, tokens, token, channel, arrived, tile_token);
+  }
+  HEDDLE_DEVICE void load(const TensorMap& map, const HeadRows& tokens, int token, int channel, Barrier& arrived) {
+    load(map, locate(map, tokens), token, channel, arrived);
   }
 
   /// Returns the tokens from `first`, as an operand of a GEMM whose K axis is the channels.

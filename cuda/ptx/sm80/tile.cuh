@@ -36,15 +36,6 @@ HEDDLE_DEVICE void load_chunk(void* target, const void* source, bool exists = tr
       : "memory");
 }
 
-/// Does the same for data that is read only once, which then pushes nothing else out of the L2 cache.
-HEDDLE_DEVICE void load_chunk_once(void* target, const void* source, bool exists) {
-  asm volatile(
-      "{.reg .pred absent; setp.eq.u32 absent, %2, 0;"
-      " cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %3;}" ::"r"(shared_address(target)),
-      "l"(source), "r"(exists ? 1 : 0), "l"(evict_first())
-      : "memory");
-}
-
 /// Starts the copy of 4 bytes, which must exist.
 HEDDLE_DEVICE void load_word(void* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
@@ -94,7 +85,7 @@ struct Tile {
   }
 
   /// The block's `kThreads` start to copy `kCount` rows to `tile_row`.
-  template <int kThreads, int kCount = kRows, auto kLoadChunk = load_chunk>
+  template <int kThreads, int kCount = kRows>
   HEDDLE_DEVICE void load(const Rows<T>& source, int tile_row = 0) {
     constexpr int kRowsAtOnce = kThreads / kRowChunks;
     const int thread = fresh_thread_index();
@@ -105,7 +96,7 @@ struct Tile {
     const T* next = source.corner + (row * source.stride) + column;
 #pragma unroll 8
     for (int down = 0; down < kCount; down += kRowsAtOnce, next += kRowsAtOnce * source.stride) {
-      kLoadChunk(&rows[tile_row + row + down][column], next, down < remaining);
+      load_chunk(&rows[tile_row + row + down][column], next, down < remaining);
     }
   }
 

@@ -38,6 +38,7 @@ void describe_train(yaml::Fields& fields, TrainConfig& train) {
   fields.choice("precision", train.precision, {"auto", "float32", "bfloat16", "float16"});
   fields.optional("activation_checkpointing", train.activation_checkpointing);
   fields.optional("context_parallel", train.context_parallel);
+  fields.optional("cuda_graph", train.cuda_graph);
   at_least("log_every", train.log_every, 1);
   at_least("eval_every", train.eval_every, 0);
   at_least("eval_batches", train.eval_batches, 1);

@@ -23,6 +23,7 @@ struct TrainConfig {
   std::string precision = "auto";
   bool activation_checkpointing = false;
   bool context_parallel = false;
+  bool cuda_graph = true;
   int64_t log_every = 10;
   int64_t eval_every = 0;
   int64_t eval_batches = 16;

@@ -56,13 +56,31 @@ Trainer::Trainer(RunConfig& config, Ranks ranks, const Meaning& resumed)
       model_(load_model(task_, train_, ranks_, resumed)),
       parallel_(model_, ranks_),
       optimizer_(make_optimizer(model_, train_)),
-      schedule_{train_.learning_rate, train_.warmup_steps, train_.steps, train_.learning_rate / 10} {}
+      schedule_{train_.learning_rate, train_.warmup_steps, train_.steps, train_.learning_rate / 10} {
+  if (!ranks_.device().is_cuda()) return;
+  optimizer_.keep_narrow_copies(type_);
+  // Several ranks gain more by sending their gradients during the backward pass.
+  if (train_.cuda_graph && ranks_.size() == 1)
+    captured_.emplace(model_.parameters(), std::bind_front(&Trainer::loss_of, this));
+}
+
+torch::Tensor Trainer::loss_of(const std::vector<torch::Tensor>& inputs) const {
+  const AutocastGuard autocast(ranks_.device().type(), type_);
+  return task_.loss(inputs);
+}
+
+torch::Tensor Trainer::take_pass(std::vector<torch::Tensor> inputs, double factor, bool is_last) {
+  if (captured_) return captured_->backward(inputs, factor);
+  const torch::Tensor loss = loss_of(moved_to(ranks_.device(), std::move(inputs)));
+  is_last ? parallel_.backward(loss * factor) : (loss * factor).backward();
+  return loss.detach();
+}
 
 torch::Tensor Trainer::take_step(int64_t& units) {
   // Ranks take their batches in turn, unless they share them.
   const int64_t shards = train_.context_parallel ? 1 : ranks_.size();
   const int64_t shard = ranks_.rank() % shards;
-  model_.train();
+  if (!model_.is_training()) model_.train();
   optimizer_.zero_grad();
   // Each pass gets its share of the step's targets, so the step does not depend on how it is cut. The ranks' gradients
   // are averaged.
@@ -70,27 +88,20 @@ torch::Tensor Trainer::take_step(int64_t& units) {
       task_.weight_of(progress.data_position, train_.accumulation_steps * shards * train_.batch_size));
   torch::Tensor total;
   for (int64_t pass = 1; pass <= train_.accumulation_steps; ++pass) {
-    torch::Tensor loss;
+    const int64_t first = progress.data_position + (shard * train_.batch_size);
+    const double share = static_cast<double>(shards * task_.weight_of(first, train_.batch_size)) / step_weight;
     int64_t own_units = 0;
-    {
-      const AutocastGuard autocast(ranks_.device().type(), type_);
-      const int64_t first = progress.data_position + (shard * train_.batch_size);
-      const auto weight = static_cast<double>(shards * task_.weight_of(first, train_.batch_size));
-      loss = task_.loss(first, train_.batch_size, own_units) / (step_weight / weight);
-    }
+    const torch::Tensor loss =
+        take_pass(task_.inputs(first, train_.batch_size, own_units), share * (scales_loss() ? scaler_.factor : 1),
+                  pass == train_.accumulation_steps);
     progress.data_position += shards * train_.batch_size;
     units += shards * own_units;
-    total = pass == 1 ? loss.detach() : total + loss.detach();
-    if (scales_loss()) loss = scaler_.scale(loss);
-    pass < train_.accumulation_steps ? loss.backward() : parallel_.backward(loss);
+    total = pass == 1 ? loss * share : total + loss * share;
   }
 
-  const std::vector<torch::Tensor> parameters = model_.parameters();
-  const bool is_sound = !scales_loss() || scaler_.unscale(parameters);
-  const torch::Tensor norm =
-      clip_grad_norm(parameters, train_.clip_norm > 0 ? train_.clip_norm : std::numeric_limits<float>::max());
   schedule_.apply(optimizer_, progress.step++);
-  if (is_sound) optimizer_.step();
+  const torch::Tensor norm = optimizer_.clip_and_step(
+      train_.clip_norm > 0 ? train_.clip_norm : std::numeric_limits<float>::max(), scales_loss() ? &scaler_ : nullptr);
   return torch::stack({ranks_.sum(total) / ranks_.size(), norm});
 }
 

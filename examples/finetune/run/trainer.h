@@ -15,9 +15,11 @@ class Trainer {
   /// Adds the size of the items to `units`, taking the other ranks' to be as large as its own.
   torch::Tensor take_step(int64_t& units);
 
-  /// Runs `action` on the model as it is served.
+  /// Runs `action` on the model as it is served, in the memory that training has used.
   template <typename Action>
   auto in_eval_mode(Action action) {
+    optimizer_.zero_grad();
+    if (captured_) captured_->release();
     const torch::NoGradGuard no_grad;
     const AutocastGuard autocast(ranks_.device().type(), type_);
     model_.eval();
@@ -35,6 +37,10 @@ class Trainer {
   Progress progress;
 
  private:
+  [[nodiscard]] torch::Tensor loss_of(const std::vector<torch::Tensor>& inputs) const;
+  /// Adds the gradients of `factor` times a batch's loss, and returns that loss. The last pass averages over the ranks.
+  torch::Tensor take_pass(std::vector<torch::Tensor> inputs, double factor, bool is_last);
+
   const TrainConfig& train_;
   Task& task_;
   Ranks ranks_;
@@ -44,6 +50,7 @@ class Trainer {
   FusedAdamW optimizer_;
   WarmupSchedule schedule_;
   LossScaler scaler_;
+  std::optional<CapturedStep> captured_;
 };
 
 }  // namespace heddle::finetune

@@ -94,11 +94,19 @@ class Classification : public Task {
   [[nodiscard]] Meaning meaning() const override { return {model_source_.tokenizer(), classes_}; }
   [[nodiscard]] Extent extent() const override { return {"data.sequence_length", 1}; }
 
-  torch::Tensor loss(int64_t first, int64_t count, int64_t& tokens) override {
+  std::vector<torch::Tensor> inputs(int64_t first, int64_t count, int64_t& tokens) override {
     const LabelledTexts::Batch batch = texts_.batch(training_.index({torch::tensor(epochs_.batch(first, count))}));
     tokens += batch.is_real.sum().item<int64_t>();
-    return torch::cross_entropy_loss(logits(batch),
-                                     class_of_label_.index({batch.labels}).to(device_, /*non_blocking=*/true));
+    const int64_t longest = batch.tokens.size(1);
+    const int64_t padded = device_.is_cuda() ? std::min(padded_size(longest, /*least_step=*/16), config_.positions) : 0;
+    const auto pad = [&](const torch::Tensor& rows) {
+      return torch::constant_pad_nd(rows, {0, std::max(padded, longest) - longest});
+    };
+    return {pad(batch.tokens), pad(batch.is_real), class_of_label_.index({batch.labels})};
+  }
+
+  torch::Tensor loss(const std::vector<torch::Tensor>& inputs) override {
+    return torch::cross_entropy_loss(model_->logits(inputs[0], inputs[1]).to(torch::kFloat), inputs[2]);
   }
 
   Scores evaluate(int64_t batch_size, int64_t batches) override {

@@ -56,14 +56,19 @@ class LanguageModelling : public Task {
     return rows_.training->count_targets(epochs_.batch(first, count));
   }
 
-  torch::Tensor loss(int64_t first, int64_t count, int64_t& tokens) override {
+  std::vector<torch::Tensor> inputs(int64_t first, int64_t count, int64_t& tokens) override {
     TokenBatch batch = rows_.training->batch(epochs_.batch(first, count));
     tokens += batch.tokens.numel();
     if (split_.parts > 1) {
       batch.targets = batch.targets.view_as(batch.tokens).chunk(split_.parts, 1)[split_.index].flatten();
       batch.tokens = batch.tokens.chunk(split_.parts, 1)[split_.index];
     }
-    return summed_loss(batch) / batch.targets.numel();
+    if (device_.is_cuda() && !batch.lengths.empty()) pad_examples(batch, count * length_);
+    return tensors_of(batch);
+  }
+
+  torch::Tensor loss(const std::vector<torch::Tensor>& inputs) override {
+    return cross_entropy(inputs, Reduction::kMean);
   }
 
   Scores evaluate(int64_t batch_size, int64_t batches) override {
@@ -74,7 +79,7 @@ class LanguageModelling : public Task {
     int64_t targets = 0;
     for (const torch::Tensor& part : torch::arange(count).mul(all).floor_divide(count).split(batch_size)) {
       const TokenBatch batch = rows_.held_out->batch(tokens_in(part));
-      sum += summed_loss(batch).item<double>();
+      sum += cross_entropy(moved_to(device_, tensors_of(batch)), Reduction::kSum).item<double>();
       targets += batch.targets.numel();
     }
     const double mean = sum / static_cast<double>(targets);
@@ -135,16 +140,30 @@ class LanguageModelling : public Task {
     if (ranks.size() > 1) split_ = split_over(ranks);
   }
 
-  /// Only training splits sequences over the ranks, and rounds the log-probabilities.
-  torch::Tensor summed_loss(const TokenBatch& batch) {
-    const auto on_device = [&](const torch::Tensor& tensor) {
-      return tensor.contiguous().to(device_, /*non_blocking=*/true);
+  /// Adds tokens that belong to no example, examples without tokens, and targets that do not count.
+  static void pad_examples(TokenBatch& batch, int64_t tokens) {
+    const auto pad = [](torch::Tensor& tensor, int64_t size, int64_t value) {
+      tensor = torch::constant_pad_nd(tensor, {0, size - tensor.size(-1)}, value);
     };
-    BatchLayout layout = batch.lengths.empty() ? BatchLayout() : BatchLayout::packed(batch.lengths, device_);
+    const int64_t targets = padded_size(batch.targets.numel());
+    pad(batch.tokens, tokens, 0);
+    pad(batch.places, targets, 0);
+    pad(batch.targets, targets, models::LanguageModel::kIgnored);
+    batch.lengths.resize(std::bit_ceil(std::max<size_t>(batch.lengths.size(), 64)));
+  }
+
+  static std::vector<torch::Tensor> tensors_of(const TokenBatch& batch) {
+    return {batch.tokens, batch.targets, batch.places,
+            batch.lengths.empty() ? torch::Tensor() : BatchLayout::packed(batch.lengths).cu_seqlens};
+  }
+
+  /// It takes `tensors_of` a batch. Only training splits sequences over the ranks.
+  torch::Tensor cross_entropy(const std::vector<torch::Tensor>& inputs, Reduction reduction) {
+    const auto& [tokens, targets, places, starts] = std::tie(inputs[0], inputs[1], inputs[2], inputs[3]);
+    BatchLayout layout{.cu_seqlens = starts, .max_seqlen = starts.defined() ? length_ : 0};
     if (model_->is_training()) layout.split = split_;
-    torch::Tensor hidden = model_->hidden_states(on_device(batch.tokens), layout).flatten(0, 1);
-    if (batch.places.defined()) hidden = hidden.index_select(0, on_device(batch.places));
-    return model_->summed_loss(hidden, on_device(batch.targets), /*exact=*/!model_->is_training());
+    const torch::Tensor hidden = model_->hidden_states(tokens, layout).flatten(0, 1);
+    return model_->cross_entropy(places.defined() ? hidden.index_select(0, places) : hidden, targets, reduction);
   }
 
   /// Returns what comes before the first token that counts in the first held-out example, if that is a prompt.

@@ -52,13 +52,17 @@ class Reconstruction : public Task {
     return *model_;
   }
 
-  torch::Tensor loss(int64_t first, int64_t count, int64_t& images) override {
+  std::vector<torch::Tensor> inputs(int64_t first, int64_t count, int64_t& images) override {
     images += count;
     std::vector<torch::Tensor> crops;
     crops.reserve(count);
     for (const int64_t index : epochs_.batch(first, count))
       crops.push_back(random_crop(images_[training_[index].item<int64_t>()], first++));
-    const torch::Tensor originals = Images::as_input(torch::stack(crops), device_);
+    return {torch::stack(crops)};
+  }
+
+  torch::Tensor loss(const std::vector<torch::Tensor>& inputs) override {
+    const torch::Tensor originals = Images::as_input(inputs[0], device_);
     return torch::mse_loss(model_->forward(originals), originals);
   }
 

@@ -3,6 +3,7 @@
 #include <heddle/examples/finetune/tasks/model_source.h>
 #include <heddle/training/ranks.h>
 
+#include <bit>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -38,6 +39,20 @@ struct Setup {
   const Meaning& resumed;  ///< This is the checkpoint's, if the run resumes.
 };
 
+/// Undefined tensors stay so.
+inline std::vector<at::Tensor> moved_to(at::Device device, std::vector<at::Tensor> tensors) {
+  for (at::Tensor& tensor : tensors) {
+    if (tensor.defined()) tensor = tensor.contiguous().to(device, /*non_blocking=*/true);
+  }
+  return tensors;
+}
+
+/// Rounds a size up by less than an eighth, to one of few values.
+inline int64_t padded_size(int64_t size, int64_t least_step = 1) {
+  const int64_t step = std::max(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size)) / 8), least_step);
+  return (size + step - 1) / step * step;
+}
+
 /// A model with its data: all that the training loop knows of either.
 class Task {
  public:
@@ -59,9 +74,13 @@ class Task {
   [[nodiscard]] virtual Extent extent() const = 0;
   [[nodiscard]] virtual bool can_split_sequences() const { return false; }
 
-  /// The mean loss of `count` items from `first` in the endless order of the data, which depends on the seed alone.
-  /// Adds their size to `units`.
-  virtual at::Tensor loss(int64_t first, int64_t count, int64_t& units) = 0;
+  /// Returns the tensors, on the host, of `count` items from `first` in the endless order of the data, which depends on
+  /// the seed alone. For a GPU they are padded to a few shapes, since each needs a CUDA graph. Adds their size to
+  /// `units`.
+  virtual std::vector<at::Tensor> inputs(int64_t first, int64_t count, int64_t& units) = 0;
+
+  /// The mean loss of such tensors on the device. It reads nothing else that changes from step to step.
+  virtual at::Tensor loss(const std::vector<at::Tensor>& inputs) = 0;
 
   /// What those items weigh in a step's loss: their targets, where they may have different numbers of them.
   virtual int64_t weight_of(int64_t /*first*/, int64_t count) { return count; }

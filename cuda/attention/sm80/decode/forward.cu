@@ -13,7 +13,6 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kMostSplits = 64;  // These saturate the memory even for one key head.
 
 /// The warps form a grid: `kStrips` of them take 16 rows each, and the others take other keys for the same rows.
 template <typename Element, int kHeadDimension, int kStrips>
@@ -81,7 +80,7 @@ struct DecodeBlock {
       Rows<T> source =
           visible_key_rows<T>(tile % 2 == 0 ? params.key : params.value, task.sequence, task.key_head, key);
       source.count = task.keys.end - key;
-      ring[tile % kStages].template load<kThreads, kKeys, load_chunk_once>(source);
+      ring[tile % kStages].template load<kThreads>(source);
     }
     commit_loads();
   }
@@ -167,25 +166,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   shared_storage<Block>().run(params, splits, split_parts);
 }
 
-/// A block merges the splits of one row. Each warp takes so few of them that their loads are on their way together.
-constexpr int kMergingWarps = 8;
-
+/// A block of one warp merges the splits of one row.
 template <typename T, int kHeadDim>
-__global__ void __launch_bounds__(kMergingWarps* kWarpSize)
+__global__ void __launch_bounds__(kWarpSize)
     merge_splits_kernel(const __grid_constant__ ForwardParams params, int splits, const Part<kHeadDim>* split_parts) {
-  __shared__ Part<kHeadDim> parts[kMergingWarps];
-  const int warps = static_cast<int>(blockDim.x) / kWarpSize;
-  const int first = splits * warp_index() / warps;
-  const int count = (splits * (warp_index() + 1) / warps) - first;
-  Merger<kHeadDim>(split_parts + (int64_t{block_index()} * splits) + first, count, -kInfinity)
-      .store(parts[warp_index()]);
-  __syncthreads();
-  if (warp_index() > 0) return;
-
   const Geometry& geometry = params.geometry;
   const int batch_head = block_index() / geometry.max_queries;
   const Row row{batch_head % geometry.heads, block_index() % geometry.max_queries};
-  Merger<kHeadDim>(parts, warps, sink_of(params, row.head)).template store<T>(params, batch_head / geometry.heads, row);
+  Merger<kHeadDim>(split_parts + (int64_t{block_index()} * splits), splits, sink_of(params, row.head))
+      .template store<T>(params, batch_head / geometry.heads, row);
 }
 
 /// Calls `body<DecodeBlock>()`. The widest heads have too few keys in a tile for four warps to share.
@@ -217,6 +206,7 @@ int64_t all_rows(const Geometry& geometry) {
 DecodePlan plan_decode(const ForwardParams& params) {
   using namespace sm80::decode;
   constexpr int kFewestSteps = 2;  // in a split
+  constexpr int kMostSplits = 64;  // These saturate the memory even for one key head.
   const Geometry& geometry = params.geometry;
   const int keys = smaller(geometry.max_keys, geometry.max_queries + smaller(geometry.window_left, geometry.max_keys) +
                                                   smaller(geometry.window_right, geometry.max_keys));
@@ -241,8 +231,7 @@ void decode(const ForwardParams& params, const DecodePlan& plan, void* scratch, 
            parts);
     if (plan.splits == 1) return;
     launch("attention's merge of split keys", merge_splits_kernel<typename Block::T, Block::kHeadDim>,
-           {all_rows(params.geometry), ceil_div(plan.splits, kMostSplits / kMergingWarps) * kWarpSize}, stream, params,
-           plan.splits, parts);
+           {all_rows(params.geometry), kWarpSize}, stream, params, plan.splits, parts);
   });
 }
 

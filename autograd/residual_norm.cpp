@@ -1,0 +1,76 @@
+#include <ATen/ops/dropout.h>
+#include <heddle/autograd/layers/steps.h>
+#include <heddle/autograd/residual_norm.h>
+#include <heddle/autograd/support/fused_operation.h>
+#include <heddle/backends/dropout/dropout.h>
+#include <heddle/backends/norm/residual_norm.h>
+
+namespace heddle {
+namespace autograd {
+namespace {
+
+using backends::ResidualNorm;
+
+const FusedOperation<ResidualNorm> kResidualNorm("_residual_norm_forward", "_residual_norm_backward");
+
+// Returns a call that has the stream, the update and its dropout. On the CPU, LibTorch draws a mask faster.
+ResidualNorm::Call checked_sum(const Checks& check, const Residual& residual) {
+  const auto& [stream, update, dropout_p, narrow_stream] = residual;
+  check.floats("stream", stream);
+  check(stream.dim() > 0, "stream must be [..., E], but has no axes");
+  check.probability("dropout_p", dropout_p);
+  ResidualNorm::Call call{{{stream}, update}};
+  if (!update.defined()) return call;
+  check.floats("update", update);
+  check.same_device("update", update, "stream", stream);
+  check(update.sym_sizes() == stream.sym_sizes(), "update must be ", stream.sym_sizes(), ", as stream is, but is ",
+        update.sym_sizes());
+  if (dropout_p > 0 && stream.is_cuda()) {
+    call.dropout_p = dropout_p;
+    call.dropout_seed = backends::draw_dropout_seed(stream.device());
+  } else {
+    call.update = at::dropout(update, dropout_p, /*train=*/true);
+  }
+  return call;
+}
+
+bool adds_in_one_pass(const ResidualNorm::Call& call) {
+  const at::ScalarType stream = call.norm.input.scalar_type();
+  const at::ScalarType update = call.update.scalar_type();
+  return at::promote_types(stream, update) == stream && update == call.of_norm.narrow_type.value_or(update);
+}
+
+}  // namespace
+}  // namespace autograd
+
+at::Tensor Residual::sum() const {
+  const backends::ResidualNorm::Call call = autograd::checked_sum(autograd::Checks("Residual::sum"), *this);
+  return update.defined() ? backends::ResidualNorm::add(call) : stream;
+}
+
+ResidualNormOutputs fused_residual_norm(const Residual& residual, const NormWeights& norm, NormedForms forms) {
+  const autograd::Checks check("fused_residual_norm");
+  backends::ResidualNorm::Call call = autograd::checked_sum(check, residual);
+  const auto norm_of = [&](const at::Tensor& input) {
+    backends::Norm::Call step =
+        checked_norm(check, "", {input, norm.weight, norm.bias}, norm.type, norm.eps, forms != NormedForms::kPlain);
+    step.is_only_narrow = forms == NormedForms::kForProjection && step.narrow_type.has_value();
+    return step;
+  };
+  const backends::Norm::Call of_stream = norm_of(residual.stream);
+  call.norm = static_cast<const backends::Norm::Inputs&>(of_stream);
+  call.of_norm = static_cast<const backends::Norm::Settings&>(of_stream);
+
+  backends::ResidualNorm::Outputs outputs;
+  if (call.update.defined() && autograd::adds_in_one_pass(call)) {
+    outputs = autograd::kResidualNorm(call);
+  } else {
+    outputs.sum = call.update.defined() ? backends::ResidualNorm::add(call) : residual.stream;
+    outputs.normed = autograd::run_norm(norm_of(outputs.sum));
+  }
+  const auto& [normed, narrow, stats] = outputs.normed;
+  return {outputs.sum, forms != NormedForms::kForProjection ? normed : at::Tensor(),
+          forms == NormedForms::kPlain || narrow.defined() ? narrow : normed};
+}
+
+}  // namespace heddle

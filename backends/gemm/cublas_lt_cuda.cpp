@@ -1,0 +1,191 @@
+// cuBLASLt's matrices are column-major, so it is asked for the transposed result: right^T @ left^T.
+
+#include <cublasLt.h>
+#include <dlfcn.h>
+#include <heddle/backends/gemm/gemm.h>
+#include <heddle/backends/runtime/kernels_cuda.h>
+
+#include <bit>
+#include <map>
+#include <mutex>
+
+namespace heddle::backends::gemm {
+namespace {
+
+/// Looks among the libraries that LibTorch has loaded, since a second cuBLASLt in the process may be of another
+/// version. Returns null where LibTorch holds its own inside.
+void* find_in_libtorch(const char* name) {
+  static void* const kLibrary = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  return kLibrary != nullptr ? dlsym(kLibrary, name) : nullptr;
+}
+
+void check_status(cublasStatus_t status, const char* name) {
+  TORCH_CHECK(status == CUBLAS_STATUS_SUCCESS, "heddle: ", name, " failed with status ", static_cast<int>(status));
+}
+
+#define HEDDLE_LT(name)                                                                     \
+  ([] {                                                                                     \
+    static auto* const kFound = reinterpret_cast<decltype(name)*>(find_in_libtorch(#name)); \
+    return kFound;                                                                          \
+  }())
+#define HEDDLE_CALL_LT(name, ...) check_status(HEDDLE_LT(name)(__VA_ARGS__), #name)
+
+template <typename Pointer>
+using Owned = std::unique_ptr<std::remove_pointer_t<Pointer>, cublasStatus_t (*)(Pointer)>;
+
+cudaDataType_t data_type(const at::Tensor& tensor) {
+  if (tensor.scalar_type() == at::kFloat) return CUDA_R_32F;
+  return tensor.scalar_type() == at::kHalf ? CUDA_R_16F : CUDA_R_16BF;
+}
+
+bool has_dense_rows(const at::Tensor& matrix) { return matrix.stride(1) == 1 && matrix.stride(0) >= matrix.size(1); }
+
+/// This is a matrix as it lies in memory, with dense rows.
+struct Stored {
+  Stored(const at::Tensor& matrix, bool may_transpose)
+      : is_transposed(may_transpose && !has_dense_rows(matrix) && has_dense_rows(matrix.t())),
+        rows(is_transposed ? matrix.t() : matrix) {
+    if (!has_dense_rows(rows)) rows = rows.new_empty(rows.sizes()).copy_(rows);
+    cublasLtMatrixLayout_t made = nullptr;
+    HEDDLE_CALL_LT(cublasLtMatrixLayoutCreate, &made, data_type(rows), rows.size(1), rows.size(0), rows.stride(0));
+    layout.reset(made);
+  }
+
+  bool is_transposed;
+  at::Tensor rows;
+  Owned<cublasLtMatrixLayout_t> layout{nullptr, HEDDLE_LT(cublasLtMatrixLayoutDestroy)};
+};
+
+/// This is one GEMM in cuBLASLt's terms: D = A B + C + bias. Under GELU that sum is the auxiliary output.
+class Matmul {
+ public:
+  Matmul(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result, const Epilogue& epilogue)
+      : a_(right, true),
+        b_(left, true),
+        c_(epilogue.addend.defined() ? epilogue.addend : result, false),
+        d_(epilogue.gelu.defined() ? epilogue.gelu : result, false),
+        before_gelu_(epilogue.gelu.defined() ? result : at::Tensor()),
+        bias_(epilogue.bias.defined() ? epilogue.bias.contiguous() : epilogue.bias),
+        alpha_(static_cast<float>(epilogue.factor)),
+        beta_(epilogue.addend.defined() ? 1 : 0) {
+    cublasLtMatmulDesc_t made = nullptr;
+    HEDDLE_CALL_LT(cublasLtMatmulDescCreate, &made, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    description_.reset(made);
+    set(CUBLASLT_MATMUL_DESC_TRANSA, a_.is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, b_.is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (bias_.defined()) {
+      set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+      set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, address_of(bias_));
+    }
+    if (before_gelu_.defined()) {
+      set(CUBLASLT_MATMUL_DESC_EPILOGUE,
+          bias_.defined() ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX);
+      set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, address_of(before_gelu_));
+      set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, before_gelu_.stride(0));
+    }
+  }
+
+  /// Returns all that the choice of an algorithm depends on.
+  [[nodiscard]] std::vector<int64_t> key() const {
+    std::vector<int64_t> key{alignment(), bias_.defined(), before_gelu_.defined(), beta_ != 0};
+    for (const Stored* matrix : {&a_, &b_, &c_, &d_}) {
+      const at::Tensor& rows = matrix->rows;
+      key.insert(key.end(), {matrix->is_transposed, data_type(rows), rows.size(0), rows.size(1), rows.stride(0)});
+    }
+    return key;
+  }
+
+  /// Takes the heuristic's first choice. Timing several would make a result depend on the moment.
+  [[nodiscard]] std::optional<cublasLtMatmulHeuristicResult_t> choose(cublasLtHandle_t handle) const {
+    cublasLtMatmulPreference_t made = nullptr;
+    HEDDLE_CALL_LT(cublasLtMatmulPreferenceCreate, &made);
+    const Owned<cublasLtMatmulPreference_t> preference(made, HEDDLE_LT(cublasLtMatmulPreferenceDestroy));
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+      HEDDLE_CALL_LT(cublasLtMatmulPreferenceSetAttribute, made, attribute, &value, sizeof(value));
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{32} << 20);
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    for (const auto attribute :
+         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+          CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+      prefer(attribute, alignment());
+    }
+    cublasLtMatmulHeuristicResult_t choice{};
+    int found = 0;
+    const cublasStatus_t status =
+        HEDDLE_LT(cublasLtMatmulAlgoGetHeuristic)(handle, description_.get(), a_.layout.get(), b_.layout.get(),
+                                                  c_.layout.get(), d_.layout.get(), made, 1, &choice, &found);
+    return status == CUBLAS_STATUS_SUCCESS && found > 0 ? std::optional(choice) : std::nullopt;
+  }
+
+  void run(cublasLtHandle_t handle, const cublasLtMatmulHeuristicResult_t& choice, cudaStream_t stream) const {
+    const c10::DataPtr workspace = scratch<char>(static_cast<int64_t>(choice.workspaceSize));
+    HEDDLE_CALL_LT(cublasLtMatmul, handle, description_.get(), &alpha_, address_of(a_.rows), a_.layout.get(),
+                   address_of(b_.rows), b_.layout.get(), &beta_, address_of(c_.rows), c_.layout.get(),
+                   address_of(d_.rows), d_.layout.get(), &choice.algo, workspace.get(), choice.workspaceSize, stream);
+  }
+
+ private:
+  template <typename Value>
+  void set(cublasLtMatmulDescAttributes_t attribute, Value value) {
+    HEDDLE_CALL_LT(cublasLtMatmulDescSetAttribute, description_.get(), attribute, static_cast<const void*>(&value),
+                   sizeof(Value));
+  }
+
+  /// Returns the bytes to which every address is aligned.
+  [[nodiscard]] uint32_t alignment() const {
+    uintptr_t bits = 256;
+    for (const at::Tensor* tensor : {&a_.rows, &b_.rows, &c_.rows, &d_.rows, &before_gelu_, &bias_}) {
+      bits |= reinterpret_cast<uintptr_t>(address_of(*tensor));
+    }
+    return 1U << static_cast<unsigned>(std::countr_zero(bits));
+  }
+
+  Stored a_;
+  Stored b_;
+  Stored c_;
+  Stored d_;
+  at::Tensor before_gelu_;
+  at::Tensor bias_;
+  float alpha_;
+  float beta_;
+  Owned<cublasLtMatmulDesc_t> description_{nullptr, HEDDLE_LT(cublasLtMatmulDescDestroy)};
+};
+
+/// All threads share a GPU's handle, and the algorithms that have been chosen for it.
+class DeviceState {
+ public:
+  bool run(const Matmul& matmul, cudaStream_t stream) {
+    constexpr size_t kMostChoices = 4096;
+    std::unique_lock lock(mutex_);
+    if (handle_ == nullptr) HEDDLE_CALL_LT(cublasLtCreate, &handle_);
+    if (choices_.size() == kMostChoices) choices_.clear();
+    const auto [entry, is_new] = choices_.try_emplace(matmul.key());
+    if (is_new) entry->second = matmul.choose(handle_);
+    const std::optional<cublasLtMatmulHeuristicResult_t> choice = entry->second;
+    lock.unlock();
+    if (choice) matmul.run(handle_, *choice, stream);
+    return choice.has_value();
+  }
+
+ private:
+  std::mutex mutex_;
+  cublasLtHandle_t handle_ = nullptr;
+  std::map<std::vector<int64_t>, std::optional<cublasLtMatmulHeuristicResult_t>> choices_;
+};
+
+}  // namespace
+
+bool multiply_in_cublas_lt(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result,
+                           const Epilogue& epilogue) {
+  static std::array<DeviceState, C10_COMPILE_TIME_MAX_GPUS> devices;
+  if (HEDDLE_LT(cublasLtMatmul) == nullptr || !has_dense_rows(result)) return false;
+  if (epilogue.gelu.defined() && result.size(1) % 8 != 0) return false;  // The auxiliary output must be aligned.
+  const LaunchScope scope(result);
+  return devices.at(result.get_device()).run(Matmul(left, right, result, epilogue), scope.stream());
+}
+
+#undef HEDDLE_CALL_LT
+#undef HEDDLE_LT
+
+}  // namespace heddle::backends::gemm

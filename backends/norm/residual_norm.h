@@ -1,0 +1,49 @@
+#pragma once
+
+#include <heddle/backends/norm/norm.h>
+
+namespace heddle::backends {
+
+/// Adds an update to a residual stream, after dropout, and normalizes the sum. The backward pass keeps only that sum.
+struct ResidualNorm : GpuOperation<ResidualNorm> {
+  struct Inputs {
+    Norm::Inputs norm;  ///< Its input is the stream.
+    at::Tensor update;  ///< It has the stream's type, or 16 bits beside float32, and `narrow_type` if there is one.
+
+    HEDDLE_FIELDS(norm, update)
+  };
+
+  struct Settings {
+    Norm::Settings of_norm;
+    double dropout_p = 0;
+    at::Tensor dropout_seed;  ///< undefined without dropout
+
+    HEDDLE_FIELDS(of_norm, dropout_p, dropout_seed)
+  };
+
+  struct Outputs {
+    at::Tensor sum;
+    Norm::Outputs normed;
+
+    HEDDLE_FIELDS(sum, normed)
+  };
+
+  struct Call : Inputs, Settings {};
+
+  /// Returns the sum alone, in differentiable ATen.
+  static at::Tensor add(const Call& call);
+  static Outputs compose(const Call& call);
+  static Inputs compose_backward(const Call& call, const Outputs& outputs, const Outputs& incoming,
+                                 const Inputs& wanted);
+
+  static Outputs empty_outputs(const Call& call);
+  static Inputs empty_gradients(Inputs wanted, const Outputs& incoming);
+  static void forget_unread(Inputs& inputs, Outputs& outputs);
+
+  static bool suits_kernels(const Call& call) { return Norm::suits_kernels({call.norm}); }
+  /// Norm's own are these two without an update.
+  static void forward_cuda(const Call& call, const Outputs& outputs);
+  static void backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients);
+};
+
+}  // namespace heddle::backends

@@ -1,0 +1,134 @@
+"""Times whole training steps of Heddle and of `transformers`, from the same config.json, each in a process of its own.
+
+Weights are fresh. Products are in bfloat16, and master weights and AdamW's state in float32. Gradients are clipped.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+UNTIMED_STEPS, TIMED_STEPS = 10, 20
+PEERS = ("eager", "compiled")
+
+
+@dataclass
+class Model:
+    config: dict[str, Any]
+    batch_size: int
+    length: int
+    lora_rank: int = 0
+
+
+def llama(family: str, sizes: tuple[int, int, int, int, int, int, int]) -> dict[str, Any]:
+    keys = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim vocab_size"
+    shared = {"model_type": family, "max_position_embeddings": 8192, "tie_word_embeddings": True}
+    return shared | dict(zip(keys.split(), sizes, strict=True))
+
+
+LLAMA_1B = Model(llama("llama", (16, 2048, 8192, 32, 8, 64, 128256)), 4, 4096)
+MODELS = {
+    "GPT-2 124M": Model({"model_type": "gpt2", "attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}, 16, 1024),
+    "SmolLM2 135M": Model(llama("llama", (30, 576, 1536, 9, 3, 64, 49152)), 8, 2048),
+    "Qwen3 0.6B": Model(llama("qwen3", (28, 1024, 3072, 16, 8, 128, 151936)), 4, 4096),
+    "Llama 1B": LLAMA_1B,
+    "Llama 1B, LoRA": replace(LLAMA_1B, lora_rank=16),
+}
+
+
+def speed_of_transformers(model: Model, is_compiled: bool) -> float:
+    """It gets a padded vocabulary, SDPA and the fused AdamW. When compiled, so are each block and the loss."""
+    import peft
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**model.config, use_cache=False)
+    config.vocab_size += -config.vocab_size % 64
+    with torch.device("cuda"):
+        net = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16 if model.lora_rank else torch.float32
+        )
+        if model.lora_rank:
+            peft.get_peft_model(net, peft.LoraConfig(r=model.lora_rank, target_modules="all-linear"))
+    net.train()
+
+    def plain_loss(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(net.lm_head(hidden.flatten(0, 1)).float(), targets.flatten())
+
+    loss_of = torch.compile(plain_loss, dynamic=False, disable=not is_compiled)
+    for block in net.modules():
+        if is_compiled and isinstance(block, transformers.GradientCheckpointingLayer):
+            block.compile(dynamic=False)
+    trained = [parameter for parameter in net.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
+
+    def seconds_for(steps: int) -> float:
+        start = time.perf_counter()
+        for _ in range(steps):
+            text = torch.randint(256, (model.batch_size, model.length + 1), device="cuda")
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = loss_of(net.base_model(text[:, :-1]).last_hidden_state, text[:, 1:])
+            optimizer.zero_grad()
+            torch.autograd.backward(loss)
+            torch.nn.utils.clip_grad_norm_(trained, 1)
+            optimizer.step()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    seconds_for(UNTIMED_STEPS)
+    return TIMED_STEPS * model.batch_size * model.length / seconds_for(TIMED_STEPS)
+
+
+def run_and_watch(command: list[str]) -> tuple[str, float]:
+    """Returns what a command prints, and the most GiB that it adds to the GPU's memory in use."""
+    idle = least = torch.cuda.mem_get_info()[0]
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        process = subprocess.Popen(command, stdout=output)
+        while process.poll() is None:
+            least = min(least, torch.cuda.mem_get_info()[0])
+            time.sleep(0.02)
+        if process.returncode != 0:
+            raise SystemExit(f"{' '.join(command)} failed")
+        output.seek(0)
+        return output.read(), (idle - least) / 2**30
+
+
+def measure_heddle(model: Model, build: Path) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        config, run = Path(scratch, "config.json"), Path(scratch, "run")
+        config.write_text(json.dumps(model.config))
+        train = {"steps": UNTIMED_STEPS + TIMED_STEPS, "batch_size": model.batch_size, "log_every": UNTIMED_STEPS}
+        settings = {
+            "model": {"config": str(config), "lora": {"rank": model.lora_rank} if model.lora_rank else None},
+            "data": {"builtin": "python_source", "tokenizer": "bytes", "sequence_length": model.length},
+            "train": train | {"eval_batches": 1, "output_dir": str(run)},
+        }
+        Path(scratch, "run.yaml").write_text(json.dumps(settings))
+        _, memory = run_and_watch([str(build / "heddle-finetune"), f"{scratch}/run.yaml"])
+        steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return statistics.harmonic_mean(step["tokens_per_second"] for step in steps[UNTIMED_STEPS:]), memory
+
+
+def table(build: Path, only: str, peers: list[str]) -> Iterator[str]:
+    yield "| Model | Tokens a step | Heddle |" + "".join(f" `transformers`, {peer} |" for peer in peers)
+    yield "|---|--:|--:|" + "--:|" * len(peers)
+    for name, model in MODELS.items():
+        if only not in name:
+            continue
+        results = [measure_heddle(model, build)]
+        for peer in peers:
+            printed, memory = run_and_watch([sys.executable, __file__, name, peer])
+            results.append((float(printed.split()[-1]), memory))
+        cells = "".join(f" {speed / 1000:.1f}k in {memory:.1f} GiB |" for speed, memory in results)
+        yield f"| {name} | {model.batch_size} x {model.length} |{cells}"
+
+
+if __name__ == "__main__":
+    print(speed_of_transformers(MODELS[sys.argv[1]], is_compiled=sys.argv[2] == "compiled"))

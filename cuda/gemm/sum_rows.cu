@@ -1,0 +1,65 @@
+// A block takes a strip of columns. A matrix of many rows is also cut across, and a second launch sums the parts.
+
+#include <heddle/cuda/gemm/launch.h>
+#include <heddle/cuda/runtime/portable.h>
+#include <heddle/cuda/gemm/strip.cuh>
+#include <heddle/cuda/runtime/launch.cuh>
+
+namespace heddle::cuda::gemm {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kMostUncutRows = 2048;
+constexpr int kPartRows = 128;
+
+/// Part p of the rows gives row p of `problem.sum`.
+template <typename T, typename Block>
+__global__ void __launch_bounds__(kThreads) sum_rows_kernel(const RowSum problem, int64_t part_rows) {
+  const Block block(problem.rows, problem.width, part_rows);
+  typename Block::Sums sums{};
+#pragma unroll 8
+  for (int64_t row = block.first_row; row < block.end_row; row += Block::kRowsAtOnce) {
+    const auto values = load_floats<T, Block::kSize>(problem.matrix, (row * problem.width) + block.column);
+    for (int i = 0; i < Block::kSize; ++i) sums.values[i] += values.values[i];
+  }
+  block.reduce(sums, [&](int64_t column, Vector<float, 1> sum) {
+    const int64_t index = (block.part * problem.width) + column;
+    if (problem.sum_type == ElementType::kFloat32) return store_floats<float>(problem.sum, index, sum);
+    problem.sum_type == ElementType::kFloat16 ? store_floats<__half>(problem.sum, index, sum)
+                                              : store_floats<__nv_bfloat16>(problem.sum, index, sum);
+  });
+}
+
+int64_t count_parts(const RowSum& problem) {
+  return problem.rows > kMostUncutRows ? ceil_div<int64_t>(problem.rows, kPartRows) : 1;
+}
+
+/// Parts take wide strips, which read memory faster. A whole matrix takes narrow ones, which fill the GPU.
+template <bool kIsCut>
+void sum_parts(const RowSum& problem, cudaStream_t stream) {
+  with_float_type(problem.type, [&]<typename T>() {
+    constexpr int kVector = 16 / sizeof(T);
+    const bool aligned = problem.width % kVector == 0 && reinterpret_cast<uintptr_t>(problem.matrix) % 16 == 0;
+    with_flag(aligned, [&]<bool kAligned>() {
+      using Block = Strip<kThreads, kIsCut ? kWarpSize : 4, kAligned ? kVector : 1>;
+      const int64_t part_rows = kIsCut ? kPartRows : problem.rows;
+      launch("the sum of rows", sum_rows_kernel<T, Block>, Block::grid(problem.rows, problem.width, part_rows), stream,
+             problem, part_rows);
+    });
+  });
+}
+
+}  // namespace
+
+int64_t scratch_floats(const RowSum& problem) {
+  return count_parts(problem) > 1 ? count_parts(problem) * problem.width : 0;
+}
+
+void sum_rows(const RowSum& problem, float* scratch, cudaStream_t stream) {
+  const int64_t parts = count_parts(problem);
+  if (parts == 1) return sum_parts<false>(problem, stream);
+  sum_parts<true>({problem.type, ElementType::kFloat32, problem.rows, problem.width, problem.matrix, scratch}, stream);
+  sum_parts<false>({ElementType::kFloat32, problem.sum_type, parts, problem.width, scratch, problem.sum}, stream);
+}
+
+}  // namespace heddle::cuda::gemm
