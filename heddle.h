@@ -47,5 +47,7 @@
 #include <heddle/training/loss_scaler.h>
 #include <heddle/training/optimizer.h>
 #include <heddle/training/ranks.h>
+#include <heddle/training/ring_attention.h>
 #include <heddle/training/safetensors.h>
+#include <heddle/training/sharded_optimizer.h>
 #include <heddle/training/weights.h>

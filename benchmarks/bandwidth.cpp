@@ -82,16 +82,23 @@ class Bench {
   }
 
  private:
-  static constexpr int64_t kBytes = int64_t{6} << 30;  // The arrays take the first half.
+  static constexpr int64_t kBytes = uint64_t{6} << 30U;  // The arrays take the first half.
   static constexpr int64_t kCacheBytes = 256 << 20;
 
-  /// Returns the median, from a cold cache.
+  /// Returns what `launch` adds to the time of filling the cache with other data. So it starts from a cold cache, and
+  /// the writes that it leaves there count too.
   float milliseconds(const std::function<void()>& launch) {
-    std::array<float, 11> times{};
+    return with_flush(launch) - with_flush([] {});
+  }
+
+  float with_flush(const std::function<void()>& launch) {
+    const auto flush = [&] { check(cudaMemsetAsync(memory_ + kBytes, 0, kCacheBytes), "cudaMemsetAsync"); };
+    std::array<float, 21> times{};
     for (float& time : times) {
-      check(cudaMemsetAsync(memory_ + kBytes, 0, kCacheBytes), "cudaMemsetAsync");
+      flush();
       check(cudaEventRecord(events_[0]), "cudaEventRecord");
       launch();
+      flush();
       check(cudaEventRecord(events_[1]), "cudaEventRecord");
       check(cudaEventSynchronize(events_[1]), "a kernel");
       check(cudaEventElapsedTime(&time, events_[0], events_[1]), "cudaEventElapsedTime");

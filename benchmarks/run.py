@@ -4,7 +4,8 @@ import argparse
 import os
 import subprocess
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -49,16 +50,12 @@ def cpu_table(options: argparse.Namespace) -> Iterator[str]:
             yield f"| {name} | {ours:.1f} | {theirs:.1f} | {result.speed_up(OURS):.2f} | {memory_cell(result)} |"
 
 
-def cxx_table(_options: argparse.Namespace) -> Iterator[str]:
-    yield subprocess.check_output([BUILD / "benchmarks/wall_time"], text=True).rstrip()
+def printed_by(program: str, _options: argparse.Namespace) -> Iterator[str]:
+    yield subprocess.check_output([BUILD / "benchmarks" / program], text=True).rstrip()
 
 
 def steps_table(options: argparse.Namespace) -> Iterator[str]:
     return steps.table(BUILD, options.only, options.peers)
-
-
-def bandwidth_table(_options: argparse.Namespace) -> Iterator[str]:
-    yield subprocess.check_output([BUILD / "benchmarks/bandwidth"], text=True).rstrip()
 
 
 def training_table(options: argparse.Namespace) -> Iterator[str]:
@@ -66,11 +63,12 @@ def training_table(options: argparse.Namespace) -> Iterator[str]:
     yield from (training_runs.table_row(run, options.set) for run in training_runs.RUNS if options.only in run)
 
 
-TABLES = {
+TABLES: dict[str, Callable[[argparse.Namespace], Iterator[str]]] = {
     "steps": steps_table,
-    "bandwidth": bandwidth_table,
+    "bandwidth": partial(printed_by, "bandwidth"),
+    "ranks": partial(printed_by, "ranks"),
     "gpu": gpu_table,
-    "cxx": cxx_table,
+    "cxx": partial(printed_by, "wall_time"),
     "cpu": cpu_table,
     "training": training_table,
 }
@@ -89,7 +87,7 @@ def main() -> None:
     tables = options.tables or ([*TABLES] if torch.cuda.is_available() else ["cxx", "cpu"])
     if unknown := set(tables) - TABLES.keys():
         parser.error(f"there is no table '{unknown.pop()}'; there are {', '.join(TABLES)}")
-    if (on_gpu := {"gpu", "steps", "bandwidth"} & set(tables)) and not torch.cuda.is_available():
+    if (on_gpu := {"gpu", "steps", "bandwidth", "ranks"} & set(tables)) and not torch.cuda.is_available():
         parser.error(f"the {on_gpu.pop()} table needs a GPU")
     if options.chart and "gpu" not in tables:
         parser.error("--chart needs the gpu table")

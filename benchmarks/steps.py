@@ -126,9 +126,12 @@ def table(build: Path, only: str, peers: list[str]) -> Iterator[str]:
         for peer in peers:
             printed, memory = run_and_watch([sys.executable, __file__, name, peer])
             results.append((float(printed.split()[-1]), memory))
-        cells = "".join(f" {speed / 1000:.1f}k in {memory:.1f} GiB |" for speed, memory in results)
-        yield f"| {name} | {model.batch_size} x {model.length} |{cells}"
+        cells = (f"{speed / 1000:.1f}k in {memory:.1f} GiB" if speed else "out of memory" for speed, memory in results)
+        yield f"| {name} | {model.batch_size} x {model.length} | {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":
-    print(speed_of_transformers(MODELS[sys.argv[1]], is_compiled=sys.argv[2] == "compiled"))
+    try:
+        print(speed_of_transformers(MODELS[sys.argv[1]], is_compiled=sys.argv[2] == "compiled"))
+    except torch.OutOfMemoryError:
+        print(0)

@@ -31,7 +31,7 @@ def table_row(run: str, settings: list[str]) -> str:
         if done.returncode != 0:
             raise SystemExit(f"{run} failed:\n{done.stderr}")
         steps = records(folder / "metrics.jsonl")
-        before, after = records(folder / "held_out.jsonl")
+        before, *_, after = records(folder / "held_out.jsonl")
     [rate] = (key for key in steps[0] if key.endswith("_per_second"))
     speed = statistics.median(step[rate] for step in steps[len(steps) // 2 :])
     score = next(key for key in ("accuracy", "psnr", "loss") if key in after)

@@ -45,7 +45,7 @@ class Llama : public LanguageModel {
       const TransformerBlock block(blocks_->ptr<TransformerBlockImpl>(layer));
       const auto [entry, is_new] = layouts.try_emplace(config_.slides(layer), batch);
       if (const RotaryEmbedding& rotary = block->attention->rotary; is_new && rotary && !batch.rotary.cos.defined()) {
-        entry->second.rotary = rotary->forward(batch.positions_of(tokens.sizes(), tokens.device()));
+        entry->second.rotary = rotary->tables_of(batch, tokens.sizes(), tokens.device());
       }
       x = run_block(
           checkpoints_activations,

@@ -10,8 +10,8 @@
 
 namespace heddle {
 
-/// Says that a batch holds only one of several equal runs of each sequence. `split_over` makes it for ranks.
-struct SequenceSplit {
+/// Says that a batch holds only one of several equal parts of each sequence. `split_over` and `ring_over` make it.
+struct HEDDLE_API SequenceSplit {
   int64_t parts = 1;
   int64_t index = 0;
   /// Computes this part's rows of attention over the whole sequences, under a block layout if that is defined.
@@ -19,6 +19,14 @@ struct SequenceSplit {
                            const at::Tensor& mask, const SharedOptions& options, const at::Tensor& layout,
                            int64_t block_size)>
       attend;
+  /// Then a part is two runs: the `index`-th from the start and the `index`-th from the end. Otherwise it is one.
+  bool is_mirrored = false;
+  /// It is defined when the whole sequence holds packed ones.
+  at::Tensor cu_seqlens;
+
+  /// Returns this part of a tensor that has the whole sequence along `axis`. Throws c10::ValueError unless the runs
+  /// divide that.
+  [[nodiscard]] at::Tensor own(const at::Tensor& whole, int64_t axis) const;
 };
 
 namespace modules {
@@ -50,6 +58,8 @@ struct HEDDLE_API BatchLayout {
 
   /// Returns `positions` or their default, for tokens of the shape [S] or [B, S].
   [[nodiscard]] at::Tensor positions_of(at::IntArrayRef tokens, at::Device device) const;
+  /// Returns the default for all parts of a split sequence. `tokens` is still this part's shape.
+  [[nodiscard]] at::Tensor whole_positions_of(at::IntArrayRef tokens, at::Device device) const;
 };
 
 }  // namespace heddle

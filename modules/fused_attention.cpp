@@ -125,7 +125,7 @@ class ModuleCall {
              "its rotary option and the BatchLayout's tables differ in `interleaved`");
       options.rotary(batch.rotary);
     } else if (own) {
-      options.rotary(own->forward(batch.positions_of(tokens, device)));
+      options.rotary(own->tables_of(batch, tokens, device));
     }
   }
 

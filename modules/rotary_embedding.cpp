@@ -156,4 +156,10 @@ RotaryTables RotaryEmbeddingImpl::forward(const at::Tensor& positions) const {
   return {scaled(angles.cos()), scaled(angles.sin()), options.interleaved()};
 }
 
+RotaryTables RotaryEmbeddingImpl::tables_of(const BatchLayout& batch, at::IntArrayRef tokens, at::Device device) const {
+  if (batch.positions.defined()) return forward(batch.positions);
+  const RotaryTables whole = forward(batch.whole_positions_of(tokens, device));
+  return {batch.split.own(whole.cos, -2), batch.split.own(whole.sin, -2), whole.interleaved};
+}
+
 }  // namespace heddle

@@ -2,6 +2,7 @@
 
 #include <heddle/autograd/rotary.h>
 #include <heddle/core/yaml_fields.h>
+#include <heddle/modules/batch_layout.h>
 #include <torch/arg.h>
 #include <torch/nn/cloneable.h>
 #include <torch/nn/pimpl.h>
@@ -58,6 +59,8 @@ class HEDDLE_API RotaryEmbeddingImpl : public torch::nn::Cloneable<RotaryEmbeddi
   /// `positions` is [S] or [B, S], and the tables are float32. Under kDynamic and kLongRope, the frequencies depend on
   /// the largest position.
   [[nodiscard]] RotaryTables forward(const at::Tensor& positions) const;
+  /// Returns the tables of a batch's tokens, [S] or [B, S]. All parts of a split sequence get the same frequencies.
+  [[nodiscard]] RotaryTables tables_of(const BatchLayout& batch, at::IntArrayRef tokens, at::Device device) const;
 
   RotaryOptions options;
 

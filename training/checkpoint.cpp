@@ -1,6 +1,8 @@
 // docs/checkpoints.md describes the format.
 
+#include <c10/util/ScopeExit.h>
 #include <heddle/training/checkpoint.h>
+#include <heddle/training/sharded_optimizer.h>
 #include <heddle/training/support/random_state.h>
 #include <heddle/training/weights.h>
 #include <torch/nn/module.h>
@@ -9,6 +11,7 @@
 #include <bit>
 #include <cstring>
 #include <optional>
+#include <unordered_set>
 
 namespace heddle {
 namespace {
@@ -29,8 +32,9 @@ std::string type_and_shape(const at::Tensor& tensor) {
 /// Each step is a bijection of the sum, so a change to any one word changes the result.
 class Checksum {
  public:
-  Checksum(const TensorMap& tensors, const Metadata& metadata) {
-    for (const auto& [name, tensor] : tensors) {
+  Checksum(const LazyTensors& tensors, const Metadata& metadata) {
+    for (const auto& [name, lazy] : tensors) {
+      const at::Tensor tensor = lazy.read();
       add(name);
       if (metadata.at(kVersionKey) != kVersionWithUncheckedTypes) add(type_and_shape(tensor));
       add({static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()});
@@ -88,38 +92,20 @@ TensorMap gather_random_states(const TrainingState& state) {
   return tensors;
 }
 
-void add_moments(const TrainingState& state, TensorMap& tensors) {
-  std::unordered_map<const void*, std::string> names;
-  for (const auto& parameter : state.model.named_parameters()) {
-    names.emplace(parameter->unsafeGetTensorImpl(), parameter.key());
-  }
-  for (const auto& [parameter, slot] : state.optimizer.state()) {
-    TORCH_CHECK_VALUE(names.contains(parameter),
-                      "save_checkpoint: the optimizer has a parameter that is not the model's");
-    const std::string prefix = "optimizer/" + names[parameter] + "/";
-    const auto& moments = dynamic_cast<const AdamWParamState&>(*slot);
-    tensors[prefix + "step"] = at::scalar_tensor(moments.step(), at::kLong);
-    tensors[prefix + "exp_avg"] = moments.exp_avg();
-    tensors[prefix + "exp_avg_sq"] = moments.exp_avg_sq();
-    if (moments.max_exp_avg_sq().defined()) tensors[prefix + "max_exp_avg_sq"] = moments.max_exp_avg_sq();
-  }
+ShardedAdamW* sharded_optimizer_of(const TrainingState& state) { return dynamic_cast<ShardedAdamW*>(&state.optimizer); }
+
+/// Returns what the optimizer holds of a parameter: the parameter itself, or this rank's part of it.
+at::Tensor held_of(const TrainingState& state, const at::Tensor& parameter) {
+  const ShardedAdamW* const sharded = sharded_optimizer_of(state);
+  return sharded != nullptr ? sharded->part_of(parameter) : parameter;
 }
 
-void load_moments(const TrainingState& state, const TensorMap& saved) {
-  state.optimizer.state().clear();
-  for (const auto& parameter : state.model.named_parameters()) {
-    const std::string prefix = parameter.key() + "/";
-    if (!saved.contains(prefix + "step")) continue;
-    const auto moment = [&](const char* name) {
-      return saved.contains(prefix + name) ? at::empty_like(parameter->detach()).copy_(saved.at(prefix + name))
-                                           : at::Tensor();
-    };
-    auto moments = std::make_unique<AdamWParamState>();
-    moments->step(saved.at(prefix + "step").item<int64_t>());
-    moments->exp_avg(moment("exp_avg")).exp_avg_sq(moment("exp_avg_sq")).max_exp_avg_sq(moment("max_exp_avg_sq"));
-    state.optimizer.state()[parameter->unsafeGetTensorImpl()] = std::move(moments);
-  }
-}
+/// A tensor of a parameter's shape, or this rank's part of one.
+struct Trained {
+  at::Tensor parameter;
+  at::Tensor values;
+  bool is_part = false;
+};
 
 // These few values stand for a frozen parameter, to tell it from another model's.
 at::Tensor sample_of(const at::Tensor& parameter) {
@@ -128,10 +114,67 @@ at::Tensor sample_of(const at::Tensor& parameter) {
   return parameter.detach().flatten().slice(0, 0, std::nullopt, step).to(at::kCPU, at::kFloat);
 }
 
+std::map<std::string, Trained> weights_and_moments(const TrainingState& state) {
+  std::map<std::string, Trained> tensors;
+  std::unordered_set<const void*> seen;
+  for (const auto& [name, parameter] : state.model.named_parameters().pairs()) {
+    const at::Tensor held = held_of(state, parameter);
+    const bool is_part = held.defined() && !held.is_same(parameter);
+    if (state.omits_frozen && !parameter.requires_grad()) {
+      tensors["frozen/" + name] = {parameter, sample_of(parameter)};
+    } else {
+      tensors["model/" + name] = {parameter, is_part ? held : parameter, is_part};
+    }
+    const auto slot = state.optimizer.state().find(held.unsafeGetTensorImpl());
+    if (slot == state.optimizer.state().end() || !seen.insert(slot->first).second) continue;
+    const std::string prefix = "optimizer/" + name + "/";
+    const auto& moments = dynamic_cast<const AdamWParamState&>(*slot->second);
+    tensors[prefix + "step"] = {parameter, at::scalar_tensor(moments.step(), at::kLong)};
+    tensors[prefix + "exp_avg"] = {parameter, moments.exp_avg(), is_part};
+    tensors[prefix + "exp_avg_sq"] = {parameter, moments.exp_avg_sq(), is_part};
+    if (moments.max_exp_avg_sq().defined())
+      tensors[prefix + "max_exp_avg_sq"] = {parameter, moments.max_exp_avg_sq(), is_part};
+  }
+  TORCH_CHECK_VALUE(seen.size() == state.optimizer.state().size(),
+                    "save_checkpoint: the optimizer has a parameter that is not the model's");
+  return tensors;
+}
+
+/// Rank 0 names a tensor, and all ranks join their parts of it. An empty name ends that, and gives an undefined tensor.
+at::Tensor gather_named(const TrainingState& state, const std::map<std::string, Trained>& tensors,
+                        const std::string& own_name) {
+  const std::string name = state.ranks.gather(own_name).front();
+  return name.empty() ? at::Tensor()
+                      : sharded_optimizer_of(state)->gather(tensors.at(name).parameter, tensors.at(name).values);
+}
+
+void load_optimizer(const TrainingState& state, const LazyTensors& tensors) {
+  const ShardedAdamW* const sharded = sharded_optimizer_of(state);
+  state.optimizer.state().clear();
+  for (const auto& [name, parameter] : state.model.named_parameters().pairs()) {
+    const at::Tensor held = held_of(state, parameter);
+    if (!held.defined()) continue;
+    if (sharded != nullptr && tensors.contains("model/" + name))
+      sharded->set_master(parameter, tensors.at("model/" + name).read().reshape_as(parameter));
+    const std::string prefix = "optimizer/" + name + "/";
+    if (!tensors.contains(prefix + "step")) continue;
+    const auto moment = [&](const char* kind) {
+      if (!tensors.contains(prefix + kind)) return at::Tensor();
+      const at::Tensor whole = tensors.at(prefix + kind).read();
+      return at::empty_like(held.detach()).copy_(sharded != nullptr ? sharded->cut(whole) : whole);
+    };
+    auto moments = std::make_unique<AdamWParamState>();
+    moments->step(tensors.at(prefix + "step").read().item<int64_t>());
+    moments->exp_avg(moment("exp_avg")).exp_avg_sq(moment("exp_avg_sq")).max_exp_avg_sq(moment("max_exp_avg_sq"));
+    state.optimizer.state()[held.unsafeGetTensorImpl()] = std::move(moments);
+  }
+}
+
 // Adds the model's own tensors for those that the checkpoint has left out.
-void add_frozen(const torch::nn::Module& model, const TensorMap& samples, TensorMap& weights) {
+void add_frozen(const torch::nn::Module& model, const LazyTensors& samples, LazyTensors& weights) {
   const TensorMap own = export_weights(model);
-  for (const auto& [name, saved] : samples) {
+  for (const auto& [name, sample] : samples) {
+    const at::Tensor saved = sample.read();
     const at::Tensor now = own.contains(name) ? sample_of(own.at(name)) : at::Tensor();
     // The tolerance covers rounding to bfloat16.
     if (!now.defined() || now.sizes() != saved.sizes() || !now.allclose(saved, 1.0 / 64, 1e-6)) {
@@ -144,7 +187,7 @@ void add_frozen(const torch::nn::Module& model, const TensorMap& samples, Tensor
 
 // Version 1's checksum leaves out types and shapes, so they are compared with what `save_checkpoint` writes. This
 // returns the name of a tensor that differs, if there is one. `load_weights` checks the shapes of the model's own.
-std::optional<std::string> find_mistyped(const TensorMap& tensors, const torch::nn::Module& model) {
+std::optional<std::string> find_mistyped(const LazyTensors& tensors, const torch::nn::Module& model) {
   const TensorMap own = export_weights(model);
   const auto is_as_written = [&](const std::string& name, const at::Tensor& tensor) {
     const std::string path = name.substr(name.find('/') + 1);
@@ -154,12 +197,12 @@ std::optional<std::string> find_mistyped(const TensorMap& tensors, const torch::
     if (name.starts_with("random/")) return tensor.scalar_type() == at::kByte;
     if (name.starts_with("optimizer/") && !name.ends_with("/step")) {
       const auto parameter = tensors.find("model/" + path.substr(0, path.rfind('/')));
-      return parameter == tensors.end() || type_and_shape(parameter->second) == type_and_shape(tensor);
+      return parameter == tensors.end() || type_and_shape(parameter->second.like) == type_and_shape(tensor);
     }
     return tensor.scalar_type() == (name == "scaler/factor" ? at::kDouble : at::kLong);
   };
   for (const auto& [name, tensor] : tensors) {
-    if (!is_as_written(name, tensor)) return name;
+    if (!is_as_written(name, tensor.like)) return name;
   }
   return std::nullopt;
 }
@@ -168,16 +211,28 @@ std::optional<std::string> find_mistyped(const TensorMap& tensors, const torch::
 
 void save_checkpoint(const std::filesystem::path& file, const TrainingState& state, const Progress& progress) {
   TensorMap tensors = gather_random_states(state);
-  if (state.ranks.rank() != 0) return;
-  for (const auto& parameter : state.model.named_parameters()) {
-    const bool is_omitted = state.omits_frozen && !parameter->requires_grad();
-    tensors[(is_omitted ? "frozen/" : "model/") + parameter.key()] = is_omitted ? sample_of(*parameter) : *parameter;
-  }
-  add_moments(state, tensors);
-  for (const auto& [name, tensor] : tensors) {
-    if (!tensor.isfinite().all().item<bool>()) {
-      throw std::runtime_error(file.string() + " is not written, since " + name + " is not finite");
+  const bool is_sharded = sharded_optimizer_of(state) != nullptr;
+  if (state.ranks.rank() != 0 && !is_sharded) return;
+  const std::map<std::string, Trained> trained = weights_and_moments(state);
+  if (state.ranks.rank() != 0) {
+    while (gather_named(state, trained, "").defined()) {
     }
+    return;
+  }
+  const auto dismiss_the_others = c10::make_scope_exit([&] {
+    if (is_sharded) gather_named(state, trained, "");
+  });
+  LazyTensors all;
+  for (const auto& [key, tensor] : trained) {
+    const auto read = [&, name = key, own = tensor] {
+      const at::Tensor whole = own.is_part ? gather_named(state, trained, name) : own.values.detach();
+      if (!whole.isfinite().all().item<bool>())
+        throw std::runtime_error(file.string() + " is not written, since " + name + " is not finite");
+      return whole.cpu().contiguous();
+    };
+    // The checksum reads each tensor before the file does. Only parts are too many to keep in between.
+    all[key] =
+        tensor.is_part ? LazyTensor(tensor.parameter.sizes(), tensor.values.scalar_type(), read) : LazyTensor(read());
   }
   // A buffer may be a mask of infinities.
   for (const auto& buffer : state.model.named_buffers()) tensors["model/" + buffer.key()] = *buffer;
@@ -187,12 +242,12 @@ void save_checkpoint(const std::filesystem::path& file, const TrainingState& sta
     tensors["scaler/factor"] = at::scalar_tensor(state.scaler->factor, at::kDouble);
     tensors["scaler/good_steps"] = at::scalar_tensor(state.scaler->good_steps, at::kLong);
   }
-  for (auto& [name, tensor] : tensors) tensor = tensor.detach().cpu().contiguous();
+  for (const auto& [name, tensor] : tensors) all[name] = tensor.detach().cpu().contiguous();
 
   Metadata metadata{{kVersionKey, kVersion}};
   for (const auto& [key, note] : progress.notes) metadata["notes/" + key] = note;
-  metadata[kChecksumKey] = Checksum(tensors, metadata).text();
-  save_safetensors(tensors, file, metadata);
+  metadata[kChecksumKey] = Checksum(all, metadata).text();
+  stream_safetensors(all, file, metadata);
 }
 
 Progress load_checkpoint(const std::filesystem::path& file, const TrainingState& state) {
@@ -203,7 +258,7 @@ Progress load_checkpoint(const std::filesystem::path& file, const TrainingState&
   if (version != kVersion && version != kVersionWithUncheckedTypes) {
     throw fault("its format is version " + version + ", but this release reads those up to " + kVersion);
   }
-  const TensorMap tensors = load_safetensors(file);
+  const LazyTensors tensors = open_safetensors(file);
   if (!metadata.contains(kChecksumKey) || metadata.at(kChecksumKey) != Checksum(tensors, metadata).text()) {
     throw fault("it is damaged: its contents do not match its checksum");
   }
@@ -211,23 +266,23 @@ Progress load_checkpoint(const std::filesystem::path& file, const TrainingState&
     throw fault("it is damaged: its header has a wrong type or shape for " + *name);
   }
   try {
-    TensorMap weights = under("model/", tensors);
+    LazyTensors weights = under("model/", tensors);
     add_frozen(state.model, under("frozen/", tensors), weights);
-    load_weights(state.model, weights);
+    stream_weights(state.model, weights);
   } catch (const std::runtime_error& error) {
     throw fault(error.what());
   }
-  load_moments(state, under("optimizer/", tensors));
+  load_optimizer(state, tensors);
   if (state.scaler != nullptr && tensors.contains("scaler/factor")) {
-    state.scaler->factor = tensors.at("scaler/factor").item<double>();
-    state.scaler->good_steps = tensors.at("scaler/good_steps").item<int64_t>();
+    state.scaler->factor = tensors.at("scaler/factor").read().item<double>();
+    state.scaler->good_steps = tensors.at("scaler/good_steps").read().item<int64_t>();
   }
   for (const at::Device device : generator_devices(state)) {
     const auto found = tensors.find(random_name(state.ranks.rank(), device));
-    if (found != tensors.end()) training::set_random_state(device, found->second);
+    if (found != tensors.end()) training::set_random_state(device, found->second.read());
   }
-  return {tensors.at("progress/step").item<int64_t>(), tensors.at("progress/data_position").item<int64_t>(),
-          under("notes/", metadata)};
+  return {tensors.at("progress/step").read().item<int64_t>(),
+          tensors.at("progress/data_position").read().item<int64_t>(), under("notes/", metadata)};
 }
 
 }  // namespace heddle

@@ -33,8 +33,10 @@ struct Progress {
   Metadata notes;  ///< anything else of your own
 };
 
-/// Every rank calls it, and rank 0 writes. The file appears whole or not at all. Throws std::runtime_error, and leaves
-/// an older file as it was, when it cannot be written or when a parameter or a moment is not finite.
+/// Every rank calls it, and rank 0 writes. A ShardedAdamW's state passes through one tensor at a time, and gives the
+/// same file as any other optimizer's, so it resumes on any number of ranks. The file appears whole or not at all.
+/// Throws std::runtime_error, and leaves an older file as it was, when it cannot be written or when a parameter or a
+/// moment is not finite.
 HEDDLE_API void save_checkpoint(const std::filesystem::path& file, const TrainingState& state,
                                 const Progress& progress);
 

@@ -24,8 +24,8 @@ class HeadShare {
       shapes += c10::str(tensor.sizes(), " ");
     }
     // NCCL would wait for ever for parts of another size.
-    ranks.require_same(c10::str(function, ": the inputs' shapes"),
-                       shapes + c10::toString(autograd::autocast_type(queries)));
+    ranks.require_same_once(c10::str(function, ": the inputs' shapes"),
+                            shapes + c10::toString(autograd::autocast_type(queries)));
     heads_ = queries.size(1);
     check_(heads_ > 0 && heads_ % ranks.size() == 0, "the ", ranks.size(),
            " ranks must divide query's heads, but it has ", heads_);

@@ -1,5 +1,6 @@
 #include <heddle/autograd/support/function.h>
 #include <heddle/training/data_parallel.h>
+#include <heddle/training/distributed/replicas.h>
 #include <torch/nn/module.h>
 
 #include <torch/csrc/distributed/c10d/logger.hpp>
@@ -22,26 +23,13 @@ struct EmptyLoss {
   static autograd::Tensors backward(const autograd::Backward& state) { return autograd::Tensors(state.needed.size()); }
 };
 
-void copy_from_rank_0(const torch::nn::Module& model, const Ranks& ranks) {
-  for (const auto& tensors : {model.named_parameters(), model.named_buffers()}) {
-    ranks.require_same("DataParallel: the number of the model's tensors", std::to_string(tensors.size()));
-    for (const auto& tensor : tensors) {
-      if (!tensor->defined()) continue;
-      ranks.require_same("DataParallel: the model",
-                         c10::str(tensor.key(), " ", tensor->sizes(), " ", tensor->scalar_type(),
-                                  tensor->requires_grad() ? "" : " (frozen)"));
-      ranks.broadcast(*tensor);
-    }
-  }
-}
-
 }  // namespace
 
 DataParallel::DataParallel(const torch::nn::Module& model, Ranks ranks, int64_t bucket_bytes)
     : ranks_(std::move(ranks)) {
   TORCH_CHECK_VALUE(bucket_bytes > 0, "DataParallel: bucket_bytes must be positive, but is ", bucket_bytes);
   if (ranks_.size() == 1) return;
-  copy_from_rank_0(model, ranks_);
+  training::copy_from_rank_0("DataParallel", model, ranks_);
 
   std::unordered_map<size_t, std::string> names;
   std::unordered_set<const void*> seen;  // a tied parameter has several names

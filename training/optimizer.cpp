@@ -70,6 +70,7 @@ at::Tensor FusedAdamW::step(LossClosure closure) {
   }
   const at::NoGradGuard no_grad;
   update_all(*this, {});
+  after_step();
   return loss;
 }
 
@@ -82,9 +83,10 @@ at::Tensor FusedAdamW::clip_and_step(double max_norm, LossScaler* scaler) {
   }
   if (gradients.empty()) return at::zeros({});
   const double unscale = scaler != nullptr ? 1 / scaler->factor : 1;
-  at::Tensor norm = backends::adamw::joint_norm(gradients, unscale);
-  if (scaler == nullptr || scaler->record(std::isfinite(norm.item<double>())))
-    update_all(*this, {unscale, norm, max_norm});
+  at::Tensor norm = whole_norm(backends::adamw::joint_norm(gradients, unscale));
+  if (scaler != nullptr && !scaler->record(std::isfinite(norm.item<double>()))) return norm;
+  update_all(*this, {unscale, norm, max_norm});
+  after_step();
   return norm;
 }
 

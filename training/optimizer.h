@@ -25,6 +25,11 @@ class HEDDLE_API FusedAdamW : public torch::optim::AdamW {
   /// autocast in place of a cast. kFloat ends that. They notice any other change of a parameter that autograd would,
   /// but none through `.data()`, after which this must be called again.
   void keep_narrow_copies(at::ScalarType type);
+
+ protected:
+  /// These two are for an optimizer that holds only a part of each parameter.
+  [[nodiscard]] virtual at::Tensor whole_norm(const at::Tensor& own) const { return own; }
+  virtual void after_step() {}
 };
 
 /// Scales the gradients so that their joint L2 norm is at most `max_norm`. Returns the norm from before, as a tensor on

@@ -2,11 +2,13 @@
 #include <heddle/training/distributed/heartbeat.h>
 #include <heddle/training/distributed/mailbox.h>
 #include <heddle/training/distributed/process_groups.h>
+#include <heddle/training/distributed/rendezvous.h>
+#include <heddle/training/distributed/transfer.h>
 #include <heddle/training/ranks.h>
 #include <torch/cuda.h>
 
 #include <charconv>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <set>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
@@ -18,6 +20,7 @@ struct Ranks::State {
   bool owns_group = false;
   std::unique_ptr<training::Mailbox> mailbox;
   std::unique_ptr<training::Heartbeat> heartbeat;
+  std::set<std::string> agreed;  ///< what `require_same_once` has checked
 
   State() = default;
   State(const State&) = delete;
@@ -72,30 +75,25 @@ c10::intrusive_ptr<c10d::Store> join(int rank, int size) {
       .isServer = rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE") != "True",
       .waitWorkers = false,
       .timeout = kToJoin};
-  const auto store = c10::make_intrusive<c10d::PrefixStore>(
-      "attempt " + variable("TORCHELASTIC_RESTART_COUNT").value_or("0"),
-      c10::make_intrusive<c10d::TCPStore>(variable("MASTER_ADDR").value_or("127.0.0.1"), options));
-  if (store->add("heddle/joining", 1) == size) store->set("heddle/joined", std::vector<uint8_t>{1});
-  try {
-    store->wait({"heddle/joined"});
-  } catch (const c10::DistStoreError&) {
-    TORCH_CHECK(false, "Ranks: fewer than WORLD_SIZE = ", size, " ranks joined within ", kToJoin.count(), " minutes");
-  }
+  auto store = training::meet(
+      c10::make_intrusive<c10d::TCPStore>(variable("MASTER_ADDR").value_or("127.0.0.1"), options), rank, size, kToJoin);
   store->setTimeout(kToWork);
   return store;
 }
 
-Group make_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, at::Device device) {
+Group make_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, at::Device device,
+                 std::chrono::seconds timeout) {
   using Type = c10d::ProcessGroup::BackendType;
   TORCH_CHECK_VALUE(rank >= 0 && rank < size, "Ranks: rank must be from 0 to ", size - 1, ", but is ", rank);
   TORCH_CHECK_VALUE(device.is_cpu() || (device.is_cuda() && device.has_index()),
                     "Ranks: device must be cpu or cuda:N, but is ", device);
+  TORCH_CHECK_VALUE(timeout.count() > 0, "Ranks: timeout must be positive, but is ", timeout.count(), " s");
   auto group = c10::make_intrusive<c10d::ProcessGroup>(store, rank, size);
   group->setBackend(at::kCPU, Type::CUSTOM, training::store_backend(store, rank, size));
   group->setDefaultBackend(device.is_cpu() ? Type::CUSTOM : Type::NCCL);
   if (device.is_cpu()) return group;
 #ifdef HEDDLE_WITH_NCCL
-  group->setBackend(at::kCUDA, Type::NCCL, training::nccl_backend(store, rank, size, device));
+  group->setBackend(at::kCUDA, Type::NCCL, training::nccl_backend(store, rank, size, device, timeout));
   return group;
 #else
   TORCH_CHECK(false,
@@ -103,31 +101,23 @@ Group make_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int siz
 #endif
 }
 
-// LibTorch renamed it after 2.11.
-void all_to_all(auto& group, at::Tensor& received, at::Tensor& sent) {
-  std::vector<int64_t> equal_parts;
-  if constexpr (requires { group.all_to_all_single(received, sent, equal_parts, equal_parts); }) {
-    group.all_to_all_single(received, sent, equal_parts, equal_parts)->wait();
-  } else {
-    group.alltoall_base(received, sent, equal_parts, equal_parts)->wait();
-  }
-}
-
 struct ExchangeSteps {
-  static autograd::Tensors forward(autograd::Context& context, const std::pair<Group, at::Tensor>& call) {
-    context.saved_data["group"] = c10::IValue::make_capsule(call.first);
-    at::Tensor sent = call.second.contiguous();
-    at::Tensor received = at::empty_like(sent);
-    all_to_all(*call.first, received, sent);
-    return {received};
+  struct Members : torch::CustomClassHolder {
+    explicit Members(Ranks given) : ranks(std::move(given)) {}
+
+    Ranks ranks;
+  };
+
+  static autograd::Tensors forward(autograd::Context& context, const std::pair<Ranks, at::Tensor>& call) {
+    context.saved_data["ranks"] = c10::IValue::make_capsule(c10::make_intrusive<Members>(call.first));
+    return {training::Transfer::all_to_all(call.first, call.second).finish()};
   }
 
   // The exchange is its own inverse, and so its own transpose.
   static autograd::Tensors backward(const autograd::Backward& state) {
     if (!state.incoming[0].defined()) return {at::Tensor()};
-    const auto group =
-        c10::static_intrusive_pointer_cast<c10d::ProcessGroup>(state.context.saved_data.at("group").toCapsule());
-    return autograd::Function<ExchangeSteps>::run(state.incoming, std::pair(group, state.incoming[0]));
+    const auto members = c10::static_intrusive_pointer_cast<Members>(state.context.saved_data.at("ranks").toCapsule());
+    return {members->ranks.exchange(state.incoming[0])};
   }
 };
 
@@ -135,8 +125,9 @@ struct ExchangeSteps {
 
 Ranks::Ranks() : state_(std::make_shared<State>()) {}
 
-Ranks::Ranks(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, at::Device device)
-    : Ranks(make_group(store, rank, size, device), device) {
+Ranks::Ranks(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, at::Device device,
+             std::chrono::seconds timeout)
+    : Ranks(make_group(store, rank, size, device, timeout), device) {
   state_->owns_group = true;
 }
 
@@ -148,7 +139,7 @@ Ranks::Ranks(Group group, at::Device device) : Ranks() {
   state_->group = std::move(group);
 }
 
-Ranks Ranks::from_environment(at::Device device) {
+Ranks Ranks::from_environment(at::Device device, std::chrono::seconds timeout) {
   const int size = variable("WORLD_SIZE") ? number_in("WORLD_SIZE", 1, INT_MAX) : 1;
   if (size == 1) {
     Ranks alone;
@@ -158,7 +149,7 @@ Ranks Ranks::from_environment(at::Device device) {
   const int rank = number_in("RANK", 0, size - 1);
   const c10::intrusive_ptr<c10d::Store> store = join(rank, size);
   auto heartbeat = std::make_unique<training::Heartbeat>(store, rank, size);
-  Ranks ranks(store, rank, size, device_of_rank(device, rank));
+  Ranks ranks(store, rank, size, device_of_rank(device, rank), timeout);
   ranks.state_->heartbeat = std::move(heartbeat);
   return ranks;
 }
@@ -185,7 +176,7 @@ void Ranks::broadcast(const at::Tensor& tensor) const {
 at::Tensor Ranks::exchange(const at::Tensor& parts) const {
   TORCH_CHECK_VALUE(parts.dim() > 0 && parts.size(0) == size(), "Ranks::exchange: parts must be [", size(),
                     ", ...], but is ", parts.sizes());
-  return group() ? autograd::Function<ExchangeSteps>::run({parts}, std::pair(group(), parts))[0] : parts;
+  return group() ? autograd::Function<ExchangeSteps>::run({parts}, std::pair(*this, parts))[0] : parts;
 }
 
 std::vector<std::string> Ranks::gather(const std::string& bytes) const {
@@ -210,6 +201,12 @@ void Ranks::require_same(const std::string& what, const std::string& value) cons
                               : c10::str("rank 0 has ", all[0], " and rank ", other - all.begin(), " has ", *other);
   });
   TORCH_CHECK_VALUE(fault.empty(), what, " must be the same on every rank, but ", fault);
+}
+
+void Ranks::require_same_once(const std::string& what, const std::string& value) const {
+  if (!group() || state_->agreed.contains(what)) return;
+  require_same(what, value);
+  state_->agreed.insert(what);
 }
 
 }  // namespace heddle

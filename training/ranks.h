@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <heddle/core/api.h>
 
+#include <chrono>
 #include <memory>
 #include <string>
 
@@ -19,11 +20,15 @@ namespace heddle {
 /// the host wait. Everything else goes through the store, which suits small values and tests.
 class HEDDLE_API Ranks {
  public:
+  /// NCCL ends the job when a collective call takes longer than its timeout, which counts the wait for the other ranks.
+  static constexpr std::chrono::seconds kDefaultTimeout{1800};
+
   /// One rank alone, whose collective calls change nothing.
   Ranks();
 
   /// Ranks that meet at `store`. With a c10d::HashStore they can be threads.
-  Ranks(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, at::Device device);
+  Ranks(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, at::Device device,
+        std::chrono::seconds timeout = kDefaultTimeout);
 
   /// Ranks on a process group of your own.
   Ranks(c10::intrusive_ptr<c10d::ProcessGroup> group, at::Device device);
@@ -33,7 +38,7 @@ class HEDDLE_API Ranks {
   ///
   /// These ranks watch each other. When one dies, or leaves by an exception, the others print why and exit with
   /// status 1. Otherwise the last copy's destructor waits for them.
-  static Ranks from_environment(at::Device device);
+  static Ranks from_environment(at::Device device, std::chrono::seconds timeout = kDefaultTimeout);
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
@@ -53,6 +58,8 @@ class HEDDLE_API Ranks {
   [[nodiscard]] bool any(bool flag) const;
   /// Throws c10::ValueError on every rank unless all give the same `value`, which `what` names.
   void require_same(const std::string& what, const std::string& value) const;
+  /// Does so only until it has passed for this `what`, so that later steps make no round trip to the store.
+  void require_same_once(const std::string& what, const std::string& value) const;
 
  private:
   struct State;

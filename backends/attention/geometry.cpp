@@ -10,11 +10,16 @@ Refusal refuse_huge_counts(const AttentionCall& call) {
   const c10::SymInt sequences = call.is_packed() ? call.query_starts.sym_numel() : query.sym_size(0);
   const c10::SymInt longest = call.is_packed() ? call.max_query_length.max(call.max_key_length) : rows;
   const c10::SymInt padded_rows = sequences * (longest + cuda::attention::kQueryPadding);
-  if (rows >= cuda::attention::kMaxLength || padded_rows >= kMaxCount ||
+  if (rows + std::max(call.origin.query, call.origin.key) >= cuda::attention::kMaxLength || padded_rows >= kMaxCount ||
       padded_rows / cuda::attention::kMaskTile * query.sym_size(1) >= kMaxCount) {
     return "it takes lengths below 2^28, and fewer than 2^30 rows to a head and tiles in all";
   }
   return std::nullopt;
+}
+
+cuda::dropout::Corner dropout_corner_of(const AttentionCall& call) {
+  const auto square = [](int64_t position) { return static_cast<uint32_t>(position / Origin::kDropoutSquare); };
+  return {static_cast<uint32_t>(call.origin.sequence), square(call.origin.query), square(call.origin.key)};
 }
 
 cuda::attention::Geometry geometry_of(const AttentionCall& call) {
@@ -40,6 +45,7 @@ cuda::attention::Geometry geometry_of(const AttentionCall& call) {
       .window_left = window(call.band.left),
       .window_right = window(call.band.right),
       .bottom_right = call.band.bottom_right,
+      .shift = count(call.origin.shift()),
   };
 }
 

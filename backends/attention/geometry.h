@@ -2,6 +2,7 @@
 
 #include <heddle/backends/attention/backend.h>
 #include <heddle/cuda/attention/common/geometry.h>
+#include <heddle/cuda/dropout/bits.h>
 
 namespace heddle::backends {
 
@@ -10,5 +11,7 @@ Refusal refuse_huge_counts(const AttentionCall& call);
 
 /// Returns which keys each query sees. The result points into the call's lengths.
 cuda::attention::Geometry geometry_of(const AttentionCall& call);
+
+cuda::dropout::Corner dropout_corner_of(const AttentionCall& call);
 
 }  // namespace heddle::backends

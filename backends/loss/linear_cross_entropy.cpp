@@ -56,7 +56,7 @@ void score_in_aten(const LossCall& call, const LinearCrossEntropy::Chunk& chunk)
   const at::Tensor log_probabilities = scores.log_softmax(1);
   chunk.losses.copy_(log_probabilities.gather(1, column).neg_().masked_fill_(is_ignored, 0).squeeze(1));
   if (!chunk.differentiates) return;
-  const at::Tensor gradient = log_probabilities.exp_();
+  const at::Tensor& gradient = log_probabilities.exp_();
   gradient.scatter_(1, column, gradient.gather(1, column) - 1);
   if (call.softcap != 0) gradient.mul_(1 - (scores / call.softcap).square_());
   at::Tensor scales = is_ignored.logical_not().to(gradient.scalar_type()) * chunk.scale;

@@ -33,6 +33,24 @@ struct Band {
   [[nodiscard]] bool is_causal() const { return left == kUnbounded && right == 0 && !bottom_right; }
 };
 
+/// Says that a call is a block of a larger one: its first sequence, query and key have these numbers there. They shift
+/// the band and ALiBi's distances, and select dropout's bits.
+struct Origin {
+  /// Under dropout, the query and the key are multiples of this.
+  static constexpr int64_t kDropoutSquare = 16;
+
+  int64_t sequence = 0;
+  int64_t query = 0;
+  int64_t key = 0;
+  /// A block's queries also see keys outside it. So its backward pass gets the larger call's output and row statistics,
+  /// and must take delta from dO . O.
+  bool is_block = false;
+
+  HEDDLE_FIELDS(sequence, query, key, is_block)
+
+  [[nodiscard]] int64_t shift() const { return query - key; }
+};
+
 /// The tensors that can have a gradient. They may have any strides, and an undefined tensor is an option that is off.
 struct AttentionInputs {
   at::Tensor query;  ///< [B, H, Sq, D]
@@ -53,6 +71,7 @@ struct AttentionSettings {
   double softcap = 0.0;               ///< 0 is off
   at::Tensor alibi_slopes;            ///< like `sinks`
   Band band;
+  Origin origin;
   at::Tensor key_lengths;   ///< int32 [B], contiguous; backends clamp the values to [0, Sk]
   at::Tensor mask_summary;  ///< what the prepass of `flash` found in the mask; other backends ignore it
 
@@ -76,9 +95,9 @@ struct AttentionSettings {
   bool returns_lse = false;
   bool returns_channels_first = false;  ///< how the output is allocated; backends go by its strides
 
-  HEDDLE_FIELDS(backend, given_scale, softcap, alibi_slopes, band, key_lengths, mask_summary, dropout_p, dropout_seed,
-                layout, block_lists, block_size, query_starts, key_starts, query_lengths, max_query_length,
-                max_key_length, returns_lse, returns_channels_first)
+  HEDDLE_FIELDS(backend, given_scale, softcap, alibi_slopes, band, origin, key_lengths, mask_summary, dropout_p,
+                dropout_seed, layout, block_lists, block_size, query_starts, key_starts, query_lengths,
+                max_query_length, max_key_length, returns_lse, returns_channels_first)
 };
 
 struct AttentionCall : AttentionInputs, AttentionSettings {
@@ -109,6 +128,7 @@ enum class Feature : uint8_t {
   kLse,
   kPacking,
   kLayout,
+  kOrigin,
 };
 
 using Features = EnumSet<Feature>;
@@ -139,6 +159,7 @@ inline auto feature_uses(const AttentionCall& call) {
       {kLse, "log-sum-exp", call.returns_lse},
       {kPacking, "packed sequences", call.is_packed()},
       {kLayout, "block layout", call.layout.defined()},
+      {kOrigin, "place in a ring", call.origin.is_block},
   });
 }
 

@@ -88,6 +88,7 @@ struct Dropout {
   const int64_t* seed = nullptr;  ///< a pointer into device memory, or null without dropout
   dropout::Threshold threshold;
   float keep_scale = 1;
+  dropout::Corner corner;
 };
 
 struct ForwardParams {

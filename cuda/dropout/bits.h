@@ -31,6 +31,13 @@ HEDDLE_HOST_DEVICE Words philox(Words counter) {
   return counter;
 }
 
+/// A call that is a part of a larger one starts at this sequence and this block of it.
+struct Corner {
+  uint32_t sequence = 0;
+  uint32_t block_row = 0;
+  uint32_t block_column = 0;
+};
+
 /// A Stream gives the random bits of one head's scores.
 class Stream {
  public:
@@ -41,6 +48,14 @@ class Stream {
     const Words start = philox({static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32U)});
     origin_ = philox(
         {start.first + static_cast<uint32_t>(batch_head), start.second + static_cast<uint32_t>(batch_head >> 32U)});
+  }
+
+  /// Returns the stream of one of a call's heads, whose blocks count from the call's corner.
+  HEDDLE_HOST_DEVICE static Stream of(uint64_t seed, const Corner& corner, uint32_t sequence, int heads, int head) {
+    Stream stream(seed, (uint64_t{corner.sequence + sequence} * heads) + head);
+    stream.origin_.first += corner.block_row;
+    stream.origin_.second += corner.block_column * 32;
+    return stream;
   }
 
   /// Returns the bits of lane `4 * (row % 8) + (column % 8) / 2` in block (row / 16, column / 16).

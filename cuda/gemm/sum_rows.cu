@@ -5,21 +5,34 @@
 #include <heddle/cuda/gemm/strip.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
 
+#include <algorithm>
+
 namespace heddle::cuda::gemm {
 namespace {
 
 constexpr int kThreads = 512;
 constexpr int kMostUncutRows = 2048;
-constexpr int kPartRows = 128;
+constexpr int kBlocksPerSm = 3;
+constexpr int kLeastPartRows = 128;  // They give each thread eight loads.
+
+/// This load's lines leave the L2 cache first, so that it does not wait for other data to be written back.
+template <typename T, int kSize>
+HEDDLE_DEVICE Vector<float, kSize> stream_floats(const void* array, int64_t index) {
+  using Bits = std::conditional_t<kSize == 1, T, uint4>;
+  const Bits bits = __ldcs(reinterpret_cast<const Bits*>(static_cast<const T*>(array) + index));
+  Vector<T, kSize> vector;
+  memcpy(static_cast<void*>(&vector), &bits, sizeof(vector));
+  return convert<float>(vector);
+}
 
 /// Part p of the rows gives row p of `problem.sum`.
 template <typename T, typename Block>
-__global__ void __launch_bounds__(kThreads) sum_rows_kernel(const RowSum problem, int64_t part_rows) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) sum_rows_kernel(const RowSum problem, int64_t part_rows) {
   const Block block(problem.rows, problem.width, part_rows);
   typename Block::Sums sums{};
 #pragma unroll 8
   for (int64_t row = block.first_row; row < block.end_row; row += Block::kRowsAtOnce) {
-    const auto values = load_floats<T, Block::kSize>(problem.matrix, (row * problem.width) + block.column);
+    const auto values = stream_floats<T, Block::kSize>(problem.matrix, (row * problem.width) + block.column);
     for (int i = 0; i < Block::kSize; ++i) sums.values[i] += values.values[i];
   }
   block.reduce(sums, [&](int64_t column, Vector<float, 1> sum) {
@@ -30,9 +43,15 @@ __global__ void __launch_bounds__(kThreads) sum_rows_kernel(const RowSum problem
   });
 }
 
-int64_t count_parts(const RowSum& problem) {
-  return problem.rows > kMostUncutRows ? ceil_div<int64_t>(problem.rows, kPartRows) : 1;
+/// Makes so few parts that all their blocks run at once, and no last wave leaves the GPU half idle.
+int64_t rows_per_part(const RowSum& problem) {
+  if (problem.rows <= kMostUncutRows) return problem.rows;
+  const int strip = kWarpSize * (problem.type == ElementType::kFloat32 ? 4 : 8);
+  const int64_t parts = std::max<int64_t>(kBlocksPerSm * sm_count() / ceil_div<int64_t>(problem.width, strip), 2);
+  return ceil_div<int64_t>(problem.rows, parts * kLeastPartRows) * kLeastPartRows;
 }
+
+int64_t count_parts(const RowSum& problem) { return ceil_div(problem.rows, rows_per_part(problem)); }
 
 /// Parts take wide strips, which read memory faster. A whole matrix takes narrow ones, which fill the GPU.
 template <bool kIsCut>
@@ -42,7 +61,7 @@ void sum_parts(const RowSum& problem, cudaStream_t stream) {
     const bool aligned = problem.width % kVector == 0 && reinterpret_cast<uintptr_t>(problem.matrix) % 16 == 0;
     with_flag(aligned, [&]<bool kAligned>() {
       using Block = Strip<kThreads, kIsCut ? kWarpSize : 4, kAligned ? kVector : 1>;
-      const int64_t part_rows = kIsCut ? kPartRows : problem.rows;
+      const int64_t part_rows = kIsCut ? rows_per_part(problem) : problem.rows;
       launch("the sum of rows", sum_rows_kernel<T, Block>, Block::grid(problem.rows, problem.width, part_rows), stream,
              problem, part_rows);
     });

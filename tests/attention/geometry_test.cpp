@@ -119,7 +119,7 @@ TEST(Schedule, SplitsOnlyWorkThatLeavesSmsIdle) {
   EXPECT_GT(choose_splits(8, 64, 1, false, 132), 8);
   // One causal work tile to an SM would leave half of the GPU idle, on average.
   EXPECT_EQ(choose_splits(128, 64, 7, false, 132), 1);
-  EXPECT_EQ(choose_splits(128, 64, 7, true, 132), 2);
+  EXPECT_EQ(choose_splits(128, 64, 7, true, 132), 3);
 }
 
 TEST(Regions, CoverEachScoreOnceWithinTheBudget) {

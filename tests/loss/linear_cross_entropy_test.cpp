@@ -20,7 +20,7 @@ Tensor loss_formula(const Tensors& x, const Tensor& target, const LossOptions& o
   Tensor logits = torch::linear(x[0], x[1]).to(torch::promote_types(x[0].scalar_type(), torch::kFloat));
   if (options.softcap() != 0) logits = (logits / options.softcap()).tanh() * options.softcap();
   const Tensor counts = target != options.ignore_index();
-  const Tensor losses = -logits.log_softmax(-1).gather(-1, (target * counts).unsqueeze(-1)).squeeze(-1) * counts;
+  Tensor losses = -logits.log_softmax(-1).gather(-1, (target * counts).unsqueeze(-1)).squeeze(-1) * counts;
   if (options.reduction() == Reduction::kNone) return losses;
   return losses.sum() / (options.reduction() == Reduction::kSum ? counts.new_ones({}) : counts.sum().clamp_min(1));
 }

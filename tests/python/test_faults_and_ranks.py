@@ -35,13 +35,19 @@ def start(finetune, build, tmp_path, offline):
     prepared = finetune(*TINY, "--prepare-only").stdout.strip()
     started = []
 
-    def run(*arguments, ranks=1, **options):
+    def run(*arguments, ranks=1, of_last_rank=(), variables=None, **options):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         for rank in range(ranks):
             world = {"RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": 0, "MASTER_PORT": port, "NCCL_HOSTID": rank}
-            environment = offline | {name: str(value) for name, value in world.items()}
-            command = [build / "heddle-finetune", *TINY, prepared, *arguments]
+            environment = offline | {name: str(value) for name, value in (variables or world).items()}
+            command = [
+                build / "heddle-finetune",
+                *TINY,
+                prepared,
+                *arguments,
+                *(of_last_rank if rank == ranks - 1 else ()),
+            ]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
             started.append(subprocess.Popen(command, cwd=tmp_path, env=environment, **pipes, **options))
         return started[-ranks:]
@@ -220,11 +226,17 @@ SPARSE = "model.sparse={pattern: {type: bigbird, num_sliding_window_blocks: 1, d
     [
         (2, ["train.batch_size=2"]),
         (2, ["train.batch_size=1", "train.accumulation_steps=2", "train.activation_checkpointing=true"]),
+        (2, ["train.batch_size=1", "train.accumulation_steps=2", "train.shard_optimizer=true"]),
+        (4, ["train.batch_size=1", "train.shard_optimizer=true", "train.activation_checkpointing=true"]),
         (2, ["train.context_parallel=true"]),
+        (2, ["train.context_parallel=true", "train.context_split=ring", "train.shard_optimizer=true"]),
+        (3, ["train.context_parallel=true", "data.sequence_length=30", "model.attention.window_left=12"]),
         (2, ["train.context_parallel=true", "train.activation_checkpointing=true", "data.sequence_length=128", SPARSE]),
     ],
 )
 def test_a_batch_cut_in_any_way_gives_the_same_steps(start, tmp_path, device, ranks, settings):
+    if device == "cuda" and ranks > 2:  # Each process takes seconds to start there, and two run the same code.
+        ranks, settings = 2, [setting.replace("batch_size=1", "batch_size=2") for setting in settings]
     common = (f"train.device={device}", "train.precision=float32", "train.freeze=[positions, '*.bias']")
     model = [setting for setting in settings if not setting.startswith("train.")]
     finish(start(*common, *model, "train.output_dir=whole"))
@@ -232,6 +244,46 @@ def test_a_batch_cut_in_any_way_gives_the_same_steps(start, tmp_path, device, ra
     assert results_of(tmp_path / "cut") == pytest.approx(results_of(tmp_path / "whole"), rel=1e-4)
     assert "step" not in outputs[1]
     assert not load_file(tmp_path / "cut/model/model.safetensors")["transformer.ln_f.bias"].any()
+
+
+def test_a_killed_sharded_run_resumes_on_any_number_of_ranks(start, tmp_path, device):
+    common = (f"train.device={device}", "train.steps=60", "train.checkpoint_every=3", "train.shard_optimizer=true")
+    finish(start(*common, "train.batch_size=6", "train.output_dir=whole"))
+    sizes = (2, 1, 2) if device == "cuda" else (2, 3, 1)
+    for turn, ranks in enumerate(sizes):
+        resuming = (f"train.batch_size={6 // ranks}", "train.output_dir=cut", "train.resume=true")
+        processes = start(*common, *resuming, ranks=ranks)
+        if turn < 2:
+            for _ in range(2):
+                read_until(processes[0], "tokens/s")
+            for process in processes:
+                process.kill()
+            assert [process.wait() for process in processes] == [-signal.SIGKILL] * ranks
+    assert "Resuming from" in finish(processes)[0]
+    # On a GPU the sharded model's embeddings are rounded to bfloat16 too.
+    losses, expected = (results_of(tmp_path / run)[1::3] for run in ("cut", "whole"))
+    assert losses == pytest.approx(expected, rel=1e-2 if device == "cuda" else 1e-4)
+    saved, trained = (
+        load_file(tmp_path / "cut" / file) for file in ("model/model.safetensors", "checkpoints/step-60.safetensors")
+    )
+    assert torch.equal(saved["transformer.wte.weight"], trained["model/tokens.weight"])
+
+
+@pytest.mark.parametrize("setting", ["train.learning_rate=0.5", "train.steps=7", "model.dropout=0.25"])
+def test_ranks_whose_configs_differ_are_refused_by_the_key(start, setting):
+    key, value = setting.split("=")
+    output = "".join(finish(start(ranks=2, of_last_rank=[setting]), status=1))
+    assert f"{key} must be the same on every rank" in output and f"rank 1 has {value}" in output
+
+
+def test_ranks_meet_though_their_launchers_count_restarts_differently(start):
+    processes = []
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    for rank in range(2):
+        world = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_PORT": port, "TORCHELASTIC_RESTART_COUNT": rank}
+        processes += start(variables=world)
+    assert "Saved to" in finish(processes)[0]
 
 
 def test_ranks_prepare_their_data_themselves(start, tmp_path):
@@ -258,15 +310,9 @@ def test_the_script_starts_ranks_through_torchrun(finetune, tmp_path):
 
 
 def test_float16_skips_the_steps_that_overflow_and_learns(start, tmp_path, device):
-    finish(
-        start(
-            f"train.device={device}",
-            "train.precision=float16",
-            "train.steps=60",
-            "train.batch_size=1",
-            "data.sequence_length=4",
-        )
-    )
+    # A GPU writes the weights' gradients in float32, so there it takes fewer tokens to make a gradient overflow.
+    tokens = ("train.batch_size=1", f"data.sequence_length={1 if device == 'cuda' else 4}")
+    finish(start(f"train.device={device}", "train.precision=float16", "train.steps=60", *tokens))
     saved = load_file(tmp_path / "runs/bytes-1/checkpoints/step-60.safetensors")
     skipped = results_of(tmp_path / "runs/bytes-1")[2::3].count(None)
     assert skipped > 0 and saved["scaler/factor"] == 65536 / 2**skipped

@@ -238,3 +238,14 @@ def test_the_short_program_trains_generates_and_saves(build, tmp_path, offline):
         hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tmp_path / "adapter"
     )
     assert all(one.abs().sum() > 0 for name, one in model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_packed_examples_over_a_ring_give_the_steps_of_one_rank(finetune, tmp_path, family):
+    # Its frequencies depend on the longest position, which only some ranks hold.
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0, 2.0, 3.0, 4.0], "factor": 4.0}
+    write_decoder(tmp_path / "base", family, rope_parameters=rope | {"original_max_position_embeddings": 16})
+    write_run(tmp_path, {"pretrained": "base"})
+    finetune("run.yaml", "train.output_dir=one")
+    assert "3 ranks, by a ring" in finetune(*TUNING, "--gpus=3", "train.context_parallel=true").stdout
+    assert losses_of(tmp_path / "run") == pytest.approx(losses_of(tmp_path / "one"), rel=1e-4)

@@ -2,7 +2,9 @@
 
 #include <heddle/tests/support/ranks.h>
 #include <heddle/training/distributed/heartbeat.h>
+#include <heddle/training/distributed/rendezvous.h>
 
+#include <future>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 namespace heddle::testing {
@@ -66,6 +68,100 @@ TEST_P(DataParallelRanks, GiveTheGradientsOfOneRankOnTheWholeBatch) {
       }
     }
   });
+}
+
+void expect_sharded_step(Net& net, ShardedAdamW& optimizer, const Ranks& ranks, const Tensor& batch,
+                         const TensorMap& expected) {
+  optimizer.zero_grad();
+  for (const int first : {0, ranks.size()}) optimizer.backward(net.loss(batch, first + ranks.rank()) / 2);
+  for (const auto& parameter : net.named_parameters()) {
+    const Tensor part = optimizer.part_of(*parameter);
+    const Tensor& wanted = expected.at(parameter.key());
+    EXPECT_FALSE(parameter->grad().defined());
+    EXPECT_EQ(part.defined() && part.grad().defined(), wanted.defined()) << parameter.key();
+    EXPECT_TRUE(!wanted.defined() || optimizer.gather(*parameter, part.grad()).allclose(wanted, 1e-8, 1e-12))
+        << parameter.key();
+  }
+  EXPECT_TRUE(optimizer.clip_and_step(0.1).allclose(expected.at("norm"), 1e-8));
+}
+
+TEST_P(DataParallelRanks, WithAShardedOptimizerTakeTheStepsOfOneRankAndSaveItsCheckpoint) {
+  const auto options = torch::optim::AdamWOptions(0.01).weight_decay(0.1).eps(1e-4).amsgrad(true);
+  for (const int size : GetParam().device == torch::kCPU ? std::vector{2, 3, 4} : std::vector{2}) {
+    const Tensor batch = GetParam().randn({2L * size, 9, 32});
+    std::vector<Net> nets;
+    nets.reserve(2L * size);
+    for (int net = 0; net < 2 * size; ++net) nets.emplace_back(GetParam());
+    Net whole(GetParam());
+    load_weights(whole, export_weights(nets[0]));
+    FusedAdamW plain(whole.parameters(), options);
+    std::vector<TensorMap> gradients(4);
+    for (TensorMap& of_step : gradients) {
+      plain.zero_grad();
+      for (int64_t item = 0; item < batch.size(0); ++item) (whole.loss(batch, item) / batch.size(0)).backward();
+      for (const auto& parameter : whole.named_parameters()) of_step[parameter.key()] = parameter->grad();
+      of_step["norm"] = plain.clip_and_step(0.1);
+    }
+
+    on_ranks(GetParam(), size, [&](const Ranks& ranks) {
+      const std::filesystem::path file =
+          ranks.gather(c10::str(::testing::TempDir(), "sharded-", getpid(), ".safetensors"))[0];
+      {
+        ShardedAdamW optimizer(nets[ranks.rank()], options, ranks, torch::kFloat, /*bucket_bytes=*/4096);
+        for (const int step : {0, 1}) expect_sharded_step(nets[ranks.rank()], optimizer, ranks, batch, gradients[step]);
+        save_checkpoint(file, {nets[ranks.rank()], optimizer, nullptr, ranks}, {});
+      }
+      std::ignore = ranks.any(false);
+      Net& resumed = nets[size + ranks.rank()];
+      ShardedAdamW optimizer(resumed, options, ranks);
+      load_checkpoint(file, {resumed, optimizer, nullptr, ranks});
+      for (const int step : {2, 3}) expect_sharded_step(resumed, optimizer, ranks, batch, gradients[step]);
+      for (const auto& expected : whole.named_parameters()) {
+        EXPECT_TRUE(resumed.named_parameters()[expected.key()].allclose(*expected, 1e-8, 1e-10)) << expected.key();
+      }
+      if (ranks.rank() == 0) std::filesystem::remove(file);
+    });
+  }
+}
+
+TEST(RanksOnCpu, WithShardsKeepSmallUpdatesThatTheirNarrowWeightsLose) {
+  std::array layers{torch::nn::Linear(3, 3), torch::nn::Linear(3, 3)};
+  layers[0]->weight.detach().fill_(1);
+  on_ranks({torch::kCPU, torch::kFloat}, 2, [&](const Ranks& ranks) {
+    torch::nn::Linear& layer = layers.at(ranks.rank());
+    ShardedAdamW optimizer(*layer, torch::optim::AdamWOptions(1e-3).weight_decay(0), ranks, torch::kBFloat16);
+    EXPECT_EQ(layer->bias.scalar_type(), torch::kFloat);
+    for (int step = 0; step < 8; ++step) {
+      optimizer.zero_grad();
+      optimizer.backward(layer->weight.sum());
+      optimizer.step();
+    }
+    const Tensor master = optimizer.gather(layer->weight, optimizer.part_of(layer->weight));
+    EXPECT_TRUE(master.allclose(torch::full({3, 3}, 0.992)));
+    EXPECT_TRUE(layer->weight.equal(master.to(torch::kBFloat16)));
+
+    // A fault in one rank's part ends the saving on all of them.
+    if (ranks.rank() == 1) optimizer.part_of(layer->weight).detach()[0] = NAN;
+    const auto save = [&] {
+      save_checkpoint(::testing::TempDir() + "never.safetensors", {*layer, optimizer, nullptr, ranks}, {});
+    };
+    if (ranks.rank() == 1) return save();
+    EXPECT_FAILS("model/weight is not finite", save());
+  });
+}
+
+TEST(RanksOnCpu, MeetAfreshInAStoreThatHasOutlivedOthers) {
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  EXPECT_FAILS("fewer than WORLD_SIZE = 3 ranks joined", training::meet(store, 0, 3, std::chrono::seconds(0)));
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    std::vector<std::future<int64_t>> arrivals;
+    for (const int rank : {2, 1, 0}) {
+      arrivals.push_back(std::async(std::launch::async, [&, rank] {
+        return training::meet(store, rank, 3, std::chrono::minutes(1))->add("count", 1);
+      }));
+    }
+    EXPECT_EQ(arrivals[0].get() + arrivals[1].get() + arrivals[2].get(), 1 + 2 + 3);
+  }
 }
 
 class ContextParallel : public OnTarget {
@@ -149,6 +245,16 @@ TEST(RanksOnCpu, ThatDisagreeAllGetAnError) {
     EXPECT_FAILS("shapes must be the same on every rank", context_parallel_attention(ranks, uneven, uneven, uneven));
     const Tensor odd = torch::zeros({1, 3, 4, 8});
     EXPECT_FAILS("the 2 ranks must divide query's heads", context_parallel_attention(ranks, odd, odd, odd));
+  });
+}
+
+TEST(RanksOnCpu, CompareAContextParallelCallsShapesOnlyOnce) {
+  on_ranks({torch::kCPU, torch::kFloat}, 2, [](const Ranks& ranks) {
+    ranks.require_same_once("the shapes", "2");
+    // Rank 0 would wait for ever, if it asked the other again.
+    if (ranks.rank() == 0) {
+      EXPECT_NO_THROW(ranks.require_same_once("the shapes", "3"));
+    }
   });
 }
 

@@ -54,13 +54,34 @@ class StoreBackend : public c10d::Backend {
 
   Work alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_sizes,
                      std::vector<int64_t>& input_sizes, const c10d::AllToAllOptions& /*options*/) override {
-    TORCH_CHECK(output_sizes.empty() && input_sizes.empty(), "CPU tensors can only be exchanged in equal parts");
-    for (int to = 0; to < size_; ++to) mailbox_.send(to, bytes_of(input.unflatten(0, {size_, -1})[to]));
-    for (int from = 0; from < size_; ++from) fill(output.unflatten(0, {size_, -1})[from], mailbox_.receive(from));
+    const auto parts = [&](const at::Tensor& all, const std::vector<int64_t>& sizes) {
+      return sizes.empty() ? all.unflatten(0, {size_, -1}).unbind() : all.split_with_sizes(sizes);
+    };
+    exchange(parts(input, input_sizes), parts(output, output_sizes));
     return finished({output});
   }
 
+  Work allgather(std::vector<std::vector<at::Tensor>>& outputs, std::vector<at::Tensor>& inputs,
+                 const c10d::AllgatherOptions& /*options*/) override {
+    exchange(std::vector(size_, inputs.at(0)), outputs.at(0));
+    return finished(outputs[0]);
+  }
+
+  Work reduce_scatter(std::vector<at::Tensor>& outputs, std::vector<std::vector<at::Tensor>>& inputs,
+                      const c10d::ReduceScatterOptions& options) override {
+    TORCH_CHECK(options.reduceOp == c10d::ReduceOp::SUM, "CPU tensors can only be summed");
+    const at::Tensor parts = at::stack(inputs.at(0));
+    exchange(inputs[0], parts.unbind());
+    at::sum_out(outputs.at(0), parts, 0);
+    return finished(outputs);
+  }
+
  private:
+  void exchange(const std::vector<at::Tensor>& sent, const std::vector<at::Tensor>& received) {
+    for (int to = 0; to < size_; ++to) mailbox_.send(to, bytes_of(sent.at(to)));
+    for (int from = 0; from < size_; ++from) fill(received.at(from), mailbox_.receive(from));
+  }
+
   Mailbox mailbox_;
 };
 

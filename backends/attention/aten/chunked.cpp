@@ -16,7 +16,10 @@ int64_t default_budget(const AttentionCall& call) { return call.query.is_cpu() ?
 // Undefined without dropout.
 at::Tensor keeps_of(const AttentionCall& call, const Piece& piece, Region region) {
   if (call.dropout_p == 0) return {};
-  region.batch = {piece.first_sequence + region.batch.begin, piece.first_sequence + region.batch.end};
+  const auto move = [](Span& span, int64_t distance) { span = {span.begin + distance, span.end + distance}; };
+  move(region.batch, call.origin.sequence + piece.first_sequence);
+  move(region.queries, call.origin.query);
+  move(region.keys, call.origin.key);
   return dropout_keeps(call.dropout_seed, call.dropout_p, call.query.size(1), region);
 }
 
@@ -74,7 +77,8 @@ void backward_region(const AttentionCall& call, const AttentionResult& result, c
   if (sums.query.defined() || sums.key.defined() || sums.mask.defined()) {
     const at::Tensor grad_scores =
         dropped(call, grouped_product(grad_output, region.key_rows(call.value).mT()), keeps).mul_(probabilities);
-    at::Tensor delta = grad_scores.sum(-1, /*keepdim=*/true);
+    const at::Tensor terms = call.origin.is_block ? grad_output * region.query_rows(result.output) : grad_scores;
+    at::Tensor delta = terms.sum(-1, /*keepdim=*/true);
     if (sums.lse.defined()) delta -= region.query_rows(sums.lse).unsqueeze(-1);
     grad_scores.addcmul_(probabilities, delta, -1);
     if (sums.mask.defined()) part.mask = at::sum_to(grad_scores, region.scores(sums.mask).sizes());
@@ -136,7 +140,8 @@ void padded_backward(const AttentionCall& call, const AttentionResult& result, c
                                  .query = like(gradients.query, padded.call.query),
                                  .key = like(gradients.key, padded.call.key),
                                  .value = like(gradients.value, padded.call.value)};
-  backward(padded.call, {.row_stats = row_stats}, batch);
+  const at::Tensor output = call.origin.is_block ? padded.queries.pad(result.output) : at::Tensor();
+  backward(padded.call, {output, row_stats}, batch);
   if (gradients.query.defined()) gradients.query.copy_(padded.queries.unpad(batch.query));
   if (gradients.key.defined()) gradients.key.copy_(padded.keys.unpad(batch.key));
   if (gradients.value.defined()) gradients.value.copy_(padded.keys.unpad(batch.value));

@@ -22,7 +22,7 @@ bool may_retry(const AttentionCall& call) {
 Span keys_in_band(const AttentionCall& call, const Region& region) {
   const Band& band = call.band;
   if (band.bottom_right && call.key_lengths.defined()) return region.keys;  // the shift is known only on the device
-  const int64_t shift = band.bottom_right ? call.key.size(2) - call.query.size(2) : 0;
+  const int64_t shift = call.origin.shift() + (band.bottom_right ? call.key.size(2) - call.query.size(2) : 0);
   Span keys = region.keys;
   if (band.left != Band::kUnbounded) {
     keys.begin = std::clamp(region.queries.begin + shift - band.left, keys.begin, keys.end - 1);

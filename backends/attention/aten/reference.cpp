@@ -30,7 +30,13 @@ AttentionResult compose(const AttentionCall& call) {
   AttentionResult result{.probabilities = probabilities};
   at::Tensor kept = probabilities;
   if (call.dropout_p > 0) {
-    result.dropout_mask = dropout_mask(call.dropout_seed, call.dropout_p, sizes);
+    const Origin& first = call.origin;
+    result.dropout_mask =
+        dropout_mask(call.dropout_seed, call.dropout_p,
+                     {sizes[0] + first.sequence, sizes[1], sizes[2] + first.query, sizes[3] + first.key});
+    if (first.is_block) {
+      result.dropout_mask = result.dropout_mask.slice(0, first.sequence).slice(2, first.query).slice(3, first.key);
+    }
     kept = apply_dropout(kept, result.dropout_mask, call.dropout_p);
   }
   result.output = grouped_product(kept, without_padding(call, call.value).to(type)).to(call.query.scalar_type());

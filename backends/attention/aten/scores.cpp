@@ -124,6 +124,7 @@ ScoreTerms::ScoreTerms(const AttentionCall& call, const std::optional<Region>& r
   if (band.is_unbounded() && !call.alibi_slopes.defined()) return;
   // The key that each query lines up with.
   at::Tensor diagonal = with_rank(part.query_positions().unsqueeze(1), 4);
+  if (call.origin.shift() != 0) diagonal = diagonal + call.origin.shift();
   if (band.bottom_right) {
     diagonal = key_counts.defined() ? diagonal + key_counts : diagonal + call.key.sym_size(2);
     diagonal = call.query_lengths.defined() ? diagonal - part.per_sequence(call.query_lengths)

@@ -4,6 +4,7 @@
 
 #include <heddle/backends/attention/cpu/schedule.h>
 #include <heddle/backends/attention/cpu/tokens.h>
+#include <heddle/cuda/dropout/bits.h>
 
 #include <functional>
 #include <limits>
@@ -53,6 +54,7 @@ struct Pass {
   int block_size;
   double dropout_p;
   int64_t dropout_seed;
+  cuda::dropout::Corner dropout_corner;
 
   /// The rest is for the backward pass. A gradient that nobody wants is not defined.
   Heads grad_output;

@@ -125,7 +125,7 @@ void ScoreTile::draw_dropout() {
   const Threshold threshold = Threshold::for_rate(pass_.dropout_p);
   const auto kept = static_cast<float>(cuda::dropout::keep_scale(pass_.dropout_p));
   const auto stream_of = [&](int head) {
-    return Stream(pass_.dropout_seed, (int64_t{sequence_.index} * pass_.geometry.heads) + head);
+    return Stream::of(pass_.dropout_seed, pass_.dropout_corner, sequence_.index, pass_.geometry.heads, head);
   };
   dropout_factors_.reshape(scores.rows(), scores.columns());
   if (along_ == Along::kColumns) {

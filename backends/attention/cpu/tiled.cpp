@@ -41,7 +41,8 @@ Pass pass_of(const AttentionCall& call, const at::Tensor& layout, const Attentio
           .layout = view_of(layout),
           .block_size = layout.defined() ? static_cast<int>(call.block_size) : 0,
           .dropout_p = call.dropout_p,
-          .dropout_seed = call.dropout_p > 0 ? *call.dropout_seed.const_data_ptr<int64_t>() : 0};
+          .dropout_seed = call.dropout_p > 0 ? *call.dropout_seed.const_data_ptr<int64_t>() : 0,
+          .dropout_corner = dropout_corner_of(call)};
 }
 
 /// Has each thread make a worker, and run tasks on it until none is left.

@@ -10,7 +10,7 @@ namespace heddle::backends::tiled {
 inline constexpr Features kFeatures = [] {
   using enum Feature;
   return Features{kFloat32, kGroupedHeads, kBand,    kKeyLengths, kBoolMask, kFloatMask, kSoftcap,
-                  kAlibi,   kSinks,        kDropout, kLse,        kPacking,  kLayout};
+                  kAlibi,   kSinks,        kDropout, kLse,        kPacking,  kLayout,    kOrigin};
 }();
 
 Refusal limits(const AttentionCall& call);

@@ -19,8 +19,8 @@ constexpr std::array kGeneralFamilies{
     Family{Mainloop::kSm80, kSparseFeatures | kFloat32, kMaxNarrowHeadDim},
 };
 
-// Its kernels have no registers left for the soft cap's derivative.
-constexpr Family kFewKeys{Mainloop::kFewKeys, kDenseFeatures - Features{Feature::kSoftcap}, 64};
+// Its kernels have no registers left for the soft cap's derivative, and sum delta over the call's own keys.
+constexpr Family kFewKeys{Mainloop::kFewKeys, kDenseFeatures - Features{Feature::kSoftcap, Feature::kOrigin}, 64};
 
 // It has only a forward pass.
 constexpr Family kDecode{

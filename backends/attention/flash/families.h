@@ -22,7 +22,7 @@ inline constexpr Features kSharedFeatures = [] {
   return Features{kGroupedHeads, kBand, kKeyLengths, kBoolMask, kFloatMask, kMaskGradient, kSinks, kDropout, kLse};
 }();
 inline constexpr Features kDenseFeatures =
-    kSharedFeatures | Features{Feature::kSoftcap, Feature::kAlibi, Feature::kPacking};
+    kSharedFeatures | Features{Feature::kSoftcap, Feature::kAlibi, Feature::kPacking, Feature::kOrigin};
 inline constexpr Features kSparseFeatures = kSharedFeatures | Features{Feature::kLayout};
 
 /// Some family has each of these.

@@ -85,6 +85,7 @@ struct Geometry {
   int window_left = kUnbounded;
   int window_right = kUnbounded;  ///< 0 is causal
   bool bottom_right = false;
+  int shift = 0;  ///< is added to each sequence's own
 
   [[nodiscard]] HEDDLE_HOST_DEVICE bool is_packed() const { return query_starts != nullptr; }
 
@@ -120,7 +121,7 @@ struct Geometry {
       s.key_length = key_lengths != nullptr ? clamped(key_lengths[index], 0, max_keys) : max_keys;
       s.padded_offset = index * ceil_div(max_queries, kQueryPadding) * kQueryPadding;
     }
-    s.shift = bottom_right ? s.key_length - s.query_length : 0;
+    s.shift = shift + (bottom_right ? s.key_length - s.query_length : 0);
     s.lowest = s.shift - window_left;
     s.highest = s.shift + window_right;
     return s;

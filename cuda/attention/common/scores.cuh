@@ -40,8 +40,7 @@ struct Place {
 
 HEDDLE_DEVICE dropout::Stream dropout_stream(const ForwardParams& params, const Sequence& sequence, int head) {
   if (params.dropout.seed == nullptr) return {};
-  return {static_cast<uint64_t>(*params.dropout.seed),
-          (static_cast<uint64_t>(sequence.index) * params.geometry.heads) + head};
+  return dropout::Stream::of(*params.dropout.seed, params.dropout.corner, sequence.index, params.geometry.heads, head);
 }
 
 template <typename Variant, int kColumns, bool kTransposed>

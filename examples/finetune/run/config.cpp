@@ -38,6 +38,11 @@ void describe_train(yaml::Fields& fields, TrainConfig& train) {
   fields.choice("precision", train.precision, {"auto", "float32", "bfloat16", "float16"});
   fields.optional("activation_checkpointing", train.activation_checkpointing);
   fields.optional("context_parallel", train.context_parallel);
+  fields.choice("context_split", train.context_split, {"auto", "all_to_all", "ring"});
+  fields.optional("shard_optimizer", train.shard_optimizer);
+  at_least("timeout_seconds", train.timeout_seconds, 1);
+  constexpr int64_t kWeek = int64_t{7} * 24 * 3600;
+  fields.check(train.timeout_seconds <= kWeek, "timeout_seconds", "must be at most " + std::to_string(kWeek));
   fields.optional("cuda_graph", train.cuda_graph);
   at_least("log_every", train.log_every, 1);
   at_least("eval_every", train.eval_every, 0);

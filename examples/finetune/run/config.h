@@ -23,6 +23,9 @@ struct TrainConfig {
   std::string precision = "auto";
   bool activation_checkpointing = false;
   bool context_parallel = false;
+  std::string context_split = "auto";
+  bool shard_optimizer = false;
+  int64_t timeout_seconds = Ranks::kDefaultTimeout.count();
   bool cuda_graph = true;
   int64_t log_every = 10;
   int64_t eval_every = 0;

@@ -19,7 +19,8 @@ void require_room(const RunConfig& config, at::Device device) {
   const TrainConfig& train = config.train;
   const models::Footprint least = footprint_of(*config.task);
   const bool trains_here = device.is_cpu() && train.steps > 0;
-  const bool trains_all = trains_here && train.freeze.empty() && !config.task->model_source().config().lora;
+  const bool trains_all =
+      trains_here && train.freeze.empty() && !train.shard_optimizer && !config.task->model_source().config().lora;
   if (!device.is_cpu() && !least.is_made_on_host) return;
   // A float32 weight that trains has a gradient and AdamW's two moments beside it.
   programs::require_memory(least.parameters * sizeof(float) * (trains_all ? 4 : 1), "this model", least.size_keys);

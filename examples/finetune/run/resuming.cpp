@@ -86,6 +86,24 @@ Meaning meaning_of(const fs::path& checkpoint) try {
   return {};
 }
 
+void require_same_config(RunConfig& config, const Ranks& ranks) {
+  constexpr std::array<std::string_view, 7> kLocal{"model.pretrained", "model.config",  "data.path",
+                                                   "data.eval_path",   "data.prepared", "train.output_dir",
+                                                   "train.device"};
+  const std::vector<std::string> texts = ranks.gather(config.resolved().dump());
+  for (size_t rank = 1; rank < texts.size(); ++rank) {
+    if (texts[rank] == texts[0]) continue;
+    const yaml::Node first = yaml::parse(texts[0]);
+    const yaml::Node other = yaml::parse(texts[rank]);
+    std::vector<Change> changes;
+    find_changes(&first, nullptr, other, "", changes);
+    for (const auto& [key, of_first] : changes) {
+      TORCH_CHECK(std::ranges::count(kLocal, key) > 0, key, " must be the same on every rank, but rank 0 has ",
+                  of_first, " and rank ", rank, " has ", as_json(*find_key(other, key)).dump());
+    }
+  }
+}
+
 void compare_with_checkpoint(RunConfig& config, const yaml::Node& saved_config, const Meaning& saved_meaning) {
   constexpr const char* kRemedy =
       "; resume with the run's own config.yaml, or start another run with it as model.pretrained";

@@ -17,4 +17,8 @@ Meaning meaning_of(const std::filesystem::path& checkpoint);
 /// other key that has changed.
 void compare_with_checkpoint(RunConfig& config, const yaml::Node& saved_config, const Meaning& saved_meaning);
 
+/// Throws on every rank, naming the key, if a rank's config differs from rank 0's in more than its paths and its
+/// device.
+void require_same_config(RunConfig& config, const Ranks& ranks);
+
 }  // namespace heddle::finetune

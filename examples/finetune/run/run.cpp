@@ -4,6 +4,7 @@
 #include <heddle/examples/finetune/run/resuming.h>
 #include <heddle/examples/finetune/run/run.h>
 #include <heddle/examples/finetune/run/signals.h>
+#include <heddle/examples/finetune/run/stop_vote.h>
 #include <heddle/examples/finetune/run/trainer.h>
 #include <heddle/examples/support/printable.h>
 #include <torch/torch.h>
@@ -35,10 +36,12 @@ class Run {
   /// Returns whether it reached the last step.
   bool train() {
     catch_stop_signals();
-    bool stops = ranks_.any(false);  // The other ranks wait here for rank 0's scores.
+    bool stops = false;
+    wait_for_rank_0();
     while (step() < train_.steps && !stops) {
       stops = take_steps();
       if (log_ && is_due(train_.eval_every) && step() < train_.steps) log_->record_scores(step(), evaluate());
+      if (is_due(train_.eval_every)) wait_for_rank_0();
       if (stops || step() == train_.steps || is_due(train_.checkpoint_every)) save();
     }
     if (step() < train_.steps && folder_) {
@@ -49,12 +52,16 @@ class Run {
   }
 
   void finish() {
+    if (folder_) {
+      const Scores scores = evaluate();
+      log_->record_scores(step(), scores);
+      TORCH_CHECK(std::isfinite(scores.at("loss")),
+                  "the held-out loss is not finite, so the model is not saved; try a lower train.learning_rate");
+    }
+    wait_for_rank_0();
+    trainer_.with_master_weights(
+        [&] { folder_->write_model([&](const std::filesystem::path& draft) { config_.task->save(draft); }); });
     if (!folder_) return;
-    const Scores scores = evaluate();
-    log_->record_scores(step(), scores);
-    TORCH_CHECK(std::isfinite(scores.at("loss")),
-                "the held-out loss is not finite, so the model is not saved; try a lower train.learning_rate");
-    folder_->write_model([&](const std::filesystem::path& draft) { config_.task->save(draft); });
     if (trainer_.model().lora) {
       folder_->write_adapter([&](const std::filesystem::path& draft) {
         config_.task->model_source().save_adapter(draft, trainer_.model());
@@ -65,6 +72,9 @@ class Run {
   }
 
  private:
+  /// The other ranks wait at the store, where NCCL's timeout does not run.
+  void wait_for_rank_0() const { std::ignore = ranks_.any(false); }
+
   [[nodiscard]] int64_t step() const { return trainer_.progress.step; }
   [[nodiscard]] bool is_due(int64_t period) const { return period > 0 && step() % period == 0; }
 
@@ -121,7 +131,7 @@ class Run {
     bool stops = false;
     do {
       results.push_back(trainer_.take_step(units));
-      stops = ranks_.any(stop_signal() != 0);
+      stops = stop_vote_.count(stop_signal() != 0);
     } while (!stops && step() < train_.steps && !is_due(train_.log_every) && !is_due(train_.eval_every) &&
              !is_due(train_.checkpoint_every));
 
@@ -142,6 +152,7 @@ class Run {
   void save() {
     save_checkpoint(folder_ ? folder_->checkpoint_at(step()) : "", trainer_.state(), trainer_.progress);
     saved_step_ = step();
+    wait_for_rank_0();
     if (!folder_) return;
     folder_->prune_checkpoints(train_.keep_checkpoints);
     log_->plot();
@@ -158,6 +169,7 @@ class Run {
   std::string latest_;  ///< The run resumes from this checkpoint.
   Meaning saved_meaning_;
   Trainer trainer_;
+  StopVote stop_vote_{ranks_};
   std::unique_ptr<RunLog> log_;
   int64_t saved_step_ = 0;
 };
@@ -172,7 +184,8 @@ int train(RunConfig& config, const std::string& name) try {
   }
   const torch::Device device = choose_device(config.train.device, "train.device");
   require_room(config, device);
-  const Ranks ranks = Ranks::from_environment(device);
+  const Ranks ranks = Ranks::from_environment(device, std::chrono::seconds(config.train.timeout_seconds));
+  require_same_config(config, ranks);
   if (ranks.rank() > 0) std::cout.setstate(std::ios::failbit);
   Run run(config, ranks, name);
   constexpr int kSignalled = 128;

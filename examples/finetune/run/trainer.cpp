@@ -16,7 +16,8 @@ models::Model& load_model(Task& task, const TrainConfig& train, const Ranks& ran
   const torch::ScalarType frozen_type =
       ranks.device().is_cuda() ? type_of(train.precision, ranks.device()) : torch::kFloat;
   models::Model& model =
-      task.load({ranks, train.seed, frozen_type, train.activation_checkpointing, train.context_parallel, resumed});
+      task.load({ranks, train.seed, frozen_type, train.activation_checkpointing,
+                 train.context_parallel ? std::optional(train.context_split) : std::nullopt, resumed});
   freeze(model, train.freeze);
   int64_t all = 0;
   int64_t frozen = 0;
@@ -35,7 +36,7 @@ models::Model& load_model(Task& task, const TrainConfig& train, const Ranks& ran
 }
 
 // Biases and the norms' gains do not decay.
-FusedAdamW make_optimizer(const torch::nn::Module& model, const TrainConfig& train) {
+std::vector<torch::optim::OptimizerParamGroup> groups_of(const torch::nn::Module& model, const TrainConfig& train) {
   std::vector<torch::optim::OptimizerParamGroup> groups;
   for (const bool decays : {true, false}) {
     std::vector<torch::Tensor> parameters = model.parameters();
@@ -43,7 +44,7 @@ FusedAdamW make_optimizer(const torch::nn::Module& model, const TrainConfig& tra
     const auto options = torch::optim::AdamWOptions(train.learning_rate).weight_decay(decays ? train.weight_decay : 0);
     groups.emplace_back(parameters, std::make_unique<torch::optim::AdamWOptions>(options));
   }
-  return FusedAdamW(groups);
+  return groups;
 }
 
 }  // namespace
@@ -54,11 +55,19 @@ Trainer::Trainer(RunConfig& config, Ranks ranks, const Meaning& resumed)
       ranks_(std::move(ranks)),
       type_(type_of(train_.precision, ranks_.device())),
       model_(load_model(task_, train_, ranks_, resumed)),
-      parallel_(model_, ranks_),
-      optimizer_(make_optimizer(model_, train_)),
       schedule_{train_.learning_rate, train_.warmup_steps, train_.steps, train_.learning_rate / 10} {
+  if (train_.shard_optimizer && ranks_.size() > 1) {
+    // Adapters are too small for 16 bits to save anything.
+    const torch::ScalarType weight_type = ranks_.device().is_cuda() && !model_.lora ? type_ : torch::kFloat;
+    auto sharded = std::make_unique<ShardedAdamW>(model_, groups_of(model_, train_), ranks_, weight_type);
+    sharded_ = sharded.get();
+    optimizer_ = std::move(sharded);
+    return;
+  }
+  parallel_.emplace(model_, ranks_);
+  optimizer_ = std::make_unique<FusedAdamW>(groups_of(model_, train_));
   if (!ranks_.device().is_cuda()) return;
-  optimizer_.keep_narrow_copies(type_);
+  optimizer_->keep_narrow_copies(type_);
   // Several ranks gain more by sending their gradients during the backward pass.
   if (train_.cuda_graph && ranks_.size() == 1)
     captured_.emplace(model_.parameters(), std::bind_front(&Trainer::loss_of, this));
@@ -72,8 +81,26 @@ torch::Tensor Trainer::loss_of(const std::vector<torch::Tensor>& inputs) const {
 torch::Tensor Trainer::take_pass(std::vector<torch::Tensor> inputs, double factor, bool is_last) {
   if (captured_) return captured_->backward(inputs, factor);
   const torch::Tensor loss = loss_of(moved_to(ranks_.device(), std::move(inputs)));
-  is_last ? parallel_.backward(loss * factor) : (loss * factor).backward();
+  if (parallel_) {
+    is_last ? parallel_->backward(loss * factor) : (loss * factor).backward();
+  } else {
+    sharded_->backward(loss * factor);
+  }
   return loss.detach();
+}
+
+void Trainer::with_master_weights(const std::function<void()>& action) {
+  std::vector<std::pair<torch::Tensor, torch::Tensor>> swaps;
+  for (const torch::Tensor& parameter : model_.parameters()) {
+    const torch::Tensor part = sharded_ != nullptr ? sharded_->part_of(parameter) : torch::Tensor();
+    if (!part.defined() || part.scalar_type() == parameter.scalar_type()) continue;
+    const torch::Tensor whole = sharded_->gather(parameter, part);
+    if (ranks_.rank() != 0) continue;
+    swaps.emplace_back(parameter, parameter.detach());
+    parameter.set_data(whole.cpu());
+  }
+  if (ranks_.rank() == 0) action();
+  for (const auto& [parameter, narrow] : swaps) parameter.set_data(narrow);
 }
 
 torch::Tensor Trainer::take_step(int64_t& units) {
@@ -81,7 +108,7 @@ torch::Tensor Trainer::take_step(int64_t& units) {
   const int64_t shards = train_.context_parallel ? 1 : ranks_.size();
   const int64_t shard = ranks_.rank() % shards;
   if (!model_.is_training()) model_.train();
-  optimizer_.zero_grad();
+  optimizer_->zero_grad();
   // Each pass gets its share of the step's targets, so the step does not depend on how it is cut. The ranks' gradients
   // are averaged.
   const auto step_weight = static_cast<double>(
@@ -99,8 +126,8 @@ torch::Tensor Trainer::take_step(int64_t& units) {
     total = pass == 1 ? loss * share : total + loss * share;
   }
 
-  schedule_.apply(optimizer_, progress.step++);
-  const torch::Tensor norm = optimizer_.clip_and_step(
+  schedule_.apply(*optimizer_, progress.step++);
+  const torch::Tensor norm = optimizer_->clip_and_step(
       train_.clip_norm > 0 ? train_.clip_norm : std::numeric_limits<float>::max(), scales_loss() ? &scaler_ : nullptr);
   return torch::stack({ranks_.sum(total) / ranks_.size(), norm});
 }

@@ -18,7 +18,7 @@ class Trainer {
   /// Runs `action` on the model as it is served, in the memory that training has used.
   template <typename Action>
   auto in_eval_mode(Action action) {
-    optimizer_.zero_grad();
+    optimizer_->zero_grad();
     if (captured_) captured_->release();
     const torch::NoGradGuard no_grad;
     const AutocastGuard autocast(ranks_.device().type(), type_);
@@ -26,11 +26,15 @@ class Trainer {
     return action();
   }
 
+  /// Every rank calls this, and rank 0 runs `action` while the model has its float32 master weights. Those of a sharded
+  /// optimizer are then on the host.
+  void with_master_weights(const std::function<void()>& action);
+
   [[nodiscard]] double learning_rate(int64_t step) const { return schedule_.rate(step); }
   /// Under loss scaling, a step whose gradient overflows is skipped, and is no fault.
   [[nodiscard]] bool scales_loss() const { return type_ == torch::kHalf; }
   [[nodiscard]] TrainingState state() {
-    return {model_, optimizer_, scales_loss() ? &scaler_ : nullptr, ranks_, /*omits_frozen=*/model_.lora.has_value()};
+    return {model_, *optimizer_, scales_loss() ? &scaler_ : nullptr, ranks_, /*omits_frozen=*/model_.lora.has_value()};
   }
   [[nodiscard]] const models::Model& model() const { return model_; }
 
@@ -46,8 +50,9 @@ class Trainer {
   Ranks ranks_;
   torch::ScalarType type_;
   models::Model& model_;
-  DataParallel parallel_;
-  FusedAdamW optimizer_;
+  std::optional<DataParallel> parallel_;  ///< A sharded optimizer does its work too.
+  std::unique_ptr<FusedAdamW> optimizer_;
+  ShardedAdamW* sharded_ = nullptr;
   WarmupSchedule schedule_;
   LossScaler scaler_;
   std::optional<CapturedStep> captured_;

@@ -32,11 +32,9 @@ class LanguageModelling : public Task {
     TORCH_CHECK(vocabulary_.size() <= config_.vocab_size, "the tokenizer has ", vocabulary_.size(),
                 " tokens, but model.vocab_size is ", config_.vocab_size);
     rows_ = load_token_rows(data_, length_);
-    TORCH_CHECK(!rows_.is_packed || (!config_.is_sparse() && !setup.splits_sequences),
-                "rows of examples are packed, which ",
-                config_.is_sparse() ? "block-sparse attention" : "train.context_parallel",
-                " excludes; give the data as plain text");
-    if (setup.splits_sequences) split_sequences(setup.ranks);
+    TORCH_CHECK(!rows_.is_packed || !config_.is_sparse(),
+                "rows of examples are packed, which block-sparse attention excludes; give the data as plain text");
+    if (setup.sequence_split) split_sequences(setup.ranks, *setup.sequence_split);
     epochs_ = Epochs(rows_.training->size(), setup.seed);
     std::cout << rows_.summary << '\n';
 
@@ -59,16 +57,13 @@ class LanguageModelling : public Task {
   std::vector<torch::Tensor> inputs(int64_t first, int64_t count, int64_t& tokens) override {
     TokenBatch batch = rows_.training->batch(epochs_.batch(first, count));
     tokens += batch.tokens.numel();
-    if (split_.parts > 1) {
-      batch.targets = batch.targets.view_as(batch.tokens).chunk(split_.parts, 1)[split_.index].flatten();
-      batch.tokens = batch.tokens.chunk(split_.parts, 1)[split_.index];
-    }
+    if (split_.parts > 1) return part_of(batch, count * length_);
     if (device_.is_cuda() && !batch.lengths.empty()) pad_examples(batch, count * length_);
     return tensors_of(batch);
   }
 
   torch::Tensor loss(const std::vector<torch::Tensor>& inputs) override {
-    return cross_entropy(inputs, Reduction::kMean);
+    return split_.parts > 1 ? loss_of_part(inputs) : cross_entropy(inputs, Reduction::kMean);
   }
 
   Scores evaluate(int64_t batch_size, int64_t batches) override {
@@ -133,11 +128,41 @@ class LanguageModelling : public Task {
     data.check(length_ > 0, "sequence_length", "must be positive");
   }
 
-  void split_sequences(const Ranks& ranks) {
-    TORCH_CHECK(length_ % ranks.size() == 0 && config_.heads() % ranks.size() == 0, "train.context_parallel needs the ",
-                ranks.size(), " ranks to divide data.sequence_length and model.attention.num_heads, but they are ",
-                length_, " and ", config_.heads());
-    if (ranks.size() > 1) split_ = split_over(ranks);
+  /// The all-to-all moves less, so `auto` takes the ring only where that cannot serve.
+  void split_sequences(const Ranks& ranks, const std::string& kind) {
+    const bool divides_heads = config_.heads() % ranks.size() == 0;
+    const bool is_ring =
+        kind == "ring" || (kind == "auto" && !config_.is_sparse() && (rows_.is_packed || !divides_heads));
+    TORCH_CHECK(!is_ring || !config_.is_sparse(), "train.context_split: block-sparse attention needs all_to_all");
+    TORCH_CHECK(is_ring || !rows_.is_packed, "train.context_split: rows of examples are packed, which needs the ring");
+    TORCH_CHECK(is_ring || divides_heads, "train.context_parallel needs the ", ranks.size(),
+                " ranks to divide model.attention.num_heads for an all-to-all, but that is ", config_.heads());
+    const int64_t runs = is_ring ? 2 * ranks.size() : ranks.size();
+    TORCH_CHECK(length_ % runs == 0, "train.context_parallel needs data.sequence_length to be a multiple of ", runs,
+                " on ", ranks.size(), " ranks, but it is ", length_);
+    if (ranks.size() == 1) return;
+    ranks_ = ranks;
+    split_ = is_ring ? ring_over(ranks) : split_over(ranks);
+    std::cout << "Each sequence is split over " << ranks.size() << " ranks, by "
+              << (is_ring ? "a ring" : "an all-to-all") << '\n';
+  }
+
+  /// Returns this rank's tokens and targets, the number of all ranks' targets, and the lengths of any examples.
+  [[nodiscard]] std::vector<torch::Tensor> part_of(const TokenBatch& batch, int64_t tokens) const {
+    const torch::Tensor whole = torch::constant_pad_nd(batch.tokens, {0, tokens - batch.tokens.numel()});
+    torch::Tensor targets = batch.targets;
+    if (batch.places.defined())
+      targets = targets.new_full({tokens}, models::LanguageModel::kIgnored).index_put_({batch.places}, targets);
+    return {split_.own(whole, 1), split_.own(targets.view_as(whole), 1), torch::tensor(batch.targets.numel()),
+            batch.lengths.empty() ? torch::Tensor() : torch::tensor(batch.lengths)};
+  }
+
+  /// The mean of the ranks' losses is that of the whole batch.
+  torch::Tensor loss_of_part(const std::vector<torch::Tensor>& inputs) {
+    BatchLayout layout;
+    layout.split = inputs[3].defined() ? ring_over(ranks_, tokens_in(inputs[3].cpu())) : split_;
+    return model_->cross_entropy(model_->hidden_states(inputs[0], layout), inputs[1], Reduction::kSum) * split_.parts /
+           inputs[2];
   }
 
   /// Adds tokens that belong to no example, examples without tokens, and targets that do not count.
@@ -157,11 +182,10 @@ class LanguageModelling : public Task {
             batch.lengths.empty() ? torch::Tensor() : BatchLayout::packed(batch.lengths).cu_seqlens};
   }
 
-  /// It takes `tensors_of` a batch. Only training splits sequences over the ranks.
+  /// It takes `tensors_of` a batch.
   torch::Tensor cross_entropy(const std::vector<torch::Tensor>& inputs, Reduction reduction) {
     const auto& [tokens, targets, places, starts] = std::tie(inputs[0], inputs[1], inputs[2], inputs[3]);
-    BatchLayout layout{.cu_seqlens = starts, .max_seqlen = starts.defined() ? length_ : 0};
-    if (model_->is_training()) layout.split = split_;
+    const BatchLayout layout{.cu_seqlens = starts, .max_seqlen = starts.defined() ? length_ : 0};
     const torch::Tensor hidden = model_->hidden_states(tokens, layout).flatten(0, 1);
     return model_->cross_entropy(places.defined() ? hidden.index_select(0, places) : hidden, targets, reduction);
   }
@@ -193,6 +217,7 @@ class LanguageModelling : public Task {
   Vocabulary vocabulary_;
   TokenData rows_;
   Epochs epochs_;
+  Ranks ranks_;
   SequenceSplit split_;
   std::shared_ptr<models::LanguageModel> model_;
 };

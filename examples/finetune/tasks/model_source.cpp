@@ -76,10 +76,10 @@ ModelSource::ModelSource(const yaml::Node& document)
     find_key(section_, "config")->fail("it gives a model fresh weights, so it excludes model.pretrained");
   }
   if (folder_) {
-    json_ = models::read_config_file(*folder_ / "config.json");
-    read_own_key(json_.contains(kOwnKey) ? json_[kOwnKey] : own_key_of_released(*folder_, json_),
-                 *folder_ / "config.json");
-    if (tokenizer_kind_ != "bytes") read_tokenizer_files(*folder_);
+    const fs::path folder = *folder_;
+    json_ = models::read_config_file(folder / "config.json");
+    read_own_key(json_.contains(kOwnKey) ? json_[kOwnKey] : own_key_of_released(folder, json_), folder / "config.json");
+    if (tokenizer_kind_ != "bytes") read_tokenizer_files(folder);
   } else if (config_file_ && !config_file_->empty()) {
     fs::path file = *config_file_;
     if (fs::is_directory(file)) file /= "config.json";

@@ -35,7 +35,8 @@ struct Setup {
   int64_t seed;
   at::ScalarType frozen_type;  ///< Under LoRA, the frozen matrices have this type.
   bool checkpoints_activations;
-  bool splits_sequences;   ///< Under Ulysses context parallelism, each rank takes a part of every item.
+  /// Under context parallelism, where each rank takes a part of every item, this is `train.context_split`.
+  std::optional<std::string> sequence_split;
   const Meaning& resumed;  ///< This is the checkpoint's, if the run resumes.
 };
 
