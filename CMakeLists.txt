@@ -21,6 +21,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
+if(SKBUILD)
+  include(cmake/Wheel.cmake)
+endif()
 include(GNUInstallDirs)
 include(cmake/LibTorch.cmake)
 # CMake leaves a folder inside the project out of an installed file's RPATH, and .venv/ is one.

@@ -24,6 +24,7 @@
 #include <heddle/modules/attention_options.h>
 #include <heddle/modules/batch_layout.h>
 #include <heddle/modules/block_sparse_attention.h>
+#include <heddle/modules/drop_in.h>
 #include <heddle/modules/factory.h>
 #include <heddle/modules/fused_attention.h>
 #include <heddle/modules/fused_mlp.h>

@@ -26,16 +26,18 @@ struct Contestant {
   }
 };
 
-void print_row(const std::string& name, const std::string& peer_name, const Contestant& ours, const Contestant& peer,
-               int repeats) {
-  const Tensor incoming = torch::randn_like(ours.leaves.front());
-  const Tensors actual = ours.step(incoming);
-  const Tensors expected = peer.step(incoming);
+void require_same(const std::string& name, const Tensors& actual, const Tensors& expected) {
   for (size_t i = 0; i < actual.size(); ++i) {
     const Tensor theirs = expected[i].to(torch::kFloat);
     const auto error = (actual[i].to(torch::kFloat).dist(theirs) / theirs.norm()).item<double>();
     TORCH_CHECK(error < 0.02, name, ": result ", i, " differs by ", error);
   }
+}
+
+void print_row(const std::string& name, const std::string& peer_name, const Contestant& ours, const Contestant& peer,
+               int repeats, bool has_dropout = false) {
+  const Tensor incoming = torch::randn_like(ours.leaves.front());
+  if (!has_dropout) require_same(name, ours.step(incoming), peer.step(incoming));
   const Tensor times = torch::empty({2, repeats}, torch::kDouble);
   for (int turn = 0; turn < 2 * repeats; ++turn) {
     const auto start = std::chrono::steady_clock::now();
@@ -83,6 +85,31 @@ void time_module(const torch::TensorOptions& options, int64_t batch, int64_t len
             {sequence_first, leaves_of(peer->parameters())}, 20);
 }
 
+/// Six layers with LibTorch's default options, dropout among them, and float32 weights under autocast.
+void time_encoder(const torch::TensorOptions& options, int64_t batch, int64_t length) {
+  const torch::nn::TransformerEncoderOptions sizes(torch::nn::TransformerEncoderLayerOptions(512, 8), 6);
+  heddle::TransformerEncoder ours(sizes);
+  torch::nn::TransformerEncoder peer(sizes);
+  const Tensor input = torch::randn({length, batch, 512}, options.device()).requires_grad_();
+  const auto contestant = [&](auto& encoder) {
+    encoder->to(options.device());
+    encoder->eval();
+    Tensors leaves = encoder->parameters();
+    leaves.insert(leaves.begin(), input);
+    return Contestant{[&] {
+                        const heddle::AutocastGuard autocast(options.device().type(), options.dtype().toScalarType());
+                        return encoder(input);
+                      },
+                      leaves};
+  };
+  const std::array both{contestant(ours), contestant(peer)};
+  const std::string name = c10::str("`TransformerEncoder`, six layers ", batch, "x8x", length, "x64");
+  require_same(name, {both[0].forward().detach()}, {both[1].forward().detach()});
+  ours->train();
+  peer->train();
+  print_row(name, "nn::TransformerEncoder", both[0], both[1], 10, /*has_dropout=*/true);
+}
+
 }  // namespace
 
 int main() try {
@@ -93,6 +120,8 @@ int main() try {
   time_tiny_call(options);
   time_module(options, has_gpu ? 32 : 2, has_gpu ? 512 : 128);
   if (has_gpu) time_module(options, 4, 4096);
+  time_encoder(options, has_gpu ? 32 : 2, has_gpu ? 512 : 128);
+  if (has_gpu) time_encoder(options, 4, 4096);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

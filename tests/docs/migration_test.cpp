@@ -46,28 +46,26 @@ TEST_F(Migration, FromSdpa) {
   expect_same(at::scaled_dot_product_attention(key.slice(2, 2), key, value, lowest).select(2, 0), value.mean(2));
 }
 
-TEST_F(Migration, FromMultiheadAttention) {
-  const int64_t embed_dim = 24;
-  const int64_t num_heads = 3;
-  torch::nn::MultiheadAttention theirs(embed_dim, num_heads);
-  for (const Tensor& parameter : theirs->parameters()) parameter.detach().normal_(0, 0.3);
-  const Tensor input = torch::randn({7, 2, embed_dim});
+TEST_F(Migration, FromLibTorchsModules) {
+  torch::nn::TransformerEncoder theirs(torch::nn::TransformerEncoderLayer(64, 4), 6);
+  std::stringstream file;
+  torch::save(theirs, file);
+  const Tensor source = torch::randn({7, 2, 64});
+  const Tensor source_mask = torch::nn::TransformerImpl::generate_square_subsequent_mask(7);
   const Tensor key_padding_mask = torch::ones({2, 7}, torch::kBool).triu(4);
 
-#include <snippets/multiheadattention.inc>
+#include <snippets/libtorch_s_modules.inc>
 
-  expect_same(output, std::get<0>(theirs(input, input, input, key_padding_mask)));
+  EXPECT_EQ(output.sizes(), source.sizes());
+  theirs->eval();
+  encoder->eval();
+  expect_same(encoder(source, source_mask, key_padding_mask), theirs(source, source_mask, key_padding_mask));
 
-  const Tensor attn_mask = torch::randn({7, 7});
-  expect_same(attention(input.transpose(0, 1), torch::where(mask, attn_mask, -INFINITY)).transpose(0, 1),
-              std::get<0>(theirs(input, input, input, key_padding_mask, /*need_weights=*/false, attn_mask)));
-
-  const Tensor memory = torch::randn({7, 2, embed_dim});
-  const auto [expected, weights] = theirs(input, memory, memory, Tensor(), /*need_weights=*/true, attn_mask);
-  const FusedAttentionOutputs ours =
-      attention->forward_with_weights(input.transpose(0, 1), attn_mask, memory.transpose(0, 1));
-  expect_same(ours.context.transpose(0, 1), expected);
-  expect_same(ours.probabilities.mean(1), weights);
+  const TransformerDecoder decoder(TransformerDecoderLayer(64, 4), 1);
+  torch::nn::Transformer whole(torch::nn::TransformerOptions(64, 4)
+                                   .custom_encoder(torch::nn::AnyModule(encoder))
+                                   .custom_decoder(torch::nn::AnyModule(decoder)));
+  EXPECT_EQ(whole(source, source.slice(0, 2)).sizes(), source.slice(0, 2).sizes());
 }
 
 TEST_F(Migration, FromXformers) {

@@ -17,12 +17,14 @@ import os
 import shutil
 import signal
 import sys
+import types
 from collections.abc import Callable
 from pathlib import Path
 
 if __name__ == "__main__":
-    # The package need not be installed, and no other `heddle` may stand in for it.
-    sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+    # This stands for the package, which need not be installed, and whose own start would load torch.
+    sys.modules["heddle"] = types.ModuleType("heddle")
+    sys.modules["heddle"].__path__ = [str(Path(__file__).resolve().parents[1])]
 
 from heddle.data import Config, source
 from heddle.data.cache import cached, folder_for
