@@ -17,6 +17,7 @@
 #include <heddle/autograd/spatial_attention.h>
 #include <heddle/core/api.h>
 #include <heddle/core/block_pattern.h>
+#include <heddle/core/expression.h>
 #include <heddle/core/files.h>
 #include <heddle/core/yaml.h>
 #include <heddle/core/yaml_fields.h>

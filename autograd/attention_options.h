@@ -4,15 +4,17 @@
 // `a.shared(b.shared())` carries them from any such struct to any other.
 
 #include <ATen/core/Tensor.h>
+#include <heddle/core/expression.h>
 
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 namespace heddle {
 
-/// A score is `scale * q.k`, then capped, then less ALiBi's penalty, then masked.
+/// A score is `scale * q.k`, then capped, then replaced by `score`, then less ALiBi's penalty, then masked.
 struct SharedOptions {
   /// The probability of dropping a weight, in [0, 1]. A function applies it whenever it is not 0.
   double dropout_p = 0.0;
@@ -35,6 +37,12 @@ struct SharedOptions {
   at::Tensor alibi_slopes;
   /// Float [H]: a logit that joins each row's denominator. It has a gradient.
   at::Tensor sinks;
+  /// The text of an Expression that replaces each score, and of one that says whether it is visible.
+  std::optional<std::string> score;
+  std::optional<std::string> keep;
+  /// Those two read these tensors by these names. A float one has a gradient.
+  std::vector<std::string> names;
+  std::vector<at::Tensor> tensors;
 };
 
 /// Is LibTorch's TORCH_ARG for a base of the options struct `Self`: the setter returns that struct, so calls chain.
@@ -61,7 +69,17 @@ class ScoreOptions {  // NOLINT(bugprone-crtp-constructor-accessibility): `Self{
   HEDDLE_ARG(int64_t, window_right, shared_.window_right)
   HEDDLE_ARG(double, softcap, shared_.softcap)
 
+  Self& score(const Expression& expression) { return set(shared_.score, expression); }
+  Self& keep(const Expression& expression) { return set(shared_.keep, expression); }
+  [[nodiscard]] const std::optional<std::string>& score() const noexcept { return shared_.score; }
+  [[nodiscard]] const std::optional<std::string>& keep() const noexcept { return shared_.keep; }
+
  private:
+  Self& set(std::optional<std::string>& text, const Expression& expression) {
+    text = expression.text();
+    return static_cast<Self&>(*this);
+  }
+
   SharedOptions shared_;
 };
 
@@ -74,6 +92,13 @@ class FunctionOptions : public ScoreOptions<Self> {  // NOLINT(bugprone-crtp-con
   HEDDLE_ARG(at::Tensor, key_lengths, this->shared().key_lengths)
   HEDDLE_ARG(at::Tensor, alibi_slopes, this->shared().alibi_slopes)
   HEDDLE_ARG(at::Tensor, sinks, this->shared().sinks)
+
+  /// Adds a tensor for `score` and `keep` to read.
+  Self& tensor(std::string name, at::Tensor values) {
+    this->shared().names.push_back(std::move(name));
+    this->shared().tensors.push_back(std::move(values));
+    return static_cast<Self&>(*this);
+  }
 };
 
 }  // namespace heddle

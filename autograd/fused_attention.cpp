@@ -123,6 +123,7 @@ void add_attention(const Checks& check, const at::Tensor& query, const at::Tenso
   const AttentionCall attention = plan_attention(check, checked.call);
   call.mask = attention.mask;
   call.sinks = attention.sinks;
+  call.tables = attention.tables;
   call.attention = static_cast<const AttentionSettings&>(attention);
 }
 

@@ -22,6 +22,8 @@ endmacro()
 function(heddle_apply_conventions target)
   set(warnings -Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<BOOL:${HEDDLE_WERROR}>:-Werror>)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+  # The linker would check LibTorch against an older NCCL beside the toolkit, which the loader never takes.
+  target_link_options(${target} PRIVATE LINKER:--allow-shlib-undefined)
   # LibTorch's headers take most of a file's compile time, so the files under each of a target's top-level folders
   # compile as one.
   get_target_property(sources ${target} SOURCES)

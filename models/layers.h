@@ -32,11 +32,14 @@ inline torch::Tensor as_residual(const torch::Tensor& embedded) {
   return at::autocast::is_autocast_enabled(embedded.device().type()) ? embedded.to(torch::kFloat) : embedded;
 }
 
-/// Initializes a module as Hugging Face does, with small normal weights and zero biases. Adapters stay as they are.
+/// Initializes a module as Hugging Face does, with small normal weights and zero biases. Adapters and the tensors of
+/// expressions stay as they are.
 inline void initialize(torch::nn::Module& module, double deviation = 0.02) {
   const torch::NoGradGuard no_grad;
   for (const auto& parameter : module.named_parameters()) {
-    if (parameter->dim() >= 2 && !is_adapter_weight(parameter.key())) parameter->normal_(0, deviation);
+    const bool has_own_start =
+        is_adapter_weight(parameter.key()) || parameter.key().find(".tensor_") != std::string::npos;
+    if (parameter->dim() >= 2 && !has_own_start) parameter->normal_(0, deviation);
     if (parameter.key().ends_with("bias")) parameter->zero_();
   }
 }

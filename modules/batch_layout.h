@@ -5,6 +5,7 @@
 #include <heddle/core/api.h>
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -52,6 +53,8 @@ struct HEDDLE_API BatchLayout {
   /// KvCache::extend sets it.
   std::shared_ptr<modules::CacheStep> cache;
   SequenceSplit split;
+  /// The modules' `score` and `keep` read these by their names, beside a module's own.
+  std::map<std::string, at::Tensor> tensors;
 
   /// Returns the layout of sequences of these lengths, end to end. Throws c10::ValueError for a negative one.
   static BatchLayout packed(const std::vector<int64_t>& lengths, at::Device device = at::kCPU);

@@ -32,6 +32,7 @@ using torch::nn::MultiheadAttentionOptions;
 using torch::nn::TransformerDecoderLayerOptions;
 using torch::nn::TransformerEncoderLayerOptions;
 
+// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): LibTorch's `forward` is not virtual
 class HEDDLE_API MultiheadAttentionImpl
     : public modules::DropIn<MultiheadAttentionImpl, torch::nn::MultiheadAttentionImpl> {
  public:
@@ -65,7 +66,7 @@ class HEDDLE_API TransformerDecoderLayerImpl
 };
 TORCH_MODULE(TransformerDecoderLayer);
 
-// LibTorch's stacks call its own layers' `forward`, which is not virtual, so they need drop-ins too.
+// LibTorch's stacks call its own layers' `forward`, so they need drop-ins too.
 
 struct TransformerEncoderOptions : torch::nn::TransformerEncoderOptions {
   using torch::nn::TransformerEncoderOptions::TransformerEncoderOptions;
@@ -107,5 +108,6 @@ class HEDDLE_API TransformerDecoderImpl
                      const at::Tensor& memory_key_padding_mask = {});
 };
 TORCH_MODULE(TransformerDecoder);
+// NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
 }  // namespace heddle

@@ -51,6 +51,9 @@ void register_members(Module& module) {
   register_projections(module);
   if (options.alibi()) module.alibi = module.register_module("alibi", Alibi(options.num_heads()));
   if (options.sinks()) module.sinks = module.register_parameter("sinks", torch::zeros({options.num_heads()}));
+  for (const auto& [name, shape] : options.tensors()) {
+    module.tensors[name] = module.register_parameter("tensor_" + name, torch::zeros(shape));
+  }
   if (const std::optional<NormType>& type = options.qk_norm()) {
     const auto norm = FusedNormOptions(head_dim_of(options)).norm_type(*type).eps(options.qk_norm_eps());
     module.q_norm = module.register_module("q_norm", FusedNorm(norm));
@@ -83,6 +86,8 @@ class ModuleCall {
     options.num_kv_heads(module.options.num_kv_heads()).memory(memory).key_lengths(batch.key_lengths);
     options.cu_seqlens(batch.cu_seqlens).max_seqlen(batch.max_seqlen).sinks(members_.sinks);
     if (members_.alibi) options.alibi_slopes(members_.alibi->slopes);
+    for (const auto& [name, tensor] : members_.tensors) options.tensor(name, tensor);
+    for (const auto& [name, tensor] : batch.tensors) options.tensor(name, tensor);
     add_weights();
 
     // A flat input's mask says how long its sequences are.

@@ -19,6 +19,8 @@
 
 namespace heddle {
 
+using TensorShapes = std::map<std::string, std::vector<int64_t>>;
+
 /// The options of both fused modules, beside those of ModuleOptions.
 template <typename Self>
 class ProjectionOptions : public ModuleOptions<Self> {  // NOLINT(bugprone-crtp-constructor-accessibility): as its base
@@ -41,6 +43,8 @@ class ProjectionOptions : public ModuleOptions<Self> {  // NOLINT(bugprone-crtp-
   HEDDLE_ARG(bool, alibi, alibi_)
   /// Whether it has the parameter `sinks`: a logit for each head, which starts at 0.
   HEDDLE_ARG(bool, sinks, sinks_)
+  /// The shapes of learnable tensors for `score` to read. Each is the parameter `tensor_NAME`, which starts at 0.
+  HEDDLE_ARG(TensorShapes, tensors, tensors_)
   /// The type of the RMSNorms `q_norm` and `k_norm` over each head, which come before the rotation.
   HEDDLE_ARG(std::optional<NormType>, qk_norm, qk_norm_)
   HEDDLE_ARG(double, qk_norm_eps, qk_norm_eps_)
@@ -63,6 +67,7 @@ class ProjectionOptions : public ModuleOptions<Self> {  // NOLINT(bugprone-crtp-
   std::optional<bool> output_bias_;
   bool alibi_ = false;
   bool sinks_ = false;
+  TensorShapes tensors_;
   std::optional<NormType> qk_norm_;
   double qk_norm_eps_ = 1e-6;
   std::optional<RotaryOptions> rotary_;
@@ -108,6 +113,7 @@ struct AttentionMembers {
   BlockSparseAttention sparse{nullptr};  ///< It keeps the pattern's layouts.
   Alibi alibi{nullptr};
   at::Tensor sinks;  ///< [num_heads]
+  std::map<std::string, at::Tensor> tensors;
 };
 
 /// The QKV projection and multi-head attention as one autograd node. Bad options throw c10::ValueError.

@@ -1,4 +1,5 @@
 #include <heddle/autograd/layers/names.h>
+#include <heddle/core/expression/program.h>
 #include <heddle/modules/fused_attention.h>
 #include <heddle/modules/support/options.h>
 
@@ -24,6 +25,32 @@ void describe_projections(yaml::Fields& fields, Options& options) {
   fields.check(options.output_projection() || !options.output_bias(), "output_bias", "needs output_projection");
 }
 
+std::vector<int64_t> read_shape(const yaml::Node& list) {
+  if (!expression::is_free_name(list.key())) list.fail("must be a word that expressions do not have already");
+  if (list.kind() != yaml::Node::Kind::kList) list.fail("expected a list of sizes, such as [12, 257]");
+  std::vector<int64_t> shape;
+  int64_t room = 1 << 30;
+  for (const yaml::Node& size : list.children()) {
+    shape.push_back(size.as_integer());
+    if (shape.back() < 1 || shape.back() > room) list.fail("its sizes must be positive, and give at most 2^30 entries");
+    room /= shape.back();
+  }
+  return shape;
+}
+
+void describe_tensors(yaml::Fields& fields, TensorShapes& shapes) {
+  yaml::Node map = shapes.empty() ? yaml::Node() : yaml::write([&](yaml::Fields& each) {
+    for (auto& [name, shape] : shapes) each.optional(name, shape);
+  });
+  fields.optional("tensors", map);
+  if (!fields.has("tensors")) return;
+  if (map.kind() == yaml::Node::Kind::kList || map.kind() == yaml::Node::Kind::kScalar) {
+    map.fail("must be a map from names to shapes, such as {table: [12, 257]}");
+  }
+  shapes.clear();
+  for (const yaml::Node& list : map.children()) shapes[list.key()] = read_shape(list);
+}
+
 template <typename Options>
 void describe_attention(yaml::Fields& fields, Options& options) {
   modules::describe_type(fields, Options::kType);
@@ -31,6 +58,7 @@ void describe_attention(yaml::Fields& fields, Options& options) {
   modules::describe_shared(fields, options.shared());
   fields.optional("alibi", options.alibi());
   fields.optional("sinks", options.sinks());
+  describe_tensors(fields, options.tensors());
   fields.choice("qk_norm", options.qk_norm(), autograd::kNormNames);
   fields.check(options.qk_norm() != NormType::kLayer, "qk_norm", "must be rms, zero_centered_rms or null");
   fields.optional("qk_norm_eps", options.qk_norm_eps());

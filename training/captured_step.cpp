@@ -155,13 +155,17 @@ class CapturedStep::State {
     // An accumulator that is still alive, as DataParallel's are, belongs to another stream, which a capture must not
     // touch.
     namespace variables = torch::autograd::impl;
-    std::vector<decltype(variables::try_get_grad_accumulator(parameters_[0]))> accumulators;
+    // LibTorch's types of pointer changed after 2.11.
+    using Strong = decltype(variables::try_get_grad_accumulator(parameters_[0]));
+    using Weak = decltype(torch::autograd::AutogradMeta::grad_accumulator_);
+    std::vector<Strong> accumulators;
     for (const at::Tensor& parameter : parameters_) {
       accumulators.push_back(variables::try_get_grad_accumulator(parameter));
-      variables::set_grad_accumulator(parameter, {});
+      variables::set_grad_accumulator(parameter, Weak(Strong()));
     }
     const auto restore = c10::make_scope_exit([&] {
-      for (size_t i = 0; i < parameters_.size(); ++i) variables::set_grad_accumulator(parameters_[i], accumulators[i]);
+      for (size_t i = 0; i < parameters_.size(); ++i)
+        variables::set_grad_accumulator(parameters_[i], Weak(accumulators[i]));
     });
     const at::Tensor loss = checked_loss(inputs);
     StepResults results{loss.detach(), torch::autograd::grad({loss * factor_}, parameters_, {}, /*retain_graph=*/false,

@@ -44,6 +44,7 @@ class HeadShare {
   /// Returns the options with this rank's heads of their tensors.
   template <typename Options>
   [[nodiscard]] Options of(Options options) const {
+    check_(!options.score() && !options.keep(), "it takes no score or keep expression");
     return options.alibi_slopes(of("alibi_slopes", options.alibi_slopes(), -1)).sinks(of("sinks", options.sinks(), -1));
   }
 

@@ -100,6 +100,7 @@ ring::Ring checked_ring(const autograd::Checks& check, const Ranks& ranks, const
   check(rows % 2 == 0 && call.key.size(2) == rows, "query and key must have the same even number of rows, but are ",
         call.query.sizes(), " and ", call.key.sizes());
   check(!call.band.bottom_right || !call.key_lengths.defined(), "bottom_right excludes key_lengths");
+  check(!call.expressions.are_given(), "it takes no score or keep expression");
   ring::Ring shape{ranks.size(), rows / 2};
   if (lengths.empty()) return shape;
   check(call.query.size(0) == 1 && !call.key_lengths.defined(),

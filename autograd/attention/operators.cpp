@@ -17,7 +17,7 @@ using MaybeTensor = std::optional<Tensor>;
 /// Gives the members of SharedOptions the names that the schemas have for them.
 struct Keywords : SharedOptions {
   HEDDLE_FIELDS(dropout_p, is_causal, scale, backend, bottom_right, window_left, window_right, softcap, key_lengths,
-                alibi_slopes, sinks)
+                alibi_slopes, sinks, score, keep, names, tensors)
 };
 
 /// Defines an operator. Its arguments that are named as shared options reach `function` in the first parameter, and
@@ -99,6 +99,14 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
       ) -> Tensor)",
          dense<Tensor, attention>);
 
+  define(library, R"(custom_attention(
+      Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, *,
+      str? score=None, str? keep=None, str[]? names=None, Tensor[]? tensors=None, float? scale=None,
+      bool enable_gqa=False, str backend="auto", bool bottom_right=False, int window_left=-1, int window_right=-1,
+      float softcap=0.0, Tensor? key_lengths=None, Tensor? alibi_slopes=None, Tensor? sinks=None
+      ) -> Tensor)",
+         dense<Tensor, attention>);
+
   define(library, R"(attention_with_lse(
       Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, *,
       float? scale=None, bool enable_gqa=False, str backend="auto", bool bottom_right=False, int window_left=-1,
@@ -117,7 +125,8 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
       Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q,
       SymInt max_seqlen_k, float dropout_p=0.0, bool is_causal=False, *, float? scale=None, bool enable_gqa=False,
       str backend="auto", bool bottom_right=False, int window_left=-1, int window_right=-1, float softcap=0.0,
-      Tensor? alibi_slopes=None, Tensor? sinks=None
+      Tensor? alibi_slopes=None, Tensor? sinks=None, str? score=None, str? keep=None, str[]? names=None,
+      Tensor[]? tensors=None
       ) -> Tensor)",
          packed);
 

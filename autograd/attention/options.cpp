@@ -1,4 +1,5 @@
 #include <c10/core/GradMode.h>
+#include <heddle/autograd/attention/expressions.h>
 #include <heddle/autograd/attention/options.h>
 #include <heddle/backends/attention/backend.h>
 
@@ -25,7 +26,7 @@ int64_t window_side(const Checks& check, std::string_view name, int64_t size) {
 void add_options(const Checks& check, const SharedOptions& options, AttentionCall& call) {
   // This stops compiling when an option is added, so none can be forgotten.
   const auto& [dropout_p, is_causal, scale, backend, bottom_right, window_left, window_right, softcap, key_lengths,
-               alibi_slopes, sinks] = options;
+               alibi_slopes, sinks, score, keep, names, tensors] = options;
   const at::Tensor& query = call.query;
   call.backend = backend;
 
@@ -48,6 +49,8 @@ void add_options(const Checks& check, const SharedOptions& options, AttentionCal
   check(!alibi_slopes.defined() || !alibi_slopes.requires_grad() || !c10::GradMode::is_enabled(),
         "alibi_slopes has no gradient, but requires one; detach it, or pass learned slopes as a float mask");
 
+  add_expressions(check, options, call);
+
   if (key_lengths.defined()) {
     call.key_lengths = checked_lengths(check, "key_lengths", key_lengths, query);
     check(key_lengths.sym_size(0) == query.sym_size(0), "key_lengths must be [B] = [", query.sym_size(0), "], but is ",
@@ -56,9 +59,9 @@ void add_options(const Checks& check, const SharedOptions& options, AttentionCal
 }
 
 void describe_scores(yaml::Fields& fields, SharedOptions& options) {
-  // A module has keys of its own for the first two, and makes the three tensors itself or takes them in `forward`.
+  // A module has keys of its own for the first two, and makes the tensors itself or takes them in `forward`.
   auto& [dropout_p, is_causal, scale, backend, bottom_right, window_left, window_right, softcap, key_lengths,
-         alibi_slopes, sinks] = options;
+         alibi_slopes, sinks, score, keep, names, tensors] = options;
   fields.optional("scale", scale);
   fields.optional("bottom_right", bottom_right);
   for (const auto& [key, window] : {std::pair{"window_left", &window_left}, {"window_right", &window_right}}) {
@@ -67,6 +70,7 @@ void describe_scores(yaml::Fields& fields, SharedOptions& options) {
   }
   fields.optional("softcap", softcap);
   fields.check(softcap >= 0, "softcap", "must be 0 (off) or positive");
+  describe_expressions(fields, options);
   fields.optional("backend", backend);
   fields.check(backends::are_known(backend), "backend",
                "must be " + backends::known_names() + ", but is \"" + backend + "\"");

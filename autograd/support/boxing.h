@@ -25,10 +25,12 @@ IValue box(const T& value) {
 
 template <typename T>
 T unbox(const IValue& value) {
-  if constexpr (std::is_same_v<T, at::Tensor>) {
-    if (value.isNone()) return {};
+  if (value.isNone()) return T();
+  if constexpr (std::is_same_v<T, std::vector<c10::SymInt>>) {
+    return value.toSymIntVector();
+  } else {
+    return value.to<T>();
   }
-  return value.to<T>();
 }
 
 /// The dispatcher takes at most 64 arguments. So a struct's plain numbers, flags and enums share one list of doubles,
@@ -80,6 +82,8 @@ class StackReader {
  public:
   explicit StackReader(std::span<const IValue> values) : next_(values.begin()) {}
 
+  at::Tensor read_tensor() { return unbox<at::Tensor>(*next_++); }
+
   template <HasFields Struct>
   Struct read() {
     Struct value;
@@ -107,6 +111,7 @@ inline constexpr const char* kSchemaType = nullptr;
 // clang-format off
 template <> inline constexpr const char* kSchemaType<at::Tensor> = "Tensor?";
 template <> inline constexpr const char* kSchemaType<c10::SymInt> = "SymInt";
+template <> inline constexpr const char* kSchemaType<std::vector<c10::SymInt>> = "SymInt[]";
 template <> inline constexpr const char* kSchemaType<std::string> = "str";
 // clang-format on
 

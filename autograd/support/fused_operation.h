@@ -24,6 +24,7 @@ class FusedOperation {
                     .inputs = schema_arguments<Inputs>(),
                     .settings = schema_arguments<Settings>(),
                     .outputs = schema_arguments<Outputs>(),
+                    .visible_outputs = visible_outputs(),
                     .forward = forward,
                     .backward = backward,
                     .compose = compose,
@@ -47,7 +48,10 @@ class FusedOperation {
       StackReader reader(arguments);
       call = read_call(reader);
       outputs = reader.read<Outputs>();
-      incoming = reader.read<Outputs>();
+      size_t output = 0;
+      for_each_field(incoming, [&](at::Tensor& gradient) {
+        if (output++ < Op::kVisibleOutputs) gradient = reader.read_tensor();
+      });
       wanted = call;
       const c10::List<bool> needed = arguments.back().toBoolList();
       size_t place = 0;
@@ -61,6 +65,12 @@ class FusedOperation {
     Outputs incoming;
     Inputs wanted;  ///< the inputs that need a gradient
   };
+
+  static std::vector<std::string> visible_outputs() {
+    std::vector<std::string> outputs = schema_arguments<Outputs>();
+    outputs.resize(std::min(outputs.size(), Op::kVisibleOutputs));
+    return outputs;
+  }
 
   static Call read_call(StackReader& reader) { return {reader.read<Inputs>(), reader.read<Settings>()}; }
 

@@ -103,7 +103,7 @@ struct OperatorPair::Steps {
       return vector_jacobian_product(std::bind_front(&OperatorPair::composed_backward, &pair), std::move(arguments),
                                      state.needed, state.incoming);
     }
-    for (const at::Tensor& gradient : state.incoming) arguments.push_back(box(gradient));
+    for (size_t i = 0; i < pair.definition_.visible_outputs.size(); ++i) arguments.push_back(box(state.incoming[i]));
     arguments.emplace_back(state.needed);
     if (needs_composition(arguments)) return pair.composed_backward(arguments);
     pair.backward_.callBoxed(arguments);
@@ -116,11 +116,11 @@ OperatorPair::OperatorPair(Definition definition)
       forward_(define(Pass::kForward, definition_.forward_name,
                       c10::str("(", listed(definition_.inputs), ", ", listed(definition_.settings), ") -> (",
                                listed(renamed(definition_.outputs, "Tensor ")), ")"))),
-      backward_(
-          define(Pass::kBackward, definition_.backward_name,
-                 c10::str("(", listed(definition_.inputs), ", ", listed(definition_.settings), ", ",
-                          listed(definition_.outputs), ", ", listed(renamed(definition_.outputs, "Tensor? grad_")),
-                          ", bool[] needed) -> (", listed(renamed(definition_.inputs, "Tensor grad_")), ")"))) {
+      backward_(define(
+          Pass::kBackward, definition_.backward_name,
+          c10::str("(", listed(definition_.inputs), ", ", listed(definition_.settings), ", ",
+                   listed(definition_.outputs), ", ", listed(renamed(definition_.visible_outputs, "Tensor? grad_")),
+                   ", bool[] needed) -> (", listed(renamed(definition_.inputs, "Tensor grad_")), ")"))) {
   pairs_by_name()[definition_.forward_name] = this;
 }
 
@@ -179,7 +179,8 @@ Stack OperatorPair::run_and_record(Pass pass, const Stack& arguments) const {
 Tensors OperatorPair::composed_backward(const Stack& arguments) const {
   if (definition_.compose_backward != nullptr) return tensors_of(definition_.compose_backward(arguments));
   const auto needed = arguments.back().to<std::vector<bool>>();
-  const Tensors incoming = tensors_of(std::span(arguments).last(definition_.outputs.size() + 1));
+  Tensors incoming = tensors_of(std::span(arguments).last(definition_.visible_outputs.size() + 1));
+  incoming.resize(definition_.outputs.size());
   return vector_jacobian_product([&](const Stack& aliases) { return tensors_of(definition_.compose(aliases)); },
                                  arguments, needed, incoming);
 }

@@ -25,6 +25,7 @@ class OperatorPair {
     std::vector<std::string> inputs;  ///< as schema arguments
     std::vector<std::string> settings;
     std::vector<std::string> outputs;
+    std::vector<std::string> visible_outputs;  ///< the leading ones, which can get a gradient
 
     /// These take an operator's arguments and return its results. Without `compute` they only allocate them.
     Stack (*forward)(const Stack&, bool compute);

@@ -133,8 +133,12 @@ AttentionInputs Attention::empty_gradients(const Inputs& wanted, const Outputs& 
   const auto heads = [](const at::Tensor& input) {
     return input.defined() ? empty_heads(input, input.sym_size(3), is_channels_first_view(input)) : input;
   };
-  return {heads(wanted.query), heads(wanted.key), heads(wanted.value), empty_contiguous(wanted.mask),
-          empty_contiguous(wanted.sinks)};
+  return {heads(wanted.query),
+          heads(wanted.key),
+          heads(wanted.value),
+          empty_contiguous(wanted.mask),
+          empty_contiguous(wanted.sinks),
+          empty_contiguous(wanted.tables)};
 }
 
 void Attention::forward(const Call& call, const Outputs& outputs) {
@@ -151,7 +155,8 @@ void Attention::backward(const Call& call, const Outputs& outputs, const Outputs
       .query = gradients.query,
       .key = gradients.key,
       .value = gradients.value,
-      .mask = gradients.mask};
+      .mask = gradients.mask,
+      .tables = gradients.tables};
   const bool is_row_constant = all.mask.defined() && call.mask.size(3) == 1;
   const bool needs_sinks = call.sinks.defined() && (gradients.sinks.defined() || is_row_constant);
   const at::Tensor of_sinks = needs_sinks ? sink_gradients(call, outputs, all) : at::Tensor();
@@ -161,7 +166,7 @@ void Attention::backward(const Call& call, const Outputs& outputs, const Outputs
     all.mask.reset();
   }
   bool any = false;
-  for (const at::Tensor& gradient : {all.query, all.key, all.value, all.mask}) {
+  for (const at::Tensor& gradient : {all.query, all.key, all.value, all.mask, all.tables}) {
     any = any || gradient.defined();
     if (gradient.defined() && has_no_scores(call)) gradient.zero_();
   }

@@ -46,6 +46,7 @@ struct StepCalls {
     if (outputs.normed_key.defined()) result.key = outputs.normed_key;
     result.mask = call.mask;
     result.sinks = call.sinks;
+    result.tables = call.tables;
     return result;
   }
 };
@@ -74,6 +75,7 @@ void differentiate_heads(const ProjectedAttention::Call& call, const ProjectedAt
   if (!needs_keys && !gradients.key_norm.defined()) packed.key = packed.value = at::Tensor();
   packed.mask = gradients.mask;
   packed.sinks = gradients.sinks;
+  packed.tables = gradients.tables;
   Attention::backward(calls.attention(outputs), attention_outputs(outputs, call.heads),
                       attention_outputs(incoming, call.heads), packed);
 

@@ -22,10 +22,11 @@ struct ProjectedAttention : Operation {
     Projection::Weights kv;   ///< beside a memory, the rows of K and V
     at::Tensor query_norm;    ///< [D]; there are both of these or neither
     at::Tensor key_norm;
-    at::Tensor mask;   ///< as in AttentionInputs
-    at::Tensor sinks;  ///< likewise
+    at::Tensor mask;    ///< as in AttentionInputs
+    at::Tensor sinks;   ///< likewise
+    at::Tensor tables;  ///< likewise
 
-    HEDDLE_FIELDS(input, norm_weight, norm_bias, qkv, memory, kv, query_norm, key_norm, mask, sinks)
+    HEDDLE_FIELDS(input, norm_weight, norm_bias, qkv, memory, kv, query_norm, key_norm, mask, sinks, tables)
   };
 
   struct Settings {
@@ -56,6 +57,8 @@ struct ProjectedAttention : Operation {
     HEDDLE_FIELDS(context, probabilities, dropout_mask, normed, row_stats, from_input, from_memory, normed_query,
                   normed_key)
   };
+
+  static constexpr size_t kVisibleOutputs = 6;  // up to the end of `normed`
 
   struct Call : Inputs, Settings {
     [[nodiscard]] c10::SymInt head_dim() const {

@@ -19,7 +19,7 @@ using enum Feature;
 // The formula in aten/scores.h applies these to the scores.
 constexpr Features kScoreTerms{kBand, kKeyLengths, kBoolMask, kFloatMask, kMaskGradient, kAlibi, kLayout};
 constexpr Features kAroundASoftmax = kScoreTerms | Features{kFloat32, kFloat64, kGroupedHeads, kDropout};
-constexpr Features kWholeFormula = kAroundASoftmax | Features{kSoftcap, kSinks, kLse, kPacking, kOrigin};
+constexpr Features kWholeFormula = kAroundASoftmax | Features{kSoftcap, kSinks, kLse, kPacking, kOrigin, kExpressions};
 
 template <sdpa::Kernel kKernel>
 constexpr Backend sdpa_backend(std::string_view name) {

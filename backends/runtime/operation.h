@@ -26,6 +26,9 @@ namespace heddle::backends {
 
 /// The defaults that an operation may hide with functions of its own.
 struct Operation {
+  /// Only so many leading outputs can get a gradient. It saves arguments, of which an operator has at most 64.
+  static constexpr size_t kVisibleOutputs = 64;
+
   /// Drops or replaces the tensors whose values backward does not read, so that autograd does not keep them alive.
   static void forget_unread(auto& /*inputs*/, auto& /*outputs*/) {}
 

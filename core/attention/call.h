@@ -12,6 +12,7 @@
 #include <cmath>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace heddle {
 
@@ -51,18 +52,32 @@ struct Origin {
   [[nodiscard]] int64_t shift() const { return query - key; }
 };
 
-/// The tensors that can have a gradient. They may have any strides, and an undefined tensor is an option that is off.
-struct AttentionInputs {
-  at::Tensor query;  ///< [B, H, Sq, D]
-  at::Tensor key;    ///< [B, Hkv, Sk, D]; query head h reads key head h / (H / Hkv)
-  at::Tensor value;  ///< [B, Hkv, Sk, Dv]
-  at::Tensor mask;   ///< bool or float, [B or 1, H or 1, Sq or 1, Sk or 1]
-  at::Tensor sinks;  ///< float32 [H] (float64 beside float64 inputs), contiguous
+/// A caller's `score` and `keep`. The tensors that they read lie end to end: the float ones in the call's `tables`, and
+/// the others here.
+struct Expressions {
+  std::string source;  ///< an expression::Source; it is empty when there are none
+  at::Tensor integer_tables;
+  std::vector<c10::SymInt> table_sizes;  ///< each tensor's sizes in turn
 
-  HEDDLE_FIELDS(query, key, value, mask, sinks)
+  HEDDLE_FIELDS(source, integer_tables, table_sizes)
+
+  [[nodiscard]] bool are_given() const { return !source.empty(); }
 };
 
-/// The rest of a call. A score is `scale * q.k`, then `softcap * tanh(score / softcap)`, then minus
+/// The tensors that can have a gradient. They may have any strides, and an undefined tensor is an option that is off.
+struct AttentionInputs {
+  at::Tensor query;   ///< [B, H, Sq, D]
+  at::Tensor key;     ///< [B, Hkv, Sk, D]; query head h reads key head h / (H / Hkv)
+  at::Tensor value;   ///< [B, Hkv, Sk, Dv]
+  at::Tensor mask;    ///< bool or float, [B or 1, H or 1, Sq or 1, Sk or 1]
+  at::Tensor sinks;   ///< float32 [H] (float64 beside float64 inputs), contiguous
+  at::Tensor tables;  ///< one axis, in the type of `sinks`; see Expressions
+
+  HEDDLE_FIELDS(query, key, value, mask, sinks, tables)
+};
+
+/// The rest of a call. A score is `scale * q.k`, then `softcap * tanh(score / softcap)`, then the caller's
+/// `score` of that, then minus
 /// `slope * |i + shift - j|`, then masked.
 struct AttentionSettings {
   std::string backend;  ///< the caller's list of names, until one of them is chosen
@@ -72,6 +87,7 @@ struct AttentionSettings {
   at::Tensor alibi_slopes;            ///< like `sinks`
   Band band;
   Origin origin;
+  Expressions expressions;
   at::Tensor key_lengths;   ///< int32 [B], contiguous; backends clamp the values to [0, Sk]
   at::Tensor mask_summary;  ///< what the prepass of `flash` found in the mask; other backends ignore it
 
@@ -95,8 +111,8 @@ struct AttentionSettings {
   bool returns_lse = false;
   bool returns_channels_first = false;  ///< how the output is allocated; backends go by its strides
 
-  HEDDLE_FIELDS(backend, given_scale, softcap, alibi_slopes, band, origin, key_lengths, mask_summary, dropout_p,
-                dropout_seed, layout, block_lists, block_size, query_starts, key_starts, query_lengths,
+  HEDDLE_FIELDS(backend, given_scale, softcap, alibi_slopes, band, origin, expressions, key_lengths, mask_summary,
+                dropout_p, dropout_seed, layout, block_lists, block_size, query_starts, key_starts, query_lengths,
                 max_query_length, max_key_length, returns_lse, returns_channels_first)
 };
 
@@ -129,6 +145,7 @@ enum class Feature : uint8_t {
   kPacking,
   kLayout,
   kOrigin,
+  kExpressions,
 };
 
 using Features = EnumSet<Feature>;
@@ -160,6 +177,7 @@ inline auto feature_uses(const AttentionCall& call) {
       {kPacking, "packed sequences", call.is_packed()},
       {kLayout, "block layout", call.layout.defined()},
       {kOrigin, "place in a ring", call.origin.is_block},
+      {kExpressions, "expressions", call.expressions.are_given()},
   });
 }
 

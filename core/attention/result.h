@@ -37,6 +37,7 @@ struct AttentionGradients {
   at::Tensor key;
   at::Tensor value;
   at::Tensor mask;  ///< the mask's shape and dtype, contiguous
+  at::Tensor tables;
 };
 
 }  // namespace heddle

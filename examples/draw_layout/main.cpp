@@ -1,12 +1,17 @@
-// Draws a config's block-sparse layout as an SVG picture.
+// Draws a config's block-sparse layout, or what its `keep` shows, as an SVG picture.
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/eye.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
+#include <heddle/autograd/attention.h>
 #include <heddle/core/files.h>
 #include <heddle/examples/support/memory.h>
 #include <heddle/examples/support/program.h>
 #include <heddle/modules/block_sparse_attention.h>
 #include <heddle/modules/factory.h>
+#include <heddle/modules/fused_attention.h>
 
 #include <algorithm>
 #include <iomanip>
@@ -21,6 +26,7 @@ constexpr const char* kUsage = R"(usage: heddle-draw-layout CONFIG PICTURE.svg [
 
 Draws the layout of a BlockSparseAttention config, or of a run config's model.sparse, and prints its density.
 The defaults are the run's own length and heads, a given layout's, or else 32 blocks and one head.
+A fused module's config or a run's model.attention with `keep` is drawn too, by default for 128 tokens.
 Each key.path=value replaces one of the config's values.
 )";
 
@@ -37,9 +43,23 @@ const Node* find(const Node& document, std::initializer_list<const char*> path) 
   return node != nullptr && node->kind() != Node::Kind::kNull ? node : nullptr;
 }
 
+void read_sizes(const Node& document, const Node& sizes, Request& request) {
+  const auto positive = [](const Node& node) {
+    if (node.as_integer() < 1 || node.as_integer() > 1 << 24) node.fail("must be in [1, 2^24]");
+    return node.as_integer();
+  };
+  for (const Node* length : {find(document, {"data", "sequence_length"}), sizes.find("length")}) {
+    if (length != nullptr) request.queries = request.keys = positive(*length);
+  }
+  for (const Node* heads :
+       {find(document, {"model", "attention", "num_heads"}), document.find("num_heads"), sizes.find("heads")}) {
+    if (heads != nullptr) request.heads = positive(*heads);
+  }
+}
+
 Request read_request(const Node& document, const Node& sizes) {
   const Node* config = document.find("model") != nullptr ? find(document, {"model", "sparse"}) : &document;
-  if (config == nullptr) document.fail("this run has no model.sparse to draw");
+  if (config == nullptr) document.fail("this run has no model.sparse and no model.attention.keep to draw");
   Request request{heddle::options_from_yaml<heddle::BlockSparseAttentionOptions>(*config)};
   const auto adopt = [&](const at::Tensor& given, int64_t unit) {
     request.heads = given.dim() > 2 ? given.size(-3) : 1;
@@ -52,17 +72,37 @@ Request read_request(const Node& document, const Node& sizes) {
   if (const auto* literal = std::get_if<heddle::patterns::Literal>(&rule)) adopt(literal->layout, block_size);
   if (const auto* tokens = std::get_if<heddle::patterns::TokenMask>(&rule)) adopt(tokens->mask, 1);
 
-  const auto positive = [](const Node& node) {
-    if (node.as_integer() < 1 || node.as_integer() > 1 << 24) node.fail("must be in [1, 2^24]");
-    return node.as_integer();
-  };
-  for (const Node* length : {find(document, {"data", "sequence_length"}), sizes.find("length")}) {
-    if (length != nullptr) request.queries = request.keys = positive(*length);
-  }
-  for (const Node* heads : {find(document, {"model", "attention", "num_heads"}), sizes.find("heads")}) {
-    if (heads != nullptr) request.heads = positive(*heads);
-  }
+  read_sizes(document, sizes, request);
   return request;
+}
+
+// Each block of keys has its own channel of the values, so the output shows which blocks a query sees.
+at::Tensor shown_by_keep(const Node& module, const Node& document, const Node& sizes) {
+  constexpr int64_t kSide = 128;
+  heddle::FusedAttentionWithLayerNormOptions given(1 << 10, 1);
+  Node keys = module.emptied();
+  if (document.find("model") != nullptr)
+    given.causal(find(document, {"task"}) == nullptr || document.find("task")->as_string() == "language_modelling");
+  for (const char* key : {"keep", "causal", "window_left", "window_right", "tensors"}) {
+    if (const Node* value = module.find(key)) keys.set(key, *value);
+  }
+  heddle::yaml::read(keys, [&](heddle::yaml::Fields& fields) { describe(fields, given); });
+  auto options = heddle::AttentionOptions().shared(given.shared());
+  for (const auto& [name, shape] : given.tensors()) options.tensor(name, at::zeros(shape));
+
+  Request request{.queries = kSide};
+  read_sizes(document, sizes, request);
+  const int64_t length = request.queries;
+  TORCH_CHECK(request.heads * length * length <= 1LL << 32,
+              "a keep is drawn for at most 2^32 scores; lower length or heads");
+  const int64_t size = (length + kSide - 1) / kSide;
+  const int64_t blocks = (length + size - 1) / size;
+  heddle::programs::require_memory(8.0 * static_cast<double>(request.heads * length * blocks), "the picture",
+                                   "length or heads");
+  const at::Tensor channels = at::eye(blocks).repeat_interleave(size, 0).slice(0, 0, length);
+  const at::Tensor zeros = at::zeros({1, request.heads, length, 1});
+  const at::Tensor seen = heddle::attention(zeros, zeros.slice(1, 0, 1), channels, {}, options)[0] > 0;
+  return at::constant_pad_nd(seen, {0, 0, 0, (blocks * size) - length}).unflatten(1, {blocks, size}).any(2);
 }
 
 at::Tensor layout_of(const Request& request) {
@@ -147,7 +187,11 @@ int draw(const std::string& config, const std::string& picture, const std::vecto
     const bool is_size = assignment.starts_with("length=") || assignment.starts_with("heads=");
     heddle::programs::apply_argument(is_size ? sizes : document, assignment);
   }
-  const at::Tensor layout = layout_of(read_request(document, sizes));
+  const Node* const module = document.find("model") != nullptr ? find(document, {"model", "attention"}) : &document;
+  const bool has_pattern = find(document, {"model", "sparse"}) != nullptr || find(document, {"pattern"}) != nullptr;
+  const at::Tensor layout = !has_pattern && module != nullptr && find(*module, {"keep"}) != nullptr
+                                ? shown_by_keep(*module, document, sizes)
+                                : layout_of(read_request(document, sizes));
   heddle::write_file(picture, picture_of(layout.flatten(0, -3)));
   std::cout << picture << ": " << density_of(layout) << '\n';
   return 0;

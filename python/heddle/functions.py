@@ -21,6 +21,7 @@ __all__ = [
     "attention_with_lse",
     "attention_with_weights",
     "block_sparse_attention",
+    "custom_attention",
     "fused_attention",
     "fused_attention_with_layer_norm",
     "fused_layer_norm",
@@ -80,6 +81,25 @@ def attention(
 
 
 @operator
+def custom_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    score: str | None = None,
+    keep: str | None = None,
+    names: list[str] | None = None,
+    tensors: list[Tensor] | None = None,
+    enable_gqa: bool = False,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Replaces each score by the expression `score`, and hides those for which `keep` is false."""
+
+
+@operator
 def attention_with_lse(
     query: Tensor,
     key: Tensor,
@@ -122,6 +142,10 @@ def packed_attention(
     is_causal: bool = False,
     *,
     enable_gqa: bool = False,
+    score: str | None = None,
+    keep: str | None = None,
+    names: list[str] | None = None,
+    tensors: list[Tensor] | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
     """Takes sequences end to end, as [tokens, H, D]. It has no `key_lengths`."""

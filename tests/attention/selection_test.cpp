@@ -55,7 +55,7 @@ TEST(Selection, AJetsonBoardNeedsCodeOfItsOwn) {
   EXPECT_EQ(backends::lack_of_kernels(103, {100}), "");
 }
 
-TEST(Selection, AMismatchOfCudaVersionsIsNamedWithItsRemedy) {
+TEST(Selection, AMismatchOfToolkitsIsNamedWithItsRemedy) {
   EXPECT_EQ(backends::lack_of_kernels({.kernels = 12060, .torch = 12080, .driver = 12020}), "");
   EXPECT_EQ(backends::lack_of_kernels({.kernels = 12080, .torch = 12060, .driver = 13000}), "");
   EXPECT_EQ(backends::lack_of_kernels({.kernels = 13000, .torch = 12080, .driver = 12080}),

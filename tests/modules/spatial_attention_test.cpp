@@ -61,7 +61,7 @@ TEST(SpatialModuleOnCpu, ComesFromYamlAndDropsOnlyInTrainingMode) {
   const std::string text =
       "type: SpatialAttention\nchannels: 8\nnum_heads: 2\nnum_groups: 4\neps: 0.001\ncontext_channels: null\n"
       "causal: false\ndropout: 0.5\nscale: 0.25\nbottom_right: false\nwindow_left: -1\nwindow_right: -1\nsoftcap: 0.0\n"
-      "backend: chunked\n";
+      "score: null\nkeep: null\nbackend: chunked\n";
   const torch::nn::AnyModule module = make_module(yaml::parse(text));
   EXPECT_EQ(to_yaml(module.get<SpatialAttention>()->options).dump(), text);
   torch::nn::Sequential model(module);

@@ -38,6 +38,18 @@ def test_the_picture_and_the_density_are_the_layout(draw):
     assert runs == [("0", "0", "2"), ("0", "1", "3"), ("1", "2", "4"), ("2", "3", "4")]
 
 
+def test_it_draws_a_keep(draw, tmp_path):
+    (tmp_path / "module.yaml").write_text("type: FusedAttention\nembed_dim: 8\nnum_heads: 1\nkeep: j <= i or j < 2\n")
+    done, picture = draw(tmp_path / "module.yaml", "length=3")
+    assert re.findall(r"M(\d+) (\d+)H(\d+)v1", picture.read_text()) == [
+        ("0", "0", "2"),
+        ("0", "1", "2"),
+        ("0", "2", "3"),
+    ]
+    done, picture = draw(ROOT / "configs/bytes.yaml", "length=1000", "model.attention.keep=i // 8 == j // 8 + h")
+    assert "0.8% of 125 by 125 blocks" in done.stdout and picture.read_text().count("<text") == 2
+
+
 def test_a_dense_run_is_an_error(draw):
     done, picture = draw(ROOT / "configs/bytes.yaml")
     assert done.returncode == 1

@@ -28,6 +28,7 @@ def calls(device, grow=0, dtype=None):
     angles = torch.randn(queries, 4 + grow, device=device)
     return {
         "attention": ((*heads, leaf(queries, keys)), {"is_causal": True, "sinks": leaf(2)}),
+        "custom_attention": (heads, {"score": "s * tanh(1 + j / key_length)", "keep": "j != i + 1"}),
         "attention_with_lse": (heads, {"window_left": 3}),
         "attention_with_weights": ((*heads, torch.rand(queries, keys, device=device) < 0.8), {}),
         "packed_attention": ((*tokens, starts, starts, queries + 1, queries + 2), {}),

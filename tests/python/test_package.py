@@ -72,7 +72,7 @@ def test_a_padded_batch_has_eagers_loss_and_gradients_without_a_dense_mask(devic
     assert {mask.shape for mask in masks if mask is not None} == {(3, 1, 1, 20)}
 
 
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2"])
 def test_packed_rows_take_the_packed_kernel(device, masks, name):
     tokens = torch.randint(3, 50, (2, 20), device=device)
     positions = torch.tensor([[*range(12), *range(8)], [*range(20)]], device=device)

@@ -10,14 +10,19 @@
 namespace heddle::backends::chunked {
 namespace {
 
-// Scores in a region. A CPU's stay in its cache; a GPU needs large ones to hide the launches.
-int64_t default_budget(const AttentionCall& call) { return call.query.is_cpu() ? 1 << 20 : 1 << 25; }
+// Scores in a region. A CPU's stay in its cache; a GPU needs large ones to hide the launches. An expression's nodes
+// may each be as large as the scores.
+int64_t default_budget(const AttentionCall& call) {
+  const int64_t plain = call.query.is_cpu() ? 1 << 20 : 1 << 25;
+  if (!call.expressions.are_given()) return plain;
+  return plain / (1 + (expression::compile(expression::Source::from_string(call.expressions.source)).graph.size() / 4));
+}
 
 // Undefined without dropout.
-at::Tensor keeps_of(const AttentionCall& call, const Piece& piece, Region region) {
+at::Tensor keeps_of(const AttentionCall& call, Region region) {
   if (call.dropout_p == 0) return {};
   const auto move = [](Span& span, int64_t distance) { span = {span.begin + distance, span.end + distance}; };
-  move(region.batch, call.origin.sequence + piece.first_sequence);
+  move(region.batch, call.origin.sequence);
   move(region.queries, call.origin.query);
   move(region.keys, call.origin.key);
   return dropout_keeps(call.dropout_seed, call.dropout_p, call.query.size(1), region);
@@ -55,7 +60,7 @@ void forward_region(const AttentionCall& call, const AttentionResult& result, co
   region.query_rows(result.row_stats[1]).copy_(sum.log_().squeeze(-1));
 }
 
-// `sums` has the key's, value's and mask's gradients in the accumulation type, to be added to.
+// `sums` has the key's, value's, mask's and tables' gradients in the accumulation type, to be added to.
 void backward_region(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& sums,
                      const Region& region, const at::Tensor& keeps) {
   const at::Tensor key = region.key_rows(call.key);
@@ -67,22 +72,25 @@ void backward_region(const AttentionCall& call, const AttentionResult& result, c
   const at::Tensor shift = region.query_rows(result.row_stats[0]).unsqueeze(-1);
   const at::Tensor log_sum = region.query_rows(result.row_stats[1]).unsqueeze(-1).clamp_min(0);
   // The clamp covers a product that rounds differently than in forward, which matters to huge scores.
-  const at::Tensor probabilities =
-      ScoreTerms(call, region).apply_in_place(scores).sub_(shift).clamp_max_(0).sub_(log_sum).exp_();
+  const ScoreTerms terms(call, region);
+  const at::Tensor probabilities = terms.apply_in_place(scores).sub_(shift).clamp_max_(0).sub_(log_sum).exp_();
 
   AttentionGradients part;
+  ExpressionValues::Gradients earlier;  // those from before the caller's `score`
   if (sums.value.defined()) {
     part.value = sum_over_queries(dropped(call, probabilities, keeps), grad_output, key.size(1));
   }
-  if (sums.query.defined() || sums.key.defined() || sums.mask.defined()) {
+  if (sums.query.defined() || sums.key.defined() || sums.mask.defined() || sums.tables.defined()) {
     const at::Tensor grad_scores =
         dropped(call, grouped_product(grad_output, region.key_rows(call.value).mT()), keeps).mul_(probabilities);
-    const at::Tensor terms = call.origin.is_block ? grad_output * region.query_rows(result.output) : grad_scores;
-    at::Tensor delta = terms.sum(-1, /*keepdim=*/true);
+    const at::Tensor products = call.origin.is_block ? grad_output * region.query_rows(result.output) : grad_scores;
+    at::Tensor delta = products.sum(-1, /*keepdim=*/true);
     if (sums.lse.defined()) delta -= region.query_rows(sums.lse).unsqueeze(-1);
     grad_scores.addcmul_(probabilities, delta, -1);
     if (sums.mask.defined()) part.mask = at::sum_to(grad_scores, region.scores(sums.mask).sizes());
-    const at::Tensor grad_product = cap_slope.defined() ? cap_slope.mul_(grad_scores) : grad_scores;
+    earlier = terms.expressions ? terms.expressions->differentiate(grad_scores, sums.tables.defined())
+                                : ExpressionValues::Gradients{grad_scores};
+    const at::Tensor grad_product = cap_slope.defined() ? cap_slope.mul_(earlier.scores) : earlier.scores;
     if (sums.query.defined()) part.query = grouped_product(grad_product, key).mul_(call.scale());
     if (sums.key.defined()) part.key = sum_over_queries(grad_product, query, key.size(1));
   }
@@ -91,6 +99,7 @@ void backward_region(const AttentionCall& call, const AttentionResult& result, c
   if (part.key.defined()) region.add_to_key_rows(sums.key, part.key, call.scale());
   if (part.value.defined()) region.add_to_key_rows(sums.value, part.value);
   if (part.mask.defined()) region.add_to_scores(sums.mask, part.mask);
+  for (const auto& [places, values] : earlier.places_and_values) sums.tables.index_add_(0, places, values);
 }
 
 void forward_piece(const AttentionCall& call, const AttentionResult& result, const Piece& piece) {
@@ -99,7 +108,7 @@ void forward_piece(const AttentionCall& call, const AttentionResult& result, con
   if (piece.box.keys.size() == 0 || piece.box.queries.size() == 0) return;
   const AttentionCall own = with_converted_keys(piece.of(call));
   for_each_region(own, default_budget(own),
-                  [&](const Region& region) { forward_region(own, own_result, region, keeps_of(own, piece, region)); });
+                  [&](const Region& region) { forward_region(own, own_result, region, keeps_of(own, region)); });
 }
 
 void backward_piece(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& sums,
@@ -109,7 +118,7 @@ void backward_piece(const AttentionCall& call, const AttentionResult& result, co
   const AttentionResult own_result = piece.of(result);
   const AttentionGradients own_sums = piece.of(sums);
   for_each_region(own, default_budget(own), [&](const Region& region) {
-    backward_region(own, own_result, own_sums, region, keeps_of(own, piece, region));
+    backward_region(own, own_result, own_sums, region, keeps_of(own, region));
   });
 }
 
@@ -139,7 +148,8 @@ void padded_backward(const AttentionCall& call, const AttentionResult& result, c
   const AttentionGradients batch{.output = padded.queries.pad(gradients.output),
                                  .query = like(gradients.query, padded.call.query),
                                  .key = like(gradients.key, padded.call.key),
-                                 .value = like(gradients.value, padded.call.value)};
+                                 .value = like(gradients.value, padded.call.value),
+                                 .tables = gradients.tables};
   const at::Tensor output = call.origin.is_block ? padded.queries.pad(result.output) : at::Tensor();
   backward(padded.call, {output, row_stats}, batch);
   if (gradients.query.defined()) gradients.query.copy_(padded.queries.unpad(batch.query));
@@ -162,7 +172,8 @@ void forward(const AttentionCall& call, const AttentionResult& result) {
 void backward(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& gradients) {
   if (call.is_packed() && !call.query.is_cpu()) return padded_backward(call, result, gradients);
   if (may_skip_queries(call) && gradients.query.defined()) gradients.query.zero_();
-  const auto summed = {&AttentionGradients::key, &AttentionGradients::value, &AttentionGradients::mask};
+  const auto summed = {&AttentionGradients::key, &AttentionGradients::value, &AttentionGradients::mask,
+                       &AttentionGradients::tables};
   const at::ScalarType type = accumulation_type(call.query);
   AttentionGradients sums = gradients;
   for (const auto member : summed) {

@@ -13,7 +13,7 @@ namespace heddle::backends::chunked {
 /// A piece of a call is computed as a call of its own.
 struct Piece {
   Region box;
-  int64_t first_sequence = 0;  ///< its first batch entry or packed sequence, as dropout counts them
+  int64_t first_sequence = 0;  ///< its first batch entry or packed sequence, as dropout and expressions count them
   bool is_padded = false;      ///< whether `key_lengths` still hides some of its keys
 
   [[nodiscard]] AttentionCall of(const AttentionCall& call) const;

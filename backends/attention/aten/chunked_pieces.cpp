@@ -64,6 +64,7 @@ AttentionCall Piece::of(const AttentionCall& call) const {
   own.value = box.key_rows(call.value);
   if (call.mask.defined()) own.mask = box.scores(call.mask);
   if (call.layout.defined() && call.layout.size(0) > 1) own.layout = box.batch.of(call.layout, 0);
+  own.origin.sequence += first_sequence;
   if (!is_padded) own.key_lengths.reset();
   own.query_starts = own.key_starts = at::Tensor();
   return own;
@@ -80,7 +81,8 @@ AttentionGradients Piece::of(const AttentionGradients& gradients) const {
           .query = query_rows_of(box, gradients.query),
           .key = key_rows_of(box, gradients.key),
           .value = key_rows_of(box, gradients.value),
-          .mask = gradients.mask.defined() ? box.scores(gradients.mask) : gradients.mask};
+          .mask = gradients.mask.defined() ? box.scores(gradients.mask) : gradients.mask,
+          .tables = gradients.tables};
 }
 
 }  // namespace heddle::backends::chunked

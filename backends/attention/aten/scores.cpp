@@ -38,6 +38,28 @@ struct RegionOrWhole {
     return region->is_gathered() ? region->gathered_keys : positions(region->keys);
   }
 
+  /// Returns the key that each query lines up with. `key_counts` is undefined when all sequences have every key.
+  [[nodiscard]] at::Tensor diagonal(const at::Tensor& key_counts) const {
+    at::Tensor keys = with_rank(query_positions().unsqueeze(1), 4);
+    if (call.origin.shift() != 0) keys = keys + call.origin.shift();
+    if (!call.band.bottom_right) return keys;
+    keys = key_counts.defined() ? keys + key_counts : keys + call.key.sym_size(2);
+    return call.query_lengths.defined() ? keys - per_sequence(call.query_lengths) : keys - call.query.sym_size(2);
+  }
+
+  [[nodiscard]] ExpressionValues::Coordinates coordinates(const at::Tensor& queries, const at::Tensor& keys,
+                                                          const at::Tensor& key_counts) const {
+    const at::Tensor batch = per_sequence(positions_up_to(call.query.sym_size(0), call) + call.origin.sequence);
+    const at::Tensor heads = heads_of(positions_up_to(call.query.sym_size(1), call), 0).view({1, -1, 1, 1});
+    const auto length = [&](const at::Tensor& tokens) { return batch.new_full({}, tokens.sym_size(2)); };
+    return {batch,
+            heads,
+            queries,
+            keys,
+            call.query_lengths.defined() ? per_sequence(call.query_lengths) : length(call.query),
+            key_counts.defined() ? key_counts.to(at::kLong) : length(call.key)};
+  }
+
   [[nodiscard]] at::Tensor positions(Span span) const {
     return at::arange(span.begin, span.end, call.query.options().dtype(at::kLong));
   }
@@ -121,28 +143,28 @@ ScoreTerms::ScoreTerms(const AttentionCall& call, const std::optional<Region>& r
   }
 
   const Band& band = call.band;
-  if (band.is_unbounded() && !call.alibi_slopes.defined()) return;
-  // The key that each query lines up with.
-  at::Tensor diagonal = with_rank(part.query_positions().unsqueeze(1), 4);
-  if (call.origin.shift() != 0) diagonal = diagonal + call.origin.shift();
-  if (band.bottom_right) {
-    diagonal = key_counts.defined() ? diagonal + key_counts : diagonal + call.key.sym_size(2);
-    diagonal = call.query_lengths.defined() ? diagonal - part.per_sequence(call.query_lengths)
-                                            : diagonal - call.query.sym_size(2);
-  }
+  if (band.is_unbounded() && !call.alibi_slopes.defined() && !call.expressions.are_given()) return;
+  const at::Tensor diagonal = part.diagonal(key_counts);
   if (band.left != Band::kUnbounded) hide(keys < diagonal - band.left);
   if (band.right != Band::kUnbounded) hide(keys > diagonal + band.right);
   if (call.alibi_slopes.defined()) {
     add((diagonal - keys).abs() * -part.heads_of(call.alibi_slopes, 0).unsqueeze(1).unsqueeze(2));
   }
+  if (!call.expressions.are_given()) return;
+  expressions = std::make_shared<ExpressionValues>(call, part.coordinates(diagonal, keys, key_counts));
+  if (const at::Tensor unkept = expressions->hidden(); unkept.defined()) hide(unkept);
+  // An expression may give NaN for a query past its sequence's end.
+  if (call.query_lengths.defined()) hide(part.query_positions().unsqueeze(1) >= part.per_sequence(call.query_lengths));
 }
 
 at::Tensor ScoreTerms::apply(at::Tensor scores) const {
+  if (expressions) scores = expressions->replace(scores);
   if (bias.defined()) scores = scores + bias;
   return hidden.defined() ? at::where(hidden, -kInfinity, scores) : scores;
 }
 
 at::Tensor ScoreTerms::apply_in_place(at::Tensor scores) const {
+  if (expressions) scores = expressions->replace(scores);
   if (bias.defined()) scores += bias;
   if (hidden.defined()) scores.masked_fill_(hidden, -kInfinity);
   return scores;

@@ -3,9 +3,11 @@
 // The formula for the scores in differentiable ATen, for the backends that hold them in memory. Without a
 // region it takes symbolic sizes, so that it can be traced.
 
+#include <heddle/backends/attention/aten/expressions.h>
 #include <heddle/backends/attention/aten/region.h>
 
 #include <limits>
+#include <memory>
 #include <optional>
 
 namespace heddle::backends {
@@ -34,8 +36,9 @@ at::Tensor without_padding(const AttentionCall& call, const at::Tensor& tokens);
 /// Whether ScoreTerms would apply no more than the mask and top-left causality, which a plain softmax can fuse.
 bool has_only_mask_and_causality(const AttentionCall& call);
 
-/// What is done to a region's capped product. Either may be undefined, and both broadcast to its scores.
+/// What is done to a region's capped product. Each may be absent, and the tensors broadcast to its scores.
 struct ScoreTerms {
+  std::shared_ptr<ExpressionValues> expressions;
   at::Tensor bias;    ///< to add: the float mask and ALiBi, in the accumulation type
   at::Tensor hidden;  ///< true where the score becomes -inf
 
