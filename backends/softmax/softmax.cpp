@@ -36,7 +36,9 @@ Softmax::Inputs Softmax::compose_backward(const Call& call, const Outputs& outpu
     gradient = gradient.masked_fill(output == -kInfinity, 0);
     gradient = gradient - output.exp() * gradient.sum(-1, /*keepdim=*/true);
   } else {
-    gradient = output * (gradient - (output * gradient).sum(-1, /*keepdim=*/true));
+    // Rounded probabilities do not quite add up to 1, so a gradient that is constant in a row would leave a trace.
+    const at::Tensor mass = output.sum(-1, /*keepdim=*/true).clamp_min(0.5);
+    gradient = output * (gradient - (output * gradient).sum(-1, /*keepdim=*/true) / mass);
   }
   return {call.scale == 1 ? gradient : gradient * call.scale,
           wanted.mask.defined() ? at::sum_to(four_axes(gradient), wanted.mask.sym_sizes()) : at::Tensor()};
