@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 def sources_of(file: Path, found: set[Path]) -> set[Path]:
     if file not in found:
         found.add(file)
-        for header, unity_part in re.findall(r'#include (?:<heddle/(.*?)>|"(.*?)")', file.read_text()):
+        for header, unity_part in re.findall(r'(?m)^#include (?:<heddle/(.*?)>|"(.*?)")', file.read_text()):
             sources_of(ROOT / (header or unity_part), found)
     return found
 

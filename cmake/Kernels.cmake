@@ -25,11 +25,16 @@ find_package(CUDAToolkit REQUIRED)
 list(PREPEND CMAKE_BUILD_RPATH ${HEDDLE_TORCH_CUDART_DIR})
 list(APPEND CMAKE_INSTALL_RPATH ${HEDDLE_TORCH_CUDART_DIR})
 include("${CMAKE_CURRENT_LIST_DIR}/Nccl.cmake")
-# Only the header is needed, since the functions are those of the library that LibTorch loads.
+# Only the headers are needed, since the functions are those of the libraries that LibTorch loads.
 file(GLOB wheels_headers "${HEDDLE_TORCH_ROOT}/../nvidia/cu*/include")
 find_path(HEDDLE_CUBLAS_LT_INCLUDE_DIR cublasLt.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ${wheels_headers})
 if(NOT HEDDLE_CUBLAS_LT_INCLUDE_DIR)
   message(NOTICE "Heddle: the layers' GEMMs go through LibTorch, since there is no cublasLt.h. Install cuBLAS's headers.")
+endif()
+
+find_path(HEDDLE_NVRTC_INCLUDE_DIR nvrtc.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ${wheels_headers})
+if(NOT HEDDLE_NVRTC_INCLUDE_DIR)
+  message(NOTICE "Heddle: the fused kernels take no expressions, since there is no nvrtc.h. Install NVRTC's header.")
 endif()
 
 function(heddle_add_kernels target kind)
@@ -51,6 +56,16 @@ heddle_add_kernels(heddle_kernels STATIC ${portable_sources})
 target_link_libraries(heddle_kernels PUBLIC CUDA::cudart)
 list(JOIN archs "," arch_list)
 target_compile_definitions(heddle_kernels INTERFACE HEDDLE_WITH_CUDA "HEDDLE_BUILT_CAPABILITIES=${arch_list}")
+
+heddle_glob(headers cuda/*.h cuda/*.cuh)
+list(FILTER headers INCLUDE REGEX "/cuda/(attention|dropout|ptx|runtime)/")
+set(embed "${CMAKE_CURRENT_LIST_DIR}/EmbedSources.cmake")
+set(embedded "${PROJECT_BINARY_DIR}/kernel_sources.cpp")
+add_custom_command(OUTPUT "${embedded}" DEPENDS ${headers} "${embed}" VERBATIM
+                   COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DFILES=${headers}" "-DOUTPUT=${embedded}" -P "${embed}")
+add_library(heddle_kernel_sources OBJECT "${embedded}")
+target_include_directories(heddle_kernel_sources PRIVATE "${HEDDLE_INCLUDE_DIR}")
+target_sources(heddle_kernels PRIVATE $<TARGET_OBJECTS:heddle_kernel_sources>)
 
 # Every GPU gets these from the same PTX, so a test on one card runs the code of all.
 heddle_add_kernels(heddle_sm80_kernels OBJECT ${sm80_sources})

@@ -17,6 +17,9 @@ foreach(folder core dropout attention softmax norm rotary mlp loss modules train
   if(NOT TARGET heddle_kernels)
     list(FILTER sources EXCLUDE REGEX "_cuda_test\\.cpp$")
   endif()
+  if(NOT HEDDLE_NVRTC_INCLUDE_DIR)
+    list(FILTER sources EXCLUDE REGEX "/expression_compile_cuda_test\\.cpp$")
+  endif()
   add_executable(${target} ${sources})
   heddle_apply_conventions(${target})
   target_link_libraries(${target} PRIVATE heddle_objects GTest::gtest_main)
@@ -30,6 +33,10 @@ foreach(folder core dropout attention softmax norm rotary mlp loss modules train
     string(APPEND gpu_programs "${target}\n")
   endif()
 endforeach()
+
+if(TARGET heddle_hopper_kernels)
+  target_compile_definitions(test_attention PRIVATE HEDDLE_WITH_HOPPER)
+endif()
 
 # scripts/test-gpu reads this list, and its own tests run it on the stand-in.
 file(GENERATE OUTPUT gpu_programs.txt CONTENT "${gpu_programs}")
@@ -61,6 +68,10 @@ if(TARGET heddle_finetune)
   heddle_apply_conventions(model_probe)
   heddle_precompile_torch(model_probe)
   target_link_libraries(model_probe PRIVATE heddle_models)
+endif()
+
+if(HEDDLE_TORCH_CUDART_DIR) # Without a driver, NVRTC is not loaded by way of LibTorch, and misses its second library.
+  set_tests_properties(attention PROPERTIES ENVIRONMENT_MODIFICATION "LD_LIBRARY_PATH=path_list_append:${HEDDLE_TORCH_CUDART_DIR}")
 endif()
 
 get_directory_property(tests TESTS)

@@ -1,7 +1,6 @@
 // cuBLASLt's matrices are column-major, so it is asked for the transposed result: right^T @ left^T.
 
 #include <cublasLt.h>
-#include <dlfcn.h>
 #include <heddle/backends/gemm/gemm.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 
@@ -11,13 +10,6 @@
 
 namespace heddle::backends::gemm {
 namespace {
-
-/// Looks among the libraries that LibTorch has loaded, since a second cuBLASLt in the process may be of another
-/// version. Returns null where LibTorch holds its own inside.
-void* find_in_libtorch(const char* name) {
-  static void* const kLibrary = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-  return kLibrary != nullptr ? dlsym(kLibrary, name) : nullptr;
-}
 
 void check_status(cublasStatus_t status, const char* name) {
   TORCH_CHECK(status == CUBLAS_STATUS_SUCCESS, "heddle: ", name, " failed with status ", static_cast<int>(status));

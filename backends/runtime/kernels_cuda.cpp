@@ -1,4 +1,5 @@
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <dlfcn.h>
 #include <heddle/backends/runtime/kernels.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 #include <heddle/backends/runtime/stream_origin.h>
@@ -37,6 +38,11 @@ uint64_t capture_id_cuda(at::Device device) {
   unsigned long long id = 0;
   cuda::check(cudaStreamGetCaptureInfo(c10::cuda::getCurrentCUDAStream(), &status, &id), "cudaStreamGetCaptureInfo");
   return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
+}
+
+void* find_in_libtorch(const char* name) {
+  static void* const kLibrary = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  return kLibrary != nullptr ? dlsym(kLibrary, name) : nullptr;
 }
 
 cuda::ElementType element_type(const at::Tensor& tensor) {

@@ -28,6 +28,10 @@ c10::DataPtr scratch(int64_t count) {
   return c10::cuda::CUDACachingAllocator::get()->allocate(count * sizeof(T));
 }
 
+/// Looks for a function among the libraries that LibTorch has loaded, since a second copy of one in the process may be
+/// of another version. Returns null where LibTorch holds its own inside.
+void* find_in_libtorch(const char* name);
+
 cuda::ElementType element_type(const at::Tensor& tensor);
 
 /// Null for an undefined tensor.

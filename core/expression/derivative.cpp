@@ -27,6 +27,9 @@ class Differentiation {
   /// The product is 0 wherever `x` is.
   NodeId times(NodeId x, NodeId y) { return graph_.where(x, of(Op::kMultiply, x, y), zero_); }
   NodeId of(Op op, NodeId x, NodeId y) { return graph_.apply(op, {x, y}); }
+  NodeId less_one(NodeId x) {
+    return graph_[x].op == Op::kConstant ? graph_.constant(graph_[x].number - 1) : of(Op::kSubtract, x, one_);
+  }
 
   NodeId slope(const Node& node, NodeId result, size_t place) {
     using enum Op;
@@ -40,7 +43,7 @@ class Differentiation {
       case kModulo:
         return graph_.negate(of(kFloorDivide, x, y));
       case kPower:
-        return place == 0 ? times(y, of(kPower, x, of(kSubtract, y, one_))) : times(result, graph_.apply(kLog, {x}));
+        return place == 0 ? times(y, of(kPower, x, less_one(y))) : times(result, graph_.apply(kLog, {x}));
       case kAbs:
         return of(kSubtract, of(kLess, zero_, x), of(kLess, x, zero_));
       case kExp:

@@ -4,6 +4,17 @@
 
 namespace heddle::expression {
 
+std::vector<bool> Graph::needed_for(const std::vector<NodeId>& results,
+                                    const std::function<bool(NodeId)>& is_known) const {
+  std::vector<bool> is_needed(nodes_.size());
+  for (const NodeId result : results) is_needed[result] = true;
+  for (NodeId id = size() - 1; id >= 0; --id) {
+    if (!is_needed[id] || (is_known && is_known(id))) continue;
+    for (const NodeId operand : nodes_[id].operands) is_needed[operand] = true;
+  }
+  return is_needed;
+}
+
 NodeId Graph::add(Node node) {
   const auto [entry, is_new] = ids_.try_emplace({node.op, node.type, node.operands, node.number}, size());
   if (is_new) nodes_.push_back(std::move(node));

@@ -4,6 +4,7 @@
 // operands, so the nodes are also a program that runs from first to last.
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <tuple>
 #include <vector>
@@ -40,6 +41,11 @@ class Graph {
  public:
   [[nodiscard]] const Node& operator[](NodeId id) const { return nodes_.at(id); }
   [[nodiscard]] int size() const { return static_cast<int>(nodes_.size()); }
+
+  /// Marks the nodes that `results` are computed from, themselves included. It goes no further than one that
+  /// `is_known`.
+  [[nodiscard]] std::vector<bool> needed_for(const std::vector<NodeId>& results,
+                                             const std::function<bool(NodeId)>& is_known = nullptr) const;
 
   NodeId add(Node node);
   NodeId constant(double value, Type type = Type::kReal) { return add({Op::kConstant, type, {}, value}); }

@@ -11,6 +11,9 @@ namespace heddle::cuda::attention {
 /// type's lowest value.
 void summarize_mask(const HeadsView& mask, ElementType type, MaskTile* tiles, cudaStream_t stream);
 
+/// Fills the call's KeepSummary, which must be zeroed.
+void summarize_keep(const ForwardParams& params, cudaStream_t stream);
+
 /// Fills the layout's block lists from its blocks.
 void list_blocks(const Layout& layout, cudaStream_t stream);
 

@@ -8,6 +8,7 @@
 
 #include <heddle/cuda/attention/common/geometry.h>
 #include <heddle/cuda/attention/common/regions.h>
+#include <heddle/cuda/attention/expressions/params.h>
 #include <heddle/cuda/attention/prepass/block_lists.h>
 #include <heddle/cuda/attention/prepass/mask_summary.h>
 #include <heddle/cuda/dropout/bits.h>
@@ -37,6 +38,7 @@ inline constexpr int kBiasPartRows = 4;
 struct ScoreRules {
   float scale = 1;
   float softcap = 0;                    ///< 0 is off
+  Expressions expressions;              ///< These exclude a layout, channels first and the widest heads.
   const float* alibi_slopes = nullptr;  ///< [heads], optional
   HeadsView bias;                       ///< a float mask, optional: [sequences, heads, queries, keys]
   bool bias_is_float32 = false;         ///< Otherwise the bias has the inputs' type.
@@ -49,14 +51,16 @@ struct ScoreRules {
   /// Returns what multiplies Q K^T, or its tanh under the soft cap.
   [[nodiscard]] HEDDLE_HOST_DEVICE float unit() const { return softcap != 0 ? softcap : scale; }
 
-  /// Sets `deferred_unit`. ALiBi's slopes are divided by it, which a bias of any size could not be.
+  /// Sets `deferred_unit`. ALiBi's slopes are divided by it, which a bias or a `score` of any size could not be.
   void defer_unit() {
     constexpr float kLimit = 1 << 16;
-    if (bias.data == nullptr && unit() > 1 / kLimit && unit() < kLimit) deferred_unit = unit();
+    if (bias.data == nullptr && !expressions.has_score && unit() > 1 / kLimit && unit() < kLimit)
+      deferred_unit = unit();
   }
 
   /// Returns whether scores need more than a positive scale, which the softmax applies for free.
-  [[nodiscard]] HEDDLE_HOST_DEVICE bool modifies_scores() const {
+  [[nodiscard]] bool modifies_scores() const { return expressions.has_score || has_built_in_rules(); }
+  [[nodiscard]] HEDDLE_HOST_DEVICE bool has_built_in_rules() const {
     return scale <= 0 || softcap != 0 || alibi_slopes != nullptr || bias.data != nullptr;
   }
 };
@@ -128,9 +132,12 @@ struct ForwardParams {
     return by_head ? BatchHead{number % period, number / period} : BatchHead{number / period, number % period};
   }
 
+  [[nodiscard]] bool has_expressions() const { return scores.expressions.kernels != nullptr; }
+
   /// Returns whether some tiles of queries may see far more keys than others.
   [[nodiscard]] bool has_uneven_tiles() const {
-    return geometry.window_right != kUnbounded || scores.mask.query_tiles > 1;
+    return geometry.window_right != kUnbounded || scores.mask.query_tiles > 1 ||
+           scores.expressions.keep.flags != nullptr;
   }
 
   [[nodiscard]] int widest_head_dim() const { return larger(query.columns, value.columns); }

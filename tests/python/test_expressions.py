@@ -66,9 +66,14 @@ def test_a_recipe_equals_its_dense_mask(device, title):
     heads = torch.randn(3, 2, 3, 160, 8, device=device, requires_grad=True)
     leaves = [heads, *(tensor for tensor in tensors.values() if tensor.requires_grad)]
     given = yaml.safe_load(RECIPES[title]) | {"names": [*tensors], "tensors": [*tensors.values()]}
-    outputs = heddle.custom_attention(*heads, **given), heddle.attention(*heads, mask, backend="reference")
-    ours, theirs = ([output, *torch.autograd.grad(output.sin().sum(), leaves)] for output in outputs)
-    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+    def with_gradients(output):
+        return [output, *torch.autograd.grad(output.sin().sum(), leaves, retain_graph=True)]
+
+    theirs = with_gradients(heddle.attention(*heads, mask, backend="reference"))
+    for backend in ["auto", "flash"] if heads.is_cuda else ["auto"]:
+        ours = with_gradients(heddle.custom_attention(*heads, **given, backend=backend))
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
 def test_one_compiled_graph_serves_every_size_of_a_learned_table(device):

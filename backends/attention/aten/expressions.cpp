@@ -75,12 +75,7 @@ ExpressionValues::Gradients ExpressionValues::differentiate(const at::Tensor& gr
 at::Tensor ExpressionValues::value_of(NodeId result) {
   const expression::Graph& graph = program_.graph;
   values_.resize(graph.size());
-  std::vector<bool> is_needed(result + 1);
-  is_needed[result] = true;
-  for (NodeId id = result; id >= 0; --id) {
-    if (!is_needed[id] || values_[id].defined()) continue;
-    for (const NodeId operand : graph[id].operands) is_needed[operand] = true;
-  }
+  const std::vector<bool> is_needed = graph.needed_for({result}, [&](NodeId id) { return values_[id].defined(); });
   for (NodeId id = 0; id <= result; ++id) {
     if (is_needed[id] && !values_[id].defined()) values_[id] = compute(graph[id]);
   }

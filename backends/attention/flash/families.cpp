@@ -15,8 +15,10 @@ constexpr Features kFloat32{Feature::kFloat32};
 constexpr std::array kGeneralFamilies{
     Family{Mainloop::kHopper, kDenseFeatures, kMaxHeadDim},
     Family{Mainloop::kHopper, kSparseFeatures, kMaxNarrowHeadDim},
+    Family{Mainloop::kHopper, kCompiledFeatures, kMaxNarrowHeadDim},
     Family{Mainloop::kSm80, kDenseFeatures | kFloat32, kMaxNarrowHeadDim},
     Family{Mainloop::kSm80, kSparseFeatures | kFloat32, kMaxNarrowHeadDim},
+    Family{Mainloop::kSm80, kCompiledFeatures | kFloat32, kMaxNarrowHeadDim},
 };
 
 // Its kernels have no registers left for the soft cap's derivative, and sum delta over the call's own keys.
@@ -59,8 +61,8 @@ Refusal refuse_families(Instructions instructions, const AttentionCall& call) {
   const c10::SymInt head_dim = widest_head(call);
   if (head_dim > kMaxHeadDim)
     return c10::str("it takes head sizes up to ", kMaxHeadDim, ", and this one is ", head_dim);
-  return c10::str("it needs Hopper's kernels, a 16-bit type and no layout at head sizes above ", kMaxNarrowHeadDim,
-                  ", and this one is ", head_dim);
+  return c10::str("it needs Hopper's kernels, a 16-bit type and no layout or expressions at head sizes above ",
+                  kMaxNarrowHeadDim, ", and this one is ", head_dim);
 }
 
 const Family& backward_family(Instructions instructions, const AttentionCall& call, const at::Tensor& output) {

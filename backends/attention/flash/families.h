@@ -24,9 +24,12 @@ inline constexpr Features kSharedFeatures = [] {
 inline constexpr Features kDenseFeatures =
     kSharedFeatures | Features{Feature::kSoftcap, Feature::kAlibi, Feature::kPacking, Feature::kOrigin};
 inline constexpr Features kSparseFeatures = kSharedFeatures | Features{Feature::kLayout};
+inline constexpr Features kCompiledFeatures =
+    (kDenseFeatures - Features{Feature::kOrigin}) | Features{Feature::kExpressions};
 
 /// Some family has each of these.
-inline constexpr Features kFeatures = kDenseFeatures | kSparseFeatures | Features{Feature::kFloat32};
+inline constexpr Features kFeatures =
+    kDenseFeatures | kCompiledFeatures | kSparseFeatures | Features{Feature::kFloat32};
 
 /// Says why no family takes a call on a GPU that the build has kernels for. It reads sizes as symbols.
 Refusal refuse_families(Instructions instructions, const AttentionCall& call);

@@ -1,4 +1,5 @@
 #include <ATen/ops/empty.h>
+#include <heddle/backends/attention/flash/expression_kernels.h>
 #include <heddle/backends/attention/flash/flash.h>
 #include <heddle/backends/attention/geometry.h>
 #include <heddle/backends/runtime/kernels.h>
@@ -19,6 +20,7 @@ Refusal limits(Instructions instructions, const AttentionCall& call) {
     return lack;
   }
   if (Refusal refusal = refuse_families(instructions, call)) return refusal;
+  if (Refusal refusal = refuse_expressions(call)) return refusal;
   return refuse_huge_counts(call);
 }
 

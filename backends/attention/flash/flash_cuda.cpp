@@ -75,8 +75,9 @@ void backward(Instructions instructions, const AttentionCall& call, const Attent
               const AttentionGradients& gradients) {
   const LaunchScope scope(call.query);
   const Mainloop mainloop = backward_family(instructions, call, result.output).mainloop;
-  const Operands operands(mainloop, call, result);
-  const bool needs_keys = gradients.key.defined() || gradients.value.defined();
+  const Operands operands(mainloop, call, result, gradients.tables);
+  // The main backward kernel also sums the tables' gradients.
+  const bool needs_keys = gradients.key.defined() || gradients.value.defined() || gradients.tables.defined();
   const kernels::BackwardPlan plan = kernels_of(mainloop).plan_backward(
       operands.params, gradients.query.defined(), needs_keys, at::globalContext().deterministicAlgorithms());
 
@@ -115,6 +116,7 @@ void backward(Instructions instructions, const AttentionCall& call, const Attent
   kernels_of(mainloop).backward(params, scope.stream());
 
   for (const Target* target : {&grad_query, &grad_key, &grad_value}) target->finish();
+  operands.expressions.finish();
   if (grad_bias.defined()) gradients.mask.copy_(at::sum_to(grad_bias, gradients.mask.sizes()));
 }
 

@@ -67,7 +67,8 @@ kernels::Layout layout_of(const at::Tensor& blocks, int64_t block_size, const at
   return layout;
 }
 
-Operands::Operands(Mainloop mainloop, const AttentionCall& call, const AttentionResult& result)
+Operands::Operands(Mainloop mainloop, const AttentionCall& call, const AttentionResult& result,
+                   const at::Tensor& grad_tables)
     : arrangement(mainloop, call, result.output),
       query(arrangement.readable(call.query)),
       key(arrangement.readable(call.key)),
@@ -98,7 +99,8 @@ Operands::Operands(Mainloop mainloop, const AttentionCall& call, const Attention
           .row_max = row_stat(result.row_stats, 0),
           .row_log_sum = row_stat(result.row_stats, 1),
           .work_counter = static_cast<uint32_t*>(work_counter.get()),
-      } {
+      },
+      expressions(call, params, grad_tables) {
   // Float32 needs the slopes' last digits, and the kernels for channels first have no register left for the factor.
   if (query.scalar_type() != at::kFloat && !params.channels_first) params.scores.defer_unit();
 }

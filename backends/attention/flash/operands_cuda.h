@@ -2,6 +2,7 @@
 
 // This turns a call into the parameters that the fused kernels take.
 
+#include <heddle/backends/attention/flash/expression_operands_cuda.h>
 #include <heddle/backends/attention/flash/tensors_cuda.h>
 #include <heddle/cuda/attention/params.h>
 
@@ -18,8 +19,10 @@ struct Operands {
   at::Tensor bias;
   c10::DataPtr work_counter;
   cuda::attention::ForwardParams params;
+  ExpressionOperands expressions;
 
-  Operands(Mainloop mainloop, const AttentionCall& call, const AttentionResult& result);
+  Operands(Mainloop mainloop, const AttentionCall& call, const AttentionResult& result,
+           const at::Tensor& grad_tables = {});
 };
 
 }  // namespace heddle::backends::flash

@@ -26,7 +26,7 @@ bool has_aligned_rows(const at::Tensor& tensor, int64_t elements) {
 Arrangement::Arrangement(Mainloop mainloop, const AttentionCall& call, const at::Tensor& output)
     : channels_first_(mainloop == Mainloop::kHopper && is_channels_first_view(output) && call.query.size(3) > 0 &&
                       output.size(3) > 0 && !call.is_packed() && !call.key_lengths.defined() &&
-                      !call.layout.defined()) {}
+                      !call.layout.defined() && !call.expressions.are_given()) {}
 
 bool Arrangement::holds(const at::Tensor& tensor) const {
   const at::Tensor rows = channels_first_ ? tensor.mT() : tensor;

@@ -3,9 +3,9 @@
 // This computes the gradient of a float mask. A block owns one tile of `grad_bias`, recomputes dS for the tiles of
 // scores that add to it, and writes the sum once. So it needs no atomics, and no buffer the size of the scores.
 
+#include <heddle/cuda/runtime/grid.h>
 #include <heddle/cuda/attention/common/score_gradients.cuh>
 #include <heddle/cuda/attention/common/tile_walk.cuh>
-#include <heddle/cuda/runtime/launch.cuh>
 
 namespace heddle::cuda::attention::bias_tiles {
 
@@ -93,7 +93,7 @@ HEDDLE_DEVICE void sum_tile(const BackwardParams& params, Operands operands) {
     for (int head = first_head; head < geometry.heads; head += target.heads) {
       for (int query = first_query; query < geometry.max_queries; query += query_step) {
         if (!sequence.sees_any({query, query + kSide}, {key, key + kSide})) continue;
-        const TileFlags flags = classify_tile<kSide, kSide>(params.scores.mask, sequence, head, query, key);
+        const TileFlags flags = classify_tile<kSide, kSide>(params.scores, sequence, head, query, key);
         if ((flags & kVisible) == 0) continue;
         const uint32_t kept = kept_strips(params.layout, index, head, query, key);
         if (kept == 0) continue;
@@ -110,8 +110,8 @@ HEDDLE_DEVICE void sum_tile(const BackwardParams& params, Operands operands) {
           operands.load(place, channel);
           operands.multiply(scores, gradients);
         }
-        // The bias is added after the soft cap.
-        differentiate_scores<V, /*kThroughSoftcap=*/false>(scores, gradients, params, place, lse_delta, draws, [] {});
+        // The bias is added after the soft cap and `score`.
+        differentiate_scores<V, /*kThroughRules=*/false>(scores, gradients, params, place, lse_delta, draws, [] {});
         sums.for_each([&](float& sum, int group, int half, int odd) {
           if ((kept & (1U << ((warp_index() * kStrips) + (group / 2)))) != 0) sum += gradients.at(group, half, odd);
         });

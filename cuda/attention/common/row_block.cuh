@@ -5,7 +5,7 @@
 
 #include <heddle/cuda/attention/common/schedule.h>
 #include <heddle/cuda/attention/params.h>
-#include <heddle/cuda/runtime/launch.cuh>
+#include <heddle/cuda/ptx/warp/math.cuh>
 
 namespace heddle::cuda::attention {
 

@@ -5,6 +5,7 @@
 
 #include <heddle/cuda/attention/common/scores.cuh>
 #include <heddle/cuda/attention/common/softmax.cuh>
+#include <heddle/cuda/attention/expressions/table_gradients.cuh>
 
 #include <concepts>
 
@@ -154,13 +155,37 @@ HEDDLE_DEVICE void center_gradients(Fragment<kColumns>& gradients, const RowStat
   });
 }
 
+/// Takes `gradients` back through `score` and the soft cap, and on the way gives the tables theirs if the warp
+/// `sums_tables`. `inputs` starts as Q K^T.
+template <typename T, int kColumns>
+HEDDLE_DEVICE void differentiate_expression(Fragment<kColumns>& inputs, Fragment<kColumns>& gradients,
+                                            const ScoreRules& rules, const Place<true>& place, bool sums_tables) {
+  scale_and_cap<T>(inputs, rules, [](auto...) {});
+  if (sums_tables) add_table_gradients(inputs, gradients, rules.expressions, place);
+  for_each_point(gradients, rules.expressions, place,
+                 [&](const Point& at, float& gradient, int group, int half, int odd) {
+                   gradient = Generated::gradient(at, inputs.at(group, half, odd), gradient);
+                 });
+  if (!Generated::kHasOtherRules || rules.softcap == 0) return;
+  gradients.for_each([&](float& gradient, int group, int half, int odd) {
+    const float ratio = __fdividef(inputs.at(group, half, odd), rules.softcap);
+    gradient *= 1 - (ratio * ratio);
+  });
+}
+
 /// Turns `scores` into P, and `gradients` from dP into dS, the gradient of the scaled Q K^T. `wait_for_gradients()` is
-/// called as late as possible, so that the dP GEMM can still be running.
-template <typename Variant, bool kThroughSoftcap = true, int kColumns, bool kTransposed, typename RowStatistics,
+/// called as late as possible, so that the dP GEMM can still be running. Without `kThroughRules`, dS stays the gradient
+/// of the final scores. Where several warps compute the same scores, only one `sums_tables`.
+template <typename Variant, bool kThroughRules = true, int kColumns, bool kTransposed, typename RowStatistics,
           typename Draws, typename Wait>
 HEDDLE_DEVICE void differentiate_scores(Fragment<kColumns>& scores, Fragment<kColumns>& gradients,
                                         const ForwardParams& params, const Place<kTransposed>& place,
-                                        const RowStatistics& lse_delta, const Draws& draws, Wait wait_for_gradients) {
+                                        const RowStatistics& lse_delta, const Draws& draws, Wait wait_for_gradients,
+                                        bool sums_tables = false) {
+  // Slopes are usually applied as they are found, which takes no registers. But tables need dS from before them.
+  constexpr bool kDefersSlopes = Generated::kSumsTables && kTransposed;
+  [[maybe_unused]] Fragment<kColumns> products;
+  if constexpr (kDefersSlopes) products = scores;
   const bool any_shift = lse_delta.any_shift();
   if constexpr (Variant::kModifiesScores) {
     wait_for_gradients();
@@ -168,7 +193,7 @@ HEDDLE_DEVICE void differentiate_scores(Fragment<kColumns>& scores, Fragment<kCo
   }
   const float scale =
       apply_rules<Variant>(scores, params.scores, place, [&](float slope, int group, int half, int odd) {
-        if constexpr (kThroughSoftcap) gradients.at(group, half, odd) *= slope;
+        if constexpr (kThroughRules && !kDefersSlopes) gradients.at(group, half, odd) *= slope;
       });
   hide_strips(scores, hidden_strips<Variant, kColumns>(place));
   recover_probabilities(scores, lse_delta, any_shift, scale);
@@ -176,7 +201,14 @@ HEDDLE_DEVICE void differentiate_scores(Fragment<kColumns>& scores, Fragment<kCo
     wait_for_gradients();
     center_gradients(gradients, lse_delta, draws, params.dropout.keep_scale);
   }
-  gradients.for_each([&](float& gradient, int group, int half, int odd) { gradient *= scores.at(group, half, odd); });
+  gradients.for_each([&](float& gradient, int group, int half, int odd) {
+    const float probability = scores.at(group, half, odd);
+    // The slope of a hidden score may be NaN.
+    gradient = Generated::kHasSlope && !kDefersSlopes && probability == 0 ? 0 : gradient * probability;
+  });
+  if constexpr (kDefersSlopes) {
+    differentiate_expression<typename Variant::Element>(products, gradients, params.scores, place, sums_tables);
+  }
 }
 
 }  // namespace heddle::cuda::attention

@@ -4,6 +4,7 @@
 // alike.
 
 #include <heddle/cuda/attention/params.h>
+#include <heddle/cuda/attention/expressions/generated.cuh>
 #include <heddle/cuda/dropout/fragment.cuh>
 #include <heddle/cuda/ptx/warp/fragment.cuh>
 
@@ -38,6 +39,18 @@ struct Place {
   }
 };
 
+/// Calls `visit(point, value, group, half, odd)` for each of a lane's elements.
+template <int kColumns, bool kTransposed, typename Visit>
+HEDDLE_DEVICE void for_each_point(Fragment<kColumns>& values, const Expressions& tables,
+                                  const Place<kTransposed>& place, Visit visit) {
+  const Point first = Point::of(tables, place.sequence, place.head, place.query_of(0, 0, 0), place.key_of(0, 0, 0));
+  values.for_each([&](float& value, int group, int half, int odd) {
+    const int down = 8 * half;
+    const int across = (8 * group) + odd;
+    visit(kTransposed ? first.moved(across, down) : first.moved(down, across), value, group, half, odd);
+  });
+}
+
 HEDDLE_DEVICE dropout::Stream dropout_stream(const ForwardParams& params, const Sequence& sequence, int head) {
   if (params.dropout.seed == nullptr) return {};
   return dropout::Stream::of(*params.dropout.seed, params.dropout.corner, sequence.index, params.geometry.heads, head);
@@ -56,15 +69,16 @@ HEDDLE_DEVICE void scale_scores(Fragment<kColumns>& scores, float scale) {
   scores.for_each([&](float& score, int, int, int) { score = __fmul_rn(score, scale); });
 }
 
-/// Applies the scale and the soft cap, but for the factor `deferred_unit`. Calls `on_cap(slope, group, half, odd)` with
-/// the cap's derivative, if there is a cap.
-template <typename T, int kColumns, typename OnCap>
-HEDDLE_DEVICE void scale_and_cap(Fragment<kColumns>& scores, const ScoreRules& rules, OnCap on_cap) {
+/// Applies the scale and the soft cap, but for the factor `deferred_unit`. Calls `on_slope(slope, group, half, odd)`
+/// with the cap's derivative, if there is a cap.
+template <typename T, int kColumns, typename OnSlope>
+HEDDLE_DEVICE void scale_and_cap(Fragment<kColumns>& scores, const ScoreRules& rules, OnSlope on_slope) {
+  if constexpr (!Generated::kHasOtherRules) return scale_scores(scores, rules.scale);
   if (rules.softcap != 0) {
     const float inner_scale = __fdividef(rules.scale, rules.softcap);
     scores.for_each([&](float& score, int group, int half, int odd) {
       score = sizeof(T) == 4 ? tanhf(score * inner_scale) : fast_tanh(score * inner_scale);
-      on_cap(1 - (score * score), group, half, odd);
+      on_slope(1 - (score * score), group, half, odd);
     });
   }
   if (rules.deferred_unit != rules.unit()) scale_scores(scores, rules.unit());
@@ -172,11 +186,18 @@ HEDDLE_DEVICE void add_bias(Fragment<kColumns>& scores, const ScoreRules& rules,
   add_bias_entries<float>(scores, bias, place);
 }
 
-/// Applies the scale, soft cap, ALiBi and bias, but for the factor `deferred_unit`.
-template <typename T, int kColumns, bool kTransposed, typename OnCap>
+/// Applies the scale, soft cap, `score`, ALiBi and bias, but for the factor `deferred_unit`.
+template <typename T, int kColumns, bool kTransposed, typename OnSlope>
 HEDDLE_DEVICE void modify_scores(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place,
-                                 OnCap on_cap) {
-  scale_and_cap<T>(scores, rules, on_cap);
+                                 OnSlope on_slope) {
+  scale_and_cap<T>(scores, rules, on_slope);
+  if constexpr (Generated::kHasScore) {
+    for_each_point(scores, rules.expressions, place, [&](const Point& at, float& score, int group, int half, int odd) {
+      if constexpr (Generated::kHasSlope) on_slope(Generated::gradient(at, score, 1), group, half, odd);
+      score = Generated::score(at, score);
+    });
+  }
+  if constexpr (!Generated::kHasOtherRules) return;
   if (rules.alibi_slopes != nullptr) {
     const float slope = __fdividef(rules.alibi_slopes[place.head], rules.deferred_unit);
     const auto corner = static_cast<float>(place.query_of(0, 0, 0) + place.sequence.shift - place.key_of(0, 0, 0));
@@ -206,6 +227,15 @@ HEDDLE_DEVICE void hide_scores(Fragment<kColumns>& scores, const MaskSummary& ma
   });
 }
 
+/// Does the same for `keep`.
+template <int kColumns, bool kTransposed>
+HEDDLE_DEVICE void hide_unkept(Fragment<kColumns>& scores, const Expressions& tables, const Place<kTransposed>& place) {
+  if ((place.flags & kUnkept) == 0) return;
+  for_each_point(scores, tables, place, [](const Point& at, float& score, int, int, int) {
+    if (!Generated::keep(at)) score = -kInfinity;
+  });
+}
+
 }  // namespace detail
 
 /// This starts to read a fragment's bias while its GEMM runs, in the variants that have registers for it.
@@ -226,7 +256,7 @@ class BiasPrefetch {
   }
 
  private:
-  static constexpr bool kIsRead = Variant::kModifiesScores && Variant::kHeadDim == 64;
+  static constexpr bool kIsRead = Variant::kModifiesScores && Variant::kHeadDim == 64 && Generated::kHasOtherRules;
 
   PackedFragment<kColumns> pairs_{};
 };
@@ -239,13 +269,14 @@ HEDDLE_DEVICE uint32_t hidden_strips(const Place<kTransposed>& place) {
 }
 
 /// Applies all rules to Q K^T except the layout. It may also leave out a positive scale, which it returns for the
-/// softmax to apply for free. Calls `on_cap(slope, group, half, odd)` with the soft cap's derivative.
-template <typename Variant, int kColumns, bool kTransposed, typename OnCap>
+/// softmax to apply for free. Calls `on_slope(slope, group, half, odd)` with the derivatives of the soft cap and of
+/// `score`.
+template <typename Variant, int kColumns, bool kTransposed, typename OnSlope>
 HEDDLE_DEVICE float apply_rules(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place,
-                                OnCap on_cap) {
+                                OnSlope on_slope) {
   using T = typename Variant::Element;
   if constexpr (Variant::kGathers) {
-    const bool modifies = rules.modifies_scores();
+    const bool modifies = rules.has_built_in_rules();
     if (modifies) scale_scores(scores, rules.scale);
     if ((place.flags & (kBiased | kBoundary | kPartial)) != 0) {
       scores.template for_each_part<kStrip>([&](Fragment<kStrip>& part, int strip) {
@@ -256,9 +287,11 @@ HEDDLE_DEVICE float apply_rules(Fragment<kColumns>& scores, const ScoreRules& ru
     }
     return modifies ? 1 : rules.scale;
   } else {
-    if constexpr (Variant::kModifiesScores) detail::modify_scores<T>(scores, rules, place, on_cap);
+    if constexpr (Variant::kModifiesScores) detail::modify_scores<T>(scores, rules, place, on_slope);
     detail::hide_scores(scores, rules.mask, place);
-    return Variant::kModifiesScores ? (Variant::kChannelsFirst ? 1 : rules.deferred_unit) : rules.scale;
+    if constexpr (Generated::kHasKeep) detail::hide_unkept(scores, rules.expressions, place);
+    return Variant::kModifiesScores ? (Variant::kChannelsFirst || Generated::kHasScore ? 1 : rules.deferred_unit)
+                                    : rules.scale;
   }
 }
 

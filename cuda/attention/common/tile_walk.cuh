@@ -4,6 +4,7 @@
 
 #include <heddle/cuda/attention/common/schedule.h>
 #include <heddle/cuda/attention/params.h>
+#include <heddle/cuda/attention/expressions/generated.cuh>
 #include <heddle/cuda/ptx/warp/fragment.cuh>
 
 namespace heddle::cuda::attention {
@@ -12,18 +13,23 @@ namespace heddle::cuda::attention {
 inline constexpr TileFlags kFirst = 16;
 inline constexpr TileFlags kLast = 32;
 
-/// Returns what the mask does to a tile of scores.
-template <int kQueries, int kKeys>
-HEDDLE_DEVICE TileFlags mask_flags(const MaskSummary& mask, const Sequence& sequence, int head, int query, int key) {
+/// Joins `flags_at(query, key)` over the summary's tiles that a tile of scores covers.
+template <int kQueries, int kKeys, typename FlagsAt>
+HEDDLE_DEVICE TileFlags joined_flags(int query, int key, FlagsAt flags_at) {
   TileFlags flags = 0;
 #pragma unroll
   for (int row = 0; row < kQueries; row += kMaskTile) {
 #pragma unroll
-    for (int column = 0; column < kKeys; column += kMaskTile) {
-      flags |= mask.at(sequence.index, head, query + row, key + column).flags;
-    }
+    for (int column = 0; column < kKeys; column += kMaskTile) flags |= flags_at(query + row, key + column);
   }
   return flags;
+}
+
+/// Returns what the mask does to a tile of scores.
+template <int kQueries, int kKeys>
+HEDDLE_DEVICE TileFlags mask_flags(const MaskSummary& mask, const Sequence& sequence, int head, int query, int key) {
+  return joined_flags<kQueries, kKeys>(
+      query, key, [&](int row, int column) { return mask.at(sequence.index, head, row, column).flags; });
 }
 
 /// Returns the flags of a tile of scores that the band touches.
@@ -32,6 +38,20 @@ HEDDLE_DEVICE TileFlags classify_tile(const MaskSummary& mask, const Sequence& s
   const TileFlags boundary = sequence.sees_all({query, query + kQueries}, {key, key + kKeys}) ? 0 : kBoundary;
   if (mask.tiles == nullptr) return boundary | kVisible;
   return boundary | mask_flags<kQueries, kKeys>(mask, sequence, head, query, key);
+}
+
+/// This overload serves the kernels that take expressions.
+template <int kQueries, int kKeys>
+HEDDLE_DEVICE TileFlags classify_tile(const ScoreRules& rules, const Sequence& sequence, int head, int query, int key) {
+  TileFlags flags = classify_tile<kQueries, kKeys>(rules.mask, sequence, head, query, key);
+  // Past the last query, a `score` may be NaN.
+  if (Generated::kHasScore && query + kQueries > sequence.query_length) flags |= kBoundary;
+  if constexpr (Generated::kHasKeep) {
+    const TileFlags kept = joined_flags<kQueries, kKeys>(
+        query, key, [&](int row, int column) { return rules.expressions.keep.at(sequence, head, row, column); });
+    flags = (flags & (kept | ~kVisible)) | (kept & kUnkept);
+  }
+  return flags;
 }
 
 /// A TileWalk finds the candidates whose `classify(index)` is visible, in order. A warp's lanes classify 32 at once, so

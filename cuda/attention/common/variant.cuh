@@ -4,7 +4,7 @@
 // tiles take together.
 
 #include <heddle/cuda/attention/params.h>
-#include <heddle/cuda/runtime/launch.cuh>
+#include <heddle/cuda/runtime/dispatch.cuh>
 
 namespace heddle::cuda::attention {
 

@@ -4,8 +4,8 @@
 // reverse. A work tile is the tile that stays in shared memory, while tiles of the other axis stream past it. Each of
 // those is one step of the mainloop.
 
+#include <heddle/cuda/runtime/grid.h>
 #include <heddle/cuda/attention/common/tile_walk.cuh>
-#include <heddle/cuda/runtime/launch.cuh>
 
 namespace heddle::cuda::attention {
 
@@ -112,7 +112,7 @@ struct KeyWalk {
     if constexpr (kGathers) {
       return classify_gathered<kQueries, kKeys, false>(params, work.sequence, work.head, work.start, key);
     } else {
-      return classify_tile<kQueries, kKeys>(params.scores.mask, work.sequence, work.head, work.start, key);
+      return classify_tile<kQueries, kKeys>(params.scores, work.sequence, work.head, work.start, key);
     }
   }
 };
@@ -182,8 +182,7 @@ class QueryWalk {
       return classify_gathered<kKeys, kQueries, true>(params_, work_.sequence, head(index), work_.start, query(index));
     } else {
       // A block that owns dQ skips nothing, since it must write every query's gradient.
-      return classify_tile<kQueries, kKeys>(params_.scores.mask, work_.sequence, head(index), query(index),
-                                            work_.start) |
+      return classify_tile<kQueries, kKeys>(params_.scores, work_.sequence, head(index), query(index), work_.start) |
              (is_owned(params_) ? kVisible : 0);
     }
   }

@@ -4,6 +4,7 @@
 #include <heddle/cuda/attention/hopper/dq_accumulator.cuh>
 #include <heddle/cuda/attention/hopper/variants.cuh>
 #include <heddle/cuda/attention/hopper/work_queue.cuh>
+#include <heddle/cuda/runtime/launch.cuh>
 
 namespace heddle::cuda::attention {
 namespace {

@@ -2,6 +2,7 @@
 // A work tile is 128 tokens by 256 channels of one of those gradients.
 
 #include <heddle/cuda/attention/hopper/dq_accumulator.cuh>
+#include <heddle/cuda/attention/hopper/persistent.cuh>
 #include <heddle/cuda/attention/hopper/stored_scores.cuh>
 
 namespace heddle::cuda::attention {

@@ -9,6 +9,7 @@ namespace heddle::cuda::attention {
 namespace {
 
 bool stores_scores(const ForwardParams& params) {
+  if (params.has_expressions()) return false;
   const int head_dim = params.padded_head_dim();
   // At 256 channels the main backward kernel computes each score twice. It still wins where few of a region's tiles are
   // visible, and with grouped heads, whose regions have too few tiles of dK and dV to fill the GPU.

@@ -25,7 +25,8 @@ inline constexpr int kLatentValueDim = 128;
 inline bool is_latent(const ForwardParams& params) {
   return params.query.columns > kLatentValueDim && params.query.columns <= kLatentHeadDim &&
          params.value.columns <= kLatentValueDim && !params.scores.modifies_scores() &&
-         params.dropout.seed == nullptr && params.layout.is_dense() && !params.channels_first;
+         params.dropout.seed == nullptr && params.layout.is_dense() && !params.channels_first &&
+         !params.has_expressions();
 }
 
 void forward(const ForwardParams& params, cudaStream_t stream);

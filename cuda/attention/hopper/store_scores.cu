@@ -1,6 +1,7 @@
 // The first backward kernel of wide heads stores P and dS of a region, a tile at a time, 64 queries to a warpgroup.
 
 #include <heddle/cuda/attention/common/preprocess.cuh>
+#include <heddle/cuda/attention/hopper/persistent.cuh>
 #include <heddle/cuda/attention/hopper/stored_scores.cuh>
 #include <heddle/cuda/attention/hopper/variants.cuh>
 

@@ -5,7 +5,6 @@
 
 #include <heddle/cuda/attention/common/walks.cuh>
 #include <heddle/cuda/ptx/hopper/token_tile.cuh>
-#include <heddle/cuda/runtime/launch.cuh>
 
 namespace heddle::cuda::attention {
 
@@ -99,16 +98,6 @@ HEDDLE_DEVICE void store_query_rows(const Fragment<kColumns>& fragment, Staging&
   store_tokens<typename V::Element, V::kChannelsFirst>(fragment, staging, tensor, sequence.batch, head,
                                                        sequence.query_offset + query, column,
                                                        sequence.query_length - query);
-}
-
-/// Launches a persistent kernel with one block to an SM, by programmatic dependent launch.
-template <typename Storage, typename Arguments>
-void launch_persistent(const char* name, void (*kernel)(Arguments), int threads, const Arguments& arguments,
-                       cudaStream_t stream) {
-  const int blocks = std::min(arguments.schedule.size(), sm_count());
-  launch(name, kernel,
-         {.blocks = blocks, .threads = threads, .shared_bytes = sizeof(Storage), .programmatic_dependent_launch = true},
-         stream, arguments);
 }
 
 }  // namespace heddle::cuda::attention

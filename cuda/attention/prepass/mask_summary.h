@@ -18,6 +18,7 @@ inline constexpr TileFlags kVisible = 1;   ///< Some score counts.
 inline constexpr TileFlags kPartial = 2;   ///< The mask hides some score.
 inline constexpr TileFlags kBiased = 4;    ///< The mask adds something other than 0 to some visible score.
 inline constexpr TileFlags kBoundary = 8;  ///< The band or the end of the keys cuts the tile. No summary has this.
+inline constexpr TileFlags kUnkept = 64;   ///< A `keep` hides some score. Only its own summary has this.
 
 struct MaskTile {
   /// Bit `8 * (q / 8) + k / 8` of word [q % 8][k % 8] says whether query q sees key k. A lane of a tensor-core

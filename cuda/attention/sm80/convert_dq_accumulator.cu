@@ -1,6 +1,7 @@
 #include <heddle/cuda/attention/common/row_block.cuh>
 #include <heddle/cuda/attention/sm80/dq_accumulator.cuh>
 #include <heddle/cuda/attention/sm80/steps.cuh>
+#include <heddle/cuda/runtime/launch.cuh>
 
 namespace heddle::cuda::attention::sm80 {
 namespace {

@@ -1,6 +1,7 @@
 // These two kernels smooth and quantize the keys and values before quantized attention. Both are bound by memory.
 
 #include <heddle/cuda/attention/hopper/sage/key_tile.cuh>
+#include <heddle/cuda/runtime/launch.cuh>
 
 namespace heddle::cuda::attention::sage {
 namespace {

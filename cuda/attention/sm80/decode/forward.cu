@@ -6,6 +6,7 @@
 #include <heddle/cuda/attention/common/softmax.cuh>
 #include <heddle/cuda/attention/sm80/decode/merge.cuh>
 #include <heddle/cuda/attention/sm80/steps.cuh>
+#include <heddle/cuda/runtime/launch.cuh>
 
 namespace heddle::cuda::attention {
 namespace sm80::decode {

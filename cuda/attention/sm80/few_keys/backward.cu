@@ -3,6 +3,7 @@
 
 #include <heddle/cuda/attention/common/bias_gradient.cuh>
 #include <heddle/cuda/attention/sm80/few_keys/scores.cuh>
+#include <heddle/cuda/runtime/launch.cuh>
 
 namespace heddle::cuda::attention::sm80::few_keys {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <heddle/cuda/attention/common/softmax.cuh>
 #include <heddle/cuda/attention/sm80/few_keys/scores.cuh>
+#include <heddle/cuda/runtime/launch.cuh>
 
 namespace heddle::cuda::attention::sm80::few_keys {
 namespace {

@@ -5,6 +5,8 @@
 
 namespace heddle::cuda {
 
+int sm_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+
 // The limit belongs to the kernel, not to a launch. It only ever rises, so no thread lowers it under another's launch.
 void allow_shared_bytes(const char* name, const void* kernel, size_t bytes) {
   static std::mutex mutex;

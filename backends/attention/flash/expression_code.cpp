@@ -1,0 +1,202 @@
+#include <c10/util/StringUtil.h>
+#include <heddle/backends/attention/flash/expression_code.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <span>
+#include <sstream>
+
+namespace heddle::backends::flash {
+namespace {
+
+using expression::Graph;
+using expression::Node;
+using expression::NodeId;
+using expression::Op;
+using expression::Type;
+
+std::string variable(NodeId id) { return c10::str('x', id); }
+
+const char* type_name(Type type) { return std::array{"bool", "int", "float"}.at(static_cast<size_t>(type)); }
+
+class CodeWriter {
+ public:
+  /// `graph` is the program's own, with the derivatives after it.
+  CodeWriter(const expression::Program& program, const Graph& graph, std::vector<int> first_numbers, bool is_float32)
+      : graph_(graph), first_numbers_(std::move(first_numbers)), is_exact_(graph.size(), is_float32) {
+    // A comparison or a rounding turns an error in the last place into a jump, so what it reads is exact.
+    if (program.keep) is_exact_[*program.keep] = true;
+    for (NodeId id = program.graph.size() - 1; id >= 0; --id) {
+      const Node& node = graph[id];
+      const bool rounds = node.op == Op::kFloorDivide || node.op == Op::kModulo;
+      for (const NodeId operand : node.operands) {
+        if (is_exact_[id] || rounds || (graph[operand].type != Type::kReal && !is_min_or_max(node)))
+          is_exact_[operand] = true;
+      }
+    }
+  }
+
+  /// Returns a function's body, which computes `result`.
+  [[nodiscard]] std::string body(NodeId result) const { return body({result}, variable(result)); }
+
+  /// Returns one that computes which entry a node reads.
+  [[nodiscard]] std::string entry_body(const Node& load) const { return body(load.operands, entry(load)); }
+
+  /// Returns the name of the Axis that a read's indices depend on.
+  [[nodiscard]] const char* axis(const Node& load) const {
+    const std::vector<bool> used = needed(load.operands);
+    std::array<bool, 3> reads{};  // j, i and their difference
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      if (!used[id]) continue;
+      if (graph_[id].op == Op::kScore) return "kBoth";
+      reads[0] = reads[0] || graph_[id].op == Op::kKey;
+      reads[1] = reads[1] || graph_[id].op == Op::kQuery;
+      reads[2] = reads[2] || is_distance(graph_[id]);
+    }
+    if (std::ranges::count(reads, true) > 1) return "kBoth";
+    return reads[1] ? "kQuery" : (reads[2] ? "kDiagonal" : "kKey");
+  }
+
+ private:
+  [[nodiscard]] bool is_constant(NodeId id, double number) const {
+    return graph_[id].op == Op::kConstant && graph_[id].number == number;
+  }
+
+  /// These compare, but have no jump.
+  [[nodiscard]] bool is_min_or_max(const Node& node) const {
+    return node.op == Op::kWhere && graph_[node.operands[0]].op == Op::kLess &&
+           std::ranges::is_permutation(graph_[node.operands[0]].operands, std::span(node.operands).subspan(1));
+  }
+
+  /// Returns whether a node is j - i or i - j.
+  [[nodiscard]] bool is_distance(const Node& node) const {
+    return node.op == Op::kSubtract &&
+           std::minmax({graph_[node.operands[0]].op, graph_[node.operands[1]].op}) == std::pair(Op::kQuery, Op::kKey);
+  }
+
+  [[nodiscard]] std::vector<bool> needed(const std::vector<NodeId>& results) const {
+    return graph_.needed_for(results, [&](NodeId id) { return is_distance(graph_[id]); });
+  }
+
+  [[nodiscard]] std::string body(const std::vector<NodeId>& results, const std::string& returned) const {
+    const std::vector<bool> used = needed(results);
+    std::string text = "{\nusing namespace operations;\n";
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      if (used[id]) text += c10::str("const ", type_name(graph_[id].type), ' ', variable(id), " = ", value(id), ";\n");
+    }
+    return text + "return " + returned + ";\n}";
+  }
+
+  [[nodiscard]] std::string entry(const Node& load) const {
+    std::string text = c10::str("entry(at, ", first_numbers_.at(static_cast<size_t>(load.number)));
+    for (const NodeId index : load.operands) text += ", " + variable(index);
+    return text + ')';
+  }
+
+  [[nodiscard]] std::string value(NodeId id) const {
+    const Node& node = graph_[id];
+    std::string x = node.operands.empty() ? "" : variable(node.operands.front());
+    const std::string y = node.operands.empty() ? "" : variable(node.operands.back());
+    const bool is_real = node.type == Type::kReal;
+    const auto call = [&](const char* name) {
+      return c10::str(name, '(', x, node.operands.size() > 1 ? ", " + y : "", ')');
+    };
+    const char* const precision = is_exact_[id] ? "Exact::" : "Fast::";
+    const auto rounded = [&](const char* name) { return precision + call(name); };
+    if (is_distance(node)) return graph_[node.operands[0]].op == Op::kKey ? "at.distance" : "-at.distance";
+    // clang-format off
+    switch (node.op) {
+      case Op::kScore: return "s";
+      case Op::kGradient: return "g";
+      case Op::kBatch: return "at.b";
+      case Op::kHead: return "at.h";
+      case Op::kQuery: return "at.i";
+      case Op::kKey: return "at.j";
+      case Op::kQueryLength: return "at.query_length";
+      case Op::kKeyLength: return "at.key_length";
+      case Op::kConstant:
+        if (!is_real) return c10::str(static_cast<int>(node.number));
+        return c10::str("__int_as_float(", std::bit_cast<int>(static_cast<float>(node.number)), ')');
+      case Op::kLoad: return (is_real ? "read_real(at, " : "read_integer(at, ") + entry(node) + ')';
+      case Op::kConvert:
+        return node.type == Type::kInteger && graph_[node.operands[0]].type == Type::kReal ? call("__float2int_rd") : x;
+      case Op::kAdd: return call("add");
+      case Op::kSubtract: return call("subtract");
+      case Op::kMultiply: return call("multiply");
+      case Op::kDivide: return rounded("divide");
+      case Op::kFloorDivide: return call("floor_divide");
+      case Op::kModulo: return call("modulo");
+      case Op::kPower:
+        if (is_constant(node.operands[1], 1)) return x;
+        if (is_constant(node.operands[1], 2)) return c10::str("multiply(", x, ", ", x, ')');
+        if (is_constant(node.operands[1], 0.5)) return c10::str(precision, "sqrt(", x, ')');
+        return is_real ? rounded("power") : call("power");
+      case Op::kLess: return x + " < " + y;
+      case Op::kLessEqual: return x + " <= " + y;
+      case Op::kEqual: return x + " == " + y;
+      case Op::kWhere: return c10::str(x, " ? ", variable(node.operands[1]), " : ", y);
+      case Op::kAbs: return call("absolute");
+      case Op::kExp: return rounded("exp");
+      case Op::kExp2: return rounded("exp2");
+      case Op::kLog: return rounded("log");
+      case Op::kLog1p: return rounded("log1p");
+      case Op::kSqrt: return rounded("sqrt");
+      case Op::kTanh: return rounded("tanh");
+      case Op::kSigmoid: return rounded("sigmoid");
+    }
+    // clang-format on
+    throw std::logic_error("an expression has an unknown operation");
+  }
+
+  const Graph& graph_;
+  std::vector<int> first_numbers_;
+  std::vector<bool> is_exact_;
+};
+
+}  // namespace
+
+std::vector<int> first_numbers(const expression::Source& source) {
+  std::vector<int> firsts{0};
+  for (const expression::Declaration& tensor : source.tensors) firsts.push_back(firsts.back() + 1 + tensor.rank);
+  return firsts;
+}
+
+std::string generate_code(const Specialization& specialization) {
+  const auto source = expression::Source::from_string(specialization.source);
+  const expression::Program program = expression::compile(source);
+  Graph graph = program.graph;
+  const NodeId input = graph.add({Op::kScore, Type::kReal});
+  const NodeId score = program.score.value_or(input);
+  const NodeId keep = program.keep.value_or(graph.constant(1, Type::kBool));
+  std::map<NodeId, NodeId> gradients = expression::differentiate(graph, score);
+  const NodeId slope = gradients.contains(input) ? gradients[input] : graph.constant(0);
+  gradients.erase(input);
+  if (!specialization.sums_tables) gradients.clear();
+
+  const CodeWriter writer(program, graph, first_numbers(source), specialization.is_float32);
+  std::ostringstream code;
+  code << "#pragma once\n#include <heddle/cuda/attention/expressions/operations.cuh>\n"
+       << "namespace heddle::cuda::attention {\nstruct Generated {\n";
+  for (const auto& [name, holds] : {std::pair{"kHasScore", program.score.has_value()},
+                                    {"kHasKeep", program.keep.has_value()},
+                                    {"kHasSlope", graph[slope].op != Op::kGradient},
+                                    {"kHasOtherRules", specialization.has_other_rules || !program.score},
+                                    {"kSumsTables", !gradients.empty()},
+                                    {"kSumsExactly", specialization.sums_exactly}}) {
+    code << "static constexpr bool " << name << " = " << holds << ";\n";
+  }
+  code << "HEDDLE_DEVICE static float score(const Point& at, float s) " << writer.body(score)
+       << "\nHEDDLE_DEVICE static bool keep(const Point& at) " << writer.body(keep)
+       << "\nHEDDLE_DEVICE static float gradient(const Point& at, float s, float g) " << writer.body(slope)
+       << "\ntemplate <typename Visit> HEDDLE_DEVICE static void for_each_table_read(Visit visit) {\n";
+  for (const auto& [load, gradient] : gradients) {
+    constexpr const char* kInlined = " __attribute__((always_inline)) ";
+    code << "visit(Along<Axis::" << writer.axis(graph[load]) << ">(), [](const Point& at, float s)" << kInlined
+         << writer.entry_body(graph[load]) << ", [](const Point& at, float s, float g)" << kInlined
+         << writer.body(gradient) << ");\n";
+  }
+  return code.str() + "}\n};\n}\n";
+}
+
+}  // namespace heddle::backends::flash
