@@ -3,6 +3,7 @@
 import argparse
 import os
 import subprocess
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -24,19 +25,22 @@ def memory_cell(result: Result) -> str:
 
 def gpu_table(options: argparse.Namespace) -> Iterator[str]:
     yield f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}\n"
-    yield "| Case | Heddle, ms | LibTorch's fastest, ms | Speed-up | Goal | Flex's | Peak MiB, ours / theirs |"
-    yield "|---|--:|--:|--:|--:|--:|--:|"
+    yield "| Case | Heddle, ms | LibTorch's fastest, ms | Speed-up | Flex's | Peak MiB, ours / theirs |"
+    yield "|---|--:|--:|--:|--:|--:|"
+    short = []
     for name, case in GPU_CASES.items():
         if options.only in name:
             torch.set_default_device("cuda")
             result = measure(case, options.repeats, not options.no_flex)
             times = result.milliseconds
-            goal = f"{case.goal:.2f}" if case.goal else ""
             flex = f"{result.speed_up(FLEX):.2f}" if FLEX in times else ""
             yield (
                 f"| {name} | {times[OURS]:#.3g} | {times[result.peer]:#.3g} ({result.peer}) "
-                f"| {result.speed_up(OURS):.2f} | {goal} | {flex} | {memory_cell(result)} |"
+                f"| {result.speed_up(OURS):.2f} | {flex} | {memory_cell(result)} |"
             )
+            if result.speed_up(OURS) < case.goal:
+                short.append(f"Short of its goal of {case.goal:.2f} on an H100: {name}")
+    print(*short, sep="\n", file=sys.stderr)
 
 
 def cpu_table(options: argparse.Namespace) -> Iterator[str]:
