@@ -14,9 +14,8 @@ struct RotaryTables {
 };
 
 /// Rotates queries or keys [B, H, S, D], in float32 at least. With a `norm_weight` [D], each row first goes through
-/// RMSNorm in the same pass, and the tables may be empty. A call that is wrong throws c10::ValueError.
+/// `fused_rms_norm` in the same pass, and the tables may be empty. A call that is wrong throws c10::ValueError.
 HEDDLE_API at::Tensor apply_rotary(const at::Tensor& input, const RotaryTables& tables,
-                                   const at::Tensor& norm_weight = {}, double eps = 1e-6,
-                                   NormType norm_type = NormType::kRms);
+                                   const at::Tensor& norm_weight = {}, double eps = 1e-6, bool zero_centered = false);
 
 }  // namespace heddle

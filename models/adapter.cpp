@@ -20,8 +20,6 @@ bool is_targeted(const WeightRule& rule, const std::string& target) { return rul
 
 std::string last_part(const std::string& name) { return name.substr(name.rfind('.') + 1); }
 
-double alpha_of(const LoraOptions& lora) { return lora.alpha().value_or(2 * static_cast<double>(lora.rank())); }
-
 bool stores_inputs_first(const Model& model) {
   return std::ranges::count(model.weight_rules, Orientation::kInOut, &WeightRule::orientation) > 0;
 }
@@ -58,7 +56,7 @@ bool is_adapter_weight(const std::string& name) { return name.ends_with(kDown) |
 
 LazyTensors merged_weights(const Model& model) {
   const TensorMap all = export_weights(model, model.weight_rules);
-  const double scale = model.lora ? alpha_of(*model.lora) / static_cast<double>(model.lora->rank()) : 0;
+  const double scale = model.lora ? model.lora->alpha_or_default() / static_cast<double>(model.lora->rank()) : 0;
   LazyTensors merged;
   for (const auto& entry : all) {
     const auto& [name, weight] = entry;
@@ -95,7 +93,7 @@ void save_adapter(const Model& model, const std::filesystem::path& folder, const
                               {"task_type", is_language_model ? nlohmann::json("CAUSAL_LM") : nlohmann::json()},
                               {"base_model_name_or_path", base ? nlohmann::json(*base) : nlohmann::json()},
                               {"r", model.lora->rank()},
-                              {"lora_alpha", alpha_of(*model.lora)},
+                              {"lora_alpha", model.lora->alpha_or_default()},
                               {"lora_dropout", model.lora->dropout()},
                               {"target_modules", adapted},
                               {"modules_to_save", whole.empty() ? nlohmann::json() : nlohmann::json(whole)},

@@ -122,7 +122,7 @@ class Gpt2Block : public torch::nn::Module {
 
   Residual forward(Residual x, const BatchLayout& batch) {
     const double rate = is_training() ? dropout_ : 0;
-    const torch::Tensor context = attention_->forward_residual(x, {}, {}, batch);
+    const torch::Tensor context = attention_->forward_pre_norm(x, {}, {}, batch);
     x = {x.stream, context, rate};
     const torch::Tensor update = mlp_(norm_->forward_to_projection(x));
     return {x.stream, update, rate};

@@ -5,8 +5,10 @@
 
 namespace heddle {
 
+namespace modules {
 /// Returns 1 - `keep_prob`. Throws c10::ValueError, which names the module's `type`, unless it is in (0, 1].
 HEDDLE_API double dropout_from_keep_prob(const char* type, double keep_prob);
+}  // namespace modules
 
 /// The options of every attention module. SharedOptions describes them.
 template <typename Self>
@@ -17,7 +19,7 @@ class ModuleOptions : public ScoreOptions<Self> {  // NOLINT(bugprone-crtp-const
   HEDDLE_ARG(double, dropout, this->shared().dropout_p)
 
   /// Sets `dropout` to 1 - `probability`, which is in (0, 1].
-  Self& keep_prob(double probability) { return dropout(dropout_from_keep_prob(Self::kType, probability)); }
+  Self& keep_prob(double probability) { return dropout(modules::dropout_from_keep_prob(Self::kType, probability)); }
 };
 
 }  // namespace heddle

@@ -83,8 +83,10 @@ class ModuleCall {
     check_(input.dim() == 2 || input.dim() == 3, "input must be [B, S, E] or [B * S, E], but is ", input.sizes());
     check_(!given_mask.defined() || !batch.mask.defined(), "both the call and its BatchLayout have a mask");
     check_(!batch.cache || !batch.split.attend, "a KV cache excludes context parallelism");
-    options.num_kv_heads(module.options.num_kv_heads()).memory(memory).key_lengths(batch.key_lengths);
-    options.cu_seqlens(batch.cu_seqlens).max_seqlen(batch.max_seqlen).sinks(members_.sinks);
+    options.num_kv_heads(module.options.num_kv_heads()).memory(memory);
+    options.cu_seqlens(batch.cu_seqlens).max_seqlen(batch.max_seqlen);
+    if (batch.key_lengths.defined()) options.key_lengths(batch.key_lengths);
+    if (members_.sinks.defined()) options.sinks(members_.sinks);
     if (members_.alibi) options.alibi_slopes(members_.alibi->slopes);
     for (const auto& [name, tensor] : members_.tensors) options.tensor(name, tensor);
     for (const auto& [name, tensor] : batch.tensors) options.tensor(name, tensor);
@@ -219,7 +221,7 @@ std::tuple<at::Tensor, at::Tensor> FusedAttentionWithLayerNormImpl::forward(cons
   return {call.project(context), normed};
 }
 
-at::Tensor FusedAttentionWithLayerNormImpl::forward_residual(Residual& residual, const at::Tensor& mask,
+at::Tensor FusedAttentionWithLayerNormImpl::forward_pre_norm(Residual& residual, const at::Tensor& mask,
                                                              const at::Tensor& memory, const BatchLayout& batch) {
   const ModuleCall call(*this, residual.stream, mask, memory, batch);
   const NormWeights weights{norm ? norm->weight : rms_norm->weight, norm ? norm->bias : at::Tensor(),

@@ -160,7 +160,7 @@ class HEDDLE_API FusedAttentionWithLayerNormImpl : public torch::nn::Cloneable<F
                                              const at::Tensor& memory = {}, const BatchLayout& batch = {});
 
   /// For a pre-norm model. Its norm also adds the residual's update to the stream. Returns the context.
-  at::Tensor forward_residual(Residual& residual, const at::Tensor& mask = {}, const at::Tensor& memory = {},
+  at::Tensor forward_pre_norm(Residual& residual, const at::Tensor& mask = {}, const at::Tensor& memory = {},
                               const BatchLayout& batch = {});
 
   FusedAttentionOutputs forward_with_weights(const at::Tensor& input, const at::Tensor& mask = {},

@@ -5,7 +5,7 @@
 namespace heddle {
 
 FusedSoftmaxOptions& FusedSoftmaxOptions::keep_prob(double probability) {
-  return dropout(dropout_from_keep_prob(kType, probability));
+  return dropout(modules::dropout_from_keep_prob(kType, probability));
 }
 
 void describe(yaml::Fields& fields, FusedSoftmaxOptions& options) {

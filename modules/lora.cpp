@@ -55,9 +55,8 @@ LoraWeights LoraImpl::update_of(const std::string& weight) const {
     ups.push_back(adapter != nullptr ? matrices.at(1) : parameters().front().new_empty({part.outputs, 0}));
   }
   if (downs.empty()) return {};
-  const auto rank = static_cast<double>(options.rank());
-  return {downs.size() == 1 ? downs[0] : at::cat(downs),
-          (ups.size() == 1 ? ups[0] : at::block_diag(ups)) * (options.alpha().value_or(2 * rank) / rank),
+  const double scale = options.alpha_or_default() / static_cast<double>(options.rank());
+  return {downs.size() == 1 ? downs[0] : at::cat(downs), (ups.size() == 1 ? ups[0] : at::block_diag(ups)) * scale,
           is_training() ? options.dropout() : 0};
 }
 

@@ -21,6 +21,9 @@ struct LoraOptions {
   TORCH_ARG(double, dropout) = 0;
   /// The names of the projections to adapt. The default is all of a module's.
   TORCH_ARG(std::optional<std::vector<std::string>>, targets);
+
+ public:
+  [[nodiscard]] double alpha_or_default() const { return alpha_.value_or(2 * static_cast<double>(rank_)); }
 };
 
 /// Binds the options to YAML keys of the same names.

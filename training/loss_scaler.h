@@ -22,6 +22,9 @@ struct HEDDLE_API LossScaler {
   /// halves the factor, and the step is to be skipped. Throws std::runtime_error when no factor is small enough.
   bool unscale(const std::vector<at::Tensor>& parameters);
 
+ private:
+  friend class FusedAdamW;
+
   /// Adjusts the factor after a step whose gradients were finite or not, as `unscale` does, and returns `is_finite`.
   bool record(bool is_finite);
 };

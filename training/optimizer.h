@@ -26,7 +26,7 @@ class HEDDLE_API FusedAdamW : public torch::optim::AdamW {
   /// but none through `.data()`, after which this must be called again.
   void keep_narrow_copies(at::ScalarType type);
 
- protected:
+ private:
   /// These two are for an optimizer that holds only a part of each parameter.
   [[nodiscard]] virtual at::Tensor whole_norm(const at::Tensor& own) const { return own; }
   virtual void after_step() {}

@@ -49,14 +49,13 @@ class HEDDLE_API ShardedAdamW : public FusedAdamW {
   /// Sets a parameter, and its master weights.
   void set_master(const at::Tensor& parameter, const at::Tensor& whole) const;
 
- protected:
-  [[nodiscard]] at::Tensor whole_norm(const at::Tensor& own) const override;
-  void after_step() override;
-
  private:
   class State;
 
   ShardedAdamW(std::unique_ptr<State> state, const std::vector<torch::optim::OptimizerParamGroup>& groups);
+
+  [[nodiscard]] at::Tensor whole_norm(const at::Tensor& own) const override;
+  void after_step() override;
 
   std::unique_ptr<State> shards_;
 };

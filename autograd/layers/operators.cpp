@@ -24,8 +24,7 @@ Enum value_named(const char* argument, std::string_view name, const std::vector<
 
 at::Tensor rotary_operator(const at::Tensor& input, OptionalTensor cos, OptionalTensor sin, bool interleaved,
                            OptionalTensor norm_weight, double eps, bool zero_centered) {
-  return apply_rotary(input, {given(cos), given(sin), interleaved}, given(norm_weight), eps,
-                      zero_centered ? NormType::kZeroCenteredRms : NormType::kRms);
+  return apply_rotary(input, {given(cos), given(sin), interleaved}, given(norm_weight), eps, zero_centered);
 }
 
 at::Tensor linear_operator(const at::Tensor& input, const at::Tensor& weight, OptionalTensor bias,

@@ -93,6 +93,14 @@ TEST(Modules, ThatAreSparseOrSpatialTakeTheSharedOptions) {
   EXPECT_TRUE(masked.allclose(spatial(map, torch::ones({12, 12}, torch::kBool).tril()), 1e-5, 1e-6));
 }
 
+TEST(Modules, KeepTheTensorsOfCopiedOptions) {
+  torch::manual_seed(0);
+  const auto options = FusedAttentionFuncOptions().key_lengths(torch::tensor({3, 7})).sinks(torch::randn({2}));
+  FusedAttention module(FusedAttentionOptions(16, 2).shared(options.shared()));
+  const Tensor x = torch::randn({2, 9, 16});
+  EXPECT_TRUE(module(x).equal(fused_attention(x, module->qkv->weight, module->qkv->bias, 2, {}, options)));
+}
+
 TEST(Modules, DropOnlyInTrainingMode) {
   const Tensor input = torch::randn({2, 9, 16});
   for (const char* config :

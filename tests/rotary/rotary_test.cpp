@@ -40,7 +40,7 @@ TEST_P(Rotary, TakesAnyHeadSizeAndAnyPartOfIt) {
       const Tensor heads = GetParam().randn({2, tokens, 7, size}).transpose(1, 2).slice(1, 1, 6).requires_grad_();
       const RotaryTables tables = count > 0 ? some_tables({tokens, count}, heads, interleaved) : RotaryTables();
       expect_accurate(
-          [&](const Tensors& x) { return Tensors{apply_rotary(x[0], tables, x[1], 1e-6, NormType::kZeroCenteredRms)}; },
+          [&](const Tensors& x) { return Tensors{apply_rotary(x[0], tables, x[1], 1e-6, /*zero_centered=*/true)}; },
           [&](const Tensors& x) { return Tensors{rotary_formula(rms_formula(x[0], x[1] + 1, 1e-6), tables)}; },
           {heads, GetParam().randn({size}).requires_grad_()});
     }
