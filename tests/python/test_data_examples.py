@@ -53,6 +53,14 @@ def test_a_text_counts_whole_and_a_prompt_does_not(tmp_path, rows):
     assert rows_in(folder)[3] == byte_level().encode("What is the warp</s>").ids
 
 
+def test_plain_text_warns_that_its_windows_lack_the_leading_token(tmp_path, capsys):
+    tokenizer = sentencepiece()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    (tmp_path / "text.txt").write_text("What is a warp?")
+    prepared(tmp_path / "text.txt", write_model(tmp_path / "model", tokenizer))
+    assert "which windows of plain text lack" in capsys.readouterr().err
+
+
 def test_the_tokenizers_leading_tokens_open_each_example_and_its_trailing_ones_are_not_doubled(tmp_path, rows):
     tokenizer = sentencepiece()
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(

@@ -172,6 +172,21 @@ def test_a_prompt_and_a_completion_may_be_messages(save, name, cell):
     assert (row.messages, row.context) == (CHAT * 2, 3)
 
 
+@pytest.mark.parametrize("name", WRITERS)
+def test_each_format_keeps_a_texts_indentation(save, name):
+    assert documents(save(name, WRITERS[name]([{"id": "1", "text": "    return x"}]))) == ["    return x"]
+
+
+def test_a_row_without_a_text_is_pointed_out(save, capsys):
+    assert documents(save("rows.csv", "id,text\n1,first line\nsecond line\n")) == ["first line"]
+    assert "rows.csv:3: warning: this row has no 'text'" in capsys.readouterr().err
+
+
+def test_an_unclosed_quote_stops_a_quoted_csv_of_one_column(save):
+    with pytest.raises(BadInputError, match=r"rows\.csv:4: a quote in this row is not closed"):
+        documents(save("rows.csv", 'text\n"one, two"\n"say ""hi"""\n"cut off\n'))
+
+
 def test_a_blank_completion_is_pointed_out(save, capsys):
     assert rows_in(save("rows.csv", "prompt,completion\na,b\nc\n")) == [("a", "b"), ("c", "")]
     assert "rows.csv:3: warning: the completion is blank" in capsys.readouterr().err

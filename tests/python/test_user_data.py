@@ -77,6 +77,7 @@ def test_labels_that_look_alike_are_pointed_out(read, capsys, label):
         "title,text,label,comment\nA,Fine,pos\nOh, no,Late,neg\nB,Bad,neg\nC,Good,pos\nD,Poor,neg\n",
         "text\tlabel\tcomment\nFine\tpos\nLate\tand broken\tneg\nBad\tneg\nGood\tpos\nPoor\tneg\n",
         'text,label\n"Fine, really",pos\nLate, and broken\nBad,neg\n',
+        "id,text,label,comment\n1,Fine,pos,\n2,Late, and broken,neg\n3,Good, and cheap,pos\n",
     ],
 )
 def test_a_text_that_an_unquoted_delimiter_cuts_is_pointed_out(read, capsys, content):
@@ -89,6 +90,7 @@ def test_a_text_that_an_unquoted_delimiter_cuts_is_pointed_out(read, capsys, con
     [
         'label,text\nneg,dull\npos,"Great film\nneg,bad film\nneg,it was 12"\n',
         'label,text\nneg,dull\npos,"Great film\n\nneg,bad, bad film\nneg,it was 12"\n',
+        'label,text\nneg,dull\npos,"Great film\nneg, bad film\nneg,it was 12"\n',
         'label, text\nneg, dull\npos, "Great film\nneg, it was 12"\n',
         'text;label;note\ndull;pos\n"Great film;pos\nbad film;neg\nit was 12";neg\n',
         'label\ttext\nneg\tdull\npos\t"Great film\nneg\tbad film\nneg\tit was 12"\n',
@@ -124,6 +126,11 @@ def test_a_sound_table_gets_no_warning(read, capsys, content):
 )
 def test_quotes_in_tsv_count_only_where_the_raw_lines_are_not_rows(read, content, first):
     assert read(content)[0] == (first, "a")
+
+
+def test_one_bad_quote_in_a_quoted_tsv_is_pointed_out(read, capsys):
+    read('text\tlabel\n"fine"\t"a"\n"cut off\tb\n', "data.tsv")
+    assert "data.tsv:3: a quote in this row is not closed" in capsys.readouterr().err
 
 
 def test_warnings_of_one_kind_are_cut_short(read, capsys):

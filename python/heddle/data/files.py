@@ -20,6 +20,10 @@ from heddle.data.messages import BadInputError, warn
 
 # File managers and Office leave these behind.
 LITTER = re.compile(r"\..*|~\$.*|thumbs\.db|desktop\.ini|__macosx", re.IGNORECASE | re.DOTALL)
+RUN_MARKS = {"metrics.jsonl", "held_out.jsonl"}
+RUN_FILES = RUN_MARKS | {
+    "adapter", "checkpoints", "config.resolved.yaml", "config.yaml", "loss.svg", "model", "reconstructions.png"
+}  # fmt: skip
 
 # A compressed file starts with its codec's signature. Python has a module for these, and pyarrow reads the next two.
 PYTHON_CODECS = {"gzip": rb"\x1f\x8b", "bz2": rb"BZh\d1AY&SY", "lzma": rb"\xfd7zXZ\x00"}
@@ -111,7 +115,7 @@ def single_file(path: Path, encoding: str) -> DataFile:
 
 
 def files_below(root: Path) -> list[Path]:
-    """Every file in a folder and below it, in order, without the hidden ones.
+    """Every file in a folder and below it, in order, without the hidden ones and those that a run wrote.
 
     Links to folders are followed last, so a folder that can be reached twice is read once, under its own name.
     """
@@ -129,7 +133,8 @@ def files_below(root: Path) -> list[Path]:
                 folders.clear()
                 continue
             seen.add(target)
-            folders[:] = sorted(name for name in folders if not LITTER.fullmatch(name))
+            written = RUN_FILES if RUN_MARKS.issubset(names) else set()
+            folders[:] = sorted(name for name in folders if not LITTER.fullmatch(name) and name not in written)
             tops += (Path(parent, name) for name in folders if Path(parent, name).is_symlink())
-            files += (Path(parent, name) for name in names if not LITTER.fullmatch(name))
+            files += (Path(parent, name) for name in names if not LITTER.fullmatch(name) and name not in written)
     return sorted(files)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from heddle.data import Config, source
 from heddle.data.chat import template_of
 from heddle.data.examples import BLANK_LINE, ExampleWriter
+from heddle.data.messages import warn
 from heddle.data.parts import batches_of, parts_of
 from heddle.data.rows import Text
 from heddle.data.vocabulary import Vocabulary
@@ -42,6 +43,11 @@ def write_language(config: Config, writer: ExampleWriter, folder: Path) -> None:
     if source.has_rows(config):
         writer.write(source.rows(config, can_chat=bool(template_of(writer.model))), folder)
         return
+    if writer.vocabulary.leading:
+        warn(
+            "warning: this tokenizer opens every text with a token of its own, which windows of plain text lack; "
+            "for a model that depends on it, such as Gemma, give the data as rows with a 'text'"
+        )
     with (folder / "tokens.bin").open("wb") as tokens:
         for batch in batches_of(stream_parts(config, writer.vocabulary.separator or BLANK_LINE), len):
             tokens.writelines(array("i", ids) for ids in writer.vocabulary.continue_with(batch))

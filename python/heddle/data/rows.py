@@ -33,8 +33,8 @@ Row = Text | Completion | Chat
 
 def columns_for(text_column: str) -> Columns:
     if text_column != TEXT_COLUMN:
-        return Columns([[text_column]])
-    return Columns([["messages"], ["prompt", "completion"], [TEXT_COLUMN]], optional=["tools"])
+        return Columns([[text_column]], keeps_spaces=True)
+    return Columns([["messages"], ["prompt", "completion"], [TEXT_COLUMN]], optional=["tools"], keeps_spaces=True)
 
 
 def list_in(cell: object) -> list[Any] | None:
@@ -98,7 +98,7 @@ def row_of(record: Record) -> Row | None:
 
 def rows_of(items: Iterable[Record | Iterator[str]]) -> Iterator[Row]:
     """Takes the rows of tables, and the chunks of plain files."""
-    unanswered = Warnings()
+    unanswered, blank = Warnings(), Warnings()
     for item in items:
         if not isinstance(item, Record):
             yield Text(item)
@@ -106,4 +106,7 @@ def rows_of(items: Iterable[Record | Iterator[str]]) -> Iterator[Row]:
             if isinstance(row, Completion) and not row.completion.strip():
                 unanswered.add(f"{item.place}: warning: the completion is blank, so the model learns to answer nothing")
             yield row
+        else:
+            blank.add(f"{item.place}: warning: this row has no '{next(iter(item.cells))}', so it is passed over")
     unanswered.report()
+    blank.report()

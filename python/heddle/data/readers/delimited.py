@@ -14,6 +14,7 @@ from heddle.data.readers.tables import TITLE_ROWS, Columns, Header, Record, no_h
 # A header of one column fits them all. It gets the tab, so that commas in its texts need no quotes.
 DELIMITERS = "\t,;|"
 QUOTED = re.compile(r'"[^"]*"')
+QUOTED_CELL = re.compile(r'("[^"]*")+')
 
 csv.field_size_limit(2**31 - 1)
 
@@ -35,11 +36,10 @@ class Table:
         self.file = file
         top = [line.rstrip("\n") for line in itertools.islice(text.lines(file), TITLE_ROWS)]
         for (index, line), delimiter in itertools.product(enumerate(top), DELIMITERS):
-            if shape := columns.shape_in(line.split(delimiter)):
+            if columns.shape_in(line.split(delimiter)):
                 self.titles, self.delimiter = top[:index], delimiter
                 self.is_spaced = f"{delimiter} " in line
-                # A completion's first space is all that parts it from its prompt.
-                self.keeps_spaces = "completion" in shape and "prompt" in shape and not self.is_spaced
+                self.keeps_spaces = columns.keeps_spaces and not self.is_spaced
                 return
         start = next((line.strip() for line in top if line.strip()), "")
         raise no_header(f"{file}:1", start, columns)
@@ -98,7 +98,11 @@ def is_quoted_tsv(table: Table, columns: Columns) -> bool:
         for row in table.rows(is_quoted=True):
             if doubtful_line is None and any("\t" in cell and "\n" in cell for cell in row.cells):
                 doubtful_line = row.line
-    except QuotingError:
+    except QuotingError as error:
+        if any(QUOTED_CELL.fullmatch(cell) for row in table.rows(is_quoted=False) for cell in row.cells):
+            if table.file.suffix == ".csv":
+                raise
+            warn(f"{error}; warning: so the quotes round other cells are read as part of their text")
         return False
     if doubtful_line is None:
         return True
@@ -119,16 +123,24 @@ def may_hold_rows(table: Table, header: Header, row: Row) -> bool:
     # A comma in prose has a space after it, and one between cells has none, unless the header is typed that way.
     between_cells = re.escape(table.delimiter) + ("" if table.is_spaced else "(?! )")
     fewest = max(len(row.cells) - 1, 1)
-    return all(len(re.findall(between_cells, line)) >= fewest for line in row.source if line.strip())
+    lines = [line for line in row.source if line.strip()]
+    like_rows = sum(len(re.findall(between_cells, line)) >= fewest for line in lines)
+    return 2 * like_rows > len(lines) and all(line.count(table.delimiter) >= fewest for line in lines)
 
 
 def may_be_split(table: Table, header: Header, row: Row) -> bool:
     """Whether a space opens the cell after the text, as it does when an unquoted comma has cut the text in two."""
     source = "".join(row.source)
-    if table.is_spaced or table.keeps_spaces or table.delimiter == "\t" or f"{table.delimiter} " not in source:
+    if table.is_spaced or table.delimiter == "\t" or f"{table.delimiter} " not in source:
+        return False
+    if "completion" in header.shape[1:]:  # Its first space is all that parts it from its prompt.
         return False
     following = QUOTED.sub('"', source).split(table.delimiter)[header.positions[header.shape[0]] + 1 :]
     return bool(following) and following[0].startswith(" ") and not following[0].isspace()
+
+
+def is_evenly_spaced(table: Table, row: Row) -> bool:
+    return all(cell.startswith(" ") for cell in QUOTED.sub('"', "".join(row.source)).split(table.delimiter)[1:])
 
 
 def warn_of_rows_above(table: Table, header: Header) -> None:
@@ -145,7 +157,7 @@ def records(file: DataFile, columns: Columns) -> Iterator[Record]:
     header, rows = table.body(delimiter != "\t" or is_quoted_tsv(table, columns), columns)
     if len(header.shape) == 1:
         warn_of_rows_above(table, header)
-    merged, split, count = Warnings(), Warnings(), 0
+    merged, split, count, spaced = Warnings(), Warnings(), 0, 0
     for row in rows:
         place = f"{file}:{row.line}"
         count += 1
@@ -160,7 +172,8 @@ def records(file: DataFile, columns: Columns) -> Iterator[Record]:
             )
         elif may_be_split(table, header, row):
             split.add(f"{place}: warning: a {delimiter!r} may have cut this row's text in two; if so, quote the text")
+            spaced += is_evenly_spaced(table, row)
         yield Record(place, header.wanted(row.cells))
     merged.report()
-    if 2 * split.count <= count:  # Otherwise the space is the habit of whoever typed the file.
+    if spaced < split.count or 2 * spaced <= count:  # Otherwise the space is the habit of whoever typed the file.
         split.report()

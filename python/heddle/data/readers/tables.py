@@ -29,6 +29,7 @@ class Columns:
     shapes: Sequence[Sequence[str]]  # A table needs all the columns of one shape, and the first that it has wins.
     optional: Sequence[str] = ()
     advice: str = "Name the column so, or set data.text_column"
+    keeps_spaces: bool = False  # Whether those that open a cell count, as code's indentation does.
 
     def __str__(self) -> str:
         return ", or ".join(" and ".join(f"'{column}'" for column in shape) for shape in self.shapes)
