@@ -1,3 +1,4 @@
+#include <ATen/ops/arange.h>
 #include <heddle/autograd/attention/arguments.h>
 #include <heddle/autograd/attention/mask_forms.h>
 #include <heddle/autograd/attention/run.h>
@@ -127,6 +128,13 @@ void add_attention(const Checks& check, const at::Tensor& query, const at::Tenso
   call.attention = static_cast<const AttentionSettings&>(attention);
 }
 
+// The memory's rows past `key_lengths` get a gradient of 0. Their product with it is still part of the weight's.
+void clear_hidden_memory(const at::Tensor& key_lengths, ProjectedAttention::Call& call) {
+  if (!call.memory.defined() || !key_lengths.defined() || !c10::GradMode::is_enabled()) return;
+  const at::Tensor places = at::arange(call.memory.sym_size(1), call.memory.options().dtype(at::kLong));
+  call.memory = call.memory.masked_fill(places.ge(key_lengths.to(places.device()).unsqueeze(-1)).unsqueeze(-1), 0);
+}
+
 ProjectedAttention::Outputs run_in_steps(const Checks& check, const ProjectedAttention::Call& call,
                                          const at::Tensor& mask, const FusedAttentionFuncOptions& options) {
   check(!options.cu_seqlens().defined() && !options.layout().defined(),
@@ -165,6 +173,7 @@ FusedAttentionOutputs check_and_run(const Checks& check, const at::Tensor& input
   if (!options.attend()) {
     add_attention(check, query, stand_in(call.memory.defined() ? call.memory : call.input, call.key_heads), mask,
                   options, call);
+    clear_hidden_memory(options.key_lengths(), call);
   }
   const auto outputs = options.attend() ? run_in_steps(check, call, mask, options) : kProjectedAttention(call);
 

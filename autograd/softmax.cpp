@@ -49,6 +49,7 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
   library.def(R"(softmax_dropout(Tensor input, Tensor? mask=None, bool is_causal=False, float dropout_p=0.0, *,
                  float scale=1.0) -> (Tensor output, Tensor probabilities, Tensor dropout_mask))",
               softmax_dropout_operator);
+  library.impl("softmax_dropout", c10::DispatchKey::FuncTorchBatchedDecomposition, softmax_dropout_operator);
 }
 
 }  // namespace

@@ -48,6 +48,8 @@ void define(torch::Library& library, const char* text, Result (*function)(const 
   };
   library.def(text);
   library.impl(schema.name().c_str(), c10::DispatchKey::CompositeImplicitAutograd, as_kernel(kernel));
+  // vmap must see dropout draw its seed, to apply its `randomness`.
+  library.impl(schema.name().c_str(), c10::DispatchKey::FuncTorchBatchedDecomposition, as_kernel(kernel));
 }
 
 template <typename Result,

@@ -91,6 +91,10 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
       Tensor input, Tensor weight, Tensor target, *, int ignore_index=-100, str reduction="mean", float softcap=0.0
       ) -> Tensor)",
               loss_operator);
+
+  // vmap must see dropout draw its seed, to apply its `randomness`.
+  library.impl("fused_linear", c10::DispatchKey::FuncTorchBatchedDecomposition, linear_operator);
+  library.impl("fused_residual_norm", c10::DispatchKey::FuncTorchBatchedDecomposition, residual_norm_operator);
 }
 
 }  // namespace

@@ -90,5 +90,18 @@ TEST_P(PastTheLengths, NorDoesOneOfPackedSequences) {
   expect_identical(evaluate(packed, inputs), clean);
 }
 
+TEST(PastAMemorysLengths, NoGradientChanges) {
+  torch::manual_seed(0);
+  const TensorFunction fused = [](const Tensors& in) -> Tensors {
+    const auto options = FusedAttentionFuncOptions().memory(in[2]).key_lengths(torch::tensor({3, 5}));
+    return {fused_attention(in[0], in[1], {}, 2, {}, options)};
+  };
+  const Tensors inputs{torch::randn({2, 4, 8}).requires_grad_(), torch::randn({24, 8}).requires_grad_(),
+                       torch::randn({2, 5, 8}).requires_grad_()};
+  const Evaluation clean = evaluate(fused, inputs);
+  inputs[2].detach()[0].slice(0, 3) = NAN;
+  expect_identical(evaluate(fused, inputs), clean);
+}
+
 }  // namespace
 }  // namespace heddle::testing

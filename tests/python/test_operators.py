@@ -176,6 +176,26 @@ def test_dropout_is_drawn_once_for_both_passes(heddle, device, mode):
     assert_same(MODES[mode](loss, leaves), expected)
 
 
+DROPPING = {
+    "attention": lambda run, x: run(x, x, x, None, 0.5),
+    "softmax_dropout": lambda run, x: run(x, dropout_p=0.5)[0],
+    "fused_linear": lambda run, x: run(x, x[0, 0], lora_down=x[0, 0], lora_up=x[0, 1], lora_dropout_p=0.5),
+    "fused_residual_norm": lambda run, x: run(x, x, x[0, 0, 0], x[0, 0, 1], 0.5)[0],
+}
+
+
+@pytest.mark.parametrize("name", DROPPING)
+def test_dropout_follows_the_randomness_of_vmap(heddle, device, name):
+    twins = torch.randn(1, 2, 8, 8, device=device).repeat(2, 1, 1, 1, 1)
+
+    def mapped(randomness):
+        return torch.func.vmap(partial(DROPPING[name], getattr(heddle, name)), randomness=randomness)(twins)
+
+    assert torch.equal(*mapped("same")) and not torch.equal(*mapped("different"))
+    with pytest.raises(RuntimeError, match="randomness"):
+        mapped("error")
+
+
 def test_a_checkpoint_that_saves_attention_gives_the_known_gradient(heddle):
     q, k, v = (torch.tensor(rows).view(1, 1, 2, 1).requires_grad_() for rows in ([1.0, 2.0], [0.0, 1.0], [1.0, 3.0]))
     (dq,) = under_checkpoint(saving_heddle, lambda q: heddle.attention(q, k, v).sum(), [q])
