@@ -68,6 +68,7 @@ at::Tensor FusedAdamW::step(LossClosure closure) {
     const at::AutoGradMode with_gradients(true);
     loss = closure();
   }
+  before_step();
   const at::NoGradGuard no_grad;
   update_all(*this, {});
   after_step();
@@ -76,6 +77,7 @@ at::Tensor FusedAdamW::step(LossClosure closure) {
 
 at::Tensor FusedAdamW::clip_and_step(double max_norm, LossScaler* scaler) {
   TORCH_CHECK_VALUE(max_norm > 0, "FusedAdamW: max_norm must be positive, but is ", max_norm);
+  before_step();
   const at::NoGradGuard no_grad;
   std::vector<at::Tensor> gradients;
   for (const torch::optim::OptimizerParamGroup& group : param_groups_) {

@@ -27,7 +27,8 @@ class HEDDLE_API FusedAdamW : public torch::optim::AdamW {
   void keep_narrow_copies(at::ScalarType type);
 
  private:
-  /// These two are for an optimizer that holds only a part of each parameter.
+  /// These are for an optimizer that holds only a part of each parameter.
+  virtual void before_step() const {}
   [[nodiscard]] virtual at::Tensor whole_norm(const at::Tensor& own) const { return own; }
   virtual void after_step() {}
 };

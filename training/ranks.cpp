@@ -66,17 +66,17 @@ at::Device device_of_rank(at::Device device, int rank) {
   return {at::kCUDA, static_cast<at::DeviceIndex>(index)};
 }
 
-c10::intrusive_ptr<c10d::Store> join(int rank, int size) {
-  constexpr std::chrono::minutes kToJoin{5};
+c10::intrusive_ptr<c10d::Store> join(int rank, int size, std::chrono::seconds timeout) {
+  const auto to_join = std::max<std::chrono::seconds>(timeout, std::chrono::minutes(5));
   constexpr std::chrono::hours kToWork{24 * 7};  // the heartbeat tells a slow rank from a dead one
   const c10d::TCPStoreOptions options{
       .port = static_cast<uint16_t>(variable("MASTER_PORT") ? number_in("MASTER_PORT", 1, 65535)
                                                             : c10d::TCPStoreOptions::kDefaultPort),
       .isServer = rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE") != "True",
       .waitWorkers = false,
-      .timeout = kToJoin};
+      .timeout = to_join};
   auto store = training::meet(
-      c10::make_intrusive<c10d::TCPStore>(variable("MASTER_ADDR").value_or("127.0.0.1"), options), rank, size, kToJoin);
+      c10::make_intrusive<c10d::TCPStore>(variable("MASTER_ADDR").value_or("127.0.0.1"), options), rank, size, to_join);
   store->setTimeout(kToWork);
   return store;
 }
@@ -147,7 +147,7 @@ Ranks Ranks::from_environment(at::Device device, std::chrono::seconds timeout) {
     return alone;
   }
   const int rank = number_in("RANK", 0, size - 1);
-  const c10::intrusive_ptr<c10d::Store> store = join(rank, size);
+  const c10::intrusive_ptr<c10d::Store> store = join(rank, size, timeout);
   auto heartbeat = std::make_unique<training::Heartbeat>(store, rank, size);
   Ranks ranks(store, rank, size, device_of_rank(device, rank), timeout);
   ranks.state_->heartbeat = std::move(heartbeat);

@@ -34,7 +34,8 @@ class HEDDLE_API Ranks {
   Ranks(c10::intrusive_ptr<c10d::ProcessGroup> group, at::Device device);
 
   /// Joins the ranks that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe, as torchrun sets them; without them,
-  /// it is alone. A GPU without an index becomes number LOCAL_RANK.
+  /// it is alone. A GPU without an index becomes number LOCAL_RANK. It waits for the others for `timeout`, and at
+  /// least five minutes.
   ///
   /// These ranks watch each other. When one dies, or leaves by an exception, the others print why and exit with
   /// status 1. Otherwise the last copy's destructor waits for them.

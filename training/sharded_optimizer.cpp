@@ -147,6 +147,10 @@ class ShardedAdamW::State {
     }
   }
 
+  [[nodiscard]] bool has_unsent_gradients() const {
+    return std::ranges::any_of(shards_, [](const training::Shard& shard) { return shard.parameter.grad().defined(); });
+  }
+
   void gather_weights() {
     const at::NoGradGuard no_grad;
     training::Transfer earlier;
@@ -267,6 +271,12 @@ void ShardedAdamW::set_master(const at::Tensor& parameter, const at::Tensor& who
                     "ShardedAdamW: set_master takes a parameter that trains, and a tensor of its shape");
   master.detach().copy_(cut(whole));
   parameter.detach().copy_(whole.detach());
+}
+
+void ShardedAdamW::before_step() const {
+  TORCH_CHECK(!shards_->has_unsent_gradients(),
+              "ShardedAdamW: the model holds gradients that it has not seen; call its backward(loss), in place of "
+              "loss.backward() or CapturedStep");
 }
 
 at::Tensor ShardedAdamW::whole_norm(const at::Tensor& own) const { return shards_->ranks.sum(own.square()).sqrt(); }

@@ -54,6 +54,7 @@ class HEDDLE_API ShardedAdamW : public FusedAdamW {
 
   ShardedAdamW(std::unique_ptr<State> state, const std::vector<torch::optim::OptimizerParamGroup>& groups);
 
+  void before_step() const override;
   [[nodiscard]] at::Tensor whole_norm(const at::Tensor& own) const override;
   void after_step() override;
 

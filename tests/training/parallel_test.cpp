@@ -85,6 +85,14 @@ void expect_sharded_step(Net& net, ShardedAdamW& optimizer, const Ranks& ranks, 
   EXPECT_TRUE(optimizer.clip_and_step(0.1).allclose(expected.at("norm"), 1e-8));
 }
 
+TEST(ShardedOptimizer, RefusesAStepAfterAPlainBackwardPass) {
+  torch::nn::Linear model(4, 2);
+  ShardedAdamW optimizer(*model, torch::optim::AdamWOptions(0.01), Ranks());
+  model(torch::ones({4})).sum().backward();
+  EXPECT_THROW(optimizer.step(), c10::Error);
+  EXPECT_THROW(optimizer.clip_and_step(1), c10::Error);
+}
+
 TEST_P(DataParallelRanks, WithAShardedOptimizerTakeTheStepsOfOneRankAndSaveItsCheckpoint) {
   const auto options = torch::optim::AdamWOptions(0.01).weight_decay(0.1).eps(1e-4).amsgrad(true);
   for (const int size : GetParam().device == torch::kCPU ? std::vector{2, 3, 4} : std::vector{2}) {
