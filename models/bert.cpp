@@ -46,6 +46,7 @@ struct BertConfig : ClassifierConfig {
     activation = read_activation(json, "hidden_act", Activation::kGelu);
     dropout = read_real(json, "hidden_dropout_prob", 0.1);
     classifier_dropout = read_real(json, "classifier_dropout", is_distilled ? 0.2 : dropout);
+    initial_deviation = read_real(json, "initializer_range", 0.02);
     eps = is_distilled ? 1e-12 : read_real(json, "layer_norm_eps", 1e-12);
     attention.embed_dim(read_size(json, "hidden_size", 768))
         .num_heads(read_size(json, "num_attention_heads", 12))
@@ -153,6 +154,7 @@ struct BertConfig : ClassifierConfig {
   double dropout;  ///< applies to the embeddings, and to what each block adds
   std::optional<double> classifier_dropout;
   double eps;
+  double initial_deviation;
   FusedAttentionOptions attention;
 };
 
@@ -196,7 +198,7 @@ class Bert : public Classifier {
     pooler_ = register_module("pooler", torch::nn::Linear(width, width));
     classifier_ = register_module("classifier", torch::nn::Linear(width, classes));
     for (int64_t layer = 0; layer < config.layers; ++layer) blocks_->push_back(std::make_shared<BertBlock>(config));
-    initialize(*this);
+    initialize(*this, config.initial_deviation);
     place(options, {"pooler", "classifier"});
   }
 

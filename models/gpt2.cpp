@@ -24,6 +24,7 @@ struct Gpt2Config : LanguageModelConfig {
     activation = read_activation(json, "activation_function", Activation::kGeluTanh);
     dropout = read_real(json, "resid_pdrop", 0.1);
     embedding_dropout = read_real(json, "embd_pdrop", 0.1);
+    initial_deviation = read_real(json, "initializer_range", 0.02);
     attention.embed_dim(read_size(json, "hidden_size", read_size(json, "n_embd", 768)))
         .num_heads(read_size(json, "num_attention_heads", read_size(json, "n_head", 12)))
         .dropout(read_real(json, "attn_pdrop", 0.1))
@@ -99,6 +100,7 @@ struct Gpt2Config : LanguageModelConfig {
   std::optional<int64_t> mlp_width;  ///< four times the width by default
   Activation activation;
   double dropout;  ///< applies to what each block adds
+  double initial_deviation;
   std::optional<double> embedding_dropout;
   FusedAttentionWithLayerNormOptions attention;
   std::optional<BlockSparseAttentionOptions> sparse;  ///< It stands for attention's own.
@@ -146,7 +148,7 @@ class Gpt2 : public LanguageModel {
         norm_(register_module("norm", gpt2_norm(config))) {
     positions = config.positions;
     for (int64_t layer = 0; layer < config.layers; ++layer) blocks_->push_back(std::make_shared<Gpt2Block>(config));
-    initialize(*this);
+    initialize(*this, config.initial_deviation);
     // What the blocks add to the residual stream starts smaller in a deeper model.
     for (const auto& parameter : named_parameters()) {
       if (parameter.key().ends_with("out.weight") || parameter.key().ends_with("contract.weight")) {

@@ -34,7 +34,7 @@ inline torch::Tensor as_residual(const torch::Tensor& embedded) {
 
 /// Initializes a module as Hugging Face does, with small normal weights and zero biases. Adapters and the tensors of
 /// expressions stay as they are.
-inline void initialize(torch::nn::Module& module, double deviation = 0.02) {
+inline void initialize(torch::nn::Module& module, double deviation) {
   const torch::NoGradGuard no_grad;
   for (const auto& parameter : module.named_parameters()) {
     const bool has_own_start =

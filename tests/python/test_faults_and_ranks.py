@@ -276,6 +276,19 @@ def test_ranks_whose_configs_differ_are_refused_by_the_key(start, setting):
     assert f"{key} must be the same on every rank" in output and f"rank 1 has {value}" in output
 
 
+def test_ranks_whose_data_differs_are_refused(start, tmp_path):
+    (tmp_path / "text.txt").write_text("warp and weft\n" * 200)
+    (tmp_path / "stale.txt").write_text("weft and warp\n" * 200)
+    ranks = start("data.prepared=null", "data.path=text.txt", ranks=2, of_last_rank=["data.path=stale.txt"])
+    assert "must have the same data, but rank 1's" in "".join(finish(ranks, status=1))
+
+
+def test_context_parallelism_refuses_an_expression_before_it_writes(start, tmp_path):
+    ranks = start("train.context_parallel=true", "model.attention.score=2 * s", "train.output_dir=run", ranks=2)
+    assert "but model.attention.score is set" in "".join(finish(ranks, status=1))
+    assert not any(tmp_path.glob("run/*"))
+
+
 def test_ranks_meet_though_their_launchers_count_restarts_differently(start):
     processes = []
     with socket.create_server(("127.0.0.1", 0)) as probe:

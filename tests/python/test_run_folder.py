@@ -1,5 +1,7 @@
 """A run writes only files that are its own, where the user means them to be."""
 
+import re
+
 import pytest
 
 from tiny_runs import BPE, BYTES, PRETRAINED, TEXT, files_in, losses_of
@@ -57,6 +59,37 @@ def test_a_run_that_overwrites_its_own_pretrained_model_cannot_lose_it(program, 
     assert files_in(tmp_path / "run/model") == model
     program(*again)
     assert losses_of(tmp_path / "run")[0] == last and files_in(tmp_path / "run/model").keys() == model.keys()
+
+
+def test_a_run_that_overwrites_its_own_model_config_cannot_lose_it(program, tmp_path):
+    program(*BYTES, *OVERWRITE)
+    again = (*BYTES, *OVERWRITE, "model.config=run/model/config.json")
+    program(*again, "train.learning_rate=1e30", "train.steps=9", status=1)
+    program(*again)
+
+
+def test_lora_does_not_replace_the_base_of_its_adapter(program, tmp_path):
+    program(*BPE, *OVERWRITE)
+    before = files_in(tmp_path / "run")
+    output = program(*PRETRAINED, *OVERWRITE, "model.pretrained=run", "model.lora.rank=2", status=1)
+    assert "which the adapter of model.lora needs" in output and files_in(tmp_path / "run") == before
+
+
+def test_resuming_a_finished_run_leaves_the_config_that_trained_it(program, tmp_path):
+    program(*BYTES, "train.output_dir=run", "train.resume=true")
+    saved = (tmp_path / "run/config.yaml").read_text()
+    (tmp_path / "other.txt").write_text(TEXT.upper())
+    assert "has taken all of its steps" in program("run/config.yaml", "data.path=other.txt")
+    assert (tmp_path / "run/config.yaml").read_text() == saved
+
+
+@pytest.mark.parametrize("output", ["notes/run", "notes"])
+def test_a_run_does_not_train_on_what_it_wrote(program, tmp_path, output):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/text.txt").write_text(TEXT)
+    run = (*BYTES, "data.path=notes", f"train.output_dir={output}", "train.resume=true")
+    first, second = (re.search(r"\d+ tokens to train on", program(*run, f"train.steps={steps}")) for steps in (2, 3))
+    assert first[0] == second[0]
 
 
 def test_a_tilde_is_the_home_folder(program, tmp_path, offline):

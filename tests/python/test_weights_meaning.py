@@ -51,6 +51,17 @@ def test_a_run_resumes_with_its_own_tokenizer_after_the_text_has_changed(program
     assert [*array("i", (prepared / "tokens.bin").read_bytes())] == ours.encode(OTHER_TEXT)
 
 
+def test_new_tokenizer_settings_give_new_tokens_and_no_resumed_run(program, tmp_path):
+    write_bert(tmp_path / "bert")
+    write_rows(tmp_path / "rows.csv", ["a", "b"])
+    program(*CLASSIFIER, "train.output_dir=run")
+    (tmp_path / "bert/tokenizer_config.json").write_text('{"do_lower_case": false}')
+    program("run/config.yaml", "train.output_dir=again")
+    program(*CLASSIFIER, "train.output_dir=fresh")
+    assert losses_of(tmp_path / "run") != losses_of(tmp_path / "again") == losses_of(tmp_path / "fresh")
+    assert "the tokenizer's settings" in program(*CLASSIFIER, *RESUME, status=1)
+
+
 def test_a_run_does_not_resume_as_another_function(program, tmp_path):
     program(*BPE, "train.output_dir=run")
     before = files_in(tmp_path / "run")
@@ -181,3 +192,26 @@ def test_control_characters_reach_the_terminal_as_text(program, tmp_path):
     printed += program(*CLASSIFIER, "train.device\x1b[2J=cpu", status=1) + program(*BYTES, STILL)
     assert "(a\\x1b[31m): wool\\x1b[2J" in printed and "device\\x1b[2J" in printed
     assert not [c for c in printed if c not in "\n\t" and (c < " " or "\x7f" <= c < "\xa0")]
+
+
+def test_a_token_without_an_embedding_stops_only_a_run_whose_data_holds_it(program, tmp_path):
+    write_gpt2(tmp_path / "gpt2")
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "gpt2/tokenizer.json")).backend_tokenizer
+    tokenizer.add_special_tokens([f"<image {number}>" for number in range(30)])
+    tokenizer.save(str(tmp_path / "gpt2/tokenizer.json"))
+    program(*PRETRAINED, "model.pretrained=gpt2")
+    (tmp_path / "text.txt").write_text(TEXT + "<image 29>")
+    assert "the data holds one past that" in program(*PRETRAINED, "model.pretrained=gpt2", status=1)
+
+
+def test_fresh_weights_have_the_configs_deviation(program, tmp_path):
+    write_gpt2(tmp_path / "gpt2", initializer_range=0.5)
+    write_bert(tmp_path / "bert", initializer_range=0.5)
+    write_rows(tmp_path / "rows.csv", ["a", "b"])
+    for run, name, weight in (
+        (PRETRAINED, "gpt2", "transformer.wpe.weight"),
+        (CLASSIFIER, "bert", "bert.embeddings.position_embeddings.weight"),
+    ):
+        program(*run, "model.pretrained=null", f"model.config={name}", "train.steps=0", f"train.output_dir=run/{name}")
+        deviation = load_file(tmp_path / "run" / name / "model/model.safetensors")[weight].std()
+        assert deviation.item() == pytest.approx(0.5, rel=0.1)

@@ -164,9 +164,13 @@ void RunFolder::prune_checkpoints(int64_t kept) const {
   for (const auto& [step, file] : numbered(path_ / kCheckpoints, "step-", ".safetensors.partial")) fs::remove(file);
 }
 
-void RunFolder::remove_earlier_run(const std::optional<fs::path>& pretrained) const {
+bool RunFolder::has_as_model(const fs::path& folder) const {
   std::error_code absent;
-  if (!pretrained || !fs::equivalent(*pretrained, path_ / kModel, absent)) remove_files(path_ / kModel, kModelFiles);
+  return fs::equivalent(folder, path_ / kModel, absent);
+}
+
+void RunFolder::remove_earlier_run(const std::optional<fs::path>& origin) const {
+  if (!origin || !has_as_model(*origin)) remove_files(path_ / kModel, kModelFiles);
   remove_files(path_ / kAdapter, kAdapterFiles);
   fs::remove_all(path_ / kDraft);
   prune_checkpoints(0);

@@ -32,8 +32,9 @@ class RunFolder {
 
   /// Removes all checkpoints but the `kept` latest, and those that a killed run left half written.
   void prune_checkpoints(int64_t kept) const;
-  /// Removes what an earlier run has written. Its model stays if it is `pretrained`, from which this run starts.
-  void remove_earlier_run(const std::optional<std::filesystem::path>& pretrained) const;
+  [[nodiscard]] bool has_as_model(const std::filesystem::path& folder) const;
+  /// Removes what an earlier run has written. Its model stays if it is `origin`, from which this run starts.
+  void remove_earlier_run(const std::optional<std::filesystem::path>& origin) const;
 
   /// Writes `config.yaml`, or `config.resolved.yaml` if the former is the user's own.
   void write_config(const std::string& text) const;

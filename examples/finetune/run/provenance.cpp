@@ -1,3 +1,4 @@
+#include <c10/util/hash.h>
 #include <heddle/examples/finetune/run/config.h>
 #include <heddle/examples/finetune/run/provenance.h>
 #include <heddle/examples/finetune/tasks/keys.h>
@@ -69,6 +70,14 @@ bool has_other_tokenizer(const yaml::Node& document, const fs::path& prepared, b
   return false;
 }
 
+// A model on the hub does not change under its name, and is left out.
+nlohmann::json local_tokenizer_of(const yaml::Node& document) {
+  const std::optional<fs::path> folder = ModelSource(document).origin();
+  const std::optional<std::string> pretrained = path_at(document, "model.pretrained");
+  if (!folder || (pretrained && !fs::is_directory(*pretrained)) || !fs::exists(*folder / "tokenizer.json")) return {};
+  return {tokenizer_settings_in(*folder), c10::sha1(read_text(*folder / "tokenizer.json")).str()};
+}
+
 // Returns a key that the config sets otherwise than the record does.
 std::optional<std::string> other_key(const yaml::Node& document, const nlohmann::json& record, bool has_local_model) {
   const nlohmann::json& before = record.at("keys");
@@ -89,6 +98,7 @@ std::optional<std::string> other_key(const yaml::Node& document, const nlohmann:
 
 nlohmann::json provenance_of(const yaml::Node& document) {
   return {{"keys", resolved_recipe_of(document)},
+          {"tokenizer", local_tokenizer_of(document)},
           {"file", stamp_of(path_at(document, "data.path"))},
           {"eval_file", stamp_of(path_at(document, "data.eval_path"))}};
 }
@@ -124,6 +134,11 @@ Currency currency_of(const yaml::Node& document) {
   const nlohmann::json record = read_json(prepared / "source.json");
   if (const std::optional<std::string> key = other_key(document, record, has_local_model)) {
     return {Verdict::kOtherData, "was made with " + *key + " = " + record["keys"].value(*key, nlohmann::json()).dump()};
+  }
+  const nlohmann::json before = record.value("tokenizer", nlohmann::json());
+  const nlohmann::json now = local_tokenizer_of(document);
+  if (!before.is_null() && !now.is_null() && before != now) {
+    return {Verdict::kOutdated, "was made before the model's tokenizer or its settings last changed"};
   }
   Currency of_evaluation =
       currency_of_file(path_at(document, "data.eval_path"), record.value("eval_file", nlohmann::json()));

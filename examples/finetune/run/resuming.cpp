@@ -1,4 +1,6 @@
+#include <c10/util/hash.h>
 #include <heddle/examples/finetune/run/resuming.h>
+#include <heddle/examples/finetune/tasks/data_source.h>
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/support/printable.h>
 
@@ -62,12 +64,27 @@ bool is_same_tokenizer(const std::string& one, const std::string& other) {
   return one == other || parse(one) == parse(other);
 }
 
+// It reads a few thousand places of each file, so that a large one takes no longer.
+std::string sample_of(const DataSource& data) {
+  constexpr int64_t kPlaces = 4096;
+  std::string sample;
+  for (const char* name : {"tokens.bin", "lengths.bin", "counted.bin", "labels.bin", "pixels.bin"}) {
+    if (!fs::exists(data.file(name))) continue;
+    const at::Tensor bytes = data.map(name, at::kByte);
+    const int64_t stride = (2 * (bytes.numel() / kPlaces / 2)) + 1;  // An odd one meets every byte of a token.
+    const at::Tensor places = bytes.slice(0, 0, std::nullopt, stride).contiguous();
+    sample.append(c10::str(name, bytes.numel())).append(static_cast<const char*>(places.data_ptr()), places.numel());
+  }
+  return c10::sha1(sample).str();
+}
+
 }  // namespace
 
 Metadata notes_of(RunConfig& config) {
   const Meaning meaning = config.task->meaning();
   Metadata notes{{"config", config.resolved().dump()}};
   if (meaning.tokenizer) notes["tokenizer"] = *meaning.tokenizer;
+  if (meaning.tokenizer) notes["tokenizer_settings"] = config.task->model_source().tokenizer_settings();
   if (meaning.classes) notes["classes"] = nlohmann::json(*meaning.classes).dump();
   return notes;
 }
@@ -78,6 +95,7 @@ Meaning meaning_of(const fs::path& checkpoint) try {
     return meaning_of_released(yaml::parse(header.at("notes/config")), checkpoint.parent_path().parent_path());
   }
   Meaning meaning{.tokenizer = header.at("notes/tokenizer")};
+  if (header.contains("notes/tokenizer_settings")) meaning.tokenizer_settings = header.at("notes/tokenizer_settings");
   if (header.contains("notes/classes")) {
     meaning.classes = nlohmann::json::parse(header.at("notes/classes")).get<std::vector<std::string>>();
   }
@@ -104,6 +122,16 @@ void require_same_config(RunConfig& config, const Ranks& ranks) {
   }
 }
 
+void require_same_data(RunConfig& config, const Ranks& ranks) {
+  if (ranks.size() == 1) return;
+  const DataSource data(path_at(config.resolved(), "data.prepared").value_or(""));
+  const std::vector<std::string> samples = ranks.gather(sample_of(data));
+  for (size_t rank = 1; rank < samples.size(); ++rank) {
+    TORCH_CHECK(samples[rank] == samples[0], "every rank must have the same data, but rank ", rank,
+                "'s is not rank 0's; give them copies of one data.path, or of one data.prepared");
+  }
+}
+
 void compare_with_checkpoint(RunConfig& config, const yaml::Node& saved_config, const Meaning& saved_meaning) {
   constexpr const char* kRemedy =
       "; resume with the run's own config.yaml, or start another run with it as model.pretrained";
@@ -120,6 +148,10 @@ void compare_with_checkpoint(RunConfig& config, const yaml::Node& saved_config, 
   if (tokenizer && saved_meaning.tokenizer) {
     TORCH_CHECK(is_same_tokenizer(*tokenizer, *saved_meaning.tokenizer),
                 "train.resume: the tokenizer is not the one that the checkpoint's weights were trained with", kRemedy);
+    const std::string& settings = config.task->model_source().tokenizer_settings();
+    TORCH_CHECK(saved_meaning.tokenizer_settings.value_or(settings) == settings,
+                "train.resume: the tokenizer's settings or the chat template have changed since the checkpoint; put "
+                "them back, or start another run");
   } else if (tokenizer) {
     std::cerr
         << "heddle-finetune: warning: the checkpoint does not hold its tokenizer or its classes, and its prepared "

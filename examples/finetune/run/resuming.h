@@ -20,5 +20,7 @@ void compare_with_checkpoint(RunConfig& config, const yaml::Node& saved_config, 
 /// Throws on every rank, naming the key, if a rank's config differs from rank 0's in more than its paths and its
 /// device.
 void require_same_config(RunConfig& config, const Ranks& ranks);
+/// Likewise, if a sample of a rank's prepared data differs.
+void require_same_data(RunConfig& config, const Ranks& ranks);
 
 }  // namespace heddle::finetune

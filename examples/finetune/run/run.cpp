@@ -111,10 +111,17 @@ class Run {
   /// An earlier run in the folder stays whole until this one has shown that its model works.
   void take_over_folder() {
     const ModelSource& source = config_.task->model_source();
+    TORCH_CHECK(!trainer_.model().lora || !source.is_at_hand() || !folder_->has_as_model(source.folder()),
+                "the merged model would replace model.pretrained, which the adapter of model.lora needs; name another "
+                "train.output_dir");
     const Scores scores = step() == 0 ? evaluate() : Scores();
-    if (step() == 0) folder_->remove_earlier_run(source.is_at_hand() ? std::optional(source.folder()) : std::nullopt);
+    if (step() == 0) folder_->remove_earlier_run(source.origin());
     folder_->prune_checkpoints(std::numeric_limits<int>::max());
     log_ = std::make_unique<RunLog>(folder_->path(), step(), train_.steps, config_.task->unit());
+    if (step() > 0 && step() == train_.steps) {
+      std::cout << "The run has taken all of its steps; to train it further, raise train.steps\n";
+      return;
+    }
     folder_->write_config(trainer_.progress.notes["config"]);
     if (step() > 0) return;
     log_->record_scores(0, scores);
@@ -186,6 +193,7 @@ int train(RunConfig& config, const std::string& name) try {
   require_room(config, device);
   const Ranks ranks = Ranks::from_environment(device, std::chrono::seconds(config.train.timeout_seconds));
   require_same_config(config, ranks);
+  require_same_data(config, ranks);
   if (ranks.rank() > 0) std::cout.setstate(std::ios::failbit);
   Run run(config, ranks, name);
   constexpr int kSignalled = 128;

@@ -29,8 +29,7 @@ class LanguageModelling : public Task {
     vocabulary_ = Vocabulary(data_);
     TORCH_CHECK(length_ <= config_.positions, "data.sequence_length is ", length_, ", but the model has ",
                 config_.positions, " positions");
-    TORCH_CHECK(vocabulary_.size() <= config_.vocab_size, "the tokenizer has ", vocabulary_.size(),
-                " tokens, but model.vocab_size is ", config_.vocab_size);
+    if (vocabulary_.size() > config_.vocab_size) require_only_unused_excess();
     rows_ = load_token_rows(data_, length_);
     TORCH_CHECK(!rows_.is_packed || !config_.is_sparse(),
                 "rows of examples are packed, which block-sparse attention excludes; give the data as plain text");
@@ -128,6 +127,18 @@ class LanguageModelling : public Task {
     data.check(length_ > 0, "sequence_length", "must be positive");
   }
 
+  /// A model's own tokenizer may have tokens that it has no embedding for, as Gemma 3's has for images.
+  void require_only_unused_excess() const {
+    const auto fits = [&](const DataSource& data) {
+      const torch::Tensor tokens = data.map("tokens.bin", torch::kInt);
+      return tokens.numel() == 0 || tokens.max().item<int64_t>() < config_.vocab_size;
+    };
+    const bool is_own = tokenizer_ == "pretrained";
+    TORCH_CHECK(is_own && fits(data_) && fits(data_.evaluation().value_or(data_)), "the tokenizer has ",
+                vocabulary_.size(), " tokens, but model.vocab_size is ", config_.vocab_size,
+                is_own ? ", and the data holds one past that" : "");
+  }
+
   /// The all-to-all moves less, so `auto` takes the ring only where that cannot serve.
   void split_sequences(const Ranks& ranks, const std::string& kind) {
     const bool divides_heads = config_.heads() % ranks.size() == 0;
@@ -141,6 +152,10 @@ class LanguageModelling : public Task {
     TORCH_CHECK(length_ % runs == 0, "train.context_parallel needs data.sequence_length to be a multiple of ", runs,
                 " on ", ranks.size(), " ranks, but it is ", length_);
     if (ranks.size() == 1) return;
+    const yaml::Node model = yaml::write([&](yaml::Fields& fields) { model_source_.config().describe(fields); });
+    for (const char* key : {"attention.score", "attention.keep"}) {
+      TORCH_CHECK(!text_at(model, key), "train.context_parallel takes no expressions, but model.", key, " is set");
+    }
     ranks_ = ranks;
     split_ = is_ring ? ring_over(ranks) : split_over(ranks);
     std::cout << "Each sequence is split over " << ranks.size() << " ranks, by "

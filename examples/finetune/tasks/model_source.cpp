@@ -1,3 +1,4 @@
+#include <c10/util/hash.h>
 #include <heddle/core/files.h>
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/finetune/tasks/model_source.h>
@@ -57,6 +58,15 @@ std::optional<fs::path> find_pretrained(const yaml::Node& document) {
   return fs::path(*prepared) / "model";
 }
 
+std::string tokenizer_settings_in(const fs::path& folder) {
+  std::string all;
+  for (const char* name :
+       {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"}) {
+    if (fs::exists(folder / name)) all += name + read_text(folder / name);
+  }
+  return c10::sha1(all).str();
+}
+
 std::vector<std::string> classes_in(const nlohmann::json& config) {
   const nlohmann::json labels = config.value("id2label", nlohmann::json());
   std::vector<std::string> classes;
@@ -95,6 +105,7 @@ void ModelSource::read_own_key(const nlohmann::json& own, const fs::path& file) 
 }
 
 void ModelSource::read_tokenizer_files(const fs::path& source) {
+  tokenizer_settings_ = tokenizer_settings_in(source);
   for (const std::string name : kModelFiles) {
     const bool is_tokenizers = name != "config.json" && name != "model.safetensors";
     if (is_tokenizers && fs::exists(source / name)) tokenizer_files_[name] = read_text(source / name);

@@ -22,6 +22,9 @@ inline constexpr std::array kAdapterFiles{"adapter_model.safetensors", "adapter_
 /// Returns the folder of `model.pretrained` if it is on this machine, under that name or through `data.prepared`.
 std::optional<std::filesystem::path> find_pretrained(const yaml::Node& document);
 
+/// Returns a digest of what decides, beside tokenizer.json, how the model in `folder` tokenizes a text or a chat.
+std::string tokenizer_settings_in(const std::filesystem::path& folder);
+
 /// Returns the labels of the classes that a config.json names, in their order.
 std::vector<std::string> classes_in(const nlohmann::json& config);
 
@@ -52,6 +55,10 @@ class ModelSource {
   }
   /// A model on the hub is at hand once its config.json has been fetched.
   [[nodiscard]] bool is_at_hand() const { return folder_.has_value(); }
+  /// Returns the folder of `model.pretrained` or `model.config`, if one is at hand.
+  [[nodiscard]] std::optional<std::filesystem::path> origin() const {
+    return config_file_ ? std::filesystem::absolute(*config_file_).parent_path() : folder_;
+  }
   /// Throws unless the pretrained model is at hand.
   [[nodiscard]] const std::filesystem::path& folder() const;
   /// This is the pretrained model's config.json or `model.config`, and an empty object until one is at hand.
@@ -61,6 +68,7 @@ class ModelSource {
   [[nodiscard]] const std::string& tokenizer_kind() const { return tokenizer_kind_; }
   /// The text of tokenizer.json is empty for a model that reads bytes or images.
   [[nodiscard]] std::string tokenizer() const;
+  [[nodiscard]] const std::string& tokenizer_settings() const { return tokenizer_settings_; }
   /// Takes the tokenizer that a model without `model.pretrained` was prepared with: its own, a BPE, or bytes.
   void adopt_tokenizer(const std::filesystem::path& prepared, bool is_models_own);
 
@@ -91,6 +99,7 @@ class ModelSource {
   std::string tokenizer_kind_ = "pretrained";
   /// These are held from the start, since their folder may change while the run goes on.
   std::map<std::string, std::string> tokenizer_files_;
+  std::string tokenizer_settings_;
   std::unique_ptr<models::Config> config_;
 };
 

@@ -21,6 +21,7 @@ using Scores = std::map<std::string, double>;
 struct Meaning {
   std::optional<std::string> tokenizer;  ///< the text of tokenizer.json, which is "" for bytes
   std::optional<std::vector<std::string>> classes;
+  std::optional<std::string> tokenizer_settings;  ///< a checkpoint's digest of them
 };
 
 /// How large the items of a batch are.
