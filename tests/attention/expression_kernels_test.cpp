@@ -173,8 +173,6 @@ TEST_P(ExpressionKernels, LeaveToChunkedWhatTheyCannotTake) {
   const auto reason = [&](const Tensor& input, AttentionOptions options) {
     return c10::str(explain(input, input, input, {}, options.backend(GetParam().backend + ",chunked")));
   };
-  EXPECT_NE(c10::str(explain(x, x, x, {}, keeping("True").backend("sdpa_flash,auto"))).find("must be named"),
-            std::string::npos);
   std::string sum = "s";
   for (int n = 0; n < 70; ++n) sum += c10::str(" + ", n);
   EXPECT_NE(reason(x, scoring(sum.c_str())).find("distinct terms"), std::string::npos);

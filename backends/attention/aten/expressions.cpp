@@ -20,6 +20,14 @@ at::Tensor divide_down(Op op, const at::Tensor& x, const at::Tensor& y) {
   return op == Op::kModulo ? x.remainder(safe) : at::where(traps, x * y, x.div(safe, "floor"));
 }
 
+// CUDA's pow can miss by two units in the last place, so that 9 ** 1.5 would round down to 26.
+at::Tensor power(const at::Tensor& x, const at::Tensor& y) {
+  if (!x.is_cuda() || !x.is_floating_point()) return x.pow(y);
+  const at::Tensor rough = x.to(at::kDouble).pow(y.to(at::kDouble));
+  const at::Tensor miss = (rough.round() - rough).detach();
+  return (rough + at::where(miss.abs() < rough.abs() * 0x1p-50, miss, 0)).to(x.scalar_type());
+}
+
 at::Tensor round_down(const at::Tensor& real) {
   return real.detach().nan_to_num().clamp(INT32_MIN, INT32_MAX).floor().to(at::kLong);
 }
@@ -113,7 +121,7 @@ at::Tensor ExpressionValues::compute(const expression::Node& node) const {
     case Op::kDivide: return x / y;
     case Op::kFloorDivide:
     case Op::kModulo: return divide_down(node.op, x, y);
-    case Op::kPower: return x.pow(y);
+    case Op::kPower: return power(x, y);
     case Op::kLess: return x < y;
     case Op::kLessEqual: return x <= y;
     case Op::kEqual: return x == y;

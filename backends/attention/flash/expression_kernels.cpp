@@ -15,10 +15,6 @@ Refusal refuse_expressions(const AttentionCall& call) {
   constexpr int kMaxNodes = 64;
   constexpr int kMaxNumbers = cuda::attention::Expressions::kMaxNumbers;
   if (!call.expressions.are_given()) return std::nullopt;
-  std::string names = ',' + call.backend;
-  std::erase(names, ' ');
-  if (names.find(",flash") == std::string::npos)
-    return "its kernels for expressions are experimental, so it must be named";
   std::string lack = "the build found no nvrtc.h";
   if constexpr (kWithNvrtc) lack = nvrtc::lack();
   if (!lack.empty()) return "it takes no expressions, since " + lack;
