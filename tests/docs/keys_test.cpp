@@ -86,21 +86,21 @@ TEST(Manual, HasTheKeysOfEachRotaryScaling) {
   Defaults code;
   for (const RotaryScaling scaling : {kYarn, kLongRope, kLlama3})
     add_keys(code, to_yaml(RotaryOptions().scaling(scaling)));
-  expect_agreement(documented("layers.md", "Rotary positions"), code);
+  expect_agreement(documented("modules.md", "Rotary positions"), code);
 }
 
 TEST(Manual, HasEachModulesKeys) {
   expect_agreement(documented("modules.md", "FusedAttention and FusedAttentionWithLayerNorm"),
                    module_keys<FusedAttentionOptions, FusedAttentionWithLayerNormOptions>());
-  expect_agreement(documented("layers.md", "FusedMlp"), module_keys_without_dropout<FusedMlpOptions>());
-  expect_agreement(documented("layers.md", "FusedNorm"), module_keys_without_dropout<FusedNormOptions>());
-  expect_agreement(documented("layers.md", "LinearCrossEntropy"),
+  expect_agreement(documented("modules.md", "FusedMlp"), module_keys_without_dropout<FusedMlpOptions>());
+  expect_agreement(documented("modules.md", "FusedNorm"), module_keys_without_dropout<FusedNormOptions>());
+  expect_agreement(documented("modules.md", "LinearCrossEntropy"),
                    module_keys_without_dropout<LinearCrossEntropyOptions>());
-  expect_agreement(documented("layers.md", "LoRA"), module_keys_without_dropout<LoraOptions>());
-  expect_agreement(documented("layers.md", "TransformerBlock"), module_keys<TransformerBlockOptions>());
+  expect_agreement(documented("modules.md", "LoRA"), module_keys_without_dropout<LoraOptions>());
+  expect_agreement(documented("modules.md", "TransformerBlock"), module_keys<TransformerBlockOptions>());
   expect_agreement(documented("modules.md", "FusedSoftmax"), module_keys<FusedSoftmaxOptions>());
   expect_agreement(documented("block_sparse.md", "The module"), module_keys<BlockSparseAttentionOptions>());
-  expect_agreement(documented("spatial.md", "The module"), module_keys<SpatialAttentionOptions>());
+  expect_agreement(documented("modules.md", "SpatialAttention"), module_keys<SpatialAttentionOptions>());
 }
 
 TEST(Manual, HasEachPatternsKeys) {
