@@ -1,4 +1,4 @@
-// docs/checkpoints.md describes the format.
+// docs/training.md describes the format.
 
 #include <c10/util/ScopeExit.h>
 #include <heddle/training/checkpoint.h>

@@ -10,7 +10,7 @@
 
 namespace heddle::predict {
 
-/// docs/predicting.md explains each option.
+/// docs/finetune.md explains each option.
 struct Request {
   std::filesystem::path run;
   std::string input;

@@ -143,7 +143,7 @@ TEST(Manual, HasEachTasksKeys) {
   expect_agreement(text, run_keys({"task: language_modelling", "model: {family: llama}",
                                    "{task: classification, model: {pretrained: a/b}}"}));
   Defaults images = section("train");
-  images.merge(documented("finetune.md", "Images"));
+  images.merge(documented("finetune.md", "Image autoencoders"));
   expect_agreement(images, run_keys({"task: autoencoder"}));
 }
 
