@@ -1,4 +1,4 @@
-// docs/migration.md: its code, and the rows of its tables.
+// "Moving existing code" in docs/installing.md: its code, and the rows of its table.
 
 #include <heddle/tests/support/targets.h>
 

@@ -16,4 +16,4 @@ function(heddle_extract_snippets page)
 endfunction()
 
 heddle_extract_snippets(README.md)
-heddle_extract_snippets(docs/migration.md)
+heddle_extract_snippets(docs/installing.md)
