@@ -4,6 +4,7 @@
 // `a.shared(b.shared())` carries them from any such struct to any other.
 
 #include <ATen/core/Tensor.h>
+#include <heddle/autograd/keep_cache.h>
 #include <heddle/core/expression.h>
 
 #include <cstdint>
@@ -43,6 +44,8 @@ struct SharedOptions {
   /// Those two read these tensors by these names. A float one has a gradient.
   std::vector<std::string> names;
   std::vector<at::Tensor> tensors;
+  /// Calls that have the same cache share the prepass of their `keep`.
+  std::optional<KeepCache> keep_cache;
 };
 
 /// Is LibTorch's TORCH_ARG for a base of the options struct `Self`: the setter returns that struct, so calls chain.
@@ -92,6 +95,7 @@ class FunctionOptions : public ScoreOptions<Self> {  // NOLINT(bugprone-crtp-con
   HEDDLE_ARG(at::Tensor, key_lengths, this->shared().key_lengths)
   HEDDLE_ARG(at::Tensor, alibi_slopes, this->shared().alibi_slopes)
   HEDDLE_ARG(at::Tensor, sinks, this->shared().sinks)
+  HEDDLE_ARG(std::optional<KeepCache>, keep_cache, this->shared().keep_cache)
 
   /// Adds a tensor for `score` and `keep` to read.
   Self& tensor(std::string name, at::Tensor values) {

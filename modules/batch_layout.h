@@ -55,6 +55,8 @@ struct HEDDLE_API BatchLayout {
   SequenceSplit split;
   /// The modules' `score` and `keep` read these by their names, beside a module's own.
   std::map<std::string, at::Tensor> tensors;
+  /// With one, the layers share the prepass of their `keep`.
+  std::optional<KeepCache> keep_cache;
 
   /// Returns the layout of sequences of these lengths, end to end. Throws c10::ValueError for a negative one.
   static BatchLayout packed(const std::vector<int64_t>& lengths, at::Device device = at::kCPU);

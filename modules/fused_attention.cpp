@@ -90,6 +90,7 @@ class ModuleCall {
     if (members_.alibi) options.alibi_slopes(members_.alibi->slopes);
     for (const auto& [name, tensor] : members_.tensors) options.tensor(name, tensor);
     for (const auto& [name, tensor] : batch.tensors) options.tensor(name, tensor);
+    if (batch.keep_cache) options.keep_cache(batch.keep_cache);
     add_weights();
 
     // A flat input's mask says how long its sequences are.

@@ -1,5 +1,7 @@
 #include <ATen/ops/cat.h>
 #include <heddle/autograd/attention/expressions.h>
+#include <heddle/autograd/attention/keep_summaries.h>
+#include <heddle/backends/attention/flash/flash.h>
 #include <heddle/core/expression/program.h>
 
 namespace heddle::autograd {
@@ -24,6 +26,20 @@ at::Tensor end_to_end(const std::vector<at::Tensor>& parts) {
   return parts.size() == 1 ? parts[0] : at::cat(parts);
 }
 
+std::function<at::Tensor(const AttentionCall&)> keep_finder(const SharedOptions& options,
+                                                            const expression::Graph& graph, expression::NodeId keep) {
+  if (!options.keep_cache) return backends::flash::summarize_keep;
+  std::vector<at::Tensor> read;
+  const std::vector<bool> is_needed = graph.needed_for({keep});
+  for (expression::NodeId id = 0; id < graph.size(); ++id) {
+    if (is_needed[id] && graph[id].op == expression::Op::kLoad)
+      read.push_back(options.tensors.at(static_cast<size_t>(graph[id].number)));
+  }
+  return [cache = *options.keep_cache, text = options.keep.value_or(""), read](const AttentionCall& call) {
+    return KeepSummaries::find(cache, call, text, read);
+  };
+}
+
 }  // namespace
 
 void add_expressions(const Checks& check, const SharedOptions& options, AttentionCall& call) {
@@ -43,7 +59,8 @@ void add_expressions(const Checks& check, const SharedOptions& options, Attentio
     std::ranges::copy(tensor.sym_sizes(), std::back_inserter(call.expressions.table_sizes));
   }
   try {
-    expression::compile(source);
+    const expression::Program program = expression::compile(source);
+    if (program.keep) call.find_keep_summary = keep_finder(options, program.graph, *program.keep);
   } catch (const expression::Error& error) {
     check(false, error.what());
   }

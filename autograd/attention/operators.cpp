@@ -17,7 +17,7 @@ using MaybeTensor = std::optional<Tensor>;
 /// Gives the members of SharedOptions the names that the schemas have for them.
 struct Keywords : SharedOptions {
   HEDDLE_FIELDS(dropout_p, is_causal, scale, backend, bottom_right, window_left, window_right, softcap, key_lengths,
-                alibi_slopes, sinks, score, keep, names, tensors)
+                alibi_slopes, sinks, score, keep, names, tensors, keep_cache)
 };
 
 /// Defines an operator. Its arguments that are named as shared options reach `function` in the first parameter, and
@@ -39,7 +39,10 @@ void define(torch::Library& library, const char* text, Result (*function)(const 
     Keywords options;
     auto option_place = option_places.begin();
     for_each_field(options, [&]<typename T>(T& option) {
-      if (const std::optional<int> place = *option_place++) option = unbox<T>(arguments[*place]);
+      const std::optional<int> place = *option_place++;
+      if constexpr (!std::is_same_v<T, std::optional<KeepCache>>) {  // No schema has a type for that.
+        if (place) option = unbox<T>(arguments[*place]);
+      }
     });
     const Result result = [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
       return function(options, unbox<std::decay_t<Parameters>>(arguments[other_places[kIndex]])...);

@@ -26,7 +26,7 @@ int64_t window_side(const Checks& check, std::string_view name, int64_t size) {
 void add_options(const Checks& check, const SharedOptions& options, AttentionCall& call) {
   // This stops compiling when an option is added, so none can be forgotten.
   const auto& [dropout_p, is_causal, scale, backend, bottom_right, window_left, window_right, softcap, key_lengths,
-               alibi_slopes, sinks, score, keep, names, tensors] = options;
+               alibi_slopes, sinks, score, keep, names, tensors, keep_cache] = options;
   const at::Tensor& query = call.query;
   call.backend = backend;
 
@@ -61,7 +61,7 @@ void add_options(const Checks& check, const SharedOptions& options, AttentionCal
 void describe_scores(yaml::Fields& fields, SharedOptions& options) {
   // A module has keys of its own for the first two, and makes the tensors itself or takes them in `forward`.
   auto& [dropout_p, is_causal, scale, backend, bottom_right, window_left, window_right, softcap, key_lengths,
-         alibi_slopes, sinks, score, keep, names, tensors] = options;
+         alibi_slopes, sinks, score, keep, names, tensors, keep_cache] = options;
   fields.optional("scale", scale);
   fields.optional("bottom_right", bottom_right);
   for (const auto& [key, window] : {std::pair{"window_left", &window_left}, {"window_right", &window_right}}) {

@@ -1,3 +1,5 @@
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/TracerMode.h>
 #include <heddle/autograd/attention/prepass.h>
 #include <heddle/autograd/attention/run.h>
 #include <heddle/autograd/support/fused_operation.h>
@@ -8,6 +10,13 @@ namespace heddle::autograd {
 namespace {
 
 const FusedOperation<backends::Attention> kAttention("_attention_forward", "_attention_backward");
+
+// A tracer or a transform would not see the prepass of a `keep`. Under those, each pass runs its own.
+bool is_eager(const AttentionCall& call) {
+  return !at::tracer::impl::is_dispatch_enabled() &&
+         !at::areAnyTensorSubclassLike({call.query, call.key, call.tables, call.expressions.integer_tables,
+                                        call.key_lengths, call.query_starts, call.key_starts});
+}
 
 }  // namespace
 
@@ -20,6 +29,8 @@ AttentionCall plan_attention(const Checks& check, AttentionCall call) {
   if (call.mask.defined() && !call.mask_summary.defined()) call.mask_summary = run_prepass(call.mask);
   if (call.layout.defined() && !call.block_lists.defined())
     call.block_lists = run_prepass(call.layout, call.block_size);
+  if (call.find_keep_summary && is_eager(call) && !call.has_no_scores())
+    call.expressions.keep_summary = call.find_keep_summary(call);
   return call;
 }
 

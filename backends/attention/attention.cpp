@@ -55,13 +55,6 @@ void check_packing(const AttentionCall& call) {
   check_cumulative_lengths("k", call.key_starts, call.max_key_length, call.key);
 }
 
-bool has_no_scores(const AttentionCall& call) {
-  const bool no_sequences =
-      call.is_packed() && (call.query_starts.numel() == 1 || call.max_query_length == 0 || call.max_key_length == 0);
-  return no_sequences || call.query.size(0) == 0 || call.query.size(1) == 0 || call.query.size(2) == 0 ||
-         call.key.size(2) == 0;
-}
-
 void attend_to_nothing(const AttentionCall& call, const AttentionResult& result) {
   result.output.zero_();
   if (!result.row_stats.defined()) return;
@@ -143,7 +136,7 @@ AttentionInputs Attention::empty_gradients(const Inputs& wanted, const Outputs& 
 
 void Attention::forward(const Call& call, const Outputs& outputs) {
   check_packing(call);
-  has_no_scores(call) ? attend_to_nothing(call, outputs) : backend_named(call.backend).forward(call, outputs);
+  call.has_no_scores() ? attend_to_nothing(call, outputs) : backend_named(call.backend).forward(call, outputs);
   if (at::Tensor lse = outputs.lse; lse.defined()) at::add_out(lse, outputs.row_stats[0], outputs.row_stats[1]);
 }
 
@@ -168,9 +161,9 @@ void Attention::backward(const Call& call, const Outputs& outputs, const Outputs
   bool any = false;
   for (const at::Tensor& gradient : {all.query, all.key, all.value, all.mask, all.tables}) {
     any = any || gradient.defined();
-    if (gradient.defined() && has_no_scores(call)) gradient.zero_();
+    if (gradient.defined() && call.has_no_scores()) gradient.zero_();
   }
-  if (any && !has_no_scores(call)) backend_for_gradients(call, all).backward(call, outputs, all);
+  if (any && !call.has_no_scores()) backend_for_gradients(call, all).backward(call, outputs, all);
 }
 
 }  // namespace heddle::backends

@@ -11,6 +11,7 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -58,8 +59,9 @@ struct Expressions {
   std::string source;  ///< an expression::Source; it is empty when there are none
   at::Tensor integer_tables;
   std::vector<c10::SymInt> table_sizes;  ///< each tensor's sizes in turn
+  at::Tensor keep_summary;               ///< what the prepass of `flash` found of `keep`, if that has run
 
-  HEDDLE_FIELDS(source, integer_tables, table_sizes)
+  HEDDLE_FIELDS(source, integer_tables, table_sizes, keep_summary)
 
   [[nodiscard]] bool are_given() const { return !source.empty(); }
 };
@@ -117,7 +119,16 @@ struct AttentionSettings {
 };
 
 struct AttentionCall : AttentionInputs, AttentionSettings {
+  /// A call that has a `keep` gets its `keep_summary` from this, once it is planned.
+  std::function<at::Tensor(const AttentionCall&)> find_keep_summary;
+
   [[nodiscard]] bool is_packed() const { return query_starts.defined(); }
+
+  [[nodiscard]] bool has_no_scores() const {
+    const bool no_sequences =
+        is_packed() && (query_starts.numel() == 1 || max_query_length == 0 || max_key_length == 0);
+    return no_sequences || query.size(0) == 0 || query.size(1) == 0 || query.size(2) == 0 || key.size(2) == 0;
+  }
 
   /// The multiplier of q.k.
   [[nodiscard]] double scale() const {

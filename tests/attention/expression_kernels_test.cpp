@@ -121,6 +121,28 @@ TEST_P(ExpressionKernels, KeepByEachPackedSequencesOwnLengths) {
       .check(GetParam());
 }
 
+TEST_P(ExpressionKernels, ShareAKeepsPrepassUntilItsTensorsChange) {
+  const Target& target = GetParam();
+  const Tensor x = target.randn({2, 2, 300, 64});
+  const Tensor prefix = torch::tensor({10, 100}).to(target.device);
+  const KeepCache cache;
+  const auto agrees = [&](const Tensor& tokens) {
+    auto options = keeping("j < prefix[b]").tensor("prefix", prefix).backend(target.backend);
+    const Tensor alone = attention(tokens, tokens, tokens, {}, options);
+    return alone.equal(attention(tokens, tokens, tokens, {}, options.keep_cache(cache)));
+  };
+  EXPECT_TRUE(agrees(x));
+  // This change is not recorded, so the cached summary still hides what it did.
+  prefix.variable_data().fill_(300);
+  EXPECT_FALSE(agrees(x));
+  prefix.fill_(200);
+  EXPECT_TRUE(agrees(x));
+  EXPECT_EQ(cache.size(), 1);
+  EXPECT_TRUE(agrees(x.slice(2, 50)));
+  EXPECT_EQ(cache.size(), 2);
+  EXPECT_TRUE(agrees(x.slice(2, 0, 0)));
+}
+
 TEST_P(ExpressionKernels, GiveABiasItsGradient) {
   ExpressionCase{.options = scoring("s * gain").keep("j < 2 * i").dropout_p(0.2), .has_bias = true}.check(GetParam());
 }

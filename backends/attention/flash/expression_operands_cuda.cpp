@@ -1,5 +1,7 @@
 #include <ATen/Context.h>
 #include <heddle/backends/attention/flash/expression_operands_cuda.h>
+#include <heddle/backends/attention/flash/flash.h>
+#include <heddle/backends/attention/geometry.h>
 #include <heddle/backends/runtime/kernels.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 #include <heddle/cuda/attention/launch.h>
@@ -25,20 +27,23 @@ void describe_tables(const expression::Source& source, c10::SymIntArrayRef sizes
   }
 }
 
-at::Tensor summarize_keep(const AttentionCall& call, const ExpressionKernels& compiled,
-                          kernels::ForwardParams& params) {
+// It runs the prepass unless the call has its result.
+at::Tensor add_keep_summary(const AttentionCall& call, const ExpressionKernels& compiled,
+                            kernels::ForwardParams& params) {
   const kernels::Geometry& geometry = params.geometry;
   const bool is_by_sequence = compiled.keep_reads_batch() || call.is_packed() || call.key_lengths.defined();
   const auto tiles = [](int length) { return cuda::ceil_div(length, kernels::kMaskTile); };
-  at::Tensor flags = call.query.new_zeros(
-      {compiled.keep_reads_head() ? geometry.heads : 1,
-       tiles(is_by_sequence ? geometry.padded_rows() : geometry.max_queries), tiles(geometry.max_keys)},
-      at::kByte);
+  const std::array<int64_t, 3> sizes{compiled.keep_reads_head() ? geometry.heads : 1,
+                                     tiles(is_by_sequence ? geometry.padded_rows() : geometry.max_queries),
+                                     tiles(geometry.max_keys)};
+  const at::Tensor& given = call.expressions.keep_summary;
+  at::Tensor flags = given.defined() ? given : call.query.new_zeros(sizes, at::kByte);
+  TORCH_INTERNAL_ASSERT(flags.sizes() == at::IntArrayRef(sizes));
   params.scores.expressions.keep = {.flags = address_of<uint8_t>(flags),
                                     .head_stride = compiled.keep_reads_head() ? flags.stride(0) : 0,
                                     .key_tiles = tiles(geometry.max_keys),
                                     .is_by_sequence = is_by_sequence};
-  kernels::summarize_keep(params, LaunchScope(flags).stream());
+  if (!given.defined()) kernels::summarize_keep(params, LaunchScope(flags).stream());
   return flags;
 }
 
@@ -63,7 +68,7 @@ ExpressionOperands::ExpressionOperands(const AttentionCall& call, kernels::Forwa
                  .reals = address_of<float>(reals_),
                  .integers = address_of<int64_t>(integers_)};
   describe_tables(compiled.source(), call.expressions.table_sizes, expressions.numbers);
-  if (compiled.source().keep) keep_summary_ = summarize_keep(call, compiled, params);
+  if (compiled.source().keep) keep_summary_ = add_keep_summary(call, compiled, params);
   if (!grad_tables_.defined()) return;
 
   specialization.sums_tables = true;
@@ -71,6 +76,12 @@ ExpressionOperands::ExpressionOperands(const AttentionCall& call, kernels::Forwa
   if (specialization.sums_exactly) exact_sums_ = reals_.new_empty({reals_.numel(), kernels::kExactSums}, at::kDouble);
   expressions.grad_reals = (exact_sums_.defined() ? exact_sums_ : grad_tables_).zero_().data_ptr();
   expressions.kernels = &ExpressionKernels::of(specialization, capability);
+}
+
+at::Tensor summarize_keep_cuda(const AttentionCall& call) {
+  const LaunchScope scope(call.query);
+  kernels::ForwardParams params{.type = element_type(call.query), .geometry = geometry_of(call)};
+  return ExpressionOperands(call, params).keep_summary();
 }
 
 void ExpressionOperands::finish() const {

@@ -9,8 +9,11 @@ namespace heddle::backends::flash {
 /// launch.
 class ExpressionOperands {
  public:
-  /// It also launches the prepass of a `keep`. A backward pass gives `grad_tables` if that is wanted.
+  /// It also launches the prepass of a `keep`, if that has not run. A backward pass gives `grad_tables` if that is
+  /// wanted.
   ExpressionOperands(const AttentionCall& call, cuda::attention::ForwardParams& params, at::Tensor grad_tables = {});
+
+  [[nodiscard]] const at::Tensor& keep_summary() const { return keep_summary_; }
 
   /// Completes `grad_tables`. It must follow the launch.
   void finish() const;

@@ -32,6 +32,11 @@ at::Tensor empty_mask_summary(const at::Tensor& mask) {
                           mask.options().dtype(at::kLong));
 }
 
+at::Tensor summarize_keep(const AttentionCall& call) {
+  if constexpr (kWithCuda) return summarize_keep_cuda(call);
+  return {};
+}
+
 at::Tensor empty_block_lists(const at::Tensor& layout, int64_t block_size) {
   // This is BlockLists::words_per_head on symbolic sizes.
   const auto words = [&](int held, int streamed) {

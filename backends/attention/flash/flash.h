@@ -18,6 +18,10 @@ at::Tensor empty_mask_summary(const at::Tensor& mask);
 /// Runs the prepass, which sorts a mask's tiles into empty, full and partial.
 void summarize_mask(const at::Tensor& mask, const at::Tensor& summary);
 
+/// Runs the prepass of a call's `keep`, and returns its KeepSummary.
+at::Tensor summarize_keep(const AttentionCall& call);
+at::Tensor summarize_keep_cuda(const AttentionCall& call);
+
 /// Allocates the block lists of a 4-D layout, as int32 [b, h, words]: those by query, then those by key.
 at::Tensor empty_block_lists(const at::Tensor& layout, int64_t block_size);
 
