@@ -36,6 +36,7 @@ extern const Kernels kFewKeysKernels;
 struct DecodePlan {
   int splits = 1;  ///< the parts that each head's keys are cut into
   int64_t scratch_bytes = 0;
+  bool evicts_first = false;  ///< The L2 cache drops K and V before anything else.
 };
 
 /// This is a forward pass for few queries, in 16 bits and up to kMaxNarrowHeadDim. It runs on every GPU, and any family

@@ -60,6 +60,10 @@ struct ScoreRules {
 
   /// Returns whether scores need more than a positive scale, which the softmax applies for free.
   [[nodiscard]] bool modifies_scores() const { return expressions.has_score || has_built_in_rules(); }
+  [[nodiscard]] bool has_alibi_alone() const {
+    return alibi_slopes != nullptr && !expressions.has_score && softcap == 0 && bias.data == nullptr &&
+           deferred_unit == scale;
+  }
   [[nodiscard]] HEDDLE_HOST_DEVICE bool has_built_in_rules() const {
     return scale <= 0 || softcap != 0 || alibi_slopes != nullptr || bias.data != nullptr;
   }
@@ -152,7 +156,7 @@ struct ForwardParams {
 enum class QueryGradient : uint8_t {
   kNone,      ///< Nobody needs dQ.
   kAtomic,    ///< The parts are added to a float32 accumulator as they come, which is then converted.
-  kOwned,     ///< One block visits all of the few key tiles in turn, and writes dQ itself.
+  kOwned,     ///< One block visits all of a head's key tiles in turn, and writes dQ itself.
   kSeparate,  ///< A second kernel holds the queries and streams the keys, which is deterministic.
   kStored,    ///< For wide heads, all three gradients come from P and dS in memory, a region at a time.
 };

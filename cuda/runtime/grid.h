@@ -10,7 +10,8 @@ struct Grid {
   int threads = 0;
   size_t shared_bytes = 0;
   int cluster = 1;  ///< the blocks in a cluster
-  /// Only Hopper has this, and the kernel must begin with `wait_for_earlier_kernels`.
+  /// GPUs before Hopper ignore this. The kernel must be compiled for each GPU, and begin with
+  /// `wait_for_earlier_kernels`.
   bool programmatic_dependent_launch = false;
 };
 

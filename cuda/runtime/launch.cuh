@@ -38,7 +38,7 @@ void launch(const char* name, void (*kernel)(Parameters...), Grid grid, cudaStre
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   }
-  if (grid.programmatic_dependent_launch) {
+  if (grid.programmatic_dependent_launch && device_attribute(cudaDevAttrComputeCapabilityMajor) >= 9) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -75,6 +75,13 @@ TEST_F(GeneratedKernels, CompileForHopper) {
                          90);
 }
 
+TEST_F(GeneratedKernels, CompileForHopperAtWideHeadsWithATableInTheSlope) {
+  for (const int head_dim : {128, 256}) {
+    const nvrtc::Request request = request_of(kernels::main_backward, 90, "s * rows[b, i]", "", head_dim);
+    EXPECT_TRUE(nvrtc::compile(request).cubin.starts_with("\177ELF")) << head_dim;
+  }
+}
+
 TEST_F(GeneratedKernels, NeitherSpillNorSerializeUnderALearnedRelativeTable) {
   for (const Launcher& launcher : {Launcher(kernels::forward), Launcher(kernels::main_backward)}) {
     const std::string log =

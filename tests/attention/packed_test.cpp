@@ -79,6 +79,18 @@ TEST_P(Packed, TakesManySequences) {
   }
 }
 
+TEST_P(Packed, TakesSoManyShortSequencesThatEachBlockOwnsTheirQueryGradient) {
+  if (GetParam().backend != "flash") GTEST_SKIP() << kDoesNotApply << "only Hopper's kernels have that path";
+  Starts queries{0};
+  Starts keys{0};
+  for (int64_t n = 0; n < 400; ++n) {
+    queries.push_back(queries.back() + (n % 9 == 0 ? 300 : n % 4 * 45));
+    keys.push_back(keys.back() + (n % 6 == 0 ? 300 : n % 5 * 45));
+  }
+  check(inputs(queries.back(), keys.back(), 64), queries, keys, 300,
+        AttentionOptions().is_causal(true).bottom_right(true).window_left(150));
+}
+
 TEST_P(Packed, TakesEveryOption) {
   const Tensor slopes = torch::rand({4}, GetParam().device) / 8;
   const auto options =

@@ -20,6 +20,8 @@ Evaluation step(const AttentionCase& call) {
 int64_t peak_bytes(const AttentionCase& call) {
   // The blocks that are handed out may be larger than was asked, by what earlier tests have left in the cache.
   const auto allocated = [] { return c10::cuda::CUDACachingAllocator::getDeviceStats(0).requested_bytes[0]; };
+  // Autograd's thread may still hold the last step's tensors. It has dropped them once it has run another graph.
+  torch::ones({}, torch::kCUDA).requires_grad_().square().backward();
   const int64_t before = allocated().current;
   c10::cuda::CUDACachingAllocator::resetPeakStats(0);
   step(call);
@@ -241,7 +243,6 @@ TEST_P(Mainloops, TakesMemoryInProportionToTheLength) {
     call.mask = GetParam().randn({2, 1, 1, length}).requires_grad_();
     return static_cast<double>(peak_bytes(call));
   };
-  // The short one first: autograd's thread may free a step's tensors while the next is measured.
   const double short_bytes = bytes_at(2048);
   EXPECT_NEAR(bytes_at(20480) / short_bytes, 10, 0.5);
 }

@@ -402,8 +402,19 @@ class Sweep {
       return one_in(3) ? between(1, target_.widest_head()) : int64_t{32U << static_cast<unsigned>(between(0, 2))};
     };
     const int64_t head_dim = width();
-    AttentionCase call(target_, {between(1, 3), key_heads * between(1, 3), length(), length(), head_dim, key_heads,
-                                 one_in(5) ? width() : head_dim});
+    return draw({between(1, 3), key_heads * between(1, 3), length(), length(), head_dim, key_heads,
+                 one_in(5) ? width() : head_dim});
+  }
+
+  /// With so many heads, each block takes several work tiles, and may own the dQ of several key tiles.
+  AttentionCase draw_many_heads() {
+    const int64_t group = one_in(4) ? 2 : 1;
+    const int64_t head_dim = std::array{40, 64, 72, 128, 256}.at(between(0, 4));
+    return draw({132, 3 * group, between(1, 260 / group), between(129, longest_), head_dim, 3, head_dim});
+  }
+
+  AttentionCase draw(Shape shape) {
+    AttentionCase call(target_, shape);
     for (Tensor* input : {&call.query, &call.key, &call.value}) {
       *input = relaid(input->detach()).requires_grad_(input == &call.value || !one_in(5));
     }
@@ -476,6 +487,16 @@ TEST_P(Attention, PassesARandomSweep) {
 
 TEST_P(Attention, PassesARandomSweepOfTinyMatrices) {
   check_random_cases(GetParam(), GetParam().is_flash() ? 100 : 10, 64);
+}
+
+TEST_P(Attention, PassesARandomSweepOfManyHeads) {
+  if (!GetParam().is_flash()) GTEST_SKIP() << kDoesNotApply << "only the fused kernels plan by the number of heads";
+  for (unsigned seed = 0; seed < 24; ++seed) {
+    torch::manual_seed(seed);
+    const AttentionCase call = Sweep(GetParam(), seed, 520).draw_many_heads();
+    SCOPED_TRACE(c10::str("seed ", seed, ": query ", call.query.sizes(), ", value ", call.value.sizes()));
+    call.check();
+  }
 }
 
 TEST_P(Attention, TakesEveryOptionBesideALayout) {

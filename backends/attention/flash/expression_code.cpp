@@ -1,9 +1,11 @@
 #include <c10/util/StringUtil.h>
 #include <heddle/backends/attention/flash/expression_code.h>
+#include <heddle/cuda/attention/expressions/params.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <set>
 #include <span>
 #include <sstream>
 
@@ -37,28 +39,45 @@ class CodeWriter {
     }
   }
 
+  /// Chooses the terms of `results` that a warp's lanes share: the largest costly ones that depend on one axis.
+  void share_terms(const std::vector<NodeId>& results) {
+    std::ignore = graph_.needed_for(results, [&](NodeId id) {
+      if (terms_.size() < cuda::attention::Expressions::kMaxSharedTerms && is_worth_sharing(id)) terms_.push_back(id);
+      return std::ranges::count(terms_, id) > 0;
+    });
+  }
+
+  [[nodiscard]] const std::vector<NodeId>& terms() const { return terms_; }
+
   /// Returns a function's body, which computes `result`.
   [[nodiscard]] std::string body(NodeId result) const { return body({result}, variable(result)); }
 
   /// Returns one that computes which entry a node reads.
   [[nodiscard]] std::string entry_body(const Node& load) const { return body(load.operands, entry(load)); }
 
-  /// Returns the name of the Axis that a read's indices depend on.
-  [[nodiscard]] const char* axis(const Node& load) const {
-    const std::vector<bool> used = needed(load.operands);
-    std::array<bool, 3> reads{};  // j, i and their difference
+  /// Returns the name of the Axis that some nodes depend on.
+  [[nodiscard]] std::string_view axis(const std::vector<NodeId>& nodes) const {
+    const std::vector<bool> used = needed(nodes);
+    std::set<std::string_view> axes;
     for (NodeId id = 0; id < graph_.size(); ++id) {
       if (!used[id]) continue;
-      if (graph_[id].op == Op::kScore) return "kBoth";
-      reads[0] = reads[0] || graph_[id].op == Op::kKey;
-      reads[1] = reads[1] || graph_[id].op == Op::kQuery;
-      reads[2] = reads[2] || is_distance(graph_[id]);
+      if (graph_[id].op == Op::kScore || graph_[id].op == Op::kGradient) return "kBoth";
+      if (graph_[id].op == Op::kKey) axes.insert("kKey");
+      if (graph_[id].op == Op::kQuery) axes.insert("kQuery");
+      if (is_distance(graph_[id])) axes.insert("kDiagonal");
     }
-    if (std::ranges::count(reads, true) > 1) return "kBoth";
-    return reads[1] ? "kQuery" : (reads[2] ? "kDiagonal" : "kKey");
+    if (axes.empty()) return "kNone";
+    return axes.size() == 1 ? *axes.begin() : "kBoth";
   }
 
  private:
+  /// A term must save more than the shuffle that brings it.
+  [[nodiscard]] bool is_worth_sharing(NodeId term) const {
+    constexpr int kFewestNodes = 5;
+    if (graph_[term].type != Type::kReal || axis({term}) == "kNone" || axis({term}) == "kBoth") return false;
+    return graph_[term].op == Op::kLoad || std::ranges::count(needed({term}), true) >= kFewestNodes;
+  }
+
   [[nodiscard]] bool is_constant(NodeId id, double number) const {
     return graph_[id].op == Op::kConstant && graph_[id].number == number;
   }
@@ -83,7 +102,12 @@ class CodeWriter {
     const std::vector<bool> used = needed(results);
     std::string text = "{\nusing namespace operations;\n";
     for (NodeId id = 0; id < graph_.size(); ++id) {
-      if (used[id]) text += c10::str("const ", type_name(graph_[id].type), ' ', variable(id), " = ", value(id), ";\n");
+      if (!used[id]) continue;
+      text += c10::str("const ", type_name(graph_[id].type), ' ', variable(id), " = ");
+      if (const auto term = std::ranges::find(terms_, id); term != terms_.end()) {
+        text += c10::str("at.has_terms ? at.terms[", term - terms_.begin(), "] : ");
+      }
+      text += value(id) + ";\n";
     }
     return text + "return " + returned + ";\n}";
   }
@@ -92,6 +116,19 @@ class CodeWriter {
     std::string text = c10::str("entry(at, ", first_numbers_.at(static_cast<size_t>(load.number)));
     for (const NodeId index : load.operands) text += ", " + variable(index);
     return text + ')';
+  }
+
+  /// Returns a sum as one FMA, if it adds a product and need not round as ATen does.
+  [[nodiscard]] std::optional<std::string> fused_sum(NodeId id) const {
+    const Node& sum = graph_[id];
+    if (sum.type != Type::kReal || is_exact_[id]) return std::nullopt;
+    for (const int side : {0, 1}) {
+      const Node& product = graph_[sum.operands[side]];
+      if (product.op != Op::kMultiply || std::ranges::count(terms_, sum.operands[side]) > 0) continue;
+      return c10::str("fmaf(", variable(product.operands[0]), ", ", variable(product.operands[1]), ", ",
+                      variable(sum.operands[1 - side]), ')');
+    }
+    return std::nullopt;
   }
 
   [[nodiscard]] std::string value(NodeId id) const {
@@ -121,7 +158,7 @@ class CodeWriter {
       case Op::kLoad: return (is_real ? "read_real(at, " : "read_integer(at, ") + entry(node) + ')';
       case Op::kConvert:
         return node.type == Type::kInteger && graph_[node.operands[0]].type == Type::kReal ? call("__float2int_rd") : x;
-      case Op::kAdd: return call("add");
+      case Op::kAdd: return fused_sum(id).value_or(call("add"));
       case Op::kSubtract: return call("subtract");
       case Op::kMultiply: return call("multiply");
       case Op::kDivide: return rounded("divide");
@@ -152,6 +189,7 @@ class CodeWriter {
   const Graph& graph_;
   std::vector<int> first_numbers_;
   std::vector<bool> is_exact_;
+  std::vector<NodeId> terms_;
 };
 
 }  // namespace
@@ -174,7 +212,8 @@ std::string generate_code(const Specialization& specialization) {
   gradients.erase(input);
   if (!specialization.sums_tables) gradients.clear();
 
-  const CodeWriter writer(program, graph, first_numbers(source), specialization.is_float32);
+  CodeWriter writer(program, graph, first_numbers(source), specialization.is_float32);
+  writer.share_terms({score});
   std::ostringstream code;
   code << "#pragma once\n#include <heddle/cuda/attention/expressions/operations.cuh>\n"
        << "namespace heddle::cuda::attention {\nstruct Generated {\n";
@@ -189,10 +228,15 @@ std::string generate_code(const Specialization& specialization) {
   code << "HEDDLE_DEVICE static float score(const Point& at, float s) " << writer.body(score)
        << "\nHEDDLE_DEVICE static bool keep(const Point& at) " << writer.body(keep)
        << "\nHEDDLE_DEVICE static float gradient(const Point& at, float s, float g) " << writer.body(slope)
-       << "\ntemplate <typename Visit> HEDDLE_DEVICE static void for_each_table_read(Visit visit) {\n";
+       << "\ntemplate <typename Visit> HEDDLE_DEVICE static void for_each_shared_term(Visit visit) {\n";
+  constexpr const char* kInlined = " __attribute__((always_inline)) ";
+  for (int number = 0; const NodeId term : writer.terms()) {
+    code << "visit(Along<Axis::" << writer.axis({term}) << ">(), " << number++ << ", [](const Point& at)" << kInlined
+         << writer.body(term) << ");\n";
+  }
+  code << "}\ntemplate <typename Visit> HEDDLE_DEVICE static void for_each_table_read(Visit visit) {\n";
   for (const auto& [load, gradient] : gradients) {
-    constexpr const char* kInlined = " __attribute__((always_inline)) ";
-    code << "visit(Along<Axis::" << writer.axis(graph[load]) << ">(), [](const Point& at, float s)" << kInlined
+    code << "visit(Along<Axis::" << writer.axis(graph[load].operands) << ">(), [](const Point& at, float s)" << kInlined
          << writer.entry_body(graph[load]) << ", [](const Point& at, float s, float g)" << kInlined
          << writer.body(gradient) << ");\n";
   }

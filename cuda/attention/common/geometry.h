@@ -94,6 +94,16 @@ struct Geometry {
     return window_right != kUnbounded && window_left >= max_keys / 2 && max_queries > max_keys / 2;
   }
 
+  /// Returns the most keys that this many neighbouring queries see together.
+  [[nodiscard]] int most_seen_keys(int queries) const {
+    return smaller(max_keys, queries + smaller(window_left, max_keys) + smaller(window_right, max_keys));
+  }
+
+  /// Returns a guess at the length of the sequence that the average query is in.
+  [[nodiscard]] int typical_queries() const {
+    return is_packed() ? smaller(max_queries, 2 * (query_rows / sequences)) : max_queries;
+  }
+
   /// Returns the number of (sequence, key head) pairs.
   [[nodiscard]] HEDDLE_HOST_DEVICE int batch_key_heads() const { return sequences * (heads / heads_per_key_head); }
 

@@ -42,7 +42,8 @@ struct Schedule {
     constexpr int kRuns = 8;
     const int last = smaller(ceil_div(2 * blocks, tiles), batch_heads);
     if (last <= fitting || batch_heads * tiles > kManyWaves * blocks) return {batch_heads, tiles, {fitting}, {fitting}};
-    const int run = ceil_div(tiles, kRuns);
+    // With two waves, the order of the tiles decides the end, and runs would blur it.
+    const int run = batch_heads * tiles <= 2 * blocks ? 1 : ceil_div(tiles, kRuns);
     return {batch_heads, tiles, {fitting}, {last, run, run}};
   }
 

@@ -4,7 +4,7 @@
 // alike.
 
 #include <heddle/cuda/attention/params.h>
-#include <heddle/cuda/attention/expressions/generated.cuh>
+#include <heddle/cuda/attention/expressions/shared_terms.cuh>
 #include <heddle/cuda/dropout/fragment.cuh>
 #include <heddle/cuda/ptx/warp/fragment.cuh>
 
@@ -19,7 +19,8 @@ struct Place {
   int key;
   TileFlags flags;
   const Strip* strips = nullptr;         ///< where a gathered fragment's columns lie, in place of the corner's
-  const uint32_t* bias_pairs = nullptr;  ///< the bias that BiasPrefetch has read
+  const uint32_t* bias_pairs = nullptr;  ///< the bias that a Prefetch has read
+  const void* terms = nullptr;           ///< its SharedTerms
   Lane lane{};
 
   [[nodiscard]] HEDDLE_DEVICE int row() const { return kTransposed ? key : query; }
@@ -47,7 +48,9 @@ HEDDLE_DEVICE void for_each_point(Fragment<kColumns>& values, const Expressions&
   values.for_each([&](float& value, int group, int half, int odd) {
     const int down = 8 * half;
     const int across = (8 * group) + odd;
-    visit(kTransposed ? first.moved(across, down) : first.moved(down, across), value, group, half, odd);
+    const Point at = kTransposed ? first.moved(across, down) : first.moved(down, across);
+    const auto* const terms = static_cast<const SharedTerms<kColumns, kTransposed>*>(place.terms);
+    visit(terms != nullptr ? terms->added_to(at, group, half, odd) : at, value, group, half, odd);
   });
 }
 
@@ -186,6 +189,16 @@ HEDDLE_DEVICE void add_bias(Fragment<kColumns>& scores, const ScoreRules& rules,
   add_bias_entries<float>(scores, bias, place);
 }
 
+template <int kColumns, bool kTransposed>
+HEDDLE_DEVICE void add_alibi(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place) {
+  const float slope = __fdividef(rules.alibi_slopes[place.head], rules.deferred_unit);
+  const auto corner = static_cast<float>(place.query_of(0, 0, 0) + place.sequence.shift - place.key_of(0, 0, 0));
+  scores.for_each([&](float& score, int group, int half, int odd) {
+    const auto down = static_cast<float>((8 * half) - (8 * group) - odd);
+    score = fmaf(-slope, fabsf(kTransposed ? corner - down : corner + down), score);
+  });
+}
+
 /// Applies the scale, soft cap, `score`, ALiBi and bias, but for the factor `deferred_unit`.
 template <typename T, int kColumns, bool kTransposed, typename OnSlope>
 HEDDLE_DEVICE void modify_scores(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place,
@@ -198,14 +211,7 @@ HEDDLE_DEVICE void modify_scores(Fragment<kColumns>& scores, const ScoreRules& r
     });
   }
   if constexpr (!Generated::kHasOtherRules) return;
-  if (rules.alibi_slopes != nullptr) {
-    const float slope = __fdividef(rules.alibi_slopes[place.head], rules.deferred_unit);
-    const auto corner = static_cast<float>(place.query_of(0, 0, 0) + place.sequence.shift - place.key_of(0, 0, 0));
-    scores.for_each([&](float& score, int group, int half, int odd) {
-      const auto down = static_cast<float>((8 * half) - (8 * group) - odd);
-      score = fmaf(-slope, fabsf(kTransposed ? corner - down : corner + down), score);
-    });
-  }
+  if (rules.alibi_slopes != nullptr) add_alibi(scores, rules, place);
   add_bias<T>(scores, rules, place);
 }
 
@@ -238,26 +244,28 @@ HEDDLE_DEVICE void hide_unkept(Fragment<kColumns>& scores, const Expressions& ta
 
 }  // namespace detail
 
-/// This starts to read a fragment's bias while its GEMM runs, in the variants that have registers for it.
-template <typename Variant, int kColumns>
-class BiasPrefetch {
+/// While a fragment's GEMM runs, this computes its shared terms and, in the variants that have registers for it, starts
+/// to read its bias.
+template <typename Variant, int kColumns, bool kTransposed>
+class Prefetch {
  public:
-  template <bool kTransposed>
-  HEDDLE_DEVICE BiasPrefetch(const ScoreRules& rules, const Place<kTransposed>& place) {
-    if (kIsRead && detail::has_bias_pairs<kColumns>(rules, place))
+  HEDDLE_DEVICE Prefetch(const ScoreRules& rules, const Place<kTransposed>& place)
+      : terms_(Point::of(rules.expressions, place.sequence, place.head, place.query, place.key), place.lane) {
+    if (kReadsBias && detail::has_bias_pairs<kColumns>(rules, place))
       pairs_ = detail::read_bias_pairs<kColumns>(rules.bias, place);
   }
 
-  /// Returns the same place, with the bias that was read.
-  template <bool kTransposed>
+  /// Returns the same place, with both.
   [[nodiscard]] HEDDLE_DEVICE Place<kTransposed> added_to(Place<kTransposed> place) const {
-    if constexpr (kIsRead) place.bias_pairs = pairs_.pairs;
+    if constexpr (kReadsBias) place.bias_pairs = pairs_.pairs;
+    if constexpr (Generated::kHasScore) place.terms = &terms_;
     return place;
   }
 
  private:
-  static constexpr bool kIsRead = Variant::kModifiesScores && Variant::kHeadDim == 64 && Generated::kHasOtherRules;
+  static constexpr bool kReadsBias = Variant::kModifiesScores && Variant::kHeadDim == 64 && Generated::kHasOtherRules;
 
+  SharedTerms<kColumns, kTransposed> terms_;
   PackedFragment<kColumns> pairs_{};
 };
 
@@ -288,6 +296,7 @@ HEDDLE_DEVICE float apply_rules(Fragment<kColumns>& scores, const ScoreRules& ru
     return modifies ? 1 : rules.scale;
   } else {
     if constexpr (Variant::kModifiesScores) detail::modify_scores<T>(scores, rules, place, on_slope);
+    if constexpr (Variant::kIsSloped) detail::add_alibi(scores, rules, place);
     detail::hide_scores(scores, rules.mask, place);
     if constexpr (Generated::kHasKeep) detail::hide_unkept(scores, rules.expressions, place);
     return Variant::kModifiesScores ? (Variant::kChannelsFirst || Generated::kHasScore ? 1 : rules.deferred_unit)

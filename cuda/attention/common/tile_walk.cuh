@@ -12,6 +12,9 @@ namespace heddle::cuda::attention {
 /// These flags mark the first and the last step of a walk.
 inline constexpr TileFlags kFirst = 16;
 inline constexpr TileFlags kLast = 32;
+/// In backward, these say that other key tiles add to a step's dQ before it, and after it.
+inline constexpr TileFlags kResumes = 128;
+inline constexpr TileFlags kCarries = 256;
 
 /// Joins `flags_at(query, key)` over the summary's tiles that a tile of scores covers.
 template <int kQueries, int kKeys, typename FlagsAt>

@@ -10,6 +10,7 @@ namespace heddle::cuda::attention {
 
 enum class ScoreKind : uint8_t {
   kPlain,
+  kSloped,    ///< The scores have ALiBi alone, which takes no more registers.
   kModified,  ///< The scores need more than a scale; see ScoreRules::modifies_scores.
   kGathered,  ///< Tiles are gathered from a layout's block lists.
 };
@@ -25,9 +26,10 @@ struct Variant {
   static constexpr bool kDropout = kHasDropout;
   static constexpr bool kChannelsFirst = kHasChannelsFirst;
   static constexpr bool kModifiesScores = kKind == ScoreKind::kModified;
+  static constexpr bool kIsSloped = kKind == ScoreKind::kSloped;
   static constexpr bool kGathers = kKind == ScoreKind::kGathered;
   /// The plain variant leaves the most registers for large tiles.
-  static constexpr bool kIsPlain = kKind == ScoreKind::kPlain && !kDropout;
+  static constexpr bool kIsPlain = !kModifiesScores && !kGathers && !kDropout;
 };
 
 }  // namespace heddle::cuda::attention

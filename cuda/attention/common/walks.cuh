@@ -181,10 +181,26 @@ class QueryWalk {
     if constexpr (kGathers) {
       return classify_gathered<kKeys, kQueries, true>(params_, work_.sequence, head(index), work_.start, query(index));
     } else {
-      // A block that owns dQ skips nothing, since it must write every query's gradient.
-      return classify_tile<kQueries, kKeys>(params_.scores, work_.sequence, head(index), query(index), work_.start) |
-             (is_owned(params_) ? kVisible : 0);
+      return classify_tile<kQueries, kKeys>(params_.scores, work_.sequence, head(index), query(index), work_.start);
     }
+  }
+
+  /// Adds kResumes and kCarries, for a block that owns dQ. It takes queries that see no key with key tile 0, since
+  /// their gradient must be written too.
+  [[nodiscard]] HEDDLE_DEVICE TileFlags classify_as_owner(int index) const {
+    const Sequence& sequence = work_.sequence;
+    const int own_head = head(index);
+    const int first = query(index);
+    TileFlags flags = 0;
+    int key = 0;
+#pragma unroll 1
+    do {
+      asm volatile("" ::: "memory");  // Otherwise the loop would keep the work tile in registers.
+      TileFlags found = classify_tile<kQueries, kKeys>(params_.scores, sequence, own_head, first, key);
+      if (!sequence.sees_any({first, first + kQueries}, {key, key + kKeys})) found &= ~kVisible;
+      flags |= key == work_.start ? found : (found & kVisible) * (key < work_.start ? kResumes : kCarries);
+    } while ((key += kKeys) < sequence.key_rows);
+    return flags | (work_.start == 0 && (flags & kCarries) == 0 ? kVisible : 0);
   }
 
  private:

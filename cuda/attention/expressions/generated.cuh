@@ -21,6 +21,11 @@ struct Generated {
   /// Takes `g` from the gradient of `score` to that of s.
   HEDDLE_DEVICE static float gradient(const Point& /*at*/, float /*s*/, float g) { return g; }
 
+  /// Calls `visit(Along<axis>(), n, term)` for each costly term that depends on one axis. `term(at)` is its value,
+  /// which the functions above take from `at.terms[n]` where they can.
+  template <typename Visit>
+  HEDDLE_DEVICE static void for_each_shared_term(Visit /*visit*/) {}
+
   /// Calls `visit(Along<axis>(), entry, gradient)` for each read of a float table. `entry(at, s)` is its index in
   /// `reals`, and `gradient(at, s, g)` is what it gets.
   template <typename Visit>

@@ -8,33 +8,47 @@
 
 namespace heddle::cuda::attention {
 
-inline constexpr int kKeepSummaryWarps = 16;
+inline constexpr int kKeepSummaryWarps = 4;
 
-/// A block takes a row of tiles, a warp one tile at a time, and a lane two of its keys.
+/// Returns how many blocks share a row of tiles, so that each warp has a few of them.
+HEDDLE_HOST_DEVICE int keep_summary_parts(const Geometry& geometry) {
+  return ceil_div(geometry.max_keys, 4 * kKeepSummaryWarps * kMaskTile);
+}
+
+/// A warp takes a tile at a time. A lane has 16 of its queries and 8 of its keys, which share the most arithmetic.
 template <typename Rules>
 __global__ void __launch_bounds__(kKeepSummaryWarps* kWarpSize)
     summarize_keep_kernel(const __grid_constant__ ForwardParams params) {
+  constexpr int kRows = 16;
+  constexpr int kColumns = 8;
   const Expressions& expressions = params.scores.expressions;
-  const int query_tiles = ceil_div(params.geometry.max_queries, kMaskTile);
-  const int heads = expressions.keep.head_stride != 0 ? params.geometry.heads : 1;
-  const int query = block_index() % query_tiles * kMaskTile;
-  const int head = block_index() / query_tiles % heads;
-  const Sequence sequence = params.geometry.sequence(block_index() / query_tiles / heads);
-  const int rows = smaller(sequence.query_length - query, kMaskTile);
+  int number = block_index();
+  const auto take = [&](int count) {
+    const int digit = number % count;
+    number /= count;
+    return digit;
+  };
+  const int parts = keep_summary_parts(params.geometry);
+  const int first_tile = (take(parts) * kKeepSummaryWarps) + warp_index();
+  const int query = take(ceil_div(params.geometry.max_queries, kMaskTile)) * kMaskTile;
+  const int head = take(expressions.keep.head_stride != 0 ? params.geometry.heads : 1);
+  const Sequence sequence = params.geometry.sequence(number);
 
   const Range tiles = sequence.keys_seen_by({query, query + kMaskTile}).in_tiles(kMaskTile);
-  for (int tile = tiles.begin + warp_index(); tile < tiles.end; tile += kKeepSummaryWarps) {
-    const auto top_of = [&](int column) {
-      const int key = smaller((tile * kMaskTile) + column, sequence.key_length - 1);
-      return Point::of(expressions, sequence, head, query, key);
-    };
-    const Point tops[2] = {top_of(lane_index()), top_of(kWarpSize + lane_index())};
-    TileFlags flags = 0;
-#pragma unroll 8
-    for (int row = 0; row < rows; ++row) {
-      for (const Point& top : tops) flags |= Rules::keep(top.moved(row, 0)) ? kVisible : kUnkept;
+  for (int tile = tiles.begin + first_tile; tile < tiles.end; tile += parts * kKeepSummaryWarps) {
+    int kept = 0;
+#pragma unroll 4
+    for (int row = 0; row < kRows; ++row) {
+      const int own_query = smaller(query + (lane_index() / kColumns * kRows) + row, sequence.query_length - 1);
+#pragma unroll
+      for (int column = 0; column < kColumns; ++column) {
+        const int key = (tile * kMaskTile) + (column * kColumns) + (lane_index() % kColumns);
+        const Point first = Point::of(expressions, sequence, head, own_query, 0);
+        if (Rules::keep(first.moved(0, smaller(key, sequence.key_length - 1)))) ++kept;
+      }
     }
-    flags = __reduce_or_sync(kAllLanes, flags);
+    const TileFlags flags =
+        __reduce_or_sync(kAllLanes, (kept > 0 ? kVisible : 0) | (kept < kRows * kColumns ? kUnkept : 0));
     if (lane_index() == 0) expressions.keep.at(sequence, head, query, tile * kMaskTile) = flags;
   }
 }

@@ -18,6 +18,8 @@ struct Point {
   int distance;  ///< j - i, in a form in which the compiler sees that a diagonal's scores share it
   int query_length;
   int key_length;
+  bool has_terms = false;  ///< SharedTerms has computed `terms` ahead.
+  float terms[Expressions::kMaxSharedTerms] = {};
 
   HEDDLE_DEVICE static Point of(const Expressions& tables, const Sequence& sequence, int head, int query, int key) {
     const int i = query + sequence.shift;
@@ -25,12 +27,13 @@ struct Point {
   }
 
   [[nodiscard]] HEDDLE_DEVICE Point moved(int queries, int keys) const {
+    __builtin_assume(j + keys >= 0);  // That shortens `//` and `%`.
     return {tables, b, h, i + queries, j + keys, distance + (keys - queries), query_length, key_length};
   }
 };
 
-/// This says which positions the indices of a table's read depend on. With none it is kKey, and with s kBoth.
-enum class Axis : uint8_t { kKey, kQuery, kDiagonal, kBoth };
+/// This says which positions a term, or the indices of a table's read, depend on. With s it is kBoth.
+enum class Axis : uint8_t { kNone, kKey, kQuery, kDiagonal, kBoth };
 
 template <Axis kAxis>
 struct Along {};
@@ -62,7 +65,7 @@ HEDDLE_DEVICE int power(int x, int y) {
   return result;
 }
 
-// Each real operation is rounded on its own, never fused, so that forward and backward get the same bits.
+// The compiler may fuse none of these, so that forward and backward get the same bits.
 HEDDLE_DEVICE float add(float x, float y) { return __fadd_rn(x, y); }
 HEDDLE_DEVICE float subtract(float x, float y) { return __fsub_rn(x, y); }
 HEDDLE_DEVICE float multiply(float x, float y) { return __fmul_rn(x, y); }

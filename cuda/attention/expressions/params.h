@@ -31,6 +31,7 @@ inline constexpr int kExactSums = 32;
 
 struct Expressions {
   static constexpr int kMaxNumbers = 32;
+  static constexpr int kMaxSharedTerms = 3;
 
   CompiledKernels* kernels = nullptr;  ///< on the host; null without expressions
   bool has_score = false;

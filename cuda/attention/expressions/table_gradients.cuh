@@ -28,8 +28,13 @@ HEDDLE_DEVICE void add_to_entries(const Expressions& tables, int entry, float te
   add_to_entry(tables, entry, term);
 }
 
-/// Takes 8 rows of values, spread over the lanes as half of a fragment is, and calls `add(column, sum)` for each
-/// column. Each round of shuffles halves the values that a lane holds, until it has one of 32 columns.
+/// Returns the column whose sum `sum_columns` gives a lane in a round.
+HEDDLE_DEVICE int summed_column(const Lane& lane, int round) {
+  return lane.column((4 * round) + (lane.row(0) / 2), lane.row(0) % 2);
+}
+
+/// Takes 8 rows of values, spread over the lanes as half of a fragment is, and calls `add(round, sum)` for each 32
+/// columns. Each exchange halves the values that a lane holds, until it has one column's.
 template <int kGroups, typename Add>
 HEDDLE_DEVICE void sum_columns(const float (&values)[kGroups][2], const Lane& lane, Add add) {
   const int row = lane.row(0);
@@ -47,7 +52,7 @@ HEDDLE_DEVICE void sum_columns(const float (&values)[kGroups][2], const Lane& la
         held[n] = (is_upper ? held[n + count] : held[n]) + received;
       }
     }
-    add(lane.column(first + (row / 2), row % 2), held[0]);
+    add(first / 4, held[0]);
   }
 }
 
@@ -78,24 +83,41 @@ HEDDLE_DEVICE void add_terms(Fragment<kColumns>& terms, const Fragment<kColumns>
                              const Place<true>& place, Entry entry) {
   const Point corner = Point::of(tables, place.sequence, place.head, place.query, place.key);
   const Lane& lane = place.lane;
-  if constexpr (kAxis == Axis::kKey) {
+  const auto add_all_to = [&](int shared_entry) {
+    float sums[2][2] = {};
+    terms.for_each([&](float term, int, int half, int odd) { sums[half][odd] += term; });
+    const float sum = sum_over_lanes((sums[0][0] + sums[0][1]) + (sums[1][0] + sums[1][1]), kWarpSize);
+    add_to_entry(tables, shared_entry, lane.index == 0 ? sum : 0);
+  };
+  if constexpr (kAxis == Axis::kNone) {
+    add_all_to(entry(corner, 0));
+  } else if constexpr (kAxis == Axis::kKey) {
     float sums[2] = {0, 0};
     terms.for_each([&](float term, int, int half, int) { sums[half] += term; });
     for (float& sum : sums) sum = sum_over_lanes(sum, 4);
     const int half = lane.index % 2;
-    add_to_entries(tables, entry(corner.moved(0, lane.row(half)), 0),
-                   lane.index % 4 >= 2 ? 0 : (half == 0 ? sums[0] : sums[1]));
+    add_to_entry(tables, entry(corner.moved(0, lane.row(half)), 0),
+                 lane.index % 4 >= 2 ? 0 : (half == 0 ? sums[0] : sums[1]));
   } else if constexpr (kAxis == Axis::kQuery) {
     float sums[kColumns / 8][2] = {};
     terms.for_each([&](float term, int group, int, int odd) { sums[group][odd] += term; });
-    sum_columns(sums, lane,
-                [&](int column, float sum) { add_to_entries(tables, entry(corner.moved(column, 0), 0), sum); });
+    sum_columns(sums, lane, [&](int round, float sum) {
+      add_to_entry(tables, entry(corner.moved(summed_column(lane, round), 0), 0), sum);
+    });
   } else if constexpr (kAxis == Axis::kDiagonal) {
+    constexpr int kRounds = ceil_div(kColumns + kFragmentRows, kWarpSize);
+    int entries[kRounds];
+    bool are_equal = true;
+#pragma unroll
+    for (int n = 0; n < kRounds; ++n) {
+      entries[n] = entry(corner.moved(summed_column(lane, n), kFragmentRows), 0);
+      are_equal &= entries[n] == __shfl_sync(kAllLanes, entries[0], 0);
+    }
+    // Far from the main diagonal, clamps and buckets give a whole fragment one entry.
+    if (__all_sync(kAllLanes, are_equal)) return add_all_to(entries[0]);
     float diagonals[(kColumns / 8) + 2][2];
     skew(terms, lane, diagonals);
-    sum_columns(diagonals, lane, [&](int column, float sum) {
-      add_to_entries(tables, entry(corner.moved(column, kFragmentRows), 0), sum);
-    });
+    sum_columns(diagonals, lane, [&](int round, float sum) { add_to_entries(tables, entries[round], sum); });
   } else {
     for_each_point(terms, tables, place, [&](const Point& at, float term, int group, int half, int odd) {
       add_to_entry(tables, entry(at, inputs.at(group, half, odd)), term);

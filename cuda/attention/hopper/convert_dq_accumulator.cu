@@ -36,7 +36,7 @@ void convert_dq_accumulator(const BackwardParams& params, cudaStream_t stream) {
            stream, params, schedule);
   };
   params.plan.head_dim == kLatentHeadDim ? with_latent_variant(params, run)
-                                         : with_general_variant<64, kMaxNarrowHeadDim>(params, run);
+                                         : with_general_variant<64, 128>(params, run);
 }
 
 }  // namespace heddle::cuda::attention

@@ -5,6 +5,7 @@
 
 #include <heddle/cuda/attention/params.h>
 #include <heddle/cuda/ptx/hopper/wgmma.cuh>
+#include <heddle/cuda/ptx/sm80/tile.cuh>
 
 namespace heddle::cuda::attention {
 
@@ -28,6 +29,15 @@ struct AccumulatorPanel {
     for (int g = 0; g < kGroups; ++g) {
       asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&groups[g][lane.index]),
                    "f"(values.at(g, 0, 0)), "f"(values.at(g, 0, 1)), "f"(values.at(g, 1, 0)), "f"(values.at(g, 1, 1)));
+    }
+  }
+
+  /// Starts to copy a panel in global memory to this one in shared memory. Each lane copies what it will read.
+  HEDDLE_DEVICE void fetch(const AccumulatorPanel& source, int channels) {
+    const Lane lane;
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+      cuda::sm80::load_chunk(&groups[g][lane.index], &source.groups[g][lane.index], 8 * g < channels);
     }
   }
 

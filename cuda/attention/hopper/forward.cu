@@ -20,10 +20,16 @@ void launch_forward(const ForwardParams& params, cudaStream_t stream) {
   launch_persistent<KeyStream<Config>>(kName, kernel, WarpRoles<Config::kWarpgroups>::kThreads, arguments, stream);
 }
 
-/// Narrow heads are bound by the softmax. A third warpgroup hides more of it, unless its taller tile is mostly padding.
-bool prefers_three_warpgroups(int queries) {
+/// Narrow heads are bound by the softmax. A third warpgroup hides more of it, unless its taller tile is mostly padding,
+/// or much of it lies outside a narrow window or a short packed sequence.
+bool prefers_three_warpgroups(const Geometry& geometry) {
   constexpr double kSpeedup = 1.15;
-  const auto padded = [&](int warpgroups) { return ceil_div(queries, warpgroups * kWarpgroupRows) * warpgroups; };
+  constexpr int kShort = 512;
+  if (geometry.most_seen_keys(1) < smaller(kShort, geometry.max_keys)) return false;
+  if (geometry.is_packed() && geometry.typical_queries() < kShort) return false;
+  const auto padded = [&](int warpgroups) {
+    return ceil_div(geometry.max_queries, warpgroups * kWarpgroupRows) * warpgroups;
+  };
   return padded(3) < kSpeedup * padded(2);
 }
 
@@ -33,7 +39,7 @@ void forward(const ForwardParams& params, cudaStream_t stream) {
   const auto run = [&]<typename V>() {
     // Only the plain variant fits in a third warpgroup's registers.
     if constexpr (V::kHeadDim == 64 && V::kIsPlain) {
-      if (prefers_three_warpgroups(params.geometry.max_queries)) {
+      if (prefers_three_warpgroups(params.geometry)) {
         return launch_forward<ForwardConfig<V, 3>>(params, stream);
       }
     }

@@ -21,6 +21,8 @@ struct ForwardConfig : V {
   static constexpr int kKeys =
       V::kHeadDim >= 256 || (V::kHeadDim == 128 && V::kDropout && (V::kModifiesScores || V::kGathers)) ? 64 : 128;
   static constexpr int kKeyStages = kSplitsChannels ? 1 : (V::kHeadDim == 64 ? 4 : 2);
+  static constexpr int kValueStages = kKeyStages;
+  static constexpr bool kHasStaging = true;
   static constexpr int kQueryStages = V::kHeadDim > 128 ? 1 : 2;
   static constexpr int kQueryTensors = 1;
   /// Two warpgroups are as fast without ping-pong scheduling.
@@ -73,11 +75,11 @@ class ForwardConsumer {
     const auto place = [&] { return stream_.place(work, query, step, step_count_); };
     // A step's bias is read, and its random bits are drawn, while its scores are computed.
     const auto run_softmax = [&]<bool kIsFirst>(std::bool_constant<kIsFirst>) {
-      const BiasPrefetch<Config, Config::kKeys> bias(params_.scores, place());
+      const Prefetch<Config, Config::kKeys, false> prefetch(params_.scores, place());
       const auto draws = draw_dropout<Config, Config::kKeys>(work.dropout, params_.dropout, place());
       wait_for_gemms<kIsFirst ? 0 : 1>(scores);
       stream_.key_pipeline.release(step_count_);
-      const float scale = apply_rules<Config>(scores, params_.scores, bias.added_to(place()), [](auto...) {});
+      const float scale = apply_rules<Config>(scores, params_.scores, prefetch.added_to(place()), [](auto...) {});
       const uint32_t hidden = hidden_strips<Config, Config::kKeys>(place());
       if constexpr (kIsFirst) {
         softmax.exponentiate_with_new_max(scores, {scale, scale}, hidden);

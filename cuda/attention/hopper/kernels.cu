@@ -8,21 +8,38 @@
 namespace heddle::cuda::attention {
 namespace {
 
-bool stores_scores(const ForwardParams& params) {
-  if (params.has_expressions()) return false;
-  const int head_dim = params.padded_head_dim();
-  // At 256 channels the main backward kernel computes each score twice. It still wins where few of a region's tiles are
-  // visible, and with grouped heads, whose regions have too few tiles of dK and dV to fill the GPU.
-  const bool is_mostly_shown = params.layout.is_dense() && params.scores.mask.query_tiles <= 1 &&
-                               !params.geometry.is_packed() && params.geometry.window_left == kUnbounded;
-  return !has_fused_backward(head_dim, params.channels_first) ||
-         (head_dim == kMaxNarrowHeadDim && is_mostly_shown && params.geometry.heads_per_key_head == 1);
+/// A block that owns dQ spares the zeroing and the conversion of an accumulator. But it has all of a head's key tiles,
+/// so heads must be many enough to even out over the SMs, and short enough for those of all SMs to stay in the L2
+/// cache.
+bool pays_to_own_dq(const ForwardParams& params, int head_dim, bool deterministic) {
+  const Geometry& geometry = params.geometry;
+  constexpr int kMostKeys = 2048;  // Planning a step looks at every key tile.
+  constexpr double kCacheBudget = 36 << 20;
+  if (geometry.max_keys <= 2 * backward_keys(head_dim)) return true;
+  // A deterministic call has no accumulator to spare, and would only take more memory.
+  if (deterministic || geometry.max_keys > kMostKeys) return false;
+  const int sms = sm_count();
+  // A query streams Q and dO in 16 bits, and dQ in 32.
+  if (8.0 * geometry.typical_queries() * geometry.heads_per_key_head * head_dim * sms > kCacheBudget) return false;
+  const int items = geometry.batch_key_heads();
+  const bool may_differ =
+      geometry.key_lengths != nullptr || params.scores.mask.tiles != nullptr || params.has_expressions();
+  if (!geometry.is_packed()) return may_differ ? items >= 3 * sms : ceil_div(items, sms) * sms < 1.15 * items;
+  const auto mean = [&](int rows) { return (1.0 * rows / geometry.sequences) + kQueryPadding; };
+  return 2.0 * geometry.max_queries * geometry.max_keys * sms <
+         mean(geometry.query_rows) * mean(geometry.key_rows) * items;
+}
+
+/// Where a query sees few keys, computing plain scores again costs less than zeroing and converting its accumulator.
+bool pays_to_add_dq(const ForwardParams& params, int head_dim) {
+  if (head_dim >= kMaxNarrowHeadDim) return false;
+  const Geometry& geometry = params.geometry;
+  const bool is_plain = !params.scores.modifies_scores() && params.dropout.seed == nullptr && params.layout.is_dense();
+  const int keys = geometry.most_seen_keys(1) / (geometry.is_triangular() ? 2 : 1);
+  return !is_plain || head_dim == kLatentHeadDim || keys > 4 * head_dim;
 }
 
 BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool needs_keys, bool deterministic) {
-  // A block that owns dQ visits every tile, masked or not, and leaves fewer work tiles to spread over the GPU. That
-  // pays only up to this many key tiles.
-  constexpr int kMaxOwnedKeyTiles = 2;
   const Geometry& geometry = params.geometry;
   const bool takes_latent = is_latent(params) && needs_query && needs_keys && !deterministic;
   const int head_dim = takes_latent ? kLatentHeadDim : params.padded_head_dim();
@@ -32,7 +49,7 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
 
   BackwardPlan plan{.head_dim = head_dim};
   plan.lse_delta_floats = count_lse_delta_floats(geometry) + OverlappedPreprocess::counters(geometry.batch_key_heads());
-  if (!takes_latent && stores_scores(params) && (needs_query || needs_keys)) {
+  if (!has_fused_backward(head_dim, params.channels_first) && (needs_query || needs_keys)) {
     plan.query_gradient = QueryGradient::kStored;
     plan.regions = Regions::of(geometry);
     plan.stored_scores = plan.regions.scores(geometry);
@@ -42,9 +59,10 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
   }
   if (!needs_query) {
     plan.query_gradient = QueryGradient::kNone;
-  } else if (needs_keys && key_tiles <= kMaxOwnedKeyTiles && params.layout.is_dense() && !takes_latent) {
+  } else if (needs_keys && head_dim <= 128 && params.layout.is_dense() &&
+             pays_to_own_dq(params, head_dim, deterministic)) {
     plan.query_gradient = QueryGradient::kOwned;
-  } else if (needs_keys && !deterministic) {
+  } else if (needs_keys && !deterministic && pays_to_add_dq(params, head_dim)) {
     plan.query_gradient = QueryGradient::kAtomic;
     plan.accumulator_floats = rows * head_dim;
   } else {

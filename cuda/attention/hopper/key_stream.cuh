@@ -7,8 +7,8 @@
 
 namespace heddle::cuda::attention {
 
-/// `Config` is a Variant with kWarpgroups, kQueries, kKeys (per step), kKeyStages, kQueryStages and kQueryTensors: 1
-/// for the queries alone, 2 for the output's gradient beside them.
+/// `Config` is a Variant with kWarpgroups, kQueries, kKeys (per step), kQueryStages, kKeyStages, kValueStages,
+/// kHasStaging and kQueryTensors: 1 for the queries alone, 2 for the output's gradient beside them.
 template <typename Config>
 struct KeyStream {
   static constexpr int kQueries = Config::kQueries;
@@ -42,14 +42,14 @@ struct KeyStream {
 
   QueryTile queries[Config::kQueryStages][Config::kQueryTensors];
   KeyTile keys[Config::kKeyStages];
-  ValueTile values[Config::kKeyStages];
-  Staging staging[Block::kConsumerWarps];
+  ValueTile values[Config::kValueStages];
+  std::conditional_t<Config::kHasStaging, Staging, char> staging[Block::kConsumerWarps];
   StepQueue<Step, Config::kKeys / kStrip> steps;
   SequenceCursor cursor;
   WorkQueue<> work_queue;
   Pipeline<Config::kQueryStages> query_pipeline;  ///< This counts work tiles that have steps.
   Pipeline<Config::kKeyStages> key_pipeline;      ///< These two count steps.
-  Pipeline<Config::kKeyStages> value_pipeline;
+  Pipeline<Config::kValueStages> value_pipeline;
 
   HEDDLE_DEVICE void init() {
     cursor = {};
@@ -78,10 +78,14 @@ struct KeyStream {
       if constexpr (Config::kDropout) drafted.dropout = dropout_stream(params, drafted.sequence, drafted.head);
       const WorkTile& work = work_queue.draft(work_count, drafted);
 
+      // Under ALiBi the last keys come first, since a running maximum that keeps rising costs time.
+      const Range tiles = Walk::candidates(params, work);
+      constexpr int kStride = Config::kIsSloped ? -Config::kKeys : Config::kKeys;
       const bool has_steps = walk_tiles(
-          Walk::candidates(params, work), [&](int tile) { return Walk::classify(params, work, tile * Config::kKeys); },
+          Config::kIsSloped ? Range{1 - tiles.end, 1 - tiles.begin} : tiles,
+          [&](int tile) { return Walk::classify(params, work, tile * kStride); },
           [&](int tile, TileFlags flags) {
-            const int key = tile * Config::kKeys;
+            const int key = tile * kStride;
             if constexpr (Config::kGathers) {
               copy_strips(steps.draft_strips(step_count), params.layout.by_query, work, work.head, key);
             }
@@ -104,8 +108,10 @@ struct KeyStream {
       if (loader == kOfQueries) return load_queries(arguments.query_maps, work);
       const auto load_each = [&](auto& tiles, auto& pipeline, const TensorMap& map) {
         const LocatedRows source = tiles[0].locate(map, keys_of(work.sequence, work.key_head));
-        steps.load_each(step_count, pipeline, [&](uint32_t number, uint32_t stage, Barrier& arrived) {
-          load_tile(tiles[stage], arguments.params, map, source, number, arrived);
+        steps.load_each(step_count, pipeline, [&](uint32_t number) {
+          return [&, number](uint32_t stage, Barrier& arrived) {
+            load_tile(tiles[stage], arguments.params, map, source, number, arrived);
+          };
         });
       };
       loader == kOfKeys ? load_each(keys, key_pipeline, arguments.key_map)

@@ -7,7 +7,7 @@
 // two warpgroups drift apart, and one's softmax overlaps the other's GEMMs.
 
 #include <heddle/cuda/attention/common/variant.cuh>
-#include <heddle/cuda/attention/hopper/partial_dq.cuh>
+#include <heddle/cuda/attention/hopper/key_gradients.cuh>
 
 namespace heddle::cuda::attention {
 
@@ -16,36 +16,29 @@ class BackwardConsumer {
  public:
   using Storage = BackwardStorage<V>;
 
-  HEDDLE_DEVICE BackwardConsumer(const BackwardParams& params, Storage& storage, int warp)
-      : params_(params),
+  HEDDLE_DEVICE BackwardConsumer(const BackwardArguments& arguments, Storage& storage, int warp)
+      : arguments_(arguments),
+        params_(arguments.params),
         storage_(storage),
         stream_(storage.stream),
         warp_(warp),
-        warpgroup_(warp / kWarpgroupWarps),
-        partial_dq_(params, storage, warp) {}
+        partial_dq_(arguments.params, storage, warp) {}
 
   HEDDLE_DEVICE void process(const WorkTile& work) {
-    KeyAccumulator grad_keys{};
-    ValueAccumulator grad_values{};
+    KeyGradients<V> sums(arguments_, storage_, work, warp_);
     const bool has_steps = work.kind == WorkTile::Kind::kSteps;
     if (has_steps) {
       key_stage_ = stream_.key_pipeline.wait(work.load_index);
       stream_.value_pipeline.wait(work.load_index);
-      while (run_step(work, grad_keys, grad_values)) {
+      while (run_step(work, sums)) {
       }
-      if (partial_dq_.is_needed()) partial_dq_.publish(step_count_ - 1);
+      if (partial_dq_.is_needed()) {
+        partial_dq_.publish(step_count_ - 1);
+        partial_dq_.template add<0>(work, step_count_ - 1, keys(work), [] {});
+      }
+      if (!Stream::stores_by_tma(params_)) stream_.key_pipeline.release(work.load_index);
     }
-    // A TMA reduction into dQ may still be reading the staging space.
-    tma_wait_for_stores();
-    __syncwarp();
-    epilogue(work, grad_keys, params_.scores.scale, params_.grad_key);
-    epilogue(work, grad_values, params_.dropout.keep_scale, params_.grad_value);
-    if (!has_steps) return;
-    if (partial_dq_.is_needed()) {
-      partial_dq_.template add<0>(work, step_count_ - 1, key_stage_, [] {});
-      partial_dq_.flush();
-    }
-    stream_.key_pipeline.release(work.load_index);
+    sums.finish(keys(work), partial_dq_, step_count_);
   }
 
  private:
@@ -53,19 +46,15 @@ class BackwardConsumer {
   using Stream = typename Storage::Stream;
   using Step = typename Stream::Step;
   static constexpr int kQueries = Stream::kQueries;
-  static constexpr bool kSplitsChannels = Storage::kSplitsChannels;
-  static constexpr int kChannels = kSplitsChannels ? V::kHeadDim / 2 : V::kUsedChannels;
-  using KeyAccumulator = Fragment<kChannels>;
-  using ValueAccumulator = Fragment<smaller(kChannels, V::kUsedValueChannels)>;
+  static constexpr bool kSplitsGradients = Stream::kSplitsGradients;
+  static constexpr int kChannels = V::kUsedChannels;
 
   /// The accumulators of latent heads leave so few registers that GEMMs overlap only those of the other warpgroup.
-  static constexpr bool kIsTight = kChannels > 128;
+  static constexpr bool kIsTight = V::kHeadDim == kLatentHeadDim;
   /// An expression that is not a sum keeps Q K^T beside P and dS, for its tables' gradients.
-  static constexpr bool kKeepsProducts = Generated::kSumsTables && Generated::kHasSlope && kChannels > 64;
+  static constexpr bool kKeepsProducts = Generated::kSumsTables && Generated::kHasSlope && V::kHeadDim == 128;
   /// A step's queries are taken in parts, unless the variant is plain and leaves registers for them all.
   static constexpr int kPart = kIsTight || kKeepsProducts ? 32 : (V::kIsPlain ? kQueries : 64);
-  /// These variants have no registers left to keep dropout's bits while a bias is read.
-  static constexpr bool kDrawsTwice = kSplitsChannels && V::kModifiesScores;
 
   struct Part {
     PackedFragment<kPart> probabilities;
@@ -73,114 +62,119 @@ class BackwardConsumer {
   };
 
   /// Runs one step of the mainloop: its own dV and dK, and the previous step's dQ. Returns whether more steps follow.
-  HEDDLE_DEVICE bool run_step(const WorkTile& work, KeyAccumulator& grad_keys, ValueAccumulator& grad_values) {
+  HEDDLE_DEVICE bool run_step(const WorkTile& work, KeyGradients<V>& sums) {
     const uint32_t stage = stream_.step_pipeline.wait(step_count_);
-    const TileFlags flags = stream_.step(step_count_).flags;
+    const TileFlags flags = stream_.steps.step(step_count_).flags;
     const bool owes = partial_dq_.is_needed() && (flags & kFirst) == 0;
 #pragma unroll
     for (int row = 0; row < kQueries; row += kPart) {
       const bool is_last_part = row + kPart == kQueries;
-      const bool is_seen = !V::kGathers || kPart == kQueries || sees_any(work, row);
+      const bool is_seen = !V::kGathers || kPart == kQueries || sees_any(work.start + sums.key_row(), row);
       const auto meanwhile = [&] {
         if (row == 0 && owes) partial_dq_.publish(step_count_ - 1);
       };
       Part part;
       if (is_seen) {
-        part = differentiate(work, stage, flags, row, meanwhile);
+        part = differentiate(work, sums, stage, flags, row, meanwhile);
       } else {
         meanwhile();
       }
       if (is_last_part && (flags & kLast) != 0) stream_.value_pipeline.release(work.load_index);
+      if (row == 0 && (flags & kFirst) != 0) sums.reclaim_buffers();
       if (partial_dq_.is_needed()) partial_dq_.share(step_count_, part.grad_scores, row);
       const auto start_dv_and_dk = [&] {
         if (is_seen) {
-          start_accumulating_gemm<T>(grad_values, part.probabilities,
-                                     stream_.grad_outputs[stage].channels(first_channel(), row));
-          start_accumulating_gemm<T>(grad_keys, part.grad_scores,
-                                     stream_.queries[stage].channels(first_channel(), row));
+          sums.start_adding(part.probabilities, part.grad_scores, stream_.queries[stage].channels(0, row),
+                            stream_.grad_outputs[stage].channels(0, row));
         } else {
           start_empty_gemm();
           start_empty_gemm();
         }
       };
       if (is_last_part && owes && !kIsTight) {
-        partial_dq_.template add<2>(work, step_count_ - 1, key_stage_, start_dv_and_dk);
+        partial_dq_.template add<2>(work, step_count_ - 1, keys(work), start_dv_and_dk);
       } else {
         start_dv_and_dk();
       }
     }
-    wait_for_gemms<0>(grad_keys, grad_values);
-    if (kIsTight && owes) partial_dq_.template add<0>(work, step_count_ - 1, key_stage_, [] {});
+    sums.wait();
+    if (kIsTight && owes) partial_dq_.template add<0>(work, step_count_ - 1, keys(work), [] {});
     stream_.step_pipeline.release(step_count_++);
     return (flags & kLast) == 0;
   }
 
   /// Returns P and dS of the step's queries from `row`. `meanwhile()` is called once the first GEMM runs.
   template <typename Meanwhile>
-  HEDDLE_DEVICE Part differentiate(const WorkTile& work, uint32_t stage, TileFlags flags, int row,
-                                   Meanwhile meanwhile) {
-    const Step& step = stream_.step(step_count_);
+  HEDDLE_DEVICE Part differentiate(const WorkTile& work, const KeyGradients<V>& sums, uint32_t stage, TileFlags flags,
+                                   int row, Meanwhile meanwhile) {
+    const Step& step = stream_.steps.step(step_count_);
     const LseDeltaByColumn<kPart> lse_delta(&stream_.lse_delta[stage][row / kStrip]);
     Fragment<kPart> scores;
     Fragment<kPart> gradients;
-    // Reading the index anew stops the compiler from keeping the keys' descriptors in registers.
-    const int own_keys = kIsTight ? warp_index() / kWarpgroupWarps * kWarpgroupRows : key_row();
-    start_gemm<T, V::kUsedChannels>(scores, stream_.keys[key_stage_].tokens(own_keys),
-                                    stream_.queries[stage].tokens(row));
-    meanwhile();
-    if (kIsTight && row > 0) wait_for_gemms<1>();  // This frees the last part's P and dS.
-    start_gemm<T, V::kUsedValueChannels>(gradients, stream_.values.tokens(own_keys),
-                                         stream_.grad_outputs[stage].tokens(row));
-    const Place<true> place{work.sequence,   step.head, step.query + row,
-                            first_key(work), flags,     &stream_.strips(step_count_)[row / kStrip]};
-    const BiasPrefetch<V, kPart> bias(params_.scores, place);
-    const auto draw = [&] { return draw_dropout<V, kPart>(step.dropout, params_.dropout, place); };
-    const auto draws = draw();
-    wait_for_gemms<1>(scores);
+    if constexpr (kSplitsGradients) {
+      start_gemm<T, kChannels>(gradients, (sums.has_dk() ? stream_.values : keys(work)).tokens(),
+                               (sums.has_dk() ? stream_.grad_outputs : stream_.queries)[stage].tokens());
+    } else {
+      // Reading the index anew stops the compiler from keeping the keys' descriptors in registers.
+      const int own_keys =
+          kIsTight || V::kChannelsFirst ? warp_index() / kWarpgroupWarps * kWarpgroupRows : sums.key_row();
+      start_gemm<T, kChannels>(scores, keys(work).tokens(own_keys), stream_.queries[stage].tokens(row));
+      meanwhile();
+      if (kIsTight && row > 0) wait_for_gemms<1>();  // This frees the last part's P and dS.
+      start_gemm<T, V::kUsedValueChannels>(gradients, stream_.values.tokens(own_keys),
+                                           stream_.grad_outputs[stage].tokens(row));
+    }
+    const Place<true> place{work.sequence,    step.head, step.query + row,
+                            sums.first_key(), flags,     &stream_.steps.strips(step_count_)[row / kStrip]};
+    const Prefetch<V, kPart, true> prefetch(params_.scores, place);
+    const auto draws = draw_dropout<V, kPart>(step.dropout, params_.dropout, place);
+    if constexpr (kSplitsGradients) {
+      wait_for_gemms<0>(gradients);
+      scores = pass_scores(gradients, sums.has_dk());
+    } else {
+      wait_for_gemms<1>(scores);
+    }
     differentiate_scores<V>(
-        scores, gradients, params_, bias.added_to(place), lse_delta, draws,
-        [&] { wait_for_gemms<0>(gradients, scores); }, /*sums_tables=*/first_channel() == 0);
+        scores, gradients, params_, prefetch.added_to(place), lse_delta, draws,
+        [&] { wait_for_gemms<0>(gradients, scores); }, /*sums_tables=*/sums.has_dk());
     Part part{pack<T>(scores), pack<T>(gradients)};
-    (kDrawsTwice ? draw() : draws).drop(part.probabilities);
+    draws.drop(part.probabilities);
     return part;
   }
 
-  /// Returns whether the layout shows any of the four strips from `row` to any of the warpgroup's four.
-  HEDDLE_DEVICE bool sees_any(const WorkTile& work, int row) const {
-    const int lane = Lane().index;
-    const Strip strip = stream_.strips(step_count_)[(row / kStrip) + (lane % 4)];
-    return __any_sync(kAllLanes, strip.is_seen_from(work.start + key_row() + (lane / 4 % 4 * kStrip)));
-  }
-
-  template <int kColumns>
-  HEDDLE_DEVICE void epilogue(const WorkTile& work, Fragment<kColumns>& accumulator, float factor,
-                              const HeadsView& tensor) {
-    const Sequence& sequence = work.sequence;
-    const int row = sequence.key_offset + first_key(work);
-    const int rows = sequence.key_rows - first_key(work);
-    const int columns = tensor.columns - first_channel();
-    accumulator.scale(factor);
-    if (params_.plan.splits == 1) {
-      return store_tokens<T, V::kChannelsFirst>(accumulator, storage_.scratch[warp_].staging, tensor, sequence.batch,
-                                                work.head, row, first_channel(), rows);
+  /// The warpgroup for dV has computed S, and the one for dK dP. This returns S to both.
+  HEDDLE_DEVICE Fragment<kPart> pass_scores(const AccumulatorPanel::Values& product, bool has_dk) {
+    auto& pipeline = stream_.score_pipeline;
+    AccumulatorPanel& panel = storage_.scores[warp_ % kWarpgroupWarps];
+    if (has_dk) {
+      pipeline.wait(step_count_);
+      const AccumulatorPanel::Values scores = panel.read();
+      pipeline.release(step_count_);
+      return scores;
     }
-    float* corner =
-        tensor.row<float>((work.split * params_.key.batch) + sequence.batch, work.head, row) + first_channel();
-    store_float_rows(accumulator, corner, tensor.row_stride, rows, columns);
+    pipeline.acquire(step_count_);
+    panel.write(product);
+    pipeline.full_barrier(step_count_).arrive();
+    return product;
   }
 
-  /// These return the warpgroup's first row in the key tile, its first channel, and the warp's first key.
-  [[nodiscard]] HEDDLE_DEVICE int key_row() const { return kSplitsChannels ? 0 : warpgroup_ * kWarpgroupRows; }
-  [[nodiscard]] HEDDLE_DEVICE int first_channel() const { return kSplitsChannels ? warpgroup_ * kChannels : 0; }
-  [[nodiscard]] HEDDLE_DEVICE int first_key(const WorkTile& work) const {
-    return work.start + key_row() + (warp_ % kWarpgroupWarps * kFragmentRows);
+  /// Returns whether the layout shows any of the four strips from `row` to any of the four from `key`.
+  HEDDLE_DEVICE bool sees_any(int key, int row) const {
+    const int lane = Lane().index;
+    const Strip strip = stream_.steps.strips(step_count_)[(row / kStrip) + (lane % 4)];
+    return __any_sync(kAllLanes, strip.is_seen_from(key + (lane / 4 % 4 * kStrip)));
   }
 
+  /// Modified scores with dropout leave no register for the keys' stage.
+  [[nodiscard]] HEDDLE_DEVICE auto& keys(const WorkTile& work) const {
+    return stream_.keys[V::kModifiesScores && V::kDropout ? stream_.key_pipeline.stage(work.load_index) : key_stage_];
+  }
+
+  const BackwardArguments& arguments_;
   const BackwardParams& params_;
   Storage& storage_;
   Stream& stream_;
   int warp_;
-  int warpgroup_;
   PartialDq<V> partial_dq_;
   uint32_t step_count_ = 0;
   uint32_t key_stage_ = 0;
@@ -191,14 +185,17 @@ __global__ void __launch_bounds__(WarpRoles<2>::kThreads, 1)
     main_backward_kernel(const __grid_constant__ BackwardArguments arguments) {
   auto& storage = shared_storage<BackwardStorage<V>>();
   if (thread_index() == 0) storage.stream.init();
-  WarpRoles<2>::run(
-      [&] { storage.stream.produce(arguments); },
-      [&](int warp) {
-        BackwardConsumer<V> consumer(arguments.params, storage, warp);
-        storage.stream.work_queue.for_each([&](const WorkTile& work) { consumer.process(work); });
-        tma_wait_for_stores();  // The block's shared memory must outlast its last copy.
-      },
-      [&](int) { arguments.preprocess.template run_on_spare_warp<V>(arguments.params, storage.stream.spare_words); });
+  WarpRoles<2>::run([&] { storage.stream.plan(arguments); },
+                    [&](int warp) {
+                      BackwardConsumer<V> consumer(arguments, storage, warp);
+                      storage.stream.work_queue.for_each([&](const WorkTile& work) { consumer.process(work); });
+                      tma_wait_for_stores();  // The block's shared memory must outlast its last copy.
+                    },
+                    [&](int spare) {
+                      spare == 0 ? storage.stream.load(arguments)
+                                 : arguments.preprocess.template run_on_spare_warp<V>(arguments.params,
+                                                                                      storage.stream.spare_words);
+                    });
 }
 
 }  // namespace heddle::cuda::attention

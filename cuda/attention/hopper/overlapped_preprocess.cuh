@@ -16,9 +16,12 @@ class OverlappedPreprocess {
  public:
   OverlappedPreprocess(const BackwardParams& params, const Schedule& schedule)
       : batch_heads_(schedule.batch_heads), blocks_(RowBlock::per_head(params.geometry, params.geometry.max_queries)) {
-    constexpr int kWaves = 2;  // This many waves of work tiles give the spare warps a head start.
+    // The spare warps need a head start of two waves of work tiles. Rows so short that a block owns their dQ leave time
+    // for only half of the heads.
+    const bool is_short = params.plan.query_gradient == QueryGradient::kOwned;
+    first_ = larger(schedule.group_of(((is_short ? 1 : 2) * sm_count()) - 1).end, is_short ? batch_heads_ / 2 : 0);
     // Where channels come first, the preprocess needs more registers than a spare warp has.
-    first_ = params.channels_first ? batch_heads_ : schedule.group_of((kWaves * sm_count()) - 1).end;
+    if (params.channels_first) first_ = batch_heads_;
   }
 
   /// Each head has a counter of its finished RowBlocks, and one more counts the RowBlocks that have been claimed.
@@ -46,11 +49,10 @@ class OverlappedPreprocess {
     }
   }
 
-  /// The producer calls this before it first loads a head's queries.
+  /// The producer calls this before it plans a head's steps.
   HEDDLE_DEVICE void wait(const BackwardParams& params, int batch_head, const Sequence& sequence) const {
     if (batch_head < first_) return;
     wait_for_count(progress_counters(params) + batch_head, RowBlock::per_head(params.geometry, sequence.query_length));
-    fence_global_for_async_proxy();
   }
 
  private:

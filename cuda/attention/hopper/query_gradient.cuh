@@ -15,7 +15,10 @@ struct QueryGradientConfig : V {
   static constexpr int kQueries = kWarpgroups * kWarpgroupRows;
   // Registers hold dQ, S and dP, and must leave room for what the variant adds.
   static constexpr int kKeys = V::kHeadDim <= 128 && V::kIsPlain ? 128 : 64;
-  static constexpr int kKeyStages = V::kHeadDim == 256 ? 1 : 2;
+  static constexpr int kKeyStages = 2;
+  /// The widest heads leave no room for a second tile of values, which a step needs only briefly, or for staging.
+  static constexpr int kValueStages = V::kHeadDim == 256 ? 1 : 2;
+  static constexpr bool kHasStaging = V::kHeadDim < 256;
   static constexpr int kQueryStages = 1;
   static constexpr int kQueryTensors = 2;
 };
@@ -31,7 +34,14 @@ class QueryGradientConsumer {
     Fragment<Config::kUsedChannels> grad_queries{};
     if (work.kind == WorkTile::Kind::kSteps) mainloop(work, query, grad_queries);
     grad_queries.scale(params_.scores.scale);
-    store_query_rows<Config>(grad_queries, stream_.staging[warp_], params_.grad_query, work.sequence, work.head, query);
+    const HeadsView& tensor = params_.grad_query;
+    const Sequence& sequence = work.sequence;
+    if constexpr (Config::kHasStaging) {
+      store_query_rows<Config>(grad_queries, stream_.staging[warp_], tensor, sequence, work.head, query);
+    } else {
+      store_pairs(grad_queries, tensor.row<T>(sequence.batch, work.head, sequence.query_offset + query),
+                  tensor.row_stride, sequence.query_length - query, tensor.columns);
+    }
   }
 
  private:
@@ -49,8 +59,8 @@ class QueryGradientConsumer {
       Fragment<Config::kKeys> scores;
       Fragment<Config::kKeys> gradients;
       start_gemm<T, Config::kUsedChannels>(scores, queries.tokens(row), stream_.keys[stage].tokens());
-      stream_.value_pipeline.wait(step_count_);
-      start_gemm<T, Config::kUsedChannels>(gradients, grad_outputs.tokens(row), stream_.values[stage].tokens());
+      const auto& values = stream_.values[stream_.value_pipeline.wait(step_count_)];
+      start_gemm<T, Config::kUsedChannels>(gradients, grad_outputs.tokens(row), values.tokens());
       const auto draws = draw_dropout<Config, Config::kKeys>(work.dropout, params_.dropout, place);
       wait_for_gemms<1>(scores);
       differentiate_scores<Config>(scores, gradients, params_, place, lse_delta, draws, [&] {

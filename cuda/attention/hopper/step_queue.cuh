@@ -26,17 +26,18 @@ class StepQueue {
   /// Returns where the planning warp puts the strips of a gathered step, before `push`.
   HEDDLE_DEVICE Strips& draft_strips(uint32_t number) { return strips_[pipeline_.acquire(number)]; }
 
-  /// A loading warp runs this. One lane calls `load(number, stage, arrived)` for each step of a work tile, as `buffers`
-  /// has room for it.
-  template <int kStages, typename Load>
-  HEDDLE_DEVICE void load_each(uint32_t& count, Pipeline<kStages>& buffers, Load load) {
+  /// A loading warp runs this. For each step of a work tile, `prepare(number)` returns a function `load(stage,
+  /// arrived)`, which one lane calls as soon as `buffers` has room.
+  template <int kStages, typename Prepare>
+  HEDDLE_DEVICE void load_each(uint32_t& count, Pipeline<kStages>& buffers, Prepare prepare) {
     // Consumers still read a step after they release its buffer, but not after they release the next.
     constexpr uint32_t kLag = kStages + 1;
     static_assert(kLag < kSlots);
     for (bool is_last = false; !is_last; ++count) {
       is_last = (steps_[pipeline_.wait(count)].flags & kLast) != 0;
+      const auto load = prepare(count);
       const uint32_t stage = buffers.acquire(count);
-      if (elect_one()) load(count, stage, buffers.full_barrier(count));
+      if (elect_one()) load(stage, buffers.full_barrier(count));
       __syncwarp();
       if (count >= kLag) pipeline_.release(count - kLag);
     }

@@ -125,7 +125,6 @@ class ScoreBlock {
                            void* target) {
     Rows& staging = staging_[warp];
     tma_wait_for_stores();
-    __syncwarp();
     staging.write(0, 0, pack<T>(values));
     fence_shared_for_async_proxy();
     __syncwarp();

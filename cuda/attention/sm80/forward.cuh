@@ -21,9 +21,9 @@ struct ForwardBlock {
   using Walk = KeyWalk<kQueries, kKeys, V::kGathers>;
   using Keys = StepTokens<kKeys, V::kGathers>;
 
-  Tile<T, kQueries, V::kHeadDim> queries;
   Tile<T, kKeys, V::kHeadDim> keys;
   Tile<T, kKeys, V::kHeadDim> values;
+  Tile<T, kQueries, V::kHeadDim, /*kIsSwizzled=*/false> queries;
   Strip strips[kKeys / kStrip];
   alignas(16) WorkTile work;  ///< The alignment keeps wide reads of it off the strips.
 

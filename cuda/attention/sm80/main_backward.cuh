@@ -33,11 +33,14 @@ struct BackwardBlock {
     TileFlags flags;
   };
 
-  Tile<T, kKeys, V::kHeadDim> keys;
-  Tile<T, kKeys, V::kHeadDim> values;
-  Tile<T, kQueries, V::kHeadDim> queries;
-  Tile<T, kQueries, V::kHeadDim> grad_outputs;
-  Tile<T, kHasQueryGradient ? kKeys : 1, kQueries> grad_scores;
+  // Registers are scarce here, so only the tiles that are loaded at each step are swizzled, and only for wide rows.
+  using QueryTile = Tile<T, kQueries, V::kHeadDim, sizeof(T) == 2 && V::kHeadDim >= 128>;
+
+  QueryTile queries;
+  QueryTile grad_outputs;
+  Tile<T, kKeys, V::kHeadDim, false> keys;
+  Tile<T, kKeys, V::kHeadDim, false> values;
+  Tile<T, kHasQueryGradient ? kKeys : 1, kQueries, false> grad_scores;
   alignas(16) LseDelta lse_delta[kQueries / kStrip];
   Strip strips[kQueries / kStrip];
   alignas(16) WorkTile work;  ///< The alignment keeps wide reads of it off the strips.
@@ -79,11 +82,12 @@ struct BackwardBlock {
     step.tokens.template load<kThreads>(grad_outputs, rows_of(params.grad_output));
     step.tokens.publish(strips);
     constexpr int kChunks = sizeof(LseDelta) / sizeof(uint4);
-    const int strip = thread_index() / kChunks;
+    const int thread = fresh_thread_index();
+    const int strip = thread / kChunks;
     const int query = step.tokens.token(strip * kStrip);
     if (strip >= kQueries / kStrip) return;
     const auto* source = reinterpret_cast<const uint4*>(lse_delta_of(params, work.sequence, step.head, query));
-    load_chunk(reinterpret_cast<uint4*>(lse_delta) + thread_index(), source + (thread_index() % kChunks));
+    load_chunk(reinterpret_cast<uint4*>(lse_delta) + thread, source + (thread % kChunks));
   }
 
   /// Runs the GEMMs for S and dP, the softmax's derivative, and the GEMMs for dV and dK.
@@ -148,8 +152,8 @@ struct BackwardBlock {
         continue;
       }
       const Rows<float> part = key_rows<float>(tensor, work.sequence, work.head, key, first_channel());
-      store_float_rows(accumulator[strip], part.corner + (work.split * params.key.batch * tensor.batch_stride),
-                       part.stride, part.count, part.columns);
+      store_pairs(accumulator[strip], part.corner + (work.split * params.key.batch * tensor.batch_stride), part.stride,
+                  part.count, part.columns);
     }
   }
 

@@ -144,12 +144,6 @@ HEDDLE_DEVICE void wait_for_count(const uint32_t* counter, uint32_t count) {
   }
 }
 
-/// With programmatic dependent launch (PDL), a kernel's blocks start while the kernel before it ends, which saves
-/// microseconds between them. This waits for that kernel's results, and lets the next kernel start.
-HEDDLE_DEVICE void wait_for_earlier_kernels() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-}
-
 /// A warp-specialized block has `kConsumers` consumer warpgroups, and one more warpgroup that gives them most of its
 /// registers. That warpgroup's first warp is the producer, and its other three are the spare warps.
 template <int kConsumers>

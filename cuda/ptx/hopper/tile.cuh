@@ -61,6 +61,18 @@ struct alignas(1024) Tile {
     }
   }
 
+  /// Starts the TMA copy of a box of rows from `tile_row` to `row` of `target`. What lies outside it is left out.
+  HEDDLE_DEVICE void store(const TensorMap& map, const LocatedRows& target, int row, int tile_row) const {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
+                       shared_address(chunks[panel][tile_row])),
+                   "l"(&map.descriptor), "r"(panel * kPanelColumns), "r"(row - target.shift), "r"(target.low),
+                   "r"(target.high)
+                   : "memory");
+    }
+  }
+
   /// Writes a warp's fragment with its corner at (`row`, `column`).
   template <int kWidth>
   HEDDLE_DEVICE void write(int row, int column, const PackedFragment<kWidth>& fragment) {
@@ -157,18 +169,26 @@ HEDDLE_DEVICE void tma_store_bytes(void* target, const void* source, uint32_t by
 
 /// Starts a TMA reduction, which atomically adds floats in shared memory to floats in global memory.
 HEDDLE_DEVICE void tma_reduce_add(void* target, const void* source, uint32_t bytes) {
-  asm volatile(
-      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(
-          target),
-      "r"(shared_address(source)), "r"(bytes)
-      : "memory");
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
+               "r"(shared_address(source)), "r"(bytes)
+               : "memory");
 }
 
-/// Commits the thread's earlier calls of `tma_store_bytes` as one group.
+/// Commits the thread's earlier TMA stores and reductions as one group.
 HEDDLE_DEVICE void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-/// Waits until this thread's reductions and committed stores have read their sources.
-HEDDLE_DEVICE void tma_wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+/// Waits until all but the `kPending` latest groups of the warp's lanes have read their sources.
+template <int kPending = 0>
+HEDDLE_DEVICE void tma_wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+  __syncwarp();
+}
+
+/// Waits until they have all written their targets too.
+HEDDLE_DEVICE void tma_wait_for_targets() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  __syncwarp();
+}
 
 /// Returns the block's dynamic shared memory.
 template <typename Storage>

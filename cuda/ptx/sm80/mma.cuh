@@ -41,12 +41,12 @@ HEDDLE_DEVICE constexpr int first_vector(Side side, int word) { return 8 * (side
 HEDDLE_DEVICE constexpr int half_of_k(Side side, int word) { return side == kLeft ? word / 2 : word % 2; }
 
 /// Loads the tile's rows from `row` as vectors, with K starting at `column`.
-template <Side kSide, typename T, int kRows, int kColumns>
-HEDDLE_DEVICE Operand load_rows(const Tile<T, kRows, kColumns>& tile, int row, int column, int lane) {
+template <Side kSide, typename T, int kRows, int kColumns, bool kIsSwizzled>
+HEDDLE_DEVICE Operand load_rows(const Tile<T, kRows, kColumns, kIsSwizzled>& tile, int row, int column, int lane) {
   Operand operand;
   uint32_t* words = operand.words;
   const T* source =
-      &tile.rows[row + first_vector(kSide, lane / 8) + (lane % 8)][column + (half_of_k(kSide, lane / 8) * tile.kChunk)];
+      tile.at(row + first_vector(kSide, lane / 8) + (lane % 8), column + (half_of_k(kSide, lane / 8) * tile.kChunk));
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(shared_address(source)));
@@ -55,19 +55,19 @@ HEDDLE_DEVICE Operand load_rows(const Tile<T, kRows, kColumns>& tile, int row, i
 
 /// Loads the tile's columns from `column` as vectors, with K starting at `row`. In float32 the halves of K are its even
 /// and its odd elements, which is how a fragment holds them.
-template <Side kSide, typename T, int kRows, int kColumns>
-HEDDLE_DEVICE Operand load_columns(const Tile<T, kRows, kColumns>& tile, int row, int column, int lane) {
+template <Side kSide, typename T, int kRows, int kColumns, bool kIsSwizzled>
+HEDDLE_DEVICE Operand load_columns(const Tile<T, kRows, kColumns, kIsSwizzled>& tile, int row, int column, int lane) {
   Operand operand;
   uint32_t* words = operand.words;
   if constexpr (sizeof(T) == 4) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       words[i] = __float_as_uint(
-          tile.rows[row + (lane % 4 * 2) + half_of_k(kSide, i)][column + first_vector(kSide, i) + (lane / 4)]);
+          *tile.at(row + (lane % 4 * 2) + half_of_k(kSide, i), column + first_vector(kSide, i) + (lane / 4)));
     }
   } else {
     const T* source =
-        &tile.rows[row + (8 * half_of_k(kSide, lane / 8)) + (lane % 8)][column + first_vector(kSide, lane / 8)];
+        tile.at(row + (8 * half_of_k(kSide, lane / 8)) + (lane % 8), column + first_vector(kSide, lane / 8));
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "r"(shared_address(source)));
@@ -162,11 +162,13 @@ class WarpGemm {
   HEDDLE_DEVICE explicit WarpGemm(bool rounds_to_tf32 = false) : rounds_to_tf32_(rounds_to_tf32) {}
 
   /// Adds A B^T, where A is `a`'s rows from `row`. Each bit n of `skipped` leaves out the n-th 16 rows of `b`.
-  template <int kStrips, int kColumns, int kRows, int kWidth>
-  HEDDLE_DEVICE void accumulate_nt(Fragment<kColumns> (&accumulators)[kStrips], const Tile<T, kRows, kWidth>& a,
-                                   int row, const Tile<T, kColumns, kWidth>& b, uint32_t skipped = 0) const {
+  template <int kStrips, int kColumns, int kRows, int kWidth, bool kSwizzledA, bool kSwizzledB>
+  HEDDLE_DEVICE void accumulate_nt(Fragment<kColumns> (&accumulators)[kStrips],
+                                   const Tile<T, kRows, kWidth, kSwizzledA>& a, int row,
+                                   const Tile<T, kColumns, kWidth, kSwizzledB>& b, uint32_t skipped = 0) const {
     const int lane = Lane().index;
-    run<kWidth, kLoopedUnroll>(
+    // Two wide strips have too few registers for more than one swizzled line at a time.
+    run<kWidth, (kStrips > 1 && kWidth > 64 ? 4 : kLoopedUnroll)>(
         accumulators,
         [&](int strip, int k) { return detail::load_rows<detail::kLeft>(a, row + (strip * kFragmentRows), k, lane); },
         [&](int column, int k) { return detail::load_rows<detail::kRight>(b, column, k, lane); }, skipped, 0);
@@ -174,9 +176,10 @@ class WarpGemm {
 
   /// Adds A B, where A is in registers and B is `b`'s columns from `column`. Each bit n of `skipped` leaves out the
   /// n-th 16 rows of `b`.
-  template <int kStrips, int kColumns, int kRows, int kWidth>
+  template <int kStrips, int kColumns, int kRows, int kWidth, bool kSwizzledB>
   HEDDLE_DEVICE void accumulate_nn(Fragment<kColumns> (&accumulators)[kStrips], const OperandA<T, kRows> (&a)[kStrips],
-                                   const Tile<T, kRows, kWidth>& b, int column, uint32_t skipped = 0) const {
+                                   const Tile<T, kRows, kWidth, kSwizzledB>& b, int column,
+                                   uint32_t skipped = 0) const {
     const int lane = Lane().index;
     run<kRows, kRows>(
         accumulators, [&](int strip, int k) { return detail::operand_at(a[strip], k); },
@@ -186,9 +189,10 @@ class WarpGemm {
 
   /// Adds A^T B, where A is `a`'s columns from `a_column` and B is `b`'s from `b_column`. Each bit n of `skipped`
   /// leaves out the n-th 16 rows of both.
-  template <int kStrips, int kColumns, int kRows, int kWidthA, int kWidthB>
-  HEDDLE_DEVICE void accumulate_tn(Fragment<kColumns> (&accumulators)[kStrips], const Tile<T, kRows, kWidthA>& a,
-                                   int a_column, const Tile<T, kRows, kWidthB>& b, int b_column,
+  template <int kStrips, int kColumns, int kRows, int kWidthA, int kWidthB, bool kSwizzledA, bool kSwizzledB>
+  HEDDLE_DEVICE void accumulate_tn(Fragment<kColumns> (&accumulators)[kStrips],
+                                   const Tile<T, kRows, kWidthA, kSwizzledA>& a, int a_column,
+                                   const Tile<T, kRows, kWidthB, kSwizzledB>& b, int b_column,
                                    uint32_t skipped = 0) const {
     const int lane = Lane().index;
     run<kRows, kLoopedUnroll>(

@@ -15,7 +15,7 @@ inline constexpr size_t kMaxSharedBytes = size_t{99} * 1024;
 template <typename Storage>
 HEDDLE_DEVICE Storage& shared_storage() {
   static_assert(sizeof(Storage) <= kMaxSharedBytes, "more shared memory than a block of a consumer card can have");
-  extern __shared__ __align__(32) unsigned char sm80_bytes[];
+  extern __shared__ __align__(128) unsigned char sm80_bytes[];
   return *reinterpret_cast<Storage*>(sm80_bytes);
 }
 
@@ -36,14 +36,25 @@ HEDDLE_DEVICE void load_chunk(void* target, const void* source, bool exists = tr
       : "memory");
 }
 
+/// This overload takes an eviction policy for the L2 cache.
+HEDDLE_DEVICE void load_chunk(void* target, const void* source, bool exists, uint64_t policy) {
+  asm volatile(
+      "{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, "
+      "%3;}" ::"r"(shared_address(target)),
+      "l"(source), "r"(exists ? 1 : 0), "l"(policy)
+      : "memory");
+}
+
 /// Starts the copy of 4 bytes, which must exist.
 HEDDLE_DEVICE void load_word(void* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
+HEDDLE_DEVICE void wait_for_own_loads() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 /// Waits for all of the block's copies. It also orders all earlier reads of shared memory before the next copies.
 HEDDLE_DEVICE void wait_for_loads() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_own_loads();
   __syncthreads();
 }
 
@@ -70,23 +81,30 @@ struct Rows {
   }
 };
 
-/// The tile is row-major, with a chunk of 16 bytes between rows, which puts any eight of them in different banks.
-template <typename T, int kRows, int kColumns>
+/// The tile is row-major, and any eight rows have a column's chunks of 16 bytes in different banks. Rows of whole lines
+/// are swizzled for that, since cp.async is fastest when it copies a line to a line. Others have a chunk of padding,
+/// whose addresses take fewer registers.
+template <typename T, int kRows, int kColumns, bool kIsSwizzled = sizeof(T) == 2 && kColumns % 64 == 0>
 struct Tile {
   static constexpr int kChunk = 16 / sizeof(T);
   static constexpr int kRowChunks = kColumns / kChunk;
 
-  alignas(16) T rows[kRows][kColumns + kChunk];
+  alignas(kIsSwizzled ? 128 : 16) T rows[kRows][kColumns + (kIsSwizzled ? 0 : kChunk)];
+
+  [[nodiscard]] HEDDLE_DEVICE const T* at(int row, int column) const {
+    return &rows[row][kIsSwizzled ? (column & ~63) + ((column & 63) ^ ((row & 7) * kChunk)) : column];
+  }
+  HEDDLE_DEVICE T* at(int row, int column) { return const_cast<T*>(static_cast<const Tile*>(this)->at(row, column)); }
 
   template <int kCount>
-  [[nodiscard]] HEDDLE_DEVICE const Tile<T, kCount, kColumns>& rows_from(int row) const {
+  [[nodiscard]] HEDDLE_DEVICE const Tile<T, kCount, kColumns, kIsSwizzled>& rows_from(int row) const {
     static_assert(kCount <= kRows);
-    return reinterpret_cast<const Tile<T, kCount, kColumns>&>(rows[row]);
+    return reinterpret_cast<const Tile<T, kCount, kColumns, kIsSwizzled>&>(rows[row]);
   }
 
-  /// The block's `kThreads` start to copy `kCount` rows to `tile_row`.
-  template <int kThreads, int kCount = kRows>
-  HEDDLE_DEVICE void load(const Rows<T>& source, int tile_row = 0) {
+  /// The block's `kThreads` start to copy `kCount` rows to `tile_row`, under a cache `policy` if there is one.
+  template <int kThreads, int kCount = kRows, typename... Policy>
+  HEDDLE_DEVICE void load(const Rows<T>& source, int tile_row = 0, Policy... policy) {
     constexpr int kRowsAtOnce = kThreads / kRowChunks;
     const int thread = fresh_thread_index();
     const int row = thread / kRowChunks;
@@ -96,7 +114,7 @@ struct Tile {
     const T* next = source.corner + (row * source.stride) + column;
 #pragma unroll 8
     for (int down = 0; down < kCount; down += kRowsAtOnce, next += kRowsAtOnce * source.stride) {
-      load_chunk(&rows[tile_row + row + down][column], next, down < remaining);
+      load_chunk(at(tile_row + row + down, column), next, down < remaining, policy...);
     }
   }
 
@@ -105,12 +123,8 @@ struct Tile {
   HEDDLE_DEVICE void write(int row, const Fragment<kWidth>& fragment) {
     const Lane lane;
     for_each_pair<kWidth>([&](int group, int half) {
-      void* const target = &rows[row + lane.row(half)][lane.column(group, 0)];
-      if constexpr (sizeof(T) == 4) {
-        *static_cast<float2*>(target) = {fragment.at(group, half, 0), fragment.at(group, half, 1)};
-      } else {
-        *static_cast<uint32_t*>(target) = pack_pair<T>(fragment.at(group, half, 0), fragment.at(group, half, 1));
-      }
+      store_pair(at(row + lane.row(half), lane.column(group, 0)), fragment.at(group, half, 0),
+                 fragment.at(group, half, 1));
     });
   }
 
@@ -118,7 +132,7 @@ struct Tile {
   HEDDLE_DEVICE void write(int row, PackedFragment<kWidth> fragment) {
     const Lane lane;
     for_each_pair<kWidth>([&](int group, int half) {
-      *reinterpret_cast<uint32_t*>(&rows[row + lane.row(half)][lane.column(group, 0)]) = fragment.at(group, half);
+      *reinterpret_cast<uint32_t*>(at(row + lane.row(half), lane.column(group, 0))) = fragment.at(group, half);
     });
   }
 
@@ -142,7 +156,7 @@ struct Tile {
       __builtin_assume(__isGlobal(next));
 #pragma unroll 4
       for (int down = 0; down < kFragmentRows; down += kRowsAtOnce, next += kRowsAtOnce * target.stride) {
-        const uint4 chunk = reinterpret_cast<const uint4&>(rows[row + first + down][column]);
+        const uint4 chunk = *reinterpret_cast<const uint4*>(at(row + first + down, column));
         if (down < remaining) *reinterpret_cast<uint4*>(next) = chunk;
       }
     }

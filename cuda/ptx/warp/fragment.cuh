@@ -96,16 +96,27 @@ HEDDLE_DEVICE PackedFragment<kColumns> pack(const Fragment<kColumns>& fragment) 
   return pack<T, kColumns>(fragment, 0);
 }
 
-/// Stores a fragment's first `rows` rows and `columns` columns (a multiple of 8) unrounded.
-template <int kColumns>
-HEDDLE_DEVICE void store_float_rows(const Fragment<kColumns>& fragment, float* corner, int64_t row_stride, int rows,
-                                    int columns) {
+template <typename T>
+HEDDLE_DEVICE void store_pair(T* target, float low, float high) {
+  if constexpr (sizeof(T) == 4) {
+    *reinterpret_cast<float2*>(target) = {low, high};
+  } else {
+    *reinterpret_cast<uint32_t*>(target) = pack_pair<T>(low, high);
+  }
+}
+
+/// Stores a fragment's first `rows` rows and `columns` columns (a multiple of 8) straight from the lanes that hold
+/// them.
+template <typename T, int kColumns>
+HEDDLE_DEVICE void store_pairs(const Fragment<kColumns>& fragment, T* corner, int64_t row_stride, int rows,
+                               int columns) {
   const Lane lane;
-  float* const lines[2] = {corner + (lane.row(0) * row_stride), corner + (lane.row(1) * row_stride)};
+  T* const lines[2] = {corner + (lane.row(0) * row_stride), corner + (lane.row(1) * row_stride)};
   for_each_pair<kColumns>([&](int group, int half) {
-    auto* target = reinterpret_cast<float2*>(lines[half] + lane.column(0, 0)) + (4 * group);
-    if (lane.row(half) < rows && 8 * group < columns)
-      *target = {fragment.at(group, half, 0), fragment.at(group, half, 1)};
+    T* const target = lines[half] + lane.column(0, 0) + (8 * group);
+    if (lane.row(half) < rows && 8 * group < columns) {
+      store_pair(target, fragment.at(group, half, 0), fragment.at(group, half, 1));
+    }
   });
 }
 

@@ -30,6 +30,14 @@ HEDDLE_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// With programmatic dependent launch (PDL), a kernel's blocks start while the kernel before it ends, which saves
+/// microseconds between them. This waits for that kernel's results, and lets the next kernel start.
+HEDDLE_DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 HEDDLE_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -110,6 +118,12 @@ HEDDLE_DEVICE Vector<T, kSize> load_vector(const T* source) {
 HEDDLE_DEVICE uint64_t evict_first() {
   uint64_t policy = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+HEDDLE_DEVICE uint64_t evict_normal() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   return policy;
 }
 

@@ -32,7 +32,7 @@ struct BackwardBlock {
 
   /// These are P and dO for the dV GEMM, or dS and Q for the dK GEMM.
   struct GemmOperands {
-    Tile<T, kQueries, V::kKeys> scores;
+    Tile<T, kQueries, V::kKeys, /*kIsSwizzled=*/false> scores;
     Tile<T, kQueries, V::kHeadDim> tokens[2];
   };
 
@@ -209,7 +209,7 @@ struct BackwardBlock {
     for (int part = step.parts.begin; part < step.parts.end; ++part) {
       store_strips(step.template first_key_in<float>(tensor) + (part * params.key.batch * tensor.batch_stride),
                    [](const auto& accumulator, const Rows<float>& rows) {
-                     store_float_rows(accumulator, rows.corner, rows.stride, rows.count, rows.columns);
+                     store_pairs(accumulator, rows.corner, rows.stride, rows.count, rows.columns);
                    });
     }
   }

@@ -3,8 +3,7 @@
 // Decoding splits the keys, first over blocks and then over a block's warps. Each part is attention over its own keys,
 // and parts are merged by their log-sum-exps, as in Flash-Decoding (Dao et al., 2023).
 
-#include <heddle/cuda/attention/params.h>
-#include <heddle/cuda/ptx/warp/fragment.cuh>
+#include <heddle/cuda/attention/common/softmax.cuh>
 
 namespace heddle::cuda::attention::sm80::decode {
 
@@ -25,6 +24,18 @@ struct alignas(32) Part {
   float output[kHeadDim];
   float max;
   float log_sum;  ///< -inf, beside an output of zeros, when the row sees none of those keys
+
+  /// The four lanes that hold a row of a fragment call this.
+  HEDDLE_DEVICE void write(const Fragment<kHeadDim>& outputs, const OnlineSoftmax& softmax, int half) {
+    const Lane lane;
+#pragma unroll
+    for (int group = 0; group < kHeadDim / 8; ++group) {
+      store_pair(output + lane.column(group, 0), outputs.at(group, half, 0), outputs.at(group, half, 1));
+    }
+    if (lane.column(0, 0) != 0) return;
+    max = softmax.max_or_zero(half);
+    log_sum = softmax.log_sum(half);
+  }
 };
 
 /// A warp merges the parts of one row. Each lane holds some neighbouring channels.
@@ -42,7 +53,7 @@ class Merger {
     max_ = top == -kInfinity ? 0 : top;
 
     float sum = fast_exp(sink - max_);
-#pragma unroll 8
+#pragma unroll 16
     for (int n = 0; n < count; ++n) {
       const float weight = fast_exp((parts[n].max - max_) + parts[n].log_sum);
       const Channels values = load_vector<float, kChannels>(parts[n].output + first_channel());

@@ -4,7 +4,7 @@
 
 #include <heddle/cuda/attention/launch.h>
 #include <heddle/cuda/attention/common/softmax.cuh>
-#include <heddle/cuda/attention/sm80/decode/merge.cuh>
+#include <heddle/cuda/attention/decode/merge.cuh>
 #include <heddle/cuda/attention/sm80/steps.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
 
@@ -41,10 +41,12 @@ struct DecodeBlock {
     int rows;  ///< from there to the key head's last
     int split;
     Range keys;  ///< the split's own
+    uint64_t cache_policy;
   };
 
   /// Neighbouring blocks take the same keys of neighbouring heads, which lie side by side in a projection's output.
-  HEDDLE_DEVICE static Task task(const ForwardParams& params, int splits) {
+  HEDDLE_DEVICE static Task task(const ForwardParams& params, const DecodePlan& plan) {
+    const int splits = plan.splits;
     const Geometry& geometry = params.geometry;
     const int rows = geometry.heads_per_key_head * geometry.max_queries;
     int number = block_index();
@@ -60,7 +62,13 @@ struct DecodeBlock {
     const Range seen = sequence.keys_seen_by({0, sequence.query_length});
     const int share = ceil_div(larger(seen.size(), 0), splits * kKeys) * kKeys;
     const int first_key = seen.begin + (split * share);
-    return {sequence, key_head, first_row, rows - first_row, split, {first_key, smaller(first_key + share, seen.end)}};
+    return {sequence,
+            key_head,
+            first_row,
+            rows - first_row,
+            split,
+            {first_key, smaller(first_key + share, seen.end)},
+            plan.evicts_first ? evict_first() : evict_normal()};
   }
 
   HEDDLE_DEVICE void load_queries(const ForwardParams& params, const Task& task) {
@@ -68,7 +76,7 @@ struct DecodeBlock {
     for (int i = thread_index(); i < kRows * kChunks; i += kThreads) {
       const int column = i % kChunks * KeyTile::kChunk;
       const Row row = Row::of(params.geometry, task.key_head, task.first_row + (i / kChunks));
-      load_chunk(&queries.rows[i / kChunks][column],
+      load_chunk(queries.at(i / kChunks, column),
                  params.query.row<T>(task.sequence.batch, row.head, row.query) + column,
                  i / kChunks < task.rows && column < params.query.columns);
     }
@@ -81,20 +89,27 @@ struct DecodeBlock {
       Rows<T> source =
           visible_key_rows<T>(tile % 2 == 0 ? params.key : params.value, task.sequence, task.key_head, key);
       source.count = task.keys.end - key;
-      ring[tile % kStages].template load<kThreads>(source);
+      ring[tile % kStages].template load<kThreads>(source, 0, task.cache_policy);
     }
-    commit_loads();
   }
 
   /// Returns this warp's rows of a tile, once it has arrived, and starts a load into the tile before it.
   HEDDLE_DEVICE const auto& next_tile(const ForwardParams& params, const Task& task, int tile) {
     wait_for_committed_loads<kStages - 2>();
     start_loading(params, task, tile + kStages - 1);
+    commit_loads();
     return ring[tile % kStages].template rows_from<kWarpKeys>(key_part() * kWarpKeys);
   }
 
   HEDDLE_DEVICE void mainloop(const ForwardParams& params, const Task& task, Fragment<kHeadDim> (&output)[1],
                               OnlineSoftmax& softmax) {
+    // The first keys are on their way before the queries' rows are worked out.
+    start_loading(params, task, 0);
+    load_queries(params, task);
+    for (int tile = 0; tile < kStages - 1; ++tile) {
+      if (tile > 0) start_loading(params, task, tile);
+      commit_loads();
+    }
     const Lane lane;
     Range seen[2];
     for (int half = 0; half < 2; ++half) {
@@ -104,8 +119,6 @@ struct DecodeBlock {
       seen[half].end = smaller(seen[half].end, task.keys.end);
     }
     const WarpGemm<T> gemm;
-    load_queries(params, task);
-    for (int tile = 0; tile < kStages - 1; ++tile) start_loading(params, task, tile);
     for (int step = 0; task.keys.begin + (step * kKeys) < task.keys.end; ++step) {
       const int key = task.keys.begin + (step * kKeys) + (key_part() * kWarpKeys);
       Fragment<kWarpKeys> scores[1] = {};
@@ -124,34 +137,36 @@ struct DecodeBlock {
   }
 
   /// `split_parts` is [batch, heads, queries, splits]. With one split, the block writes the result itself.
-  HEDDLE_DEVICE void run(const ForwardParams& params, int splits, Part<kHeadDim>* split_parts) {
-    const Task own = task(params, splits);
+  HEDDLE_DEVICE void run(const ForwardParams& params, const DecodePlan& plan, Part<kHeadDim>* split_parts) {
+    const int splits = plan.splits;
+    const Task own = task(params, plan);
     Fragment<kHeadDim> output[1] = {};
     OnlineSoftmax softmax;
     mainloop(params, own, output, softmax);
     softmax.finish(output[0], -kInfinity, 1);
 
-    wait_for_loads();  // The parts take the ring's place.
-    const Lane lane;
-    const auto part = [&, row = first_row(), column = key_part()](int half) -> auto& {
-      return parts[row + lane.row(half)][column];
+    const auto row_of = [&](int number) { return Row::of(params.geometry, own.key_head, own.first_row + number); };
+    const auto split_part = [&](Row row) -> auto& {
+      const int64_t head = (int64_t{own.sequence.batch} * params.geometry.heads) + row.head;
+      return split_parts[(((head * params.geometry.max_queries) + row.query) * splits) + own.split];
     };
-    output[0].for_each(
-        [&](float value, int group, int half, int odd) { part(half).output[lane.column(group, odd)] = value; });
-    for (int half = 0; half < 2 && lane.column(0, 0) == 0; ++half) {
-      part(half).max = softmax.max_or_zero(half);
-      part(half).log_sum = softmax.log_sum(half);
+    const bool is_whole_part = kKeyParts == 1 && splits > 1;  // The block then has nothing to merge.
+    wait_for_loads();                                         // The parts take the ring's place.
+    const int own_key_part = key_part();
+    const int own_first_row = first_row();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int number = own_first_row + Lane().row(half);
+      if (number >= own.rows) continue;
+      (is_whole_part ? split_part(row_of(number)) : parts[number][own_key_part]).write(output[0], softmax, half);
     }
+    if (is_whole_part) return;
     __syncthreads();
 
-    const Geometry& geometry = params.geometry;
     for (int number = warp_index(); number < smaller(kRows, own.rows); number += kWarps) {
-      const Row row = Row::of(geometry, own.key_head, own.first_row + number);
+      const Row row = row_of(number);
       const Merger<kHeadDim> merged(parts[number], kKeyParts, splits == 1 ? sink_of(params, row.head) : -kInfinity);
-      const int64_t index =
-          (((int64_t{own.sequence.batch} * geometry.heads) + row.head) * geometry.max_queries) + row.query;
-      splits == 1 ? merged.template store<T>(params, own.sequence.batch, row)
-                  : merged.store(split_parts[(index * splits) + own.split]);
+      splits == 1 ? merged.template store<T>(params, own.sequence.batch, row) : merged.store(split_part(row));
     }
   }
 
@@ -163,8 +178,10 @@ struct DecodeBlock {
 
 template <typename Block>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    decode_kernel(const __grid_constant__ ForwardParams params, int splits, Part<Block::kHeadDim>* split_parts) {
-  shared_storage<Block>().run(params, splits, split_parts);
+    decode_kernel(const __grid_constant__ ForwardParams params, const DecodePlan plan,
+                  Part<Block::kHeadDim>* split_parts) {
+  wait_for_earlier_kernels();
+  shared_storage<Block>().run(params, plan, split_parts);
 }
 
 /// A block of one warp merges the splits of one row.
@@ -174,6 +191,7 @@ __global__ void __launch_bounds__(kWarpSize)
   const Geometry& geometry = params.geometry;
   const int batch_head = block_index() / geometry.max_queries;
   const Row row{batch_head % geometry.heads, block_index() % geometry.max_queries};
+  wait_for_earlier_kernels();
   Merger<kHeadDim>(split_parts + (int64_t{block_index()} * splits), splits, sink_of(params, row.head))
       .template store<T>(params, batch_head / geometry.heads, row);
 }
@@ -209,13 +227,19 @@ DecodePlan plan_decode(const ForwardParams& params) {
   constexpr int kFewestSteps = 2;  // in a split
   constexpr int kMostSplits = 64;  // These saturate the memory even for one key head.
   const Geometry& geometry = params.geometry;
-  const int keys = smaller(geometry.max_keys, geometry.max_queries + smaller(geometry.window_left, geometry.max_keys) +
-                                                  smaller(geometry.window_right, geometry.max_keys));
-  // One wave of blocks is enough for equal lengths. Where they may differ, more splits spread the longest.
-  const int waves = geometry.key_lengths != nullptr ? 3 : 1;
-  DecodePlan plan;
+  const int keys = geometry.most_seen_keys(geometry.max_queries);
+  // K and V are read once, so a cache of up to about twice the L2 cache need not push anything else out of that. A
+  // longer one streams faster without the hint.
+  constexpr int64_t kMostEvictedBytes = 100 << 20;
+  const int64_t bytes = int64_t{2} * geometry.batch_key_heads() * keys * (params.key.columns + params.value.columns);
+  DecodePlan plan{.evicts_first = bytes <= kMostEvictedBytes};
   with_block(params, [&]<typename Block>() {
-    const int64_t wanted = waves * sm80::kBlocksPerSm * sm_count() / row_tiles<Block>(geometry);
+    // One block to an SM keeps the memory busy, and leaves the fewest parts to merge. Where that would leave many SMs
+    // idle they get two, and where lengths may differ, three waves of those spread the longest.
+    const int64_t tiles = row_tiles<Block>(geometry);
+    const int sms = sm_count();
+    const int blocks = sms % tiles < sms / 8 ? sms : sm80::kBlocksPerSm * sms;
+    const int64_t wanted = (geometry.key_lengths != nullptr ? 3 * sm80::kBlocksPerSm * sms : blocks) / tiles;
     plan.splits =
         larger(static_cast<int>(std::min<int64_t>({wanted, keys / (kFewestSteps * Block::kKeys), kMostSplits})), 1);
     if (plan.splits > 1) plan.scratch_bytes = all_rows(geometry) * plan.splits * sizeof(Part<Block::kHeadDim>);
@@ -228,11 +252,11 @@ void decode(const ForwardParams& params, const DecodePlan& plan, void* scratch, 
   with_block(params, [&]<typename Block>() {
     auto* const parts = static_cast<Part<Block::kHeadDim>*>(scratch);
     launch("attention's decoding kernel", decode_kernel<Block>,
-           {row_tiles<Block>(params.geometry) * plan.splits, kThreads, sizeof(Block)}, stream, params, plan.splits,
-           parts);
+           {row_tiles<Block>(params.geometry) * plan.splits, kThreads, sizeof(Block)}, stream, params, plan, parts);
     if (plan.splits == 1) return;
     launch("attention's merge of split keys", merge_splits_kernel<typename Block::T, Block::kHeadDim>,
-           {all_rows(params.geometry), kWarpSize}, stream, params, plan.splits, parts);
+           {.blocks = all_rows(params.geometry), .threads = kWarpSize, .programmatic_dependent_launch = true}, stream,
+           params, plan.splits, parts);
   });
 }
 
