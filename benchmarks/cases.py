@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from contests import Contest, attention, block, packed, softmax, sparse, spatial, windowed
+from contests import Contest, attention, block, packed, ruled, softmax, sparse, spatial, windowed
 
 
 @dataclass
@@ -67,6 +67,20 @@ GPU_CASES = {
     "window of 1,024, 8 key heads 1x32x16384x128": Case(
         partial(windowed, (1, 32, 16384, 128), 8, 1024), 5.9, label="sliding window, 1k of 16k"
     ),
+    "ALiBi, causal 4x32x4096x64": Case(partial(ruled, (4, 32, 4096, 64), "ALiBi", causal=True), 1.15),
+    "soft cap, causal 4x16x4096x128": Case(partial(ruled, (4, 16, 4096, 128), "soft cap", causal=True), 1.08),
+    "`score`: soft cap, causal 4x16x4096x128": Case(
+        partial(ruled, (4, 16, 4096, 128), "own soft cap", causal=True), 0.97
+    ),
+    "`score`: learned relative table 8x16x2048x64": Case(partial(ruled, (8, 16, 2048, 64), "relative"), 0.6),
+    "`score`: learned gates, causal 4x16x4096x128": Case(
+        partial(ruled, (4, 16, 4096, 128), "gates", causal=True), 0.75
+    ),
+    "`keep`: prefix LM 4x16x4096x128": Case(partial(ruled, (4, 16, 4096, 128), "prefix"), 1.7),
+    "`keep`: 13 x 13 neighbourhood 1x16x9216x64": Case(partial(ruled, (1, 16, 9216, 64), "neighbourhood"), 4.0),
+    "short: causal, 4 key heads 64x16x256x128": Case(
+        partial(attention, (64, 16, 256, 128), causal=True, key_heads=4), 1.9
+    ),
     "packed, 200 tokens on average 32768x32x64": Case(partial(packed, (32768, 32, 64), 200), 2.0),
     "packed, 1,500 tokens on average 32768x16x128": Case(
         partial(packed, (32768, 16, 128), 1500), 2.2, label="packed sequences"
@@ -84,6 +98,7 @@ GPU_CASES = {
         partial(attention, (8, 32, 8, 128), keys=16384, key_heads=4), 3.6, forward_only=True
     ),
     "ViT 128x12x197x64": Case(partial(attention, (128, 12, 197, 64)), 1.5),
+    "Swin: learned bias 512x8x144x32": Case(partial(attention, (512, 8, 144, 32), mask="learned"), 3.0),
     "cross-attention, 77 keys 8x10x4096x64": Case(partial(attention, (8, 10, 4096, 64), keys=77), 2.0),
     "float32 causal 8x12x1024x64": Case(
         partial(attention, (8, 12, 1024, 64), causal=True, dtype=torch.float32), 1.3, label="float32"

@@ -130,6 +130,57 @@ def windowed(shape: tuple[int, int, int, int], key_heads: int, window: int) -> C
     return Contest(causal.inputs, ours, causal.peers, masked)
 
 
+def ruled(shape: tuple[int, int, int, int], rule: str, causal: bool = False) -> Contest:
+    """LibTorch has no kernels for these rules, so the peers leave them out."""
+    batch, heads, length, width = shape
+    plain = attention(shape, causal)
+    j = torch.arange(length)
+    i = j.unsqueeze(1)
+    side = round(length**0.5)
+    slopes = torch.exp2(torch.arange(1, heads + 1) * (-8 / heads))
+    prefix = torch.linspace(length / 8, length / 2, batch).int()
+    is_near = ((i // side - j // side).abs() <= 6) & ((i % side - j % side).abs() <= 6)
+    # Each rule has Heddle's keywords, and its formula on all the scores.
+    rules: dict[str, tuple[dict[str, Any], Function]] = {
+        "ALiBi": ({"alibi_slopes": slopes}, lambda s: s - slopes.view(-1, 1, 1) * (i - j).abs()),
+        "soft cap": ({"softcap": 5.0}, lambda s: 5 * torch.tanh(s / 5)),
+        "own soft cap": ({"score": "5 * tanh(s / 5)"}, lambda s: 5 * torch.tanh(s / 5)),
+        "relative": (
+            {"score": "s + table[h, clamp(j - i, -128, 128) + 128]", "names": ["table"]},
+            lambda s, table: s + table[:, (j - i).clamp(-128, 128) + 128],
+        ),
+        "gates": (
+            {"score": "s * gain[b, h, i] + bias[b, h, j]", "names": ["gain", "bias"]},
+            lambda s, gain, bias: s * gain.unsqueeze(3) + bias.unsqueeze(2),
+        ),
+        "prefix": (
+            {"keep": "j <= i or j < prefix[b]", "names": ["prefix"], "tensors": [prefix]},
+            lambda s: s.where((j <= i) | (j < prefix.view(-1, 1, 1, 1)), -torch.inf),
+        ),
+        "neighbourhood": (
+            {"keep": f"abs(i // {side} - j // {side}) <= 6 and abs(i % {side} - j % {side}) <= 6"},
+            lambda s: s.where(is_near, -torch.inf),
+        ),
+    }
+    keywords, formula = rules[rule]
+    learned = {"relative": [torch.randn(heads, 257)], "gates": [torch.rand(shape[:3]) + 0.5, torch.randn(shape[:3])]}
+
+    def ours(q: Tensor, k: Tensor, v: Tensor, *tables: Tensor, dropout: float) -> Tensor:
+        given = keywords | ({"tensors": tables} if tables else {})
+        output: Tensor = torch.ops.heddle.custom_attention(q, k, v, None, dropout, causal, **given)
+        return output
+
+    def composed(q: Tensor, k: Tensor, v: Tensor, *tables: Tensor, dropout: float) -> Tensor:
+        scores = formula(q @ k.mT * width**-0.5, *tables)
+        return functional.dropout((scores.where(j <= i, -torch.inf) if causal else scores).softmax(-1), dropout) @ v
+
+    def without_tables(peer: Function) -> Function:
+        return lambda *tensors, dropout: peer(*tensors[:3], dropout=dropout)
+
+    peers = {name: without_tables(peer) for name, peer in plain.peers.items()}
+    return Contest(plain.inputs + learned.get(rule, []), ours, peers, composed)
+
+
 def packed(shape: tuple[int, int, int], mean_length: int, dtype: torch.dtype = torch.bfloat16) -> Contest:
     """Causal sequences of random lengths, end to end in [tokens, H, D]."""
     tokens = shape[0]

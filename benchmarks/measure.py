@@ -39,7 +39,10 @@ class Result:
 def train(function: Function, inputs: list[Tensor], incoming: Tensor | None, dropout: float) -> list[Tensor]:
     leaves = [x.detach().requires_grad_() for x in inputs]
     output = function(*leaves, dropout=dropout)
-    return [output.detach(), *(() if incoming is None else torch.autograd.grad(output, leaves, incoming))]
+    return [
+        output.detach(),
+        *(() if incoming is None else torch.autograd.grad(output, leaves, incoming, allow_unused=True)),
+    ]
 
 
 def check(contest: Contest, incoming: Tensor, max_error: float) -> None:
