@@ -25,8 +25,9 @@ inline constexpr int kMaxHeadDim = 512;
 /// This is the widest head of which a warpgroup's registers hold 64 whole rows. Wider ones take no layout.
 inline constexpr int kMaxNarrowHeadDim = 256;
 
-/// Returns the most keys that kFewKeysKernels take. Their backward pass then fills a consumer card's shared memory.
-constexpr int most_few_keys(int head_dim) { return head_dim <= 32 ? 128 : (head_dim <= 64 ? 80 : 0); }
+/// Returns the most keys that kFewKeysKernels take. Their backward pass then fills the registers, or a consumer card's
+/// shared memory.
+constexpr int most_few_keys(int head_dim) { return head_dim <= 32 ? 144 : (head_dim <= 64 ? 80 : 0); }
 
 /// This bounds the row and column strides of a bias, so that offsets within a tile fit in an int.
 inline constexpr int64_t kMaxBiasStride = 1 << 24;
@@ -45,23 +46,26 @@ struct ScoreRules {
   bool bias_has_pairs = false;          ///< It has that type, and dense rows that start at multiples of 4 bytes.
   MaskSummary mask;                     ///< the summary of the bool or float mask, if there is one
 
-  /// This is `unit()` where the softmax can apply that for free after the other rules, and otherwise 1.
+  /// This is `unit()` where the bias's addition or the softmax can apply that for free, and otherwise 1.
   float deferred_unit = 1;
 
   /// Returns what multiplies Q K^T, or its tanh under the soft cap.
   [[nodiscard]] HEDDLE_HOST_DEVICE float unit() const { return softcap != 0 ? softcap : scale; }
 
-  /// Sets `deferred_unit`. ALiBi's slopes are divided by it, which a bias or a `score` of any size could not be.
+  /// Sets `deferred_unit`. ALiBi's slopes are divided by it, which a `score` of any size could not be.
   void defer_unit() {
     constexpr float kLimit = 1 << 16;
-    if (bias.data == nullptr && !expressions.has_score && unit() > 1 / kLimit && unit() < kLimit)
-      deferred_unit = unit();
+    if (!expressions.has_score && unit() > 1 / kLimit && unit() < kLimit) deferred_unit = unit();
   }
 
   /// Returns whether scores need more than a positive scale, which the softmax applies for free.
   [[nodiscard]] bool modifies_scores() const { return expressions.has_score || has_built_in_rules(); }
   [[nodiscard]] bool has_alibi_alone() const {
     return alibi_slopes != nullptr && !expressions.has_score && softcap == 0 && bias.data == nullptr &&
+           deferred_unit == scale;
+  }
+  [[nodiscard]] bool has_bias_alone() const {
+    return bias.data != nullptr && !expressions.has_score && softcap == 0 && alibi_slopes == nullptr &&
            deferred_unit == scale;
   }
   [[nodiscard]] HEDDLE_HOST_DEVICE bool has_built_in_rules() const {
@@ -171,6 +175,7 @@ struct BackwardPlan {
   int64_t lse_delta_floats = 0;    ///< the size of `BackwardParams::lse_delta`
   int64_t accumulator_floats = 0;  ///< the size of `BackwardParams::accumulators`
   int64_t stored_scores = 0;       ///< the size of `BackwardParams::probabilities`, and of `grad_scores`
+  int64_t bias_floats = 0;         ///< the size of `BackwardParams::bias_accumulator`
   int64_t bias_tiles = 1024;       ///< how many tiles `BackwardParams::grad_bias` should have, to fill the GPU
 };
 
@@ -190,10 +195,11 @@ struct BackwardParams : ForwardParams {
   HeadsView grad_bias;
   bool grad_bias_is_float32 = false;
 
-  float* lse_delta = nullptr;     ///< scratch for the preprocess's results
-  float* accumulators = nullptr;  ///< scratch for gradients that are summed in float32
-  void* probabilities = nullptr;  ///< scratch for a region's P, in the inputs' type
-  void* grad_scores = nullptr;    ///< scratch for a region's dS, in the inputs' type
+  float* lse_delta = nullptr;         ///< scratch for the preprocess's results
+  float* accumulators = nullptr;      ///< scratch for gradients that are summed in float32
+  float* bias_accumulator = nullptr;  ///< zeros, if the plan has them and the bias needs a gradient
+  void* probabilities = nullptr;      ///< scratch for a region's P, in the inputs' type
+  void* grad_scores = nullptr;        ///< scratch for a region's dS, in the inputs' type
 };
 
 }  // namespace heddle::cuda::attention

@@ -172,11 +172,13 @@ TEST_P(Mainloops, RepeatsBitForBitWhenDeterministic) {
                             {2, 4, 900, -1, GetParam().widest_head(), 2},
                             {40, 8, 197},
                             {100, 12, 128, -1, 32},
+                            {50, 4, 144, -1, 32},
                             {1, 2, 3000, 77},
                             {1, 2, 3000, 100}}) {
     AttentionCase call(GetParam(), shape);
     call.options.is_causal(shape.head_dim == 128);
-    if (shape.queries == 1100) call.mask = GetParam().randn({1100, 1100}).requires_grad_();
+    if (shape.queries == 1100 || shape.queries == 144)
+      call.mask = GetParam().randn({shape.queries, shape.queries}).requires_grad_();
     const Evaluation first = step(call);
     for (int repeat = 0; repeat < 200 && !HasFailure(); ++repeat) expect_identical(step(call), first);
   }

@@ -185,7 +185,7 @@ TEST_P(Attention, TakesMasksOfAnyTypeAndStride) {
 }
 
 TEST_P(Attention, SumsABiasGradientOverItsBroadcastAxes) {
-  for (const auto& [queries, keys] : {std::pair{140, 270}, {50, 60}}) {
+  for (const auto& [queries, keys] : {std::pair{140, 270}, {50, 60}, {75, 141}}) {
     AttentionCase call = make({.heads = 3, .queries = queries, .keys = keys, .head_dim = 32});
     for (unsigned axes = 0; axes < 16; ++axes) {
       const auto size = [&](unsigned axis, int64_t full) { return ((axes >> axis) & 1U) != 0 ? full : 1; };
@@ -205,9 +205,38 @@ TEST_P(Attention, SharesABiasAmongManyTinyWindows) {
   }
 }
 
+TEST_P(Attention, SumsASharedBiasGradientWithAndWithoutTheDeterministicFlag) {
+  for (const auto& [keys, head_dim] : {std::pair{144, 32}, {77, 64}, {203, 64}, {203, 128}}) {
+    SCOPED_TRACE(c10::str(keys, " keys, head size ", head_dim));
+    AttentionCase call =
+        make({.batch = 4, .heads = 4, .queries = 145, .keys = keys, .head_dim = head_dim, .key_heads = 2});
+    call.mask = randn({4, 145, keys}).requires_grad_();
+    call.check();
+    call.options.dropout_p(draws_our_dropout() ? 0.2 : 0).key_lengths(integers({keys, 0, 70, 131}));
+    call.check();
+    const Deterministic deterministic;
+    call.check();
+  }
+}
+
+TEST_P(Attention, TakesFewKeysOfWhichOnlyTheLastAreVisible) {
+  AttentionCase call = make({.queries = 70, .keys = 140, .head_dim = 32});
+  call.mask = torch::arange(140, GetParam().device) >= 128;
+  call.check();
+}
+
 TEST_P(Attention, TakesFewKeysOnEitherSideOfEachLimit) {
-  for (const auto& [keys, head_dim] :
-       {std::pair{64, 32}, {65, 32}, {128, 32}, {129, 32}, {64, 33}, {65, 64}, {80, 64}, {81, 64}, {64, 65}}) {
+  for (const auto& [keys, head_dim] : {std::pair{64, 32},
+                                       {65, 32},
+                                       {128, 32},
+                                       {129, 32},
+                                       {144, 32},
+                                       {145, 32},
+                                       {64, 33},
+                                       {65, 64},
+                                       {80, 64},
+                                       {81, 64},
+                                       {64, 65}}) {
     SCOPED_TRACE(c10::str(keys, " keys, head size ", head_dim));
     AttentionCase call = make({.heads = 4, .queries = 150, .keys = keys, .head_dim = head_dim, .key_heads = 2});
     call.check();
@@ -413,6 +442,15 @@ class Sweep {
     return draw({132, 3 * group, between(1, 260 / group), between(129, longest_), head_dim, 3, head_dim});
   }
 
+  /// Enough sequences share a learned bias that its gradient may be summed atomically.
+  AttentionCase draw_windows() {
+    const int64_t head_dim = std::array{24, 32, 64, 128}.at(between(0, 3));
+    AttentionCase call = draw({5, 2, between(2, longest_), between(longest_ - 40, longest_), head_dim, between(1, 2)});
+    const Tensor bias = target_.randn({between(1, 2), call.query.size(2), call.key.size(2)});
+    call.mask = relaid(bias.to(one_in(3) ? torch::kFloat : target_.type)).requires_grad_();
+    return call;
+  }
+
   AttentionCase draw(Shape shape) {
     AttentionCase call(target_, shape);
     for (Tensor* input : {&call.query, &call.key, &call.value}) {
@@ -495,6 +533,15 @@ TEST_P(Attention, PassesARandomSweepOfManyHeads) {
     torch::manual_seed(seed);
     const AttentionCase call = Sweep(GetParam(), seed, 520).draw_many_heads();
     SCOPED_TRACE(c10::str("seed ", seed, ": query ", call.query.sizes(), ", value ", call.value.sizes()));
+    call.check();
+  }
+}
+
+TEST_P(Attention, PassesARandomSweepOfWindowsWithASharedBias) {
+  for (unsigned seed = 0; seed < (GetParam().is_flash() ? 60U : 3U); ++seed) {
+    torch::manual_seed(seed);
+    const AttentionCase call = Sweep(GetParam(), seed, 160).draw_windows();
+    SCOPED_TRACE(c10::str("seed ", seed, ": query ", call.query.sizes(), ", mask ", call.mask.sizes()));
     call.check();
   }
 }

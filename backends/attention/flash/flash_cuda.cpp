@@ -98,6 +98,8 @@ void backward(Instructions instructions, const AttentionCall& call, const Attent
       gradients.mask.defined()
           ? bias_gradient_target(gradients.mask, operands.bias, operands.params.geometry, plan.bias_tiles)
           : at::Tensor();
+  const at::Tensor bias_accumulator =
+      grad_bias.defined() && plan.bias_floats > 0 ? grad_bias.new_zeros({plan.bias_floats}, at::kFloat) : at::Tensor();
 
   kernels::BackwardParams params{operands.params};
   params.plan = plan;
@@ -111,6 +113,7 @@ void backward(Instructions instructions, const AttentionCall& call, const Attent
   params.grad_bias_is_float32 = grad_bias.defined() && grad_bias.scalar_type() == at::kFloat;
   params.lse_delta = static_cast<float*>(lse_delta.get());
   params.accumulators = static_cast<float*>(accumulators.get());
+  params.bias_accumulator = address_of<float>(bias_accumulator);
   params.probabilities = stored.get();
   params.grad_scores = static_cast<uint16_t*>(stored.get()) + plan.stored_scores;
   kernels_of(mainloop).backward(params, scope.stream());

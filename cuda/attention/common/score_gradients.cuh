@@ -187,7 +187,8 @@ HEDDLE_DEVICE void differentiate_scores(Fragment<kColumns>& scores, Fragment<kCo
   [[maybe_unused]] Fragment<kColumns> products;
   if constexpr (kDefersSlopes) products = scores;
   const bool any_shift = lse_delta.any_shift();
-  if constexpr (Variant::kModifiesScores) {
+  constexpr bool kHasSlopes = Variant::kModifiesScores && !Variant::kHasBiasAlone;
+  if constexpr (kHasSlopes) {
     wait_for_gradients();
     center_gradients(gradients, lse_delta, draws, params.dropout.keep_scale);
   }
@@ -197,7 +198,7 @@ HEDDLE_DEVICE void differentiate_scores(Fragment<kColumns>& scores, Fragment<kCo
       });
   hide_strips(scores, hidden_strips<Variant, kColumns>(place));
   recover_probabilities(scores, lse_delta, any_shift, scale);
-  if constexpr (!Variant::kModifiesScores) {
+  if constexpr (!kHasSlopes) {
     wait_for_gradients();
     center_gradients(gradients, lse_delta, draws, params.dropout.keep_scale);
   }

@@ -90,7 +90,7 @@ HEDDLE_DEVICE void scale_and_cap(Fragment<kColumns>& scores, const ScoreRules& r
 namespace detail {
 
 template <typename Bias, int kColumns, bool kTransposed>
-HEDDLE_DEVICE void add_bias_entries(Fragment<kColumns>& scores, const HeadsView& bias,
+HEDDLE_DEVICE void add_bias_entries(Fragment<kColumns>& scores, float unit, const HeadsView& bias,
                                     const Place<kTransposed>& place) {
   // Positions past the end read the last entry. That spreads an axis of size 1; otherwise they are hidden or unused.
   const auto entry = [&](int half) {
@@ -103,7 +103,7 @@ HEDDLE_DEVICE void add_bias_entries(Fragment<kColumns>& scores, const HeadsView&
   const auto stride = static_cast<int>(kTransposed ? bias.row_stride : bias.column_stride);
   scores.for_each([&](float& score, int group, int half, int odd) {
     const int offset = smaller((8 * group) + odd, last) * stride;
-    score += static_cast<float>(__ldg(lines[half] + offset));
+    score = fmaf(score, unit, static_cast<float>(__ldg(lines[half] + offset)));
   });
 }
 
@@ -134,15 +134,16 @@ HEDDLE_DEVICE PackedFragment<kColumns> read_bias_pairs(const HeadsView& bias, co
 }
 
 template <typename Bias, int kColumns, bool kTransposed>
-HEDDLE_DEVICE void add_bias_pairs(Fragment<kColumns>& scores, const HeadsView& bias, const Place<kTransposed>& place) {
+HEDDLE_DEVICE void add_bias_pairs(Fragment<kColumns>& scores, float unit, const HeadsView& bias,
+                                  const Place<kTransposed>& place) {
   PackedFragment<kColumns> pairs = place.bias_pairs != nullptr
                                        ? *reinterpret_cast<const PackedFragment<kColumns>*>(place.bias_pairs)
                                        : read_bias_pairs<kColumns>(bias, place);
   for_each_pair<kColumns>([&](int group, int half) {
     const float2 values =
         unpack_pair<Bias>(kTransposed ? transpose_pairs(pairs.at(group, half)) : pairs.at(group, half));
-    scores.at(group, half, 0) += values.x;
-    scores.at(group, half, 1) += values.y;
+    scores.at(group, half, 0) = fmaf(scores.at(group, half, 0), unit, values.x);
+    scores.at(group, half, 1) = fmaf(scores.at(group, half, 1), unit, values.y);
   });
 }
 
@@ -178,15 +179,19 @@ HEDDLE_DEVICE uint32_t mask_bits(const MaskSummary& mask, const Place<kTranspose
   return kColumns < kMaskTile ? bits >> (place.column() % kMaskTile / 8) : bits;
 }
 
+/// Multiplies the scores of a biased tile by `unit`, and adds the bias. Returns the factor that the scores still lack.
 template <typename T, int kColumns, bool kTransposed>
-HEDDLE_DEVICE void add_bias(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place) {
-  if ((place.flags & kBiased) == 0) return;
+HEDDLE_DEVICE float add_bias(Fragment<kColumns>& scores, float unit, const ScoreRules& rules,
+                             const Place<kTransposed>& place) {
+  if ((place.flags & kBiased) == 0) return unit;
   const HeadsView& bias = rules.bias;
-  if constexpr (sizeof(T) == 2) {
-    if (has_bias_pairs<kColumns>(rules, place)) return add_bias_pairs<T>(scores, bias, place);
-    if (!rules.bias_is_float32) return add_bias_entries<T>(scores, bias, place);
+  if (sizeof(T) == 4 || rules.bias_is_float32) {
+    add_bias_entries<float>(scores, unit, bias, place);
+  } else if constexpr (sizeof(T) == 2) {
+    has_bias_pairs<kColumns>(rules, place) ? add_bias_pairs<T>(scores, unit, bias, place)
+                                           : add_bias_entries<T>(scores, unit, bias, place);
   }
-  add_bias_entries<float>(scores, bias, place);
+  return 1;
 }
 
 template <int kColumns, bool kTransposed>
@@ -199,10 +204,10 @@ HEDDLE_DEVICE void add_alibi(Fragment<kColumns>& scores, const ScoreRules& rules
   });
 }
 
-/// Applies the scale, soft cap, `score`, ALiBi and bias, but for the factor `deferred_unit`.
+/// Applies the scale, soft cap, `score`, ALiBi and bias, but for a factor, which it returns.
 template <typename T, int kColumns, bool kTransposed, typename OnSlope>
-HEDDLE_DEVICE void modify_scores(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place,
-                                 OnSlope on_slope) {
+HEDDLE_DEVICE float modify_scores(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place,
+                                  OnSlope on_slope) {
   scale_and_cap<T>(scores, rules, on_slope);
   if constexpr (Generated::kHasScore) {
     for_each_point(scores, rules.expressions, place, [&](const Point& at, float& score, int group, int half, int odd) {
@@ -210,9 +215,10 @@ HEDDLE_DEVICE void modify_scores(Fragment<kColumns>& scores, const ScoreRules& r
       score = Generated::score(at, score);
     });
   }
-  if constexpr (!Generated::kHasOtherRules) return;
+  const float unit = Generated::kHasScore ? 1 : rules.deferred_unit;
+  if constexpr (!Generated::kHasOtherRules) return unit;
   if (rules.alibi_slopes != nullptr) add_alibi(scores, rules, place);
-  add_bias<T>(scores, rules, place);
+  return add_bias<T>(scores, unit, rules, place);
 }
 
 /// Sets the scores that the band or the mask hides to -inf. Tiles that hide none pay one branch.
@@ -289,18 +295,22 @@ HEDDLE_DEVICE float apply_rules(Fragment<kColumns>& scores, const ScoreRules& ru
     if ((place.flags & (kBiased | kBoundary | kPartial)) != 0) {
       scores.template for_each_part<kStrip>([&](Fragment<kStrip>& part, int strip) {
         const Place<kTransposed> own = place.of_strip(strip);
-        detail::add_bias<T>(part, rules, own);
+        detail::add_bias<T>(part, 1, rules, own);
         detail::hide_scores(part, rules.mask, own);
       });
     }
     return modifies ? 1 : rules.scale;
   } else {
-    if constexpr (Variant::kModifiesScores) detail::modify_scores<T>(scores, rules, place, on_slope);
+    float unit = rules.scale;
+    if constexpr (Variant::kHasBiasAlone) {
+      unit = detail::add_bias<T>(scores, unit, rules, place);
+    } else if constexpr (Variant::kModifiesScores) {
+      unit = detail::modify_scores<T>(scores, rules, place, on_slope);
+    }
     if constexpr (Variant::kIsSloped) detail::add_alibi(scores, rules, place);
     detail::hide_scores(scores, rules.mask, place);
     if constexpr (Generated::kHasKeep) detail::hide_unkept(scores, rules.expressions, place);
-    return Variant::kModifiesScores ? (Variant::kChannelsFirst || Generated::kHasScore ? 1 : rules.deferred_unit)
-                                    : rules.scale;
+    return Variant::kModifiesScores && Variant::kChannelsFirst ? 1 : unit;
   }
 }
 

@@ -11,6 +11,7 @@ namespace heddle::cuda::attention {
 enum class ScoreKind : uint8_t {
   kPlain,
   kSloped,    ///< The scores have ALiBi alone, which takes no more registers.
+  kBiased,    ///< The scores have a float mask alone.
   kModified,  ///< The scores need more than a scale; see ScoreRules::modifies_scores.
   kGathered,  ///< Tiles are gathered from a layout's block lists.
 };
@@ -25,7 +26,8 @@ struct Variant {
   static constexpr int kUsedValueChannels = smaller(kChannels, kValueDim);
   static constexpr bool kDropout = kHasDropout;
   static constexpr bool kChannelsFirst = kHasChannelsFirst;
-  static constexpr bool kModifiesScores = kKind == ScoreKind::kModified;
+  static constexpr bool kHasBiasAlone = kKind == ScoreKind::kBiased;
+  static constexpr bool kModifiesScores = kKind == ScoreKind::kModified || kHasBiasAlone;
   static constexpr bool kIsSloped = kKind == ScoreKind::kSloped;
   static constexpr bool kGathers = kKind == ScoreKind::kGathered;
   /// The plain variant leaves the most registers for large tiles.

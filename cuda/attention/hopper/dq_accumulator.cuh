@@ -26,10 +26,7 @@ struct AccumulatorPanel {
   HEDDLE_DEVICE void add_atomically(const Values& values) {
     const Lane lane;
 #pragma unroll
-    for (int g = 0; g < kGroups; ++g) {
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&groups[g][lane.index]),
-                   "f"(values.at(g, 0, 0)), "f"(values.at(g, 0, 1)), "f"(values.at(g, 1, 0)), "f"(values.at(g, 1, 1)));
-    }
+    for (int g = 0; g < kGroups; ++g) cuda::add_atomically<4>(&groups[g][lane.index].x, &values.values[4 * g]);
   }
 
   /// Starts to copy a panel in global memory to this one in shared memory. Each lane copies what it will read.

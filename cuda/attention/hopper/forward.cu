@@ -21,12 +21,14 @@ void launch_forward(const ForwardParams& params, cudaStream_t stream) {
 }
 
 /// Narrow heads are bound by the softmax. A third warpgroup hides more of it, unless its taller tile is mostly padding,
-/// or much of it lies outside a narrow window or a short packed sequence.
-bool prefers_three_warpgroups(const Geometry& geometry) {
+/// or much of it lies outside a narrow window or a short packed sequence. Dropout halves its steps, and it then gains
+/// less than a short causal sequence's diagonal costs.
+bool prefers_three_warpgroups(const Geometry& geometry, bool has_dropout) {
   constexpr double kSpeedup = 1.15;
   constexpr int kShort = 512;
   if (geometry.most_seen_keys(1) < smaller(kShort, geometry.max_keys)) return false;
   if (geometry.is_packed() && geometry.typical_queries() < kShort) return false;
+  if (has_dropout && geometry.is_triangular() && geometry.typical_queries() < 4 * kShort) return false;
   const auto padded = [&](int warpgroups) {
     return ceil_div(geometry.max_queries, warpgroups * kWarpgroupRows) * warpgroups;
   };
@@ -37,9 +39,9 @@ bool prefers_three_warpgroups(const Geometry& geometry) {
 
 void forward(const ForwardParams& params, cudaStream_t stream) {
   const auto run = [&]<typename V>() {
-    // Only the plain variant fits in a third warpgroup's registers.
-    if constexpr (V::kHeadDim == 64 && V::kIsPlain) {
-      if (prefers_three_warpgroups(params.geometry)) {
+    // The other variants do not fit in a third warpgroup's registers.
+    if constexpr (V::kHeadDim == 64 && !V::kModifiesScores && !V::kGathers) {
+      if (prefers_three_warpgroups(params.geometry, V::kDropout)) {
         return launch_forward<ForwardConfig<V, 3>>(params, stream);
       }
     }

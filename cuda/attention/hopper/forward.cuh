@@ -18,8 +18,8 @@ struct ForwardConfig : V {
   static constexpr int kQueries = (kSplitsChannels ? 1 : kWarpgroups) * kWarpgroupRows;
   static constexpr int kChannels = V::kUsedValueChannels / (kSplitsChannels ? 2 : 1);
   // Registers hold O, the scores and the last step's P, and must leave room for what the variant adds.
-  static constexpr int kKeys =
-      V::kHeadDim >= 256 || (V::kHeadDim == 128 && V::kDropout && (V::kModifiesScores || V::kGathers)) ? 64 : 128;
+  static constexpr bool kIsCrowded = kWarpgroups == 3 || (V::kHeadDim == 128 && (V::kModifiesScores || V::kGathers));
+  static constexpr int kKeys = V::kHeadDim >= 256 || (kIsCrowded && V::kDropout) ? 64 : 128;
   static constexpr int kKeyStages = kSplitsChannels ? 1 : (V::kHeadDim == 64 ? 4 : 2);
   static constexpr int kValueStages = kKeyStages;
   static constexpr bool kHasStaging = true;

@@ -2,6 +2,7 @@
 
 #include <heddle/cuda/attention/common/schedule.h>
 #include <heddle/cuda/attention/hopper/kernels.h>
+#include <heddle/cuda/attention/common/bias_accumulator.cuh>
 #include <heddle/cuda/attention/hopper/overlapped_preprocess.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
 
@@ -70,6 +71,10 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
   }
   if (!needs_keys) return plan;
 
+  if (!deterministic && params.scores.has_bias_alone() && params.layout.is_dense() &&
+      has_biased_variant(head_dim, params.channels_first)) {
+    plan_bias_accumulator(params, plan);
+  }
   const bool owned = plan.query_gradient == QueryGradient::kOwned;
   const int sms = sm_count();
   const int64_t items = int64_t{geometry.sequences} * params.key.heads * (owned ? 1 : key_tiles);
@@ -99,15 +104,17 @@ void backward_by_region(const BackwardParams& params, cudaStream_t stream) {
 }
 
 void backward(const BackwardParams& params, cudaStream_t stream) {
-  if (params.plan.query_gradient == QueryGradient::kStored) {
+  const QueryGradient way = params.plan.query_gradient;
+  if (way == QueryGradient::kSeparate) query_gradient(params, stream);
+  if (way == QueryGradient::kStored) {
     backward_by_region(params, stream);
   } else if (params.grad_key.data != nullptr) {
     main_backward(params, stream);
-  } else {
+  } else if (way == QueryGradient::kNone) {
     backward_preprocess(params, params.geometry.batch_key_heads(), /*counters=*/0, stream);
   }
-  if (params.plan.query_gradient == QueryGradient::kAtomic) convert_dq_accumulator(params, stream);
-  if (params.plan.query_gradient == QueryGradient::kSeparate) query_gradient(params, stream);
+  if (way == QueryGradient::kAtomic) convert_dq_accumulator(params, stream);
+  if (params.bias_accumulator != nullptr) return convert_bias_accumulator<HopperBiasAccumulator>(params, stream);
   if (params.grad_bias.data != nullptr) bias_gradient(params, stream);
 }
 

@@ -17,6 +17,9 @@ constexpr bool has_fused_backward(int head_dim, bool channels_first) {
   return head_dim <= (channels_first ? 128 : kMaxNarrowHeadDim);
 }
 
+/// Returns whether such heads have a variant for a float mask alone. Only that can add to the mask's gradient.
+constexpr bool has_biased_variant(int head_dim, bool channels_first) { return head_dim <= 128 && !channels_first; }
+
 /// Latent attention, as in DeepSeek's models, has wider queries and keys than values. A variant of its own takes such
 /// calls when they are plain.
 inline constexpr int kLatentHeadDim = 192;
@@ -31,15 +34,14 @@ inline bool is_latent(const ForwardParams& params) {
 
 void forward(const ForwardParams& params, cudaStream_t stream);
 
-/// Runs the backward preprocess and the main backward kernel. That computes dK and dV, and also dQ unless the plan
-/// leaves it to `query_gradient`.
+/// Computes dQ in a fixed order, at the price of recomputing the scores. It includes the backward preprocess.
+void query_gradient(const BackwardParams& params, cudaStream_t stream);
+
+/// Computes dK and dV. Unless the plan has left them to `query_gradient`, it also runs the preprocess and computes dQ.
 void main_backward(const BackwardParams& params, cudaStream_t stream);
 
 /// Scales and rounds the float32 accumulator into dQ.
 void convert_dq_accumulator(const BackwardParams& params, cudaStream_t stream);
-
-/// Computes dQ in a fixed order, at the price of recomputing the scores.
-void query_gradient(const BackwardParams& params, cudaStream_t stream);
 
 /// For wide heads, these two compute the gradients a region at a time. The first stores P and dS, and also preprocesses
 /// `next_heads`. The second runs their GEMMs with dO, Q and K.

@@ -105,7 +105,10 @@ struct KeyStream {
     uint32_t step_count = 0;
     work_queue.for_each([&](const WorkTile& work) {
       if (work.kind != WorkTile::Kind::kSteps) return;
-      if (loader == kOfQueries) return load_queries(arguments.query_maps, work);
+      if (loader == kOfQueries) {
+        if constexpr (Config::kQueryTensors == 2 && !Config::kChannelsFirst) prefetch_outputs(arguments.params, work);
+        return load_queries(arguments.query_maps, work);
+      }
       const auto load_each = [&](auto& tiles, auto& pipeline, const TensorMap& map) {
         const LocatedRows source = tiles[0].locate(map, keys_of(work.sequence, work.key_head));
         steps.load_each(step_count, pipeline, [&](uint32_t number) {
@@ -121,6 +124,18 @@ struct KeyStream {
 
  private:
   enum Loader : uint8_t { kOfQueries, kOfKeys, kOfValues, kLoaders };
+
+  /// The consumers of the dQ kernel read these for their preprocess.
+  HEDDLE_DEVICE static void prefetch_outputs(const ForwardParams& params, const WorkTile& work) {
+    const Sequence& sequence = work.sequence;
+    const int end = smaller(work.start + kQueries, sequence.query_length);
+#pragma unroll 1
+    for (int query = work.start + Lane().index; query < end; query += kWarpSize) {
+      const auto* row = params.output.row<uint16_t>(sequence.batch, work.head, sequence.query_offset + query);
+      for (int column = 0; column < params.output.columns; column += kPanelColumns) prefetch_line(row + column);
+    }
+    __syncwarp();
+  }
 
   HEDDLE_DEVICE void load_queries(const TensorMap* maps, const WorkTile& work) {
     const uint32_t stage = query_pipeline.acquire(work.load_index);

@@ -6,6 +6,7 @@
 // Scores are computed transposed, a row per key, so that P and dS feed the dV and dK GEMMs straight from registers. The
 // two warpgroups drift apart, and one's softmax overlaps the other's GEMMs.
 
+#include <heddle/cuda/attention/common/bias_accumulator.cuh>
 #include <heddle/cuda/attention/common/variant.cuh>
 #include <heddle/cuda/attention/hopper/key_gradients.cuh>
 
@@ -53,12 +54,12 @@ class BackwardConsumer {
   static constexpr bool kIsTight = V::kHeadDim == kLatentHeadDim;
   /// An expression that is not a sum keeps Q K^T beside P and dS, for its tables' gradients.
   static constexpr bool kKeepsProducts = Generated::kSumsTables && Generated::kHasSlope && V::kHeadDim == 128;
-  /// A step's queries are taken in parts, unless the variant is plain and leaves registers for them all.
-  static constexpr int kPart = kIsTight || kKeepsProducts ? 32 : (V::kIsPlain ? kQueries : 64);
+  /// A step's queries are taken in parts, unless the variant leaves registers for them all.
+  static constexpr int kPart = kIsTight || kKeepsProducts ? 32 : (V::kModifiesScores || V::kDropout ? 64 : kQueries);
 
   struct Part {
     PackedFragment<kPart> probabilities;
-    PackedFragment<kPart> grad_scores{};
+    PackedFragment<kPart> grad_scores;
   };
 
   /// Runs one step of the mainloop: its own dV and dK, and the previous step's dQ. Returns whether more steps follow.
@@ -69,27 +70,15 @@ class BackwardConsumer {
 #pragma unroll
     for (int row = 0; row < kQueries; row += kPart) {
       const bool is_last_part = row + kPart == kQueries;
-      const bool is_seen = !V::kGathers || kPart == kQueries || sees_any(work.start + sums.key_row(), row);
-      const auto meanwhile = [&] {
+      Part part = differentiate(work, sums, stage, flags, row, [&] {
         if (row == 0 && owes) partial_dq_.publish(step_count_ - 1);
-      };
-      Part part;
-      if (is_seen) {
-        part = differentiate(work, sums, stage, flags, row, meanwhile);
-      } else {
-        meanwhile();
-      }
+      });
       if (is_last_part && (flags & kLast) != 0) stream_.value_pipeline.release(work.load_index);
       if (row == 0 && (flags & kFirst) != 0) sums.reclaim_buffers();
       if (partial_dq_.is_needed()) partial_dq_.share(step_count_, part.grad_scores, row);
       const auto start_dv_and_dk = [&] {
-        if (is_seen) {
-          sums.start_adding(part.probabilities, part.grad_scores, stream_.queries[stage].channels(0, row),
-                            stream_.grad_outputs[stage].channels(0, row));
-        } else {
-          start_empty_gemm();
-          start_empty_gemm();
-        }
+        sums.start_adding(part.probabilities, part.grad_scores, stream_.queries[stage].channels(0, row),
+                          stream_.grad_outputs[stage].channels(0, row));
       };
       if (is_last_part && owes && !kIsTight) {
         partial_dq_.template add<2>(work, step_count_ - 1, keys(work), start_dv_and_dk);
@@ -137,6 +126,8 @@ class BackwardConsumer {
     differentiate_scores<V>(
         scores, gradients, params_, prefetch.added_to(place), lse_delta, draws,
         [&] { wait_for_gemms<0>(gradients, scores); }, /*sums_tables=*/sums.has_dk());
+    if (V::kHasBiasAlone && params_.bias_accumulator != nullptr)
+      HopperBiasAccumulator(params_, place.head).add(gradients, place);
     Part part{pack<T>(scores), pack<T>(gradients)};
     draws.drop(part.probabilities);
     return part;
@@ -156,13 +147,6 @@ class BackwardConsumer {
     panel.write(product);
     pipeline.full_barrier(step_count_).arrive();
     return product;
-  }
-
-  /// Returns whether the layout shows any of the four strips from `row` to any of the four from `key`.
-  HEDDLE_DEVICE bool sees_any(int key, int row) const {
-    const int lane = Lane().index;
-    const Strip strip = stream_.steps.strips(step_count_)[(row / kStrip) + (lane % 4)];
-    return __any_sync(kAllLanes, strip.is_seen_from(key + (lane / 4 % 4 * kStrip)));
   }
 
   /// Modified scores with dropout leave no register for the keys' stage.

@@ -21,20 +21,21 @@ class OverlappedPreprocess {
     const bool is_short = params.plan.query_gradient == QueryGradient::kOwned;
     first_ = larger(schedule.group_of(((is_short ? 1 : 2) * sm_count()) - 1).end, is_short ? batch_heads_ / 2 : 0);
     // Where channels come first, the preprocess needs more registers than a spare warp has.
-    if (params.channels_first) first_ = batch_heads_;
+    if (params.channels_first || is_done(params)) first_ = batch_heads_;
   }
 
   /// Each head has a counter of its finished RowBlocks, and one more counts the RowBlocks that have been claimed.
   static int counters(int batch_heads) { return batch_heads + 1; }
 
   void launch_first_heads(const BackwardParams& params, cudaStream_t stream) const {
-    backward_preprocess(params, first_, counters(batch_heads_), stream);
+    if (!is_done(params)) backward_preprocess(params, first_, counters(batch_heads_), stream);
   }
 
   /// The spare warps run this. Each has one of `words`, in shared memory.
   template <typename V>
   HEDDLE_DEVICE void run_on_spare_warp(const BackwardParams& params, int* words) const {
     const auto own_word = [&]() -> int& { return words[thread_index() / kWarpSize % kWarpgroupWarps]; };
+    if (first_ >= batch_heads_) return;
     while (!V::kChannelsFirst) {
       const int number = claim(progress_counters(params) + batch_heads_);
       const int batch_head = first_ + (number / blocks_);
@@ -56,6 +57,9 @@ class OverlappedPreprocess {
   }
 
  private:
+  /// The dQ kernel preprocesses all heads.
+  static bool is_done(const BackwardParams& params) { return params.plan.query_gradient == QueryGradient::kSeparate; }
+
   int batch_heads_;
   int blocks_;  ///< the most RowBlocks that a head has
   int first_;   ///< the heads that `launch_first_heads` takes

@@ -16,8 +16,12 @@ void query_gradient(const BackwardParams& params, cudaStream_t stream) {
       QueryGradientArguments<Config> arguments(params);
       arguments.query_maps[1] = KeyStream<Config>::QueryTile::map_of(params.grad_output);
       constexpr const char* kName = "attention's dQ kernel";
-      if (params.geometry.is_packed()) check(cudaMemsetAsync(params.work_counter, 0, sizeof(uint32_t), stream), kName);
+      const auto zero_counter = [&] {
+        check(cudaMemsetAsync(params.work_counter, 0, sizeof(uint32_t), stream), kName);
+      };
+      zero_counter();
       launch_persistent<KeyStream<Config>>(kName, kernel, WarpRoles<2>::kThreads, arguments, stream);
+      if (params.geometry.is_packed()) zero_counter();  // Otherwise the last claim has done that.
     }
   });
 }

@@ -1,9 +1,9 @@
 #pragma once
 
 // This kernel computes dQ without atomics. As in the forward pass, a block holds a tile of queries and streams keys and
-// values.
+// values. It also preprocesses its queries while they arrive, so it runs before the main backward kernel.
 
-#include <heddle/cuda/attention/common/score_gradients.cuh>
+#include <heddle/cuda/attention/common/preprocess.cuh>
 #include <heddle/cuda/attention/common/variant.cuh>
 #include <heddle/cuda/attention/hopper/key_stream.cuh>
 
@@ -15,11 +15,11 @@ struct QueryGradientConfig : V {
   static constexpr int kQueries = kWarpgroups * kWarpgroupRows;
   // Registers hold dQ, S and dP, and must leave room for what the variant adds.
   static constexpr int kKeys = V::kHeadDim <= 128 && V::kIsPlain ? 128 : 64;
-  static constexpr int kKeyStages = 2;
+  static constexpr int kKeyStages = V::kHeadDim == 64 ? 4 : 2;
   /// The widest heads leave no room for a second tile of values, which a step needs only briefly, or for staging.
-  static constexpr int kValueStages = V::kHeadDim == 256 ? 1 : 2;
+  static constexpr int kValueStages = V::kHeadDim == 256 ? 1 : kKeyStages;
   static constexpr bool kHasStaging = V::kHeadDim < 256;
-  static constexpr int kQueryStages = 1;
+  static constexpr int kQueryStages = V::kHeadDim == 64 ? 2 : 1;
   static constexpr int kQueryTensors = 2;
 };
 
@@ -31,6 +31,9 @@ class QueryGradientConsumer {
 
   HEDDLE_DEVICE void process(const WorkTile& work) {
     const int query = work.start + (warp_ * kFragmentRows);
+    preprocess_strips<T, Config::kChannelsFirst, /*kLanes=*/Config::kHeadDim / 8>(
+        params_, {work.sequence, work.head, work.start}, warp_, 1, Config::kHeadDim);
+    __syncwarp();
     Fragment<Config::kUsedChannels> grad_queries{};
     if (work.kind == WorkTile::Kind::kSteps) mainloop(work, query, grad_queries);
     grad_queries.scale(params_.scores.scale);
@@ -50,12 +53,14 @@ class QueryGradientConsumer {
   HEDDLE_DEVICE void mainloop(const WorkTile& work, int query, Fragment<Config::kUsedChannels>& grad_queries) {
     const LseDeltaByRow lse_delta(*lse_delta_of(params_, work.sequence, work.head, query));
     const auto& [queries, grad_outputs] = stream_.queries[stream_.query_pipeline.wait(work.load_index)];
-    const int row = warp_ / kWarpgroupWarps * kWarpgroupRows;
     for (bool last = false; !last; ++step_count_) {
       const uint32_t stage = stream_.key_pipeline.wait(step_count_);
       const Place<false> place = stream_.place(work, query, stream_.steps.step(step_count_), step_count_);
       last = (place.flags & kLast) != 0;
 
+      // Reading the index anew stops the compiler from keeping the descriptors in registers, where few are left.
+      const int row =
+          (Config::kHeadDim == 256 && Config::kDropout ? warp_index() : warp_) / kWarpgroupWarps * kWarpgroupRows;
       Fragment<Config::kKeys> scores;
       Fragment<Config::kKeys> gradients;
       start_gemm<T, Config::kUsedChannels>(scores, queries.tokens(row), stream_.keys[stage].tokens());

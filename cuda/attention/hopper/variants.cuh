@@ -36,6 +36,9 @@ void with_variant(const ForwardParams& params, Body body) {
     if constexpr (kIsCommon) {
       if (!params.layout.is_dense()) return run.template operator()<ScoreKind::kGathered>();
     }
+    if constexpr (has_biased_variant(V::kHeadDim, V::kChannelsFirst)) {
+      if (params.scores.has_bias_alone()) return run.template operator()<ScoreKind::kBiased>();
+    }
     if constexpr (kIsCommon && V::kHeadDim <= 128 && !V::kDropout) {
       if (params.scores.has_alibi_alone()) return run.template operator()<ScoreKind::kSloped>();
       // Head sizes such as 40, 80 and 96 leave the last quarter of the tile out of their GEMMs.

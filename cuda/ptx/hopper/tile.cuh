@@ -143,6 +143,9 @@ HEDDLE_DEVICE void store_columns(const Fragment<kColumns>& fragment, Staging& st
   __syncwarp();
 }
 
+/// Starts to bring the line that holds `source` into the L2 cache.
+HEDDLE_DEVICE void prefetch_line(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
 /// Starts a bulk TMA copy of contiguous bytes into shared memory.
 HEDDLE_DEVICE void tma_load_bytes(void* target, const void* source, uint32_t bytes, Barrier& arrived) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(

@@ -160,12 +160,6 @@ HEDDLE_DEVICE void start_accumulating_gemm(Fragment<kColumns>& accumulator, Pack
   detail::wgmma_commit();
 }
 
-/// Commits an empty group, so that `wait_for_gemms` counts the same when a GEMM is left out.
-HEDDLE_DEVICE void start_empty_gemm() {
-  detail::wgmma_fence();
-  detail::wgmma_commit();
-}
-
 /// Waits for all GEMMs but the `kPending` latest. `results` are the accumulators that the caller goes on to read.
 template <int kPending, typename... Fragments>
 HEDDLE_DEVICE void wait_for_gemms(Fragments&... results) {

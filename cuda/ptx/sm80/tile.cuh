@@ -109,11 +109,11 @@ struct Tile {
     const int thread = fresh_thread_index();
     const int row = thread / kRowChunks;
     const int column = thread % kRowChunks * kChunk;
-    if (kRowsAtOnce > kCount && row >= kCount) return;
     const int remaining = column < source.columns ? source.count - row : 0;
     const T* next = source.corner + (row * source.stride) + column;
 #pragma unroll 8
     for (int down = 0; down < kCount; down += kRowsAtOnce, next += kRowsAtOnce * source.stride) {
+      if (kCount % kRowsAtOnce != 0 && row + down >= kCount) return;
       load_chunk(at(tile_row + row + down, column), next, down < remaining, policy...);
     }
   }
@@ -129,10 +129,10 @@ struct Tile {
   }
 
   template <int kWidth>
-  HEDDLE_DEVICE void write(int row, PackedFragment<kWidth> fragment) {
+  HEDDLE_DEVICE void write(int row, PackedFragment<kWidth> fragment, int column = 0) {
     const Lane lane;
     for_each_pair<kWidth>([&](int group, int half) {
-      *reinterpret_cast<uint32_t*>(at(row + lane.row(half), lane.column(group, 0))) = fragment.at(group, half);
+      *reinterpret_cast<uint32_t*>(at(row + lane.row(half), column + lane.column(group, 0))) = fragment.at(group, half);
     });
   }
 

@@ -120,6 +120,18 @@ HEDDLE_DEVICE void store_pairs(const Fragment<kColumns>& fragment, T* corner, in
   });
 }
 
+/// Adds `kCount` values to as many floats in global memory, with one instruction. Only Hopper has that for four.
+template <int kCount>
+HEDDLE_DEVICE void add_atomically(float* target, const float* values) {
+  if constexpr (kCount == 4) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(values[0]), "f"(values[1]),
+                 "f"(values[2]), "f"(values[3]));
+  } else {
+    static_assert(kCount == 1);
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(target), "f"(values[0]));
+  }
+}
+
 /// Transposes an 8 x 8 matrix of 16-bit values of which each lane holds one pair.
 HEDDLE_DEVICE uint32_t transpose_pairs(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

@@ -1,6 +1,7 @@
-// The backward pass for few keys is one kernel, and deterministic. A warp that holds whole rows sums their delta
-// itself, so the output is not read, and no backward preprocess comes first.
+// The backward pass for few keys is one kernel, whose dQ, dK and dV are deterministic. A warp that holds whole rows
+// sums their delta itself, so the output is not read, and no backward preprocess comes first.
 
+#include <heddle/cuda/attention/common/bias_accumulator.cuh>
 #include <heddle/cuda/attention/common/bias_gradient.cuh>
 #include <heddle/cuda/attention/sm80/few_keys/scores.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
@@ -23,10 +24,10 @@ struct BackwardBlock {
   static constexpr int kStepsPerPart = 2;
   static constexpr bool kCanSumBias = V::kKeys == bias_tiles::kSide;
 
-  /// Two warps accumulate dV and two dK. Each has a piece of 32 channels, of all the keys or at narrow heads of half of
-  /// them.
+  /// Two warps accumulate dV and two dK. Each has a piece: half of the channels or, at narrow heads, half of the keys
+  /// if their strips divide evenly.
   enum Side : uint8_t { kOfValues, kOfKeys };
-  static constexpr int kPieceWidth = 32;
+  static constexpr int kPieceWidth = V::kKeys % (2 * kStrip) == 0 ? 32 : V::kHeadDim / 2;
   static constexpr int kPieceStrips = V::kKeys / kStrip * (V::kHeadDim / kPieceWidth) / 2;
   using Piece = Fragment<kPieceWidth>[kPieceStrips];
 
@@ -75,6 +76,10 @@ struct BackwardBlock {
         with_width<V>(state, [&]<int kWidth>() {
           const Fragment<kWidth> grad_scores = differentiate<kWidth>(params, state);
           if (sums_bias) grad_bias.for_each([&](float& sum, auto... place) { sum += grad_scores.at(place...); });
+          if (params.bias_accumulator != nullptr) {
+            const Place<false> place = steps[state.number].place();
+            FewKeysBiasAccumulator(params, place.head).add(grad_scores, place);
+          }
           store_grad_queries(params, state, grad_scores);
         });
       }
@@ -129,18 +134,29 @@ struct BackwardBlock {
     Fragment<kWidth> gradients[1] = {};
     WarpGemm<T>().accumulate_nt(gradients, operands[kOfValues].tokens[state.buffer()], row,
                                 values.template rows_from<kWidth>(0));
-    const auto drop = [&](const auto& draws) {
-      PackedFragment<kWidth> probabilities = pack<T>(scores[0]);
-      draws.drop(probabilities);
-      operands[kOfValues].scores.write(row, probabilities);
-      gradients[0].for_each([&](float& gradient, int group, int half, int odd) {
+    params.dropout.seed == nullptr ? drop<false>(params, step, scores[0], gradients[0])
+                                   : drop<true>(params, step, scores[0], gradients[0]);
+    return through_softmax(params, step, scores[0], gradients[0]);
+  }
+
+  /// Writes P under dropout to shared memory, and takes dP back through it.
+  template <bool kDropout, int kWidth>
+  HEDDLE_DEVICE void drop(const BackwardParams& params, const OwnStep& step, const Fragment<kWidth>& probabilities,
+                          Fragment<kWidth>& gradients) {
+    // The longest rows leave no registers for all of their random bits.
+    constexpr int kPart = kWidth > 128 ? kStrip : kWidth;
+    gradients.template for_each_part<kPart>([&](Fragment<kPart>& part, int number) {
+      const dropout::Draws<kDropout, kPart, false> draws(
+          step.dropout, params.dropout.threshold, step.place().row(),
+          [&](int strip) { return (number * kPart) + (strip * kStrip); });
+      PackedFragment<kPart> kept = pack<T, kPart>(probabilities, number * kPart);
+      draws.drop(kept);
+      operands[kOfValues].scores.write(first_row(), kept, number * kPart);
+      part.for_each([&](float& gradient, int group, int half, int odd) {
         const float2 factor = draws.factors(group, half, params.dropout.keep_scale);
         gradient *= odd == 1 ? factor.y : factor.x;
       });
-    };
-    params.dropout.seed == nullptr ? drop(dropout::KeepAll())
-                                   : drop(draw_dropout<V, kWidth>(step.dropout, params.dropout, step.place()));
-    return through_softmax(params, step, scores[0], gradients[0]);
+    });
   }
 
   /// Returns dS = P (dP - delta), where delta is the row's sum of P dP, less the gradient of its LSE.
@@ -229,7 +245,7 @@ __global__ void __launch_bounds__(kThreads, Block::kBlocks)
 
 }  // namespace
 
-BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool /*needs_keys*/, bool /*deterministic*/) {
+BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool /*needs_keys*/, bool deterministic) {
   BackwardPlan plan{.query_gradient = needs_query ? QueryGradient::kOwned : QueryGradient::kNone};
   with_shape(params, [&]<typename V>() {
     const Partition partition = partition_for<BackwardBlock<V>>(params.geometry);
@@ -237,6 +253,7 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool /
     if (sums_bias_gradient(params)) {
       plan.bias_tiles = partition.blocks;
     } else if (params.scores.bias.data != nullptr) {
+      if (!deterministic) plan_bias_accumulator(params, plan);
       plan.lse_delta_floats = count_lse_delta_floats(params.geometry);
     }
   });
@@ -255,6 +272,7 @@ void backward(const BackwardParams& params, cudaStream_t stream) {
     launch("attention's backward kernel for few keys", few_keys_backward_kernel<Block>,
            {partition.blocks, kThreads, sizeof(Block)}, stream, params, partition);
   });
+  if (params.bias_accumulator != nullptr) return convert_bias_accumulator<FewKeysBiasAccumulator>(params, stream);
   if (needs_bias && !sums_bias) {
     backward_preprocess(params, params.geometry.batch_key_heads(), /*counters=*/0, stream);
     bias_gradient(params, stream);

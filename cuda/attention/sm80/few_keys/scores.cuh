@@ -25,12 +25,13 @@ HEDDLE_DEVICE float score(Fragment<kWidth> (&scores)[1], const QueryTile& querie
                           const ScoreRules& rules, const Step<V>& step, const StepState& state) {
   using T = typename V::Element;
   WarpGemm<T>().accumulate_nt(scores, queries, first_row(), keys.template rows_from<kWidth>(0));
-  const bool modifies = rules.has_built_in_rules();
-  if (modifies) attention::detail::modify_scores<T>(scores[0], rules, step.place(state.flags), [](auto...) {});
+  float unit = rules.scale;
+  if (rules.has_built_in_rules())
+    unit = attention::detail::modify_scores<T>(scores[0], rules, step.place(state.flags), [](auto...) {});
   if ((state.flags & kBoundary) != 0) attention::detail::hide_scores(scores[0], rules.mask, step.place(kBoundary));
   if ((state.flags & kPartial) != 0) state.mask_bits.hide(scores[0]);
   hide_from(scores[0], state.keys);
-  return modifies ? rules.deferred_unit : rules.scale;
+  return unit;
 }
 
 }  // namespace heddle::cuda::attention::sm80::few_keys

@@ -25,10 +25,13 @@ template <typename Body>
 void with_shape(const ForwardParams& params, Body body) {
   with_16_bit_type(params.type, [&]<typename T>() {
     with_flag(params.widest_head_dim() <= 32, [&]<bool kIsNarrow>() {
-      with_flag(params.geometry.max_keys <= 64, [&]<bool kIsShort>() {
-        constexpr int kHeadDim = kIsNarrow ? 32 : 64;
-        body.template operator()<Shape<T, kIsShort ? 64 : most_few_keys(kHeadDim), kHeadDim>>();
-      });
+      constexpr int kHeadDim = kIsNarrow ? 32 : 64;
+      const auto run = [&]<int kKeys>() {
+        body.template operator()<Shape<T, smaller(kKeys, most_few_keys(kHeadDim)), kHeadDim>>();
+      };
+      if (params.geometry.max_keys <= 64) return run.template operator()<64>();
+      if (params.geometry.max_keys <= 128) return run.template operator()<128>();
+      run.template operator()<most_few_keys(kHeadDim)>();
     });
   });
 }
@@ -63,7 +66,7 @@ class MaskBits {
   }
 
  private:
-  uint32_t shown_[most_few_keys(32) / kMaskTile][2] = {};
+  uint32_t shown_[ceil_div(most_few_keys(32), kMaskTile)][2] = {};
 };
 
 /// A step needs this in registers before it starts the next one's copies, behind which any read would queue.
@@ -114,7 +117,7 @@ struct alignas(16) Step {
     head = (key_head * group) + (position.step % group);
     query = position.step / group * kQueries;
     const bool sees_later_keys =
-        (classify_tile<kQueries, kMaskTile>(mask, sequence, head, query, kMaskTile) & kVisible) != 0;
+        (classify_tile<kQueries, V::kKeys - kMaskTile>(mask, sequence, head, query, kMaskTile) & kVisible) != 0;
     key_end = sees_later_keys ? sequence.key_length : smaller(sequence.key_length, kMaskTile);
     flags = classify_tile<kQueries, V::kKeys>(mask, sequence, head, query, 0);
     if (sequence.sees_all({query, query + kQueries}, {0, sequence.key_length})) flags &= ~kBoundary;
