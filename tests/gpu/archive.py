@@ -56,9 +56,12 @@ def pack(build: Path, target: Path, scratch: Path) -> None:
 
 
 def unpack(file: Path, folder: Path) -> Path:
+    """Uses `tar`, since `tarfile` cannot keep an archive inside the folder before Python 3.11.4."""
+    folder.mkdir(parents=True, exist_ok=True)
     try:
-        with tarfile.open(file, "r:xz") as tar:
-            tar.extractall(folder, filter="data")
-    except (OSError, EOFError, tarfile.TarError) as error:
+        subprocess.run(
+            ["tar", "-x", "--no-same-owner"], cwd=folder, input=lzma.decompress(file.read_bytes()), check=True
+        )
+    except (OSError, lzma.LZMAError, subprocess.CalledProcessError) as error:
         sys.exit(f"heddle: cannot unpack {file}: {error}")
     return folder
