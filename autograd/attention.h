@@ -21,6 +21,10 @@ namespace heddle {
 struct AttentionOptions : FunctionOptions<AttentionOptions> {
   /// Lets each key and value head serve a group of neighbouring query heads.
   TORCH_ARG(bool, enable_gqa) = false;
+
+ public:
+  HEDDLE_OWN_ARGS(AttentionOptions, FunctionOptions, dropout_p, is_causal, scale, backend, bottom_right, window_left,
+                  window_right, softcap, key_lengths, alibi_slopes, sinks)
 };
 
 /// softmax(scores) V. `query` is [..., H, Sq, D], `key` [..., Hkv, Sk, D] and `value` [..., Hkv, Sk, Dv], with any

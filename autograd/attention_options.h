@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -48,15 +49,35 @@ struct SharedOptions {
   std::optional<KeepCache> keep_cache;
 };
 
-/// Is LibTorch's TORCH_ARG for a base of the options struct `Self`: the setter returns that struct, so calls chain.
-// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a type and names
-#define HEDDLE_ARG(Type, name, member)                               \
-  Self& name(Type value) {                                           \
-    member = std::move(value);                                       \
-    return static_cast<Self&>(*this);                                \
-  }                                                                  \
-  [[nodiscard]] const Type& name() const noexcept { return member; } \
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and names
+#define HEDDLE_ARG_OF(Self, Type, name, member)        \
+  Self& name(const Type& value) {                      \
+    member = value;                                    \
+    return static_cast<Self&>(*this);                  \
+  }                                                    \
+  Self& name(Type&& value) {                           \
+    member = std::move(value);                         \
+    return static_cast<Self&>(*this);                  \
+  }                                                    \
+  const Type& name() const noexcept { return member; } \
   Type& name() noexcept { return member; }
+
+/// Is LibTorch's TORCH_ARG for a base of the options struct `Self`: the setter returns that struct, so calls chain.
+#define HEDDLE_ARG(Type, name, member) HEDDLE_ARG_OF(Self, Type, name, member)
+
+/// Declares up to 16 inherited options again, as members of `Self` itself. Programs written against 0.1 may deduce the
+/// struct from `&Self::name`, which for an inherited member gives the base. A new option needs no entry.
+// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): they forward to the base
+#define HEDDLE_OWN_ARGS(...) HEDDLE_SCAN_4(HEDDLE_SCAN_4(HEDDLE_SCAN_4(HEDDLE_SCAN_4(HEDDLE_OWN_ARG(__VA_ARGS__)))))
+#define HEDDLE_OWN_ARG(Self, Base, name, ...)                                                          \
+  HEDDLE_ARG_OF(Self, std::remove_cvref_t<decltype(std::declval<Base&>().name())>, name, Base::name()) \
+  __VA_OPT__(HEDDLE_OWN_NEXT HEDDLE_PARENTHESES(Self, Base, __VA_ARGS__))
+// A macro cannot call itself, so each scan of the text expands one more name.
+#define HEDDLE_OWN_NEXT() HEDDLE_OWN_ARG
+#define HEDDLE_PARENTHESES ()
+#define HEDDLE_SCAN_4(...) HEDDLE_SCAN(HEDDLE_SCAN(HEDDLE_SCAN(HEDDLE_SCAN(__VA_ARGS__))))
+#define HEDDLE_SCAN(...) __VA_ARGS__
+// NOLINTEND(bugprone-derived-method-shadowing-base-method)
 // NOLINTEND(bugprone-macro-parentheses)
 
 /// The options that have the same names in functions and in modules.

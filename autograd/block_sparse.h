@@ -15,7 +15,9 @@
 namespace heddle {
 
 /// Has the options of SharedOptions. They act on single scores, inside blocks too.
-struct BlockSparseAttentionFuncOptions : FunctionOptions<BlockSparseAttentionFuncOptions> {};
+struct BlockSparseAttentionFuncOptions : FunctionOptions<BlockSparseAttentionFuncOptions> {
+  HEDDLE_OWN_ARGS(BlockSparseAttentionFuncOptions, FunctionOptions, dropout_p, is_causal, scale, backend)
+};
 
 /// `attention`, in which the blocks that `layout` leaves out are hidden and cost nothing. `key` and `value` may have
 /// fewer heads than `query`, and `mask` applies on top.

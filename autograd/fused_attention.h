@@ -60,6 +60,10 @@ struct FusedAttentionFuncOptions : FunctionOptions<FusedAttentionFuncOptions> {
   /// It takes attention's own place, as a KV cache and context parallelism do. The steps before it are then nodes of
   /// their own. It excludes `cu_seqlens` and `layout`.
   TORCH_ARG(AttendFunction, attend);
+
+ public:
+  HEDDLE_OWN_ARGS(FusedAttentionFuncOptions, FunctionOptions, dropout_p, is_causal, scale, backend, bottom_right,
+                  window_left, window_right, softcap, key_lengths, alibi_slopes)
 };
 
 /// Returns the context.

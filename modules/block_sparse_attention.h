@@ -28,6 +28,11 @@ struct BlockSparseAttentionOptions : ModuleOptions<BlockSparseAttentionOptions> 
   TORCH_ARG(BlockPattern, pattern);
   /// 16, 32, 64 or 128.
   TORCH_ARG(int64_t, block_size) = 16;
+
+ public:
+  HEDDLE_OWN_ARGS(BlockSparseAttentionOptions, ModuleOptions, causal, dropout, scale, backend)
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): as HEDDLE_OWN_ARGS
+  BlockSparseAttentionOptions& keep_prob(double probability) { return ModuleOptions::keep_prob(probability); }
 };
 
 /// Binds the options to YAML keys of the same names. `pattern` is required; any other that is left out keeps its value.

@@ -81,6 +81,11 @@ struct FusedAttentionOptions : ProjectionOptions<FusedAttentionOptions> {
 
   FusedAttentionOptions() = default;
   FusedAttentionOptions(int64_t embed_dim, int64_t num_heads) { this->embed_dim(embed_dim).num_heads(num_heads); }
+
+  HEDDLE_OWN_ARGS(FusedAttentionOptions, ProjectionOptions, embed_dim, num_heads, num_kv_heads, head_dim, bias,
+                  output_projection, causal, dropout, scale, window_left, window_right, softcap, backend)
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): as HEDDLE_OWN_ARGS
+  FusedAttentionOptions& keep_prob(double probability) { return ModuleOptions::keep_prob(probability); }
 };
 
 struct FusedAttentionWithLayerNormOptions : ProjectionOptions<FusedAttentionWithLayerNormOptions> {
@@ -94,6 +99,12 @@ struct FusedAttentionWithLayerNormOptions : ProjectionOptions<FusedAttentionWith
   /// These two are the input's norm's.
   TORCH_ARG(NormType, norm_type) = NormType::kLayer;
   TORCH_ARG(double, eps) = 1e-5;
+
+ public:
+  HEDDLE_OWN_ARGS(FusedAttentionWithLayerNormOptions, ProjectionOptions, embed_dim, num_heads, num_kv_heads, head_dim,
+                  bias, output_projection, causal, dropout, scale, window_left, window_right, softcap, backend)
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): as HEDDLE_OWN_ARGS
+  FusedAttentionWithLayerNormOptions& keep_prob(double probability) { return ModuleOptions::keep_prob(probability); }
 };
 
 /// Binds the options to YAML keys of the same names. A key that is left out keeps its value.

@@ -27,6 +27,11 @@ struct SpatialAttentionOptions : ModuleOptions<SpatialAttentionOptions> {
   TORCH_ARG(double, eps) = 1e-6;
   /// Makes it cross-attention: keys and values come from a context of this many channels.
   TORCH_ARG(std::optional<int64_t>, context_channels) = std::nullopt;
+
+ public:
+  HEDDLE_OWN_ARGS(SpatialAttentionOptions, ModuleOptions, dropout, scale, backend)
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): as HEDDLE_OWN_ARGS
+  SpatialAttentionOptions& keep_prob(double probability) { return ModuleOptions::keep_prob(probability); }
 };
 
 /// Binds the options to YAML keys of the same names. A key that is left out keeps its value.

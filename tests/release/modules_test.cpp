@@ -10,6 +10,7 @@ template <typename Options>
 void expect_module_options(const std::string& type) {
   EXPECT_EQ(Options::kType, type);
   EXPECT_OPTION(Options, double, dropout, 0.0, 0.5);
+  static_assert(std::is_same_v<decltype(&Options::keep_prob), Options& (Options::*)(double)>);
   EXPECT_EQ(Options().keep_prob(0.75).dropout(), 0.25);
 }
 

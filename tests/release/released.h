@@ -28,9 +28,22 @@ void expect_option(const char* name, T& unset, const T& initial, T& set, const T
   EXPECT_TRUE(is_same(set, other)) << name << " does not keep its value";
 }
 
-/// Holds an option's name, type, default, setter and getter.
-#define EXPECT_OPTION(Options, Type, name, initial, other) \
-  expect_option<Type>(#name, Options().name(), initial, Options().name(other).name(), other)
+/// A program may pick an overload by its type and deduce the struct from it, as language bindings do.
+template <typename T, typename Options>
+void expect_overloads(const char* name, Options options, const T& other, Options& (Options::*copy)(const T&),
+                      Options& (Options::*move)(T&&), const T& (Options::*get)() const noexcept) {
+  Options second = options;
+  EXPECT_TRUE(is_same(((options.*copy)(other).*get)(), other)) << name << " does not keep a copied value";
+  EXPECT_TRUE(is_same(((second.*move)(T(other)).*get)(), other)) << name << " does not keep a moved value";
+}
+
+/// Holds an option's name, type, default, setters and getters.
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and a name
+#define EXPECT_OPTION(Options, Type, name, initial, other)                                                \
+  expect_option<Type>(#name, Options().name(), initial, Options().name(other).name(), other);             \
+  expect_overloads<Type>(#name, Options(), other, &decltype(Options())::name, &decltype(Options())::name, \
+                         &decltype(Options())::name)
+// NOLINTEND(bugprone-macro-parentheses)
 
 inline bool is_close(const Tensor& actual, const Tensor& expected) {
   return actual.sizes() == expected.sizes() && actual.allclose(expected, 1e-4, 1e-5);
