@@ -95,10 +95,14 @@ TEST_P(Spatial, TakesIncomingGradientsOfAnyStride) {
   }
 }
 
-TEST(SpatialCalls, WiderHeadsWorkThroughChunked) {
-  AttentionCase call({torch::kCPU, torch::kFloat}, {.heads = 1, .head_dim = 1024});
-  call.put_channels_first();
-  call.check();
+TEST(SpatialCalls, TakeHeadsTooWideForFlash) {
+  for (const char* backend : {"auto", "chunked"}) {
+    SCOPED_TRACE(backend);
+    torch::manual_seed(0);
+    AttentionCase call({torch::kCPU, torch::kFloat, backend}, {.heads = 1, .head_dim = 1024});
+    call.put_channels_first();
+    call.check();
+  }
 }
 
 TEST(SpatialCalls, TakeSizesOfZero) {

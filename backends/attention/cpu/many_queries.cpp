@@ -91,8 +91,8 @@ class KeyCache {
 };
 
 void compute_scores(ScoreTile& tile, const Matrix& keys, const Matrix& scaled_queries) {
-  // Two runs are accurate enough, and more cost a tenth of the time at head size 128.
-  tile.scores.set_product(keys, scaled_queries, std::max<int64_t>((keys.columns() + 1) / 2, 32));
+  // Up to head size 256 two runs are accurate enough, and more cost a tenth of the time at 128.
+  tile.scores.set_product(keys, scaled_queries, std::clamp<int64_t>((keys.columns() + 1) / 2, 32, 128));
   tile.modify();
 }
 
