@@ -588,5 +588,12 @@ TEST(Tiled, SharesOneHeadAmongThreads) {
   at::set_num_threads(threads);
 }
 
+TEST(Tiled, KeepsTheDigitsOfSumsOverManyTiles) {
+  torch::manual_seed(0);
+  for (const auto& [queries, keys] : {std::pair{32, 32768}, {32768, 32}}) {
+    AttentionCase({torch::kCPU, torch::kFloat, "tiled"}, {.batch = 1, .queries = queries, .keys = keys}).check();
+  }
+}
+
 }  // namespace
 }  // namespace heddle::testing

@@ -1,16 +1,25 @@
 #include <ATen/native/CPUBlas.h>
 #include <heddle/backends/attention/cpu/matrix.h>
+#include <torch/headeronly/version.h>
 
 #include <functional>
 
 namespace heddle::backends::tiled {
 namespace {
 
+/// Whether LibTorch's GEMM finishes a sum before it adds it to the result. Later releases may start the sum from the
+/// result instead, as 2.16 does with AVX-512. That joins all runs into one, whose error grows with its length.
+constexpr bool kGemmAddsLast = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 11;
+
 void multiply_matrices(Matrix& result, const Matrix& left, const Matrix& right, int64_t terms, bool adds) {
-  for (int64_t term = 0; term < left.columns(); term += terms) {
+  thread_local Matrix run;
+  for (int64_t term = 0; term < left.columns(); term += terms, adds = true) {
+    const bool sums_apart = adds && !kGemmAddsLast;
+    Matrix& target = sums_apart ? run.reshape(result.rows(), result.columns()) : result;
     at::native::cpublas::brgemm(left.rows(), right.columns(), std::min(terms, left.columns() - term), left.columns(),
-                                right.columns(), result.columns(), adds || term > 0, left.row(0) + term,
-                                right.row(term), result.row(0), /*is_vnni=*/false);
+                                right.columns(), result.columns(), adds && !sums_apart, left.row(0) + term,
+                                right.row(term), target.row(0), /*is_vnni=*/false);
+    if (sums_apart) result.add(run);
   }
 }
 
