@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[1]
 RUNS = [
     "configs/gpt2_124m.yaml",
     "configs/gpt2_124m.yaml model.attention.backend=sdpa",
+    "configs/llama_135m.yaml",
     "configs/long_context.yaml",
     "configs/long_context.yaml model.sparse=null",
     "configs/minilm.yaml",
