@@ -5,13 +5,15 @@ from pathlib import Path
 
 from heddle.data.messages import UNREACHABLE, BadInputError, say
 
-# Beside config.json, these say how a model's text is tokenized and where it ends.
+# Beside config.json, the files of these patterns say how a model's text is tokenized and where it ends.
 TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/*.jinja",
     "generation_config.json",
 )
 SMALL_FILES = ("config.json", *TEXT_FILES)
@@ -22,6 +24,11 @@ def local_model(name: str) -> Path:
     """An earlier run's folder stands for its model."""
     is_run = not Path(name, "config.json").exists() and Path(name, "model").exists()
     return Path(name, "model") if is_run else Path(name)
+
+
+def text_files_in(folder: Path) -> list[str]:
+    """The names, relative to a model's folder, of its files that match `TEXT_FILES`."""
+    return [str(file.relative_to(folder)) for pattern in TEXT_FILES for file in sorted(folder.glob(pattern))]
 
 
 def download(name: str, patterns: list[str]) -> Path:
