@@ -22,6 +22,8 @@ struct Meaning {
   std::optional<std::string> tokenizer;  ///< the text of tokenizer.json, which is "" for bytes
   std::optional<std::vector<std::string>> classes;
   std::optional<std::string> tokenizer_settings;  ///< a checkpoint's digest of them
+  std::optional<std::string> split;               ///< says which data is held out
+  std::optional<std::string> config;              ///< a checkpoint's config.yaml
 };
 
 /// How large the items of a batch are.
@@ -38,7 +40,8 @@ struct Setup {
   bool checkpoints_activations;
   /// Under context parallelism, where each rank takes a part of every item, this is `train.context_split`.
   std::optional<std::string> sequence_split;
-  const Meaning& resumed;  ///< This is the checkpoint's, if the run resumes.
+  const Meaning& resumed;            ///< This is the checkpoint's, if the run resumes.
+  std::filesystem::path checkpoint;  ///< The run resumes from this file, unless it is empty.
 };
 
 /// Undefined tensors stay so.
