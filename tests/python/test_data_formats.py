@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import os
+import random
 import zipfile
 
 import openpyxl
@@ -177,19 +178,57 @@ def test_each_format_keeps_a_texts_indentation(save, name):
     assert documents(save(name, WRITERS[name]([{"id": "1", "text": "    return x"}]))) == ["    return x"]
 
 
-def test_a_row_without_a_text_is_pointed_out(save, capsys):
-    assert documents(save("rows.csv", "id,text\n1,first line\nsecond line\n")) == ["first line"]
-    assert "rows.csv:3: warning: this row has no 'text'" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("id,text\n1,first line\nsecond line\n", ":3: this row has no 'text'"),
+        ("prompt,completion\na,b\nc\n", ":3: this row has no 'completion'"),
+        ("text,note\nwarp,\nLate, and broken\n", ":3: a ',' seems to have cut"),
+        ('id,text\n1,"a, b"\n2,"Great film\n3,it was 12"\n', ":3: a quote joins 2 lines"),
+        ('prompt,completion\na,"Great\nb,bad\nc,it was 12"\n', ":2: a quote joins 3 lines"),
+        ("review,stars\nfine,3\n", ":1: no header names"),
+        ("kind,body\ntext,hello\nimage,cat\n", ":2: this row names the columns, but those above it look like data"),
+        ("a,b\nc,d\ne,f\nprompt,completion\nr,s\n", ":4: this row names the columns"),
+    ],
+)
+def test_a_table_that_would_lose_text_is_refused(save, content, message):
+    with pytest.raises(BadInputError) as error:
+        rows_in(save("rows.csv", content))
+    assert f"rows.csv{message}" in str(error.value)
+
+
+def random_text(choose):
+    pieces = ["warp", "weft", "Café", "12", " ", " ", ",", ", ", ";", "|", "\t", "\n", "\n\n", '"', "'", "\\", "#"]
+    text = "".join(choose.choices(pieces, k=choose.randint(1, 12)))
+    return text if text.strip() else "loom"
+
+
+@pytest.mark.parametrize("delimiter", ",;|\t")
+def test_what_a_csv_writer_wrote_is_read_as_written(save, delimiter):
+    choose = random.Random(delimiter)
+    for _ in range(150):
+        wanted = choose.choice([["text"], ["text", "label"], ["prompt", "completion"]])
+        names = wanted + choose.sample(["id", "note", "a,\nb", ""], choose.randint(0, 3))
+        choose.shuffle(names)
+        rows = [
+            {name: random_text(choose) for name in names} | {"id": str(n), "label": choose.choice(["no", "yes"])}
+            for n in range(choose.randint(8, 16))
+        ]
+        rows[0]["label"], rows[-1]["label"] = "rare", "no"
+        stream, quoting = io.StringIO(), choose.choice([csv.QUOTE_MINIMAL, csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+        writer = csv.writer(stream, delimiter=delimiter, quoting=quoting, lineterminator=choose.choice(["\n", "\r\n"]))
+        writer.writerows([names, *([row[name] for name in names] for row in rows)])
+        file = save("rows.tsv" if delimiter == "\t" else "rows.csv", stream.getvalue())
+        if "label" in wanted:
+            assert examples(file) == [(row["text"].strip(), row["label"]) for row in rows]
+        else:
+            records = source.language_items(config_of(file))
+            assert [record.cells for record in records] == [{name: row[name] for name in wanted} for row in rows]
 
 
 def test_an_unclosed_quote_stops_a_quoted_csv_of_one_column(save):
     with pytest.raises(BadInputError, match=r"rows\.csv:4: a quote in this row is not closed"):
         documents(save("rows.csv", 'text\n"one, two"\n"say ""hi"""\n"cut off\n'))
-
-
-def test_a_blank_completion_is_pointed_out(save, capsys):
-    assert rows_in(save("rows.csv", "prompt,completion\na,b\nc\n")) == [("a", "b"), ("c", "")]
-    assert "rows.csv:3: warning: the completion is blank" in capsys.readouterr().err
 
 
 def test_json_rows_may_differ_in_kind(save):
@@ -246,15 +285,16 @@ def test_a_text_that_resembles_another_format_stays_text(save, story):
     assert documents(save("story.txt", story)) == [story]
 
 
-@pytest.mark.parametrize(("name", "content"), [("rows.csv", "review,stars\nfine,3\n"), ("rows.txt", '{"body": "a"}')])
-def test_a_table_without_the_column_is_plain_text_with_a_warning(save, capsys, name, content):
-    assert documents(save(name, content)) == [content]
-    assert "the whole file counts as plain text" in capsys.readouterr().err
+@pytest.mark.parametrize("name", ["pipe", "rows.txt"])
+def test_a_table_without_its_suffix_is_known_by_its_header(save, name):
+    assert rows_in(save(name, "prompt,completion\na,b\n"))[0][-2:] == ("a", "b")
+    assert documents(save(name, "text, images and more\n")) == ["text, images and more\n"]
 
 
-def test_a_value_that_passes_for_a_header_is_pointed_out(save, capsys):
-    documents(save("rows.csv", "kind,body\ntext,hello\nimage,cat\n"))
-    assert "rows.csv:2: warning: this line counts as the header" in capsys.readouterr().err
+def test_a_key_that_a_row_has_twice_is_refused(save):
+    for row, message in [('{"text": "a", "text": "b"}', "occurs twice"), ('{"text": "a", "Text": "b"}', "same column")]:
+        with pytest.raises(BadInputError, match=rf"rows\.jsonl:1: .*{message}"):
+            documents(save("rows.jsonl", row))
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 7])
@@ -279,11 +319,46 @@ def test_utf_16_without_a_mark_must_be_named(save):
     assert documents(file, encoding="utf-16") == ["Tea\n"]
 
 
-def test_a_workbook_is_read_from_its_first_sheet_that_has_the_columns(save, capsys):
+def test_a_workbook_is_read_from_its_one_visible_sheet_that_has_the_columns(save):
     table = [["Survey"], [], [None, "Label ", "TEXT"], [None, 1.0, "a_x000D_\nb", "note"], [], [None, "x", 12]]
-    file = save("book.xlsx", workbook_of(Notes=[["read me"]], Rows=table, Copy=table))
+    file = save("book.xlsx", workbook_of(Notes=[["read me"]], Old=table[:4], Rows=table))
+    with pytest.raises(BadInputError, match="the sheets 'Old' and 'Rows' all have the columns"):
+        examples(file)
+    book = openpyxl.load_workbook(file)
+    book["Old"].sheet_state = "hidden"
+    book.save(file)
     assert examples(file) == [("a\nb", "1"), ("12", "x")]
-    assert "sheet 'Copy', row 3: warning" in capsys.readouterr().err
+
+
+def workbook_with(cell):
+    """A workbook whose cell A3 is spelt so. The cells beside it are a formula without a value, and an error."""
+    book, plain, edited = openpyxl.Workbook(), io.BytesIO(), io.BytesIO()
+    for row in (["text", "note", "more"], ["warp", "=A1", "#N/A"], [777]):
+        book.active.append(row)
+    book.save(plain)
+    with zipfile.ZipFile(plain) as before, zipfile.ZipFile(edited, "w") as after:
+        for name in before.namelist():
+            after.writestr(name, before.read(name).replace(b'<c r="A3" t="n"><v>777</v></c>', cell.encode()))
+    return edited.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        ('<c r="A3"><f>A2</f><v/></c>', "a formula with no saved value"),
+        ('<c r="A3"><f>A2</f><v>0</v></c>', "a formula with no saved value"),
+        ('<c r="A3" t="e"><v>#N/A</v></c>', "the error #N/A"),
+        ('<c r="A3" t="e"><f>1/0</f><v>#DIV/0!</v></c>', "the error #DIV/0!"),
+    ],
+)
+def test_a_cell_without_a_value_is_refused(save, cell, message):
+    with pytest.raises(BadInputError, match=f"sheet 'Sheet', row 3: 'text' is {message}"):
+        documents(save("book.xlsx", workbook_with(cell)))
+
+
+@pytest.mark.parametrize(("value", "texts"), [("weft", ["warp", "weft"]), ("", ["warp"])])
+def test_a_formula_gives_its_saved_value(save, value, texts):
+    assert documents(save("book.xlsx", workbook_with(f'<c r="A3" t="str"><f>B9</f><v>{value}</v></c>'))) == texts
 
 
 GAP = [*ROWS, {"id": 3, "text": "b", "label": None}]
@@ -328,6 +403,50 @@ def test_a_folder_is_read_in_order_and_other_files_are_named_and_skipped(save, t
     skipped = capsys.readouterr().err.splitlines()
     assert len(skipped) == 3
     assert all(name in line for name, line in zip(("info.json", "picture.png", "pipe"), skipped, strict=True))
+
+
+UNREADABLE = {
+    "first.jsonl": '{"text": "a\n{"text": "b"}\n',
+    "first.json": '{"text": "a\n{"text": "b"}\n',
+    "first.txt": '{"text": "a\n{"text": "b"}\n',
+    "keys.jsonl": '{"body": "a"}\n',
+    "keys.json": '[{"body": "a"}, {"body": "b"}]',
+    "wrapped.json": json.dumps({"data": ROWS}),
+    "columns.csv": "body,kind\na,b\n",
+    "columns.parquet": as_parquet([{"body": "a"}]),
+    "pointer.parquet": "version https://git-lfs.github.com/spec/v1\n",
+    "wide.txt": "Tea\n".encode("utf-16-le"),
+    "paper.pdf": "%PDF-1.4",
+    "more.zip": as_zip("rows.csv", as_csv(ROWS)),
+}
+
+
+@pytest.mark.parametrize("read", [documents, examples])
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_a_folder_is_not_read_without_a_file_of_its_data(save, tmp_path, name, read):
+    save("data/good.jsonl", as_json_lines(ROWS))
+    save(f"data/{name}", UNREADABLE[name])
+    with pytest.raises(BadInputError, match=f"data/{name}"):
+        read(tmp_path / "data")
+
+
+@pytest.mark.parametrize(
+    ("path", "eval_path", "trained", "scored"),
+    [
+        ("set", "set/test/b.txt", "ac", "b"),
+        ("set", "set/../set/test", "a", "bc"),
+        ("set", "link.txt", "ac", "b"),
+        ("set/a.txt", "set", "a", "bc"),
+        ("set/test", "set", "bc", "a"),
+    ],
+)
+def test_no_file_is_both_trained_and_scored_on(save, tmp_path, path, eval_path, trained, scored):
+    for name in ("a", "test/b", "test/c"):
+        save(f"set/{name}.txt", name[-1])
+    (tmp_path / "link.txt").symlink_to("set/test/b.txt")
+    config = config_of(tmp_path / path, eval_path=str(tmp_path / eval_path))
+    for part, texts in ((config, trained), (source.for_eval(config), scored)):
+        assert "".join(chunk for row in source.rows(part) for chunk in row.chunks) == texts
 
 
 def test_a_folder_of_shards_is_one_table(save, tmp_path, capsys):

@@ -107,12 +107,24 @@ def test_a_classifiers_files_agree_row_by_row_and_its_classes_are_sorted(write, 
     )
 
 
+@pytest.mark.parametrize(("side", "kept"), [("right", slice(8)), ("left", slice(-8, None))])
+def test_a_classifier_counts_the_texts_that_it_cuts(write, tmp_path, capsys, tokenizer, side, kept):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/tokenizer_config.json").write_text(json.dumps({"truncation_side": side}))
+    texts = ["warp", prose(20).strip(), prose(2000).strip()]
+    expected = [token for text in texts for token in tokenizer.encode(text).ids[kept]]
+    content = json.dumps([{"text": text, "label": number} for number, text in enumerate(texts)])
+    assert write("rows.json", content, tokenizer, "classification") == expected
+    show_warnings(tmp_path)
+    assert "2 of 3 texts were cut at data.sequence_length = 8" in capsys.readouterr().err
+
+
 def test_control_characters_are_shown_as_text(write, tmp_path, capsys, tokenizer):
-    write("\x1b]0;x\x07\n.csv", "text,label\na,\x1b[2Jx\x9b\nb,\x1b[2JX\x9b\n", tokenizer, "classification")
+    write("\x1b]0;x\x07\n.csv", "text,label\na,\x1b[2Jx\x9b\n" + "b,y\n" * 3, tokenizer, "classification")
     show_warnings(tmp_path)
     shown = capsys.readouterr().err
     assert shown.removesuffix("\n").isprintable()
-    assert r"\x1b]0;x\x07\n.csv:3: warning: '\x1b[2JX\x9b' and" in shown
+    assert r"\x1b]0;x\x07\n.csv:2: warning: no other row has the label '\x1b[2Jx\x9b'" in shown
 
 
 ROW = {"text": prose(300), "label": "a"}
@@ -171,11 +183,13 @@ def prepare(tmp_path, offline):
 
 
 def test_a_csv_file_needs_no_package_and_its_warnings_come_in_every_run(prepare, tmp_path):
-    (tmp_path / "rows.csv").write_text("text,note\nwarp,\nLate, and broken\n")
-    first, second = prepare("rows.csv"), prepare("rows.csv")
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/rows.csv").write_text("text,note\nwarp,\n")
+    (tmp_path / "set/info.json").write_text("{}")
+    first, second = prepare("set"), prepare("set")
     assert first.returncode == 0, first.stderr
     assert (first.stdout, first.stderr) == (second.stdout, second.stderr)
-    assert first.stderr.count("rows.csv:3: warning") == 1
+    assert first.stderr.count("skipped set/info.json") == 1
 
 
 @pytest.mark.parametrize(

@@ -62,9 +62,9 @@ def test_a_bad_file_names_its_fault(read, content, message):
 
 
 @pytest.mark.parametrize("label", ["spam", "Spam.", "\uff33pam"])
-def test_labels_that_look_alike_are_pointed_out(read, capsys, label):
-    assert len(read(f"text,label\na,Spam\nb,{label}\n")) == 2
-    assert f":3: warning: '{label}' and 'Spam' count as two labels" in capsys.readouterr().err
+def test_two_spellings_of_a_label_are_refused(read, label):
+    with pytest.raises(BadInputError, match=rf":3: the label '{label}' is spelt 'Spam' in .*:2"):
+        read(f"text,label\na,Spam\nb,{label}\n")
 
 
 @pytest.mark.parametrize(
@@ -78,11 +78,15 @@ def test_labels_that_look_alike_are_pointed_out(read, capsys, label):
         "text\tlabel\tcomment\nFine\tpos\nLate\tand broken\tneg\nBad\tneg\nGood\tpos\nPoor\tneg\n",
         'text,label\n"Fine, really",pos\nLate, and broken\nBad,neg\n',
         "id,text,label,comment\n1,Fine,pos,\n2,Late, and broken,neg\n3,Good, and cheap,pos\n",
+        "id,text,label,comment\n1,Fine,pos,\n2,Late, and broken,neg\n",
+        "id,text,label,comment\n1,Fine,pos,ok\n2,Late,and broken,neg\n3,Bad,neg,sad\n4,Poor,neg,\n",
+        "label,text,comment\npos,Fine,\nneg,Late, and broken\n",
+        "label,text,comment\npos,Fine,ok\nneg,Late, and broken,\n",
     ],
 )
-def test_a_text_that_an_unquoted_delimiter_cuts_is_pointed_out(read, capsys, content):
-    read(content)
-    assert "data.csv:3: warning" in capsys.readouterr().err
+def test_a_text_that_an_unquoted_delimiter_cuts_is_refused(read, content):
+    with pytest.raises(BadInputError, match=r"data\.csv:3: .* seems to have cut a text in two"):
+        read(content)
 
 
 @pytest.mark.parametrize(
@@ -94,11 +98,13 @@ def test_a_text_that_an_unquoted_delimiter_cuts_is_pointed_out(read, capsys, con
         'label, text\nneg, dull\npos, "Great film\nneg, it was 12"\n',
         'text;label;note\ndull;pos\n"Great film;pos\nbad film;neg\nit was 12";neg\n',
         'label\ttext\nneg\tdull\npos\t"Great film\nneg\tbad film\nneg\tit was 12"\n',
+        'label,text\nneg,"dull, slow"\npos,"Great film\nneg,it was 12"\n',
+        'text\tlabel\ndull\tc\n"Great film\ta\nit was 12"\tb\n',
     ],
 )
-def test_stray_quotes_that_pair_up_across_rows_are_pointed_out(read, capsys, content):
-    read(content)
-    assert "data.csv:3: warning" in capsys.readouterr().err
+def test_stray_quotes_that_pair_up_across_rows_are_refused(read, content):
+    with pytest.raises(BadInputError, match=r"data\.csv:3: a quote joins"):
+        read(content)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +114,9 @@ def test_stray_quotes_that_pair_up_across_rows_are_pointed_out(read, capsys, con
         'label,text\npos,"Hello\nWell, goodbye"\nneg,"a\n\nb"\n',
         "text,label\nfine, pos\nbad, neg\ngood, pos\n",
         "label,text\npos, fine\nneg,bad\npos,good\n",
+        "text,label,predicted\na,pos,pos\nb,pos,neg\nc,neg,pos\n",
+        "text,label,id\na, pos,1\nb,pos,2\nc,neg,3\n",
+        "text,label,\na,pos,a note\nb,neg,\n",
     ],
 )
 def test_a_sound_table_gets_no_warning(read, capsys, content):
@@ -120,17 +129,17 @@ def test_a_sound_table_gets_no_warning(read, capsys, content):
     [
         ('text\tlabel\n"one\ntwo\tthree"\ta\ntea\tb\n', "one\ntwo\tthree"),
         ('label\ttext\na\t"one\ttwo\nthree"\nb\ttea\n', "one\ttwo\nthree"),
-        ('text\tlabel\n"Great film\ta\nit was 12"\tb\n', '"Great film'),
+        ('text\tlabel\n"Great film\ta\n"No," he said\tb\n', '"Great film'),
         ('text\tlabel\n"Hi," she said\ta\ntea\tb\n', '"Hi," she said'),
     ],
 )
-def test_quotes_in_tsv_count_only_where_the_raw_lines_are_not_rows(read, content, first):
+def test_tsv_may_be_quoted_or_raw(read, content, first):
     assert read(content)[0] == (first, "a")
 
 
-def test_one_bad_quote_in_a_quoted_tsv_is_pointed_out(read, capsys):
-    read('text\tlabel\n"fine"\t"a"\n"cut off\tb\n', "data.tsv")
-    assert "data.tsv:3: a quote in this row is not closed" in capsys.readouterr().err
+def test_one_bad_quote_in_a_quoted_tsv_is_refused(read):
+    with pytest.raises(BadInputError, match=r"data\.tsv:3: a quote in this row is not closed"):
+        read('text\tlabel\n"fine"\t"a"\n"cut off\tb\n', "data.tsv")
 
 
 def test_warnings_of_one_kind_are_cut_short(read, capsys):

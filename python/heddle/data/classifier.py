@@ -8,13 +8,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from heddle.data.held_out import hash_of
 from heddle.data.labelled import Example
+from heddle.data.messages import warn
 from heddle.data.parts import batches_of
 from heddle.data.tokenizer import settings_of
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
+CHARACTERS_PER_TOKEN = 100  # Far more than any text averages.
 OPENING_CHARACTERS = 80
 OPENING_BYTES = 128  # Each row has this many in openings.bin, so that training finds one without reading the rest.
 
@@ -36,17 +39,32 @@ def renumber(file: Path, new_numbers: list[int]) -> None:
             array("i", (new_numbers[number] for number in array("i", block))).tofile(stream)
 
 
+def kept_end(text: str, tokenizer: Tokenizer) -> str:
+    """Tokenizing takes hundreds of bytes a token, so a huge text first loses what is far past the tokenizer's limit."""
+    limit = tokenizer.truncation or {}
+    most = limit["max_length"] * CHARACTERS_PER_TOKEN
+    if len(text) <= most:
+        return text
+    end = text[:most] if limit["direction"] == "right" else text[-most:]
+    return end if tokenizer.encode(end).overflowing else text
+
+
 def write_texts(texts: Iterable[str], tokenizer: Tokenizer, folder: Path) -> None:
+    """The tokenizer must have been `cut_to` a length."""
+    count, cut, limit = 0, 0, tokenizer.truncation or {}
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "lengths.bin").open("wb") as lengths,
         (folder / "openings.bin").open("wb") as openings,
     ):
         for batch in batches_of(texts, len):
-            rows = [encoding.ids for encoding in tokenizer.encode_batch(batch)]
-            tokens.writelines(array("i", row) for row in rows)
-            array("i", map(len, rows)).tofile(lengths)
+            encodings = tokenizer.encode_batch([kept_end(text, tokenizer) for text in batch])
+            tokens.writelines(array("i", encoding.ids) for encoding in encodings)
+            array("i", map(len, encodings)).tofile(lengths)
             openings.writelines(map(opening_of, batch))
+            count, cut = count + len(batch), cut + sum(bool(encoding.overflowing) for encoding in encodings)
+    if cut:
+        warn(f"{cut} of {count} texts were cut at data.sequence_length = {limit['max_length']}")
 
 
 def write_labelled(examples: Iterable[Example], tokenizer: Tokenizer, folder: Path) -> None:
@@ -54,9 +72,10 @@ def write_labelled(examples: Iterable[Example], tokenizer: Tokenizer, folder: Pa
     numbers: dict[str, int] = {}
 
     def texts() -> Iterator[str]:
-        with (folder / "labels.bin").open("wb") as labels:
+        with (folder / "labels.bin").open("wb") as labels, (folder / "hashes.bin").open("wb") as hashes:
             for text, label in examples:
                 array("i", [numbers.setdefault(label, len(numbers))]).tofile(labels)
+                hashes.write(hash_of(text))  # A row whose label is corrected stays on its side.
                 yield text
 
     write_texts(texts(), tokenizer, folder)

@@ -14,12 +14,12 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, NoReturn
 
 from heddle.data.messages import BadInputError, warn
 
 # File managers and Office leave these behind.
-LITTER = re.compile(r"\..*|~\$.*|thumbs\.db|desktop\.ini|__macosx", re.IGNORECASE | re.DOTALL)
+LITTER = re.compile(r"\..*|~\$.*|thumbs\.db|desktop\.ini|__macosx|lost\+found", re.IGNORECASE | re.DOTALL)
 RUN_MARKS = {"metrics.jsonl", "held_out.jsonl"}
 RUN_FILES = RUN_MARKS | {
     "adapter", "checkpoints", "config.resolved.yaml", "config.yaml", "loss.svg", "model", "reconstructions.png"
@@ -104,7 +104,7 @@ def single_file(path: Path, encoding: str) -> DataFile:
     try:
         status = path.stat()
     except OSError as error:
-        raise BadInputError(f"data.path: cannot read {path}: {error.strerror}") from error
+        refuse_unreadable(error)
     if path.parts in (("/", "dev", "stdin"), ("/", "dev", "fd", "0")):  # The config arrives there.
         raise BadInputError("data.path: cannot read standard input; name a pipe, such as <(command)")
     if stat.S_ISFIFO(status.st_mode):
@@ -112,6 +112,10 @@ def single_file(path: Path, encoding: str) -> DataFile:
     if not stat.S_ISREG(status.st_mode):
         raise BadInputError(f"data.path: {path} is not a file, a folder or a pipe")
     return DataFile(path, path, encoding)
+
+
+def refuse_unreadable(error: OSError) -> NoReturn:
+    raise BadInputError(f"data.path: cannot read {error.filename}: {error.strerror}") from error
 
 
 def files_below(root: Path) -> list[Path]:
@@ -124,7 +128,7 @@ def files_below(root: Path) -> list[Path]:
     above = root.resolve().parents
     tops = deque([root])
     while tops:
-        walk = os.walk(tops.popleft(), onerror=lambda error: warn(f"skipped {error.filename}: {error.strerror}"))
+        walk = os.walk(tops.popleft(), onerror=refuse_unreadable)
         for parent, folders, names in walk:
             target = Path(parent).resolve()
             if target in above:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator
 
 from heddle.data.files import DataFile
-from heddle.data.messages import UnusableFileError, warn
 from heddle.data.readers import delimited, json_rows, parquet, text, workbook
 from heddle.data.readers.tables import Columns, Record
 
@@ -12,7 +11,11 @@ Reader = Callable[[DataFile, Columns], Iterator[Record]]
 
 TEXT_COLUMN = "text"
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
+# A file with one of these suffixes holds rows or texts, so a folder is never read without it.
+DATA_SUFFIXES = (
+    ".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".parquet", ".arrow", ".xlsx", ".xlsm", ".xls", ".ods",
+    ".pdf", ".doc", ".docx", ".odt", ".epub", ".zip", ".tar", ".tgz",
+)  # fmt: skip
 JSON_START = re.compile(r"(\[\s*)?\{")
 
 
@@ -32,18 +35,13 @@ def records(file: DataFile, columns: Columns) -> Iterator[Record]:
 
 def is_plain_text(file: DataFile, reader: Reader, columns: Columns) -> bool:
     """Whether the file is taken as it is, rather than by its columns."""
-    if reader in (parquet.records, workbook.records) or file.suffix in JSON_SUFFIXES:
+    if reader in (parquet.records, workbook.records) or file.suffix in (*JSON_SUFFIXES, *DATA_SUFFIXES):
         return False
-    if reader is delimited.records and file.suffix not in DELIMITED_SUFFIXES:
-        return True
-    try:
-        next(reader(file, columns), None)
-    except UnusableFileError as error:
-        if [TEXT_COLUMN] not in columns.shapes:  # The user has named a column.
-            raise
-        warn(f"warning: {error}. As it is, the whole file counts as plain text")
-        return True
-    return False
+    if reader is json_rows.records:
+        return file.suffix != "" and [TEXT_COLUMN] in columns.shapes and not json_rows.names_columns(file, columns)
+    # A pipe has no suffix. Prose may start with a column's name too, but has spaces after its commas.
+    header = delimited.first_header(file, columns)
+    return len(header) < 2 or any(cell.startswith(" ") for cell in header)
 
 
 def records_or_text(file: DataFile, columns: Columns) -> Iterator[Record | Iterator[str]]:
@@ -58,6 +56,6 @@ def records_or_text(file: DataFile, columns: Columns) -> Iterator[Record | Itera
 def column_or_lines(file: DataFile, column: str) -> Iterator[str]:
     """The text of each row of a table, or else each line that is not blank."""
     reader, columns = reader_of(file), Columns([[column]])
-    if is_plain_text(file, reader, columns) and not delimited.starts_with_header(file, columns):
+    if is_plain_text(file, reader, columns) and not delimited.first_header(file, columns):
         return (line for line in text.lines(file) if line.strip())
     return (record.text(column) for record in reader(file, columns))

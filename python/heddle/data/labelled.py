@@ -1,4 +1,4 @@
-"""Turns a table's rows into a classifier's examples, and points out labels that look like mistakes."""
+"""Turns a table's rows into a classifier's examples, and checks their labels."""
 
 import unicodedata
 from collections import Counter
@@ -15,17 +15,19 @@ class Example(NamedTuple):
     label: str
 
 
-def warn_of_labels(first_places: dict[str, str], counts: Counter[str]) -> None:
-    """A typing error makes a label that resembles another, and a shifted cell makes one that no other row has."""
-    lookalikes, strays = Warnings(), Warnings()
+def check_labels(first_places: dict[str, str], counts: Counter[str]) -> None:
+    """Refuses two spellings of one label, and points out the labels that no other row has."""
+    strays = Warnings()
     seen: dict[str, str] = {}
     for label, place in first_places.items():
         other = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().removesuffix(".0").rstrip("."), label)
         if other != label:
-            lookalikes.add(f"{place}: warning: '{label[:80]}' and '{other[:80]}' count as two labels")
-        elif counts[label] == 1:
+            raise BadInputError(
+                f"{place}: the label '{label[:80]}' is spelt '{other[:80]}' in {first_places[other]}; "
+                "spell them alike, or give two classes names that differ in more than case and a final period"
+            )
+        if counts[label] == 1:
             strays.add(f"{place}: warning: no other row has the label '{label[:80]}'")
-    lookalikes.report()
     if 4 * strays.count <= counts.total():  # Otherwise the table is too small for a rare label to stand out.
         strays.report()
 
@@ -48,4 +50,4 @@ def examples_of(records: Iterable[Record], columns: Sequence[str], path: Path, i
         raise BadInputError(f"{path} holds no rows")
     if not is_eval and len(counts) < 2:
         raise BadInputError(f"{path}: a classifier needs at least two labels, but the data has {list(counts)}")
-    warn_of_labels(first_places, counts)
+    check_labels(first_places, counts)

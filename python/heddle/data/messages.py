@@ -31,7 +31,11 @@ class BadInputError(Exception):
 
 
 class UnusableFileError(BadInputError):
-    """A file is not the data that the run wants, as its start shows. In a folder, such a file is skipped."""
+    """A file is not the data that the run wants, as its start shows. In a folder, such a file may be skipped."""
+
+
+class EmptyFileError(BadInputError):
+    """A file holds only white space, so a folder loses nothing without it."""
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ if __name__ == "__main__":
 
 from heddle.data import Config, source
 from heddle.data.cache import cached, folder_for
-from heddle.data.hub import TEXT_FILES, fetch, fetch_config, local_model
+from heddle.data.hub import fetch, fetch_config, local_model, text_files_in
 from heddle.data.messages import BadInputError, report_missing, say, show_warnings
 from heddle.data.pixels import write_pixels
 from heddle.data.prediction import write_input
@@ -52,7 +52,9 @@ def data_key(config: Config) -> object:
 
 def files_of(config_file: Path) -> dict[str, bytes]:
     """The files of a model on disk that tokenizing depends on, under the names that a model's folder gives them."""
-    files = {"config.json": config_file} | {name: config_file.parent / name for name in TEXT_FILES}
+    files = {"config.json": config_file} | {
+        name: config_file.parent / name for name in text_files_in(config_file.parent)
+    }
     return {name: file.read_bytes() for name, file in files.items() if file.exists()}
 
 
@@ -90,8 +92,8 @@ def prepare_tokens(config: Config) -> Path:
         if name is not None:
             model.symlink_to(fetch(name, with_tokenizer=not reads_bytes))
         elif fresh_files:
-            model.mkdir()
             for file, content in fresh_files.items():
+                (model / file).parent.mkdir(parents=True, exist_ok=True)
                 (model / file).write_bytes(content)
         if model.exists() and not reads_bytes:
             tokenizer = pretrained_tokenizer(model)

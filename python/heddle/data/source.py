@@ -9,7 +9,7 @@ from typing import TypeVar
 from heddle.data import Config, builtin, formats
 from heddle.data.files import DataFile, copy_of, files_below, single_file
 from heddle.data.labelled import Example, examples_of, tidied
-from heddle.data.messages import BadInputError, UnusableFileError, Warnings, blaming, holding_warnings
+from heddle.data.messages import BadInputError, EmptyFileError, UnusableFileError, Warnings, blaming, holding_warnings
 from heddle.data.readers.tables import Columns, Record, column_name
 from heddle.data.rows import Chat, Completion, Row, Text, columns_for, rows_of
 
@@ -26,8 +26,19 @@ def path_of(config: Config) -> Path:
 
 def for_eval(config: Config) -> Config | None:
     """The config that reads `data.eval_path` in place of `data.path`, if the run has one."""
-    path = config["data"].get("eval_path")
-    return None if path is None else config | {"data": config["data"] | {"path": path, "eval_path": None}}
+    data = config["data"]
+    if data.get("eval_path") is None:
+        return None
+    return config | {"data": data | {"path": data["eval_path"], "eval_path": None, "training_path": data["path"]}}
+
+
+def files_in(folder: Path, config: Config) -> list[Path]:
+    """The files of a source's folder. Training leaves out the files of evaluation that lie there, and the reverse."""
+    files, other = files_below(folder), config["data"].get("eval_path") or config["data"].get("training_path")
+    if other is None or folder.resolve().is_relative_to(inner := path_of({"data": {"path": other}}).resolve()):
+        return files
+    taken = {file.resolve() for file in (files_below(inner) if inner.is_dir() else [inner])}
+    return [file for file in files if file.resolve() not in taken]
 
 
 def write_eval(config: Config, folder: Path, write: Callable[[Config, Path], None]) -> None:
@@ -53,7 +64,7 @@ def contents_fingerprint(config: Config) -> object:
         return builtin.LIBRARY, sys.version
     path = path_of(config)
     if path.is_dir():
-        return path, [(file, version_of(file)) for file in files_below(path)]
+        return path, [(file, version_of(file)) for file in files_in(path, config)]
     file = single_file(path, config["data"]["encoding"])
     return (file.suffix, copy_of(path).digest) if path.is_fifo() else version_of(path)
 
@@ -74,13 +85,18 @@ def read_each_file(config: Config, read: Callable[[DataFile], Iterable[Item]]) -
         yield from read(single_file(path, encoding))
         return
     skipped = Warnings()
-    for file in files_below(path):
+    for file in (DataFile(name, name, encoding) for name in files_in(path, config)):
         try:
-            if not file.is_file():
+            if not file.path.exists():
+                raise BadInputError(f"{file} is a link to a file that is gone; restore or remove it")
+            if not file.path.is_file():
                 raise UnusableFileError(f"{file}: it is not a regular file")
-            if file.stat().st_size > 0:
-                yield from read(DataFile(file, file, encoding))
+            yield from read(file)
+        except EmptyFileError:
+            continue
         except UnusableFileError as error:
+            if file.suffix in formats.DATA_SUFFIXES:
+                raise BadInputError(f"{error}. If it is not part of the data, move it out of {path}") from error
             skipped.add(f"skipped {error}")
     skipped.report()
 
@@ -125,7 +141,8 @@ def examples(config: Config, is_eval: bool = False) -> Iterable[Example]:
     if data["path"] is None:
         return builtin.docstrings_by_package()
     names = [column_name(data["text_column"]), column_name(data["label_column"])]
-    columns = Columns([names], advice="Name the columns so, or set data.text_column and data.label_column")
+    advice = "Name the columns so, or set data.text_column and data.label_column"
+    columns = Columns([names], advice=advice, label=names[1])
     records = read_each_file(config, lambda file: formats.records(file, columns))
     return examples_of(records, names, path_of(config), is_eval)
 
@@ -142,4 +159,4 @@ def image_files(config: Config) -> list[Path]:
     folder = path_of(config).resolve()
     if not folder.is_dir():
         raise BadInputError(f"data.path: {folder} is not a folder of images")
-    return files_below(folder)
+    return files_in(folder, config)

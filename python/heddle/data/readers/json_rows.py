@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,19 @@ from heddle.data.readers.tables import Columns, Record, column_name
 
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 LONGEST_LITERAL = len("-Infinity")
+KEY = re.compile(r'"([^"]*)"\s*:')
+END_OF_ROW = re.compile(r"\},?\n")
+
+
+def names_columns(file: DataFile, columns: Columns) -> bool:
+    """Whether the first object has the columns, even if it is not valid JSON."""
+    return bool(columns.shape_in(KEY.findall(END_OF_ROW.split(text.opening(file), maxsplit=1)[0])))
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key '{Counter(key for key, _ in pairs).most_common(1)[0][0]}' occurs twice")
+    return members
 
 
 class Cursor:
@@ -19,7 +33,7 @@ class Cursor:
 
     def __init__(self, file: DataFile) -> None:
         self.chunks = text.chunks(file)
-        self.decoder = json.JSONDecoder()
+        self.decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
         self.buffer = ""
         self.index = 0
         self.line = 1
@@ -68,24 +82,33 @@ def objects(file: DataFile) -> Iterator[tuple[str, dict[str, object]]]:
         count += 1
         # An array may stand on a single line.
         place = f"{file}:{cursor.line}" + (f": row {count}" if is_in_array else "")
-        error_type = UnusableFileError if count == 1 else BadInputError
         try:
             value = cursor.take_value()
         except (ValueError, RecursionError) as error:
-            raise error_type(f"{place}: not valid JSON ({error})") from error
+            raise BadInputError(f"{place}: not valid JSON ({error})") from error
         if not isinstance(value, dict):
+            error_type = UnusableFileError if count == 1 else BadInputError
             raise error_type(f"{place}: each row must be a JSON object, but this is {json.dumps(value)[:40]}")
         yield place, value
     if is_in_array:
         raise BadInputError(f"{file}:{cursor.line}: the array is not closed; the file may be cut short")
 
 
+def is_table(value: object, columns: Columns) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict) and columns.shape_in(item) for item in value)
+
+
 def records(file: DataFile, columns: Columns) -> Iterator[Record]:
-    for number, (place, row) in enumerate(objects(file)):
+    rows = objects(file)
+    for number, (place, row) in enumerate(rows):
         fields = {column_name(key): value for key, value in row.items()}
         # A table that joins several kinds of rows is saved with nulls in the columns that a row does not use.
         shape = columns.shape_in(key for key in fields if fields[key] is not None) or columns.shape_in(fields)
         if not shape:
-            fault = f"{place}: this row needs {columns}; its keys are {str(list(row))[:80]}"
-            raise BadInputError(fault) if number else UnusableFileError(f"{fault}. {columns.advice}")
+            fault = f"{place}: this row needs {columns}; its keys are {str(list(row))[:80]}. {columns.advice}"
+            # A lone object describes the data beside it, unless it wraps rows.
+            is_data = number > 0 or next(rows, None) or any(is_table(value, columns) for value in row.values())
+            raise BadInputError(fault) if is_data else UnusableFileError(fault)
+        if len(fields) < len(row) and sum(column_name(key) in shape for key in row) > len(shape):
+            raise BadInputError(f"{place}: two of the keys {str(list(row))[:80]} name the same column; remove one")
         yield Record(place, {column: fields[column] for column in (*shape, *columns.optional) if column in fields})

@@ -30,6 +30,7 @@ class Columns:
     optional: Sequence[str] = ()
     advice: str = "Name the column so, or set data.text_column"
     keeps_spaces: bool = False  # Whether those that open a cell count, as code's indentation does.
+    label: str | None = None  # The column whose values are classes.
 
     def __str__(self) -> str:
         return ", or ".join(" and ".join(f"'{column}'" for column in shape) for shape in self.shapes)
@@ -46,17 +47,23 @@ def no_header(place: str, start: str, columns: Columns) -> BadInputError:
 
 
 class Header:
-    def __init__(self, place: str, cells: Sequence[str], columns: Columns) -> None:
+    def __init__(self, place: str, cells: Sequence[str], columns: Columns, above: Sequence[list[str]] = ()) -> None:
+        """`cells` name one of the shapes. `above` are the rows before them, which must be titles."""
         self.names = [column_name(cell) for cell in cells]
+        self.is_spaced = any(cells[1:]) and all(cell.startswith(" ") for cell in cells[1:] if cell)
         self.shape = columns.shape_in(cells)
-        if not self.shape:
-            raise BadInputError(f"{place}: the header must name {columns}")
         wanted = [*self.shape, *(column for column in columns.optional if column in self.names)]
         for column in wanted:
             if self.names.count(column) != 1:
                 raise BadInputError(f"{place}: the header must name the column '{column}' once")
         self.positions = {column: self.names.index(column) for column in wanted}
-        self.width = max((i + 1 for i, name in enumerate(self.names) if name), default=1)
+        # A lone column's name may be a value in a table that lacks the column, and sorting may move a header down.
+        filled = sum(map(bool, self.names))
+        if len(above) >= (1 if len(self.shape) == 1 else 3) and all(sum(map(bool, row)) == filled > 1 for row in above):
+            raise BadInputError(
+                f"{place}: this row names the columns, but those above it look like data; "
+                "move the header to the top, or put a blank line below the titles"
+            )
 
     def is_data(self, cells: Sequence[str]) -> bool:
         """A blank row is not, nor is the header again, as in files that were joined."""

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from heddle.data.files import DataFile
-from heddle.data.messages import BadInputError, UnusableFileError
+from heddle.data.messages import BadInputError, EmptyFileError, UnusableFileError
 
 CHUNK = 1 << 16  # One read takes this many characters.
+TEXT_SUFFIXES = (".txt", ".md")
 
 # UTF-32's marks come first, since one of them starts with UTF-16's.
 BYTE_ORDER_MARKS = {
@@ -49,7 +50,7 @@ def checked(file: DataFile, pieces: Iterable[str]) -> Iterator[str]:
     for number, piece in enumerate(pieces):
         if "\0" in piece:
             line += piece.count("\n", 0, piece.index("\0"))
-            raise (BadInputError if number else UnusableFileError)(
+            raise (BadInputError if number or file.suffix in TEXT_SUFFIXES else UnusableFileError)(
                 f"{file}:{line}: a NUL byte, so this is not text in {encoding_of(file)}, nor is it Parquet or .xlsx. "
                 "Remove the byte, unpack an archive, or name the encoding, such as data.encoding=utf-16"
             )
@@ -83,4 +84,4 @@ def opening(file: DataFile) -> str:
     for chunk in chunks(file):
         if not chunk.isspace():
             return chunk.lstrip()
-    raise UnusableFileError(f"{file} is empty")
+    raise EmptyFileError(f"{file} is empty")
