@@ -10,6 +10,7 @@ from PIL import Image
 from heddle.data import builtin, hub, parts
 from heddle.data.messages import BadInputError
 from heddle.data.tokenizer import pieces_of, pretrained_tokenizer
+from heddle.data.vocabulary import TokenizerVocabulary
 from tiny_tokenizers import (
     byte_level,
     examples_in,
@@ -53,12 +54,74 @@ def test_a_text_counts_whole_and_a_prompt_does_not(tmp_path, rows):
     assert rows_in(folder)[3] == byte_level().encode("What is the warp</s>").ids
 
 
-def test_plain_text_warns_that_its_windows_lack_the_leading_token(tmp_path, capsys):
-    tokenizer = sentencepiece()
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    (tmp_path / "text.txt").write_text("What is a warp?")
-    prepared(tmp_path / "text.txt", write_model(tmp_path / "model", tokenizer))
-    assert "which windows of plain text lack" in capsys.readouterr().err
+@pytest.mark.parametrize("typed", ["", "<s>"])
+def test_plain_text_leaves_the_leading_token_to_its_windows(tmp_path, capsys, typed):
+    (tmp_path / "text.txt").write_text(typed + " What is a warp?")
+    folder = prepared(tmp_path / "text.txt", write_model(tmp_path / "model", sentencepiece()))
+    assert (
+        json_in(folder / "leading.json") + integers(folder / "tokens.bin")
+        == sentencepiece().encode("What is a warp?").ids
+    )
+    assert not capsys.readouterr().err
+
+
+def test_a_leading_token_that_a_row_has_itself_is_not_doubled(tmp_path):
+    rows = write_json_lines(tmp_path / "rows.jsonl", [{"text": "<s>a b"}, {"prompt": "<s>a", "completion": " b"}])
+    folder = prepared(rows, write_model(tmp_path / "model", sentencepiece()))
+    assert examples_in(folder) == ["<s>{a b</s>}", "<s>a{ b</s>}"]
+
+
+@pytest.mark.parametrize("kind", ["text", "pair", "chat"])
+def test_a_long_row_is_tokenized_in_parts_with_the_same_result(tmp_path, monkeypatch, kind):
+    question, answer = "What is a warp?\n" * 40, "It is the long thread\n" * 40
+    turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    row = {"text": {"text": answer}, "pair": {"prompt": question, "completion": answer}, "chat": {"messages": turns}}[
+        kind
+    ]
+    model = write_model(
+        tmp_path / "model", byte_level(), chat_template="{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    )
+    whole = prepared(write_json_lines(tmp_path / "whole.jsonl", [row]), model)
+
+    for name, size in {"SHORTEST": 20, "BATCH_CHARACTERS": 50}.items():
+        monkeypatch.setattr(parts, name, size)
+    sizes, tokenize = [], TokenizerVocabulary.tokenize
+
+    def measuring(self, texts, opens=True):
+        sizes.append(sum(map(len, texts)))
+        return tokenize(self, texts, opens)
+
+    monkeypatch.setattr(TokenizerVocabulary, "tokenize", measuring)
+    cut = prepared(write_json_lines(tmp_path / "cut.jsonl", [row]), model)
+    assert max(sizes) < 150
+    assert (rows_in(cut), examples_in(cut)) == (rows_in(whole), examples_in(whole))
+
+
+def added(text, **keys):
+    return {"content": text, "lstrip": False, "rstrip": False, "normalized": False, "special": True} | keys
+
+
+@pytest.mark.parametrize("kind", ["PreTrainedTokenizerFast", "GPT2Tokenizer"])
+@pytest.mark.parametrize(
+    ("settings", "files"),
+    [
+        ({"added_tokens_decoder": {"1001": added("<b>", special=False), "1000": added("<a>", rstrip=True)}}, {}),
+        ({"added_tokens_decoder": {"1": added("</s>", lstrip=True)}, "pad_token": "<b>", "mask_token": "<a>"}, {}),
+        ({"additional_special_tokens": ["<b>", "<a>"]}, {}),
+        ({"extra_special_tokens": ["<b>", "warp"], "sep_token": "<a>"}, {}),
+        ({"extra_special_tokens": {"image_token": "<b>"}, "pad_token": "<a>"}, {}),
+        ({"split_special_tokens": True}, {}),
+        ({}, {"added_tokens.json": {"<a>": 1001, "<b>": 1000}}),
+        ({}, {"special_tokens_map.json": {"eos_token": "<a>", "additional_special_tokens": ["<b>"]}}),
+    ],
+)
+def test_tokens_that_only_the_tokenizers_other_files_list_have_the_ids_of_transformers(tmp_path, kind, settings, files):
+    model = write_model(tmp_path / "model", byte_level(), tokenizer_class=kind, unk_token="<s>", **settings)
+    for name, content in files.items():
+        (model / name).write_text(json.dumps(content))
+    text, judge = "It <a> is<b> a warp </s> It", hf.AutoTokenizer.from_pretrained(model)
+    folder = prepared(write_json_lines(tmp_path / "rows.jsonl", [{"text": text}]), model)
+    assert rows_in(folder) == [[*judge(text).input_ids, judge.eos_token_id]]
 
 
 def test_the_tokenizers_leading_tokens_open_each_example_and_its_trailing_ones_are_not_doubled(tmp_path, rows):

@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
+import json
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from heddle.data import Config, source
-from heddle.data.chat import template_of
-from heddle.data.examples import BLANK_LINE, ExampleWriter
-from heddle.data.messages import warn
+from heddle.data.examples import ExampleWriter
 from heddle.data.parts import batches_of, parts_of
-from heddle.data.rows import Text
+from heddle.data.rows import BLANK_LINE, Text
 from heddle.data.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 
-def stream_parts(config: Config, separator: str = BLANK_LINE) -> Iterator[str]:
-    """All the plain texts, with the separator between them."""
+def stream_parts(config: Config, separator: str = BLANK_LINE, leading: str = "") -> Iterator[str]:
+    """All the plain texts, with the separator between them. None starts with `leading`, which each window gets."""
     for number, row in enumerate(source.rows(config)):
         assert isinstance(row, Text), "a source with rows is written as examples"
         if number > 0:
             yield separator
-        yield from parts_of(row.chunks)
+        parts = parts_of(row.chunks)
+        yield next(parts, "").removeprefix(leading)
+        yield from parts
 
 
 def train_bpe(config: Config, folder: Path) -> Tokenizer:
@@ -40,14 +41,12 @@ def train_bpe(config: Config, folder: Path) -> Tokenizer:
 
 
 def write_language(config: Config, writer: ExampleWriter, folder: Path) -> None:
+    vocabulary = writer.vocabulary
+    (folder / "leading.json").write_text(json.dumps(vocabulary.leading))
     if source.has_rows(config):
-        writer.write(source.rows(config, can_chat=bool(template_of(writer.model))), folder)
+        writer.write(source.rows(config, can_chat=bool(writer.template_names)), folder)
         return
-    if writer.vocabulary.leading:
-        warn(
-            "warning: this tokenizer opens every text with a token of its own, which windows of plain text lack; "
-            "for a model that depends on it, such as Gemma, give the data as rows with a 'text'"
-        )
+    leading = "".join(vocabulary.added.get(number, "") for number in vocabulary.leading)
     with (folder / "tokens.bin").open("wb") as tokens:
-        for batch in batches_of(stream_parts(config, writer.vocabulary.separator or BLANK_LINE), len):
-            tokens.writelines(array("i", ids) for ids in writer.vocabulary.continue_with(batch))
+        for batch in batches_of(stream_parts(config, vocabulary.separator or BLANK_LINE, leading), len):
+            tokens.writelines(array("i", ids) for ids in vocabulary.continue_with(batch))

@@ -50,3 +50,8 @@ def batches_of(items: Iterable[Item], length: Callable[[Item], int]) -> Iterator
             batch, characters = [], 0
     if batch:
         yield batch
+
+
+def long_parts_of(pieces: Iterable[str]) -> Iterator[str]:
+    """Parts as long as a batch, so that all but the longest texts are tokenized whole."""
+    return map("".join, batches_of(parts_of(pieces), len))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from heddle.data import source
-from heddle.data.chat import ChatTemplate
+from heddle.data.chat.template import ChatTemplate
 from heddle.data.classifier import cut_to, write_texts
 from heddle.data.files import files_below
 from heddle.data.messages import BadInputError, blaming
@@ -30,7 +30,7 @@ Request = dict[str, Any]
 def write_prompt(request: Request, folder: Path) -> None:
     """Takes `prompt`, `chat` and `system`."""
     model, prompt = Path(request["model"]), request["prompt"]
-    vocabulary, turn_end = Vocabulary(), None
+    vocabulary, turn_ends = Vocabulary(), []
     if (model / "tokenizer.json").exists():
         require_tokenizers()
         vocabulary = TokenizerVocabulary(pretrained_tokenizer(model), model)
@@ -38,17 +38,15 @@ def write_prompt(request: Request, folder: Path) -> None:
         turns = {"system": request.get("system"), "user": prompt}
         chat = Chat(str(model), [{"role": role, "content": text} for role, text in turns.items() if text is not None])
         template = ChatTemplate(model, vocabulary, chat.place)
-        ids, turn_end = (
-            next(vocabulary.tokenize([template.render(chat, chat.messages, asks=True)])).ids,
-            template.turn_end,
-        )
+        ids = next(vocabulary.tokenize([template.render(chat, chat.messages, asks=True)])).ids
+        turn_ends = template.tokens_in(template.closing + template.unwritten_ends.get(False, ""))[-1:]
     else:
-        ids = vocabulary.leading + next(vocabulary.tokenize([prompt])).ids
+        ids = vocabulary.opened(next(vocabulary.tokenize([prompt])).ids)
     ids = ids or [token for token in (vocabulary.start, vocabulary.end) if token is not None][:1]
     if not ids:
         raise BadInputError("the prompt is empty, and this model has no token that starts a text")
     (folder / "tokens.bin").write_bytes(array("i", ids))
-    vocabulary.save(folder, turn_end)
+    vocabulary.save(folder, turn_ends)
 
 
 def write_rows(request: Request, folder: Path) -> None:

@@ -1,15 +1,47 @@
 """Turns a table's row into what a language model learns from: a text, a prompt with its completion, or a chat."""
 
-import contextlib
-import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from heddle.data.chat.forms import (
+    CALLING_ROLES,
+    MEDIA_KEYS,
+    ROLES,
+    Message,
+    decoded,
+    message_of,
+    nested,
+    objects_in,
+    require_json,
+    shown,
+)
+from heddle.data.chat.forms import Chat as Chat
 from heddle.data.formats import TEXT_COLUMN
 from heddle.data.messages import BadInputError, Warnings
 from heddle.data.readers.tables import Columns, Record
 
-Message = dict[str, Any]
+BLANK_LINE = "\n\n"
+
+# A table's shape is the first of these whose columns it has.
+SHAPES = (
+    ("messages",),
+    ("prompt", "completion"),
+    (TEXT_COLUMN,),
+    ("conversations",),
+    ("conversation",),
+    *(("instruction", answer) for answer in ("output", "response")),
+    *((question, answer) for question in ("question", "prompt") for answer in ("answer", "response")),
+    ("input", "output"),
+)
+SYSTEM_COLUMNS = ("system", "system_prompt")
+INPUT_COLUMNS = ("input", "context")
+CHAT_COLUMNS = ("history", "tools", "functions", "documents", "chat_template_kwargs")
+VERDICT_COLUMNS = ("label", "kto_tag", "weight")  # Preference data marks a bad answer with false or 0.
+OPTIONAL_COLUMNS = (*SYSTEM_COLUMNS, *INPUT_COLUMNS, *CHAT_COLUMNS, *VERDICT_COLUMNS, *MEDIA_KEYS)
+EMPTY = ("", "None", "null", "nan", "[]", "{}")  # The formats spell an empty cell in these ways.
+
+FIRST_ROLE = re.compile(r"""\s*\[\s*\{.*?["'](?:role|from)["']\s*:\s*["'](\w+)["']""", re.DOTALL)
 
 
 class Text(NamedTuple):
@@ -21,79 +53,128 @@ class Completion(NamedTuple):
     completion: str
 
 
-class Chat(NamedTuple):
-    place: str
-    messages: list[Message]
-    tools: list[Any] | None = None
-    context: int = 0  # This many messages are a prompt, in which not even the assistant's turns count.
+class Instruction(NamedTuple):
+    """Alpaca's row is a chat, except to a model without a chat template."""
+
+    chat: Chat
+
+    def as_completion(self) -> Completion:
+        *prompt, answer = (message["content"] for message in self.chat.messages)
+        return Completion(BLANK_LINE.join(prompt), BLANK_LINE + answer)
 
 
-Row = Text | Completion | Chat
+Row = Text | Completion | Chat | Instruction
 
 
 def columns_for(text_column: str) -> Columns:
     if text_column != TEXT_COLUMN:
         return Columns([[text_column]], keeps_spaces=True)
-    return Columns([["messages"], ["prompt", "completion"], [TEXT_COLUMN]], optional=["tools"], keeps_spaces=True)
+    return Columns([[*shape] for shape in SHAPES], optional=OPTIONAL_COLUMNS, keeps_spaces=True)
 
 
-def list_in(cell: object) -> list[Any] | None:
-    """A cell's list of objects, which a format without nested values holds as JSON."""
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
-        with contextlib.suppress(ValueError, RecursionError):
-            cell = json.loads(cell)
-    return cell if isinstance(cell, list) and all(isinstance(item, dict) for item in cell) else None
+def filled(record: Record, columns: Iterable[str]) -> dict[str, Any]:
+    """The cells that are not empty, among those of the columns."""
+    cells = {column: record.cells[column] for column in columns if column in record.cells}
+    return {name: cell for name, cell in cells.items() if str(cell).strip() not in EMPTY}
 
 
-def shown(value: object) -> str:
-    return json.dumps(value, default=str, ensure_ascii=False)[:80]
+def texts_in(record: Record, columns: Iterable[str]) -> list[str]:
+    texts = (record.text(column) for column in columns if column in record.cells)
+    return [text for text in texts if text.strip()]
 
 
-def message_of(place: str, fields: Message) -> Message:
-    """Templates expect the content as one text, and no key where Parquet has a null."""
-    message = {key: value for key, value in fields.items() if value is not None}
-    content = message.get("content", "" if message.get("tool_calls") else None)
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(message.get("role"), str) or not isinstance(content, str):
-        raise BadInputError(f"{place}: a message needs a 'role' and a 'content' of text, but one is {shown(fields)}")
-    return message | {"content": content}
+def first_role(cell: object) -> str | None:
+    """The role that opens a cell's list of messages. It is None if the cell is no such list, even spelt as text."""
+    match = FIRST_ROLE.match(str(cell[:1]) if isinstance(cell, list) else str(cell))
+    role = match[1].casefold() if match else ""
+    return "assistant" if role in CALLING_ROLES else ROLES.get(role)
 
 
-def list_of(record: Record, column: str) -> list[Any]:
-    if (items := list_in(record.cells[column])) is None:
-        fault = f"'{column}' must be a JSON list of objects, but is {shown(record.cells[column])}"
-        raise BadInputError(f"{record.place}: {fault}")
-    return items
+def messages_in(record: Record, column: str) -> list[Message]:
+    return [message_of(record.place, fields) for fields in objects_in(record.place, column, record.cells[column])]
 
 
-def chat_of(record: Record, column: str, prompt: list[Message]) -> Chat:
-    messages = [message_of(record.place, message) for message in prompt + list_of(record, column)]
-    if not any(message["role"] == "assistant" for message in messages[len(prompt) :]):
-        raise BadInputError(f"{record.place}: '{column}' has no turn with the role 'assistant', so nothing would count")
-    tools = list_of(record, "tools") if record.cells.get("tools") else None
-    return Chat(record.place, messages, tools or None, len(prompt))
+def history_in(record: Record, cell: object) -> list[Message]:
+    """Earlier turns, which Alpaca's form holds as pairs of a question and an answer."""
+    items = decoded(cell)
+    if isinstance(items, list) and all(isinstance(item, list | tuple) and len(item) == 2 for item in items):
+        items = [
+            {"role": role, "content": text}
+            for pair in items
+            for role, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+    return [message_of(record.place, fields) for fields in objects_in(record.place, "history", items)]
 
 
-def completion_of(record: Record) -> Completion | Chat | None:
-    prompt, completion = record.cells["prompt"], record.cells["completion"]
-    if isinstance(prompt, list) or all("role" in (list_in(cell) or [{}])[0] for cell in (prompt, completion)):
-        return chat_of(record, "completion", list_of(record, "prompt"))
-    row = Completion(record.text("prompt"), record.text("completion"))
-    if row.prompt.strip() and completion is None:
-        raise BadInputError(f"{record.place}: this row has no 'completion'")
-    return row if "".join(row).strip() else None
+def chat_of(record: Record, column: str, prompt: list[Message], answers: list[Message]) -> Chat:
+    """Joins the messages with the row's other columns. Only `answers`, which are from `column`, can count."""
+    place, cells = record.place, filled(record, CHAT_COLUMNS)
+    own = prompt + answers
+    opening = len(own[:1]) if own and own[0]["role"] in ("system", "developer") else 0
+    system = [{"role": "system", "content": text} for text in texts_in(record, SYSTEM_COLUMNS)]
+    if opening and [message["content"] for message in system] == [own[0]["content"]]:
+        system = []
+    messages = system + own[:opening] + history_in(record, cells.get("history", [])) + own[opening:]
+
+    tools = objects_in(place, "tools", cells.get("tools", []))
+    tools += map(nested, objects_in(place, "functions", cells.get("functions", [])))
+    variables = decoded(cells.get("chat_template_kwargs", {}))
+    if not isinstance(variables, dict):
+        raise BadInputError(f"{place}: 'chat_template_kwargs' must be a JSON object, but is {shown(variables)}")
+    if "documents" in cells:
+        variables = variables | {"documents": objects_in(place, "documents", cells["documents"])}
+    require_json(place, "the tools and the template's variables", [tools, variables])
+
+    chat = Chat(place, messages, tools or None, len(messages) - len(answers) if prompt else 0, variables or None)
+    if not any(map(chat.counts, range(len(messages)))):
+        fault = f"'{column}' has no turn with the role 'assistant' and a weight of 1, so nothing would count"
+        raise BadInputError(f"{place}: {fault}")
+    return chat
+
+
+def pair_of(record: Record, question: str, answer: str) -> Row | None:
+    """Reads two columns, each of which holds a text or messages."""
+    asks_in_turns = isinstance(record.cells[question], list) or first_role(record.cells[question])
+    answers_in_turns = first_role(record.cells[answer]) == "assistant" or (
+        asks_in_turns and (isinstance(record.cells[answer], list) or first_role(record.cells[answer]))
+    )
+    inputs = [] if answer == "completion" else [column for column in INPUT_COLUMNS if column != question]
+    asked = "" if asks_in_turns else BLANK_LINE.join([record.text(question), *texts_in(record, inputs)])
+    answered = "" if answers_in_turns else record.text(answer)
+    if not (asks_in_turns or answers_in_turns or (asked + answered).strip()):
+        return None
+    if record.cells[answer] is None:
+        raise BadInputError(f"{record.place}: this row has no '{answer}'")
+
+    is_chat = asks_in_turns or answers_in_turns or filled(record, CHAT_COLUMNS)
+    if not is_chat and question != "instruction":
+        return Completion(BLANK_LINE.join([*texts_in(record, SYSTEM_COLUMNS), asked]), answered)
+    prompt = messages_in(record, question) if asks_in_turns else [{"role": "user", "content": asked}]
+    answers = messages_in(record, answer) if answers_in_turns else [{"role": "assistant", "content": answered}]
+    chat = chat_of(record, answer, prompt, answers)
+    return chat if is_chat else Instruction(chat)
+
+
+def require_good_answer(record: Record) -> None:
+    for column, cell in filled(record, VERDICT_COLUMNS).items():
+        if str(cell).strip().casefold() in ("false", "0", "0.0"):
+            fault = f"'{column}' is {cell}, which marks an answer that the model should not learn"
+            raise BadInputError(f"{record.place}: {fault}; remove such rows, or the column if it means something else")
+    for column in filled(record, MEDIA_KEYS):
+        raise BadInputError(f"{record.place}: a language model cannot take '{column}'; remove such rows, or the column")
 
 
 def row_of(record: Record) -> Row | None:
     """It is None for a blank row."""
-    columns = [*record.cells]
-    if columns[:2] == ["prompt", "completion"]:
-        return completion_of(record)
-    if columns[0] == "messages":
-        return chat_of(record, "messages", [])
-    text = record.text(columns[0])
-    return Text([text.replace("\r\n", "\n").replace("\r", "\n")]) if text.strip() else None
+    columns = (*record.cells,)
+    shape = next((shape for shape in SHAPES if columns[: len(shape)] == shape), None)
+    if shape in (None, (TEXT_COLUMN,)) and not first_role(record.cells[columns[0]]):
+        text = record.text(columns[0])
+        return Text([text.replace("\r\n", "\n").replace("\r", "\n")]) if text.strip() else None
+    require_good_answer(record)
+    if shape and len(shape) == 2:
+        return pair_of(record, *shape)
+    return chat_of(record, columns[0], [], messages_in(record, columns[0]))
 
 
 def rows_of(items: Iterable[Record | Iterator[str]]) -> Iterator[Row]:
@@ -103,7 +184,8 @@ def rows_of(items: Iterable[Record | Iterator[str]]) -> Iterator[Row]:
         if not isinstance(item, Record):
             yield Text(item)
         elif row := row_of(item):
-            if isinstance(row, Completion) and not row.completion.strip():
+            plain = row.as_completion() if isinstance(row, Instruction) else row
+            if isinstance(plain, Completion) and not plain.completion.strip():
                 unanswered.add(f"{item.place}: warning: the completion is blank, so the model learns to answer nothing")
             yield row
         else:

@@ -22,6 +22,8 @@ BERT_SETTINGS = {
 # transformers takes tokenizer.json as it is for these values of `tokenizer_class`.
 GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
+TOKEN_ORDER = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+TOKEN_FIELDS = {"content", "single_word", "lstrip", "rstrip", "normalized", "special"}
 
 # SentencePiece spells a space with this character, and a byte that no piece covers as <0x0A>.
 SPACE = "\u2581"
@@ -55,6 +57,48 @@ def settings_of(model: Path, name: str = "tokenizer_config.json") -> dict[str, A
         raise BadInputError(f"{file.resolve()} is not a valid JSON object: {error}") from error
 
 
+def token_settings(model: Path) -> dict[str, Any]:
+    """As in transformers, special_tokens_map.json outranks a tokenizer_config.json without `added_tokens_decoder`."""
+    settings, special = settings_of(model), settings_of(model, "special_tokens_map.json")
+    return special | settings if "added_tokens_decoder" in settings else settings | special
+
+
+def content_of(token: object) -> object:
+    """Older files hold a token's text inside an object."""
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def named_tokens(model: Path) -> dict[str, str]:
+    """The text of `bos_token`, `eos_token` and their like."""
+    settings = token_settings(model)
+    extra = settings.get("extra_special_tokens")
+    tokens = {key: content_of(value) for key, value in (settings | (extra if isinstance(extra, dict) else {})).items()}
+    return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
+
+
+def add_listed_tokens(tokenizer: Tokenizer, model: Path) -> None:
+    """Adds the tokens that the files beside tokenizer.json list, in the order in which transformers numbers them."""
+    from tokenizers import AddedToken
+
+    settings, named = token_settings(model), named_tokens(model)
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
+    special = [named.pop(key) for key in TOKEN_ORDER if key in named] + [*named.values()]
+    special += map(str, map(content_of, extra if isinstance(extra, list) else []))
+
+    def known() -> set[str]:
+        return {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+
+    listed = settings.get("added_tokens_decoder")
+    if listed is None:
+        old, own = settings_of(model, "added_tokens.json"), known()
+        listed = {old[text]: {"content": text, "special": text in special} for text in old.keys() - own}
+    fields = (listed[number] for number in sorted(listed, key=int))
+    tokenizer.add_tokens([AddedToken(**{key: token[key] for key in token.keys() & TOKEN_FIELDS}) for token in fields])
+    own = known()
+    tokenizer.add_special_tokens([text for text in special if text and text not in own])
+    tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
+
+
 def pretrained_tokenizer(model: Path) -> Tokenizer:
     from tokenizers import normalizers, pre_tokenizers
 
@@ -72,6 +116,10 @@ def pretrained_tokenizer(model: Path) -> Tokenizer:
         )
         tokenizer.normalizer = normalizers.Sequence([])
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
+    try:
+        add_listed_tokens(tokenizer, model)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise BadInputError(f"the added tokens that {model.resolve()} lists are not valid: {error}") from error
     return tokenizer
 
 
@@ -88,7 +136,9 @@ def without_prefix_space(tokenizer: Tokenizer) -> Tokenizer:
                 return {"type": "Sequence", "normalizers": []}
         return step
 
-    return tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str(), object_hook=changed)))
+    copy = tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str(), object_hook=changed)))
+    copy.encode_special_tokens = tokenizer.encode_special_tokens
+    return copy
 
 
 def pieces_of(tokenizer: Tokenizer) -> list[list[int]]:

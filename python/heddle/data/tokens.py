@@ -30,7 +30,7 @@ def write_for_language_model(config: Config, tokenizer: Tokenizer | None, folder
     writer = ExampleWriter(vocabulary, folder / "model")
     write_language(config, writer, folder)
     source.write_eval(config, folder, lambda scored, to: write_language(scored, writer, to))
-    vocabulary.save(folder, writer.template.turn_end if writer.template else None)
+    vocabulary.save(folder, writer.turn_ends())
 
 
 def write_tokens(config: Config, tokenizer: Tokenizer | None, folder: Path) -> None:

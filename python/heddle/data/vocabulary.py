@@ -11,7 +11,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from heddle.data.tokenizer import pieces_of, settings_of, without_prefix_space
+from heddle.data.tokenizer import named_tokens, pieces_of, settings_of, without_prefix_space
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -33,13 +33,6 @@ class Tokenized(NamedTuple):
         return marks
 
 
-def named_tokens(model: Path) -> dict[str, str]:
-    """The text of `bos_token`, `eos_token` and their like. Older files hold each inside an object."""
-    settings = settings_of(model, "special_tokens_map.json") | settings_of(model)
-    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
-    return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
-
-
 def ids_in(model: Path, file: str, key: str) -> list[int]:
     value = settings_of(model, file).get(key)
     return [number for number in (value if isinstance(value, list) else [value]) if isinstance(number, int)]
@@ -56,7 +49,13 @@ class Vocabulary:
         self.separator: str | None = None  # This token stands between plain texts.
         self.stops: list[int] = []  # Generation stops at these.
 
-    def tokenize(self, texts: list[str]) -> Iterator[Tokenized]:
+    def opened(self, ids: list[int]) -> list[int]:
+        """Puts the leading tokens before a text's, but not those that the text has itself."""
+        typed = next(n for n in range(len(self.leading), -1, -1) if ids[:n] == self.leading[:n])
+        return self.leading + ids[typed:]
+
+    def tokenize(self, texts: list[str], opens: bool = True) -> Iterator[Tokenized]:
+        """Without `opens`, each text goes on from an earlier one."""
         for text in texts:
             offsets = [(index, index + 1) for index, character in enumerate(text) for _ in character.encode()]
             yield Tokenized([*text.encode()], offsets)
@@ -68,10 +67,9 @@ class Vocabulary:
     def pieces(self) -> list[list[int]]:
         return [[byte] for byte in range(256)]
 
-    def save(self, folder: Path, turn_end: int | None) -> None:
-        """Writes what generation needs. `turn_end` is the token that ends an assistant's turn."""
-        stops = self.stops if turn_end is None else [*self.stops, turn_end]
-        (folder / "ends.json").write_text(json.dumps(sorted(set(stops))))
+    def save(self, folder: Path, turn_ends: Iterable[int]) -> None:
+        """Writes what generation needs. `turn_ends` are the tokens that end an assistant's turn."""
+        (folder / "ends.json").write_text(json.dumps(sorted({*self.stops, *turn_ends})))
         (folder / "pieces.json").write_text(json.dumps(self.pieces()))
 
 
@@ -99,13 +97,15 @@ class TokenizerVocabulary(Vocabulary):
         # A post-processor would add tokens, and may trim spaces off the offsets.
         self.tokenizer = tokenizer.from_str(tokenizer.to_str())
         self.tokenizer.post_processor = None
+        self.tokenizer.encode_special_tokens = tokenizer.encode_special_tokens
 
     @functools.cached_property
     def inner_tokenizer(self) -> Tokenizer:
         return without_prefix_space(self.tokenizer)
 
-    def tokenize(self, texts: list[str]) -> Iterator[Tokenized]:
-        return (Tokenized(encoding.ids, encoding.offsets) for encoding in self.tokenizer.encode_batch(texts))
+    def tokenize(self, texts: list[str], opens: bool = True) -> Iterator[Tokenized]:
+        for encoding in (self.tokenizer if opens else self.inner_tokenizer).encode_batch(texts):
+            yield Tokenized(encoding.ids, encoding.offsets)
 
     def continue_with(self, parts: list[str]) -> Iterator[list[int]]:
         return (encoding.ids for encoding in self.inner_tokenizer.encode_batch(parts))

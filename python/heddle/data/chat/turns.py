@@ -1,0 +1,173 @@
+"""Makes a chat's examples, in which each answer follows the very tokens that precede it at generation.
+
+Many templates rewrite a turn once another follows: they cut its thought, or move the system text to the last question.
+So each turn is spelt out alone, after its own generation prompt. Turns share an example where a later one's text starts
+with the earlier one's, which under most templates leaves one example for the whole chat.
+"""
+
+import itertools
+from typing import NamedTuple
+
+from heddle.data.chat.dialect import ANSWER, MARK
+from heddle.data.chat.forms import ROLES, Chat, Message, thought_in
+from heddle.data.chat.losses import ENABLE_THINKING, MarkedChat
+from heddle.data.chat.template import ChatTemplate, RefusedChatError, without_open_thought
+from heddle.data.messages import BadInputError
+from heddle.data.vocabulary import Span
+
+# Spelling out each turn's whole past takes quadratic time, so a chat with more answers first tries a short cut.
+FEW_ANSWERS = 16
+MOST_SEPARATE_ANSWERS = 250  # Where the short cut fails, the tokens are quadratic too.
+BORDER_CHARACTERS = 64  # No token reaches further than this from where an answer starts.
+
+
+class Turn(NamedTuple):
+    prompt: str
+    answer: str  # It ends with the token that ends the turn.
+
+
+class Example(NamedTuple):
+    text: str
+    answers: dict[int, Span]  # The keys are the indices of their messages.
+    is_joined: bool = True  # If not, the text's one answer is tokenized apart from its prompt.
+
+
+def lost_turn(chat: Chat, index: int) -> BadInputError:
+    fault = f"cannot tell where the model's chat template puts message {index + 1}"
+    return BadInputError(f"{chat.place}: {fault}; write the chat out as a 'prompt' and a 'completion'")
+
+
+def rest_of_thought(prompt: str, answer: str) -> str:
+    """An answer as it goes on from a prompt that has opened a thought. Without a thought, it closes that at once."""
+    if "</think>" not in answer:
+        return f"\n</think>\n\n{answer}"
+    return answer.lstrip().removeprefix("<think>").removeprefix(prompt.rpartition("<think>")[2])
+
+
+class ChatSpeller:
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template, self.vocabulary = template, template.vocabulary
+        self.turn_ends: set[int] = set()  # These tokens have ended an answer.
+
+    def start_of_answer(self, chat: Chat, history: list[Message]) -> str:
+        """The text before an answer as the template writes it once the answer is there."""
+        before, mark, _ = self.template.render(chat, [*history, ANSWER]).partition(MARK)
+        if not mark:
+            raise lost_turn(chat, len(history))
+        return before.removesuffix(self.template.opening)
+
+    def answer_after(self, prompt: str, chat: Chat, messages: list[Message]) -> str:
+        """What the model has to write after its generation prompt to give the last message."""
+        whole, message = self.template.render(chat, messages), self.template.dialect.with_thought_in_place(messages[-1])
+        before = prompt if whole.startswith(prompt) and whole != prompt else self.start_of_answer(chat, messages[:-1])
+        thought, is_in_thought = thought_in(message), without_open_thought(prompt) != prompt
+
+        # The generation prompt goes further than the turn's header, as with an empty thought.
+        goes_further = prompt.startswith(before) and not whole.startswith(prompt) and not is_in_thought
+        if goes_further and (thought or message.get("reasoning_content")):
+            raise BadInputError(
+                f"{chat.place}: the model's generation prompt rules out the thought of message {len(messages)}; "
+                f"{ENABLE_THINKING}, or remove the thought"
+            )
+        if not whole.startswith(before):
+            raise lost_turn(chat, len(messages) - 1)
+
+        # White space that opens the answer is the model's to write, unless the prompt has it.
+        answer = whole.removeprefix(before if prompt.startswith(before) or prompt[-1:].isspace() else before.rstrip())
+        if thought and "</think>" not in answer:  # The template cuts every thought, as R1's does.
+            answer = f"<think>{thought[1]}</think>{answer}"
+        elif before == prompt:
+            return answer
+        return rest_of_thought(prompt, answer) if is_in_thought else answer
+
+    def turn(self, chat: Chat, messages: list[Message]) -> Turn:
+        """The last of the messages, as it is generated."""
+        history, template = messages[:-1], self.template
+        prompt = template.render(chat, history, asks=True) if history else self.start_of_answer(chat, [])
+        answer = self.answer_after(prompt, chat, messages).removesuffix(template.trailer)
+        return Turn(prompt, answer + template.unwritten_ends.get("tool_calls" in messages[-1], ""))
+
+    def span_at(self, start: int, text: str, answer: str) -> Span | None:
+        """Where a text has the answer, if that is at `start`. An earlier turn may lack an empty thought."""
+        forms = (answer, answer.removeprefix(self.template.opening))
+        return next(((start, start + len(form)) for form in forms if text.startswith(form, start)), None)
+
+    def span_in(self, text: str, turn: Turn) -> Span | None:
+        return self.span_at(len(turn.prompt), text, turn.answer) if text.startswith(turn.prompt) else None
+
+    def keeps_prompts_tokens(self, text: str, start: int) -> bool:
+        """Whether the tokens before an answer are those that they are without it."""
+        left = max(0, start - BORDER_CHARACTERS)
+        prompt, both = self.vocabulary.continue_with([text[left:start], text[left : start + BORDER_CHARACTERS]])
+        return both[: len(prompt)] == prompt
+
+    def turn_by_turn(self, chat: Chat, indices: list[int], whole: str) -> list[Example]:
+        if len(indices) > MOST_SEPARATE_ANSWERS:
+            raise BadInputError(
+                f"{chat.place}: this chat has {len(indices)} answers, but the limit is {MOST_SEPARATE_ANSWERS} where "
+                "the model's chat template makes each an example of its own; split the chat"
+            )
+        turns = {}
+        for index in indices:
+            try:
+                turns[index] = self.turn(chat, chat.messages[: index + 1])
+            except RefusedChatError as error:
+                advice = f'it cannot ask for message {index + 1}, so give that one "weight": 0'
+                raise BadInputError(f"{error} ({advice})") from error
+
+        examples = [Example(whole, {})]
+        for index, turn in reversed(turns.items()):
+            last = examples[-1]
+            span = self.span_in(last.text, turn) if last.is_joined else None
+            if span and self.keeps_prompts_tokens(last.text, span[0]):
+                last.answers[index] = span
+            else:
+                text, start = turn.prompt + turn.answer, len(turn.prompt)
+                examples.append(Example(text, {index: (start, len(text))}, self.keeps_prompts_tokens(text, start)))
+        return [example for example in reversed(examples) if example.answers]
+
+    def in_one_pass(self, chat: Chat, indices: list[int]) -> Example | None:
+        """The one example of a long chat, if it has only one.
+
+        Each answer is spelt out in a short chat: the messages before the first answer, and then those from the previous
+        answer on. The whole chat's text must be made of just what these short chats add.
+        """
+        head, text = chat.messages[: indices[0]], "".join(self.turn(chat, chat.messages[: indices[-1] + 1]))
+        first = previous = self.turn(chat, [*head, chat.messages[indices[0]]])
+        span, answers = self.span_in(text, first), {}
+        for index, following in itertools.zip_longest(indices, indices[1:]):
+            if not span or not self.keeps_prompts_tokens(text, span[0]):
+                return None
+            answers[index] = span
+            if following is not None:
+                turn = self.turn(chat, head + chat.messages[index : following + 1])
+                earlier = self.span_in(turn.prompt, Turn(first.prompt, previous.answer))
+                if not earlier or not text.startswith(between := turn.prompt[earlier[1] :], span[1]):
+                    return None
+                span, previous = self.span_at(span[1] + len(between), text, turn.answer), turn
+        return Example(text, answers)
+
+    def require_known_roles(self, chat: Chat) -> None:
+        """Many templates write any role, and an answer under a misspelt one would never count."""
+        for role in {message["role"] for message in chat.messages} - set(ROLES.values()):
+            if f"'{role}'" not in self.template.source and f'"{role}"' not in self.template.source:
+                raise BadInputError(f"{chat.place}: the role '{role}' is unknown; use system, user, assistant or tool")
+
+    def examples(self, chat: Chat) -> list[Example]:
+        self.require_known_roles(chat)
+        whole = self.template.render(chat, chat.messages)
+        indices = [index for index in range(len(chat.messages)) if chat.counts(index)]
+        single = self.in_one_pass(chat, indices) if len(indices) > FEW_ANSWERS else None
+        examples = [single] if single else self.turn_by_turn(chat, indices, whole)
+
+        marked, first = MarkedChat(chat), 0
+        for example in examples:
+            last = max(example.answers)
+            text = "".join(self.turn(marked.chat, marked.chat.messages[: last + 1]))
+            marked.require(first, last, text, self.template.source)
+            first = last + 1
+            for _, end in example.answers.values():
+                ending = example.text[max(0, end - BORDER_CHARACTERS) : end].rstrip()
+                tokens = self.template.tokens_in(ending)[-1:]
+                self.turn_ends.update(n for n in tokens if ending.endswith(self.vocabulary.added[n].rstrip()))
+        return examples
