@@ -106,6 +106,11 @@ def test_a_pair_keeps_its_system_text_and_its_context(read):
     assert read({"question": "Q", "context": "C", "answer": " A", "system": "S"}) == ["S\n\nQ\n\nC{ A</s>}"]
 
 
+def test_a_question_is_not_read_without_its_choices(read):
+    with pytest.raises(BadInputError, match=r":1: 'choices' must be one value"):
+        read({"question": "Q", "choices": ["a", "b"], "answer": 1})
+
+
 def test_json_that_is_no_chat_stays_text(read):
     people = '[{"name": "Ada", "role": "weaver"}]'
     assert read({"prompt": "Who?", "completion": people}, name="pandas.csv") == ["Who?{" + people + "</s>}"]
@@ -187,6 +192,7 @@ def test_a_date_that_parquet_has_made_of_an_argument_is_refused(read):
         ({"messages": [turn | {"weight": 0.5} for turn in turns()]}, "a message's 'weight' must be 0 or 1"),
         ({"messages": turns(content=lambda _: [{"type": "image_url"}])}, "a message needs a 'role' and a 'content'"),
         ({"messages": turns(content=lambda _: None)}, "a message needs a 'role' and a 'content'"),
+        ({"messages": turns(), "chat_template_kwargs": "think"}, "'chat_template_kwargs' must be a JSON object"),
         (calling('{"x": '), "a call needs a 'name', and 'arguments' that are an object"),
         ({"prompt": str(turns()[:2]).replace("}, {", "}\n {"), "completion": "b"}, "'prompt' must be a JSON list"),
     ],

@@ -263,6 +263,7 @@ def with_call(**function):
     [
         (CHATML, {"messages": CALL}, "a call of message 2"),
         (CHATML, {"messages": TALK, "tools": [{"name": "It"}]}, "the tools"),
+        (MISTRAL, {"messages": TALK, "tools": [{"name": "a", "parameters": {"properties": {"a": {}}}}]}, "the tools"),
         (CHATML, {"messages": TALK, "documents": [{"text": "It"}]}, "the documents"),
         (CHATML, {"messages": [TALK[0], TALK[1] | {"reasoning": "It"}]}, "the thought of message 2"),
         (CHATML, {"messages": [TALK[0] | {"name": "It"}, TALK[1]]}, "the 'name' of message 1"),
@@ -281,6 +282,10 @@ def with_call(**function):
 def test_a_chat_of_which_the_template_loses_anything_is_refused(prepare, template, row, lost):
     with pytest.raises(BadInputError, match=rf"rows\.jsonl:1: .* leaves out all or part of {lost}"):
         prepare(template, row)
+
+
+def test_a_token_that_an_answer_happens_to_end_with_does_not_stop_generation(prepare):
+    assert json_in(prepare(PLAIN, {"messages": chat("a", "b<turn>")}) / "ends.json") == [1]
 
 
 def test_a_template_may_quote_a_text(prepare):

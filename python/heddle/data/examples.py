@@ -11,7 +11,7 @@ from heddle.data.chat.template import ChatTemplate, templates_of
 from heddle.data.chat.turns import ChatSpeller
 from heddle.data.held_out import hash_of
 from heddle.data.messages import BadInputError
-from heddle.data.parts import batches_of, long_parts_of
+from heddle.data.parts import batches_of, long_parts_of, size_of
 from heddle.data.readers.tables import encodable
 from heddle.data.rows import BLANK_LINE, Chat, Completion, Instruction, Row
 from heddle.data.vocabulary import Span, Vocabulary
@@ -89,7 +89,7 @@ class ExampleWriter:
     def tokenized(self, rows: Iterable[Row]) -> Iterator[tuple[Part, list[int], bytearray]]:
         """Each part, its tokens, and a 1 for each of them that counts."""
         vocabulary = self.vocabulary
-        for batch in batches_of(self.parts(rows), lambda part: len(part.text)):
+        for batch in batches_of(self.parts(rows), lambda part: size_of(part.text)):
             openings = vocabulary.tokenize([part.text for part in batch if part.is_first])
             continuations = vocabulary.tokenize([part.text for part in batch if not part.is_first], opens=False)
             for part in batch:

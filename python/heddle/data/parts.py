@@ -52,6 +52,11 @@ def batches_of(items: Iterable[Item], length: Callable[[Item], int]) -> Iterator
         yield batch
 
 
+def size_of(text: str) -> int:
+    """A text's bytes, which bound its tokens."""
+    return len(text.encode())
+
+
 def long_parts_of(pieces: Iterable[str]) -> Iterator[str]:
     """Parts as long as a batch, so that all but the longest texts are tokenized whole."""
-    return map("".join, batches_of(parts_of(pieces), len))
+    return map("".join, batches_of(parts_of(pieces), size_of))

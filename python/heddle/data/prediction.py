@@ -39,7 +39,7 @@ def write_prompt(request: Request, folder: Path) -> None:
         chat = Chat(str(model), [{"role": role, "content": text} for role, text in turns.items() if text is not None])
         template = ChatTemplate(model, vocabulary, chat.place)
         ids = next(vocabulary.tokenize([template.render(chat, chat.messages, asks=True)])).ids
-        turn_ends = template.tokens_in(template.closing + template.unwritten_ends.get(False, ""))[-1:]
+        turn_ends = [] if template.turn_end is None else [template.turn_end]
     else:
         ids = vocabulary.opened(next(vocabulary.tokenize([prompt])).ids)
     ids = ids or [token for token in (vocabulary.start, vocabulary.end) if token is not None][:1]

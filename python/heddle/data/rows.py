@@ -35,7 +35,7 @@ SHAPES = (
     ("input", "output"),
 )
 SYSTEM_COLUMNS = ("system", "system_prompt")
-INPUT_COLUMNS = ("input", "context")
+INPUT_COLUMNS = ("input", "context", "passage", "choices", "options")
 CHAT_COLUMNS = ("history", "tools", "functions", "documents", "chat_template_kwargs")
 VERDICT_COLUMNS = ("label", "kto_tag", "weight")  # Preference data marks a bad answer with false or 0.
 OPTIONAL_COLUMNS = (*SYSTEM_COLUMNS, *INPUT_COLUMNS, *CHAT_COLUMNS, *VERDICT_COLUMNS, *MEDIA_KEYS)

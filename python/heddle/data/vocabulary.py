@@ -62,7 +62,11 @@ class Vocabulary:
 
     def continue_with(self, parts: list[str]) -> Iterator[list[int]]:
         """The tokens of parts that do not open a text."""
-        return ([*part.encode()] for part in parts)
+        return map(self.ids_of, parts)
+
+    def ids_of(self, part: str) -> list[int]:
+        """The tokens of one short part that does not open a text. Unlike a batch, it wakes no threads."""
+        return [*part.encode()]
 
     def pieces(self) -> list[list[int]]:
         return [[byte] for byte in range(256)]
@@ -109,6 +113,9 @@ class TokenizerVocabulary(Vocabulary):
 
     def continue_with(self, parts: list[str]) -> Iterator[list[int]]:
         return (encoding.ids for encoding in self.inner_tokenizer.encode_batch(parts))
+
+    def ids_of(self, part: str) -> list[int]:
+        return [*self.inner_tokenizer.encode(part).ids]
 
     def pieces(self) -> list[list[int]]:
         return pieces_of(self.tokenizer)

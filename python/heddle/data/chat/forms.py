@@ -25,7 +25,7 @@ CALLING_ROLES = ("function_call", "tool_call")  # In ShareGPT's form, such a tur
 ROLE_KEYS = ("role", "from")
 CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
-WEIGHT_KEYS = ("weight", "train", "training", "loss")
+WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask", "loss_weight")
 MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 TEXT_PARTS = (None, "text", "input_text", "output_text")
 

@@ -59,8 +59,13 @@ class MarkedChat:
         return self.text(name, str(value))
 
     def tool(self, tool: Message) -> Message:
+        """Templates rewrite a schema in their own notation, so of the parameters only the names are marked."""
         function = function_of(tool)
         marked = {key: self.value("the tools", function[key]) for key in ("name", "description") if function.get(key)}
+        schema = function.get("parameters")
+        if isinstance(schema, dict) and isinstance(schema.get("properties"), dict):
+            properties = {self.text("the tools", str(key)): value for key, value in schema["properties"].items()}
+            marked["parameters"] = schema | {"properties": properties}
         return with_function(tool, function | marked)
 
     def call(self, name: str, call: Message) -> Message:

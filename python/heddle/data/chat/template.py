@@ -13,6 +13,7 @@ from heddle.data.readers.tables import encodable
 from heddle.data.tokenizer import named_tokens, settings_of
 from heddle.data.vocabulary import Vocabulary
 
+LONGEST_TOKEN = 64  # It is in characters.
 SECONDS_PER_TEXT = 5  # They are the processor's, so a busy machine does not count.
 
 
@@ -26,10 +27,13 @@ def templates_of(model: Path) -> dict[str, str]:
     if (default := model / "chat_template.jinja").exists():
         files["default"] = default
     found = settings_of(model).get("chat_template") or settings_of(model, "chat_template.json").get("chat_template")
-    if isinstance(found, list):
-        found = {entry["name"]: entry["template"] for entry in found}
-    configured = {"default": found} if isinstance(found, str) else found or {}
-    own = {name: file.read_text("utf-8") for name, file in files.items()}
+    try:
+        if isinstance(found, list):
+            found = {entry["name"]: entry["template"] for entry in found}
+        configured = {"default": found} if isinstance(found, str) else dict(found or {})
+        own = {name: file.read_text("utf-8") for name, file in files.items()}
+    except (KeyError, TypeError, ValueError) as error:
+        raise BadInputError(f"the chat templates of {model.resolve()} cannot be read: {error!r}") from error
     return own if "default" in own else configured | own
 
 
@@ -123,7 +127,7 @@ class ChatTemplate:
 
     def tokens_in(self, text: str) -> list[int]:
         """The added tokens of a text, in order."""
-        ids = next(self.vocabulary.continue_with([text]))
+        ids = self.vocabulary.ids_of(text)
         return [number for number in ids if self.vocabulary.added.get(number, "").strip()]
 
     def following(self, answer: Message, *later: Message) -> str:
@@ -135,6 +139,13 @@ class ChatTemplate:
         last, earlier = self.tokens_in(after), self.tokens_in(self.following(ANSWER, QUESTION))
         stops = [a for a, b in zip(last, earlier, strict=False) if a == b and a in self.vocabulary.stops]
         return next(iter(stops + last), None)
+
+    def end_of(self, answer: str) -> int | None:
+        """The token that ends an answer. A template may end a call with another token than it ends a text with."""
+        if self.closing and answer.endswith(self.closing):
+            return self.turn_end
+        last = self.tokens_in(answer[-LONGEST_TOKEN:])[-1:]
+        return last[0] if last and answer.rstrip().endswith(self.vocabulary.added[last[0]].rstrip()) else None
 
     def opener(self, answer: Message, later: Message) -> str:
         """The token that opens the turn after an answer, or else the model's end token."""

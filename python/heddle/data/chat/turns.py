@@ -11,14 +11,13 @@ from typing import NamedTuple
 from heddle.data.chat.dialect import ANSWER, MARK
 from heddle.data.chat.forms import ROLES, Chat, Message, thought_in
 from heddle.data.chat.losses import ENABLE_THINKING, MarkedChat
-from heddle.data.chat.template import ChatTemplate, RefusedChatError, without_open_thought
+from heddle.data.chat.template import LONGEST_TOKEN, ChatTemplate, RefusedChatError, without_open_thought
 from heddle.data.messages import BadInputError
 from heddle.data.vocabulary import Span
 
 # Spelling out each turn's whole past takes quadratic time, so a chat with more answers first tries a short cut.
 FEW_ANSWERS = 16
 MOST_SEPARATE_ANSWERS = 250  # Where the short cut fails, the tokens are quadratic too.
-BORDER_CHARACTERS = 64  # No token reaches further than this from where an answer starts.
 
 
 class Turn(NamedTuple):
@@ -46,7 +45,7 @@ def rest_of_thought(prompt: str, answer: str) -> str:
 
 class ChatSpeller:
     def __init__(self, template: ChatTemplate) -> None:
-        self.template, self.vocabulary = template, template.vocabulary
+        self.template = template
         self.turn_ends: set[int] = set()  # These tokens have ended an answer.
 
     def start_of_answer(self, chat: Chat, history: list[Message]) -> str:
@@ -97,8 +96,8 @@ class ChatSpeller:
 
     def keeps_prompts_tokens(self, text: str, start: int) -> bool:
         """Whether the tokens before an answer are those that they are without it."""
-        left = max(0, start - BORDER_CHARACTERS)
-        prompt, both = self.vocabulary.continue_with([text[left:start], text[left : start + BORDER_CHARACTERS]])
+        left = max(0, start - LONGEST_TOKEN)
+        prompt, both = (self.template.vocabulary.ids_of(text[left:end]) for end in (start, start + LONGEST_TOKEN))
         return both[: len(prompt)] == prompt
 
     def turn_by_turn(self, chat: Chat, indices: list[int], whole: str) -> list[Example]:
@@ -166,8 +165,6 @@ class ChatSpeller:
             text = "".join(self.turn(marked.chat, marked.chat.messages[: last + 1]))
             marked.require(first, last, text, self.template.source)
             first = last + 1
-            for _, end in example.answers.values():
-                ending = example.text[max(0, end - BORDER_CHARACTERS) : end].rstrip()
-                tokens = self.template.tokens_in(ending)[-1:]
-                self.turn_ends.update(n for n in tokens if ending.endswith(self.vocabulary.added[n].rstrip()))
+            ends = (self.template.end_of(example.text[start:end]) for start, end in example.answers.values())
+            self.turn_ends.update(number for number in ends if number is not None)
         return examples
