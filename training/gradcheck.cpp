@@ -3,6 +3,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/isclose.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
 #include <heddle/training/gradcheck.h>
 #include <heddle/training/support/random_state.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -14,15 +15,33 @@ using Tensors = std::vector<at::Tensor>;
 
 bool is_checked(const at::Tensor& input) { return input.defined() && input.requires_grad(); }
 
+/// Returns a view of one entry, counted in row-major order. Autograd does not record writes through it.
+at::Tensor entry_of(const at::Tensor& tensor, int64_t number) {
+  at::Tensor entry = tensor.variable_data();
+  while (entry.dim() > 0) {
+    const int64_t size = entry.size(-1);
+    entry = entry.select(-1, number % size);
+    number /= size;
+  }
+  return entry;
+}
+
+/// Each checked input exists twice. The function's argument is a copy, so that inputs which share memory vary apart.
+/// The original varies with its copy, for a function that holds it, and their gradients add up.
 class Checker {
  public:
-  Checker(const TensorFunction& function, Tensors inputs) : function_(function), inputs_(std::move(inputs)) {
+  Checker(const TensorFunction& function, const Tensors& inputs) : function_(function), arguments_(inputs) {
+    std::ranges::copy_if(inputs, std::back_inserter(originals_), is_checked);
     states_.emplace_back(at::kCPU, training::random_state(at::kCPU));
-    for (at::Tensor& input : inputs_) {
-      if (input.defined() && !input.is_cpu()) {
-        states_.emplace_back(input.device(), training::random_state(input.device()));
+    for (at::Tensor& argument : arguments_) {
+      if (!argument.defined()) continue;
+      if (!argument.is_cpu()) states_.emplace_back(argument.device(), training::random_state(argument.device()));
+      if (is_checked(argument)) {
+        argument = argument.detach().clone(at::MemoryFormat::Contiguous).requires_grad_();
+        copies_.push_back(argument);
+      } else if (std::ranges::any_of(originals_, std::bind_front(&at::Tensor::is_alias_of, argument))) {
+        argument = argument.clone();
       }
-      if (is_checked(input)) input = input.detach().clone(at::MemoryFormat::Contiguous).requires_grad_();
     }
     for (const at::Tensor& output : evaluate()) {
       if (output.defined() && output.is_floating_point()) outputs_.push_back(output);
@@ -32,35 +51,42 @@ class Checker {
     }
   }
 
-  /// For each input, [input entries, output entries].
+  /// Returns the Jacobian [input entries, output entries] of each checked input.
   [[nodiscard]] Tensors analytical() const {
-    Tensors checked;
-    std::ranges::copy_if(inputs_, std::back_inserter(checked), is_checked);
     Tensors jacobians;
-    for (const at::Tensor& input : checked) jacobians.push_back(empty_jacobian(input));
+    for (const at::Tensor& copy : copies_) jacobians.push_back(empty_jacobian(copy));
     int64_t column = 0;
     for (const at::Tensor& output : outputs_) {
       for (int64_t entry = 0; entry < output.numel(); ++entry, ++column) {
-        if (!output.requires_grad()) continue;
-        const at::Tensor seed = output.new_zeros(output.sizes());
-        seed.view(-1)[entry].fill_(1);
-        const Tensors gradients = torch::autograd::grad({output}, checked, {seed}, /*retain_graph=*/true,
-                                                        /*create_graph=*/false, /*allow_unused=*/true);
-        for (size_t i = 0; i < checked.size(); ++i) {
-          if (gradients[i].defined()) jacobians[i].select(1, column).copy_(gradients[i].flatten());
+        const Tensors gradients = gradients_of(output, entry);
+        for (size_t i = 0; i < gradients.size(); ++i) {
+          if (gradients[i].defined())
+            jacobians[i % copies_.size()].select(1, column).add_(gradients[i].flatten().cpu());
         }
       }
     }
     return jacobians;
   }
 
+  /// Whether autograd finds a path from some output to some input.
+  [[nodiscard]] bool has_path() const {
+    return std::ranges::any_of(outputs_, [&](const at::Tensor& output) {
+      return output.numel() == 0 || std::ranges::any_of(gradients_of(output, 0), &at::Tensor::defined);
+    });
+  }
+
+  /// Returns the Jacobian of the checked input of this number.
   [[nodiscard]] at::Tensor numerical(size_t input, double step) const {
-    at::Tensor jacobian = empty_jacobian(inputs_[input]);
-    const at::Tensor entries = inputs_[input].detach().view(-1);
-    for (int64_t entry = 0; entry < entries.numel(); ++entry) {
-      const auto center = entries[entry].item<double>();
+    at::Tensor jacobian = empty_jacobian(copies_[input]);
+    for (int64_t entry = 0; entry < jacobian.size(0); ++entry) {
+      const std::array places{entry_of(copies_[input], entry), entry_of(originals_[input], entry)};
+      const auto center = places[0].item<double>();
+      const auto set = [&](double value) {
+        for (const at::Tensor& place : places) place.fill_(value);
+      };
+      const auto restore = c10::make_scope_exit([&] { set(center); });
       const auto outputs_at = [&](double value) {
-        entries[entry].fill_(value);
+        set(value);
         Tensors flat{at::zeros({0}, at::kDouble)};
         for (const at::Tensor& output : evaluate()) {
           if (output.defined() && output.is_floating_point()) {
@@ -71,7 +97,6 @@ class Checker {
       };
       const at::Tensor above = outputs_at(center + step);
       const at::Tensor below = outputs_at(center - step);
-      entries[entry].fill_(center);
       // An output that stays at -inf has not changed.
       jacobian[entry].copy_(((above - below) / (2 * step)).masked_fill_(above == below, 0));
     }
@@ -84,7 +109,18 @@ class Checker {
  private:
   [[nodiscard]] Tensors evaluate() const {
     for (const auto& [device, state] : states_) training::set_random_state(device, state);
-    return function_(inputs_);
+    return function_(arguments_);
+  }
+
+  /// Returns the gradients of one entry of an output: those of the copies, and then those of the originals.
+  [[nodiscard]] Tensors gradients_of(const at::Tensor& output, int64_t entry) const {
+    if (!output.requires_grad()) return {};
+    Tensors leaves = copies_;
+    leaves.insert(leaves.end(), originals_.begin(), originals_.end());
+    const at::Tensor seed = output.new_zeros(output.sizes());
+    seed.view(-1)[entry].fill_(1);
+    return torch::autograd::grad({output}, leaves, {seed}, /*retain_graph=*/true, /*create_graph=*/false,
+                                 /*allow_unused=*/true);
   }
 
   [[nodiscard]] at::Tensor empty_jacobian(const at::Tensor& input) const {
@@ -92,7 +128,9 @@ class Checker {
   }
 
   const TensorFunction& function_;
-  Tensors inputs_;
+  Tensors arguments_;
+  Tensors originals_;  ///< the inputs that are checked
+  Tensors copies_;     ///< the arguments that stand for `originals_`
   std::vector<std::pair<at::Device, at::Tensor>> states_;
   Tensors outputs_;  ///< those that are floats
   std::vector<std::pair<size_t, int64_t>> columns_;
@@ -114,8 +152,8 @@ GradcheckResult gradcheck(const TensorFunction& function, const std::vector<at::
   const Tensors jacobians = checker.analytical();
   for (size_t i = 0, next = 0; i < inputs.size(); ++i) {
     if (!is_checked(inputs[i])) continue;
-    const at::Tensor& analytical = jacobians[next++];
-    const at::Tensor numerical = checker.numerical(i, options.eps());
+    const at::Tensor& analytical = jacobians[next];
+    const at::Tensor numerical = checker.numerical(next++, options.eps());
     const at::Tensor wrong = (~at::isclose(analytical, numerical, options.rtol(), options.atol())).nonzero();
     if (wrong.size(0) == 0) continue;
     const auto row = wrong[0][0].item<int64_t>();
@@ -126,6 +164,7 @@ GradcheckResult gradcheck(const TensorFunction& function, const std::vector<at::
                      analytical[row][column].item<double>(), " by autograd and ", numerical[row][column].item<double>(),
                      " by finite differences; ", wrong.size(0), " of this input's derivatives differ")};
   }
+  if (!checker.has_path()) return {false, "no float output depends on any input, so there is no derivative to check"};
   return {};
 }
 

@@ -16,7 +16,7 @@ struct HEDDLE_API LossScaler {
   int64_t growth_interval = 2000;  ///< good steps in a row, after which the factor doubles
   int64_t good_steps = 0;
 
-  [[nodiscard]] at::Tensor scale(const at::Tensor& loss) const { return loss * factor; }
+  [[nodiscard]] at::Tensor scale(const at::Tensor& loss) const { return loss.mul(factor); }
 
   /// Divides the gradients by the factor, and returns whether all are finite, which waits for the GPU. If not, it
   /// halves the factor, and the step is to be skipped. Throws std::runtime_error when no factor is small enough.

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <map>
 #include <numbers>
+#include <unordered_set>
 
 namespace heddle {
 namespace {
@@ -22,22 +23,36 @@ at::Tensor laid_out_as(const at::Tensor& parameter, const at::Tensor& tensor) {
   return same ? tensor : at::empty_like(parameter).copy_(tensor);
 }
 
+/// `Module::parameters()` lists a tied parameter once for each of its names.
+class EachOnce {
+ public:
+  /// Whether the parameter has a gradient, and has not come before.
+  bool takes(const at::Tensor& parameter) {
+    return parameter.grad().defined() && seen_.insert(parameter.unsafeGetTensorImpl()).second;
+  }
+
+ private:
+  std::unordered_set<const void*> seen_;
+};
+
 std::vector<at::Tensor> gradients_of(const std::vector<at::Tensor>& parameters) {
+  EachOnce each_once;
   std::vector<at::Tensor> gradients;
   for (const at::Tensor& parameter : parameters) {
-    if (parameter.grad().defined()) gradients.push_back(parameter.grad());
+    if (each_once.takes(parameter)) gradients.push_back(parameter.grad());
   }
   return gradients;
 }
 
 void update_all(torch::optim::AdamW& optimizer, const backends::adamw::Scaling& scaling) {
+  EachOnce each_once;
   for (torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
     const auto& options = dynamic_cast<const AdamWOptions&>(group.options());
     std::map<std::tuple<at::DeviceType, at::DeviceIndex, at::ScalarType, int64_t>,
              std::vector<backends::adamw::Parameter>>
         batches;
     for (const at::Tensor& parameter : group.params()) {
-      if (!parameter.grad().defined()) continue;
+      if (!each_once.takes(parameter)) continue;
       TORCH_CHECK_VALUE(parameter.is_non_overlapping_and_dense() && !parameter.grad().is_sparse(),
                         "FusedAdamW: parameters and gradients must be dense, but one of shape ", parameter.sizes(),
                         " is not");
@@ -79,10 +94,11 @@ at::Tensor FusedAdamW::clip_and_step(double max_norm, LossScaler* scaler) {
   TORCH_CHECK_VALUE(max_norm > 0, "FusedAdamW: max_norm must be positive, but is ", max_norm);
   before_step();
   const at::NoGradGuard no_grad;
-  std::vector<at::Tensor> gradients;
+  std::vector<at::Tensor> parameters;
   for (const torch::optim::OptimizerParamGroup& group : param_groups_) {
-    std::ranges::copy(gradients_of(group.params()), std::back_inserter(gradients));
+    std::ranges::copy(group.params(), std::back_inserter(parameters));
   }
+  const std::vector<at::Tensor> gradients = gradients_of(parameters);
   if (gradients.empty()) return at::zeros({});
   const double unscale = scaler != nullptr ? 1 / scaler->factor : 1;
   at::Tensor norm = whole_norm(backends::adamw::joint_norm(gradients, unscale));
@@ -121,7 +137,16 @@ double WarmupSchedule::rate(int64_t step) const {
 }
 
 void WarmupSchedule::apply(torch::optim::Optimizer& optimizer, int64_t step) const {
-  for (torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) group.options().set_lr(rate(step));
+  // The rates themselves hold their ratios, so groups that differ get this in place of 0. It moves no weight.
+  constexpr double kNearlyZero = 0x1p-500;
+  auto& groups = optimizer.param_groups();
+  const auto rate_in = [](const torch::optim::OptimizerParamGroup& group) { return group.options().get_lr(); };
+  if (std::ranges::adjacent_find(groups, std::not_equal_to(), rate_in) == groups.end()) {
+    for (auto& group : groups) group.options().set_lr(rate(step));
+    return;
+  }
+  const double first = rate_in(*std::ranges::find_if(groups, [](double own) { return own != 0; }, rate_in));
+  for (auto& group : groups) group.options().set_lr(std::max(rate(step), kNearlyZero) * (rate_in(group) / first));
 }
 
 }  // namespace heddle

@@ -9,7 +9,8 @@
 namespace heddle {
 
 /// torch::optim::AdamW, with its options, state and serialization, in one pass over the parameters. Those without a
-/// gradient are skipped. Keep them in float32: 16 bits lose small updates.
+/// gradient are skipped, and a tied one that is listed twice takes one step. Keep them in float32: 16 bits lose small
+/// updates.
 class HEDDLE_API FusedAdamW : public torch::optim::AdamW {
  public:
   using AdamW::AdamW;
@@ -49,7 +50,8 @@ struct HEDDLE_API WarmupSchedule {
 
   /// The learning rate of a step, counted from 0.
   [[nodiscard]] double rate(int64_t step) const;
-  /// Sets it in every parameter group.
+  /// Sets that rate in the optimizer's first parameter group, and scales the other groups' rates by the same factor.
+  /// A group whose rate is 0 beside others stays at 0, and does not count as the first.
   void apply(torch::optim::Optimizer& optimizer, int64_t step) const;
 };
 

@@ -37,6 +37,16 @@ TEST_P(Loop, ClippingScalesOnlyLargeGradients) {
   EXPECT_FLOAT_EQ(parameters[1].grad().item<float>(), 0.8);
 }
 
+TEST_P(Loop, ATiedParameterIsClippedAndSteppedOnce) {
+  const Tensor tied = torch::zeros({1}, GetParam().options()).requires_grad_();
+  tied.mutable_grad() = torch::full({1}, 4, GetParam().options());
+  EXPECT_FLOAT_EQ(clip_grad_norm({tied, tied}, 2).item<float>(), 4);
+  EXPECT_FLOAT_EQ(tied.grad().item<float>(), 2);
+  FusedAdamW optimizer(Tensors{tied, tied}, torch::optim::AdamWOptions(0.1));
+  EXPECT_FLOAT_EQ(optimizer.clip_and_step(10).item<float>(), 2);
+  EXPECT_NEAR(tied.item<double>(), -0.1, 1e-6);
+}
+
 TEST_P(Loop, AutocastSeesUpdatedWeights) {
   const Tensor weight = torch::ones({8, 8}, GetParam().options()).requires_grad_();
   const auto product = [&] {
@@ -128,6 +138,22 @@ TEST(WarmupSchedule, RisesToThePeakAndEndsAtTheFloor) {
   EXPECT_DOUBLE_EQ(schedule.rate(5), 0.8);
 }
 
+TEST(WarmupSchedule, KeepsTheRatiosOfTheGroupsThroughARateOfZero) {
+  std::vector<torch::optim::OptimizerParamGroup> groups;
+  for (const double rate : {0.0, 1e-4, 1e-3}) {
+    groups.emplace_back(Tensors{torch::ones({1})}, std::make_unique<torch::optim::SGDOptions>(rate));
+  }
+  torch::optim::SGD optimizer(groups, /*defaults=*/1);
+  const auto rate_of = [&](size_t group) { return optimizer.param_groups()[group].options().get_lr(); };
+  for (int64_t step = 0; step < 2 * 9L; ++step) {
+    const WarmupSchedule schedule{.peak = 1e-4, .warmup_steps = 4, .total_steps = 9};
+    schedule.apply(optimizer, step % 9);
+    EXPECT_EQ(rate_of(0), 0);
+    EXPECT_NEAR(rate_of(1), schedule.rate(step % 9), 1e-100);
+    EXPECT_NEAR(rate_of(2), 10 * schedule.rate(step % 9), 1e-17);
+  }
+}
+
 TEST(Gradcheck, FindsAWrongDerivative) {
   const Tensor x = torch::tensor({1.0, 2.0}, torch::kDouble).requires_grad_();
   EXPECT_TRUE(
@@ -138,6 +164,35 @@ TEST(Gradcheck, FindsAWrongDerivative) {
   EXPECT_TRUE(
       result.message.starts_with("the derivative of output 1 (entry 0) by input 0 (entry 0) is 1 by autograd and 2"))
       << result.message;
+}
+
+TEST(Gradcheck, ChecksTensorsThatTheFunctionHolds) {
+  const Tensor w = torch::tensor({{1.0, 2.0}, {3.0, 4.0}}, torch::kDouble).t().requires_grad_();
+  const Tensor before = w.detach().clone();
+  const Tensor earlier = w.square().sum();
+  EXPECT_TRUE(gradcheck([&](auto& in) { return Tensors{w * w * in[0]}; }, {w}).passed);
+  EXPECT_FALSE(gradcheck([&](auto&) { return Tensors{w * w.detach()}; }, {w}).passed);
+  EXPECT_FALSE(gradcheck([&](auto&) { return Tensors{w.detach().sin()}; }, {w}).passed);
+  const auto fails_when_moved = [&](auto&) {
+    TORCH_CHECK(w.equal(before), "it has moved");
+    return Tensors{w};
+  };
+  EXPECT_FAILS("it has moved", gradcheck(fails_when_moved, {w}));
+  EXPECT_TRUE(torch::autograd::grad({earlier}, {w})[0].equal(2 * before));
+
+  FusedAttention module(FusedAttentionOptions(4, 2).dropout(0.3).causal(true));
+  module->to(torch::kDouble);
+  const Tensor x = torch::randn({1, 3, 4}, torch::kDouble);
+  EXPECT_TRUE(gradcheck([&](auto&) { return Tensors{module(x)}; }, module->parameters()).passed);
+  EXPECT_FALSE(gradcheck([&](auto&) { return Tensors{module(x) * module(x).detach()}; }, module->parameters()).passed);
+  EXPECT_TRUE(gradcheck([&](auto&) { return Tensors{module(x)}; }, {w}).message.starts_with("no float output depends"));
+}
+
+TEST(Gradcheck, VariesArgumentsThatShareMemoryApart) {
+  const Tensor x = torch::tensor({1.0, 2.0}, torch::kDouble).requires_grad_();
+  const auto product = [](const Tensors& in) { return Tensors{in[0] * in[1].sin() * in[2].exp() * in[3] * in[4]}; };
+  const GradcheckResult result = gradcheck(product, {x, x, x * 2, x[0].expand({2}), x.detach()});
+  EXPECT_TRUE(result.passed) << result.message;
 }
 
 TEST(Gradcheck, RefusesInputsThatItCannotJudge) {
