@@ -27,21 +27,20 @@ Tensor batch_first(const Checks& check, const char* name, const Tensor& tokens, 
 }
 
 /// Joins LibTorch's two masks into one of Heddle's, which all layers share.
-Tensor joined_mask(const Checks& check, Tensor added, const Tensor& padding, const Tensor& query, const Tensor& key) {
-  if (added.defined()) {
-    check(added.dim() <= 2, "an attention mask must be [Sq, Sk], but is ", added.sizes());
-    if (added.scalar_type() == at::kBool) {
-      TORCH_WARN_ONCE(check.function(), ": as in LibTorch, a bool attention mask adds 1 where it is true, and hides ",
-                      "nothing; to hide a score, give it -inf in a float mask");
-    }
-    added = added.to(query.scalar_type()).expand({query.size(1), key.size(1)});
+Tensor joined_mask(const Checks& check, Tensor mask, const Tensor& padding, const Tensor& query, const Tensor& key) {
+  if (mask.defined()) {
+    check(mask.dim() <= 2, "an attention mask must be [Sq, Sk], but is ", mask.sizes());
+    check(mask.is_floating_point() || mask.scalar_type() == at::kBool,
+          "an attention mask must be bool, with true where a score is hidden, or float, but is ", mask.scalar_type());
+    mask = (mask.is_floating_point() ? mask.to(query.scalar_type()) : ~mask).expand({query.size(1), key.size(1)});
   }
-  if (!padding.defined()) return added.defined() ? PreparedMask(added).tensor() : added;
+  if (!padding.defined()) return mask.defined() ? PreparedMask(mask).tensor() : mask;
   check(padding.scalar_type() == at::kBool && padding.sizes() == key.sizes().slice(0, 2),
         "a key padding mask must be bool [B, Sk] = ", key.sizes().slice(0, 2), ", but is ", padding.scalar_type(), " ",
         padding.sizes());
   const Tensor is_real = ~padding.unsqueeze(1).unsqueeze(2);
-  return PreparedMask(added.defined() ? at::where(is_real, added, -INFINITY) : is_real).tensor();
+  if (!mask.defined()) return PreparedMask(is_real).tensor();
+  return PreparedMask(mask.is_floating_point() ? at::where(is_real, mask, -INFINITY) : is_real & mask).tensor();
 }
 
 LinearWeights weights_of(const nn::Linear& linear) { return {linear->weight, linear->bias}; }

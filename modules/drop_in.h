@@ -2,8 +2,8 @@
 
 // LibTorch's attention and transformer modules on Heddle's kernels. Each derives from its namesake and replaces only
 // `forward`, so it has the same options, members, parameter names and initialization, and `torch::load` reads that
-// one's files. Inputs are [S, B, E]. An attention mask [Sq, Sk] is added to the scores, and a bool padding mask
-// [B, Sk] is true where a key is hidden. A call that is wrong throws c10::ValueError.
+// one's files. Inputs are [S, B, E]. A float attention mask [Sq, Sk] is added to the scores. A bool one, and a
+// padding mask [B, Sk], are true where they hide, as in Python. A call that is wrong throws c10::ValueError.
 
 #include <heddle/core/api.h>
 #include <torch/nn/modules/transformercoder.h>

@@ -150,13 +150,32 @@ TEST(DropIn, StartsAsLibTorchsModuleDoesAndStaysItselfInClonesAndContainers) {
   EXPECT_FAILS("TransformerEncoderLayer: src must be [S, B, 24], but is [5, 24]", copy->forward(torch::ones({5, 24})));
 }
 
-TEST(DropIn, FollowsLibTorchOnABoolMaskAndGivesZerosWhereThatGivesNaN) {
+TEST_P(DropIns, HideWhereABoolMaskIsTrue) {
+  const Tensor x = tokens(7);
+  const Tensor hidden = added_mask(true, 7, 7).isinf();
+  const Tensor added = torch::zeros({7, 7}, GetParam().options()).masked_fill(hidden, -INFINITY);
+  // LibTorch's modules add a bool mask as 0 and 1, so they get the float one.
+  const auto mask_for = [&]<typename Module>(const Module& /*module*/) {
+    return std::same_as<Module, MultiheadAttention> || std::same_as<Module, TransformerDecoderLayer> ? hidden : added;
+  };
+  const auto attention = MultiheadAttentionOptions(kModelWidth, kModelHeads).add_bias_kv(true);
+  const auto layer = layer_options<TransformerDecoderLayerOptions>(0, false);
+  for (const bool is_padded : {false, true}) {
+    expect_same(MultiheadAttention(attention), nn::MultiheadAttention(attention), {x}, [&](auto& module) {
+      const auto [output, weights] = module(x, x, x, padding(is_padded, 7), true, mask_for(module));
+      return Tensors{output, weights};
+    });
+    expect_same(TransformerDecoderLayer(layer), nn::TransformerDecoderLayer(layer), {x}, [&](auto& module) {
+      return Tensors{module(x, x, mask_for(module), mask_for(module), padding(is_padded, 7))};
+    });
+  }
+}
+
+TEST(DropIn, GivesZerosWhereLibTorchGivesNaNAndNamesWhatIsWrong) {
   MultiheadAttention module(kModelWidth, kModelHeads);
   const Tensor x = torch::randn({5, 2, kModelWidth});
-  const Tensor future = torch::ones({5, 5}, torch::kBool).triu(1);
-  EXPECT_TRUE(
-      std::get<0>(module(x, x, x, Tensor(), false, future))
-          .allclose(std::get<0>(module->nn::MultiheadAttentionImpl::forward(x, x, x, {}, false, future)), 1e-4, 1e-5));
+  EXPECT_FAILS("must be bool, with true where a score is hidden, or float, but is Byte",
+               module(x, x, x, Tensor(), false, torch::ones({5, 5}, torch::kByte).triu(1)));
   EXPECT_FALSE(std::get<0>(module(x, x, x, torch::ones({2, 5}, torch::kBool))).any().item<bool>());
   EXPECT_FAILS("must be bool [B, Sk] = [2, 5]", module(x, x, x, torch::ones({5, 2}, torch::kBool)));
   EXPECT_FAILS("must have one B", module(x, x.slice(1, 1), x.slice(1, 1)));
