@@ -12,8 +12,8 @@ class KeepSummaries;
 
 /// Holds what the fused kernels' prepass finds of a `keep`: the tiles that it hides. Make one for a batch and give it
 /// to every layer, and only the first runs that pass. Copies share their contents. A call with another `keep`, other
-/// sizes or other tensors runs its own pass, as does one whose tensors have been changed in place. (Inference mode does
-/// not record such changes, so make a new cache after one.)
+/// sizes or other tensors runs its own pass, as does one whose tensors have been changed in place, or were made in
+/// inference mode, which records no such changes.
 class HEDDLE_API KeepCache {
  public:
   KeepCache();

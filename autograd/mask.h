@@ -11,7 +11,7 @@ HEDDLE_API at::Tensor padding_mask(const at::Tensor& attention_mask);
 
 /// A mask together with the summary that the fused kernels' prepass makes of it. Make one for a batch and give it to
 /// every layer, wherever a mask goes: the layers then skip that pass. Results are those of the plain mask, also after
-/// it has been changed in place. (Inference mode does not record such changes, so prepare a mask again after one.)
+/// it has been changed in place. A mask made in inference mode records no such changes, so it gets no summary.
 class HEDDLE_API PreparedMask {
  public:
   explicit PreparedMask(const at::Tensor& mask);

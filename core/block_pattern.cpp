@@ -131,7 +131,9 @@ void draw(const Longformer& rule, const Canvas& canvas) {
 
 void draw(const Neighborhood& rule, const Canvas& canvas) {
   const Request& request = canvas.request;
-  for (int64_t token = 0; token < request.queries; ++token) {
+  // A unidirectional row has the same blocks, however many of its tokens the sequence holds.
+  const int64_t tokens = request.unidirectional ? canvas.rows * request.block_size : request.queries;
+  for (int64_t token = 0; token < tokens; ++token) {
     const int64_t row = token / request.block_size;
     const int64_t x = token % rule.width;
     const int64_t y = token / rule.width;

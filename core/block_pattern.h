@@ -19,12 +19,16 @@ namespace patterns {
 
 struct Dense {
   static constexpr const char* kType = "dense";
+
+  bool operator==(const Dense&) const = default;
 };
 
 /// Each row sees `num_sliding_window_blocks / 2` blocks on either side of its own.
 struct SlidingWindow {
   static constexpr const char* kType = "sliding_window";
   int64_t num_sliding_window_blocks = 3;
+
+  bool operator==(const SlidingWindow&) const = default;
 };
 
 /// A sliding window, and every block at a multiple of `stride` from the row's own. Per head, head h adds h to that.
@@ -32,6 +36,8 @@ struct Strided {
   static constexpr const char* kType = "strided";
   int64_t num_sliding_window_blocks = 3;
   int64_t stride = 4;
+
+  bool operator==(const Strided&) const = default;
 };
 
 /// Disjoint windows, whose last `num_global_blocks` every row sees.
@@ -41,6 +47,8 @@ struct Fixed {
   int64_t num_global_blocks = 1;
   bool horizontal_global_attention = false;   ///< whether the global blocks also see every column
   int64_t num_different_global_patterns = 1;  ///< heads take turns at this many places for them, each one earlier
+
+  bool operator==(const Fixed&) const = default;
 };
 
 /// Disjoint windows of several sizes, global columns and random blocks.
@@ -51,6 +59,8 @@ struct Variable {
   std::vector<int64_t> global_block_end_indices;  ///< if given, each index starts a range that ends before this
   bool horizontal_global_attention = false;
   int64_t num_random_blocks = 0;  ///< in each row
+
+  bool operator==(const Variable&) const = default;
 };
 
 /// A sliding window, leading global rows and columns, and random blocks.
@@ -59,6 +69,8 @@ struct BigBird {
   int64_t num_sliding_window_blocks = 3;
   int64_t num_global_blocks = 1;
   int64_t num_random_blocks = 1;
+
+  bool operator==(const BigBird&) const = default;
 };
 
 /// A sliding window, and global rows and columns.
@@ -67,6 +79,8 @@ struct Longformer {
   int64_t num_sliding_window_blocks = 3;
   std::vector<int64_t> global_block_indices{0};
   std::vector<int64_t> global_block_end_indices;
+
+  bool operator==(const Longformer&) const = default;
 };
 
 /// For an image whose tokens come row by row: the blocks that hold any token within `radius` rows and columns.
@@ -74,6 +88,8 @@ struct Neighborhood {
   static constexpr const char* kType = "neighborhood";
   int64_t width = 0;   ///< of the image, in tokens
   int64_t radius = 3;  ///< in tokens
+
+  bool operator==(const Neighborhood&) const = default;
 };
 
 /// The blocks in which a bool or integer [Sq, Sk] mask, with optional head and batch axes, has any nonzero entry. It
@@ -81,12 +97,16 @@ struct Neighborhood {
 struct TokenMask {
   static constexpr const char* kType = "token_mask";
   at::Tensor mask;
+
+  bool operator==(const TokenMask& other) const { return mask.is_same(other.mask); }
 };
 
 /// A layout as it stands. It serves its own count of blocks alone.
 struct Literal {
   static constexpr const char* kType = "literal";
   at::Tensor layout;
+
+  bool operator==(const Literal& other) const { return layout.is_same(other.layout); }
 };
 
 /// The blocks that any member has. Members take on its `unidirectional` and `different_layout_per_head`, and add its
@@ -94,6 +114,8 @@ struct Literal {
 struct Union {
   static constexpr const char* kType = "union";
   std::vector<BlockPattern> patterns;
+
+  bool operator==(const Union&) const = default;
 };
 
 using Rule = std::variant<Dense, SlidingWindow, Strided, Fixed, Variable, BigBird, Longformer, Neighborhood, TokenMask,
@@ -104,7 +126,8 @@ using Rule = std::variant<Dense, SlidingWindow, Strided, Fixed, Variable, BigBir
 ///   BlockPattern{.rule = patterns::BigBird{.num_random_blocks = 2}, .unidirectional = true, .seed = 7}
 struct HEDDLE_API BlockPattern {
   patterns::Rule rule;
-  /// No row reaches a block past its own. Causality inside the blocks of the diagonal is the attention's option.
+  /// No row reaches a block past its own, or depends on how many tokens follow. A causal module uses every pattern so.
+  /// Causality inside the blocks of the diagonal is the attention's option.
   bool unidirectional = false;
   /// Gives each head its own random blocks, or its own phase in `Strided`.
   bool different_layout_per_head = false;
@@ -117,6 +140,9 @@ struct HEDDLE_API BlockPattern {
 
   /// False if it holds a Literal or a TokenMask.
   [[nodiscard]] bool serves_any_length() const;
+
+  /// Tensors are compared by identity, not by their values.
+  bool operator==(const BlockPattern&) const = default;
 };
 
 /// Binds a pattern to YAML: `type`, the rule's members by their names, `attention` (bidirectional or unidirectional),

@@ -8,21 +8,37 @@
 #include <heddle/modules/support/options.h>
 
 #include <algorithm>
-#include <array>
 #include <list>
 #include <mutex>
 
 namespace heddle {
 
+namespace {
+
+/// Appends the versions of the tensors that a pattern holds.
+void add_versions(const BlockPattern& pattern, std::vector<int64_t>& key) {
+  if (const auto* literal = std::get_if<patterns::Literal>(&pattern.rule)) {
+    key.push_back(autograd::version_of(literal->layout));
+  } else if (const auto* tokens = std::get_if<patterns::TokenMask>(&pattern.rule)) {
+    key.push_back(autograd::version_of(tokens->mask));
+  } else if (const auto* members = std::get_if<patterns::Union>(&pattern.rule)) {
+    for (const BlockPattern& member : members->patterns) add_versions(member, key);
+  }
+}
+
+}  // namespace
+
 struct BlockSparseAttentionImpl::Cache {
   static constexpr size_t kCapacity = 8;
 
   struct Entry {
-    std::array<int64_t, 4> key;
+    BlockPattern pattern;
+    std::vector<int64_t> key;  ///< sizes, and the versions of the tensors that the layout was made of
     at::Tensor layout;
     backends::StreamOrigin origin;
   };
 
+  BlockPattern buffered;  ///< the pattern that the buffer `layout` was made of
   std::mutex mutex;
   std::list<Entry> entries;  // the latest first
   /// A CUDA graph reads these whenever it is replayed, so they are never dropped.
@@ -50,6 +66,7 @@ BlockSparseAttentionImpl::BlockSparseAttentionImpl(BlockSparseAttentionOptions s
 void BlockSparseAttentionImpl::reset() {
   modules::validate(options);
   cache_ = std::make_shared<Cache>();
+  cache_->buffered = options.pattern();
   if (const auto* literal = std::get_if<patterns::Literal>(&options.pattern().rule)) {
     const at::Tensor blocks = literal->layout.ne(0);
     layout = register_buffer("layout", options.pattern().unidirectional ? blocks.tril() : blocks);
@@ -65,26 +82,38 @@ void BlockSparseAttentionImpl::to(torch::Device device, torch::Dtype /*dtype*/, 
 void BlockSparseAttentionImpl::to(torch::Dtype /*dtype*/, bool /*non_blocking*/) {}
 
 at::Tensor BlockSparseAttentionImpl::layout_for(int64_t heads, int64_t queries, int64_t keys, at::Device device) {
+  return layout_for(heads, queries, keys, device, options.shared());
+}
+
+at::Tensor BlockSparseAttentionImpl::layout_for(int64_t heads, int64_t queries, int64_t keys, at::Device device,
+                                                const SharedOptions& call) {
   const autograd::Checks check(BlockSparseAttentionOptions::kType);
   const int64_t size = options.block_size();
-  const bool is_given = layout.defined();
-  const std::array wanted =
-      is_given ? std::array<int64_t, 4>{size, autograd::version_of(layout)} : std::array{size, heads, queries, keys};
+  BlockPattern pattern = options.pattern();
+  const bool is_given = layout.defined() && pattern == cache_->buffered;
+  std::vector wanted =
+      is_given ? std::vector{size, autograd::version_of(layout)} : std::vector{size, heads, queries, keys};
+  if (!is_given) {
+    // A bidirectional row's blocks depend on how many rows follow it, which a causal output must not.
+    pattern.unidirectional |= (call.is_causal || call.window_right == 0) && (!call.bottom_right || queries == keys);
+    add_versions(pattern, wanted);
+  }
   const std::scoped_lock lock(cache_->mutex);
   auto& entries = cache_->entries;
   const auto found = std::ranges::find_if(entries, [&](const Cache::Entry& entry) {
     const bool is_there = entry.layout.device() == (is_given ? layout.device() : device);
-    return entry.key == wanted && is_there && (!is_given || entry.layout.is_set_to(layout)) &&
-           entry.origin.is_readable();
+    return entry.key == wanted && entry.pattern == pattern && is_there &&
+           (!is_given || entry.layout.is_set_to(layout)) && entry.origin.is_readable();
   });
   if (found != entries.end()) {
     entries.splice(entries.begin(), entries, found);
   } else {
     // What is kept may serve a later call that trains.
     const c10::InferenceMode outside_inference(false);
-    const at::Tensor blocks = is_given ? layout : options.pattern().layout(heads, queries, keys, size).to(device);
+    const at::Tensor blocks = is_given ? layout : pattern.layout(heads, queries, keys, size).to(device);
     check(is_block_size(size), "block_size must be ", kBlockSizes, ", but is ", size);
-    entries.push_front({wanted, autograd::with_prepass_result(blocks, size), backends::StreamOrigin(blocks.device())});
+    entries.push_front(
+        {pattern, wanted, autograd::with_prepass_result(blocks, size), backends::StreamOrigin(blocks.device())});
     if (entries.size() > (is_given ? 1 : Cache::kCapacity)) entries.pop_back();
   }
   const Cache::Entry& entry = entries.front();

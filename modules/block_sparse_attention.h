@@ -65,9 +65,13 @@ class HEDDLE_API BlockSparseAttentionImpl : public torch::nn::Cloneable<BlockSpa
 
   /// Returns the layout that it uses for so many heads and tokens. A literal one stays on its own device.
   at::Tensor layout_for(int64_t heads, int64_t queries, int64_t keys, at::Device device);
+  /// Returns the layout for a call with other options than the module's. If they are causal, and line the first query
+  /// up with the first key, the pattern is unidirectional.
+  at::Tensor layout_for(int64_t heads, int64_t queries, int64_t keys, at::Device device, const SharedOptions& call);
 
   BlockSparseAttentionOptions options;
-  /// A bool buffer if the pattern is a literal, and otherwise undefined. It is saved, and may be changed in place.
+  /// A bool buffer if the pattern is a literal, and otherwise undefined. It is saved, and may be changed in place. It
+  /// is no longer read once `options` has another pattern.
   at::Tensor layout;
 
  protected:

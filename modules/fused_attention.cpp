@@ -97,12 +97,7 @@ class ModuleCall {
     const bool is_flat = input.dim() == 2 && !batch.cu_seqlens.defined() && mask.defined() && mask.dim() == 4;
     const at::IntArrayRef tokens = is_flat ? mask.sizes().slice(3) : input.sizes().slice(0, input.dim() - 1);
     add_rotary(batch, tokens, input.device());
-    if (members_.sparse) {
-      const int64_t queries = batch.cache ? batch.cache->capacity() : tokens.back() * batch.split.parts;
-      const int64_t keys = memory.defined() ? memory.size(-2) * batch.split.parts : queries;
-      options.layout(members_.sparse->layout_for(module.options.num_heads(), queries, keys, input.device()));
-      options.block_size(members_.sparse->options.block_size());
-    }
+    if (members_.sparse) add_layout(batch, module.options.num_heads(), tokens.back(), input.device());
     if (batch.cache) add_cache(*batch.cache);
     if (batch.split.attend) add_split(batch.split);
   }
@@ -135,6 +130,19 @@ class ModuleCall {
     } else if (own) {
       options.rotary(own->tables_of(batch, tokens, device));
     }
+  }
+
+  void add_layout(const BatchLayout& batch, int64_t heads, int64_t tokens, at::Device device) {
+    const at::Tensor& memory = options.memory();
+    const int64_t queries = batch.cache ? batch.cache->capacity() : tokens * batch.split.parts;
+    const int64_t keys = memory.defined() ? memory.size(-2) * batch.split.parts : queries;
+    const BlockSparseAttentionOptions& sparse = members_.sparse->options;
+    check_(
+        !options.bottom_right() || queries == keys || !sparse.pattern().serves_any_length(),
+        "`sparse` counts its rows from the first key, so with bottom_right it needs as many queries as keys, but has ",
+        queries, " and ", keys, "; decode with a KvCache");
+    options.layout(members_.sparse->layout_for(heads, queries, keys, device, options.shared()));
+    options.block_size(sparse.block_size());
   }
 
   void add_cache(const modules::CacheStep& cache) {

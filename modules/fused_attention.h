@@ -56,6 +56,10 @@ class ProjectionOptions : public ModuleOptions<Self> {  // NOLINT(bugprone-crtp-
   /// The device and the type in which the projections are made, so that a large model needs no copy. It is no YAML key.
   HEDDLE_ARG(at::TensorOptions, placement, placement_)
 
+  void rotary(modules::EmptyBraces) = delete;  // Write RotaryOptions() or std::nullopt.
+  void sparse(modules::EmptyBraces) = delete;  // Write the options or std::nullopt.
+  void lora(modules::EmptyBraces) = delete;    // Write LoraOptions() or std::nullopt.
+
  private:
   int64_t embed_dim_ = 0;
   int64_t num_heads_ = 0;

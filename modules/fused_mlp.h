@@ -1,6 +1,7 @@
 #pragma once
 
 #include <heddle/autograd/mlp.h>
+#include <heddle/modules/attention_options.h>
 #include <heddle/modules/lora.h>
 #include <torch/nn/modules/linear.h>
 
@@ -24,6 +25,9 @@ struct FusedMlpOptions {
   TORCH_ARG(std::optional<LoraOptions>, lora);
   /// The device and the type in which the projections are made, so that a large model needs no copy. It is no YAML key.
   TORCH_ARG(at::TensorOptions, placement);
+
+ public:
+  void lora(modules::EmptyBraces) = delete;  // Write LoraOptions() or std::nullopt.
 };
 
 /// Binds the options to YAML keys of the same names.

@@ -29,6 +29,9 @@ struct TransformerBlockOptions {
   TORCH_ARG(NormPlacement, norm_placement) = NormPlacement::kPre;
   /// It applies to what each layer adds, in training mode.
   TORCH_ARG(double, dropout) = 0;
+
+ public:
+  void cross_attention(modules::EmptyBraces) = delete;  // Write FusedAttentionOptions() or std::nullopt.
 };
 
 /// Binds the options to YAML keys of the same names.

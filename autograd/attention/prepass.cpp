@@ -6,6 +6,8 @@
 #include <heddle/backends/runtime/stream_origin.h>
 #include <torch/library.h>
 
+#include <atomic>
+
 namespace heddle::autograd {
 namespace {
 
@@ -46,6 +48,11 @@ struct PrepassResult : c10::BackendMeta {
 
 }  // namespace
 
+int64_t version_of(const at::Tensor& tensor) {
+  static std::atomic<int64_t> unrecorded = 0;
+  return tensor.is_inference() ? --unrecorded : tensor._version();
+}
+
 at::Tensor run_prepass(const at::Tensor& tensor, int64_t block_size) {
   static const auto kOperator =
       c10::Dispatcher::singleton().findSchemaOrThrow("heddle::_prepass", "").typed<decltype(prepass_kernel)>();
@@ -54,7 +61,7 @@ at::Tensor run_prepass(const at::Tensor& tensor, int64_t block_size) {
 
 at::Tensor with_prepass_result(const at::Tensor& tensor, int64_t block_size) {
   at::Tensor alias = tensor.alias();
-  if (tensor.dim() <= 4 && backends::flash::runs_on(tensor.device())) {
+  if (tensor.dim() <= 4 && !tensor.is_inference() && backends::flash::runs_on(tensor.device())) {
     alias.unsafeGetTensorImpl()->set_backend_meta(c10::make_intrusive<PrepassResult>(tensor, block_size));
   }
   return alias;

@@ -17,7 +17,8 @@ at::Tensor with_prepass_result(const at::Tensor& tensor, int64_t block_size = 0)
 /// form of `given`. Otherwise it returns an undefined tensor.
 at::Tensor prepass_result_of(const at::Tensor& given, const at::Tensor& four_axes, int64_t block_size = 0);
 
-/// Counts a tensor's changes in place. Inference tensors do not record them.
-inline int64_t version_of(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
+/// Returns a number that changes when the tensor is changed in place. An inference tensor does not record its changes,
+/// so it gets a new number from every call.
+int64_t version_of(const at::Tensor& tensor);
 
 }  // namespace heddle::autograd

@@ -61,6 +61,8 @@ Request read_request(const Node& document, const Node& sizes) {
   const Node* config = document.find("model") != nullptr ? find(document, {"model", "sparse"}) : &document;
   if (config == nullptr) document.fail("this run has no model.sparse and no model.attention.keep to draw");
   Request request{heddle::options_from_yaml<heddle::BlockSparseAttentionOptions>(*config)};
+  // A run with model.sparse trains a causal model.
+  if (config != &document || request.options.causal()) request.options.pattern().unidirectional = true;
   const auto adopt = [&](const at::Tensor& given, int64_t unit) {
     request.heads = given.dim() > 2 ? given.size(-3) : 1;
     request.queries = given.size(-2) * unit;
@@ -114,8 +116,7 @@ at::Tensor layout_of(const Request& request) {
     heddle::programs::require_memory(static_cast<double>(matrices) * static_cast<double>(side * side), "the layout",
                                      matrices > 1 ? "length or heads" : "length");
   }
-  const at::Tensor layout = pattern.layout(request.heads, request.queries, request.keys, size);
-  return request.options.causal() ? layout.tril_() : layout;
+  return pattern.layout(request.heads, request.queries, request.keys, size);
 }
 
 // A panel cannot show more cells than this to a side. In a larger matrix a cell stands for a square of blocks, and is

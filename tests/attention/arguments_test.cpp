@@ -72,6 +72,20 @@ TEST_P(AttentionFunction, APreparedMaskFollowsItsMask) {
   expect_identical(prepared.run(), call.check());
 }
 
+TEST_P(AttentionFunction, PrepassesFollowTensorsThatChangeInInferenceMode) {
+  const c10::InferenceMode inference;
+  const Tensor x = GetParam().randn({1, 2, 200, 64});
+  const Tensor shown = torch::arange(200, GetParam().device) < 60;
+  const PreparedMask prepared(shown);
+  const auto cached = AttentionOptions().keep("shown[j]").tensor("shown", shown).keep_cache(KeepCache());
+  for (int round = 0; round < 2; ++round) {
+    EXPECT_TRUE(attention(x, x, x, prepared).equal(attention(x, x, x, shown)));
+    EXPECT_TRUE(
+        attention(x, x, x, {}, cached).equal(attention(x, x, x, {}, AttentionOptions(cached).keep_cache(KeepCache()))));
+    shown.logical_not_();
+  }
+}
+
 TEST_P(AttentionFunction, APreparedBiasGetsItsGradient) {
   const auto ours = [](const Tensors& x) { return Tensors{attention(x[0], x[1], x[2], PreparedMask(x[3]))}; };
   expect_accurate(ours, plain_attention, {leaf({2, 90, 16}), leaf({2, 70, 16}), leaf({2, 70, 16}), leaf({90, 70})});

@@ -25,6 +25,7 @@ const std::vector<std::string> kAnyLength{
     "type: bigbird, seed: 5",
     "type: longformer",
     "type: neighborhood, width: 24",
+    "type: neighborhood, width: 40, radius: 1",
     "type: union, patterns: [{type: bigbird}, {type: fixed}]",
 };
 
@@ -99,9 +100,10 @@ TEST(BlockPattern, UnidirectionalRowsSeeNoFutureAndDoNotDependOnIt) {
     const Tensor longest = pattern.layout(3, 500, 500, 16);
     EXPECT_FALSE(longest.triu(1).any().item<bool>()) << keys;
     EXPECT_TRUE(longest.diagonal(0, 1, 2).all().item<bool>()) << keys;
-    for (const int64_t blocks : {0, 1, 7, 18}) {
+    for (int64_t length = 0; length < 300; length += 7) {
+      const int64_t blocks = (length + 15) / 16;
       const Tensor corner = longest.slice(1, 0, blocks).slice(2, 0, blocks);
-      EXPECT_TRUE(pattern.layout(3, blocks * 16, blocks * 16, 16).equal(corner)) << keys << ", " << blocks;
+      EXPECT_TRUE(pattern.layout(3, length, length, 16).equal(corner)) << keys << ", " << length;
     }
   }
 }

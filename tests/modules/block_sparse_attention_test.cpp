@@ -24,12 +24,14 @@ TEST_P(BlockSparseModule, APatternServesAnyLength) {
       "{block_size: 32, pattern: {type: bigbird, different_layout_per_head: true}, causal: true, scale: 0.5}"));
   BlockSparseAttention module(options);
   EXPECT_TRUE(module->buffers().empty());
+  BlockPattern pattern = options.pattern();
+  pattern.unidirectional = true;
   // More shapes than the module keeps, twice over.
   for (int64_t call = 0; call < 24; ++call) {
     const Tensor query = heads(1 + (call % 12 * 40));
     const Tensor key = heads(300);
     const Tensor mask = torch::rand({300}, key.device()) < 0.9;
-    const Tensor layout = options.pattern().layout(2, query.size(2), 300, 32).to(key.device());
+    const Tensor layout = pattern.layout(2, query.size(2), 300, 32).to(key.device());
     const auto same = BlockSparseAttentionFuncOptions().is_causal(true).scale(0.5);
     EXPECT_TRUE(module(query, key, key, mask).equal(block_sparse_attention(query, key, key, layout, 32, mask, same)));
   }
@@ -59,6 +61,64 @@ TEST_P(BlockSparseModule, ALayoutSurvivesConversionCloningAndSaving) {
   module->layout.zero_();
   load_weights(*module, weights);
   expect_layout(module, changed);
+}
+
+TEST_P(BlockSparseModule, FollowsAPatternThatIsChanged) {
+  for (const bool in_inference : {false, true}) {
+    const c10::InferenceMode inference(in_inference);
+    const Tensor first = random_layout();
+    BlockSparseAttention module(first);
+    module->to(GetParam().device);
+    expect_layout(module, first);
+    module->layout.logical_not_();
+    expect_layout(module, ~first);
+
+    BlockPattern& pattern = module->options.pattern();
+    const auto expect_pattern = [&] { expect_layout(module, pattern.layout(2, 200, 200, 16)); };
+    pattern = {patterns::BigBird{}};
+    expect_pattern();
+    pattern.seed = 1;
+    expect_pattern();
+    std::get<patterns::BigBird>(pattern.rule).num_global_blocks = 3;
+    expect_pattern();
+    const Tensor blocks = random_layout();
+    pattern = {patterns::Union{{pattern, {patterns::Literal{blocks}}}}};
+    expect_pattern();
+    blocks.logical_not_();
+    expect_pattern();
+  }
+}
+
+TEST(CausalBlockSparsity, GivesOutputsThatDoNotDependOnTheLengthThatFollows) {
+  torch::manual_seed(0);
+  const torch::NoGradGuard no_grad;
+  const Tensor x = torch::randn({1, 300, 8});
+  for (const char* pattern : {"type: bigbird", "type: fixed", "type: variable, num_random_blocks: 1"}) {
+    for (const char* causal : {"causal: true", "window_right: 0", "causal: true, bottom_right: true"}) {
+      const std::string keys = c10::str("pattern: {", pattern, "}");
+      SCOPED_TRACE(keys + causal);
+      BlockSparseAttention alone(
+          options_from_yaml<BlockSparseAttentionOptions>(yaml::parse(c10::str("{", keys, ", ", causal, "}"))));
+      FusedAttention fused(options_from_yaml<FusedAttentionOptions>(
+          yaml::parse(c10::str("{embed_dim: 8, num_heads: 2, sparse: {", keys, "}, ", causal, "}"))));
+      const Tensor start = x.slice(1, 0, 150);
+      EXPECT_TRUE(alone(start, start, start).allclose(alone(x, x, x).slice(1, 0, 150), 1e-4, 1e-5));
+      EXPECT_TRUE(fused(start).allclose(fused(x).slice(1, 0, 150), 1e-4, 1e-5));
+      KvCache cache(1, 1000);
+      EXPECT_TRUE(fused->forward(start, {}, {}, cache.extend(150)).allclose(fused(start), 1e-4, 1e-5));
+    }
+  }
+}
+
+TEST(CausalBlockSparsity, DoesNotTakeLaterQueriesForTheFirstRows) {
+  const Tensor x = torch::randn({1, 100, 8});
+  const Tensor last = x.slice(1, 90);
+  const auto dense = BlockSparseAttentionOptions(BlockPattern()).causal(true).bottom_right(true);
+  EXPECT_TRUE(
+      BlockSparseAttention(dense)(last, x, x).allclose(BlockSparseAttention(dense)(x, x, x).slice(1, 90), 1e-4, 1e-5));
+  const BlockSparseAttentionOptions window(BlockPattern{patterns::SlidingWindow{}});
+  FusedAttention fused(FusedAttentionOptions(8, 2).causal(true).bottom_right(true).sparse(window));
+  EXPECT_FAILS("needs as many queries as keys, but has 10 and 100; decode with a KvCache", fused(last, Tensor(), x));
 }
 
 TEST_P(BlockSparseModule, TrainsAfterACallInInferenceMode) {

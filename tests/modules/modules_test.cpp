@@ -18,6 +18,20 @@ TEST(Modules, HoldTheDocumentedParameters) {
   EXPECT_EQ(c10::str(*FusedSoftmax()), "heddle::FusedSoftmax(log=false, causal=false, scale=1.0, dropout=0.0)");
 }
 
+template <typename Options>
+constexpr bool kTakesEmptyBraces = requires(Options options) { options.rotary({}); } || requires(Options options) {
+  options.sparse({});
+} || requires(Options options) { options.lora({}); } || requires(Options options) { options.cross_attention({}); };
+
+TEST(Modules, TakeNoEmptyBracesForASectionThatTheyWouldTurnOff) {
+  EXPECT_FALSE(kTakesEmptyBraces<FusedAttentionOptions>);
+  EXPECT_FALSE(kTakesEmptyBraces<FusedAttentionWithLayerNormOptions>);
+  EXPECT_FALSE(kTakesEmptyBraces<FusedMlpOptions>);
+  EXPECT_FALSE(kTakesEmptyBraces<TransformerBlockOptions>);
+  EXPECT_TRUE(FusedAttentionOptions().rotary(RotaryOptions()).rotary());
+  EXPECT_FALSE(FusedAttentionOptions().rotary(RotaryOptions()).rotary(std::nullopt).rotary());
+}
+
 TEST(Modules, FusedAttentionEqualsMultiheadAttention) {
   torch::manual_seed(0);
   torch::nn::MultiheadAttention theirs(32, 4);
