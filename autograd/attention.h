@@ -57,7 +57,7 @@ HEDDLE_API std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_with_weights
 /// `cu_seqlens_q[n + 1]`; likewise for the keys. Tokens past the last sequence get zeros. `key_lengths` does not apply.
 ///
 /// On the CPU it throws unless the cumulative lengths start with 0, do not decrease, and fit the tokens and
-/// `max_seqlen`. On a GPU, where reading them would make the host wait, they are clamped.
+/// `max_seqlen`. On a GPU, where reading them would make the host wait, bad ones make the whole output NaN.
 HEDDLE_API at::Tensor packed_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                        const at::Tensor& cu_seqlens_q, const at::Tensor& cu_seqlens_k,
                                        int64_t max_seqlen_q, int64_t max_seqlen_k,

@@ -3,6 +3,7 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/add.h>
 #include <ATen/ops/empty_strided.h>
+#include <heddle/backends/attention/aten/packing.h>
 #include <heddle/backends/attention/aten/reference.h>
 #include <heddle/backends/attention/aten/scores.h>
 #include <heddle/backends/attention/attention.h>
@@ -30,7 +31,7 @@ at::Tensor empty_heads(const at::Tensor& like, const c10::SymInt& width, bool ch
   return at::empty_strided_symint(sizes, strides, like.options());
 }
 
-// A GPU's cumulative lengths are clamped by the kernels, since reading them here would make the host wait.
+// Reading a GPU's cumulative lengths here would make the host wait. There the backends give NaN for bad ones.
 void check_cumulative_lengths(const char* side, const at::Tensor& starts, const c10::SymInt& longest,
                               const at::Tensor& tokens) {
   if (!starts.defined() || !starts.is_cpu() || at::isTensorSubclassLike(starts)) return;
@@ -57,6 +58,7 @@ void check_packing(const AttentionCall& call) {
 
 void attend_to_nothing(const AttentionCall& call, const AttentionResult& result) {
   result.output.zero_();
+  if (call.is_packed()) result.output.add_(nan_if_lengths_are_bad(call));
   if (!result.row_stats.defined()) return;
   result.row_stats[0].zero_();
   call.sinks.defined() ? result.row_stats[1].copy_(call.sinks.unsqueeze(1)) : result.row_stats[1].fill_(-kInfinity);

@@ -102,8 +102,8 @@ struct AttentionSettings {
   int64_t block_size = 0;
 
   /// With packed (varlen) sequences, B is 1 and sequence n owns rows [starts[n], starts[n + 1]) of the token axis.
-  /// Rows, columns and the batch index of the dropout bits are each sequence's own. Backends clamp the starts to the
-  /// token count and the lengths to the maxima; tokens that no sequence owns get zero outputs and gradients.
+  /// Rows, columns and the batch index of the dropout bits are each sequence's own. Tokens past the last sequence get
+  /// zero outputs and gradients. Starts that do not fit the tokens or the maxima give an output of NaN on a GPU.
   at::Tensor query_starts;   ///< int32 [sequences + 1], contiguous
   at::Tensor key_starts;     ///< int32 [sequences + 1], contiguous
   at::Tensor query_lengths;  ///< int64 [B], only in the padded form of a packed call

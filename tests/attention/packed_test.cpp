@@ -29,7 +29,7 @@ class Packed : public OnTarget {
       const Tensor output = in[0] * 0;
       for (int64_t n = 0; n < count; ++n) {
         const auto rows = [&](const Tensor& tokens, const Starts& starts) {
-          return tokens.slice(0, starts[n], starts[n + 1]).slice(0, 0, longest).transpose(0, 1).unsqueeze(0);
+          return tokens.slice(0, starts[n], starts[n + 1]).transpose(0, 1).unsqueeze(0);
         };
         const Tensor key = rows(in[1], keys);
         const Tensor own_keeps =
@@ -104,10 +104,8 @@ TEST_P(Packed, TakesEveryOption) {
 }
 
 TEST_P(Packed, GivesZerosForEmptySequencesAndTokensThatNoneOwns) {
-  // The CPU refuses a start past 0 and a `max_seqlen` that is too small. A GPU cannot see them, and cuts the sequences.
-  const bool is_on_gpu = GetParam().device == torch::kCUDA;
-  for (const int64_t longest : {is_on_gpu ? 64 : 290, 300}) {
-    const Starts queries{is_on_gpu ? 3 : 0, 3, 50, 60, 60, 200};
+  for (const int64_t longest : {290, 300}) {
+    const Starts queries{0, 3, 50, 60, 60, 200};
     const Starts keys{0, 10, 40, 40, 40, 330};
     const Tensors in = inputs(230, 340, 64);
     check(in, queries, keys, longest, {});
@@ -120,23 +118,25 @@ TEST_P(Packed, GivesZerosForEmptySequencesAndTokensThatNoneOwns) {
   EXPECT_EQ(evaluate(packed({0}, {0}, 8, {}), inputs(5, 5, 8)).outputs[0].count_nonzero().item<int64_t>(), 0);
 }
 
-TEST_P(Packed, RefusesBadStartsOnTheCpuAndClampsThemOnAGpu) {
+TEST_P(Packed, RefusesBadStartsOnTheCpuAndGivesNanOnAGpu) {
   const Tensors in = inputs(100, 100, 64);
-  if (GetParam().device == torch::kCPU) {
-    const Starts good{0, 30, 100};
-    EXPECT_FAILS("cu_seqlens_q must start with 0, before the running sums of the lengths, but starts with 30",
-                 packed({30, 70}, {0, 70}, 100, {})(in));
-    EXPECT_FAILS("cu_seqlens_k must start with 0", packed(good, {-(1LL << 40), 30, 100}, 100, {})(in));
-    EXPECT_FAILS("cu_seqlens_k must not decrease, but goes from 70 to 30", packed(good, {0, 70, 30}, 100, {})(in));
-    EXPECT_FAILS("cu_seqlens_q ends with 101, but there are only 100 tokens", packed({0, 30, 101}, good, 100, {})(in));
-    EXPECT_FAILS("cu_seqlens_q gives sequence 1 a length of 70, but max_seqlen_q is 40",
-                 packed(good, good, 40, {})(in));
-    return;
-  }
-  const Deterministic deterministic;
-  expect_identical(evaluate(packed({-5, 40, 1000}, {-1, 40, 1LL << 40}, 1000, {}), in),
-                   evaluate(packed({0, 40, 100}, {0, 40, 100}, 100, {}), in));
-  EXPECT_TRUE(evaluate(packed({90, 10, 100}, {100, 0, 50}, 100, {}), in).outputs[0].isfinite().all().item<bool>());
+  const auto expect_bad = [&](const char* message, const Starts& queries, const Starts& keys, int64_t longest) {
+    const TensorFunction call = packed(queries, keys, longest, {});
+    if (GetParam().device == torch::kCPU) {
+      EXPECT_FAILS(message, call(in));
+    } else {
+      EXPECT_TRUE(evaluate(call, in).outputs[0].isnan().all().item<bool>()) << message;
+    }
+  };
+  const Starts good{0, 50, 100};
+  expect_bad("cu_seqlens_q must start with 0, before the running sums of the lengths, but starts with 30", {30, 70},
+             {0, 70}, 100);
+  expect_bad("cu_seqlens_k must start with 0", good, {-(1LL << 40), 30, 100}, 100);
+  expect_bad("cu_seqlens_k must not decrease, but goes from 70 to 30", good, {0, 70, 30}, 100);
+  expect_bad("cu_seqlens_q ends with 101, but there are only 100 tokens", {0, 30, 101}, good, 100);
+  expect_bad("cu_seqlens_q gives sequence 1 a length of 70, but max_seqlen_q is 69", {0, 30, 100}, good, 69);
+  expect_bad("cu_seqlens_k gives sequence 0 a length of 70, but max_seqlen_k is 50", good, {0, 70, 100}, 50);
+  expect_bad("cu_seqlens_q gives sequence 0 a length of 50, but max_seqlen_q is 0", good, good, 0);
 }
 
 }  // namespace

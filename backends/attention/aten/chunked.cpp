@@ -134,7 +134,7 @@ void padded_forward(const AttentionCall& call, const AttentionResult& result) {
   const AttentionResult batch{.output = result.output.new_empty({sizes[0], sizes[1], sizes[2], call.value.size(3)}),
                               .row_stats = result.row_stats.new_empty({2, sizes[0], sizes[1], sizes[2]})};
   forward(padded.call, batch);
-  result.output.copy_(padded.queries.unpad(batch.output));
+  result.output.copy_(padded.queries.unpad(batch.output).add_(nan_if_lengths_are_bad(call)));
   result.row_stats[0].copy_(padded.queries.unpad(batch.row_stats[0]));
   result.row_stats[1].copy_(padded.queries.unpad(batch.row_stats[1], -kInfinity));
 }

@@ -45,4 +45,14 @@ PaddedCall::PaddedCall(const AttentionCall& packed)
   call.query_starts = call.key_starts = at::Tensor();
 }
 
+at::Tensor nan_if_lengths_are_bad(const AttentionCall& packed) {
+  const auto are_bad = [](const at::Tensor& starts, const at::Tensor& tokens, const c10::SymInt& longest) {
+    const at::Tensor lengths = starts.to(at::kLong).diff();
+    return (starts[0] != 0) | (starts[-1] > tokens.sym_size(2)) | ((lengths < 0) | (lengths > longest)).any();
+  };
+  const at::Tensor is_bad = are_bad(packed.query_starts, packed.query, packed.max_query_length) |
+                            are_bad(packed.key_starts, packed.key, packed.max_key_length);
+  return at::where(is_bad, NAN, 0).to(packed.query.scalar_type());
+}
+
 }  // namespace heddle::backends

@@ -31,4 +31,7 @@ struct PaddedCall {
   explicit PaddedCall(const AttentionCall& packed);
 };
 
+/// Returns a scalar to add to a packed call's output: 0 if its cumulative lengths are good, and otherwise NaN.
+at::Tensor nan_if_lengths_are_bad(const AttentionCall& packed);
+
 }  // namespace heddle::backends

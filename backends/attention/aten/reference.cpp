@@ -10,7 +10,7 @@ namespace heddle::backends::reference {
 AttentionResult compose(const AttentionCall& call) {
   if (call.is_packed()) {
     const PaddedCall padded(call);
-    return {.output = padded.queries.unpad(compose(padded.call).output)};
+    return {.output = padded.queries.unpad(compose(padded.call).output) + nan_if_lengths_are_bad(call)};
   }
   const at::ScalarType type = accumulation_type(call.query);
   const at::Tensor key = without_padding(call, call.key).to(type);

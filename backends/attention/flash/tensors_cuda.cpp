@@ -49,26 +49,27 @@ at::Tensor Arrangement::readable(const at::Tensor& tensor) const {
 
 Target::Target(const AttentionCall& call, Tokens tokens, Arrangement arrangement, at::Tensor destination,
                const at::Tensor& like, int splits)
-    : destination_(std::move(destination)), splits_(splits) {
+    : destination_(std::move(destination)), tokens_(tokens), splits_(splits) {
   if (splits > 1) {
     written_ = like.new_empty({splits * like.size(0), like.size(1), like.size(2), padded(like.size(3))}, at::kFloat);
   } else {
     written_ = destination_.defined() && arrangement.holds(destination_) ? destination_ : arrangement.empty(like);
   }
-  // The kernels leave the rows that no sequence owns as they were.
   if (!call.is_packed()) return;
-  if (splits > 1) {
-    written_.zero_();
-  } else {
-    cuda::attention::clear_gaps(view(), static_cast<int>(written_.element_size()), geometry_of(call),
-                                tokens == Tokens::kKeys, LaunchScope(written_).stream());
-  }
+  packing_ = geometry_of(call);
+  // The kernels leave the rows that no sequence owns as they were, and `finish` clears only the first part's.
+  if (splits > 1) written_.zero_();
 }
 
 cuda::HeadsView Target::view() const { return heads_view(written_); }
 
 void Target::finish() const {
-  if (!destination_.defined() || destination_.is_same(written_)) return;
+  if (!destination_.defined()) return;
+  if (packing_.is_packed()) {
+    cuda::attention::clear_gaps(view(), static_cast<int>(written_.element_size()), packing_, tokens_ == Tokens::kKeys,
+                                LaunchScope(written_).stream());
+  }
+  if (destination_.is_same(written_)) return;
   if (splits_ == 1) {
     destination_.copy_(written_.narrow(3, 0, destination_.size(3)));
   } else if (destination_.numel() > 0) {

@@ -3,6 +3,7 @@
 // These classes decide which tensors the fused kernels use in place, and make the copies that stand in for the others.
 
 #include <heddle/backends/attention/flash/flash.h>
+#include <heddle/cuda/attention/common/geometry.h>
 #include <heddle/cuda/runtime/heads_view.h>
 
 namespace heddle::backends::flash {
@@ -43,12 +44,15 @@ class Target {
 
   [[nodiscard]] cuda::HeadsView view() const;
 
-  /// Moves the result from scratch space to its destination. It must follow the launch.
+  /// Moves the result from scratch space to its destination. It must follow the launch. In a packed result it zeroes
+  /// the tokens past the last sequence, or makes all of them NaN if the cumulative lengths are bad.
   void finish() const;
 
  private:
   at::Tensor destination_;
   at::Tensor written_;
+  cuda::attention::Geometry packing_;  ///< set only for packed sequences
+  Tokens tokens_ = Tokens::kQueries;
   int splits_ = 1;
 };
 

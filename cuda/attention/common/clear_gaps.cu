@@ -1,4 +1,6 @@
-// The attention kernels write only the rows that packed sequences own. This kernel zeroes the others.
+// The attention kernels write only the rows that packed sequences own. This kernel follows them, and zeroes the rest.
+// It also checks the cumulative lengths, which the host cannot read without waiting. If the attention kernels have had
+// to clamp them, it fills the whole tensor with NaN.
 
 #include <heddle/cuda/attention/launch.h>
 #include <heddle/cuda/runtime/launch.cuh>
@@ -7,28 +9,35 @@ namespace heddle::cuda::attention {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr unsigned kNanBits = ~0U;  // NaN in float32, and two NaNs in either 16-bit type
 
-/// `tensor` counts chunks of 16 bytes. Gap n lies before sequence n, and the last gap after them all.
+/// Returns whether one of this thread's share of the sequences is out of place or too long.
+__device__ bool finds_bad_sequence(const int* starts, int sequences, int rows, int longest) {
+  bool is_bad = starts[0] != 0;
+  for (int index = thread_index(); index < sequences; index += kThreads) {
+    const int64_t length = int64_t{starts[index + 1]} - starts[index];
+    is_bad = is_bad || length < 0 || length > longest || starts[index + 1] > rows;
+  }
+  return is_bad;
+}
+
+/// `tensor` counts chunks of 16 bytes.
 __global__ void __launch_bounds__(kThreads)
     clear_gaps_kernel(const HeadsView tensor, const Geometry geometry, bool of_keys) {
-  const auto owned = [&](int index) {
-    const Sequence sequence = geometry.sequence(index);
-    return of_keys ? Range{sequence.key_offset, sequence.key_offset + sequence.key_rows}
-                   : Range{sequence.query_offset, sequence.query_offset + sequence.query_length};
-  };
-  const auto clear = [&](int gap, int first, int step) {
-    const int end = gap < geometry.sequences ? owned(gap).begin : tensor.rows;
-    for (int row = (gap > 0 ? owned(gap - 1).end : 0) + first; row < end; row += step) {
-      for (int chunk = lane_index(); chunk < tensor.heads * tensor.columns; chunk += kWarpSize) {
-        tensor.row<uint4>(0, chunk / tensor.columns, row)[chunk % tensor.columns] = {};
-      }
-    }
-  };
+  const bool finds_bad =
+      finds_bad_sequence(geometry.query_starts, geometry.sequences, geometry.query_rows, geometry.max_queries) ||
+      finds_bad_sequence(geometry.key_starts, geometry.sequences, geometry.key_rows, geometry.max_keys);
+  const bool is_bad = __syncthreads_or(finds_bad ? 1 : 0) != 0;
+  const int first = is_bad ? 0 : (of_keys ? geometry.key_starts : geometry.query_starts)[geometry.sequences];
+  const unsigned bits = is_bad ? kNanBits : 0;
+
   const int warp = ((block_index() * kThreads) + thread_index()) / kWarpSize;
   const int warps = static_cast<int>(gridDim.x) * kThreads / kWarpSize;
-  // Only bad lengths leave a gap before a sequence. The last gap is padding, which may be long, so all warps share it.
-  for (int gap = warp; gap < geometry.sequences; gap += warps) clear(gap, 0, 1);
-  clear(geometry.sequences, warp, warps);
+  for (int row = first + warp; row < tensor.rows; row += warps) {
+    for (int chunk = lane_index(); chunk < tensor.heads * tensor.columns; chunk += kWarpSize) {
+      tensor.row<uint4>(0, chunk / tensor.columns, row)[chunk % tensor.columns] = {bits, bits, bits, bits};
+    }
+  }
 }
 
 }  // namespace
