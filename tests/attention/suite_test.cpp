@@ -171,6 +171,13 @@ TEST_P(Attention, TakesAScaleOfZeroOrBelow) {
   }
 }
 
+TEST_P(Attention, KeepsItsGradientsUnderASmallScale) {
+  AttentionCase call = make({.queries = 150});
+  for (Tensor* input : {&call.query, &call.key}) *input = (input->detach() * 64).requires_grad_();
+  call.options.scale(0x1p-15);
+  call.check();
+}
+
 TEST_P(Attention, TakesMasksOfAnyTypeAndStride) {
   for (const torch::ScalarType type : {torch::kBool, torch::kHalf, torch::kBFloat16, torch::kFloat, torch::kDouble}) {
     SCOPED_TRACE(type);

@@ -61,11 +61,18 @@ void backward(const AttentionCall& call, const AttentionResult& result, const At
     incoming.output = incoming.output.defined() ? grad_weights.add_(incoming.output) : grad_weights;
   }
   const at::Tensor grad_scores = at::empty_like(result.probabilities);
-  Softmax::backward(softmax_call(call, result.probabilities),
-                    Softmax::Outputs{.output = result.probabilities, .dropout_mask = result.dropout_mask}, incoming,
-                    Softmax::Inputs{grad_scores, gradients.mask});
-  if (gradients.query.defined()) gradients.query.copy_(grouped_product(grad_scores, without_padding(call, call.key)));
-  if (gradients.key.defined()) gradients.key.copy_(sum_over_queries(grad_scores, call.query, key_heads));
+  // The scale comes after the GEMMs. Before them, a small one would make the scores' gradients vanish in float16.
+  Softmax::Call softmax = softmax_call(call, result.probabilities);
+  softmax.scale = 1;
+  Softmax::backward(softmax, Softmax::Outputs{.output = result.probabilities, .dropout_mask = result.dropout_mask},
+                    incoming, Softmax::Inputs{grad_scores, gradients.mask});
+  if (gradients.query.defined()) {
+    gradients.query.copy_(dot_products(grad_scores, without_padding(call, call.key).mT()).mul_(call.scale()));
+  }
+  if (gradients.key.defined()) {
+    const at::Tensor queries = fold_heads(call.query, key_heads);
+    gradients.key.copy_(dot_products(fold_heads(grad_scores, key_heads).mT(), queries.mT()).mul_(call.scale()));
+  }
 }
 
 }  // namespace heddle::backends::materialized
