@@ -2,11 +2,26 @@
 #include <heddle/autograd/mlp.h>
 #include <heddle/autograd/support/fused_operation.h>
 #include <heddle/backends/mlp/mlp.h>
+#include <heddle/cuda/mlp/activation.h>
 
 namespace heddle {
 namespace {
 
 const autograd::FusedOperation<backends::Mlp> kMlp("_mlp_forward", "_mlp_backward");
+
+cuda::mlp::Function kernel_function(const autograd::Checks& check, Activation activation) {
+  switch (activation) {
+    case Activation::kGelu:
+      return cuda::mlp::Function::kGelu;
+    case Activation::kGeluTanh:
+      return cuda::mlp::Function::kGeluTanh;
+    case Activation::kRelu:
+      return cuda::mlp::Function::kRelu;
+    case Activation::kSilu:
+      return cuda::mlp::Function::kSilu;
+  }
+  C10_THROW_ERROR(ValueError, c10::str(check.function(), ": there is no activation ", static_cast<int>(activation)));
+}
 
 }  // namespace
 
@@ -24,7 +39,7 @@ at::Tensor fused_mlp(const at::Tensor& input, const LinearWeights& expand, const
   const backends::Projection::Call second =
       checked_projection(check, "contract.", first.input.new_empty({}).expand_symint(sizes), contract);
   return kMlp({{first.input, first.linear, second.linear},
-               {static_cast<int64_t>(activation), gated, first.keeps, second.keeps}})
+               {static_cast<int64_t>(kernel_function(check, activation)), gated, first.keeps, second.keeps}})
       .contracted.output;
 }
 

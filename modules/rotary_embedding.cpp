@@ -50,9 +50,11 @@ at::Tensor scaled_frequencies(const RotaryOptions& options, int64_t channels) {
       return (at::stack({at::tensor(options.short_factor()), at::tensor(options.long_factor())}).to(at::kFloat) *
               periods)
           .reciprocal();
-    default:
-      return plain;
+    case RotaryScaling::kNone:
+    case RotaryScaling::kDynamic:  // It is stretched for each batch.
+      break;
   }
+  return plain;
 }
 
 double table_factor(const RotaryOptions& options) {

@@ -1,6 +1,7 @@
 #include <ATen/FuncTorchTLS.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/functorch/DynamicLayer.h>
+#include <c10/util/ScopeExit.h>
 #include <heddle/autograd/support/function.h>
 #include <heddle/autograd/support/operator_pair.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -170,6 +171,9 @@ Stack OperatorPair::run_and_record(Pass pass, const Stack& arguments) const {
   // LibTorch refuses C++ Functions inside torch.func, since it cannot know that they keep to one level of its
   // transforms. This one does: the call above has gone through the other levels. So they are hidden from that check.
   auto transforms = std::move(at::functorch::functorchTLSAccessor());
+  const auto put_back_after_an_error = c10::make_scope_exit([&] {
+    if (transforms) at::functorch::functorchTLSAccessor() = std::move(transforms);
+  });
   const Tensors recorded =
       Function<Steps>::run(tensors_of(inputs), Steps::Record{*this, pass, arguments, results, transforms});
   return {recorded.begin(), recorded.end()};

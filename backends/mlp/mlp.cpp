@@ -15,9 +15,10 @@ at::Tensor activation_of(const at::Tensor& x, int64_t function) {
       return at::gelu(x, "tanh");
     case kRelu:
       return x.relu();
-    default:
+    case kSilu:
       return x * x.sigmoid();  // The gradient of at::silu is rounded differently under create_graph.
   }
+  C10_THROW_ERROR(ValueError, c10::str("fused_mlp: there is no activation ", function));
 }
 
 Projection::Call expansion(const Mlp::Call& call) { return {{call.input, call.expand}, {call.expand_keeps}}; }

@@ -6,6 +6,7 @@
 #include <heddle/cuda/runtime/launch.cuh>
 
 #include <algorithm>
+#include <cmath>
 #include <initializer_list>
 
 namespace heddle::cuda::mlp {
@@ -37,9 +38,10 @@ HEDDLE_DEVICE Weight weight_of(Function function, float x) {
                         4 * kInverseSqrt2Pi * (1 + (3 * kCubic * x * x)));
     case Function::kRelu:
       return {x > 0 ? 1.F : 0.F, 0};
-    default:
+    case Function::kSilu:
       return sigmoid_of(x, 1);
   }
+  return {NAN, NAN};
 }
 
 /// These are the gradients of one vector of the gate, and of `up`.

@@ -4,7 +4,7 @@
 
 namespace heddle::cuda::mlp {
 
-/// These are in the order of heddle::Activation.
+/// The kernels' names for heddle::Activation.
 enum class Function : uint8_t { kGelu, kGeluTanh, kRelu, kSilu };
 
 }  // namespace heddle::cuda::mlp

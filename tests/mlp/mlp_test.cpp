@@ -86,6 +86,7 @@ TEST(MlpErrors, NameTheArgument) {
   const Tensor x = torch::ones({2, 4});
   EXPECT_FAILS("fused_mlp: contract.weight must be a matrix of 3 columns, but is [4, 6]",
                fused_mlp(x, {torch::ones({6, 4})}, {torch::ones({4, 6})}, Activation::kSilu, /*gated=*/true));
+  EXPECT_FAILS("fused_mlp: there is no activation 4", fused_mlp(x, {torch::eye(4)}, {torch::eye(4)}, Activation{4}));
   EXPECT_FAILS("fused_linear: lora.up must have the weight's 6 rows",
                fused_linear(x, {torch::ones({6, 4}), {}, {torch::ones({2, 4}), torch::ones({5, 2})}}));
 }
