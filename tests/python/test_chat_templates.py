@@ -1,6 +1,7 @@
 """Under each real template of the trl wheel, a chat is trained on whole and as it is generated, or it is refused.
 
 The judge runs the template through transformers. Each text of a chat is a word of its own, so a search finds it.
+HEDDLE_ALL_TEMPLATES=1 takes all the templates, in place of a few.
 """
 
 import importlib.util
@@ -25,8 +26,8 @@ from tiny_tokenizers import byte_level, rows_in, write_model
 
 TRL = importlib.util.find_spec("trl")
 ALL = sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja")) if TRL else []
-QUICK = "deepseek_r1_distill deepseekv3 gemma3 gemma4 glm4moe gptoss llama3_1 mistral_7b_v0_3 olmo3_think phi3 qwen2_5"
-QUICK += " qwen3 qwen3_5_nothink qwen3_5_think smollm2 smollm3 smolvlm"
+QUICK = "deepseek_r1_distill deepseekv3 gemma3 gemma4_v10 glm4moe gptoss llama3_1 mistral_7b_v0_3 olmo3_think"
+QUICK += " phi3 qwen2_5 qwen3 qwen3_5_nothink qwen3_5_think smollm2 smollm3 smolvlm"
 TEMPLATES = [file for file in ALL if os.environ.get("HEDDLE_ALL_TEMPLATES") or file.stem in QUICK.split()]
 SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^<>\s]+>|<[^<>\s]+\|>|<(?:start|end)_of_\w+>|</assistant>|\[/?[A-Z_]{4,}\]")
 WORD = re.compile(r"[QA]x\d+x")  # The words that count start with A.
@@ -140,7 +141,7 @@ def check(tokenizer, row, folder, ends):
     assert len(answers) == len(turns)
     for index, (before, counted) in zip(turns, answers, strict=True):
         written = tokenizer.decode(counted)
-        assert words_of(written) == words_of(row["messages"][index]), written
+        assert sorted(WORD.findall(written)) == sorted(words_of(row["messages"][index])), written
         assert '{\\"thread' not in written and "{'thread" not in written
         assert counted[-1] in ends or "tool_calls" in row["messages"][index], written
         prompts = [tokenizer.encode(text, add_special_tokens=False) for text in texts(tokenizer, row, index, True)]

@@ -175,6 +175,20 @@ def test_a_call_and_an_answer_are_read_where_the_generation_prompt_opens_a_thoug
     ]
 
 
+def test_an_answer_closes_a_thought_that_the_generation_prompt_opens_with_other_tags(prepare):
+    template = (
+        "{% for m in messages %}<s>{{ '(' + m.thinking + ')' if m.thinking and loop.last }}{{ m.content }}</s>"
+        "{% endfor %}{{ '<s>(' if add_generation_prompt }}"
+    )
+    assert examples_in(prepare(template, {"messages": chat("a", "b")})) == ["<s>a</s><s>({)b</s>}"]
+
+
+def test_a_thought_whose_tags_the_template_rewrites_is_trained_on_once(prepare):
+    template = CHATML.replace("m.content", "m.content.replace('<think>', '(').replace('</think>', ')')")
+    (example,) = examples_in(prepare(template, {"messages": chat("a", "<think>b</think>c")}))
+    assert example.endswith("assistant\n{(b)c<|im_end|>}\n")
+
+
 def test_a_generation_prompt_that_closes_the_thought_refuses_one_unless_the_row_enables_it(prepare):
     template = QWEN + "{% if add_generation_prompt and not enable_thinking %}{{ '<think>\n\n</think>\n\n' }}{% endif %}"
     row = {"messages": chat("a", "<think>b</think>c")}

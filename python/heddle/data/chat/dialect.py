@@ -40,6 +40,7 @@ class Dialect(NamedTuple):
     has_developer: bool = False  # Without that role, OpenAI's developer is the system.
     thoughts_in_content: bool = False  # The template knows <think> and </think>, but no `reasoning_content`.
     thoughts_in_key: bool = False  # The template writes those tags itself, even if the content has them.
+    cuts_thoughts: bool = False  # Not even the last turn keeps the thought in its content, as with R1.
 
     def call(self, call: Message) -> Message:
         function = function_of(call)
@@ -103,4 +104,5 @@ def dialect_of(source: str, attempt: Attempt) -> Dialect:
         has_developer="'developer'" in source or '"developer"' in source,
         thoughts_in_content="think>" in source and MARK not in keyed,
         thoughts_in_key=MARK in keyed and 0 < keyed.count("</think>") < inline.count("</think>"),
+        cuts_thoughts=MARK not in inline,
     )

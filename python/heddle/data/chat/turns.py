@@ -37,10 +37,13 @@ def lost_turn(chat: Chat, index: int) -> BadInputError:
 
 
 def rest_of_thought(prompt: str, answer: str) -> str:
-    """An answer as it goes on from a prompt that has opened a thought. Without a thought, it closes that at once."""
+    """An answer as it goes on from a prompt, which may have opened <think>. Without a thought, it closes that."""
+    if without_open_thought(prompt) == prompt:
+        return answer
     if "</think>" not in answer:
         return f"\n</think>\n\n{answer}"
-    return answer.lstrip().removeprefix("<think>").removeprefix(prompt.rpartition("<think>")[2])
+    before, tag, rest = answer.partition("<think>")
+    return rest.removeprefix(prompt.rpartition("<think>")[2]) if tag and not before.strip() else answer
 
 
 class ChatSpeller:
@@ -58,26 +61,36 @@ class ChatSpeller:
     def answer_after(self, prompt: str, chat: Chat, messages: list[Message]) -> str:
         """What the model has to write after its generation prompt to give the last message."""
         whole, message = self.template.render(chat, messages), self.template.dialect.with_thought_in_place(messages[-1])
-        before = prompt if whole.startswith(prompt) and whole != prompt else self.start_of_answer(chat, messages[:-1])
-        thought, is_in_thought = thought_in(message), without_open_thought(prompt) != prompt
+        follows_prompt = whole.startswith(prompt) and whole != prompt
+        answer = whole.removeprefix(prompt) if follows_prompt else self.answer_in(whole, prompt, chat, messages)
+        thought = thought_in(message)
+        if thought and self.template.dialect.cuts_thoughts and "</think>" not in answer:
+            return rest_of_thought(prompt, f"<think>{thought[1]}</think>{answer}")
+        return answer if follows_prompt else rest_of_thought(prompt, answer)
 
-        # The generation prompt goes further than the turn's header, as with an empty thought.
-        goes_further = prompt.startswith(before) and not whole.startswith(prompt) and not is_in_thought
-        if goes_further and (thought or message.get("reasoning_content")):
+    def answer_in(self, whole: str, prompt: str, chat: Chat, messages: list[Message]) -> str:
+        """Finds the last message in a text that does not start with the generation prompt."""
+        *history, message = messages
+        has_thought = thought_in(message) or message.get("reasoning_content")
+        if not has_thought:  # Where the prompt opens a thought, the answer has an empty one.
+            before, _, rest = self.template.render(chat, [*history, message | {"reasoning_content": MARK}]).partition(
+                MARK
+            )
+            if rest and before == prompt:
+                return rest
+
+        before = self.start_of_answer(chat, history)
+        if has_thought and prompt.startswith(before) and whole != prompt and without_open_thought(prompt) == prompt:
             raise BadInputError(
                 f"{chat.place}: the model's generation prompt rules out the thought of message {len(messages)}; "
                 f"{ENABLE_THINKING}, or remove the thought"
             )
         if not whole.startswith(before):
-            raise lost_turn(chat, len(messages) - 1)
-
-        # White space that opens the answer is the model's to write, unless the prompt has it.
+            raise lost_turn(chat, len(history))
+        # White space that opens the answer is the model's to write, and what the prompt writes ahead of it is not.
         answer = whole.removeprefix(before if prompt.startswith(before) or prompt[-1:].isspace() else before.rstrip())
-        if thought and "</think>" not in answer:  # The template cuts every thought, as R1's does.
-            answer = f"<think>{thought[1]}</think>{answer}"
-        elif before == prompt:
-            return answer
-        return rest_of_thought(prompt, answer) if is_in_thought else answer
+        starts = (answer[:size] for size in range(LONGEST_TOKEN, 1, -1))
+        return answer.removeprefix(next((s for s in starts if prompt.endswith(s) and not before.endswith(s)), ""))
 
     def turn(self, chat: Chat, messages: list[Message]) -> Turn:
         """The last of the messages, as it is generated."""
