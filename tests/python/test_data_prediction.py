@@ -33,6 +33,7 @@ def test_a_prompt_gets_the_leading_tokens_and_no_end(spell, tmp_path):
     assert spell("Café") == ("Café", [])
     write_model(tmp_path / "model", sentencepiece())
     assert spell("Café") == ("<s> Café", [1])
+    assert spell("<s>Café") == ("<s>Café", [1])
 
 
 def test_an_empty_prompt_needs_a_token_to_start_from(spell, tmp_path):
@@ -42,6 +43,12 @@ def test_an_empty_prompt_needs_a_token_to_start_from(spell, tmp_path):
     assert spell("")[0] == "<s>"
     write_model(tmp_path / "model", byte_level(), bos_token=None)
     assert spell("")[0] == "</s>"
+
+
+def test_a_template_without_a_generation_prompt_gets_the_header_that_precedes_an_answer_in_training(spell, tmp_path):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|eot|>{% endfor %}"
+    write_model(tmp_path / "model", byte_level(), chat_template=template)
+    assert spell("Why?", chat=True) == ("user:Why?<|eot|>assistant:", [1, 6])
 
 
 def test_a_chat_ends_with_the_generation_prompt(spell, tmp_path):
