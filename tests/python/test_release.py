@@ -15,12 +15,17 @@ import yaml
 from declarations import public_headers, reached_from
 
 ROOT = Path(__file__).parents[2]
-RUNS = ["bytes", "bpe", "classification", "autoencoder"]
+RELEASES = [file.parent for file in sorted(ROOT.glob("tests/release/*/interface.json"))]
+RUNS = [
+    pytest.param(release, name, id=f"{release.name}-{name}")
+    for release in RELEASES
+    for name in json.loads((release / "resumed.json").read_text())
+]
 
 
-@pytest.fixture(scope="module", params=sorted(ROOT.glob("tests/release/*/interface.json")), ids=lambda f: f.parent.name)
+@pytest.fixture(scope="module", params=RELEASES, ids=lambda release: release.name)
 def release(request):
-    return request.param.parent
+    return request.param
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +35,11 @@ def interface(release):
 
 @pytest.fixture
 def runs(release, tmp_path):
-    return shutil.copytree(release / "runs", tmp_path / "runs", symlinks=True)
+    """The sources have the time that they had when their data was prepared."""
+    folder = shutil.copytree(release / "runs", tmp_path / "runs", symlinks=True)
+    for file in folder.iterdir():
+        os.utime(file, (0, 0))
+    return folder
 
 
 @pytest.fixture
@@ -115,6 +124,8 @@ def test_schemas_gain_only_keywords_with_defaults_at_their_ends(interface, heddl
 def test_run_configs_keep_their_keys_and_defaults(interface, build, call, runs):
     for given, printed in interface["configs"].items():
         recorded = yaml.safe_load(printed)
+        if "unfetched" in given:  # The releases guessed that model's keys.
+            recorded["model"] = {"pretrained": recorded["model"]["pretrained"]}
         for text in (given, printed):
             (runs / "config.yaml").write_text(text)
             now = yaml.safe_load(call(build / "heddle-finetune", "config.yaml", "--print-config", folder=runs))
@@ -122,7 +133,7 @@ def test_run_configs_keep_their_keys_and_defaults(interface, build, call, runs):
 
 
 @pytest.mark.parametrize("data", ["both", "prepared alone", "source alone"])
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(("release", "name"), RUNS)
 def test_a_run_resumes_and_takes_the_steps_that_its_release_took(release, build, call, runs, name, data):
     settings = ["train.resume=true", "train.steps=8"]
     if data == "prepared alone":
@@ -137,7 +148,7 @@ def test_a_run_resumes_and_takes_the_steps_that_its_release_took(release, build,
 
 
 @pytest.mark.parametrize("inside", ["", "/model"])
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(("release", "name"), RUNS)
 def test_a_run_serves_as_a_pretrained_model(build, call, runs, name, inside):
     saved = yaml.safe_load((runs / name / "config.yaml").read_text())
     data = {key: value for key, value in saved["data"].items() if key not in ("prepared", "tokenizer")}
@@ -149,6 +160,7 @@ def test_a_run_serves_as_a_pretrained_model(build, call, runs, name, inside):
     assert before["loss"] == pytest.approx(last["loss"], rel=1e-4)
 
 
+@pytest.mark.parametrize("release", RELEASES[-1:], ids=["latest"])
 def test_the_programs_keep_their_arguments(build, call, runs, tmp_path):
     finetune, draw = build / "heddle-finetune", build / "heddle-draw-layout"
     for program in (finetune, draw):

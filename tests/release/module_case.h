@@ -15,7 +15,8 @@ inline heddle::yaml::Node resolved(const heddle::yaml::Node& config) {
      ...);
   };
   try_each(heddle::FusedAttentionOptions(), heddle::FusedAttentionWithLayerNormOptions(), heddle::FusedSoftmaxOptions(),
-           heddle::SpatialAttentionOptions(), heddle::BlockSparseAttentionOptions());
+           heddle::SpatialAttentionOptions(), heddle::BlockSparseAttentionOptions(), heddle::FusedNormOptions(),
+           heddle::FusedMlpOptions(), heddle::TransformerBlockOptions(), heddle::LinearCrossEntropyOptions());
   return result;
 }
 
@@ -33,6 +34,8 @@ inline Tensor sample_output(torch::nn::AnyModule& module, const heddle::yaml::No
     output = module.forward(input("input"), input("input", 2), input("input", 0.1));
   } else if (type == "FusedAttentionWithLayerNorm") {
     output = std::get<0>(module.forward<std::tuple<Tensor, Tensor>>(input("input")));
+  } else if (type == "LinearCrossEntropy") {
+    output = module.forward(input("input"), torch::arange(input("input").size(0)));
   } else if (example.find("context") != nullptr) {
     output = module.forward(input("input"), Tensor(), input("context", 2));
   } else {

@@ -23,6 +23,54 @@ fused_norm_without_bias:
   config: {<<: *fused, type: FusedAttentionWithLayerNorm}
   input: [2, 6, 8]
   saved: true
+fused_rotary:
+  config: {type: FusedAttention, embed_dim: 8, num_heads: 2, causal: true, output_projection: true, output_bias: false,
+           qk_norm: rms, qk_norm_eps: 0.1, sinks: true, lora: {rank: 2, alpha: 3, targets: [q, v, out]},
+           rotary: {theta: 50, interleaved: true, scaling: yarn, factor: 2, original_positions: 4}}
+  input: [2, 6, 8]
+  saved: true
+fused_alibi:
+  config: {type: FusedAttention, embed_dim: 8, num_heads: 2, alibi: true, lora: {targets: [qkv]}}
+  input: [2, 6, 8]
+  saved: true
+fused_expression:
+  config: {type: FusedAttention, embed_dim: 8, num_heads: 2, score: "s + table[h, j]", keep: j <= i + 1,
+           tensors: {table: [2, 6]}}
+  input: [2, 6, 8]
+  saved: true
+norm_defaults:
+  config: {type: FusedNorm, embed_dim: 8}
+  input: [2, 6, 8]
+  saved: true
+norm:
+  config: {type: FusedNorm, embed_dim: 8, norm_type: zero_centered_rms, eps: 0.1}
+  input: [2, 6, 8]
+  saved: true
+mlp_defaults:
+  config: {type: FusedMlp, embed_dim: 4}
+  input: [2, 6, 4]
+  saved: true
+mlp:
+  config: {type: FusedMlp, embed_dim: 4, hidden_dim: 6, activation: silu, gated: true, bias: false, lora: {rank: 2}}
+  input: [2, 6, 4]
+  saved: true
+block_defaults:
+  config: {type: TransformerBlock, attention: {embed_dim: 4, num_heads: 2}}
+  input: [2, 6, 4]
+  saved: true
+block:
+  config: {type: TransformerBlock, attention: {embed_dim: 4, num_heads: 2, causal: true, rotary: {}},
+           mlp: {hidden_dim: 6, gated: true}, norm_type: rms, eps: 0.1, norm_placement: sandwich, dropout: 0.25}
+  input: [2, 6, 4]
+  saved: true
+cross_entropy_defaults:
+  config: {type: LinearCrossEntropy, embed_dim: 4, classes: 7}
+  input: [6, 4]
+  saved: true
+cross_entropy:
+  config: {type: LinearCrossEntropy, embed_dim: 4, classes: 7, ignore_index: 2, reduction: none, softcap: 2}
+  input: [6, 4]
+  saved: true
 softmax_defaults:
   config: {type: FusedSoftmax}
 softmax:

@@ -36,6 +36,18 @@ RUNS: dict[str, dict[str, Any]] = {
         "model": GPT2 | {"vocab_size": 264, "attention": GPT2_ATTENTION},
         "data": {"path": "text.txt", "tokenizer": "bpe", "sequence_length": 8},
     },
+    "rows": {
+        "model": GPT2 | {"vocab_size": 256, "positions": 16, "attention": GPT2_ATTENTION},
+        "data": {"path": "rows.jsonl", "tokenizer": "bytes", "sequence_length": 16, "held_out": 0.25},
+    },
+    "lora": {
+        "model": {"pretrained": "llama", "lora": {"rank": 2}},
+        "data": {"path": "text.txt", "sequence_length": 8},
+    },
+    "chat": {
+        "model": {"pretrained": "llama", "lora": {"rank": 1, "targets": ["q_proj", "v_proj"]}},
+        "data": {"path": "chats.jsonl", "sequence_length": 24, "held_out": 0.25},
+    },
     "classification": {
         "task": "classification",
         "model": {"pretrained": "bert", "dropout": 0, "attention": {"dropout": 0}},
@@ -52,6 +64,7 @@ CONFIGS = (
     "task: language_modelling",
     "model: {pretrained: bert}\ntask: classification",
     "task: autoencoder",
+    "model: {family: llama, lora: {}}",
     "model: {pretrained: an/unfetched-model}\ndata: {builtin: python_source}\ntrain: {precision: float16}",
     "model: {sparse: {pattern: {type: bigbird}}}\ndata: {tokenizer: bpe}\ntrain: {precision: bfloat16, device: cuda}",
     "train: {precision: float32, device: 'cuda:1', freeze: [tokens], context_parallel: true}",
@@ -61,6 +74,34 @@ PROGRAMS = ("scripts/finetune", "benchmarks/run.py", "benchmarks/sage_accuracy.p
 
 def output_of(*command: str | Path, folder: Path = HERE) -> str:
     return subprocess.check_output(command, cwd=folder, text=True, errors="replace")
+
+
+def write_llama(folder: Path) -> None:
+    """Its tokenizer puts <s> before a text, and its chat template ends each turn with <end>."""
+    words = ["<unk>", "<s>", "</s>", "<end>", "user", "assistant", "Thread", "crosses", "thread", *"0123456,.é"]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
+    tokenizer.add_special_tokens(words[:4])
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 4}
+    config = transformers.LlamaConfig.from_dict(
+        sizes | {"vocab_size": len(words), "max_position_embeddings": 32, "initializer_range": 0.5}
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
+    (folder / "chat_template.jinja").write_text(
+        "{{ bos_token }}{% for turn in messages %}{{ turn.role }} {{ turn.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}assistant {% endif %}"
+    )
+
+
+def write_examples(folder: Path) -> None:
+    rows = [{"prompt": f"{n} crosses", "completion": f" {n % 5}" + "." * (n % 3)} for n in range(16)]
+    turns = [{"user": f"Thread {n % 7} crosses", "assistant": f"thread {n % 5}" + " ." * (n % 3)} for n in range(16)]
+    chats = [{"messages": [{"role": role, "content": text} for role, text in chat.items()]} for chat in turns]
+    for name, lines in (("rows.jsonl", rows), ("chats.jsonl", chats)):
+        (folder / name).write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
 def write_sources(folder: Path) -> None:
@@ -82,6 +123,12 @@ def write_sources(folder: Path) -> None:
     for number in range(4):
         Image.fromarray(torch.randint(256, (8, 8, 3), dtype=torch.uint8).numpy()).save(folder / f"images/{number}.png")
 
+    write_llama(folder / "llama")
+    write_examples(folder)
+    # Prepared data notes its source's time, which git does not keep. The tests give the sources this one again.
+    for file in folder.iterdir():
+        os.utime(file, (0, 0))
+
 
 def record_run(program: Path, folder: Path, name: str, scratch: Path) -> list[dict[str, float]]:
     """Returns the steps that the release takes when it resumes the run. Every path in the run is relative."""
@@ -95,6 +142,9 @@ def record_run(program: Path, folder: Path, name: str, scratch: Path) -> list[di
         link.unlink()
         link.symlink_to(target)
     output_of(program, config, f"data.prepared=prepared/{name}", folder=folder)
+    for file in (prepared / "source.json", folder / name / "adapter/adapter_config.json"):
+        if file.exists():
+            file.write_text(file.read_text().replace(f"{folder}/", ""))
 
     copy = shutil.copytree(folder, scratch / name, symlinks=True)
     output_of(program, f"{name}/config.yaml", "train.resume=true", "train.steps=8", folder=copy)

@@ -20,7 +20,9 @@ void record(const std::filesystem::path& cases, const std::filesystem::path& fol
       // A module that is built anew then gives another output, until it has loaded the file.
       torch::manual_seed(1);
       for (const at::Tensor& parameter : module.ptr()->parameters()) parameter.uniform_(-1, 1);
-      for (const at::Tensor& layout : module.ptr()->buffers()) layout.logical_not_();
+      for (const at::Tensor& buffer : module.ptr()->buffers()) {
+        buffer.is_floating_point() ? buffer.uniform_(0, 1) : buffer.logical_not_();
+      }
       torch::save(module.ptr(), folder / (example.key() + ".pt"));
     }
     if (example.find("input") != nullptr) outputs[example.key()] = released::sample_output(module, example);

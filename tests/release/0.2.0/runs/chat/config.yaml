@@ -1,0 +1,86 @@
+task: language_modelling
+model:
+  pretrained: llama
+  config: null
+  family: llama
+  layers: 1
+  vocab_size: 19
+  positions: 32
+  mlp_width: 4
+  tie_embeddings: false
+  dropout: 0.0
+  attention:
+    type: FusedAttention
+    embed_dim: 4
+    num_heads: 1
+    num_kv_heads: 1
+    head_dim: 4
+    memory_dim: null
+    bias: false
+    output_projection: true
+    output_bias: null
+    causal: true
+    dropout: 0.0
+    scale: null
+    bottom_right: false
+    window_left: -1
+    window_right: -1
+    softcap: 0.0
+    score: null
+    keep: null
+    backend: auto
+    alibi: false
+    sinks: false
+    tensors: null
+    qk_norm: null
+    qk_norm_eps: 1.0e-06
+    rotary:
+      theta: 10000.0
+      fraction: 1.0
+      interleaved: false
+      scaling: none
+      factor: 1.0
+    sparse: null
+    lora: null
+  lora:
+    rank: 1
+    alpha: null
+    dropout: 0.0
+    targets: [q_proj, v_proj]
+data:
+  path: chats.jsonl
+  eval_path: null
+  held_out: 0.25
+  prepared: prepared/chat
+  encoding: utf-8
+  text_column: text
+  builtin: python_docs
+  tokenizer: pretrained
+  sequence_length: 24
+train:
+  steps: 4
+  batch_size: 2
+  accumulation_steps: 1
+  learning_rate: 0.02
+  warmup_steps: 1
+  weight_decay: 0.01
+  clip_norm: 1.0
+  freeze: []
+  seed: 0
+  deterministic: false
+  device: cpu
+  precision: auto
+  activation_checkpointing: false
+  context_parallel: false
+  context_split: auto
+  shard_optimizer: false
+  timeout_seconds: 1800
+  cuda_graph: true
+  log_every: 10
+  eval_every: 0
+  eval_batches: 4
+  output_dir: chat
+  overwrite: false
+  checkpoint_every: 500
+  keep_checkpoints: 2
+  resume: false
