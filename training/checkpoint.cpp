@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 #include <heddle/training/checkpoint.h>
 #include <heddle/training/sharded_optimizer.h>
+#include <heddle/training/support/frozen.h>
 #include <heddle/training/support/random_state.h>
 #include <heddle/training/weights.h>
 #include <torch/nn/module.h>
@@ -107,25 +108,19 @@ struct Trained {
   bool is_part = false;
 };
 
-// These few values stand for a frozen parameter, to tell it from another model's.
-at::Tensor sample_of(const at::Tensor& parameter) {
-  constexpr int64_t kValues = 64;
-  const int64_t step = (parameter.numel() / kValues) + 1;
-  return parameter.detach().flatten().slice(0, 0, std::nullopt, step).to(at::kCPU, at::kFloat);
-}
-
 std::map<std::string, Trained> weights_and_moments(const TrainingState& state) {
   std::map<std::string, Trained> tensors;
   std::unordered_set<const void*> seen;
   for (const auto& [name, parameter] : state.model.named_parameters().pairs()) {
     const at::Tensor held = held_of(state, parameter);
     const bool is_part = held.defined() && !held.is_same(parameter);
-    if (state.omits_frozen && !parameter.requires_grad()) {
-      tensors["frozen/" + name] = {parameter, sample_of(parameter)};
+    const auto slot = state.optimizer.state().find(held.unsafeGetTensorImpl());
+    // A parameter that has trained before it was frozen exists nowhere else.
+    if (state.omits_frozen && !parameter.requires_grad() && slot == state.optimizer.state().end()) {
+      for (const auto& [key, values] : training::fingerprint_of(name, parameter)) tensors[key] = {parameter, values};
     } else {
       tensors["model/" + name] = {parameter, is_part ? held : parameter, is_part};
     }
-    const auto slot = state.optimizer.state().find(held.unsafeGetTensorImpl());
     if (slot == state.optimizer.state().end() || !seen.insert(slot->first).second) continue;
     const std::string prefix = "optimizer/" + name + "/";
     const auto& moments = dynamic_cast<const AdamWParamState&>(*slot->second);
@@ -171,15 +166,12 @@ void load_optimizer(const TrainingState& state, const LazyTensors& tensors) {
 }
 
 // Adds the model's own tensors for those that the checkpoint has left out.
-void add_frozen(const torch::nn::Module& model, const LazyTensors& samples, LazyTensors& weights) {
+void add_frozen(const torch::nn::Module& model, const LazyTensors& checkpoint, LazyTensors& weights) {
   const TensorMap own = export_weights(model);
-  for (const auto& [name, sample] : samples) {
-    const at::Tensor saved = sample.read();
-    const at::Tensor now = own.contains(name) ? sample_of(own.at(name)) : at::Tensor();
-    // The tolerance covers rounding to bfloat16.
-    if (!now.defined() || now.sizes() != saved.sizes() || !now.allclose(saved, 1.0 / 64, 1e-6)) {
+  for (const auto& [name, sample] : under("frozen/", checkpoint)) {
+    if (!own.contains(name) || !training::has_fingerprint(name, own.at(name), checkpoint)) {
       throw std::runtime_error("it holds only what trains, and the frozen " + name +
-                               " is not the one that it was trained with");
+                               " is not the one that it was trained with; load it over the same base model");
     }
     weights[name] = own.at(name);
   }
@@ -267,7 +259,7 @@ Progress load_checkpoint(const std::filesystem::path& file, const TrainingState&
   }
   try {
     LazyTensors weights = under("model/", tensors);
-    add_frozen(state.model, under("frozen/", tensors), weights);
+    add_frozen(state.model, tensors, weights);
     stream_weights(state.model, weights);
   } catch (const std::runtime_error& error) {
     throw fault(error.what());

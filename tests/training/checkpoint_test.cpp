@@ -50,6 +50,40 @@ TEST_P(Resuming, GoesOnBitForBit) {
   EXPECT_EQ(resumed.scaler.factor, 8 * LossScaler().factor);
 }
 
+TEST_P(Resuming, NeedsEveryValueOfAFrozenParameterInAnyFloatType) {
+  const TemporaryFolder folder;
+  torch::manual_seed(0);
+  const Tensor base = torch::randn({1100, 1000});  // This is more than one chunk of the digest.
+  Tensor changed = base.clone();
+  changed[1099][998] += 0.25;
+  torch::nn::Module model;
+  const Tensor frozen = model.register_parameter("frozen", base.clone(), /*requires_grad=*/false);
+  torch::optim::AdamW optimizer(std::vector{model.register_parameter("trained", torch::ones(1))});
+  const TrainingState state{.model = model, .optimizer = optimizer, .omits_frozen = true};
+  using Types = std::pair<at::ScalarType, at::ScalarType>;
+  for (const auto& [saved, loaded] :
+       {Types{at::kFloat, at::kFloat}, {at::kFloat, at::kHalf}, {at::kBFloat16, at::kFloat}}) {
+    frozen.set_data(base.to(GetParam().device, saved));
+    save_checkpoint(folder / "saved", state, {1});
+    EXPECT_LT(std::filesystem::file_size(folder / "saved"), 20'000);
+    frozen.set_data(changed.to(loaded));
+    EXPECT_FAILS("the frozen frozen is not the one", load_checkpoint(folder / "saved", state));
+    frozen.set_data(base.to(loaded));
+    EXPECT_EQ(load_checkpoint(folder / "saved", state).step, 1);
+  }
+}
+
+TEST_P(Resuming, KeepsAParameterThatTrainedBeforeItWasFrozen) {
+  const TemporaryFolder folder;
+  SmallRun run(GetParam().device);
+  run.step();
+  freeze(*run.model, {"qkv.weight"});
+  save_checkpoint(folder / "saved", {.model = *run.model, .optimizer = run.optimizer, .omits_frozen = true}, {});
+  SmallRun resumed(GetParam().device);
+  load_checkpoint(folder / "saved", resumed.state());
+  EXPECT_TRUE(resumed.model->qkv->weight.equal(run.model->qkv->weight));
+}
+
 class Checkpoints : public ::testing::Test {
  protected:
   Checkpoints() {
