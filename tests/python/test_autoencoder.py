@@ -35,20 +35,32 @@ def test_a_run_raises_the_psnr_that_its_picture_shows_and_another_goes_on_from_i
     assert "the pretrained model has 8" in finetune(CONFIG, *settings, "model.code_channels=4", status=1).stderr
 
 
-def test_an_unreadable_image_is_named_and_skipped_in_every_run(finetune, tmp_path):
+def test_a_file_that_is_no_image_is_named_and_skipped_in_every_run(finetune, tmp_path):
     folder = tmp_path / "mes photos/été"
     folder.mkdir(parents=True)
-    for name in ("a.JPG", "b.png", "c.webp", "cut.jpg"):
+    for name in ("a.JPG", "b.png", "c.webp"):
         Image.effect_noise((60, 40), 50).save(folder / name)
-    (folder / "cut.jpg").write_bytes((folder / "cut.jpg").read_bytes()[:700])
     for name in ("notes.txt", ".DS_Store", "Thumbs.db"):
         (folder / name).write_text("no image")
-    (folder / "gone.png").symlink_to("nowhere")
     for _ in range(2):
         done = finetune(CONFIG, *BRIEF, "train.steps=1", "data.path=mes photos")
         skipped = [Path(line.split(": ")[1]).name for line in done.stderr.splitlines() if "skipped" in line]
-        assert skipped == ["cut.jpg", "gone.png", "notes.txt"]
+        assert skipped == ["notes.txt"]
         assert "2 images to train on, 1 held out" in done.stdout
+
+
+@pytest.mark.parametrize("name", ["cut.jpg", "cut", "phone.HEIC", "gone.png"])
+def test_an_image_that_cannot_be_read_is_refused(tmp_path, name):
+    folder = tmp_path / "photos"
+    folder.mkdir()
+    for good in ("a.jpg", "b.jpg"):
+        Image.effect_noise((60, 40), 50).save(folder / good)
+    if name == "gone.png":
+        (folder / name).symlink_to("nowhere")
+    else:
+        (folder / name).write_bytes((folder / "a.jpg").read_bytes()[:700] if "cut" in name else b"\0\0\0\x18ftypheic")
+    with pytest.raises(BadInputError, match=f"cannot read the image .*/{name}: "):
+        write_pixels({"data": {"path": str(folder), "image_size": "8"}}, tmp_path)
 
 
 @pytest.mark.parametrize(

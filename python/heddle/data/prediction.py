@@ -74,16 +74,23 @@ def padded(image: Image, multiple: int) -> Image:
 
 
 def write_pictures(request: Request, folder: Path) -> None:
-    """Takes `path` and `side_multiple`."""
+    """Takes `path`, `side_multiple` and `max_positions`, which limits the code of an image."""
     path, names = source.path_of({"data": request}), []
     if not path.exists():
         raise BadInputError(f"there is no image or folder {path}")
     root, files = (path, files_below(path)) if path.is_dir() else (path.parent, [path])
+    multiple = int(request["side_multiple"])
+    max_pixels = float(request.get("max_positions", "inf")) * multiple**2
 
     def images() -> Iterator[Image]:
         for file, image in readable_images(files, None):
+            if image.width * image.height > max_pixels:
+                raise BadInputError(
+                    f"{file} has {image.width} x {image.height} pixels, but the limit for this model on this device "
+                    f"is {max_pixels:,.0f}; scale it down"
+                )
             names.append({"name": str(file.relative_to(root)), "height": image.height, "width": image.width})
-            yield padded(image, int(request["side_multiple"]))
+            yield padded(image, multiple)
 
     if write_images(images(), folder) == 0:
         raise BadInputError(f"{path} holds no image that can be read")
