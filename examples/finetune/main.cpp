@@ -1,6 +1,7 @@
 #include <heddle/examples/finetune/run/preparation.h>
 #include <heddle/examples/finetune/run/provenance.h>
 #include <heddle/examples/finetune/run/run.h>
+#include <heddle/examples/finetune/run/saved_run.h>
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/support/program.h>
 
@@ -21,12 +22,26 @@ Trains the model that the YAML file CONFIG describes. Each key.path=value replac
 
 enum class Goal : uint8_t { kTrain, kPrintConfig, kPrepare };
 
+bool is_assigned(const std::string& key, const std::vector<std::string>& overrides) {
+  return std::ranges::any_of(overrides,
+                             [&](const std::string& assignment) { return assignment.starts_with(key + "="); });
+}
+
+// A run's own config resumes the folder that it lies in, even one that has been moved or copied. A `train.output_dir`
+// that has been changed since the checkpoint names another run.
+void resume_where_saved(yaml::Node& document, const std::filesystem::path& run) {
+  const yaml::Node* const resumes = finetune::find_key(document, "train.resume");
+  if (resumes == nullptr || !resumes->as_bool()) return;
+  const std::optional<std::string> named = finetune::text_at(document, "train.output_dir");
+  if (named && named != finetune::text_at(finetune::config_of_latest_checkpoint(run), "train.output_dir")) return;
+  document.apply_override("train.output_dir=" + run.string());
+}
+
 // Prepared data is binding when the user has chosen it: then it is used or refused. Otherwise it is only what a run
 // has noted in its config, and gives way to any change.
 bool is_prepared_data_binding(const yaml::Node& as_saved, const yaml::Node& document,
                               const std::vector<std::string>& overrides) {
-  const auto names_it = [](const std::string& assignment) { return assignment.starts_with("data.prepared="); };
-  return std::ranges::any_of(overrides, names_it) ||
+  return is_assigned("data.prepared", overrides) ||
          (!finetune::text_at(as_saved, "data.path") && finetune::names_data_only_as_prepared(document));
 }
 
@@ -49,23 +64,38 @@ bool keeps_prepared_data(const yaml::Node& document, bool is_binding) {
   return keeps;
 }
 
+// A model that cannot be fetched shows only the keys that the config gives it.
+yaml::Node printed_config(const yaml::Node& document) try {
+  yaml::Node resolved = finetune::RunConfig(finetune::with_hub_config(document)).resolved();
+  resolved.apply_override("data.prepared=" + finetune::path_at(document, "data.prepared").value_or("null"));
+  return resolved;
+} catch (const finetune::PreparationFailed&) {
+  yaml::Node resolved = finetune::RunConfig(document).resolved();
+  resolved.set("model", *document.find("model"));
+  return resolved;
+}
+
 int carry_out(Goal goal, const std::filesystem::path& file, const std::vector<std::string>& overrides) {
   const yaml::Node as_saved = yaml::load(file);
   if (as_saved.kind() == yaml::Node::Kind::kNull) throw std::runtime_error(file.string() + " is empty");
   yaml::Node document = as_saved;
+  const std::optional<std::filesystem::path> run = finetune::run_of_config(file);
+  // Releases 0.1 and 0.2 saved the order to overwrite, which was meant for the run before theirs.
+  if (run || finetune::is_written_by_a_run(file)) document.apply_override("train.overwrite=false");
   for (const std::string& assignment : overrides) heddle::programs::apply_argument(document, assignment);
+  if (run && !is_assigned("train.output_dir", overrides)) resume_where_saved(document, *run);
   const bool is_binding = is_prepared_data_binding(as_saved, document, overrides);
   if (!is_binding && finetune::need_other_data(as_saved, document)) document.apply_override("data.prepared=null");
   const std::string name = file.stem().string();
 
   if (goal == Goal::kPrintConfig) {
-    std::cout << finetune::RunConfig(document).resolved().dump();
+    heddle::programs::print_result(printed_config(document).dump());
     return 0;
   }
   if (goal == Goal::kPrepare || !keeps_prepared_data(document, is_binding)) {
     const std::string assignment = "data.prepared=" + finetune::prepare(document, name);
     if (goal == Goal::kPrepare) {
-      std::cout << assignment << '\n';
+      heddle::programs::print_result(assignment + '\n');
       return 0;
     }
     document.apply_override(assignment);

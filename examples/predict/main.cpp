@@ -4,6 +4,8 @@
 #include <heddle/examples/support/program.h>
 #include <torch/utils.h>
 
+#include <csignal>
+
 namespace {
 
 constexpr const char* kPredictUsage = R"(usage: heddle-predict RUN INPUT [options]
@@ -27,6 +29,7 @@ An autoencoder reconstructs the image INPUT, or each one in that folder.
 
 // NOLINTNEXTLINE(bugprone-exception-escape): `report` parses only what it has just written
 int main(int count, char** arguments) try {
+  std::signal(SIGPIPE, SIG_IGN);  // A closed pipe is then an error like a full disk.
   heddle::predict::Request request{.generation = {.max_tokens = 128}};
   std::string device = "auto";
   uint64_t seed = 0;

@@ -1,30 +1,43 @@
 #include <heddle/examples/finetune/run/preparation.h>
+#include <heddle/examples/finetune/run/saved_run.h>
 #include <heddle/examples/finetune/tasks/images.h>
 #include <heddle/examples/finetune/tasks/labelled_texts.h>
 #include <heddle/examples/finetune/tasks/model_source.h>
 #include <heddle/examples/finetune/tasks/png.h>
 #include <heddle/examples/finetune/tasks/vocabulary.h>
 #include <heddle/examples/predict/predictions.h>
+#include <heddle/examples/predict/temporary_folder.h>
+#include <heddle/examples/support/memory.h>
 #include <heddle/examples/support/printable.h>
 #include <heddle/heddle.h>
 #include <torch/torch.h>
 
-#include <cstdlib>
-#include <iostream>
+#include <set>
 
 namespace heddle::predict {
 namespace {
 
 namespace fs = std::filesystem;
 
+// A run's folder stands for the run's model, whatever else it holds, such as the model that the run started from.
+fs::path model_folder_of(const fs::path& run) {
+  TORCH_CHECK(fs::is_directory(run), "there is no folder ", run.string());
+  if (fs::exists(run / finetune::saved::kModel / "config.json")) {
+    finetune::require_latest_model(run);
+    return run / finetune::saved::kModel;
+  }
+  TORCH_CHECK(!finetune::holds_a_run(run), run.string(),
+              " holds no model, since its run has not finished; go on with `heddle-finetune ",
+              finetune::config_file_of(run).string(), " train.resume=true`");
+  TORCH_CHECK(fs::exists(run / "config.json"), run.string(), " holds no model; name the folder of a run or of a model");
+  return run;
+}
+
 finetune::ModelSource source_of(const fs::path& run) {
   yaml::Node model;
-  model.set("pretrained", yaml::Node::of(run.string()));
+  model.set("pretrained", yaml::Node::of(model_folder_of(run).string()));
   yaml::Node document;
   document.set("model", model);
-  TORCH_CHECK(fs::is_directory(run), "there is no folder ", run.string());
-  TORCH_CHECK(fs::exists(run / "config.json") || fs::exists(run / "model/config.json"), run.string(),
-              " holds no model; a run saves its own when it ends");
   return finetune::ModelSource(document);
 }
 
@@ -32,31 +45,23 @@ finetune::ModelSource source_of(const fs::path& run) {
 class PreparedInput {
  public:
   PreparedInput(const std::string& task, const finetune::ModelSource& source, nlohmann::json request) {
-    TORCH_CHECK(mkdtemp(folder_.data()) != nullptr, "cannot make a temporary folder ", folder_);
-    request.update({{"task", task}, {"model", source.folder().string()}, {"output", folder_}});
-    try {
-      finetune::run_preparation({{"predict", request}});
-    } catch (...) {
-      fs::remove_all(folder_);
-      throw;
-    }
-  }
-  PreparedInput(const PreparedInput&) = delete;
-  PreparedInput& operator=(const PreparedInput&) = delete;
-  ~PreparedInput() {
-    std::error_code ignored;
-    fs::remove_all(folder_, ignored);
+    request.update({{"task", task}, {"model", source.folder().string()}, {"output", folder_.path()}});
+    finetune::run_preparation({{"predict", request}});
   }
 
-  [[nodiscard]] finetune::DataSource data() const { return finetune::DataSource(folder_); }
+  [[nodiscard]] finetune::DataSource data() const { return finetune::DataSource(folder_.path()); }
 
  private:
-  std::string folder_ = fs::temp_directory_path() / "heddle-predict-XXXXXX";
+  TemporaryFolder folder_;
 };
 
 /// Loads a model that `build` makes, and sets it to evaluation. It computes in float32, as it was saved.
 template <typename Build>
 auto load_model(const finetune::ModelSource& source, const Request& request, Build build) {
+  const models::Footprint least = source.config().footprint(1);
+  if (request.device.is_cpu() || least.is_made_on_host) {
+    programs::require_memory(least.parameters * sizeof(float), "this model", "use a machine with more");
+  }
   auto model = build(source.build_options(request.device, torch::kFloat));
   model->load_pretrained(open_safetensors(source.folder()));
   model->eval();
@@ -65,15 +70,30 @@ auto load_model(const finetune::ModelSource& source, const Request& request, Bui
 
 // Texts are cut where the run cut them. A model that has left its run takes all that it can.
 int64_t sequence_length_of(const fs::path& model, int64_t positions) {
-  for (const char* name : {"config.resolved.yaml", "config.yaml"}) {
-    const fs::path file = fs::canonical(model).parent_path() / name;
-    if (!fs::exists(file) || !fs::exists(file.parent_path() / "held_out.jsonl")) continue;
-    const yaml::Node document = yaml::load(file);
-    if (const yaml::Node* length = finetune::find_key(document, "data.sequence_length")) {
-      return std::min(length->as_integer(), positions);
-    }
+  const fs::path run =
+      (model.filename() == finetune::saved::kModel ? fs::absolute(model) : fs::canonical(model)).parent_path();
+  const fs::path file = finetune::config_file_of(run);
+  if (!finetune::holds_a_run(run) || !fs::exists(file)) return positions;
+  const yaml::Node document = yaml::load(file);
+  const yaml::Node* const length = finetune::find_key(document, "data.sequence_length");
+  return length != nullptr ? std::min(length->as_integer(), positions) : positions;
+}
+
+// Attention's time grows with the square of the positions in an image's code.
+int64_t max_code_positions(at::Device device) { return device.is_cpu() ? 1U << 17U : 1U << 20U; }
+
+// Gives each image a PNG file of its own: `a.jpg` takes `a.jpg.png`, and an image of that name takes `a.jpg.png.png`.
+std::vector<fs::path> output_files(const nlohmann::json& images, const fs::path& folder) {
+  std::vector<fs::path> files;
+  std::set<std::string> taken;
+  for (const nlohmann::json& image : images) {
+    std::string name = image.at("name");
+    while (!name.ends_with(".png") || !taken.insert(name).second) name += ".png";
+    files.push_back(folder / name);
+    TORCH_CHECK(!fs::exists(fs::symlink_status(files.back())), files.back().string(),
+                " exists already; name another folder with --output");
   }
-  return positions;
+  return files;
 }
 
 }  // namespace
@@ -97,15 +117,15 @@ void continue_prompt(const Request& request) {
 
   // A character may be spread over several tokens, so text is shown only up to an ASCII one.
   std::string pending;
-  const auto show = [&] { std::cout << programs::printable(std::exchange(pending, ""), "\n\t") << std::flush; };
+  const auto show = [&] { programs::print_result(programs::printable(std::exchange(pending, ""), "\n\t")); };
   models::GenerationOptions options = vocabulary.limiting(request.generation);
   options.on_token = [&](size_t /*prompt*/, int64_t token) {
     if (!vocabulary.is_end(token)) pending += vocabulary.decode({token});
     if (!pending.empty() && isascii(pending.back()) != 0) show();
   };
   models::generate(*model, {finetune::tokens_in(input.data().map("tokens.bin", torch::kInt))}, options);
+  pending += '\n';
   show();
-  std::cout << '\n';
 }
 
 void label_texts(const Request& request) {
@@ -139,7 +159,7 @@ void label_texts(const Request& request) {
       const nlohmann::ordered_json line{{"label", classes.at(guesses[i].item<int64_t>())},
                                         {"probability", std::round(probabilities[i].item<double>() * 1e4) / 1e4},
                                         {"text", openings[i]}};
-      std::cout << line.dump() << '\n';
+      programs::print_result(line.dump() + '\n');
     }
   }
 }
@@ -148,14 +168,11 @@ void reconstruct_images(const Request& request) {
   finetune::ModelSource source = source_of(request.run);
   const auto& config = source.read_config<models::AutoencoderConfig>();
   const PreparedInput input("autoencoder", source,
-                            {{"path", request.input}, {"side_multiple", config.side_multiple()}});
+                            {{"path", request.input},
+                             {"side_multiple", config.side_multiple()},
+                             {"max_positions", max_code_positions(request.device)}});
   const nlohmann::json names = finetune::read_json(input.data().file("names.json"));
-  std::vector<fs::path> files;
-  for (const nlohmann::json& image : names) {
-    const std::string name = image.at("name");
-    files.push_back(request.output / (name.ends_with(".png") ? name : name + ".png"));
-    TORCH_CHECK(!fs::exists(files.back()), files.back().string(), " exists already; name another folder with --output");
-  }
+  const std::vector<fs::path> files = output_files(names, request.output);
   const auto model = load_model(source, request, [&](const auto& options) { return config.build(options); });
   const finetune::Images images(input.data());
   for (int64_t i = 0; i < images.size(); ++i) {
@@ -163,7 +180,7 @@ void reconstruct_images(const Request& request) {
     const torch::Tensor rebuilt =
         padded.slice(1, 0, names[i].at("height").get<int64_t>()).slice(2, 0, names[i].at("width").get<int64_t>());
     write_file(files[i], finetune::encode_png(rebuilt));
-    std::cout << programs::printable(files[i]) << '\n';
+    programs::print_result(programs::printable(files[i]) + '\n');
   }
 }
 

@@ -23,12 +23,12 @@ inline double memory_limit() {
   return memory + (static_cast<double>(machine.totalswap) * machine.mem_unit);
 }
 
-/// Throws if `what` needs more `bytes` than there are. The message advises to lower `keys`.
-inline void require_memory(double bytes, const std::string& what, const std::string& keys) {
+/// Throws if `what` needs more `bytes` than there are. The message ends with `advice`.
+inline void require_memory(double bytes, const std::string& what, const std::string& advice) {
   constexpr double kGigabyte = 1e9;
   const double limit = memory_limit();
   TORCH_CHECK(bytes <= limit, std::fixed, std::setprecision(1), what, " needs at least ", bytes / kGigabyte,
-              " GB of memory, but the limit on this machine is ", limit / kGigabyte, " GB; lower ", keys);
+              " GB of memory, but the limit on this machine is ", limit / kGigabyte, " GB; ", advice);
 }
 
 }  // namespace heddle::programs

@@ -1,10 +1,13 @@
 #pragma once
 
 #include <array>
+#include <cerrno>
 #include <cstdio>
+#include <iostream>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
+#include <system_error>
 
 namespace heddle::programs {
 
@@ -28,6 +31,13 @@ inline std::string printable(const std::string& bytes, std::string_view kept = "
     }
   }
   return shown;
+}
+
+/// Writes a part of a program's result to standard output. Throws if it does not arrive, as on a full disk.
+inline void print_result(const std::string& text) {
+  if (!(std::cout << text << std::flush)) {
+    throw std::system_error(errno, std::generic_category(), "cannot write to standard output");
+  }
 }
 
 }  // namespace heddle::programs

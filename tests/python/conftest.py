@@ -104,3 +104,16 @@ def program(build, tmp_path, offline):
         return done.stdout
 
     return run
+
+
+@pytest.fixture
+def predict(build, tmp_path, offline):
+    """Runs heddle-predict on the CPU, and returns its output, or its error if it is expected to fail."""
+
+    def run(*arguments, status=0):
+        command = [build / "heddle-predict", *arguments, "--device=cpu"]
+        done = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True, errors="replace")
+        assert done.returncode == status, done.stderr
+        return done.stdout if status == 0 else done.stderr
+
+    return run

@@ -22,7 +22,7 @@ def test_the_users_own_config_stays_as_it_is(program, tmp_path, is_printed):
     for flags in (["train.resume=true"], ["train.resume=true", "train.steps=3"], ["train.overwrite=true"]):
         program("run/config.yaml", *BYTES[1:], "train.output_dir=run", *flags)
         assert (tmp_path / "run/config.yaml").read_text() == own
-    assert "overwrite: true" in (tmp_path / "run/config.resolved.yaml").read_text()
+    assert "steps: 2\n" in (tmp_path / "run/config.resolved.yaml").read_text()
 
 
 @pytest.mark.parametrize("name", ["model/config.json", "metrics.jsonl", "loss.svg"])

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <heddle/examples/finetune/run/config.h>
+#include <heddle/examples/finetune/run/replacement.h>
 
-#include <functional>
 #include <optional>
 #include <vector>
 
@@ -12,8 +12,6 @@ namespace heddle::finetune {
 /// those are never changed.
 class RunFolder {
  public:
-  using Save = std::function<void(const std::filesystem::path&)>;
-
   /// `train.output_dir`, or a numbered folder in runs/ after `name`: a new one, or the latest to resume. Throws if it
   /// holds a run that is neither to be resumed nor to be overwritten, or someone else's file under one of a run's
   /// names. It changes nothing in there yet.
@@ -38,9 +36,10 @@ class RunFolder {
 
   /// Writes `config.yaml`, or `config.resolved.yaml` if the former is the user's own.
   void write_config(const std::string& text) const;
-  /// Has `save` write a model into a folder aside, and only then replaces the run's model with it.
-  void write_model(const Save& save) const;
-  void write_adapter(const Save& save) const;
+  /// Has `save` write a model into a folder aside, and only then replaces the run's model with it. `scores` is the
+  /// model's line of `held_out.jsonl`.
+  void write_model(const std::string& scores, const FillFolder& save) const;
+  void write_adapter(const FillFolder& save) const;
 
  private:
   std::filesystem::path path_;

@@ -1,5 +1,6 @@
 #include <heddle/core/files.h>
 #include <heddle/examples/finetune/run/log.h>
+#include <heddle/examples/finetune/run/saved_run.h>
 
 #include <cmath>
 #include <fstream>
@@ -8,20 +9,14 @@
 #include <nlohmann/json.hpp>
 
 namespace heddle::finetune {
-namespace {
-
-constexpr const char* kMetrics = "metrics.jsonl";
-constexpr const char* kHeldOut = "held_out.jsonl";
-
-}  // namespace
 
 RunLog::RunLog(std::filesystem::path folder, int64_t first_step, int64_t total_steps, std::string unit)
     : folder_(std::move(folder)),
       total_steps_(total_steps),
       unit_(std::move(unit)),
-      training_(keep_lines(kMetrics, first_step)),
+      training_(keep_lines(saved::kMetrics, first_step)),
       // Scores at the last step are taken again.
-      held_out_(keep_lines(kHeldOut, first_step > 0 ? std::min(first_step, total_steps - 1) : -1)) {}
+      held_out_(keep_lines(saved::kHeldOut, first_step > 0 ? std::min(first_step, total_steps - 1) : -1)) {}
 
 std::vector<LossPoint> RunLog::keep_lines(const char* file, int64_t last_step) const {
   std::vector<LossPoint> points;
@@ -54,7 +49,7 @@ void RunLog::record_steps(const std::vector<StepRecord>& records, int64_t units,
     training_.push_back({record.step, record.loss});
     mean_loss += record.loss / count;
   }
-  append(kMetrics, lines);
+  append(saved::kMetrics, lines);
   const int64_t seconds_left =
       std::llround(elapsed.count() / count * static_cast<double>(total_steps_ - records.back().step));
   std::cout << "step " << records.back().step << "/" << total_steps_ << "  loss " << std::fixed << std::setprecision(4)
@@ -63,7 +58,7 @@ void RunLog::record_steps(const std::vector<StepRecord>& records, int64_t units,
             << std::flush;
 }
 
-void RunLog::record_scores(int64_t step, const Scores& scores) {
+std::string RunLog::record_scores(int64_t step, const Scores& scores) {
   nlohmann::ordered_json line{{"step", step}};
   const std::string later = step < total_steps_ ? c10::str("held out, at step ", step, ":") : "held out, after: ";
   std::cout << (held_out_.empty() ? "held out, before:" : later) << std::fixed << std::setprecision(4);
@@ -72,9 +67,11 @@ void RunLog::record_scores(int64_t step, const Scores& scores) {
     std::cout << "  " << name << " " << value;
   }
   std::cout << '\n' << std::flush;
-  append(kHeldOut, line.dump() + "\n");
+  std::string text = line.dump() + "\n";
+  append(saved::kHeldOut, text);
   held_out_.push_back({step, scores.at("loss")});
   plot();
+  return text;
 }
 
 void RunLog::plot() const { write_file(folder_ / "loss.svg", plot_losses(training_, held_out_)); }

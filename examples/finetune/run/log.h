@@ -22,7 +22,8 @@ class RunLog {
   RunLog(std::filesystem::path folder, int64_t first_step, int64_t total_steps, std::string unit);
 
   void record_steps(const std::vector<StepRecord>& records, int64_t units, std::chrono::duration<double> elapsed);
-  void record_scores(int64_t step, const Scores& scores);
+  /// Returns the line that it adds to `held_out.jsonl`.
+  std::string record_scores(int64_t step, const Scores& scores);
 
   void plot() const;
 

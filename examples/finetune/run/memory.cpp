@@ -9,8 +9,18 @@ models::Footprint footprint_of(const Task& task) {
 }
 
 std::string batch_advice(const RunConfig& config) {
-  return "train.batch_size (and raise train.accumulation_steps to match) or " + config.task->extent().key +
-         (config.train.activation_checkpointing ? "" : ", or set train.activation_checkpointing=true");
+  const TrainConfig& train = config.train;
+  return c10::str(
+      "lower ", train.batch_size > 1 ? "train.batch_size (and raise train.accumulation_steps to match) or " : "",
+      config.task->extent().key, train.activation_checkpointing ? "" : ", or set train.activation_checkpointing=true");
+}
+
+// A pretrained model's sizes are fixed, and LoRA is of use only on a pretrained model.
+std::string model_advice(const RunConfig& config) {
+  const ModelSource& source = config.task->model_source();
+  if (!source.is_pretrained()) return "lower " + footprint_of(*config.task).size_keys;
+  const bool could_use_lora = !source.config().lora && config.task_name != "autoencoder";
+  return c10::str(could_use_lora ? "set model.lora, or " : "", "take a smaller model.pretrained");
 }
 
 }  // namespace
@@ -23,7 +33,7 @@ void require_room(const RunConfig& config, at::Device device) {
       trains_here && train.freeze.empty() && !train.shard_optimizer && !config.task->model_source().config().lora;
   if (!device.is_cpu() && !least.is_made_on_host) return;
   // A float32 weight that trains has a gradient and AdamW's two moments beside it.
-  programs::require_memory(least.parameters * sizeof(float) * (trains_all ? 4 : 1), "this model", least.size_keys);
+  programs::require_memory(least.parameters * sizeof(float) * (trains_all ? 4 : 1), "this model", model_advice(config));
   if (!trains_here || train.context_parallel) return;
   const bool keeps_all = trains_all && !train.activation_checkpointing;
   const double numbers = least.activations + (keeps_all ? least.kept_activations : 0);
@@ -38,9 +48,8 @@ void explain_out_of_memory(const RunConfig& config, const std::exception& error)
   const bool on_host =
       message.find("can't allocate memory") != std::string::npos || message.find("std::bad_alloc") != std::string::npos;
   if (!on_gpu && !on_host) return;
-  throw std::runtime_error(c10::str("the ", on_gpu ? "GPU" : "machine", " is out of memory; lower ",
-                                    batch_advice(config), "; if that is not enough, lower ",
-                                    footprint_of(*config.task).size_keys));
+  throw std::runtime_error(c10::str("the ", on_gpu ? "GPU" : "machine", " is out of memory; ", batch_advice(config),
+                                    "; if that is not enough, ", model_advice(config)));
 }
 
 }  // namespace heddle::finetune

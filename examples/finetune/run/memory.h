@@ -10,7 +10,7 @@ namespace heddle::finetune {
 /// of memory at once.
 void require_room(const RunConfig& config, at::Device device);
 
-/// If `error` is an allocator's, this throws one in its place that says which keys to lower.
+/// If `error` is an allocator's, this throws one in its place that says which keys to change.
 void explain_out_of_memory(const RunConfig& config, const std::exception& error);
 
 }  // namespace heddle::finetune

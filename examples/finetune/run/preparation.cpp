@@ -77,20 +77,24 @@ std::string run_preparation(const nlohmann::json& request) {
   return folder;
 }
 
+yaml::Node with_hub_config(yaml::Node document) {
+  if (!text_at(document, "model.pretrained") || find_pretrained(document)) return document;
+  // The other keys of the model wait for its family.
+  yaml::Node model = document.find("model")->emptied();
+  model.set("pretrained", *find_key(document, "model.pretrained"));
+  yaml::Node bare = document;
+  bare.set("model", model);
+  RunConfig unfetched(bare);
+  nlohmann::json request = request_for(unfetched);
+  request["config_only"] = true;
+  document.apply_override("data.prepared=" + run_preparation(request));
+  return document;
+}
+
 std::string prepare(yaml::Node document, const std::string& name) {
   document.apply_override("data.prepared=null");
   // A model's config.json comes from the hub first, so that the registry can refuse it before the weights are fetched.
-  if (text_at(document, "model.pretrained") && !find_pretrained(document)) {
-    // The other keys of the model wait for its family.
-    yaml::Node model = document.find("model")->emptied();
-    model.set("pretrained", *find_key(document, "model.pretrained"));
-    yaml::Node bare = document;
-    bare.set("model", model);
-    RunConfig unfetched(bare);
-    nlohmann::json request = request_for(unfetched);
-    request["config_only"] = true;
-    document.apply_override("data.prepared=" + run_preparation(request));
-  }
+  document = with_hub_config(document);
   RunConfig config(document);
   nlohmann::json request = request_for(config);
   request["provenance"] = provenance_of(document);

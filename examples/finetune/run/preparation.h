@@ -18,6 +18,10 @@ struct PreparationFailed : std::exception {
 /// Runs the script on a request, and returns the folder that it prints. It throws as `prepare` does.
 std::string run_preparation(const nlohmann::json& request);
 
+/// Fetches the config.json of a model on the hub, and returns the config with a `data.prepared` that links to it. A
+/// config whose model is at hand comes back as it is. It throws as `prepare` does.
+yaml::Node with_hub_config(yaml::Node document);
+
 /// Returns the folder with the data for a run's config, whatever its `data.prepared` says. `name` is as in `train`.
 /// Throws PreparationFailed, yaml::Error, or std::runtime_error when the script cannot be started.
 std::string prepare(yaml::Node document, const std::string& name);

@@ -57,6 +57,23 @@ bool changes_the_function(const std::string& key) {
          !key.ends_with(".backend");
 }
 
+// A model's config.json has settings that no key of a run shows, such as its norms' epsilon.
+void require_same_architecture(const models::Config& model, const Metadata& saved_notes) {
+  if (!saved_notes.contains("architecture")) return;
+  const nlohmann::json before = nlohmann::json::parse(saved_notes.at("architecture"));
+  const nlohmann::json now = model.to_json();
+  for (const auto& [key, value] : before.items()) {
+    const bool is_dropout = key.ends_with("dropout") || key.ends_with("pdrop");
+    TORCH_CHECK(is_dropout || now.value(key, value) == value, "train.resume: ", key,
+                " in the model's config.json has changed since the checkpoint, whose weights were trained with ",
+                value.dump(), "; put it back, or start another run");
+  }
+}
+
+double held_out_fraction(const yaml::Node& config) {
+  return text_at(config, "data.eval_path") ? 0 : find_key(config, "data.held_out")->as_number();
+}
+
 bool is_same_tokenizer(const std::string& one, const std::string& other) {
   const auto parse = [](const std::string& text) {
     return nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
@@ -82,23 +99,33 @@ std::string sample_of(const DataSource& data) {
 
 Metadata notes_of(RunConfig& config) {
   const Meaning meaning = config.task->meaning();
-  Metadata notes{{"config", config.resolved().dump()}};
+  // An order to overwrite is for one start alone.
+  yaml::Node saved_config = config.resolved();
+  saved_config.apply_override("train.overwrite=false");
+  Metadata notes{{"config", saved_config.dump()},
+                 {"architecture", config.task->model_source().config().to_json().dump()}};
   if (meaning.tokenizer) notes["tokenizer"] = *meaning.tokenizer;
   if (meaning.tokenizer) notes["tokenizer_settings"] = config.task->model_source().tokenizer_settings();
   if (meaning.classes) notes["classes"] = nlohmann::json(*meaning.classes).dump();
+  if (meaning.split) notes["split"] = *meaning.split;
   return notes;
 }
 
 Meaning meaning_of(const fs::path& checkpoint) try {
   const Metadata header = load_safetensors_metadata(checkpoint);
-  if (!header.contains("notes/tokenizer")) {
-    return meaning_of_released(yaml::parse(header.at("notes/config")), checkpoint.parent_path().parent_path());
+  const auto note = [&](const std::string& key) {
+    const auto found = header.find("notes/" + key);
+    return found != header.end() ? std::optional(found->second) : std::nullopt;
+  };
+  Meaning meaning{.tokenizer = note("tokenizer"), .tokenizer_settings = note("tokenizer_settings")};
+  if (!meaning.tokenizer) {
+    meaning = meaning_of_released(yaml::parse(header.at("notes/config")), checkpoint.parent_path().parent_path());
   }
-  Meaning meaning{.tokenizer = header.at("notes/tokenizer")};
-  if (header.contains("notes/tokenizer_settings")) meaning.tokenizer_settings = header.at("notes/tokenizer_settings");
-  if (header.contains("notes/classes")) {
-    meaning.classes = nlohmann::json::parse(header.at("notes/classes")).get<std::vector<std::string>>();
+  if (const auto classes = note("classes")) {
+    meaning.classes = nlohmann::json::parse(*classes).get<std::vector<std::string>>();
   }
+  meaning.split = note("split");
+  meaning.config = note("config");
   return meaning;
 } catch (const std::exception&) {
   return {};
@@ -132,9 +159,11 @@ void require_same_data(RunConfig& config, const Ranks& ranks) {
   }
 }
 
-void compare_with_checkpoint(RunConfig& config, const yaml::Node& saved_config, const Meaning& saved_meaning) {
+void compare_with_checkpoint(RunConfig& config, const Metadata& saved_notes, const Meaning& saved_meaning) {
   constexpr const char* kRemedy =
       "; resume with the run's own config.yaml, or start another run with it as model.pretrained";
+  TORCH_CHECK(saved_notes.contains("config"), "train.resume: the checkpoint was not written by heddle-finetune");
+  const yaml::Node saved_config = yaml::parse(saved_notes.at("config"));
   yaml::Node defaults;
   defaults.set("model", models::default_settings_of(config.task->model_source().config()));
   std::vector<Change> changes;
@@ -143,6 +172,10 @@ void compare_with_checkpoint(RunConfig& config, const yaml::Node& saved_config, 
     TORCH_CHECK(!changes_the_function(key), "train.resume: ", key,
                 " has changed since the checkpoint, whose weights were trained with ", before, kRemedy);
   }
+  require_same_architecture(config.task->model_source().config(), saved_notes);
+  TORCH_CHECK(held_out_fraction(config.resolved()) <= held_out_fraction(saved_config),
+              "train.resume: the run would hold out data that the checkpoint has trained on; keep its data.held_out, "
+              "or give a data.eval_path");
 
   const std::optional<std::string> tokenizer = config.task->meaning().tokenizer;
   if (tokenizer && saved_meaning.tokenizer) {
@@ -158,7 +191,7 @@ void compare_with_checkpoint(RunConfig& config, const yaml::Node& saved_config, 
            "data is gone, so they are taken to be unchanged\n";
   }
   for (const auto& [key, before] : changes) {
-    if (key == "train.resume" || key == "train.output_dir") continue;
+    if (key == "train.resume" || key == "train.overwrite" || key == "train.output_dir") continue;
     std::cerr << "heddle-finetune: " << key << " has changed since the checkpoint; it was "
               << programs::printable(before) << '\n';
   }

@@ -7,15 +7,16 @@
 
 namespace heddle::finetune {
 
-/// Returns the notes for the checkpoints of a run whose task has loaded: its config, its tokenizer and its classes.
+/// Returns the notes for the checkpoints of a run whose task has loaded: its config, its architecture, its tokenizer
+/// and its classes.
 Metadata notes_of(RunConfig& config);
 
 /// Reads the meaning from a checkpoint's header. That of a damaged one is empty, and loading it reports the damage.
 Meaning meaning_of(const std::filesystem::path& checkpoint);
 
-/// Throws if the run's tokenizer or a setting of its model differs from the checkpoint's. Otherwise this names every
-/// other key that has changed.
-void compare_with_checkpoint(RunConfig& config, const yaml::Node& saved_config, const Meaning& saved_meaning);
+/// Throws if the run's tokenizer or a setting of its model differs from the checkpoint's, or if it would hold out what
+/// the checkpoint has trained on. Otherwise this names every other key that has changed.
+void compare_with_checkpoint(RunConfig& config, const Metadata& saved_notes, const Meaning& saved_meaning);
 
 /// Throws on every rank, naming the key, if a rank's config differs from rank 0's in more than its paths and its
 /// device.

@@ -3,9 +3,11 @@
 #include <heddle/examples/finetune/run/memory.h>
 #include <heddle/examples/finetune/run/resuming.h>
 #include <heddle/examples/finetune/run/run.h>
+#include <heddle/examples/finetune/run/saved_run.h>
 #include <heddle/examples/finetune/run/signals.h>
 #include <heddle/examples/finetune/run/stop_vote.h>
 #include <heddle/examples/finetune/run/trainer.h>
+#include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/support/printable.h>
 #include <torch/torch.h>
 
@@ -26,7 +28,7 @@ class Run {
         folder_(ranks.rank() == 0 ? std::make_unique<RunFolder>(train_, name) : nullptr),
         latest_(find_latest_checkpoint()),
         saved_meaning_(latest_.empty() ? Meaning() : meaning_of(latest_)),
-        trainer_(config, ranks, saved_meaning_) {
+        trainer_(config, ranks, latest_, saved_meaning_) {
     if (train_.resume) resume();
     saved_step_ = step();
     trainer_.progress.notes = notes_of(config);
@@ -52,21 +54,16 @@ class Run {
   }
 
   void finish() {
+    std::string logged_scores;
     if (folder_) {
       const Scores scores = evaluate();
-      log_->record_scores(step(), scores);
+      logged_scores = log_->record_scores(step(), scores);
       TORCH_CHECK(std::isfinite(scores.at("loss")),
                   "the held-out loss is not finite, so the model is not saved; try a lower train.learning_rate");
     }
     wait_for_rank_0();
-    trainer_.with_master_weights(
-        [&] { folder_->write_model([&](const std::filesystem::path& draft) { config_.task->save(draft); }); });
+    trainer_.with_master_weights([&] { trainer_.with_nothing_held([&] { save_results(logged_scores); }); });
     if (!folder_) return;
-    if (trainer_.model().lora) {
-      folder_->write_adapter([&](const std::filesystem::path& draft) {
-        config_.task->model_source().save_adapter(draft, trainer_.model());
-      });
-    }
     std::cout << trainer_.in_eval_mode([&] { return config_.task->demonstrate(folder_->path()); }) << "\nSaved to "
               << programs::printable(folder_->path()) << '\n';
   }
@@ -103,8 +100,7 @@ class Run {
           c10::str(error.what(), "\nIf that file is at fault, remove it to resume from ", files.end()[-2].string()));
     }
     TORCH_CHECK(step() <= train_.steps, "train.steps is ", train_.steps, ", but ", latest_, " is already past that");
-    if (folder_)
-      compare_with_checkpoint(config_, yaml::parse(trainer_.progress.notes["config"], latest_), saved_meaning_);
+    if (folder_) compare_with_checkpoint(config_, trainer_.progress.notes, saved_meaning_);
     std::cout << "Resuming from " << programs::printable(latest_) << '\n';
   }
 
@@ -114,6 +110,10 @@ class Run {
     TORCH_CHECK(!trainer_.model().lora || !source.is_at_hand() || !folder_->has_as_model(source.folder()),
                 "the merged model would replace model.pretrained, which the adapter of model.lora needs; name another "
                 "train.output_dir");
+    if (const auto name = path_at(config_.resolved(), "model.pretrained");
+        name && step() == 0 && source.folder() == std::filesystem::path(*name) / saved::kModel) {
+      require_latest_model(*name);
+    }
     const Scores scores = step() == 0 ? evaluate() : Scores();
     if (step() == 0) folder_->remove_earlier_run(source.origin());
     folder_->prune_checkpoints(std::numeric_limits<int>::max());
@@ -157,12 +157,23 @@ class Run {
   }
 
   void save() {
-    save_checkpoint(folder_ ? folder_->checkpoint_at(step()) : "", trainer_.state(), trainer_.progress);
+    trainer_.with_nothing_held(
+        [&] { save_checkpoint(folder_ ? folder_->checkpoint_at(step()) : "", trainer_.state(), trainer_.progress); });
     saved_step_ = step();
     wait_for_rank_0();
     if (!folder_) return;
     folder_->prune_checkpoints(train_.keep_checkpoints);
     log_->plot();
+  }
+
+  /// The model comes last, since its scores show that the run has finished.
+  void save_results(const std::string& logged_scores) {
+    if (trainer_.model().lora) {
+      folder_->write_adapter([&](const std::filesystem::path& draft) {
+        config_.task->model_source().save_adapter(draft, trainer_.model());
+      });
+    }
+    folder_->write_model(logged_scores, [&](const std::filesystem::path& draft) { config_.task->save(draft); });
   }
 
   Scores evaluate() {

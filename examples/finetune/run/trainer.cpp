@@ -1,3 +1,4 @@
+#include <c10/util/ScopeExit.h>
 #include <heddle/examples/finetune/run/trainer.h>
 #include <torch/torch.h>
 
@@ -11,14 +12,30 @@ torch::ScalarType type_of(const std::string& precision, torch::Device device) {
   return precision == "bfloat16" || (precision == "auto" && device.is_cuda()) ? torch::kBFloat16 : torch::kFloat;
 }
 
-models::Model& load_model(Task& task, const TrainConfig& train, const Ranks& ranks, const Meaning& resumed) {
+models::Model& load_model(Task& task, const TrainConfig& train, const Ranks& ranks,
+                          const std::filesystem::path& checkpoint, const Meaning& resumed) {
   torch::manual_seed(train.seed);
   const torch::ScalarType frozen_type =
       ranks.device().is_cuda() ? type_of(train.precision, ranks.device()) : torch::kFloat;
   models::Model& model =
       task.load({ranks, train.seed, frozen_type, train.activation_checkpointing,
-                 train.context_parallel ? std::optional(train.context_split) : std::nullopt, resumed});
-  freeze(model, train.freeze);
+                 train.context_parallel ? std::optional(train.context_split) : std::nullopt, resumed, checkpoint});
+  // Each rank has its own dropout masks.
+  constexpr uint64_t kSpread = 0x9E3779B97F4A7C15;
+  if (ranks.rank() > 0) torch::manual_seed(train.seed + (kSpread * ranks.rank()));
+  return model;
+}
+
+// Returns the parameters that would train but for the patterns.
+std::vector<torch::Tensor> hold_still(torch::nn::Module& model, const std::vector<std::string>& patterns) {
+  std::vector<torch::Tensor> held = model.parameters();
+  std::erase_if(held, [](const torch::Tensor& parameter) { return !parameter.requires_grad(); });
+  freeze(model, patterns);
+  std::erase_if(held, [](const torch::Tensor& parameter) { return parameter.requires_grad(); });
+  return held;
+}
+
+void announce(const torch::nn::Module& model, const Ranks& ranks, torch::ScalarType type) {
   int64_t all = 0;
   int64_t frozen = 0;
   for (const torch::Tensor& parameter : model.parameters()) {
@@ -28,11 +45,7 @@ models::Model& load_model(Task& task, const TrainConfig& train, const Ranks& ran
   TORCH_CHECK(frozen < all, "train.freeze leaves no parameter to train");
   std::cout << all << " parameters" << (frozen > 0 ? c10::str(" (", frozen, " frozen)") : "") << " on "
             << (ranks.size() > 1 ? c10::str(ranks.size(), " x ", ranks.device().type()) : ranks.device().str())
-            << " in " << c10::getDtypeNames(type_of(train.precision, ranks.device())).first << '\n';
-  // Each rank has its own dropout masks.
-  constexpr uint64_t kSpread = 0x9E3779B97F4A7C15;
-  if (ranks.rank() > 0) torch::manual_seed(train.seed + (kSpread * ranks.rank()));
-  return model;
+            << " in " << c10::getDtypeNames(type).first << '\n';
 }
 
 // Biases and the norms' gains do not decay.
@@ -49,13 +62,15 @@ std::vector<torch::optim::OptimizerParamGroup> groups_of(const torch::nn::Module
 
 }  // namespace
 
-Trainer::Trainer(RunConfig& config, Ranks ranks, const Meaning& resumed)
+Trainer::Trainer(RunConfig& config, Ranks ranks, const std::filesystem::path& checkpoint, const Meaning& resumed)
     : train_(config.train),
       task_(*config.task),
       ranks_(std::move(ranks)),
       type_(type_of(train_.precision, ranks_.device())),
-      model_(load_model(task_, train_, ranks_, resumed)),
+      model_(load_model(task_, train_, ranks_, checkpoint, resumed)),
+      held_(hold_still(model_, train_.freeze)),
       schedule_{train_.learning_rate, train_.warmup_steps, train_.steps, train_.learning_rate / 10} {
+  announce(model_, ranks_, type_);
   if (train_.shard_optimizer && ranks_.size() > 1) {
     // Adapters are too small for 16 bits to save anything.
     const torch::ScalarType weight_type = ranks_.device().is_cuda() && !model_.lora ? type_ : torch::kFloat;
@@ -101,6 +116,14 @@ void Trainer::with_master_weights(const std::function<void()>& action) {
   }
   if (ranks_.rank() == 0) action();
   for (const auto& [parameter, narrow] : swaps) parameter.set_data(narrow);
+}
+
+void Trainer::with_nothing_held(const std::function<void()>& action) {
+  const auto hold_again = c10::make_scope_exit([&] {
+    for (const torch::Tensor& parameter : held_) parameter.requires_grad_(false);
+  });
+  for (const torch::Tensor& parameter : held_) parameter.requires_grad_(true);
+  action();
 }
 
 torch::Tensor Trainer::take_step(int64_t& units) {

@@ -8,8 +8,8 @@ namespace heddle::finetune {
 /// One rank's model and optimizer, and how they take a step.
 class Trainer {
  public:
-  /// `resumed` is the meaning of the checkpoint that will be loaded, if there is one.
-  Trainer(RunConfig& config, Ranks ranks, const Meaning& resumed);
+  /// `checkpoint` is the file that will be loaded, or empty, and `resumed` is its meaning.
+  Trainer(RunConfig& config, Ranks ranks, const std::filesystem::path& checkpoint, const Meaning& resumed);
 
   /// Returns the loss over all ranks and the gradient's norm, without waiting for the GPU unless the type is float16.
   /// Adds the size of the items to `units`, taking the other ranks' to be as large as its own.
@@ -29,6 +29,10 @@ class Trainer {
   /// Every rank calls this, and rank 0 runs `action` while the model has its float32 master weights. Those of a sharded
   /// optimizer are then on the host.
   void with_master_weights(const std::function<void()>& action);
+
+  /// Runs `action` with `train.freeze` undone. Under LoRA, all that then requires no gradient is the base model's, and
+  /// only that may be left out of what is saved.
+  void with_nothing_held(const std::function<void()>& action);
 
   [[nodiscard]] double learning_rate(int64_t step) const { return schedule_.rate(step); }
   /// Under loss scaling, a step whose gradient overflows is skipped, and is no fault.
@@ -50,6 +54,7 @@ class Trainer {
   Ranks ranks_;
   torch::ScalarType type_;
   models::Model& model_;
+  std::vector<torch::Tensor> held_;       ///< The parameters that `train.freeze` holds still.
   std::optional<DataParallel> parallel_;  ///< A sharded optimizer does its work too.
   std::unique_ptr<FusedAdamW> optimizer_;
   ShardedAdamW* sharded_ = nullptr;

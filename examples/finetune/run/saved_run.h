@@ -1,0 +1,53 @@
+#pragma once
+
+// Reads what a run has left in its folder, without taking the folder or changing anything in it.
+
+#include <heddle/core/yaml.h>
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+
+namespace heddle::finetune {
+
+/// The names in a run's folder.
+namespace saved {
+inline constexpr const char* kConfig = "config.yaml";
+inline constexpr const char* kConfigBesideTheUsers = "config.resolved.yaml";
+inline constexpr const char* kMetrics = "metrics.jsonl";
+inline constexpr const char* kHeldOut = "held_out.jsonl";
+inline constexpr const char* kCheckpoints = "checkpoints";
+inline constexpr const char* kAdapter = "adapter";
+inline constexpr const char* kModel = "model";
+/// A file in the model's folder, with the model's own line of kHeldOut. It ties the model to a step of a run.
+inline constexpr const char* kModelScores = "held_out.json";
+}  // namespace saved
+
+using NumberedPaths = std::map<int64_t, std::filesystem::path>;
+
+/// Returns the entries of a folder that are named `prefix`, a number and `suffix`.
+NumberedPaths numbered_entries(const std::filesystem::path& folder, const std::string& prefix,
+                               const std::string& suffix);
+
+/// Returns a run's checkpoints by their steps.
+NumberedPaths checkpoints_of(const std::filesystem::path& run);
+
+bool holds_a_run(const std::filesystem::path& folder);
+
+/// Returns the file with the resolved config of a folder's run.
+std::filesystem::path config_file_of(const std::filesystem::path& run);
+
+/// Whether a file is a config as a run wrote it, though its values may have been edited.
+bool is_written_by_a_run(const std::filesystem::path& config);
+
+/// Returns the folder of the run that saved a config, if the file still lies there. It may have been edited in any way.
+std::optional<std::filesystem::path> run_of_config(const std::filesystem::path& config);
+
+/// Returns the config of a run's latest checkpoint, which is null if there is none that can be read.
+yaml::Node config_of_latest_checkpoint(const std::filesystem::path& run);
+
+/// Throws if a run has a checkpoint with later weights than those of its saved model.
+void require_latest_model(const std::filesystem::path& run);
+
+}  // namespace heddle::finetune
