@@ -11,18 +11,23 @@ namespace heddle::models {
 /// Binds `lora`, and checks its targets against the family's projections.
 void describe_lora(yaml::Fields& model, Config& config);
 
+/// Says which target of `config.lora` is none of the family's projections. The result is empty if there is none.
+std::string fault_of_targets(const Config& config);
+
 /// Returns the options of the module whose adapters lie under `prefix`, such as "blocks.*.attention.lora.". They are
 /// empty if none of its projections is a target.
 std::optional<LoraOptions> lora_under(const Config& config, const std::string& prefix);
 
-/// Takes a parameter's name, ours or Hugging Face's.
+/// Whether a parameter is an adapter's matrix or a trainable token's row. It takes our name or Hugging Face's.
 bool is_adapter_weight(const std::string& name);
 
 /// Returns the weights under Hugging Face's names, in float32 and with the adapters merged into them. Sixteen bits
-/// would round much of an update away.
+/// would round much of an update away. Where a frozen weight is a rounded copy, the pretrained one is read again.
 LazyTensors merged_weights(const Model& model);
 
-/// Writes what trains into a folder that peft loads onto `base`, the name or the folder of the pretrained model.
-void save_adapter(const Model& model, const std::filesystem::path& folder, const std::optional<std::string>& base);
+/// Writes what trains into a folder that peft loads onto `base`, the name or the folder of the pretrained model. If the
+/// model has other `settings` than that one, they are saved too, under a `peft_type` that peft refuses.
+void save_adapter(const Model& model, const std::filesystem::path& folder, const std::optional<std::string>& base,
+                  const nlohmann::json& settings = {});
 
 }  // namespace heddle::models

@@ -12,7 +12,9 @@ namespace {
 
 enum class Encoder : uint8_t { kBert, kRoberta, kDistilbert };
 
-// DistilBERT's config.json has other names for these keys of BERT's.
+// DistilBERT's config.json has other names for these keys of BERT's. `transformers` also reads BERT's names for the
+// first few, and prefers them.
+constexpr size_t kGenericKeys = 3;
 constexpr auto kDistilbertKeys = std::to_array<std::pair<const char*, const char*>>({
     {"num_hidden_layers", "n_layers"},
     {"hidden_size", "dim"},
@@ -30,15 +32,17 @@ struct BertConfig : ClassifierConfig {
     if (model_type.ends_with("roberta")) encoder = Encoder::kRoberta;
     if (model_type == "distilbert") encoder = Encoder::kDistilbert;
     const bool is_distilled = encoder == Encoder::kDistilbert;
-    for (const auto& [key, other] : kDistilbertKeys) {
-      if (is_distilled && json.contains(other)) json.emplace(key, json[other]);
+    for (size_t i = 0; is_distilled && i < kDistilbertKeys.size(); ++i) {
+      const auto& [key, other] = kDistilbertKeys.at(i);
+      if (i >= kGenericKeys) json.erase(key);
+      if (json.contains(other)) json.emplace(key, json[other]);
     }
     require_setting(json, "position_embedding_type", {"absolute"});
-    for (const char* key : {"is_decoder", "add_cross_attention", "sinusoidal_pos_embds"})
+    for (const char* key : {"is_decoder", "is_causal", "add_cross_attention", "sinusoidal_pos_embds"})
       require_setting(json, key, {false});
-    layers = read_size(json, "num_hidden_layers", is_distilled ? 6 : 12);
+    layers = read_size(json, "num_hidden_layers", is_distilled ? 6 : 12, kMaxLayers);
     vocab_size = read_size(json, "vocab_size", model_type == "roberta" ? 50265 : 30522);
-    padding_token = read_size(json, "pad_token_id", encoder == Encoder::kRoberta ? 1 : 0);
+    padding_token = read_setting<int64_t>(json, "pad_token_id").value_or(encoder == Encoder::kRoberta ? 1 : 0);
     position_rows = read_size(json, "max_position_embeddings", 512);
     positions = position_rows - (encoder == Encoder::kRoberta ? padding_token + 1 : 0);
     token_types = is_distilled ? 0 : read_size(json, "type_vocab_size", 2);
@@ -229,10 +233,21 @@ class Bert : public Classifier {
     return {config_.head() + ".weight", config_.head() + ".bias"};
   }
 
+  void load_head(const LazyTensors& checkpoint) override {
+    const TensorMap own = export_weights(*this, weight_rules);
+    // Without the pooler, the head would read that of a fresh model.
+    const bool has_pooler = checkpoint.contains(config_.pooler() + ".weight");
+    for (const std::string& name : head_names()) {
+      TORCH_CHECK(has_pooler && checkpoint.contains(name) && checkpoint.at(name).like.sizes() == own.at(name).sizes(),
+                  "the model has no head for its ", own.at(name).size(0), " classes; train it as a classifier first");
+      own.at(name).copy_(checkpoint.at(name).read());
+    }
+  }
+
  private:
   /// This takes the family's model for any task, and leaves that task's layers out. The pooler may be missing, and then
   /// stays as it is.
-  [[nodiscard]] LazyTensors in_current_form(const LazyTensors& checkpoint) const override {
+  [[nodiscard]] LazyTensors in_current_form(const LazyTensors& checkpoint) override {
     const std::string body = config_.body();
     LazyTensors renamed;
     for (const auto& [name, tensor] : export_weights(*this, weight_rules)) {

@@ -12,15 +12,17 @@ namespace {
 /// The defaults are those of GPT-2 124M.
 struct Gpt2Config : LanguageModelConfig {
   explicit Gpt2Config(const nlohmann::json& json) {
-    for (const char* key : {"scale_attn_weights", "tie_word_embeddings"}) require_setting(json, key, {true});
+    require_setting(json, "scale_attn_weights", {true});
+    require_setting(json, "is_causal", {true, nullptr});
     for (const char* key : {"scale_attn_by_inverse_layer_idx", "add_cross_attention"}) {
       require_setting(json, key, {false});
     }
     // Where transformers has two names for a size, its generic one wins.
-    layers = read_size(json, "num_hidden_layers", read_size(json, "n_layer", 12));
+    layers = read_size(json, "num_hidden_layers", read_size(json, "n_layer", 12, kMaxLayers), kMaxLayers);
     vocab_size = read_size(json, "vocab_size", 50257);
     positions = read_size(json, "max_position_embeddings", read_size(json, "n_positions", 1024));
-    mlp_width = read_setting<int64_t>(json, "n_inner");
+    mlp_width = read_optional_size(json, "n_inner");
+    ties_embeddings = read_flag(json, "tie_word_embeddings", true);
     activation = read_activation(json, "activation_function", Activation::kGeluTanh);
     dropout = read_real(json, "resid_pdrop", 0.1);
     embedding_dropout = read_real(json, "embd_pdrop", 0.1);
@@ -40,6 +42,7 @@ struct Gpt2Config : LanguageModelConfig {
             {"vocab_size", vocab_size},
             {"n_positions", positions},
             {"n_inner", mlp_width ? nlohmann::json(*mlp_width) : nlohmann::json()},
+            {"tie_word_embeddings", ties_embeddings},
             {"n_embd", attention.embed_dim()},
             {"n_head", attention.num_heads()},
             {"embd_pdrop", embedding_dropout.value_or(dropout)},
@@ -89,6 +92,7 @@ struct Gpt2Config : LanguageModelConfig {
         {"blocks.*.expand", {"transformer.h.*.mlp.c_fc"}, Orientation::kInOut},
         {"blocks.*.contract", {"transformer.h.*.mlp.c_proj"}, Orientation::kInOut},
         {"norm", {"transformer.ln_f"}},
+        {"head", {"lm_head.weight"}},
     };
   }
 
@@ -140,13 +144,14 @@ class Gpt2Block : public torch::nn::Module {
 class Gpt2 : public LanguageModel {
  public:
   Gpt2(const Gpt2Config& config, const BuildOptions& options)
-      : LanguageModel(config),
-        embedding_dropout_(config.embedding_dropout.value_or(config.dropout)),
-        tokens_(register_module("tokens", torch::nn::Embedding(config.vocab_size, config.attention.embed_dim()))),
-        positions_(register_module("positions", torch::nn::Embedding(config.positions, config.attention.embed_dim()))),
-        blocks_(register_module("blocks", torch::nn::ModuleList())),
-        norm_(register_module("norm", gpt2_norm(config))) {
+      : LanguageModel(config), embedding_dropout_(config.embedding_dropout.value_or(config.dropout)) {
     positions = config.positions;
+    const int64_t width = config.attention.embed_dim();
+    tokens_ = register_module("tokens", torch::nn::Embedding(config.vocab_size, width));
+    positions_ = register_module("positions", torch::nn::Embedding(config.positions, width));
+    blocks_ = register_module("blocks", torch::nn::ModuleList());
+    norm_ = register_module("norm", gpt2_norm(config));
+    if (!config.ties_embeddings) head_ = register_parameter("head", torch::empty({config.vocab_size, width}));
     for (int64_t layer = 0; layer < config.layers; ++layer) blocks_->push_back(std::make_shared<Gpt2Block>(config));
     initialize(*this, config.initial_deviation);
     // What the blocks add to the residual stream starts smaller in a deeper model.
@@ -160,7 +165,7 @@ class Gpt2 : public LanguageModel {
 
   torch::Tensor hidden_states(const torch::Tensor& tokens, const BatchLayout& batch) override {
     const torch::Tensor embedded =
-        as_residual(tokens_(tokens)) + positions_(batch.positions_of(tokens.sizes(), tokens.device()));
+        as_residual(embed(tokens)) + positions_(batch.positions_of(tokens.sizes(), tokens.device()));
     Residual x{torch::dropout(embedded, embedding_dropout_, is_training())};
     for (const auto& block : *blocks_) {
       x = run_block(
@@ -171,25 +176,22 @@ class Gpt2 : public LanguageModel {
   }
 
  private:
-  [[nodiscard]] torch::Tensor output_weight() const override { return tokens_->weight; }
-
   /// This takes the checkpoints of both GPT2Model and GPT2LMHeadModel.
-  [[nodiscard]] LazyTensors in_current_form(const LazyTensors& checkpoint) const override {
+  [[nodiscard]] LazyTensors in_current_form(const LazyTensors& checkpoint) override {
     LazyTensors renamed;
     for (const auto& [name, tensor] : checkpoint) {
       // Older checkpoints also hold the causal mask.
       if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias")) continue;
       renamed[name.starts_with("transformer.") || name == "lm_head.weight" ? name : "transformer." + name] = tensor;
     }
-    tie_head(renamed, "transformer.wte.weight");
+    tie_head(renamed);
     return renamed;
   }
 
   double embedding_dropout_;
-  torch::nn::Embedding tokens_;
-  torch::nn::Embedding positions_;
-  torch::nn::ModuleList blocks_;
-  FusedNorm norm_;
+  torch::nn::Embedding positions_{nullptr};
+  torch::nn::ModuleList blocks_{nullptr};
+  FusedNorm norm_{nullptr};
 };
 
 std::shared_ptr<LanguageModel> Gpt2Config::build(const BuildOptions& options) const {

@@ -5,7 +5,6 @@
 #include <ATen/autocast_mode.h>
 #include <heddle/heddle.h>
 #include <heddle/models/adapter.h>
-#include <torch/nn/modules/embedding.h>
 
 namespace heddle::models {
 
@@ -42,15 +41,6 @@ inline void initialize(torch::nn::Module& module, double deviation) {
     if (parameter->dim() >= 2 && !has_own_start) parameter->normal_(0, deviation);
     if (parameter.key().ends_with("bias")) parameter->zero_();
   }
-}
-
-/// Leaves a tied embedding under its own name alone. A checkpoint may hold it under that, as `lm_head.weight`, or both.
-inline void tie_head(LazyTensors& checkpoint, const std::string& embedding) {
-  const auto head = checkpoint.extract("lm_head.weight");
-  if (head.empty() || checkpoint.try_emplace(embedding, head.mapped()).second) return;
-  const torch::Tensor own = checkpoint.at(embedding).read();
-  TORCH_CHECK(own.equal(head.mapped().read().to(own.scalar_type())),
-              "the pretrained model's lm_head.weight differs from its ", embedding, ", but its config ties them");
 }
 
 }  // namespace heddle::models

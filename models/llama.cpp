@@ -37,7 +37,7 @@ class Llama : public LanguageModel {
   }
 
   torch::Tensor hidden_states(const torch::Tensor& tokens, const BatchLayout& batch) override {
-    Residual x{as_residual(tokens_(tokens))};
+    Residual x{as_residual(embed(tokens))};
     if (config_.embedding_scale() != 1) x.stream = x.stream * config_.embedding_scale();
     // Each kind of layer has its rotary tables made once.
     std::map<bool, BatchLayout> layouts;
@@ -58,24 +58,20 @@ class Llama : public LanguageModel {
   }
 
  private:
-  [[nodiscard]] torch::Tensor output_weight() const override { return head_.defined() ? head_ : tokens_->weight; }
-
   /// This also takes the checkpoint of a model without its head.
-  [[nodiscard]] LazyTensors in_current_form(const LazyTensors& checkpoint) const override {
+  [[nodiscard]] LazyTensors in_current_form(const LazyTensors& checkpoint) override {
     LazyTensors renamed;
     for (const auto& [name, tensor] : checkpoint) {
       if (name.ends_with("rotary_emb.inv_freq")) continue;  // Older checkpoints hold the frequencies.
       renamed[name.starts_with("model.") || name.starts_with("lm_head.") ? name : "model." + name] = tensor;
     }
-    if (config_.ties_embeddings) tie_head(renamed, "model.embed_tokens.weight");
+    tie_head(renamed);
     return renamed;
   }
 
   LlamaConfig config_;
-  torch::nn::Embedding tokens_{nullptr};
   torch::nn::ModuleList blocks_{nullptr};
   FusedNorm norm_{nullptr};
-  torch::Tensor head_;
 };
 
 }  // namespace

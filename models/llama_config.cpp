@@ -55,13 +55,15 @@ nlohmann::json with_defaults(const nlohmann::json& given, const nlohmann::json& 
   for (const auto& entry : family.at("fixed").items()) {
     require_setting(given, entry.key(), nlohmann::json::array({entry.value()}));
   }
-  for (const char* key :
-       {"use_bidirectional_attention", "rope_interleaved", "per_layer_config", "attention_chunk_size"}) {
+  for (const char* key : {"use_bidirectional_attention", "attention_chunk_size"}) {
     require_setting(given, key, {false, nullptr});
   }
   require_setting(given, "is_causal", {true, nullptr});
   nlohmann::json json = llama_families().at("llama").at("defaults");
   for (const nlohmann::json* values : {&family.at("defaults"), &family.at("fixed"), &given}) json.update(*values);
+  for (const auto& size : llama_families().at("llama").at("defaults").items()) {
+    TORCH_CHECK(!json[size.key()].is_null(), "the pretrained model's ", size.key(), " is null, but must be a number");
+  }
   return json;
 }
 
@@ -72,7 +74,7 @@ nlohmann::json or_null(const auto& value) { return value ? nlohmann::json(*value
 LlamaConfig::LlamaConfig(const nlohmann::json& given)
     : family_(given.at("model_type")), is_gemma_(family_.starts_with("gemma")) {
   const nlohmann::json json = with_defaults(given, llama_families().at(family_));
-  layers = read_size(json, "num_hidden_layers", 0);
+  layers = read_size(json, "num_hidden_layers", 0, kMaxLayers);
   vocab_size = read_size(json, "vocab_size", 0);
   positions = read_size(json, "max_position_embeddings", 0);
   mlp_width_ = read_size(json, "intermediate_size", 0);
@@ -96,8 +98,8 @@ void LlamaConfig::read_attention(const nlohmann::json& json) {
   FusedAttentionOptions& attention = block.attention();
   attention.embed_dim(read_size(json, "hidden_size", 0))
       .num_heads(read_size(json, "num_attention_heads", 0))
-      .num_kv_heads(read_setting<int64_t>(json, "num_key_value_heads"))
-      .head_dim(read_setting<int64_t>(json, "head_dim"))
+      .num_kv_heads(read_optional_size(json, "num_key_value_heads"))
+      .head_dim(read_optional_size(json, "head_dim"))
       .bias(read_flag(json, "attention_bias", false))
       .dropout(read_real(json, "attention_dropout", 0))
       .causal(true)
@@ -115,15 +117,19 @@ void LlamaConfig::read_attention(const nlohmann::json& json) {
     attention.rotary(read_rotary(scaling.empty() ? parameters : scaling, json, read_real(json, "rope_theta", 1e4)));
     return;
   }
-  const auto of_layers = [&](const char* type) {
-    return parameters.contains(type) ? parameters[type] : nlohmann::json();
+  // Where each type of layer has its own parameters, `transformers` ignores the two keys that are erased here.
+  nlohmann::json around = json;
+  around.erase("original_max_position_embeddings");
+  const auto of_layers = [&](const char* type, const nlohmann::json& changes, double theta) {
+    nlohmann::json own = parameters.contains(type) ? parameters[type] : nlohmann::json();
+    if (changes.is_object()) own.update(changes);
+    if (own.is_object()) own.erase("truncate");
+    return read_rotary(own, around, theta);
   };
-  TORCH_CHECK(parameters.empty() || !of_layers("full_attention").is_null() || !of_layers("sliding_attention").is_null(),
+  TORCH_CHECK(parameters.empty() || parameters.contains("full_attention") || parameters.contains("sliding_attention"),
               "the pretrained model's rope_parameters must have full_attention and sliding_attention");
-  nlohmann::json full = of_layers("full_attention");
-  if (scaling.is_object()) full.update(scaling);
-  attention.rotary(read_rotary(full, json, read_real(json, "rope_theta", 1e6)));
-  sliding_rotary_ = read_rotary(of_layers("sliding_attention"), json, read_real(json, "rope_local_base_freq", 1e4));
+  attention.rotary(of_layers("full_attention", scaling, read_real(json, "rope_theta", 1e6)));
+  sliding_rotary_ = of_layers("sliding_attention", {}, read_real(json, "rope_local_base_freq", 1e4));
 }
 
 void LlamaConfig::read_windows(const nlohmann::json& json) {
@@ -131,7 +137,7 @@ void LlamaConfig::read_windows(const nlohmann::json& json) {
   if (!is_qwen || read_flag(json, "use_sliding_window", false)) window_ = read_setting<int64_t>(json, "sliding_window");
   TORCH_CHECK(window_.value_or(1) > 0, "the pretrained model's sliding_window must be positive");
   if (const nlohmann::json types = json.value("layer_types", nlohmann::json()); !types.is_null()) {
-    TORCH_CHECK(types.is_array() && std::ssize(types) == layers && layers > 0,
+    TORCH_CHECK(types.is_array() && std::ssize(types) == layers,
                 "the pretrained model's layer_types must have an entry for each of its ", layers, " layers");
     sliding_pattern_.clear();
     for (const nlohmann::json& type : types) {
@@ -140,11 +146,11 @@ void LlamaConfig::read_windows(const nlohmann::json& json) {
     }
   } else if (is_gemma_) {
     const int64_t period = family_ == "gemma2" ? 2 : read_size(json, "sliding_window_pattern", 6);
-    sliding_pattern_.assign(std::clamp<int64_t>(period, 1, kMaxLayers + 1), true);
+    sliding_pattern_.assign(std::min(period, kMaxLayers + 1), true);
     sliding_pattern_.back() = false;
   } else {
     sliding_pattern_ = {window_.has_value()};
-    if (is_qwen) first_sliding_layer_ = read_size(json, "max_window_layers", 28);
+    if (is_qwen) first_sliding_layer_ = read_setting<int64_t>(json, "max_window_layers").value_or(28);
   }
 }
 
@@ -228,7 +234,7 @@ Footprint LlamaConfig::footprint(double tokens) const {
   Footprint least = blocks_footprint(block.attention(), layers, mlp_width_ * 3 / 2, tokens);
   least.parameters += static_cast<double>(vocab_size * block.attention().embed_dim()) * (ties_embeddings ? 1 : 2);
   least.is_made_on_host = false;
-  least.size_keys = "model.attention.embed_dim, model.layers, model.mlp_width or model.vocab_size, or set model.lora";
+  least.size_keys = "model.attention.embed_dim, model.layers, model.mlp_width or model.vocab_size";
   return least;
 }
 

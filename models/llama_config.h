@@ -29,8 +29,7 @@ class LlamaConfig : public LanguageModelConfig {
   [[nodiscard]] TransformerBlockOptions block_of(int64_t layer) const;
 
   int64_t layers;
-  TransformerBlockOptions block;  ///< as in a layer that has no sliding window
-  bool ties_embeddings;
+  TransformerBlockOptions block;         ///< as in a layer that has no sliding window
   std::optional<int64_t> padding_token;  ///< Its embedding gets no gradient as an input.
   double logit_softcap = 0;
   double initial_deviation;

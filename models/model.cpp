@@ -3,12 +3,41 @@
 #include <heddle/models/model.h>
 #include <torch/torch.h>
 
+#include <set>
+
 namespace heddle::models {
+namespace {
+
+constexpr const char* kHeadName = "lm_head.weight";
+
+// Returns the end of a tensor's name, such as ".sinks", if an option of attention adds that tensor. Otherwise "".
+std::string added_by_option(const std::string& name) {
+  for (const char* part : {".sinks", ".tensor_", ".alibi.", ".sparse."}) {
+    if (const size_t start = name.find(part); start != std::string::npos) return name.substr(start);
+  }
+  return "";
+}
+
+}  // namespace
+
+Model::Model(const Config& config) : weight_rules(config.weight_rules()), lora(config.lora) {
+  const std::string fault = fault_of_targets(config);
+  TORCH_CHECK_VALUE(fault.empty(), "lora: the target ", fault);
+}
 
 void Model::load_pretrained(const LazyTensors& checkpoint) {
   LazyTensors tensors = in_current_form(checkpoint);
+  std::set<std::string> present{""};
+  for (const auto& [name, tensor] : tensors) present.insert(added_by_option(name));
+  const auto is_new = [&](const std::string& name) { return !present.contains(added_by_option(name)); };
+  for (const auto& parameter : named_parameters()) {
+    if (!lora || !is_new(parameter.key())) continue;
+    parameter->set_data(parameter->to(torch::kFloat));
+    parameter->requires_grad_(true);
+  }
+  if (lora) originals = tensors;
   for (const auto& [name, tensor] : export_weights(*this, weight_rules)) {
-    if (is_adapter_weight(name)) tensors.emplace(name, tensor);
+    if (is_adapter_weight(name) || is_new(name)) tensors.emplace(name, tensor);
   }
   stream_weights(*this, tensors, weight_rules);
 }
@@ -24,6 +53,47 @@ void Model::place(const BuildOptions& options, const std::vector<std::string>& t
     }
   }
   to(options.device);
+}
+
+std::string LanguageModel::name_of_embedding() const {
+  return export_weights(TensorMap{{"tokens.weight", tokens_->weight}}, weight_rules).begin()->first;
+}
+
+void LanguageModel::tie_head(LazyTensors& checkpoint) {
+  if (head_.defined() || !checkpoint.contains(kHeadName)) return;
+  const auto [embedding, was_absent] = checkpoint.try_emplace(name_of_embedding(), checkpoint.at(kHeadName));
+  const auto are_equal = [&](const torch::Tensor& own) {
+    return own.equal(checkpoint.at(kHeadName).read().to(own.scalar_type()));
+  };
+  if (was_absent || are_equal(embedding->second.read())) {
+    checkpoint.erase(kHeadName);
+  } else {
+    head_ = register_parameter("head", torch::empty_like(tokens_->weight), tokens_->weight.requires_grad());
+  }
+}
+
+void LanguageModel::train_tokens(const Tokens& tokens) {
+  TORCH_CHECK_VALUE(lora, "train_tokens: without LoRA, every row trains");
+  input_rows_ = register_module(kTrainableTokens, std::make_shared<TrainableTokens>(tokens_->weight, tokens));
+  trainable_tokens[name_of_embedding()] = input_rows_;
+  if (!head_.defined()) return;
+  head_rows_ = register_module(kTrainableHead, std::make_shared<TrainableTokens>(head_, tokens));
+  trainable_tokens[kHeadName] = head_rows_;
+}
+
+torch::Tensor LanguageModel::input_weight() const {
+  return input_rows_ ? input_rows_->written_into(tokens_->weight) : tokens_->weight;
+}
+
+torch::Tensor LanguageModel::output_weight() const {
+  if (!head_.defined()) return input_weight();
+  return head_rows_ ? head_rows_->written_into(head_) : head_;
+}
+
+torch::Tensor LanguageModel::embed(const torch::Tensor& tokens) const {
+  namespace functional = torch::nn::functional;
+  return functional::embedding(tokens, input_weight(),
+                               functional::EmbeddingFuncOptions().padding_idx(tokens_->options.padding_idx()));
 }
 
 torch::Tensor LanguageModel::logits(const torch::Tensor& hidden) const {

@@ -5,9 +5,11 @@
 
 #include <heddle/autograd/linear_cross_entropy.h>
 #include <heddle/core/yaml_fields.h>
+#include <heddle/models/trainable_tokens.h>
 #include <heddle/modules/batch_layout.h>
 #include <heddle/modules/lora.h>
 #include <heddle/training/weights.h>
+#include <torch/nn/modules/embedding.h>
 
 #include <memory>
 #include <nlohmann/json.hpp>
@@ -54,20 +56,26 @@ class Config {
 
 class Model : public torch::nn::Module {
  public:
-  explicit Model(const Config& config) : weight_rules(config.weight_rules()), lora(config.lora) {}
+  /// Throws c10::ValueError for a target of LoRA that is none of the family's projections.
+  explicit Model(const Config& config);
 
-  /// Loads the tensors of a Hugging Face checkpoint, one at a time. Adapters stay as they are. Throws
-  /// std::runtime_error when the tensors do not fit.
+  /// Loads the tensors of a Hugging Face checkpoint, one at a time. Adapters stay as they are. So does what an option
+  /// of attention adds to the pretrained model, such as `sinks`, and that trains under LoRA too. This may add a
+  /// parameter, so it comes before the optimizer. Throws std::runtime_error when the tensors do not fit.
   void load_pretrained(const LazyTensors& checkpoint);
 
   WeightRules weight_rules;
   std::optional<LoraOptions> lora;
+  /// Under LoRA, the pretrained model's tensors, of which the frozen weights may be 16-bit copies.
+  LazyTensors originals;
+  /// Under LoRA, the rows that train in frozen tables, by those tables' names in Hugging Face's model.
+  std::map<std::string, std::shared_ptr<TrainableTokens>> trainable_tokens;
   /// Whether the backward pass runs each block again, so that its activations need not be kept.
   bool checkpoints_activations = false;
 
  protected:
   /// Returns a checkpoint's tensors under the names that `weight_rules` has, whichever of its forms it is in.
-  [[nodiscard]] virtual LazyTensors in_current_form(const LazyTensors& checkpoint) const { return checkpoint; }
+  [[nodiscard]] virtual LazyTensors in_current_form(const LazyTensors& checkpoint) { return checkpoint; }
 
   /// A constructor ends with this. It moves the model to its device, and under LoRA freezes all but the adapters and
   /// the modules in `trained`.
@@ -79,6 +87,9 @@ class LanguageModel : public Model {
   using Model::Model;
 
   static constexpr int64_t kIgnored = -100;
+  /// The names of the submodules that `train_tokens` adds, for the embedding and for an output layer of its own.
+  static constexpr const char* kTrainableTokens = "trainable_tokens";
+  static constexpr const char* kTrainableHead = "trainable_head";
 
   /// Maps tokens [B, S] to the last hidden states [B, S, E].
   virtual at::Tensor hidden_states(const at::Tensor& tokens, const BatchLayout& batch) = 0;
@@ -90,13 +101,34 @@ class LanguageModel : public Model {
   /// The mean cross-entropy of each token of [B, S + 1] given those before it.
   at::Tensor loss(const at::Tensor& tokens);
 
+  /// Under LoRA, lets these tokens' rows of the embedding and of the output layer train. It comes once, after
+  /// `load_pretrained` and before the optimizer.
+  void train_tokens(const Tokens& tokens);
+
+  /// The embedding's weight and the output layer's, both [vocab_size, E], with any rows that `train_tokens` replaces.
+  [[nodiscard]] at::Tensor input_weight() const;
+  [[nodiscard]] at::Tensor output_weight() const;
+
   int64_t positions = 0;  ///< the longest sequence that it takes
 
  protected:
-  /// [vocab_size, E]
-  [[nodiscard]] virtual at::Tensor output_weight() const = 0;
+  /// Maps tokens [...] to their embeddings [..., E].
+  [[nodiscard]] at::Tensor embed(const at::Tensor& tokens) const;
 
+  /// Where the config ties the output layer to the embedding, a checkpoint may hold their weight under either name or
+  /// both, and this leaves it under the embedding's. If the two differ, it unties them, as `transformers` does.
+  void tie_head(LazyTensors& checkpoint);
+
+  /// A family registers these as `tokens` and `head`. Without a head, the embedding is the output layer.
+  torch::nn::Embedding tokens_{nullptr};
+  at::Tensor head_;
   double logit_softcap_ = 0;  ///< 0 is off
+
+ private:
+  [[nodiscard]] std::string name_of_embedding() const;
+
+  std::shared_ptr<TrainableTokens> input_rows_;
+  std::shared_ptr<TrainableTokens> head_rows_;
 };
 
 struct LanguageModelConfig : Config {
@@ -107,6 +139,7 @@ struct LanguageModelConfig : Config {
   [[nodiscard]] virtual bool is_sparse() const = 0;
 
   int64_t vocab_size = 0;
+  bool ties_embeddings = true;
   int64_t positions = 0;  ///< the longest sequence that the model takes
 };
 
@@ -121,6 +154,8 @@ class Classifier : public Model {
   virtual at::Tensor logits(const at::Tensor& tokens, const at::Tensor& attention_mask) = 0;
   /// The checkpoint's names for the head's tensors, each of which has a row for each class.
   [[nodiscard]] virtual std::vector<std::string> head_names() const = 0;
+  /// Loads the head too. Throws unless the checkpoint has one for as many classes.
+  virtual void load_head(const LazyTensors& checkpoint) = 0;
 };
 
 struct ClassifierConfig : Config {

@@ -1,4 +1,3 @@
-#include <heddle/core/files.h>
 #include <heddle/models/registry.h>
 #include <heddle/models/settings.h>
 
@@ -28,29 +27,7 @@ const Family& family_of(const std::string& model_type) {
   return *std::ranges::find(kFamilies, model_type, &Family::model_type);
 }
 
-// The entries of `map` that `other` lacks or has otherwise. A backend changes how attention is computed, but not what.
-yaml::Node entries_unlike(const yaml::Node& map, const yaml::Node& other) {
-  yaml::Node rest(yaml::Node::Kind::kMap);
-  for (const yaml::Node& entry : map.children()) {
-    const yaml::Node* same = other.find(entry.key());
-    if (entry.key() == "backend" || (same != nullptr && same->dump() == entry.dump())) continue;
-    if (same == nullptr || same->kind() != yaml::Node::Kind::kMap) {
-      rest.set(entry.key(), entry);
-    } else if (const yaml::Node inner = entries_unlike(entry, *same); !inner.children().empty()) {
-      rest.set(entry.key(), inner);
-    }
-  }
-  return rest;
-}
-
 }  // namespace
-
-nlohmann::json read_config_file(const std::filesystem::path& file) {
-  constexpr uint64_t kMaxBytes = 1U << 26U;
-  nlohmann::json json = nlohmann::json::parse(read_file(file, kMaxBytes), nullptr, /*allow_exceptions=*/false);
-  TORCH_CHECK(json.is_object(), file.string(), " is not valid JSON");
-  return json;
-}
 
 template <typename Kind>
 std::vector<std::string> families_of() {
@@ -66,14 +43,21 @@ std::unique_ptr<Kind> read_config(const nlohmann::json& json) {
   const std::vector<std::string> model_types = families_of<Kind>();
   require_setting(json, "model_type", model_types);
   require_setting(json, "quantization_config", nlohmann::json::array({nullptr}));
+  require_setting(json, "per_layer_config", {nlohmann::json::object(), nullptr});
+  require_setting(json, "transformers_weights", {"model.safetensors", "model.safetensors.index.json", nullptr});
   nlohmann::json typed = json;
   typed.emplace("model_type", model_types.front());
-  return std::unique_ptr<Kind>(static_cast<Kind*>(family_of(typed["model_type"]).read(typed).release()));
+  std::unique_ptr<Config> config = family_of(typed["model_type"]).read(typed);
+  if (const nlohmann::json& own = typed[kOwnKey]; own.contains("model") && !own["model"].empty()) {
+    yaml::read(yaml::parse(own["model"].dump(), "config.json"), [&](yaml::Fields& model) { config->describe(model); });
+  }
+  return std::unique_ptr<Kind>(static_cast<Kind*>(config.release()));
 }
 
 template std::vector<std::string> families_of<LanguageModelConfig>();
 template std::vector<std::string> families_of<ClassifierConfig>();
 template std::vector<std::string> families_of<AutoencoderConfig>();
+template std::unique_ptr<Config> read_config(const nlohmann::json&);
 template std::unique_ptr<LanguageModelConfig> read_config(const nlohmann::json&);
 template std::unique_ptr<ClassifierConfig> read_config(const nlohmann::json&);
 template std::unique_ptr<AutoencoderConfig> read_config(const nlohmann::json&);
@@ -84,11 +68,6 @@ yaml::Node settings_of(Config& config) {
 
 yaml::Node default_settings_of(const Config& config) {
   return settings_of(*family_of(config.to_json().at("model_type")).defaults());
-}
-
-yaml::Node settings_beyond_json(Config& config) {
-  const nlohmann::json json = config.to_json();
-  return entries_unlike(settings_of(config), settings_of(*family_of(json.at("model_type")).read(json)));
 }
 
 }  // namespace heddle::models

@@ -2,15 +2,14 @@
 
 // The families of models, by the `model_type` of their config.json. This is the one list of what is supported.
 
+#include <heddle/models/config_file.h>
 #include <heddle/models/model.h>
 
 namespace heddle::models {
 
-/// Throws an error that names the file, unless it holds a JSON object.
-nlohmann::json read_config_file(const std::filesystem::path& file);
-
-/// Reads a config.json as a LanguageModelConfig, a ClassifierConfig or an AutoencoderConfig. An empty object gives the
-/// defaults of that kind's first family. Throws for a family or a setting that is not implemented.
+/// Reads a config.json, with any settings under its key `heddle`, as a LanguageModelConfig, a ClassifierConfig, an
+/// AutoencoderConfig or any Config. An empty object gives the defaults of that kind's first family. Throws for a family
+/// or a setting that is not implemented, and for a size past its limit.
 template <typename Kind>
 std::unique_ptr<Kind> read_config(const nlohmann::json& json);
 
@@ -21,9 +20,6 @@ std::vector<std::string> families_of();
 /// The `model` section for these settings, and for the defaults of their family.
 yaml::Node settings_of(Config& config);
 yaml::Node default_settings_of(const Config& config);
-
-/// The keys of the `model` section whose values `to_json` cannot express, which Hugging Face's model therefore lacks.
-yaml::Node settings_beyond_json(Config& config);
 
 // Each family's file defines one of these.
 std::unique_ptr<Config> read_gpt2_config(const nlohmann::json& json);

@@ -2,7 +2,6 @@
 #include <heddle/models/settings.h>
 
 #include <cmath>
-#include <set>
 
 namespace heddle::models {
 namespace {
@@ -15,6 +14,7 @@ const std::vector<std::string> kRopeTypes{"default", "linear", "dynamic", "yarn"
 // DeepSeek's configs give YaRN's factor on cos and sin as a quotient.
 std::optional<double> attention_factor_of(const nlohmann::json& parameters, double factor) {
   if (const auto given = read_setting<double>(parameters, "attention_factor")) return given;
+  if (parameters["rope_type"] != "yarn") return std::nullopt;
   const double above = read_real(parameters, "mscale", 0);
   const double below = read_real(parameters, "mscale_all_dim", 0);
   if (above == 0 || below == 0) return std::nullopt;
@@ -28,17 +28,6 @@ RotaryOptions read_rotary(nlohmann::json parameters, const nlohmann::json& confi
   if (parameters.is_null()) parameters = nlohmann::json::object();
   TORCH_CHECK(parameters.is_object(), "the pretrained model's rope_parameters must be an object, but is ",
               parameters.dump());
-  const std::set<std::string> known{"rope_type",      "type",        "rope_theta",       "partial_rotary_factor",
-                                    "factor",         kOriginalKey,  "attention_factor", "mscale",
-                                    "mscale_all_dim", "beta_fast",   "beta_slow",        "truncate",
-                                    "short_factor",   "long_factor", "low_freq_factor",  "high_freq_factor"};
-  for (const auto& entry : parameters.items()) {
-    if (!known.contains(entry.key())) require_setting(parameters, entry.key(), nlohmann::json::array({nullptr}));
-  }
-  // The families of `transformers` that are built here rotate whole heads, whatever this says.
-  for (const nlohmann::json* place : {&std::as_const(parameters), &config}) {
-    require_setting(*place, "partial_rotary_factor", {1, nullptr});
-  }
   parameters.emplace("rope_type", parameters.value("type", nlohmann::json("default")));
   require_setting(parameters, "rope_type", kRopeTypes);
 
@@ -48,14 +37,18 @@ RotaryOptions read_rotary(nlohmann::json parameters, const nlohmann::json& confi
                                              kRopeTypes.begin()));
   if (options.scaling() == RotaryScaling::kNone) return options;
 
+  // The families of `transformers` that are built here rotate whole heads. With a scaling, they fail on any other part.
+  require_setting(parameters.contains("partial_rotary_factor") ? parameters : config, "partial_rotary_factor",
+                  {1, nullptr});
   const int64_t positions = read_size(config, "max_position_embeddings", 0);
   const int64_t original = options.scaling() == RotaryScaling::kDynamic
                                ? positions
                                : read_size(config, kOriginalKey, read_size(parameters, kOriginalKey, positions));
   const double factor = read_real(parameters, "factor", static_cast<double>(positions) / static_cast<double>(original));
   options.original_positions(original).factor(factor).attention_factor(attention_factor_of(parameters, factor));
-  options.beta_fast(read_real(parameters, "beta_fast", 32)).beta_slow(read_real(parameters, "beta_slow", 1));
-  options.truncate(read_flag(parameters, "truncate", true));
+  if (const double beta = read_real(parameters, "beta_fast", 0); beta != 0) options.beta_fast(beta);
+  if (const double beta = read_real(parameters, "beta_slow", 0); beta != 0) options.beta_slow(beta);
+  options.truncate(read_flag(parameters, "truncate", !parameters.contains("truncate")));
   options.short_factor(parameters.value("short_factor", std::vector<double>()));
   options.long_factor(parameters.value("long_factor", std::vector<double>()));
   options.low_freq_factor(read_real(parameters, "low_freq_factor", 1));

@@ -9,7 +9,7 @@
 namespace heddle::models {
 
 /// `parameters` is a `rope_parameters` or an older `rope_scaling`, which may be null. The `config` around it has
-/// defaults for it. Throws for a type or a key that is not implemented.
+/// defaults for it. Keys that `transformers` ignores are ignored. Throws for a type that is not implemented.
 RotaryOptions read_rotary(nlohmann::json parameters, const nlohmann::json& config, double default_theta);
 
 /// Returns a `rope_parameters`.

@@ -7,12 +7,17 @@
 #include <heddle/models/model.h>
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace heddle::models {
+
+/// These limits are far above any model's sizes. They turn a slip of the finger into a message.
+inline constexpr int64_t kMaxLayers = 1 << 12;
+inline constexpr int64_t kMaxSize = 1 << 24;
 
 /// Throws unless a config.json, where it has the key, has one of the `supported` values.
 inline void require_setting(const nlohmann::json& config, const std::string& key, const nlohmann::json& supported) {
@@ -29,8 +34,19 @@ std::optional<Number> read_setting(const nlohmann::json& config, const std::stri
   return config[key].get<Number>();
 }
 
-inline int64_t read_size(const nlohmann::json& config, const std::string& key, int64_t otherwise) {
-  return read_setting<int64_t>(config, key).value_or(otherwise);
+/// Reads a size from 1 to `limit`, unless it is absent or null.
+inline std::optional<int64_t> read_optional_size(const nlohmann::json& config, const std::string& key,
+                                                 int64_t limit = kMaxSize) {
+  const std::optional<double> size = read_setting<double>(config, key);
+  if (!size) return std::nullopt;
+  TORCH_CHECK(*size >= 1 && *size <= static_cast<double>(limit) && *size == std::floor(*size),
+              "the pretrained model's ", key, " is ", config[key].dump(), ", but must be an integer from 1 to ", limit);
+  return static_cast<int64_t>(*size);
+}
+
+inline int64_t read_size(const nlohmann::json& config, const std::string& key, int64_t otherwise,
+                         int64_t limit = kMaxSize) {
+  return read_optional_size(config, key, limit).value_or(otherwise);
 }
 
 inline double read_real(const nlohmann::json& config, const std::string& key, double otherwise) {
@@ -53,10 +69,6 @@ inline Activation read_activation(const nlohmann::json& config, const std::strin
   require_setting(config, key, names);
   return functions.at(config[key]);
 }
-
-/// These limits are far above any model's sizes. They turn a slip of the finger into a message.
-inline constexpr int64_t kMaxLayers = 1 << 12;
-inline constexpr int64_t kMaxSize = 1 << 24;
 
 inline void check_size(yaml::Fields& fields, const std::string& key, int64_t value, int64_t limit = kMaxSize) {
   fields.check(value > 0 && value <= limit, key, "must be positive, and at most " + std::to_string(limit));

@@ -1,13 +1,13 @@
-// usage: model_probe language_model|generation|classifier|spatial|copy MODEL_FOLDER INPUT OUTPUT
+// usage: model_probe language_model|generation|merged|classifier|spatial|copy MODEL_FOLDER INPUT OUTPUT
 //
 // Runs a model on the tensors of INPUT and saves what the Python tests compare with transformers and diffusers.
 
 #include <heddle/heddle.h>
-#include <heddle/models/generation.h>
+#include <heddle/models/adapter.h>
+#include <heddle/models/generation_config.h>
 #include <heddle/models/registry.h>
 #include <torch/torch.h>
 
-#include <fstream>
 #include <iostream>
 
 namespace heddle::models {
@@ -65,11 +65,32 @@ TensorMap probe_generation(const nlohmann::json& json, const std::string& folder
   for (const torch::Tensor& prompt : input.at("tokens").split_with_sizes(numbers_in(input.at("lengths")))) {
     prompts.push_back(numbers_in(prompt));
   }
+  GenerationOptions options;
+  if (input.contains("temperature")) {
+    options = read_generation_config(read_config_file(folder + "/generation_config.json"),
+                                     input.at("temperature").item<double>());
+  }
+  options.max_tokens = 12;
   std::vector<torch::Tensor> results;
-  for (const Tokens& result : generate(*load_language_model(json, folder, input), prompts, {.max_tokens = 12})) {
+  for (const Tokens& result : generate(*load_language_model(json, folder, input), prompts, options)) {
     results.push_back(torch::tensor(result));
   }
-  return {{"tokens", torch::stack(results)}};
+  return {{"tokens", torch::nn::utils::rnn::pad_sequence(results, /*batch_first=*/true, /*padding_value=*/-1)}};
+}
+
+// The frozen weights are bfloat16, as on a GPU, and every entry of the adapters is `value`. The key `lora_targets` of
+// config.json names the targets.
+TensorMap probe_merged(const nlohmann::json& json, const std::string& folder, const TensorMap& input) {
+  const auto config = read_config<LanguageModelConfig>(json);
+  config->lora = LoraOptions(/*rank=*/1).alpha(1).targets(json.at("lora_targets").get<std::vector<std::string>>());
+  const auto model = config->build({.frozen_type = torch::kBFloat16, .is_fresh = false});
+  model->load_pretrained(open_safetensors(folder));
+  for (const torch::Tensor& parameter : model->parameters()) {
+    if (parameter.requires_grad()) parameter.detach().fill_(input.at("value"));
+  }
+  TensorMap merged;
+  for (const auto& [name, tensor] : merged_weights(*model)) merged[name] = tensor.read();
+  return merged;
 }
 
 TensorMap probe_classifier(const nlohmann::json& json, const std::string& folder, const TensorMap& input) {
@@ -119,11 +140,12 @@ int main(int count, char** values) try {
   namespace models = heddle::models;
   const auto probe = std::map{std::pair{std::string("language_model"), &models::probe_language_model},
                               {"generation", models::probe_generation},
+                              {"merged", models::probe_merged},
                               {"classifier", models::probe_classifier},
                               {"spatial", models::probe_spatial},
                               {"copy", models::probe_copy}}
                          .at(arguments.at(0));
-  const nlohmann::json json = nlohmann::json::parse(std::ifstream(arguments.at(1) + "/config.json"));
+  const nlohmann::json json = models::read_config_file(arguments.at(1) + "/config.json");
   heddle::save_safetensors(probe(json, arguments.at(1), heddle::load_safetensors(arguments.at(2))), arguments.at(3));
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -1,6 +1,7 @@
 """A tiny random model of each family, with its unusual settings on, against `transformers`."""
 
 import json
+import subprocess
 
 import pytest
 import torch
@@ -98,6 +99,66 @@ def test_greedy_generation_from_the_cache_gives_the_tokens_of_transformers(probe
         assert logits.argmax(1).tolist() == tokens.tolist()
 
 
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("llama", {"partial_rotary_factor": 0.5, "rope_interleaved": True}),
+        ("qwen2", {"rope_scaling": {"type": "linear", "factor": 2.0, "mrope_section": [2, 2]}}),
+        ("llama", {"rope_scaling": SCALED | {"type": "yarn", "finetuned": True, "beta_fast": 0}}),
+        ("llama, longrope", {"rope_parameters": LONG | {"mscale": 2.0, "mscale_all_dim": 1.0}}),
+        ("gemma3_text", {"rope_scaling": SCALED | {"rope_type": "yarn", "truncate": False}}),
+    ],
+)
+def test_a_rotary_key_that_transformers_ignores_is_ignored(probe, tmp_path, family, keys):
+    saved(hf.AutoModelForCausalLM, tmp_path, family, DECODERS[family])
+    file, tokens = tmp_path / "config.json", torch.randint(70, (1, 23))
+    config = json.loads(file.read_text())
+    if family == "llama":
+        del config["rope_parameters"]
+    file.write_text(json.dumps(config | keys))
+    expected = hf.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")(tokens).logits
+    ours = probe("language_model", tmp_path, tokens=tokens, targets=tokens.clone())["logits"]
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_generation_follows_each_key_of_the_models_generation_config(probe, tmp_path):
+    model = saved(hf.AutoModelForCausalLM, tmp_path, "llama", {"eos_token_id": None, "num_hidden_layers": 1})
+    prompt = torch.arange(4, 60)[None, :40]
+    plain = model.generate(prompt, max_new_tokens=12)[0, 40:].tolist()
+    for keys in [
+        {"repetition_penalty": 1.7},
+        {"no_repeat_ngram_size": 1},
+        {"bad_words_ids": [plain[2:4], [69, plain[0]]]},
+        {"suppress_tokens": [plain[1], 999]},
+        {"begin_suppress_tokens": [plain[0]]},
+        {"eos_token_id": plain[1], "min_new_tokens": 2},
+        {"eos_token_id": [plain[1]], "min_length": 42},
+    ]:
+        (tmp_path / "generation_config.json").write_text(json.dumps(keys))
+        expected = hf.AutoModelForCausalLM.from_pretrained(tmp_path).generate(prompt, max_new_tokens=12)[0, 40:]
+        ours = probe("generation", tmp_path, tokens=prompt[0], lengths=torch.tensor([40]), temperature=torch.zeros(1))
+        assert ours["tokens"][0].tolist() == expected.tolist() != plain[: len(expected)], keys
+    (tmp_path / "generation_config.json").write_text('{"min_p": 1.0}')
+    ours = probe("generation", tmp_path, tokens=prompt[0], lengths=torch.tensor([40]), temperature=torch.tensor(9.0))
+    assert ours["tokens"][0].tolist() == plain
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "keys", "cause"),
+    [
+        ("generation", "generation_config.json", {"num_beams": 4}, "num_beams = 4, which is not implemented"),
+        ("generation", "generation_config.json", {"typical_p": 0.5}, "typical_p = 0.5"),
+        ("merged", "config.json", {"lora_targets": ["q_proj", "v_prj"]}, "'v_prj' is none of this model's projections"),
+    ],
+)
+def test_the_library_refuses_what_it_would_leave_out(probe, capfd, tmp_path, kind, file, keys, cause):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / file).write_text(json.dumps(SIZES | {"model_type": "llama"} | keys))
+    with pytest.raises(subprocess.CalledProcessError):
+        probe(kind, tmp_path, tokens=torch.tensor([1]), lengths=torch.tensor([1]), temperature=torch.ones(1))
+    assert cause in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("family", ["bert", "roberta", "distilbert"])
 def test_an_encoder_has_the_logits_and_gradients_of_transformers(probe, tmp_path, device, family):
     settings = {"hidden_dim": 48, "activation": "relu"} if family == "distilbert" else {"layer_norm_eps": 1e-3}
@@ -117,8 +178,11 @@ def test_an_encoder_has_the_logits_and_gradients_of_transformers(probe, tmp_path
     [
         ({"hidden_act": "mish"}, 'hidden_act is "mish"'),
         ({"rope_parameters": {"rope_type": "proportional"}}, 'rope_type is "proportional"'),
-        ({"rope_scaling": {"type": "linear", "factor": 2, "mrope_section": [2, 2]}}, "mrope_section"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}, "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000, but must be an integer from 1 to 4096"),
+        ({"num_attention_heads": 0}, "num_attention_heads is 0"),
+        ({"hidden_size": None}, "hidden_size is null"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ({"sliding_window": 8}, "sliding_window"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 3}, "layer_types"),
@@ -129,3 +193,13 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(program, tmp_path,
     (tmp_path / "tiny.json").write_text(json.dumps(SIZES | {"model_type": "llama"} | setting))
     (tmp_path / "run.yaml").write_text("model: {config: tiny.json}")
     assert cause in program("run.yaml", "--print-config", status=1)
+
+
+def test_a_pretrained_config_may_leave_out_its_width_but_not_nest_without_end(program, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "num_attention_heads": 16}')
+    (tmp_path / "run.yaml").write_text("model: {pretrained: .}")
+    assert "embed_dim: 4096\n    num_heads: 16\n    num_kv_heads: 16\n    head_dim: 256" in program(
+        "run.yaml", "--print-config"
+    )
+    (tmp_path / "config.json").write_text('{"extra": ' + "[" * 200_000 + "]" * 200_000 + "}")
+    assert "config.json is nested more than 64 levels deep" in program("run.yaml", "--print-config", status=1)

@@ -4,9 +4,10 @@ import hashlib
 import http.server
 import json
 import threading
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
+import yaml
 
 from tiny_runs import PRETRAINED, TEXT, files_in, write_gpt2
 
@@ -26,7 +27,7 @@ class MockHub(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         path, files = urlsplit(self.path).path, self.server.files
-        name = path.rpartition("/")[2]
+        name = unquote(path).partition("/resolve/")[2].partition("/")[2]
         tags = {file: hashlib.sha1(content).hexdigest() for file, content in files.items()}
         if "/tree/" in path:
             tree = [{"type": "file", "path": file, "size": len(files[file]), "oid": tags[file]} for file in files]
@@ -74,6 +75,26 @@ def test_a_model_is_fetched_once(hub):
     hub.fetched.clear()
     hub.run(status=0)
     assert not hub.fetched
+
+
+def test_added_tokens_and_further_templates_are_fetched_and_saved(hub, tmp_path):
+    files = {"added_tokens.json": b"{}", "additional_chat_templates/tool_use.jinja": b"{{ tools }}"}
+    hub.files |= files
+    hub.run("train.output_dir=run", status=0)
+    assert files.items() <= files_in(tmp_path / "run/model").items()
+
+
+def test_a_printed_config_has_the_models_own_values_or_none(hub):
+    hub.files["config.json"] = json.dumps({"model_type": "qwen3", "rope_theta": 777, "num_hidden_layers": 3}).encode()
+    hub.gated = {"config.json"}
+    unfetched = hub.run("--print-config", "model.attention.rotary.fraction=1", status=0)
+    assert "fraction: 1" in unfetched and "theta" not in unfetched
+    hub.gated = set()
+    printed = hub.run("--print-config", status=0)
+    config = yaml.safe_load(printed[printed.index("task: ") :])
+    model = config["model"]
+    assert (model["family"], model["layers"], model["attention"]["rotary"]["theta"]) == ("qwen3", 3, 777)
+    assert config["data"]["prepared"] is None and hub.fetched == {"config.json"}
 
 
 @pytest.mark.parametrize("gated", ["config.json", "model.safetensors"])

@@ -1,8 +1,10 @@
-#include <c10/util/hash.h>
 #include <heddle/core/files.h>
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/finetune/tasks/model_source.h>
 #include <heddle/models/adapter.h>
+#include <heddle/models/differences.h>
+#include <heddle/models/generation_config.h>
+#include <heddle/models/head.h>
 
 #include <algorithm>
 #include <iostream>
@@ -12,7 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kOwnKey = "heddle";
+using models::kOwnKey;
 
 yaml::Node without(const yaml::Node& map, const std::vector<std::string>& paths, const std::string& prefix = "") {
   if (map.kind() != yaml::Node::Kind::kMap) return map;
@@ -50,32 +52,19 @@ std::optional<fs::path> find_pretrained(const yaml::Node& document) {
   const std::optional<std::string> name = path_at(document, "model.pretrained");
   if (!name) return std::nullopt;
   if (const fs::path folder = *name; fs::is_directory(folder)) {
-    // An earlier run's folder stands for its model.
-    return fs::exists(folder / "config.json") || !fs::exists(folder / "model") ? folder : folder / "model";
+    // An earlier run's folder stands for its model, unless it is a model itself.
+    const bool has_weights =
+        fs::exists(folder / "model.safetensors") || fs::exists(folder / "model.safetensors.index.json");
+    return (has_weights && fs::exists(folder / "config.json")) || !fs::exists(folder / "model/config.json")
+               ? folder
+               : folder / "model";
   }
   const std::optional<std::string> prepared = path_at(document, "data.prepared");
   if (!prepared || !fs::exists(fs::path(*prepared) / "model/config.json")) return std::nullopt;
   return fs::path(*prepared) / "model";
 }
 
-std::string tokenizer_settings_in(const fs::path& folder) {
-  std::string all;
-  for (const char* name :
-       {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"}) {
-    if (fs::exists(folder / name)) all += name + read_text(folder / name);
-  }
-  return c10::sha1(all).str();
-}
-
-std::vector<std::string> classes_in(const nlohmann::json& config) {
-  const nlohmann::json labels = config.value("id2label", nlohmann::json());
-  std::vector<std::string> classes;
-  while (labels.contains(std::to_string(classes.size()))) {
-    const nlohmann::json& label = labels[std::to_string(classes.size())];
-    classes.push_back(label.is_string() ? label.get<std::string>() : label.dump());
-  }
-  return classes;
-}
+std::vector<std::string> classes_in(const nlohmann::json& config) { return models::labels_in(config); }
 
 ModelSource::ModelSource(const yaml::Node& document)
     : name_(path_at(document, "model.pretrained")),
@@ -88,27 +77,24 @@ ModelSource::ModelSource(const yaml::Node& document)
   if (folder_) {
     const fs::path folder = *folder_;
     json_ = models::read_config_file(folder / "config.json");
-    read_own_key(json_.contains(kOwnKey) ? json_[kOwnKey] : own_key_of_released(folder, json_), folder / "config.json");
-    if (tokenizer_kind_ != "bytes") read_tokenizer_files(folder);
+    TORCH_CHECK(!fs::exists(folder / "adapter_config.json"), "model.pretrained: ", folder.string(),
+                " holds an adapter beside the model, which transformers would apply; merge it, or move it away");
+    if (!json_.contains(kOwnKey)) json_[kOwnKey] = own_key_of_released(folder, json_);
+    take_text_files(folder);
   } else if (config_file_ && !config_file_->empty()) {
     fs::path file = *config_file_;
     if (fs::is_directory(file)) file /= "config.json";
     config_file_ = file;
     json_ = models::read_config_file(file);
-    read_own_key(json_.value(kOwnKey, nlohmann::json::object()), file);
   }
+  tokenizer_kind_ = json_.value(kOwnKey, nlohmann::json::object()).value("tokenizer", tokenizer_kind_);
 }
 
-void ModelSource::read_own_key(const nlohmann::json& own, const fs::path& file) {
-  saved_settings_ = yaml::parse(own.value("model", nlohmann::json()).dump(), file.string());
-  tokenizer_kind_ = own.value("tokenizer", tokenizer_kind_);
-}
-
-void ModelSource::read_tokenizer_files(const fs::path& source) {
-  tokenizer_settings_ = tokenizer_settings_in(source);
-  for (const std::string name : kModelFiles) {
-    const bool is_tokenizers = name != "config.json" && name != "model.safetensors";
-    if (is_tokenizers && fs::exists(source / name)) tokenizer_files_[name] = read_text(source / name);
+void ModelSource::take_text_files(const fs::path& source) {
+  text_files_ = read_text_files(source);
+  has_read_text_files_ = true;
+  if (text_files_.contains("generation_config.json")) {
+    generation_config_ = models::read_config_file(source / "generation_config.json");
   }
 }
 
@@ -125,8 +111,8 @@ void ModelSource::adopt(Reader read) {
     config_ = read(json_);
   }
   family_ = config_->to_json().at("model_type");
-  if (saved_settings_.children().empty()) return;
-  yaml::read(saved_settings_, [&](yaml::Fields& model) { config_->describe(model); });
+  // Reading a section settles the sizes that follow from others, which a pretrained model then fixes.
+  if (is_at_hand()) yaml::read({}, [&](yaml::Fields& model) { config_->describe(model); });
 }
 
 // Until a model's config.json is fetched, its family is taken to be the first that has the run's keys.
@@ -186,40 +172,103 @@ const fs::path& ModelSource::folder() const {
   return *folder_;
 }
 
-std::string ModelSource::tokenizer() const {
-  return tokenizer_files_.contains("tokenizer.json") ? tokenizer_files_.at("tokenizer.json") : "";
+models::BuildOptions ModelSource::build_options(at::Device device, at::ScalarType frozen_type) const {
+  if (!is_pretrained()) return {device, frozen_type};
+  double held = 0;
+  for (const auto& [name, tensor] : open_safetensors(folder())) held += static_cast<double>(tensor.like.numel());
+  // A smaller gap is left to `load_pretrained`, which names the tensors.
+  const double needed = config_->footprint(1).parameters;
+  TORCH_CHECK(needed <= 2 * held, (folder() / "config.json").string(), " describes a model of at least ", needed,
+              " parameters, but the weights beside it have ", held, "; put the model's own config.json there");
+  return {device, frozen_type, /*is_fresh=*/false};
 }
 
+std::string ModelSource::tokenizer() const {
+  return tokenizer_kind_ != "bytes" && text_files_.contains("tokenizer.json") ? text_files_.at("tokenizer.json") : "";
+}
+
+std::string ModelSource::tokenizer_settings() const {
+  return has_read_text_files_ && tokenizer_kind_ != "bytes" ? tokenizer_settings_of(text_files_) : "";
+}
+
+bool ModelSource::has_tokenizer_settings(const std::string& digest) const {
+  return digest == tokenizer_settings() || digest == tokenizer_settings_of(text_files_, /*as_in_0_2=*/true);
+}
+
+models::Tokens ModelSource::added_tokens() const { return added_tokens_in(text_files_); }
+
 void ModelSource::adopt_tokenizer(const fs::path& prepared, bool is_models_own) {
-  if (is_pretrained()) return;
-  if (is_models_own) return read_tokenizer_files(prepared / "model");
-  const fs::path file = prepared / "tokenizer.json";
-  tokenizer_kind_ = fs::exists(file) ? "bpe" : "bytes";
-  if (fs::exists(file)) tokenizer_files_["tokenizer.json"] = read_text(file);
+  if (!is_pretrained() && is_models_own) {
+    if (tokenizer_kind_ == "bytes") tokenizer_kind_ = "pretrained";
+    take_text_files(prepared / "model");
+  } else if (!is_pretrained()) {
+    const fs::path file = prepared / "tokenizer.json";
+    tokenizer_kind_ = fs::exists(file) ? "bpe" : "bytes";
+    if (fs::exists(file)) text_files_["tokenizer.json"] = read_text(file);
+  }
+  if (!fs::exists(prepared / "ends.json")) return;
+  const models::Tokens known = models::end_tokens_of(generation_config());
+  new_end_tokens_ = read_json(prepared / "ends.json").get<models::Tokens>();
+  std::erase_if(new_end_tokens_, [&](int64_t token) { return std::ranges::count(known, token) > 0; });
+}
+
+nlohmann::json ModelSource::generation_config() const {
+  return generation_config_ ? *generation_config_ : models::generation_config_in(json_);
+}
+
+models::GenerationOptions ModelSource::generation_options(double temperature) const {
+  return models::read_generation_config(generation_config(), temperature);
 }
 
 void ModelSource::save_adapter(const fs::path& target, const models::Model& model) const {
   const bool is_local = name_ && fs::is_directory(*name_);
-  models::save_adapter(model, target, is_local ? std::optional(fs::absolute(folder()).string()) : name_);
+  nlohmann::json other = is_pretrained() ? as_json(models::settings_that_differ(*config_, json_)) : nlohmann::json();
+  // peft ties the trainable rows wherever the config ties the tables, even if the checkpoint has untied those.
+  const auto* const language = dynamic_cast<const models::LanguageModelConfig*>(config_.get());
+  if (language != nullptr && language->ties_embeddings && model.trainable_tokens.size() > 1) {
+    other["tie_embeddings"] = false;
+  }
+  models::save_adapter(model, target, is_local ? std::optional(fs::absolute(folder()).string()) : name_, other);
+  if (!other.empty()) std::cout << "peft refuses the adapter, since its base model lacks " << other.dump() << '\n';
+}
+
+TextFiles ModelSource::text_files_to_save() const {
+  TextFiles files = text_files_;
+  if (tokenizer_kind_ != "pretrained") files.emplace("tokenizer_config.json", plain_tokenizer_config(family_));
+  if (new_end_tokens_.empty()) return files;
+  nlohmann::json generation = generation_config();
+  models::Tokens ends = models::end_tokens_of(generation);
+  ends.insert(ends.end(), new_end_tokens_.begin(), new_end_tokens_.end());
+  generation["eos_token_id"] = ends;
+  generation.erase("_from_model_config");
+  files["generation_config.json"] = generation.dump(2) + "\n";
+  return files;
 }
 
 void ModelSource::save(const fs::path& target, const models::Model& model, const nlohmann::json& additions) const {
-  stream_safetensors(models::merged_weights(model), target / "model.safetensors");
-  for (const auto& [name, text] : tokenizer_files_) write_file(target / name, text);
+  const LazyTensors weights = models::merged_weights(model);
+  stream_safetensors(weights, target / "model.safetensors");
+  for (const auto& [name, text] : text_files_to_save()) write_file(target / name, text);
 
   nlohmann::json all = json_;
-  for (const char* outdated : {"torch_dtype", "num_labels", "_num_labels", "original_max_position_embeddings"})
+  // These could outrank the keys of `to_json`, which writes again those that its family has.
+  for (const char* outdated :
+       {"torch_dtype", "num_labels", "_num_labels", "original_max_position_embeddings", "partial_rotary_factor",
+        "transformers_weights", "num_hidden_layers", "hidden_size", "num_attention_heads", "max_position_embeddings"}) {
     all.erase(outdated);
+  }
+  // A tokenizer that a run has made has no special tokens.
+  if (tokenizer_kind_ != "pretrained") all["bos_token_id"] = all["eos_token_id"] = all["pad_token_id"] = nullptr;
   all.update(config_->to_json());
   all.update(additions);
   all["dtype"] = "float32";
-  const nlohmann::json beyond = as_json(models::settings_beyond_json(*config_));
-  all[kOwnKey] = {{"model", beyond}, {"tokenizer", tokenizer_kind_}};
-  write_file(target / "config.json", all.dump(2) + "\n");
-  if (all.contains("architectures") && !beyond.empty()) {
-    std::cout << "Hugging Face's model lacks some of these attention options, which only model.pretrained keeps: "
-              << beyond.dump() << '\n';
+  all[kOwnKey] = {{"model", as_json(models::settings_beyond_json(*config_))}, {"tokenizer", tokenizer_kind_}};
+  if (const nlohmann::json other = as_json(models::settings_that_differ(*config_, all)); !other.empty()) {
+    models::seal(all);
+    std::cout << "Hugging Face's model lacks " << other.dump() << ", so only Heddle loads the saved model\n";
   }
+  if (weights.contains("lm_head.weight")) all["tie_word_embeddings"] = false;  // The checkpoint may have untied them.
+  write_file(target / "config.json", all.dump(2) + "\n");
 }
 
 }  // namespace heddle::finetune

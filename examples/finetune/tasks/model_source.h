@@ -1,29 +1,33 @@
 #pragma once
 
 // Where a task's model comes from, and the folder that it is saved as. That is a Hugging Face model's folder, whose
-// config.json also has the key `heddle`. Under it, `tokenizer` names the kind of tokenizer, and `model` has those of
-// the run's `model` keys that the rest of the file cannot express.
+// config.json also has the key `heddle` (models/config_file.h). Under it, `tokenizer` names the kind of tokenizer.
 
+#include <heddle/examples/finetune/tasks/text_files.h>
+#include <heddle/models/generation.h>
 #include <heddle/models/registry.h>
 
 #include <array>
 #include <filesystem>
-#include <map>
 #include <optional>
 
 namespace heddle::finetune {
 
-/// The files that a saved model may have. A reader looks for config.json, so that is the last to appear.
-inline constexpr std::array kModelFiles{
-    "tokenizer.json",     "tokenizer_config.json",  "special_tokens_map.json", "chat_template.jinja",
-    "chat_template.json", "generation_config.json", "model.safetensors",       "config.json"};
+/// The files and folders that a saved model may have.
+inline constexpr std::array kModelFiles{"tokenizer.json",
+                                        "tokenizer_config.json",
+                                        "special_tokens_map.json",
+                                        "added_tokens.json",
+                                        "chat_template.jinja",
+                                        "chat_template.json",
+                                        "additional_chat_templates",
+                                        "generation_config.json",
+                                        "model.safetensors",
+                                        "config.json"};
 inline constexpr std::array kAdapterFiles{"adapter_model.safetensors", "adapter_config.json"};
 
 /// Returns the folder of `model.pretrained` if it is on this machine, under that name or through `data.prepared`.
 std::optional<std::filesystem::path> find_pretrained(const yaml::Node& document);
-
-/// Returns a digest of what decides, beside tokenizer.json, how the model in `folder` tokenizes a text or a chat.
-std::string tokenizer_settings_in(const std::filesystem::path& folder);
 
 /// Returns the labels of the classes that a config.json names, in their order.
 std::vector<std::string> classes_in(const nlohmann::json& config);
@@ -50,9 +54,8 @@ class ModelSource {
   [[nodiscard]] bool is_pretrained() const { return name_.has_value(); }
   /// Whether it is pretrained, or has a tokenizer beside its `model.config`.
   [[nodiscard]] bool has_own_tokenizer() const;
-  [[nodiscard]] models::BuildOptions build_options(at::Device device, at::ScalarType frozen_type) const {
-    return {device, frozen_type, /*is_fresh=*/!is_pretrained()};
-  }
+  /// Throws if the settings ask for a far larger model than the pretrained weights can fill.
+  [[nodiscard]] models::BuildOptions build_options(at::Device device, at::ScalarType frozen_type) const;
   /// A model on the hub is at hand once its config.json has been fetched.
   [[nodiscard]] bool is_at_hand() const { return folder_.has_value(); }
   /// Returns the folder of `model.pretrained` or `model.config`, if one is at hand.
@@ -68,22 +71,35 @@ class ModelSource {
   [[nodiscard]] const std::string& tokenizer_kind() const { return tokenizer_kind_; }
   /// The text of tokenizer.json is empty for a model that reads bytes or images.
   [[nodiscard]] std::string tokenizer() const;
-  [[nodiscard]] const std::string& tokenizer_settings() const { return tokenizer_settings_; }
-  /// Takes the tokenizer that a model without `model.pretrained` was prepared with: its own, a BPE, or bytes.
+  /// Returns a digest of the tokenizer's settings and the chat templates, which is empty if the run made the tokenizer.
+  [[nodiscard]] std::string tokenizer_settings() const;
+  /// Whether a checkpoint's digest is that of the same settings.
+  [[nodiscard]] bool has_tokenizer_settings(const std::string& digest) const;
+  /// Returns the ids of the tokenizer's added tokens.
+  [[nodiscard]] models::Tokens added_tokens() const;
+  /// Takes the end tokens of the prepared data. A model without `model.pretrained` also takes the tokenizer that the
+  /// data was prepared with: its own, a BPE, or bytes.
   void adopt_tokenizer(const std::filesystem::path& prepared, bool is_models_own);
+  /// The tokens that end a text or a turn in the prepared data, but at which the model's generation does not stop yet.
+  [[nodiscard]] const models::Tokens& new_end_tokens() const { return new_end_tokens_; }
+
+  /// Returns the model's settings for generation, at a temperature. Throws for a setting that is not implemented.
+  [[nodiscard]] models::GenerationOptions generation_options(double temperature) const;
 
   /// Writes the weights, the tokenizer's files and config.json, which is the pretrained model's with today's settings
-  /// and `additions` on top.
+  /// and `additions` on top. The folder is sealed if `transformers` would compute another function from it.
   void save(const std::filesystem::path& target, const models::Model& model, const nlohmann::json& additions) const;
 
-  /// Writes the adapter of a model that has LoRA.
+  /// Writes the adapter of a model that has LoRA. peft refuses it if the run has changed the base model's function.
   void save_adapter(const std::filesystem::path& target, const models::Model& model) const;
 
  private:
   using Reader = std::unique_ptr<models::Config> (*)(const nlohmann::json&);
 
-  void read_own_key(const nlohmann::json& own, const std::filesystem::path& file);
-  void read_tokenizer_files(const std::filesystem::path& source);
+  void take_text_files(const std::filesystem::path& source);
+  /// The model's generation_config.json, or what its config.json has in place of that.
+  [[nodiscard]] nlohmann::json generation_config() const;
+  [[nodiscard]] TextFiles text_files_to_save() const;
   void adopt(Reader read);
   void guess_family(Reader read);
   void describe_section(yaml::Fields& model);
@@ -95,11 +111,12 @@ class ModelSource {
   std::vector<std::string> families_;
   std::optional<std::filesystem::path> folder_;
   nlohmann::json json_ = nlohmann::json::object();
-  yaml::Node saved_settings_;
   std::string tokenizer_kind_ = "pretrained";
   /// These are held from the start, since their folder may change while the run goes on.
-  std::map<std::string, std::string> tokenizer_files_;
-  std::string tokenizer_settings_;
+  TextFiles text_files_;
+  std::optional<nlohmann::json> generation_config_;
+  bool has_read_text_files_ = false;
+  models::Tokens new_end_tokens_;
   std::unique_ptr<models::Config> config_;
 };
 

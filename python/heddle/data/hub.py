@@ -21,9 +21,10 @@ LOG_IN = "log in with `hf auth login` or HF_TOKEN"
 
 
 def local_model(name: str) -> Path:
-    """An earlier run's folder stands for its model."""
-    is_run = not Path(name, "config.json").exists() and Path(name, "model").exists()
-    return Path(name, "model") if is_run else Path(name)
+    """An earlier run's folder stands for its model, unless it is a model itself."""
+    has_weights = any(Path(name, file).exists() for file in ("model.safetensors", "model.safetensors.index.json"))
+    is_model = has_weights and Path(name, "config.json").exists()
+    return Path(name) if is_model or not Path(name, "model/config.json").exists() else Path(name, "model")
 
 
 def text_files_in(folder: Path) -> list[str]:

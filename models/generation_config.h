@@ -1,0 +1,19 @@
+#pragma once
+
+// Hugging Face's generation_config.json.
+
+#include <heddle/models/generation.h>
+
+namespace heddle::models {
+
+/// Returns the generation_config.json that a config.json stands for in a folder without one.
+nlohmann::json generation_config_in(const nlohmann::json& config);
+
+/// Returns the tokens of `eos_token_id`.
+Tokens end_tokens_of(const nlohmann::json& generation_config);
+
+/// Returns the options with which `transformers` generates at this temperature, where 0 is greedy. The file's own
+/// temperature and its limits on the length are left out. Throws for a setting that is not implemented.
+GenerationOptions read_generation_config(const nlohmann::json& generation_config, double temperature);
+
+}  // namespace heddle::models
