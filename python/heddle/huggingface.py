@@ -1,87 +1,85 @@
 """Registers `attn_implementation="heddle"` with `transformers`.
 
-A model describes its mask as a function, built of a few known parts. Where all of them are options of Heddle's, the
-layers get those options in the mask's place. Any other mask is dense, as SDPA's is.
+A model computes what it would under eager attention, or is refused. Two rules see to that. Code that reads a mask
+itself finds eager attention's (see `huggingface_mask`). And each keyword that a layer passes to its attention is used,
+known to be harmless, or refused.
 """
 
-import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+import sys
+import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from heddle.functions import Options, attention, packed_attention
+from heddle.functions import Options, attention, attention_with_weights, packed_attention
+from heddle.huggingface_mask import Mask, Packing, empty_rows_of, make_mask
 
-
-class Structure(NamedTuple):
-    """A query sees so many keys before and after its own position, or all of them for -1."""
-
-    left: int = -1
-    right: int = -1
-    padding: Tensor | None = None  # bool [B, 1, 1, Sk], true for real keys
-    starts: Tensor | None = None  # where the packed sequences start among the B * S tokens
-    longest: int = 0
-
-    @property
-    def ndim(self) -> int:
-        """`generate` may hand a finished mask back to the model, which asks for this."""
-        return 4
+# Models hand every keyword that they do not read down to attention. These say nothing that its other arguments do not.
+HARMLESS_KEYWORDS = {
+    *("sliding_window", "deterministic", "position_embeddings"),  # from the layer
+    *("use_cache", "cache", "cache_params", "cache_position", "past_key_values", "encoder_outputs"),  # for decoding
+    *("labels", "shift_labels", "logits_to_keep", "num_items_in_batch"),  # for the loss
+    *("input_ids", "inputs_embeds", "token_type_ids", "special_tokens_mask", "length"),  # from a tokenizer
+    *("mm_token_type_ids", "grid_thw", "second_per_grid_ts"),  # from a processor of images
+}
+HARMLESS_PREFIXES = ("output_", "return_", "decoder_")
 
 
-def parts_of(function: Callable[..., Any]) -> list[tuple[str, dict[str, Any]]]:
-    """Returns the name and the settings of each function that a mask is the intersection of."""
-    if getattr(function, "__module__", "") != masking_utils.__name__:
-        return [("", {})]
-    name, settings = function.__qualname__.split(".")[0], dict(inspect.getclosurevars(function).nonlocals)
-    if name == "and_masks":
-        return [part for inner in settings["mask_functions"] for part in parts_of(inner)]
-    # Inside a packed sequence, positions are as far apart as indices.
-    return parts_of(settings["mask_function"]) if name == "remap_positions_for_packed_sequence" else [(name, settings)]
+def refusal(module: torch.nn.Module, cause: str, remedy: str = "") -> ValueError:
+    return ValueError(
+        f'attn_implementation="heddle" cannot run {type(module).__name__}, which {cause}. '
+        f'Load the model with attn_implementation="eager"{remedy}.'
+    )
 
 
-def structure_of(function: Callable[..., Any]) -> Structure | None:
-    lefts, rights, found = [], [], Structure()
-    for name, settings in parts_of(function):
-        if name == "causal_mask_function":
-            rights.append(0)
-        elif name == "sliding_window_overlay" and settings["sliding_window"] > 0:
-            lefts.append(settings["sliding_window"] - 1)
-        elif name == "sliding_window_bidirectional_overlay":
-            lefts.append(settings["sliding_window"])
-            rights.append(settings["sliding_window"])
-        elif name == "packed_sequence_mask_function" and found.starts is None:
-            numbers = settings["packed_sequence_mask"]
-            rows = torch.arange(len(numbers), device=numbers.device)[:, None]
-            lengths = (numbers + rows * numbers.numel()).unique_consecutive(return_counts=True)[1]
-            starts = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
-            found = Structure(starts=starts, longest=int(lengths.max()))
-        elif name != "bidirectional_mask_function":
-            return None
-    return found._replace(left=min(lefts, default=-1), right=min(rights, default=-1))
+def check_keywords(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
+    for name, value in keywords.items():
+        if value is not None and name not in HARMLESS_KEYWORDS and not name.startswith(HARMLESS_PREFIXES):
+            remedy = ", or if attention has no use for that, add it to heddle.huggingface.HARMLESS_KEYWORDS"
+            raise refusal(module, f"passes the keyword `{name}` to its attention", remedy)
 
 
-def make_mask(**request: Any) -> Structure | Tensor | None:
-    padding, keys, first_key = request.get("attention_mask"), request["kv_length"], request.get("kv_offset", 0)
-    if isinstance(padding, Structure):
-        return padding
-    found = structure_of(request.get("mask_function", masking_utils.causal_mask_function))
-    if found is not None and found.starts is not None and padding is None:
-        return found
-    # A model that reads its mask itself forbids these skips. A static cache has keys past the last query.
-    may_skip = request.get("allow_is_causal_skip", True) or request.get("allow_is_bidirectional_skip", False)
-    is_banded = found is not None and (found.left, found.right) != (-1, -1)
-    first_query = request.get("q_offset")
-    is_aligned = isinstance(first_query, int) and first_query + request["q_length"] == first_key + keys
-    if found is None or found.starts is not None or not may_skip or (is_banded and not is_aligned):
-        request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-        return masking_utils.sdpa_mask(**request)
-    if padding is not None:
-        padding = torch.nn.functional.pad(padding, (-first_key, first_key + keys - padding.shape[1]))[:, None, None]
-        padding = None if padding.all() else padding
-    is_plain_causal = (found.left, found.right) == (-1, 0) and padding is None and request["q_length"] in (1, keys)
-    return padding if is_plain_causal or not is_banded else found._replace(padding=padding)
+def packing_by_positions(positions: Tensor, batch: int) -> Packing | None:
+    """Positions that count up, and go back to a row's first one, mark packed sequences."""
+    is_start = positions == positions[:, :1]
+    is_packed = is_start[:, 1:].any() & (is_start[:, 1:] | (positions.diff() == 1)).all()
+    if torch.compiler.is_compiling():
+        torch._assert_async(~is_packed, "heddle: a compiled model needs use_cache=False for packed position_ids")
+        return None
+    return Packing.of(is_start.cumsum(1).expand(batch, -1)) if is_packed else None
+
+
+def packing_by_tokens(mask: Mask, seq_idx: Tensor | None, position_ids: Tensor | None) -> Packing | None:
+    """Finds the packing that a model has left out of its mask, as a decoder does whenever it has a cache."""
+    batch, _, length, _ = mask.shape
+    given = position_ids if seq_idx is None else seq_idx
+    if not mask.may_be_packed or given is None or given.shape not in ((batch, length), (1, length)):
+        return None
+    # The search waits for the GPU, so the layers share its result.
+    if mask.packing_from_layers is not None and mask.packing_from_layers[0] is given:
+        return mask.packing_from_layers[1]
+    packing = packing_by_positions(given, batch) if seq_idx is None else Packing.of(given.expand(batch, -1))
+    if not torch.compiler.is_compiling():
+        mask.packing_from_layers = given, packing
+    return packing
+
+
+def joined(mask: Tensor | None, other: Tensor | None) -> Tensor | None:
+    """Either mask may be bool or additive."""
+    if mask is None or other is None:
+        return other if mask is None else mask
+    if other.is_floating_point():
+        return mask + other if mask.is_floating_point() else other.where(mask, -torch.inf)
+    return mask.where(other, -torch.inf) if mask.is_floating_point() else mask & other
+
+
+def selected(indices: Tensor, keys: int) -> Tensor:
+    """Turns each query's chosen keys [B, Sq, k] into bool [B, 1, Sq, Sk]. An index out of range chooses none."""
+    places = indices.long().where((indices >= 0) & (indices < keys), keys)
+    return places.new_zeros(*places.shape[:2], keys + 1, dtype=torch.bool).scatter(2, places, True)[:, None, :, :keys]
 
 
 def attend(
@@ -89,36 +87,103 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Structure | Tensor | None,
+    attention_mask: Mask | Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
+    *,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     is_causal: bool | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """Returns [B, S, H, D], and no weights."""
-    options = Options(scale=scaling, softcap=softcap or 0.0, sinks=s_aux)
-    if isinstance(attention_mask, Structure):
-        left, right, mask, starts, longest = attention_mask
-        options.update({"window_left": left, "window_right": right, "bottom_right": True})
-        if starts is not None:
-            if position_bias is not None:
-                raise ValueError('attn_implementation="heddle" takes no position bias beside packed sequences')
-            q, k, v = (heads.transpose(1, 2).flatten(0, 1) for heads in (query, key, value))
-            output = packed_attention(q, k, v, starts, starts, longest, longest, dropout, enable_gqa=True, **options)
-            return output.unflatten(0, (len(query), -1)), None
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    max_length_q: int | None = None,
+    max_length_k: int | None = None,
+    seq_idx: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    output_attentions: bool | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Takes heads [B, H, S, D]. Returns the output [B, Sq, H, D], and the weights if `output_attentions` is set."""
+    check_keywords(module, keywords)
+    batch, _, queries, _ = query.shape
+    keys = key.shape[2]
+    options: Options = {"scale": scaling, "softcap": softcap or 0.0, "sinks": s_aux}
+    dropout = dropout if getattr(module, "training", True) else 0.0
+
+    known = attention_mask if isinstance(attention_mask, Mask) else None
+    known = known if known is not None and known.shape == (batch, 1, queries, keys) else None
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        if cu_seq_lens_q is None or cu_seq_lens_k is None or queries != keys:
+            raise refusal(module, "gets only one of cu_seq_lens_q and cu_seq_lens_k, or is not self-attention")
+        starts = cu_seq_lens_q.to(query.device), cu_seq_lens_k.to(query.device)
+        torch._assert_async(starts[0][-1] == batch * queries, "heddle: cu_seq_lens_q must end with the token count")
+        packing: Packing | None = Packing(*starts, int(max_length_q or queries), int(max_length_k or keys))
     else:
-        mask = attention_mask
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        if mask is None and is_causal and query.shape[2] > 1:
+        packing = None if known is None else packing_by_tokens(known, seq_idx, position_ids)
+    if packing is not None and getattr(getattr(module, "config", None), "is_encoder_decoder", False):
+        raise refusal(module, "belongs to an encoder-decoder, whose two sides one packing cannot describe")
+
+    if known is not None and known.dense is None:
+        options["window_left"], options["window_right"] = known.left, known.right
+        options["bottom_right"] = bool(queries != keys)
+        mask, empty_rows, packing = known.visible, known.empty_rows, packing or known.packing
+    else:
+        mask = attention_mask.as_tensor() if isinstance(attention_mask, Mask) else attention_mask
+        empty_rows = empty_rows_of(mask)
+        if mask is None and queries > 1 and (getattr(module, "is_causal", False) if is_causal is None else is_causal):
             options["window_right"] = 0
-    if position_bias is not None and mask is not None:
-        mask = position_bias + mask if mask.is_floating_point() else position_bias.where(mask, -torch.inf)
-    output = attention(query, key, value, position_bias if mask is None else mask, dropout, enable_gqa=True, **options)
-    return output.transpose(1, 2).contiguous(), None
+    if indices is not None:
+        if indices.shape[:-1] != (batch, queries):
+            raise refusal(module, f"passes `indices` of shape {tuple(indices.shape)}, not [B, Sq, k]")
+        mask = joined(mask, selected(indices, keys))
+    mask = joined(mask, position_bias)
+
+    if packing is not None and mask is None and not output_attentions:
+        q, k, v = (heads.transpose(1, 2).flatten(0, 1) for heads in (query, key, value))
+        output = packed_attention(q, k, v, *packing, dropout, enable_gqa=True, **options)
+        return output.unflatten(0, (batch, queries)), None
+    if packing is not None:
+        mask = joined(mask, packing.as_mask(batch, queries))
+    if not output_attentions:
+        output, weights = attention(query, key, value, mask, dropout, enable_gqa=True, **options), None
+    elif softcap or s_aux is not None:
+        raise refusal(module, "has a soft cap or sinks, and is asked for output_attentions")
+    else:
+        output, weights, kept = attention_with_weights(query, key, value, mask, dropout, enable_gqa=True, **options)
+        weights = weights * kept / (1 - dropout if dropout < 1 else 1)
+    if empty_rows is not None and s_aux is None and queries > 1:
+        # Eager attention gives a padding token that sees nothing the mean of the values. A recurrent layer reads that,
+        # and so does the loss of the first token after left padding.
+        mean = value.mean(2, keepdim=True).repeat_interleave(query.shape[1] // value.shape[1], 1)
+        output = torch.where(empty_rows, mean.to(output.dtype), output)
+    return output.transpose(1, 2).contiguous(), weights
+
+
+def has_own_attention(model: PreTrainedModel) -> bool:
+    """Whether one of the library's models bypasses `AttentionInterface`, or picks its attention from a table."""
+    family = next((kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models.")), None)
+    if family is None or not issubclass(family, PreTrainedModel):
+        return False
+    tables = (one for one in vars(sys.modules[family.__module__]).values() if isinstance(one, dict))
+    return not family._can_set_attn_implementation() or any(isinstance(table.get("eager"), type) for table in tables)
+
+
+choose_implementation = PreTrainedModel.get_correct_attn_implementation
+
+
+@functools.wraps(choose_implementation)
+def choose_heddle_only_if_used(
+    model: PreTrainedModel, requested_attention: str | None, *rest: Any, **named: Any
+) -> str:
+    if requested_attention == "heddle" and has_own_attention(model):
+        warnings.warn(f"{type(model).__name__} has its own attention, and runs that in place of Heddle's", stacklevel=2)
+        requested_attention = "eager"
+    return choose_implementation(model, requested_attention, *rest, **named)
 
 
 AttentionInterface.register("heddle", attend)
 AttentionMaskInterface.register("heddle", make_mask)
+# `transformers` checks that a model supports each of its own implementations, but lets any model take a registered one.
+PreTrainedModel.get_correct_attn_implementation = choose_heddle_only_if_used  # type: ignore[method-assign,assignment]

@@ -1,0 +1,246 @@
+"""`attn_implementation="heddle"` against `transformers`' eager attention."""
+
+import pytest
+import torch
+import transformers as hf
+
+import heddle
+import transformers_sweep as sweep
+from heddle import huggingface
+
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+DECODER = SIZES | {"num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0, "eos_token_id": None}
+DECODERS = {
+    "llama": DECODER,
+    "mistral": DECODER | {"sliding_window": 5},
+    "gemma2": DECODER | {"sliding_window": 5, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 3},
+    "gpt_oss": DECODER | {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+LOCAL = {"local_attention": 6, "global_attn_every_n_layers": 2, "pad_token_id": 0}
+MODELS = {name: (hf.AutoModelForCausalLM, sizes) for name, sizes in DECODERS.items()} | {
+    "bert": (hf.AutoModelForMaskedLM, SIZES),
+    "modernbert": (hf.AutoModelForMaskedLM, SIZES | LOCAL),
+    "bart": (hf.AutoModelForSeq2SeqLM, {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1}),
+}
+
+
+def both_models(name, device):
+    kind, sizes = MODELS[name]
+    models = []
+    for implementation in ("heddle", "eager"):
+        torch.manual_seed(0)
+        config = hf.AutoConfig.for_model(name, vocab_size=50, initializer_range=0.2, **sizes)
+        models.append(kind.from_config(config, attn_implementation=implementation).to(device).eval())
+    return models
+
+
+def assert_same_step(models, batch):
+    losses = [model(**batch).loss for model in models]
+    ours, theirs = (
+        torch.cat([one.flatten() for one in torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)])
+        for loss, model in zip(losses, models, strict=True)
+    )
+    assert losses[0].item() == pytest.approx(losses[1].item(), rel=1e-5)
+    assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
+
+
+@pytest.fixture
+def masks(monkeypatch):
+    """The mask that each call of `attention` got."""
+    seen = []
+
+    def spy(query, key, value, mask, *arguments, **options):
+        seen.append(mask)
+        return heddle.attention(query, key, value, mask, *arguments, **options)
+
+    monkeypatch.setattr(huggingface, "attention", spy)
+    return seen
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_padded_batch_has_eagers_loss_and_gradients_without_a_dense_mask(device, masks, name):
+    tokens = torch.randint(3, 50, (3, 20), device=device)
+    real = torch.arange(20, device=device) < torch.tensor([[20], [13], [4]], device=device)
+    batch = {"input_ids": tokens, "attention_mask": real.long(), "labels": tokens.masked_fill(~real, -100)}
+    assert_same_step(both_models(name, device), batch)
+    assert {mask.shape for mask in masks if mask is not None} == {(3, 1, 1, 20)}
+
+
+def test_left_padding_gives_eagers_logits_at_every_position(device):
+    tokens = torch.randint(3, 50, (3, 20), device=device)
+    real = torch.arange(20, device=device) >= torch.tensor([[0], [7], [20]], device=device)
+    for name in ("llama", "mistral", "gpt_oss", "bert"):
+        ours, theirs = (model(tokens, attention_mask=real.long()).logits for model in both_models(name, device))
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_packed_rows_take_the_packed_kernel(device, masks, name):
+    tokens = torch.randint(3, 50, (2, 20), device=device)
+    positions = torch.tensor([[*range(12), *range(8)], [*range(20)]], device=device)
+    models, layout = both_models(name, device), {"position_ids": positions, "use_cache": False}
+    if not models[1](tokens, **layout).logits[0, 12:].allclose(models[1](tokens[:1, 12:]).logits[0], atol=1e-3):
+        pytest.skip(f"does not apply: this transformers lets {name}'s packed sequences see each other")
+    assert_same_step(models, {"input_ids": tokens, "labels": tokens} | layout)
+    assert not masks
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("name", DECODERS)
+def test_generation_gives_eagers_tokens(device, name, padded, cache):
+    tokens = torch.randint(3, 50, (2, 7), device=device)
+    real = torch.arange(7, device=device) >= torch.tensor([[0], [4 * padded]], device=device)
+    options = {"max_new_tokens": 8, "do_sample": False, "cache_implementation": cache, "disable_compile": True}
+    ours, theirs = (
+        model.generate(tokens, attention_mask=real.long(), **options) for model in both_models(name, device)
+    )
+    assert ours.tolist() == theirs.tolist()
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        {"attention_mask": None},
+        {"attention_mask": torch.tensor([[0, 1, 1, 1, 1, 1, 1, 1]])},
+        {"attention_mask": None, "position_ids": torch.tensor([[0, 1, 0, 1, 2, 3, 4, 5]])},
+        {"attention_mask": None, "or_mask_function": lambda batch, head, query, key: key == 2},
+    ],
+)
+def test_code_that_reads_a_mask_finds_eagers(request_):
+    def masks():
+        configs = (hf.MistralConfig(sliding_window=3, attn_implementation=name) for name in ("heddle", "eager"))
+        create, rest = hf.masking_utils.create_sliding_window_causal_mask, dict(request_)
+        padding = rest.pop("attention_mask")
+        return [create(config, torch.ones(1, 8, 4), padding, None, **rest) for config in configs]
+
+    for read in (
+        lambda mask: torch.ones(8, 8) + mask,
+        lambda mask: mask[:, :, -2:] < 0,
+        lambda mask: torch.cat([mask, mask], dim=-1),
+        lambda mask: mask.to("cpu").bool(),
+        lambda mask: mask.to(torch.float64) * 2,
+    ):
+        assert torch.equal(*map(read, masks()))
+
+    ours, theirs = masks()
+    heads = torch.randn(3, 1, 2, 8, 4)
+    for _ in range(2):
+        torch.testing.assert_close(huggingface.attend(None, *heads, ours), huggingface.attend(None, *heads, theirs))
+        ours[..., 7] = theirs[..., 7] = 0
+
+
+def test_a_position_bias_joins_the_mask():
+    heads, bias = torch.randn(3, 2, 2, 5, 8), torch.randn(1, 2, 5, 5)
+    real = torch.arange(5) < torch.tensor([5, 3]).view(2, 1, 1, 1)
+    output, _ = huggingface.attend(None, *heads, real, position_bias=bias)
+    expected = torch.nn.functional.scaled_dot_product_attention(*heads, bias.masked_fill(~real, -torch.inf))
+    torch.testing.assert_close(output, expected.transpose(1, 2))
+
+
+def test_a_compiled_model_has_eagers_loss_and_gradients():
+    ours, theirs = both_models("gemma2", "cpu")
+    ours.compile(backend="aot_eager")
+    tokens = torch.randint(3, 50, (2, 20))
+    assert_same_step([ours, theirs], {"input_ids": tokens, "labels": tokens})
+
+
+def test_a_static_cache_generates_from_one_compiled_graph():
+    ours, theirs = both_models("mistral", "cpu")
+    tokens = torch.randint(3, 50, (2, 7))
+    options = {"attention_mask": (tokens > 0).long(), "max_new_tokens": 4, "cache_implementation": "static"}
+    compiled = hf.CompileConfig(fullgraph=True, backend="eager", mode=None)
+    compiled._compile_all_devices = True
+    torch.compiler.reset()
+    assert ours.generate(tokens, compile_config=compiled, **options).equal(theirs.generate(tokens, **options))
+    assert hasattr(ours, "_compiled_call")
+
+
+@pytest.mark.parametrize("name", ["gemma2", "bert"])
+def test_a_forward_pass_compiles_as_one_graph(name):
+    ours, theirs = both_models(name, "cpu")
+    torch.compiler.reset()
+    ours.compile(backend="eager", fullgraph=True)
+    tokens = torch.randint(3, 50, (2, 20))
+    layout = {"position_ids": torch.arange(20)[None] % 12, "use_cache": False}
+    assert_same_step([ours, theirs], {"input_ids": tokens, "labels": tokens} | layout)
+
+
+def flattened(examples, device, **options):
+    batch = hf.DataCollatorWithFlattening(**options)([{"input_ids": example} for example in examples])
+    return {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {"return_flash_attn_kwargs": True}) for name in ("llama", "gemma2", "gpt_oss", "modernbert")),
+        ("llama", {}),
+        ("mistral", {"return_seq_idx": True}),
+    ],
+)
+def test_flattened_examples_are_each_as_if_alone(device, masks, name, options):
+    ours, theirs = (model.train() for model in both_models(name, device))
+    examples = torch.randint(3, 50, (19,)).split([7, 1, 11])
+    expected = torch.cat([theirs(example[None].to(device)).logits for example in examples], 1)
+    torch.testing.assert_close(ours(**flattened(examples, device, **options)).logits, expected, rtol=1e-3, atol=1e-3)
+    assert not masks
+
+
+def test_packing_that_cannot_be_followed_is_refused():
+    examples = torch.randint(3, 50, (19,)).split([7, 1, 11])
+    with pytest.raises(ValueError, match="belongs to an encoder-decoder"):
+        both_models("bart", "cpu")[0](**flattened(examples, "cpu", return_flash_attn_kwargs=True))
+    llama = both_models("llama", "cpu")[0]
+    with pytest.raises(RuntimeError, match="must end with the token count"):
+        llama(**flattened(examples[:2], "cpu", return_flash_attn_kwargs=True) | flattened(examples, "cpu"))
+    with pytest.raises(RuntimeError, match="needs use_cache=False"):
+        torch.compile(llama, backend="eager")(**flattened(examples, "cpu"))
+
+
+def test_an_unknown_keyword_is_refused_unless_it_is_none():
+    ours, theirs = both_models("llama", "cpu")
+    tokens = torch.randint(3, 50, (1, 5))
+    with pytest.raises(ValueError, match=r'LlamaAttention, which passes the keyword `routes`.*="eager"'):
+        ours(tokens, routes=tokens)
+    usual = {"token_type_ids": tokens * 0, "num_items_in_batch": 4, "output_hidden_states": True, "routes": None}
+    assert_same_step([ours, theirs], {"input_ids": tokens, "labels": tokens} | usual)
+
+
+@pytest.mark.parametrize("name", ["mistral", "bert"])
+def test_the_weights_are_eagers(device, name):
+    tokens = torch.randint(3, 50, (2, 9), device=device)
+    ours, theirs = (model(tokens, output_attentions=True).attentions for model in both_models(name, device))
+    assert len(ours) == 2
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+
+
+def test_chosen_keys_hide_the_others():
+    heads, indices = torch.randn(3, 1, 2, 3, 8), torch.tensor([[[0, -1], [0, 2], [1, 1]]])
+    output, _ = huggingface.attend(None, *heads, None, indices=indices)
+    chosen = torch.tensor([[1, 0, 0], [1, 0, 1], [0, 1, 0]]).bool()
+    torch.testing.assert_close(output, torch.nn.functional.scaled_dot_product_attention(*heads, chosen).transpose(1, 2))
+
+
+def test_a_model_with_its_own_attention_says_so():
+    with pytest.warns(UserWarning, match="BloomForCausalLM has its own attention"):
+        model = hf.AutoModelForCausalLM.from_config(hf.BloomConfig(vocab_size=8), attn_implementation="heddle")
+    assert model.config._attn_implementation == "eager"
+
+
+OWN_ATTENTION = ["bloom", "xglm", "mpt", "mpnet", "roformer", "gpt_neo"]
+COMMON = ["qwen3", "qwen3_5_text", "gemma3_text", "gemma4_text", "phi3", "gpt2", "roberta", "t5", "deepseek_v32"]
+
+
+@pytest.mark.filterwarnings("ignore:.* has its own attention")
+@pytest.mark.parametrize("name", OWN_ATTENTION + COMMON)
+def test_a_family_equals_eager_attention(name):
+    verdicts = sweep.compare(name)
+    verdicts.pop("packed", None)
+    assert set(verdicts.values()) == {"same"} and len(verdicts) >= 3, verdicts
+
+
+def test_a_choice_of_blocks_is_followed_or_refused():
+    assert sweep.worst_of(sweep.compare("minimax_m3_vl_text")) in ("same", "refused")
+    with pytest.raises(ValueError, match="passes the keyword `block_indices`"):
+        huggingface.attend(None, *torch.randn(3, 1, 2, 3, 8), None, block_indices=torch.zeros(1, 2, 3, 1))
