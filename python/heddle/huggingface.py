@@ -47,7 +47,8 @@ def packing_by_positions(positions: Tensor, batch: int) -> Packing | None:
     is_start = positions == positions[:, :1]
     is_packed = is_start[:, 1:].any() & (is_start[:, 1:] | (positions.diff() == 1)).all()
     if torch.compiler.is_compiling():
-        torch._assert_async(~is_packed, "heddle: a compiled model needs use_cache=False for packed position_ids")
+        remedy = "pass cu_seq_lens_q and cu_seq_lens_k too, or use_cache=False to a decoder"
+        torch._assert_async(~is_packed, f"heddle: a compiled model cannot pack by position_ids alone; {remedy}")
         return None
     return Packing.of(is_start.cumsum(1).expand(batch, -1)) if is_packed else None
 
@@ -56,7 +57,8 @@ def packing_by_tokens(mask: Mask, seq_idx: Tensor | None, position_ids: Tensor |
     """Finds the packing that a model has left out of its mask, as a decoder does whenever it has a cache."""
     batch, _, length, _ = mask.shape
     given = position_ids if seq_idx is None else seq_idx
-    if not mask.may_be_packed or given is None or given.shape not in ((batch, length), (1, length)):
+    # Dynamo gets `in` wrong for symbolic sizes.
+    if not mask.may_be_packed or given is None or (given.shape != (batch, length) and given.shape != (1, length)):
         return None
     # The search waits for the GPU, so the layers share its result.
     if mask.packing_from_layers is not None and mask.packing_from_layers[0] is given:
@@ -132,7 +134,8 @@ def attend(
     else:
         mask = attention_mask.as_tensor() if isinstance(attention_mask, Mask) else attention_mask
         empty_rows = empty_rows_of(mask)
-        if mask is None and queries > 1 and (getattr(module, "is_causal", False) if is_causal is None else is_causal):
+        # A causal layer may rely on its flag and make no mask. A bidirectional one stays so, as under eager attention.
+        if mask is None and queries > 1 and getattr(module, "is_causal", is_causal) and is_causal is not False:
             options["window_right"] = 0
     if indices is not None:
         if indices.shape[:-1] != (batch, queries):

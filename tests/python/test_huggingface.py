@@ -162,7 +162,7 @@ def test_a_forward_pass_compiles_as_one_graph(name):
     torch.compiler.reset()
     ours.compile(backend="eager", fullgraph=True)
     tokens = torch.randint(3, 50, (2, 20))
-    layout = {"position_ids": torch.arange(20)[None] % 12, "use_cache": False}
+    layout = {"position_ids": torch.arange(20)[None] % 12, "use_cache": False} if name in DECODERS else {}
     assert_same_step([ours, theirs], {"input_ids": tokens, "labels": tokens} | layout)
 
 
@@ -194,8 +194,11 @@ def test_packing_that_cannot_be_followed_is_refused():
     llama = both_models("llama", "cpu")[0]
     with pytest.raises(RuntimeError, match="must end with the token count"):
         llama(**flattened(examples[:2], "cpu", return_flash_attn_kwargs=True) | flattened(examples, "cpu"))
-    with pytest.raises(RuntimeError, match="needs use_cache=False"):
-        torch.compile(llama, backend="eager")(**flattened(examples, "cpu"))
+    batch = flattened(examples, "cpu")
+    torch.compiler.reset()
+    torch._dynamo.maybe_mark_dynamic(batch["input_ids"], 1)
+    with pytest.raises(RuntimeError, match="cannot pack by position_ids alone"):
+        torch.compile(llama, backend="eager")(**batch)
 
 
 def test_an_unknown_keyword_is_refused_unless_it_is_none():
@@ -213,6 +216,13 @@ def test_the_weights_are_eagers(device, name):
     ours, theirs = (model(tokens, output_attentions=True).attentions for model in both_models(name, device))
     assert len(ours) == 2
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "is_causal"), [("llama", False), ("bert", True)])
+def test_is_causal_acts_as_under_eager_attention(name, is_causal):
+    tokens = torch.randint(3, 50, (2, 9))
+    batch = {"input_ids": tokens, "attention_mask": tokens > 0, "labels": tokens, "is_causal": is_causal}
+    assert_same_step(both_models(name, "cpu"), batch)
 
 
 def test_chosen_keys_hide_the_others():
