@@ -27,14 +27,18 @@ bool is_assigned(const std::string& key, const std::vector<std::string>& overrid
                              [&](const std::string& assignment) { return assignment.starts_with(key + "="); });
 }
 
-// A run's own config resumes the folder that it lies in, even one that has been moved or copied. A `train.output_dir`
-// that has been changed since the checkpoint names another run.
-void resume_where_saved(yaml::Node& document, const std::filesystem::path& run) {
+// Sets `train.output_dir` where the config's latest folder in runs/ is not the one that `train.resume` means.
+void choose_run_to_resume(yaml::Node& document, const std::filesystem::path& file) {
   const yaml::Node* const resumes = finetune::find_key(document, "train.resume");
   if (resumes == nullptr || !resumes->as_bool()) return;
   const std::optional<std::string> named = finetune::text_at(document, "train.output_dir");
-  if (named && named != finetune::text_at(finetune::config_of_latest_checkpoint(run), "train.output_dir")) return;
-  document.apply_override("train.output_dir=" + run.string());
+  // A run's own config resumes the folder that it lies in, even one that has been moved or copied, unless its
+  // `train.output_dir` has been edited since.
+  std::optional<std::filesystem::path> run = finetune::run_of_config(file);
+  if (named && (!run || named != finetune::text_at(finetune::config_of_latest_checkpoint(*run), "train.output_dir")))
+    return;
+  if (!run) run = finetune::earlier_run_of(document, file.stem().string());
+  if (run) document.apply_override("train.output_dir=" + run->string());
 }
 
 // Prepared data is binding when the user has chosen it: then it is used or refused. Otherwise it is only what a run
@@ -79,11 +83,12 @@ int carry_out(Goal goal, const std::filesystem::path& file, const std::vector<st
   const yaml::Node as_saved = yaml::load(file);
   if (as_saved.kind() == yaml::Node::Kind::kNull) throw std::runtime_error(file.string() + " is empty");
   yaml::Node document = as_saved;
-  const std::optional<std::filesystem::path> run = finetune::run_of_config(file);
   // Releases 0.1 and 0.2 saved the order to overwrite, which was meant for the run before theirs.
-  if (run || finetune::is_written_by_a_run(file)) document.apply_override("train.overwrite=false");
+  if (finetune::run_of_config(file) || finetune::is_written_by_a_run(file)) {
+    document.apply_override("train.overwrite=false");
+  }
   for (const std::string& assignment : overrides) heddle::programs::apply_argument(document, assignment);
-  if (run && !is_assigned("train.output_dir", overrides)) resume_where_saved(document, *run);
+  if (!is_assigned("train.output_dir", overrides)) choose_run_to_resume(document, file);
   const bool is_binding = is_prepared_data_binding(as_saved, document, overrides);
   if (!is_binding && finetune::need_other_data(as_saved, document)) document.apply_override("data.prepared=null");
   const std::string name = file.stem().string();

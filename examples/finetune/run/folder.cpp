@@ -26,7 +26,7 @@ std::vector<const char*> adapter_entries() { return {kAdapterFiles.begin(), kAda
 
 fs::path choose(const TrainConfig& train, const std::string& name) {
   if (train.output_dir) return *train.output_dir;
-  const NumberedPaths runs = numbered_entries("runs", name + "-", "");
+  const NumberedPaths runs = runs_of(name);
   if (train.resume && !runs.empty()) return runs.rbegin()->second;
   return fs::path("runs") / (name + "-" + std::to_string(runs.empty() ? 1 : runs.rbegin()->first + 1));
 }

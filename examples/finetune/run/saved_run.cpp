@@ -2,6 +2,7 @@
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/training/safetensors.h>
 
+#include <algorithm>
 #include <charconv>
 
 namespace heddle::finetune {
@@ -45,6 +46,20 @@ NumberedPaths numbered_entries(const fs::path& folder, const std::string& prefix
 
 NumberedPaths checkpoints_of(const fs::path& run) {
   return numbered_entries(run / saved::kCheckpoints, "step-", ".safetensors");
+}
+
+NumberedPaths runs_of(const std::string& name) { return numbered_entries("runs", name + "-", ""); }
+
+std::optional<fs::path> earlier_run_of(const yaml::Node& document, const std::string& name) {
+  const NumberedPaths runs = runs_of(name);
+  const auto found = std::find_if(runs.rbegin(), runs.rend(), [&](const auto& run) {
+    const fs::path file = config_file_of(run.second);
+    if (!fs::exists(file)) return false;
+    const yaml::Node saved_config = yaml::load(file);
+    return path_at(saved_config, "data.path") == path_at(document, "data.path") &&
+           path_at(saved_config, "model.pretrained") == path_at(document, "model.pretrained");
+  });
+  return found == runs.rbegin() || found == runs.rend() ? std::nullopt : std::optional(found->second);
 }
 
 bool holds_a_run(const fs::path& folder) {
