@@ -16,7 +16,7 @@ A language model continues the text INPUT.
   --chat             INPUT is the user's turn, under the model's chat template; --system TEXT comes before it
   --max-tokens N     the most tokens to add (128)
   --temperature T    0, the default, takes the likeliest token; otherwise tokens are drawn, after --seed N (0),
-                     from the --top-k N likeliest (all), and of those from the likeliest --top-p P (1)
+                     from the --top-k N likeliest, and of those from the likeliest --top-p P (the model's, or all)
 
 A classifier prints a line of JSON for each text in INPUT: a table, or a file with a text on each line.
   --text-column NAME (text), --encoding NAME (utf-8)
@@ -30,7 +30,7 @@ An autoencoder reconstructs the image INPUT, or each one in that folder.
 // NOLINTNEXTLINE(bugprone-exception-escape): `report` parses only what it has just written
 int main(int count, char** arguments) try {
   std::signal(SIGPIPE, SIG_IGN);  // A closed pipe is then an error like a full disk.
-  heddle::predict::Request request{.generation = {.max_tokens = 128}};
+  heddle::predict::Request request;
   std::string device = "auto";
   uint64_t seed = 0;
   CLI::App app("", "heddle-predict");
@@ -42,10 +42,10 @@ int main(int count, char** arguments) try {
   };
   CLI::Option* const chat = app.add_flag("--chat", request.is_chat)->group("language_modelling");
   of_task("language_modelling", "--system", request.system)->needs(chat);
-  of_task("language_modelling", "--max-tokens", request.generation.max_tokens);
-  of_task("language_modelling", "--temperature", request.generation.temperature);
-  const std::array of_sampling{of_task("language_modelling", "--top-k", request.generation.top_k),
-                               of_task("language_modelling", "--top-p", request.generation.top_p)};
+  of_task("language_modelling", "--max-tokens", request.max_tokens);
+  of_task("language_modelling", "--temperature", request.temperature);
+  const std::array of_sampling{of_task("language_modelling", "--top-k", request.top_k),
+                               of_task("language_modelling", "--top-p", request.top_p)};
   of_task("language_modelling", "--seed", seed);
   of_task("classification", "--text-column", request.text_column);
   of_task("classification", "--encoding", request.encoding);
@@ -56,7 +56,7 @@ int main(int count, char** arguments) try {
     for (const CLI::Option* given : app.parse_order()) {
       TORCH_CHECK(given->get_group() == task || given->get_positional() || given->check_name("--device"),
                   given->get_name(), " is for ", given->get_group(), ", but this run's task is ", task);
-      TORCH_CHECK(request.generation.temperature != 0 || std::ranges::count(of_sampling, given) == 0, given->get_name(),
+      TORCH_CHECK(request.temperature != 0 || std::ranges::count(of_sampling, given) == 0, given->get_name(),
                   " needs a --temperature above 0");
     }
     request.device = heddle::finetune::choose_device(device, "--device");

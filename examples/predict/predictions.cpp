@@ -10,6 +10,7 @@
 #include <heddle/examples/support/memory.h>
 #include <heddle/examples/support/printable.h>
 #include <heddle/heddle.h>
+#include <heddle/models/head.h>
 #include <torch/torch.h>
 
 #include <set>
@@ -108,22 +109,26 @@ const char* task_of(const fs::path& run) {
 void continue_prompt(const Request& request) {
   finetune::ModelSource source = source_of(request.run);
   const auto& config = source.read_config<models::LanguageModelConfig>();
+  models::GenerationOptions options = source.generation_options(request.temperature);
+  options.max_tokens = request.max_tokens;
+  options.top_k = request.top_k.value_or(options.top_k);
+  options.top_p = request.top_p.value_or(options.top_p);
   const PreparedInput input("language_modelling", source,
                             {{"prompt", request.input},
                              {"chat", request.is_chat},
                              {"system", request.system ? nlohmann::json(*request.system) : nlohmann::json()}});
   const finetune::Vocabulary vocabulary(input.data());
-  const auto model = load_model(source, request, [&](const auto& options) { return config.build(options); });
+  const auto model = load_model(source, request, [&](const auto& how) { return config.build(how); });
 
   // A character may be spread over several tokens, so text is shown only up to an ASCII one.
   std::string pending;
   const auto show = [&] { programs::print_result(programs::printable(std::exchange(pending, ""), "\n\t")); };
-  models::GenerationOptions options = vocabulary.limiting(request.generation);
   options.on_token = [&](size_t /*prompt*/, int64_t token) {
     if (!vocabulary.is_end(token)) pending += vocabulary.decode({token});
     if (!pending.empty() && isascii(pending.back()) != 0) show();
   };
-  models::generate(*model, {finetune::tokens_in(input.data().map("tokens.bin", torch::kInt))}, options);
+  models::generate(*model, {finetune::tokens_in(input.data().map("tokens.bin", torch::kInt))},
+                   vocabulary.limiting(options));
   pending += '\n';
   show();
 }
@@ -132,33 +137,25 @@ void label_texts(const Request& request) {
   constexpr int64_t kBatchSize = 32;
   finetune::ModelSource source = source_of(request.run);
   const auto& config = source.read_config<models::ClassifierConfig>();
-  std::vector<std::string> classes = finetune::classes_in(source.json());
-  if (classes.empty()) classes = {"LABEL_0", "LABEL_1"};  // transformers leaves this default out of its files.
+  const models::Head head = models::read_head(source.json());
   const PreparedInput input("classification", source,
                             {{"path", request.input},
                              {"encoding", request.encoding},
                              {"text_column", request.text_column},
                              {"sequence_length", sequence_length_of(source.folder(), config.positions)}});
   const auto model =
-      load_model(source, request, [&](const auto& options) { return config.build(std::ssize(classes), options); });
-  const LazyTensors checkpoint = open_safetensors(source.folder());
-  for (const std::string& name : model->head_names()) {
-    const torch::Tensor own = export_weights(*model, model->weight_rules).at(name);
-    TORCH_CHECK(checkpoint.contains(name) && checkpoint.at(name).like.sizes() == own.sizes(), source.folder().string(),
-                " has no head for its ", classes.size(), " classes; train it as a classifier first");
-    own.copy_(checkpoint.at(name).read());
-  }
+      load_model(source, request, [&](const auto& options) { return config.build(std::ssize(head.labels), options); });
+  model->load_head(open_safetensors(source.folder()));
 
   const finetune::LabelledTexts texts(input.data());
   for (const torch::Tensor& rows : torch::arange(texts.size()).split(kBatchSize)) {
     const finetune::LabelledTexts::Batch batch = texts.batch(rows);
-    const auto [probabilities, guesses] =
-        model->logits(batch.tokens.to(request.device), batch.is_real.to(request.device)).softmax(1).cpu().max(1);
+    const torch::Tensor logits = model->logits(batch.tokens.to(request.device), batch.is_real.to(request.device)).cpu();
+    TORCH_CHECK(logits.isfinite().all().item<bool>(), "the outputs of ", source.folder().string(), " are not finite");
     const std::vector<std::string> openings = texts.openings(rows);
     for (int64_t i = 0; i < rows.size(0); ++i) {
-      const nlohmann::ordered_json line{{"label", classes.at(guesses[i].item<int64_t>())},
-                                        {"probability", std::round(probabilities[i].item<double>() * 1e4) / 1e4},
-                                        {"text", openings[i]}};
+      nlohmann::ordered_json line = head.prediction(logits[i]);
+      line["text"] = openings[i];
       programs::print_result(line.dump() + '\n');
     }
   }

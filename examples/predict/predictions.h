@@ -2,7 +2,7 @@
 
 // What heddle-predict does with each kind of model. Results go to stdout.
 
-#include <heddle/models/generation.h>
+#include <ATen/Device.h>
 
 #include <filesystem>
 #include <optional>
@@ -18,7 +18,10 @@ struct Request {
 
   bool is_chat = false;
   std::optional<std::string> system;
-  models::GenerationOptions generation;
+  int64_t max_tokens = 128;
+  double temperature = 0;
+  std::optional<int64_t> top_k;  ///< The default is the model's own.
+  std::optional<double> top_p;   ///< The default is the model's own.
 
   std::string text_column = "text";
   std::string encoding = "utf-8";

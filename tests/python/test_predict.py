@@ -1,5 +1,6 @@
 """heddle-predict uses the function that a run has trained, and reports failure."""
 
+import json
 import os
 import shutil
 import signal
@@ -7,9 +8,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
+import transformers as hf
 from PIL import Image
 
-from tiny_runs import BYTES, PRETRAINED, TEXT, write_gpt2
+from tiny_runs import BYTES, PRETRAINED, TEXT, write_bert, write_gpt2
 
 RELEASED = Path(__file__).parents[1] / "release/0.2.0/runs"
 PROMPT = ("Thread", "--max-tokens=8")
@@ -122,3 +125,51 @@ def test_an_image_past_the_limit_is_refused_before_any_is_written(predict, tmp_p
     refusal = predict(RELEASED / "autoencoder", "photos", status=1)
     assert "b.jpg has 4000 x 3000 pixels" in refusal and "is 524,288" in refusal
     assert not (tmp_path / "reconstructions").exists()
+
+
+@pytest.mark.parametrize(("kind", "outputs"), [(None, 1), ("regression", 2), ("multi_label_classification", 3)])
+def test_a_head_gives_the_values_that_transformers_gives(predict, tmp_path, kind, outputs):
+    write_bert(
+        tmp_path / "bert",
+        hf.BertForSequenceClassification,
+        num_labels=outputs,
+        problem_type=kind,
+        initializer_range=1.0,
+    )
+    line = json.loads(predict("bert", "new.txt").splitlines()[0])
+    logits = hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "bert")(torch.tensor([[2, 5, 3]])).logits[
+        0
+    ]
+    ours = [line["value"]] if kind is None else [*line["values" if kind == "regression" else "probabilities"].values()]
+    assert ours == pytest.approx((logits.sigmoid() if outputs == 3 else logits).tolist(), abs=1e-4)
+
+
+def test_greedy_text_follows_the_generation_config(predict, tmp_path):
+    write_gpt2(tmp_path / "gpt2")
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "gpt2/tokenizer.json"))
+    others = [token for token in range(280) if not tokenizer.decode([token]).strip().encode().isalnum()]
+    hf.GenerationConfig(repetition_penalty=5.0, suppress_tokens=others).save_pretrained(tmp_path / "gpt2")
+    model, prompt = (
+        hf.AutoModelForCausalLM.from_pretrained(tmp_path / "gpt2"),
+        torch.tensor([tokenizer.encode("Thread")]),
+    )
+    penalized, plain = (
+        tokenizer.decode(model.generate(prompt, max_new_tokens=8, **changes)[0, prompt.size(1) :]) + "\n"
+        for changes in ({}, {"repetition_penalty": 1.0})
+    )
+    assert predict("gpt2", *PROMPT) == penalized != plain
+
+
+def test_greedy_text_under_bigbird_does_not_depend_on_its_length(program, predict):
+    sparse = "model.sparse={pattern: {type: bigbird, num_sliding_window_blocks: 1}}"
+    program(
+        *BYTES, sparse, "data.sequence_length=128", "train.steps=40", "train.learning_rate=0.03", "train.output_dir=run"
+    )
+    short, long = (predict("run", TEXT[:50], f"--max-tokens={count}") for count in (28, 78))
+    assert long.startswith(short[:-1])
+
+
+def test_a_billion_layers_are_refused(predict, tmp_path):
+    file = shutil.copytree(RELEASED / "llama", tmp_path / "llama") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"num_hidden_layers": 10**9}))
+    assert "num_hidden_layers" in predict("llama", "a", status=1)

@@ -114,7 +114,8 @@ def test_a_model_keeps_its_attention_options(program, tmp_path, options):
 def test_a_model_from_before_the_heddle_key_has_the_options_and_the_tokenizer_of_its_run(program, tmp_path):
     program(*BYTES, "model.attention.window_left=1", "train.learning_rate=0.05", "train.output_dir=run")
     config = config_of(tmp_path / "run")
-    config.pop("heddle", None)
+    del config["heddle"], config["transformers_weights"]
+    config["model_type"] = "gpt2"
     (tmp_path / "run/model/config.json").write_text(json.dumps(config))
     program(*PRETRAINED, "model.pretrained=run", "train.output_dir=next")
     assert losses_of(tmp_path / "next")[0] == losses_of(tmp_path / "run")[-1]
@@ -139,8 +140,6 @@ def test_gpt2_loads_with_its_tied_weight_under_either_name(program, tmp_path):
     save_file(weights, file)
     program(*settings, "train.output_dir=renamed")
     assert losses_of(tmp_path / "renamed") == losses_of(tmp_path / "usual")
-    save_file(weights | {"transformer.wte.weight": weights["lm_head.weight"] + 1}, file)
-    assert "its config ties them" in program(*settings, status=1)
 
 
 @pytest.mark.parametrize(

@@ -181,8 +181,8 @@ void compare_with_checkpoint(RunConfig& config, const Metadata& saved_notes, con
   if (tokenizer && saved_meaning.tokenizer) {
     TORCH_CHECK(is_same_tokenizer(*tokenizer, *saved_meaning.tokenizer),
                 "train.resume: the tokenizer is not the one that the checkpoint's weights were trained with", kRemedy);
-    const std::string& settings = config.task->model_source().tokenizer_settings();
-    TORCH_CHECK(saved_meaning.tokenizer_settings.value_or(settings) == settings,
+    const std::optional<std::string>& settings = saved_meaning.tokenizer_settings;
+    TORCH_CHECK(!settings || config.task->model_source().has_tokenizer_settings(*settings),
                 "train.resume: the tokenizer's settings or the chat template have changed since the checkpoint; put "
                 "them back, or start another run");
   } else if (tokenizer) {
