@@ -172,7 +172,10 @@ TEST_P(Attention, TakesAScaleOfZeroOrBelow) {
 }
 
 TEST_P(Attention, KeepsItsGradientsUnderASmallScale) {
-  AttentionCase call = make({.queries = 150});
+  Target target = GetParam();
+  // The scores' gradients are stored in the inputs' type, and float16 has the least range.
+  if (target.backend == "materialized") target.type = torch::kHalf;
+  AttentionCase call(target, {.batch = 1, .queries = 150, .head_dim = 64});
   for (Tensor* input : {&call.query, &call.key}) *input = (input->detach() * 64).requires_grad_();
   call.options.scale(0x1p-15);
   call.check();
