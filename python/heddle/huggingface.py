@@ -19,7 +19,7 @@ from heddle.huggingface_mask import Mask, Packing, empty_rows_of, make_mask
 
 # Models hand every keyword that they do not read down to attention. These say nothing that its other arguments do not.
 HARMLESS_KEYWORDS = {
-    *("sliding_window", "deterministic", "position_embeddings"),  # from the layer
+    *("deterministic", "position_embeddings"),  # from the layer
     *("use_cache", "cache", "cache_params", "cache_position", "past_key_values", "encoder_outputs"),  # for decoding
     *("labels", "shift_labels", "logits_to_keep", "num_items_in_batch"),  # for the loss
     *("input_ids", "inputs_embeds", "token_type_ids", "special_tokens_mask", "length"),  # from a tokenizer
@@ -98,6 +98,7 @@ def attend(
     position_bias: Tensor | None = None,
     indices: Tensor | None = None,
     is_causal: bool | None = None,
+    sliding_window: int | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     max_length_q: int | None = None,
@@ -134,9 +135,9 @@ def attend(
     else:
         mask = attention_mask.as_tensor() if isinstance(attention_mask, Mask) else attention_mask
         empty_rows = empty_rows_of(mask)
-        # A causal layer may rely on its flag and make no mask. A bidirectional one stays so, as under eager attention.
+        # A causal layer may state its band here in place of a mask. A bidirectional one stays so, as it does in eager.
         if mask is None and queries > 1 and getattr(module, "is_causal", is_causal) and is_causal is not False:
-            options["window_right"] = 0
+            options["window_left"], options["window_right"] = (sliding_window or 0) - 1, 0
     if indices is not None:
         if indices.shape[:-1] != (batch, queries):
             raise refusal(module, f"passes `indices` of shape {tuple(indices.shape)}, not [B, Sq, k]")

@@ -225,6 +225,13 @@ def test_is_causal_acts_as_under_eager_attention(name, is_causal):
     assert_same_step(both_models(name, "cpu"), batch)
 
 
+def test_a_causal_layer_without_a_mask_gets_the_band_that_it_states():
+    heads = torch.randn(3, 1, 2, 6, 8)
+    output, _ = huggingface.attend(None, *heads, None, is_causal=True, sliding_window=2)
+    band = torch.ones(6, 6).tril().triu(-1).bool()
+    torch.testing.assert_close(output, torch.nn.functional.scaled_dot_product_attention(*heads, band).transpose(1, 2))
+
+
 def test_chosen_keys_hide_the_others():
     heads, indices = torch.randn(3, 1, 2, 3, 8), torch.tensor([[[0, -1], [0, 2], [1, 1]]])
     output, _ = huggingface.attend(None, *heads, None, indices=indices)

@@ -170,6 +170,14 @@ CASES = {
     "with a static cache": lambda model: generated(model, ON_THE_RIGHT.flip(1), cache_implementation="static"),
     "packed": packed,
 }
+# Heddle keeps packed examples apart wherever their lengths reach it, which eager attention does only in these calls.
+# The last two are for a model with other layers that join neighbouring tokens, such as a recurrent one.
+OTHER_EXAMPLES = 1 - torch.block_diag(*(torch.ones(length, length) for length in PACKED_LENGTHS))[None, None]
+APART = [
+    alone,
+    functools.partial(packed, use_cache=False),
+    functools.partial(packed, attention_mask=OTHER_EXAMPLES * torch.finfo().min),
+]
 
 
 def is_close(actual, expected):
@@ -223,9 +231,7 @@ def compare(name):
             assert expected[0].isfinite().all()
         except Exception:
             continue
-        # Heddle keeps packed examples apart wherever their lengths reach it. Eager attention does so only without a
-        # cache, and a recurrent layer may not at all.
-        for apart in (alone, functools.partial(packed, use_cache=False)) if case is packed else ():
+        for apart in APART if case is packed else ():
             with contextlib.suppress(Exception):
                 expected.append(seeded(apart, eager))
         try:
