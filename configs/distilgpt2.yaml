@@ -4,7 +4,6 @@ model:
   pretrained: distilbert/distilgpt2  # a name on the Hugging Face hub, or a folder
 data:
   path: null  # your own text file
-  sequence_length: 128
 train:
   steps: 40
   batch_size: 2

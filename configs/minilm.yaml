@@ -9,7 +9,6 @@ data:
   path: null  # your own CSV, TSV or JSON Lines file
   text_column: text
   label_column: label
-  sequence_length: 48
   held_out: 0.2
 train:
   steps: 200

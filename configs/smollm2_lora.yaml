@@ -7,7 +7,6 @@ model:
 data:
   path: null  # your own rows with `messages`, with `prompt` and `completion`, or with `text`
   builtin: python_questions
-  sequence_length: 256
   held_out: 0.02
 train:
   steps: 40

@@ -1,3 +1,4 @@
+#include <heddle/examples/finetune/run/folder.h>
 #include <heddle/examples/finetune/run/preparation.h>
 #include <heddle/examples/finetune/run/provenance.h>
 #include <heddle/examples/finetune/run/run.h>
@@ -39,6 +40,14 @@ void choose_run_to_resume(yaml::Node& document, const std::filesystem::path& fil
     return;
   if (!run) run = finetune::earlier_run_of(document, file.stem().string());
   if (run) document.apply_override("train.output_dir=" + run->string());
+}
+
+// Returns the config of the checkpoint that the run resumes from, which is null if there is none.
+yaml::Node resumed_config(const yaml::Node& document, const std::string& name) {
+  yaml::Node train_alone;
+  if (const yaml::Node* train = document.find("train")) train_alone.set("train", *train);
+  const auto checkpoint = finetune::RunFolder::checkpoint_to_resume(finetune::RunConfig(train_alone).train, name);
+  return checkpoint ? finetune::config_of_latest_checkpoint(checkpoint->parent_path().parent_path()) : yaml::Node();
 }
 
 // Prepared data is binding when the user has chosen it: then it is used or refused. Otherwise it is only what a run
@@ -92,6 +101,9 @@ int carry_out(Goal goal, const std::filesystem::path& file, const std::vector<st
   const bool is_binding = is_prepared_data_binding(as_saved, document, overrides);
   if (!is_binding && finetune::need_other_data(as_saved, document)) document.apply_override("data.prepared=null");
   const std::string name = file.stem().string();
+  const yaml::Node resumed = resumed_config(document, name);
+  finetune::inherit_sequence_length(document, resumed);
+  if (!is_assigned("data.prepared", overrides)) finetune::inherit_prepared_data(document, resumed);
 
   if (goal == Goal::kPrintConfig) {
     heddle::programs::print_result(printed_config(document).dump());

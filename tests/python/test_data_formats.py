@@ -246,7 +246,7 @@ def test_json_rows_may_differ_in_kind(save):
         ({"prompt": CHAT, "completion": CHAT[:1]}, "'completion' has no turn with the role 'assistant'"),
         ({"messages": CHAT[:1]}, "'messages' has no turn with the role 'assistant'"),
         ({"messages": "Hello"}, "'messages' must be a JSON list of objects, but is \"Hello\""),
-        ({"messages": [{"from": "gpt", "value": "a"}]}, "a message needs a 'role' and a 'content' of text"),
+        ({"messages": [{"speaker": "gpt", "value": "a"}]}, "a message needs a 'role' and a 'content' of text"),
         ({"messages": [{"role": "assistant", "content": [{"type": "image"}]}]}, "a message needs a 'role' and"),
     ],
 )

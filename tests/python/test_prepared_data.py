@@ -1,6 +1,8 @@
 """Prepared data is tied to its source, and training maps it."""
 
+import json
 import os
+import random
 import shutil
 from pathlib import Path
 
@@ -9,7 +11,19 @@ import pytest
 import torch
 import transformers as hf
 
-from tiny_runs import BYTES, CLASSIFIER, OTHER_TEXT, TEXT, losses_of, peak_memory, write_bert, write_gpt2, write_rows
+from heddle.data.held_out import hash_of
+from tiny_runs import (
+    BYTES,
+    CLASSIFIER,
+    OTHER_TEXT,
+    TEXT,
+    WORDS,
+    losses_of,
+    peak_memory,
+    write_bert,
+    write_gpt2,
+    write_rows,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -96,6 +110,7 @@ def test_a_hundred_times_the_rows_take_about_the_same_memory(program, build, tmp
 
     def peak(rows):
         np.full(rows, 40, np.int32).tofile(folder_of(prepared) / "lengths.bin")
+        np.random.default_rng(0).integers(2**32, size=rows, dtype=np.uint32).tofile(folder_of(prepared) / "hashes.bin")
         for name, row_bytes in (("tokens.bin", 160), ("labels.bin", 4), ("openings.bin", 128)):
             (folder_of(prepared) / name).write_bytes(b"")
             os.truncate(folder_of(prepared) / name, rows * row_bytes)
@@ -104,15 +119,43 @@ def test_a_hundred_times_the_rows_take_about_the_same_memory(program, build, tmp
     assert peak(1_000_000) - peak(10_000) < 60_000_000
 
 
+def test_scoring_many_rows_of_many_classes_takes_flat_memory(program, build, tmp_path):
+    write_bert(tmp_path / "bert")
+    write_rows(tmp_path / "rows.csv", range(4000), count=4000)
+
+    def peak(rows):
+        write_rows(tmp_path / "test.csv", range(4000), count=rows)
+        run = (*CLASSIFIER, "data.eval_path=test.csv", "train.batch_size=100", "train.steps=0")
+        return peak_memory(build / "heddle-finetune", *run, program(*run, "--prepare-only").split()[-1], cwd=tmp_path)
+
+    assert peak(10_000) - peak(100) < 50_000_000  # All the rows' scores would take 160 MB.
+
+
+def test_a_classifier_reads_whole_texts_by_default(program, tmp_path):
+    write_bert(tmp_path / "bert", max_position_embeddings=400)
+    (tmp_path / "rows.csv").write_text(f"text,label\n{'wool ' * 300},a\n{'silk ' * 500},b\n")
+    printed = program(*CLASSIFIER, "--prepare-only")
+    assert "1 of 2 texts were cut at data.sequence_length = 400" in printed
+    assert np.fromfile(folder_of(printed) / "lengths.bin", np.int32).tolist() == [302, 400]
+
+
 def test_rows_from_all_over_a_long_table_score_as_in_transformers(program, tmp_path):
     write_bert(tmp_path / "bert", initializer_range=1.0)
-    write_rows(tmp_path / "rows.csv", ["flax", "silk", "wool"], count=1000)
-    printed = program(*CLASSIFIER, "train.batch_size=100", "train.learning_rate=0.1", "train.output_dir=run")
-    rows = [line.split(",") for line in (tmp_path / "rows.csv").read_text().splitlines()[1:]]
-    held_out = [rows[n] for n in torch.randperm(1000, generator=torch.Generator().manual_seed(0))[:200]]
+    choose = random.Random(0)
+    rows = [(" ".join(choose.choices(WORDS[5:], k=8)), choose.choice(WORDS[5:8])) for _ in range(1000)]
+    (tmp_path / "rows.csv").write_text("text,label\n" + "".join(f"{text},{label}\n" for text, label in rows))
+    printed = program(*CLASSIFIER, "train.batch_size=128", "train.learning_rate=0.1", "train.output_dir=run")
+    drawn = sorted((int.from_bytes(hash_of(row[0]), "little"), row) for row in rows)
+    held_out = [row for number, row in drawn if number < 0.2 * 2**32]
     model = hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "run/model").eval()
     tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path / "run/model")
     batch = tokenizer([text for text, _ in held_out], padding=True, return_tensors="pt")
     labels = torch.tensor([model.config.label2id[label] for _, label in held_out])
-    assert losses_of(tmp_path / "run")[-1] == pytest.approx(model(**batch, labels=labels).loss.item(), rel=1e-4)
+    output, scores = (
+        model(**batch, labels=labels),
+        json.loads((tmp_path / "run/held_out.jsonl").read_text().splitlines()[-1]),
+    )
+    assert scores["loss"] == pytest.approx(output.loss.item(), rel=1e-4)
+    assert scores["accuracy"] == pytest.approx((output.logits.argmax(1) == labels).double().mean().item())
+    assert scores["majority_rate"] == pytest.approx(labels.bincount().max().item() / len(labels))
     assert all(f"({label}): {text}\n" in printed for text, label in held_out[:5])

@@ -155,7 +155,9 @@ def test_a_run_serves_as_a_pretrained_model(build, call, runs, name, inside):
     train = saved["train"] | {"steps": 1, "output_dir": "next"}
     config = {"task": saved["task"], "model": {"pretrained": name + inside}, "data": data, "train": train}
     (runs / "next.yaml").write_text(yaml.safe_dump(config))
-    call(build / "heddle-finetune", "next.yaml", folder=runs)
+    # Windows of plain text now start with this tokenizer's BOS, so only the release's own data has the same loss.
+    same_windows = [f"data.prepared={saved['data']['prepared']}"] if name == "lora" else []
+    call(build / "heddle-finetune", "next.yaml", *same_windows, folder=runs)
     before, last = lines_of(runs / "next/held_out.jsonl")[0], lines_of(runs / name / "held_out.jsonl")[-1]
     assert before["loss"] == pytest.approx(last["loss"], rel=1e-4)
 

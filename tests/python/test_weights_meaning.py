@@ -186,7 +186,7 @@ def test_texts_have_the_tokens_that_transformers_gives_them(program, tmp_path, s
 def test_control_characters_reach_the_terminal_as_text(program, tmp_path):
     write_bert(tmp_path / "bert")
     (tmp_path / "rows.csv").write_text("text,label\n" + "wool\x1b[2J,a\x1b[31m\nsilk\x9b2J,b\x07\n" * 20)
-    printed = program(*CLASSIFIER, "train.output_dir=run")
+    printed = program(*CLASSIFIER, "data.eval_path=rows.csv", "train.output_dir=run")
     assert config_of(tmp_path / "run")["id2label"]["0"] == "a\x1b[31m"
     printed += program(*CLASSIFIER, "train.device\x1b[2J=cpu", status=1) + program(*BYTES, STILL)
     assert "(a\\x1b[31m): wool\\x1b[2J" in printed and "device\\x1b[2J" in printed

@@ -12,6 +12,9 @@ namespace {
 namespace fs = std::filesystem;
 using Verdict = Currency::Verdict;
 
+// Raise this when preparation changes what it makes of the same source. Releases 0.1 and 0.2 recorded none.
+constexpr int kPreparationVersion = 1;
+
 // Returns the keys that decide what is prepared, with their values. Each of `data` does unless it is named here, so a
 // new key cannot be forgotten.
 nlohmann::json recipe_of(const yaml::Node& config) {
@@ -94,16 +97,36 @@ std::optional<std::string> other_key(const yaml::Node& document, const nlohmann:
   return std::nullopt;
 }
 
+// A resumed run keeps the data that it began with. A new one gets today's, if the source is at hand.
+bool needs_newer_preparation(const yaml::Node& document, const nlohmann::json& record) {
+  const yaml::Node* const resumes = find_key(document, "train.resume");
+  if (record.value("version", 0) == kPreparationVersion || (resumes != nullptr && resumes->as_bool())) return false;
+  const std::optional<std::string> source = path_at(document, "data.path");
+  return source ? fs::exists(*source) : !names_data_only_as_prepared(document);
+}
+
 }  // namespace
 
 nlohmann::json provenance_of(const yaml::Node& document) {
-  return {{"keys", resolved_recipe_of(document)},
+  return {{"version", kPreparationVersion},
+          {"keys", resolved_recipe_of(document)},
           {"tokenizer", local_tokenizer_of(document)},
           {"file", stamp_of(path_at(document, "data.path"))},
           {"eval_file", stamp_of(path_at(document, "data.eval_path"))}};
 }
 
 bool need_other_data(const yaml::Node& one, const yaml::Node& other) { return recipe_of(one) != recipe_of(other); }
+
+void inherit_sequence_length(yaml::Node& document, const yaml::Node& saved) {
+  const std::optional<std::string> length = text_at(saved, "data.sequence_length");
+  if (length && !text_at(document, "data.sequence_length")) document.apply_override("data.sequence_length=" + *length);
+}
+
+void inherit_prepared_data(yaml::Node& document, const yaml::Node& saved) {
+  const std::optional<std::string> prepared = path_at(saved, "data.prepared");
+  if (!prepared || !fs::is_directory(*prepared) || text_at(document, "data.prepared")) return;
+  if (recipe_of(saved) == resolved_recipe_of(document)) document.apply_override("data.prepared=" + *prepared);
+}
 
 bool names_data_only_as_prepared(const yaml::Node& document) {
   const std::optional<std::string> prepared = path_at(document, "data.prepared");
@@ -130,11 +153,12 @@ Currency currency_of(const yaml::Node& document) {
   if (has_local_model && has_other_tokenizer(document, prepared, has_record)) {
     return {Verdict::kOtherData, "was made with another tokenizer than that of model.pretrained"};
   }
-  if (!has_record) return {};
-  const nlohmann::json record = read_json(prepared / "source.json");
-  if (const std::optional<std::string> key = other_key(document, record, has_local_model)) {
+  const nlohmann::json record = has_record ? read_json(prepared / "source.json") : nlohmann::json::object();
+  if (const auto key = has_record ? other_key(document, record, has_local_model) : std::nullopt) {
     return {Verdict::kOtherData, "was made with " + *key + " = " + record["keys"].value(*key, nlohmann::json()).dump()};
   }
+  if (needs_newer_preparation(document, record)) return {Verdict::kOutdated, "was made by another release"};
+  if (!has_record) return {};
   const nlohmann::json before = record.value("tokenizer", nlohmann::json());
   const nlohmann::json now = local_tokenizer_of(document);
   if (!before.is_null() && !now.is_null() && before != now) {

@@ -17,6 +17,12 @@ nlohmann::json provenance_of(const yaml::Node& document);
 /// Whether two configs differ in a key that decides what is prepared.
 bool need_other_data(const yaml::Node& one, const yaml::Node& other);
 
+/// Gives a resumed run that names no sequence length that of its checkpoint's config, `saved`.
+void inherit_sequence_length(yaml::Node& document, const yaml::Node& saved);
+
+/// Gives a resumed run that names no prepared data that of `saved`, if the same keys made it.
+void inherit_prepared_data(yaml::Node& document, const yaml::Node& saved);
+
 /// Whether the config knows the user's data by `data.prepared` alone. Preparing anew would give it the built-in data.
 bool names_data_only_as_prepared(const yaml::Node& document);
 

@@ -2,6 +2,7 @@
 #include <heddle/examples/finetune/tasks/data_source.h>
 #include <heddle/examples/finetune/tasks/epochs.h>
 #include <heddle/examples/finetune/tasks/labelled_texts.h>
+#include <heddle/examples/finetune/tasks/split.h>
 #include <heddle/examples/support/printable.h>
 #include <heddle/heddle.h>
 #include <torch/torch.h>
@@ -49,13 +50,15 @@ class Classification : public Task {
       data_.describe_text(data);
       data.optional("label_column", label_column_);
       data.optional("sequence_length", length_);
+      // A batch is only as long as its longest text, so a high limit costs nothing.
+      if (!length_) length_ = data_.path() ? config_.positions : kBuiltinLength;
       data.check(length_ >= 3, "sequence_length", "must be at least 3, for a word and the two special tokens");
     });
   }
 
   models::Model& load(const Setup& setup) override {
     device_ = setup.ranks.device();
-    TORCH_CHECK(length_ <= config_.positions, "data.sequence_length is ", length_, ", but the model has ",
+    TORCH_CHECK(length_ <= config_.positions, "data.sequence_length is ", length_.value_or(0), ", but the model has ",
                 config_.positions, " positions");
     model_source_.adopt_tokenizer(data_.file(""), /*is_models_own=*/true);
     texts_ = LabelledTexts(data_);
@@ -71,14 +74,12 @@ class Classification : public Task {
     class_of_label_ = torch::tensor(indices_among(texts_.labels(), classes_));
     class_of_scored_label_ = torch::tensor(indices_among(scored_texts_.labels(), classes_));
 
-    // The same rows are held out under every seed, so that runs can be compared.
-    const int64_t count = texts_.size();
-    const int64_t held_out = data_.held_out_of(count);
-    const torch::Tensor order = shuffled(count);
-    training_ = order.slice(0, held_out);
-    held_out_ = evaluation ? torch::arange(scored_texts_.size(), torch::kInt) : order.slice(0, 0, held_out);
+    split_ = Split(data_, setup.resumed, model_source_);
+    const Split::Rows rows = split_.of_rows();
+    training_ = rows.training;
+    held_out_ = evaluation ? torch::arange(scored_texts_.size(), torch::kInt) : rows.held_out;
     epochs_ = Epochs(training_.size(0), setup.seed);
-    std::cout << count - held_out << " texts to train on, " << held_out_.size(0) << " held out, in " << classes_.size()
+    std::cout << training_.size(0) << " texts to train on, " << held_out_.size(0) << " held out, in " << classes_.size()
               << " classes\n";
 
     model_ = config_.build(std::ssize(classes_), model_source_.build_options(device_, setup.frozen_type));
@@ -91,7 +92,9 @@ class Classification : public Task {
     return *model_;
   }
 
-  [[nodiscard]] Meaning meaning() const override { return {model_source_.tokenizer(), classes_}; }
+  [[nodiscard]] Meaning meaning() const override {
+    return {.tokenizer = model_source_.tokenizer(), .classes = classes_, .split = split_.note()};
+  }
   [[nodiscard]] Extent extent() const override { return {"data.sequence_length", 1}; }
 
   std::vector<torch::Tensor> inputs(int64_t first, int64_t count, int64_t& tokens) override {
@@ -111,21 +114,21 @@ class Classification : public Task {
 
   Scores evaluate(int64_t batch_size, int64_t batches) override {
     const torch::Tensor rows = held_out_.slice(0, 0, data_.scored_of(held_out_.size(0), batch_size, batches));
-    std::vector<torch::Tensor> all_scores;
-    std::vector<torch::Tensor> all_labels;
-    for (const torch::Tensor& part : rows.split(batch_size)) {
-      const LabelledTexts::Batch batch = scored_texts_.batch(part);
-      all_scores.push_back(logits(batch).cpu());
-      all_labels.push_back(class_of_scored_label_.index({batch.labels}));
+    double loss = 0;
+    int64_t hits = 0;
+    const torch::Tensor counts = torch::zeros({std::ssize(classes_)}, torch::kLong);
+    for (int64_t first = 0; first < rows.size(0); first += batch_size) {
+      const LabelledTexts::Batch batch = scored_texts_.batch(rows.slice(0, first, first + batch_size));
+      const torch::Tensor scores = logits(batch).cpu();
+      const torch::Tensor labels = class_of_scored_label_.index({batch.labels});
+      loss += torch::cross_entropy_loss(scores, labels, {}, at::Reduction::Sum).item<double>();
+      hits += (scores.argmax(1) == labels).sum().item<int64_t>();
+      counts.add_(labels.bincount({}, counts.size(0)));
     }
-    const torch::Tensor scores = torch::cat(all_scores);
-    const torch::Tensor labels = torch::cat(all_labels);
-    const auto hit_rate = [&](const torch::Tensor& guesses) {
-      return (guesses == labels).to(torch::kDouble).mean().item<double>();
-    };
-    return {{"loss", torch::cross_entropy_loss(scores, labels).item<double>()},
-            {"accuracy", hit_rate(scores.argmax(1))},
-            {"majority_rate", hit_rate(labels.bincount().argmax())}};
+    const auto all = static_cast<double>(rows.size(0));
+    return {{"loss", loss / all},
+            {"accuracy", static_cast<double>(hits) / all},
+            {"majority_rate", counts.max().item<double>() / all}};
   }
 
   std::string demonstrate(const std::filesystem::path& /*folder*/) override {
@@ -155,6 +158,8 @@ class Classification : public Task {
   }
 
  private:
+  static constexpr int64_t kBuiltinLength = 128;
+
   torch::Tensor logits(const LabelledTexts::Batch& batch) {
     return model_
         ->logits(batch.tokens.to(device_, /*non_blocking=*/true), batch.is_real.to(device_, /*non_blocking=*/true))
@@ -165,13 +170,14 @@ class Classification : public Task {
   void adopt_head(const LazyTensors& checkpoint) {
     const std::vector<std::string> names = model_->head_names();
     if (!std::ranges::all_of(names, [&](const std::string& name) { return checkpoint.contains(name); })) return;
-    if (model_source_.json().value("problem_type", nlohmann::json()) == "regression") {
+    const int64_t head_rows = checkpoint.at(names[0]).like.size(0);
+    const nlohmann::json problem = model_source_.json().value("problem_type", nlohmann::json());
+    if (problem == "regression" || (problem.is_null() && head_rows == 1)) {
       std::cout << "The pretrained model's head is for regression, so the classifier gets a new one\n";
       return;
     }
     std::vector<std::string> known = classes_in(model_source_.json());
     if (known.empty()) known = {"LABEL_0", "LABEL_1"};  // transformers leaves this default out of its files.
-    const int64_t head_rows = checkpoint.at(names[0]).like.size(0);
     if (std::ssize(known) != head_rows) known.clear();
 
     const std::vector<int64_t> rows = indices_among(classes_, known);
@@ -192,7 +198,7 @@ class Classification : public Task {
   const models::ClassifierConfig& config_;
   DataSource data_;
   std::string label_column_ = "label";
-  int64_t length_ = 128;
+  std::optional<int64_t> length_;
 
   torch::Device device_ = torch::kCPU;
   std::vector<std::string> classes_;
@@ -200,6 +206,7 @@ class Classification : public Task {
   LabelledTexts scored_texts_;  ///< those of `data.eval_path`, or else the same
   torch::Tensor class_of_label_;
   torch::Tensor class_of_scored_label_;
+  Split split_;
   torch::Tensor training_;  ///< row numbers
   torch::Tensor held_out_;
   Epochs epochs_;

@@ -25,7 +25,7 @@ void DataSource::describe_text(yaml::Fields& data) {
 }
 
 int64_t DataSource::held_out_of(int64_t count) const {
-  return eval_path_ ? 0 : std::max<int64_t>(static_cast<int64_t>(held_out_ * static_cast<double>(count)), 1);
+  return std::max<int64_t>(static_cast<int64_t>(held_out_ * static_cast<double>(count)), 1);
 }
 
 int64_t DataSource::scored_of(int64_t count, int64_t batch_size, int64_t batches) const {

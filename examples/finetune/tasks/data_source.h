@@ -22,7 +22,11 @@ class DataSource {
   /// Binds those, `encoding` and `text_column`.
   void describe_text(yaml::Fields& data);
 
-  /// Says how many of `count` items to hold out, which is at least one, or none beside `eval_path`.
+  [[nodiscard]] const std::optional<std::string>& path() const { return path_; }
+  /// Whether the config names no data of the user's.
+  [[nodiscard]] bool is_builtin() const { return !path_ && !prepared_; }
+  [[nodiscard]] double held_out() const { return held_out_; }
+  /// Says how many of `count` items to hold out, which is at least one.
   [[nodiscard]] int64_t held_out_of(int64_t count) const;
   /// Says how many of `count` held-out items to score. Those of `eval_path` all are.
   [[nodiscard]] int64_t scored_of(int64_t count, int64_t batch_size, int64_t batches) const;

@@ -1,5 +1,6 @@
 #include <heddle/examples/finetune/tasks/epochs.h>
 #include <heddle/examples/finetune/tasks/language_modelling.h>
+#include <heddle/examples/finetune/tasks/new_tokens.h>
 #include <heddle/examples/finetune/tasks/token_rows.h>
 #include <heddle/examples/finetune/tasks/vocabulary.h>
 #include <heddle/examples/support/printable.h>
@@ -27,10 +28,13 @@ class LanguageModelling : public Task {
     device_ = setup.ranks.device();
     model_source_.adopt_tokenizer(data_.file(""), tokenizer_ == "pretrained");
     vocabulary_ = Vocabulary(data_);
+    length_ = given_length_ ? *given_length_ : std::min(fitting_length(data_), config_.positions);
+    given_length_ = length_;  // The saved config holds the length that was used.
     TORCH_CHECK(length_ <= config_.positions, "data.sequence_length is ", length_, ", but the model has ",
                 config_.positions, " positions");
     if (vocabulary_.size() > config_.vocab_size) require_only_unused_excess();
-    rows_ = load_token_rows(data_, length_);
+    data_split_ = Split(data_, setup.resumed, model_source_);
+    rows_ = load_token_rows(data_, data_split_, length_);
     TORCH_CHECK(!rows_.is_packed || !config_.is_sparse(),
                 "rows of examples are packed, which block-sparse attention excludes; give the data as plain text");
     if (setup.sequence_split) split_sequences(setup.ranks, *setup.sequence_split);
@@ -39,11 +43,14 @@ class LanguageModelling : public Task {
 
     model_ = config_.build(model_source_.build_options(device_, setup.frozen_type));
     if (model_source_.is_pretrained()) model_->load_pretrained(open_safetensors(model_source_.folder()));
+    train_new_tokens(*model_, model_source_, data_, setup.checkpoint);
     model_->checkpoints_activations = setup.checkpoints_activations;
     return *model_;
   }
 
-  [[nodiscard]] Meaning meaning() const override { return {.tokenizer = model_source_.tokenizer()}; }
+  [[nodiscard]] Meaning meaning() const override {
+    return {.tokenizer = model_source_.tokenizer(), .split = data_split_.note()};
+  }
   [[nodiscard]] Extent extent() const override {
     return {"data.sequence_length", std::min(length_, config_.positions)};
   }
@@ -99,9 +106,7 @@ class LanguageModelling : public Task {
   }
 
   void save(const std::filesystem::path& folder) override {
-    nlohmann::json description = nlohmann::json::object();
-    if (tokenizer_ != "pretrained") description["bos_token_id"] = description["eos_token_id"] = nullptr;
-    model_source_.save(folder, *model_, description);
+    model_source_.save(folder, *model_, nlohmann::json::object());
   }
 
  private:
@@ -123,7 +128,9 @@ class LanguageModelling : public Task {
                  "must be 'pretrained', since the weights of model.pretrained belong to its own tokenizer");
       tokenizer_ = pretrained_tokenizer();
     }
-    data.optional("sequence_length", length_);
+    data.optional("sequence_length", given_length_);
+    if (!given_length_ && data_.is_builtin()) given_length_ = kDefaultLength;
+    length_ = given_length_.value_or(kDefaultLength);
     data.check(length_ > 0, "sequence_length", "must be positive");
   }
 
@@ -180,18 +187,6 @@ class LanguageModelling : public Task {
            inputs[2];
   }
 
-  /// Adds tokens that belong to no example, examples without tokens, and targets that do not count.
-  static void pad_examples(TokenBatch& batch, int64_t tokens) {
-    const auto pad = [](torch::Tensor& tensor, int64_t size, int64_t value) {
-      tensor = torch::constant_pad_nd(tensor, {0, size - tensor.size(-1)}, value);
-    };
-    const int64_t targets = padded_size(batch.targets.numel());
-    pad(batch.tokens, tokens, 0);
-    pad(batch.places, targets, 0);
-    pad(batch.targets, targets, models::LanguageModel::kIgnored);
-    batch.lengths.resize(std::bit_ceil(std::max<size_t>(batch.lengths.size(), 64)));
-  }
-
   static std::vector<torch::Tensor> tensors_of(const TokenBatch& batch) {
     return {batch.tokens, batch.targets, batch.places,
             batch.lengths.empty() ? torch::Tensor() : BatchLayout::packed(batch.lengths).cu_seqlens};
@@ -226,10 +221,12 @@ class LanguageModelling : public Task {
   DataSource data_;
   std::string builtin_ = "python_docs";
   std::string tokenizer_;
-  int64_t length_ = 128;
+  std::optional<int64_t> given_length_;
+  int64_t length_ = kDefaultLength;
 
   torch::Device device_ = torch::kCPU;
   Vocabulary vocabulary_;
+  Split data_split_;
   TokenData rows_;
   Epochs epochs_;
   Ranks ranks_;

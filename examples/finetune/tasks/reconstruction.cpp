@@ -3,6 +3,7 @@
 #include <heddle/examples/finetune/tasks/images.h>
 #include <heddle/examples/finetune/tasks/png.h>
 #include <heddle/examples/finetune/tasks/reconstruction.h>
+#include <heddle/examples/finetune/tasks/split.h>
 #include <heddle/examples/support/printable.h>
 #include <heddle/heddle.h>
 #include <torch/torch.h>
@@ -38,11 +39,10 @@ class Reconstruction : public Task {
     images_ = Images(data_);
     const std::optional<DataSource> evaluation = data_.evaluation();
     scored_images_ = evaluation ? Images(*evaluation) : images_;
-    // The same images are held out under every seed, so that runs can be compared.
-    const int64_t held_out = data_.held_out_of(images_.size());
-    const torch::Tensor order = shuffled(images_.size());
-    held_out_ = evaluation ? torch::arange(scored_images_.size()) : order.slice(0, 0, held_out);
-    training_ = order.slice(0, held_out);
+    split_ = Split(data_, setup.resumed, model_source_);
+    const Split::Rows rows = split_.of_rows();
+    training_ = rows.training;
+    held_out_ = evaluation ? torch::arange(scored_images_.size()) : rows.held_out;
     epochs_ = Epochs(training_.size(0), setup.seed);
     std::cout << training_.size(0) << " images to train on, " << held_out_.size(0) << " held out\n";
 
@@ -66,6 +66,7 @@ class Reconstruction : public Task {
     return torch::mse_loss(model_->forward(originals), originals);
   }
 
+  [[nodiscard]] Meaning meaning() const override { return {.split = split_.note()}; }
   [[nodiscard]] Extent extent() const override { return {"data.crop_size", crop_size_}; }
   [[nodiscard]] std::string unit() const override { return "images"; }
 
@@ -123,7 +124,8 @@ class Reconstruction : public Task {
   torch::Device device_ = torch::kCPU;
   int64_t seed_ = 0;
   Images images_;
-  Images scored_images_;    ///< those of `data.eval_path`, or else the same
+  Images scored_images_;  ///< those of `data.eval_path`, or else the same
+  Split split_;
   torch::Tensor training_;  ///< the images' numbers
   torch::Tensor held_out_;
   Epochs epochs_;

@@ -1,5 +1,6 @@
-#include <heddle/examples/finetune/tasks/epochs.h>
+#include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/finetune/tasks/token_rows.h>
+#include <heddle/models/model.h>
 #include <torch/torch.h>
 
 #include <map>
@@ -9,20 +10,53 @@
 namespace heddle::finetune {
 namespace {
 
-/// A stream of text, cut into windows. Neighbours share a token: one's last target is the next one's first input. The
-/// last may be short.
+/// The tokens that open every text, such as BOS. They also open each window, and each later piece of a long text.
+struct Leading {
+  /// The inputs before a window's first target: the leading tokens, or else the stream's token before it.
+  [[nodiscard]] int64_t context() const { return std::max<int64_t>(std::ssize(tokens), 1); }
+
+  std::vector<int64_t> tokens;
+};
+
+Leading leading_of(const DataSource& data) {
+  const std::filesystem::path file = data.file("leading.json");  // Releases 0.1 and 0.2 wrote none.
+  if (!std::filesystem::exists(file)) return {};
+  return {read_json(file).get<std::vector<int64_t>>()};
+}
+
+/// Stretches of a stream, cut into windows so that each of their tokens is a target once. The last window of a stretch
+/// may be short.
 class Windows : public TokenRows {
  public:
-  Windows(torch::Tensor tokens, int64_t length) : tokens_(std::move(tokens)), length_(length) {}
+  Windows(torch::Tensor tokens, std::vector<Stretch> stretches, Leading leading, int64_t length)
+      : tokens_(std::move(tokens)),
+        stretches_(std::move(stretches)),
+        leading_(std::move(leading)),
+        length_(length),
+        stride_(length + 1 - leading_.context()) {}
 
-  [[nodiscard]] int64_t size() const override { return (tokens_.numel() + length_ - 2) / length_; }
+  [[nodiscard]] int64_t size() const override {
+    int64_t count = 0;
+    for (const Stretch& stretch : stretches_) count += windows_in(stretch);
+    return count;
+  }
 
   [[nodiscard]] TokenBatch batch(const std::vector<int64_t>& rows) const override {
-    const torch::Tensor places = (torch::tensor(rows) * length_).unsqueeze(1) + torch::arange(length_ + 1);
-    const torch::Tensor windows = tokens_.index({places.clamp_max(tokens_.numel() - 1)}).to(torch::kLong);
+    std::vector<int64_t> firsts;
+    std::vector<int64_t> ends;
+    for (const int64_t row : rows) {
+      const Stretch targets = targets_of(row);
+      firsts.push_back(targets.first);
+      ends.push_back(targets.end);
+    }
+    const torch::Tensor offsets = torch::arange(length_ + 1) - leading_.context();
+    const torch::Tensor places = torch::tensor(firsts).unsqueeze(1) + offsets;
+    const torch::Tensor windows = tokens_.index({places.clamp(0, tokens_.numel() - 1)}).to(torch::kLong);
+    windows.slice(1, 0, std::ssize(leading_.tokens)).copy_(torch::tensor(leading_.tokens, torch::kLong));
     TokenBatch result{.tokens = windows.slice(1, 0, -1), .targets = windows.slice(1, 1).flatten()};
     if (count_targets(rows) < result.targets.numel()) {
-      result.places = (places.slice(1, 1) < tokens_.numel()).flatten().nonzero().squeeze(1);
+      const torch::Tensor counts = (offsets >= 0).logical_and(places < torch::tensor(ends).unsqueeze(1));
+      result.places = counts.slice(1, 1).flatten().nonzero().squeeze(1);
       result.targets = result.targets.index({result.places});
     }
     return result;
@@ -30,13 +64,25 @@ class Windows : public TokenRows {
 
   [[nodiscard]] int64_t count_targets(const std::vector<int64_t>& rows) const override {
     int64_t count = 0;
-    for (const int64_t row : rows) count += std::min(length_, tokens_.numel() - 1 - (row * length_));
+    for (const int64_t row : rows) count += targets_of(row).size();
     return count;
   }
 
  private:
+  [[nodiscard]] int64_t windows_in(Stretch stretch) const { return (stretch.size() + stride_ - 1) / stride_; }
+
+  [[nodiscard]] Stretch targets_of(int64_t row) const {
+    auto stretch = stretches_.begin();
+    for (; row >= windows_in(*stretch); ++stretch) row -= windows_in(*stretch);
+    const int64_t first = stretch->first + (row * stride_);
+    return {first, std::min(first + stride_, stretch->end)};
+  }
+
   torch::Tensor tokens_;
+  std::vector<Stretch> stretches_;
+  Leading leading_;
   int64_t length_;
+  int64_t stride_;  ///< the targets of a full window
 };
 
 /// How many examples were longer than a row.
@@ -61,6 +107,12 @@ struct ExampleFiles {
     return {counted.const_data_ptr<uint8_t>() + start + 1, static_cast<size_t>(inputs)};
   }
 
+  /// Whether all of an example counts but its leading tokens, so that it can go on in further pieces. Any other example
+  /// would lose its prompt there.
+  [[nodiscard]] bool is_text(int64_t start, int64_t inputs, const Leading& leading) const {
+    return std::ranges::count(flags(start, inputs).subspan(leading.context() - 1), 0) == 0;
+  }
+
   torch::Tensor tokens;
   torch::Tensor counted;
   torch::Tensor ends;
@@ -70,8 +122,8 @@ struct ExampleFiles {
 /// has.
 class Examples : public TokenRows {
  public:
-  Examples(ExampleFiles files, const torch::Tensor& numbers, int64_t length, Cuts& cuts)
-      : files_(std::move(files)), length_(length) {
+  Examples(ExampleFiles files, const torch::Tensor& numbers, Leading leading, int64_t length, Cuts& cuts)
+      : files_(std::move(files)), leading_(std::move(leading)), length_(length) {
     const auto* const ends = files_.ends.const_data_ptr<int64_t>();
     for (const int32_t number : std::span(numbers.const_data_ptr<int32_t>(), numbers.numel())) {
       const int64_t start = number > 0 ? ends[number - 1] : 0;
@@ -85,22 +137,33 @@ class Examples : public TokenRows {
 
   [[nodiscard]] TokenBatch batch(const std::vector<int64_t>& rows) const override {
     TokenBatch result;
-    std::vector<torch::Tensor> inputs;
+    const auto* const tokens = files_.tokens.const_data_ptr<int32_t>();
+    std::vector<int64_t> inputs;
+    std::vector<int64_t> places;
+    std::vector<int64_t> targets;
     for_each_piece(rows, [&](const Piece& piece) {
-      inputs.push_back(torch::arange(piece.start, piece.start + piece.inputs));
+      const int64_t before = std::ssize(inputs);
+      inputs.insert(inputs.end(), tokens + piece.start, tokens + piece.start + piece.inputs);
+      if (piece.is_later) std::ranges::copy(leading_.tokens, inputs.begin() + before);
+      const std::span<const uint8_t> flags = files_.flags(piece.start, piece.inputs);
+      for (int64_t place = uncounted_of(piece); place < piece.inputs; ++place) {
+        if (flags[place] == 0) continue;
+        places.push_back(before + place);
+        targets.push_back(tokens[piece.start + place + 1]);
+      }
       result.lengths.push_back(piece.inputs);
     });
-    const torch::Tensor all = torch::cat(inputs);
-    result.tokens = files_.tokens.index({all}).to(torch::kLong).unsqueeze(0);
-    result.places = files_.counted.index({all + 1}).nonzero().squeeze(1);
-    result.targets = files_.tokens.index({all.index({result.places}) + 1}).to(torch::kLong);
+    result.tokens = torch::tensor(inputs).unsqueeze(0);
+    result.places = torch::tensor(places, torch::kLong);
+    result.targets = torch::tensor(targets, torch::kLong);
     return result;
   }
 
   [[nodiscard]] int64_t count_targets(const std::vector<int64_t>& rows) const override {
     int64_t count = 0;
-    for_each_piece(
-        rows, [&](const Piece& piece) { count += std::ranges::count(files_.flags(piece.start, piece.inputs), 1); });
+    for_each_piece(rows, [&](const Piece& piece) {
+      count += std::ranges::count(files_.flags(piece.start, piece.inputs).subspan(uncounted_of(piece)), 1);
+    });
     return count;
   }
 
@@ -109,8 +172,12 @@ class Examples : public TokenRows {
     int64_t start;
     int32_t inputs;
     int32_t row;
-    int64_t room;  ///< what the row had left for it
+    int32_t room;   ///< what the row had left for it
+    bool is_later;  ///< whether it continues a text, so that the leading tokens replace its first inputs
   };
+
+  /// Returns how many of a piece's first inputs are followed by a leading token, in place of a target.
+  [[nodiscard]] int64_t uncounted_of(const Piece& piece) const { return piece.is_later ? leading_.context() - 1 : 0; }
 
   template <typename Visit>
   void for_each_piece(const std::vector<int64_t>& rows, Visit visit) const {
@@ -118,12 +185,13 @@ class Examples : public TokenRows {
       std::ranges::for_each(std::ranges::equal_range(pieces_, row, {}, &Piece::row), visit);
   }
 
-  /// A text, all of which counts, goes on in further pieces. Any other example would lose its prompt there.
   void add_example(int64_t start, int64_t inputs, Cuts& cuts) {
     if (inputs <= length_) return add_piece(start, inputs);
-    if (std::ranges::count(files_.flags(start, inputs), 0) == 0) {
+    if (files_.is_text(start, inputs, leading_)) {
       ++cuts.divided;
-      for (int64_t done = 0; done < inputs; done += length_) add_piece(start + done, std::min(length_, inputs - done));
+      const int64_t overlap = leading_.context() - 1;
+      for (int64_t done = 0; done + overlap < inputs; done += length_ - overlap)
+        add_piece(start + done, std::min(length_, inputs - done), /*is_later=*/done > 0);
     } else if (std::ranges::count(files_.flags(start, length_), 1) > 0) {
       ++cuts.shortened;
       add_piece(start, length_);
@@ -132,18 +200,19 @@ class Examples : public TokenRows {
     }
   }
 
-  void add_piece(int64_t start, int64_t inputs) {
+  void add_piece(int64_t start, int64_t inputs, bool is_later = false) {
     constexpr size_t kOpenRows = 256;
     auto fitting = rows_by_room_.lower_bound(inputs);
     if (fitting == rows_by_room_.end()) fitting = rows_by_room_.emplace(length_, rows_++);
     const auto [room, row] = *fitting;
-    pieces_.push_back({start, static_cast<int32_t>(inputs), row, room});
+    pieces_.push_back({start, static_cast<int32_t>(inputs), row, static_cast<int32_t>(room), is_later});
     rows_by_room_.erase(fitting);
     rows_by_room_.emplace(room - inputs, row);
     if (rows_by_room_.size() > kOpenRows) rows_by_room_.erase(rows_by_room_.begin());
   }
 
   ExampleFiles files_;
+  Leading leading_;
   int64_t length_;
   std::vector<Piece> pieces_;
   int32_t rows_ = 0;
@@ -162,48 +231,89 @@ std::string describe_cuts(const Cuts& cuts, int64_t length) {
                   c10::Join("; ", fates));
 }
 
-// Holds out the end of the stream, unless there is a file for that.
-void split_stream(const DataSource& data, int64_t length, TokenData& result) {
-  const torch::Tensor tokens = data.map("tokens.bin", torch::kInt);
-  const int64_t count = (tokens.numel() - 1) / length;
-  const int64_t held_out = data.held_out_of(count);
-  TORCH_CHECK(count > held_out, "the text has ", tokens.numel(), " tokens, but data.sequence_length = ", length,
-              " needs at least ", ((held_out > 0 ? 2 : 1) * length) + 1, ": one window to train on",
-              held_out > 0 ? " and one to hold out" : "");
-  const int64_t border = (count - held_out) * length;
-  result.training = std::make_unique<Windows>(tokens.slice(0, 0, border + 1), length);
-  result.held_out = std::make_unique<Windows>(tokens.slice(0, border, (count * length) + 1), length);
-  result.summary =
-      c10::str(border, " tokens to train on, ", held_out > 0 ? c10::str(held_out * length, " held out") : "");
+/// Without a leading token, nothing predicts a stream's first token.
+Stretch targets_in(const torch::Tensor& stream, const Leading& leading) {
+  return {std::min<int64_t>(leading.tokens.empty() ? 1 : 0, stream.numel()), stream.numel()};
 }
 
-// The same examples are held out under every seed, so that runs can be compared.
-void split_examples(const DataSource& data, int64_t length, Cuts& cuts, TokenData& result) {
+void split_stream(const DataSource& data, Split& split, const Leading& leading, int64_t length, TokenData& result) {
+  const torch::Tensor tokens = data.map("tokens.bin", torch::kInt);
+  const Stretch all = targets_in(tokens, leading);
+  const Stretch held_out = split.of_stream(all, length);
+  std::vector<Stretch> training{{all.first, held_out.first}, {held_out.end, all.end}};
+  int64_t count = 0;
+  for (Stretch& stretch : training) {
+    if (split.is_released()) stretch.end -= stretch.size() % length;  // Those releases left out short windows.
+    count += stretch.size();
+  }
+  result.training = std::make_unique<Windows>(tokens, training, leading, length);
+  result.held_out = std::make_unique<Windows>(tokens, std::vector{held_out}, leading, length);
+  result.summary =
+      c10::str(count, " tokens to train on, ", held_out.size() > 0 ? c10::str(held_out.size(), " held out") : "");
+}
+
+void split_examples(const DataSource& data, Split& split, const Leading& leading, int64_t length, Cuts& cuts,
+                    TokenData& result) {
   const ExampleFiles files(data);
-  const int64_t count = files.ends.numel();
-  const int64_t held_out = data.held_out_of(count);
-  TORCH_CHECK(count > held_out, "the data has one example, but needs one to train on and one to hold out");
-  const torch::Tensor order = shuffled(count);
-  result.training = std::make_unique<Examples>(files, order.slice(0, held_out), length, cuts);
-  result.held_out = std::make_unique<Examples>(files, order.slice(0, 0, held_out), length, cuts);
-  result.summary = c10::str(count - held_out, " examples in ", result.training->size(), " rows to train on, ",
-                            held_out > 0 ? c10::str(held_out, " held out") : "");
+  const auto [training, held_out] = split.of_rows();
+  result.training = std::make_unique<Examples>(files, training, leading, length, cuts);
+  result.held_out = std::make_unique<Examples>(files, held_out, leading, length, cuts);
+  result.summary = c10::str(training.numel(), " examples in ", result.training->size(), " rows to train on, ",
+                            held_out.numel() > 0 ? c10::str(held_out.numel(), " held out") : "");
 }
 
 }  // namespace
 
-TokenData load_token_rows(const DataSource& data, int64_t length) {
+void pad_examples(TokenBatch& batch, int64_t tokens) {
+  const auto pad = [](torch::Tensor& tensor, int64_t size, int64_t value) {
+    tensor = torch::constant_pad_nd(tensor, {0, size - tensor.size(-1)}, value);
+  };
+  // The output layer then wastes a sixteenth of its work on all tokens, on average.
+  constexpr int64_t kTargetSizes = 8;
+  const int64_t step = (tokens + kTargetSizes - 1) / kTargetSizes;
+  const int64_t targets = std::min((batch.targets.numel() + step - 1) / step * step, tokens);
+  pad(batch.tokens, tokens, 0);
+  pad(batch.places, targets, 0);
+  pad(batch.targets, targets, models::LanguageModel::kIgnored);
+  batch.lengths.resize(std::bit_ceil(std::max<size_t>(batch.lengths.size(), 64)));
+}
+
+int64_t fitting_length(const DataSource& data) {
+  constexpr int64_t kLongestPiece = 2048;  // A longer text goes on in further pieces, and loses nothing.
+  constexpr int64_t kMultiple = 64;
+  const std::optional<DataSource> scored = data.evaluation();
+  int64_t longest = scored ? fitting_length(*scored) : kDefaultLength;
+  if (!has_examples(data)) return longest;
+  const ExampleFiles files(data);
+  const Leading leading = leading_of(data);
+  int64_t start = 0;
+  for (const int64_t end : std::span(files.ends.const_data_ptr<int64_t>(), files.ends.numel())) {
+    if (const int64_t inputs = end - start - 1; inputs > longest) {
+      const bool goes_on = inputs > kLongestPiece && files.is_text(start, inputs, leading);
+      longest = std::max(longest, goes_on ? kLongestPiece : inputs);
+    }
+    start = end;
+  }
+  return (longest + kMultiple - 1) / kMultiple * kMultiple;
+}
+
+TokenData load_token_rows(const DataSource& data, Split& split, int64_t length) {
+  const Leading leading = split.is_released() ? Leading() : leading_of(data);
+  TORCH_CHECK(length >= leading.context(), "data.sequence_length must be at least ", leading.context(),
+              ", the number of tokens that open a text");
   TokenData result{.is_packed = has_examples(data)};
   Cuts cuts;
-  result.is_packed ? split_examples(data, length, cuts, result) : split_stream(data, length, result);
+  result.is_packed ? split_examples(data, split, leading, length, cuts, result)
+                   : split_stream(data, split, leading, length, result);
   if (const std::optional<DataSource> scored = data.evaluation(); scored && has_examples(*scored)) {
     const ExampleFiles files(*scored);
-    result.held_out = std::make_unique<Examples>(files, torch::arange(files.ends.numel(), torch::kInt), length, cuts);
+    const torch::Tensor all = torch::arange(files.ends.numel(), torch::kInt);
+    result.held_out = std::make_unique<Examples>(files, all, leading, length, cuts);
     result.summary += c10::str(files.ends.numel(), " examples to score on");
     result.is_packed = true;
   } else if (scored) {
     const torch::Tensor tokens = scored->map("tokens.bin", torch::kInt);
-    result.held_out = std::make_unique<Windows>(tokens, length);
+    result.held_out = std::make_unique<Windows>(tokens, std::vector{targets_in(tokens, leading)}, leading, length);
     result.summary += c10::str(tokens.numel(), " tokens to score on");
   }
   if (result.is_packed) result.summary += c10::str("\n", describe_cuts(cuts, length));

@@ -2,7 +2,7 @@
 
 // A language model's prepared data, as rows of `data.sequence_length` inputs.
 
-#include <heddle/examples/finetune/tasks/data_source.h>
+#include <heddle/examples/finetune/tasks/split.h>
 
 #include <memory>
 #include <vector>
@@ -15,6 +15,10 @@ struct TokenBatch {
   at::Tensor targets;            ///< the tokens that count in the loss
   at::Tensor places;             ///< the inputs that predict them, counted through the batch; undefined for all
 };
+
+/// Pads a batch of packed examples to one of a few shapes, since each shape needs a CUDA graph. It gets `tokens`
+/// tokens, of which the new ones belong to no example, and also examples without tokens and targets that do not count.
+void pad_examples(TokenBatch& batch, int64_t tokens);
 
 class TokenRows {
  public:
@@ -32,7 +36,13 @@ struct TokenData {
   std::string summary;     ///< says how much there is of each, and what was cut
 };
 
+/// The default of `data.sequence_length` for plain text and the built-in data, and the least for other data.
+inline constexpr int64_t kDefaultLength = 128;
+
+/// Returns a length of rows at which no example loses a token.
+int64_t fitting_length(const DataSource& data);
+
 /// Maps a run's prepared files. Throws if there is too little to train on and to hold out.
-TokenData load_token_rows(const DataSource& data, int64_t length);
+TokenData load_token_rows(const DataSource& data, Split& split, int64_t length);
 
 }  // namespace heddle::finetune

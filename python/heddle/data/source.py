@@ -16,7 +16,7 @@ from heddle.data.rows import Chat, Completion, Row, Text, columns_for, rows_of
 Item = TypeVar("Item")
 
 # Of the keys under `data`, these decide what is prepared from the source.
-KEYS = ("builtin", "encoding", "text_column", "label_column", "tokenizer", "sequence_length", "image_size")
+KEYS = ("builtin", "encoding", "text_column", "label_column", "tokenizer", "image_size")
 
 
 def path_of(config: Config) -> Path:
@@ -76,7 +76,8 @@ def fingerprint(config: Config) -> object:
         if scored := for_eval(config):
             with blaming("data.eval_path"):
                 contents.append(contents_fingerprint(scored))
-    return config["task"], [config["data"].get(key) for key in KEYS], contents
+    keys = (*KEYS, "sequence_length") if config["task"] == "classification" else KEYS
+    return config["task"], [config["data"].get(key) for key in keys], contents
 
 
 def read_each_file(config: Config, read: Callable[[DataFile], Iterable[Item]]) -> Iterator[Item]:

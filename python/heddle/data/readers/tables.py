@@ -33,7 +33,8 @@ class Columns:
     label: str | None = None  # The column whose values are classes.
 
     def __str__(self) -> str:
-        return ", or ".join(" and ".join(f"'{column}'" for column in shape) for shape in self.shapes)
+        """The main shapes. The manual has the others."""
+        return ", or ".join(" and ".join(f"'{column}'" for column in shape) for shape in self.shapes[:3])
 
     def shape_in(self, cells: Iterable[str]) -> Sequence[str]:
         """The shape of a table with this header. It is empty if the table has none of them."""
