@@ -142,6 +142,11 @@ def test_one_bad_quote_in_a_quoted_tsv_is_refused(read):
         read('text\tlabel\n"fine"\t"a"\n"cut off\tb\n', "data.tsv")
 
 
+def test_a_comment_that_opens_with_a_space_is_read_as_written_and_pointed_out(read, capsys):
+    assert read("label,text,comment\npos,Fine,ok\nneg,Late, see above\n")[1] == ("Late", "neg")
+    assert "data.csv:3: warning: if the text goes on" in capsys.readouterr().err
+
+
 def test_warnings_of_one_kind_are_cut_short(read, capsys):
     read("text,label\n" + "a,x\n" * 100 + "".join(f"a,stray {number}\n" for number in range(20)))
     warnings = capsys.readouterr().err.splitlines()
