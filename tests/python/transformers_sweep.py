@@ -82,7 +82,6 @@ FEATURES = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
-    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "xmod": {"default_language": "en_XX"},
     "mobilebert": {"true_hidden_size": 64, "intra_bottleneck_size": 64},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}},
