@@ -27,8 +27,9 @@ torch::Tensor TrainableTokens::written_into(const torch::Tensor& table) const {
 }
 
 Tokens untrained_among(const Tokens& candidates, const torch::Tensor& table) {
-  constexpr double kParallel = 0.99;  // a cosine
-  constexpr double kShort = 0.1;      // a part of the mean length
+  // The rows of SmolLM2's chat tokens have a cosine of 0.9998 with others in the base model, and 0.993 once tuned.
+  constexpr double kParallel = 0.999;
+  constexpr double kShort = 0.1;  // a part of the mean length
   constexpr int64_t kRowsAtOnce = 4096;
   if (candidates.empty()) return {};
   const torch::NoGradGuard no_grad;

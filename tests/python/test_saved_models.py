@@ -144,6 +144,7 @@ def write_base_for_chats(tmp_path, tied, device="cpu"):
     saved.save_pretrained(base)
     weights = load_file(base / "model.safetensors")
     for table in (weight for weight in weights.values() if weight.size(0) == 280):
+        table *= 2 / table.norm(dim=1, keepdim=True)  # A short frozen row could never have the highest logit.
         table[1:4] = table[3].clone()
     save_file(weights, base / "model.safetensors")
     train = {"steps": 60, "learning_rate": 0.03, "checkpoint_every": 50, "device": device, "deterministic": True}

@@ -69,17 +69,6 @@ def exports_of(run, base, kind=hf.AutoModelForCausalLM):
     return load(run / "model"), peft.PeftModel.from_pretrained(load(base), run / "adapter")
 
 
-@pytest.fixture
-def predict(build, tmp_path, offline):
-    def run(*arguments, status=0):
-        command = [build / "heddle-predict", *arguments, "--device=cpu"]
-        done = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True, errors="replace")
-        assert done.returncode == status, done.stderr
-        return done.stdout if status == 0 else done.stderr
-
-    return run
-
-
 @pytest.mark.parametrize(
     ("family", "targets"), [("qwen3", None), ("gemma3_text", ["q_proj", "v_proj", "down_proj"]), ("gpt2", None)]
 )
@@ -108,7 +97,8 @@ def test_smollm2_follows_transformers_with_peft(program, predict, tmp_path):
         write_lines(tmp_path / name, [{"messages": system + chat} for chat in chats])
     # One row holds both chats, so every step has the same batch.
     run = ("run.yaml", "data.sequence_length=96", "train.log_every=20")
-    assert "2 examples in 1 rows" in program(*run, "train.steps=0", "train.output_dir=start")
+    printed = program(*run, "train.steps=0", "train.output_dir=start")
+    assert "2 examples in 1 rows" in printed and "has not learned" not in printed
     program(*run, "train.steps=20", "train.output_dir=run")
 
     examples = examples_in(prepared_by(program, tmp_path, *run))
@@ -179,7 +169,7 @@ def test_a_llama_from_scratch_is_saved_for_transformers(program, predict, tmp_pa
     (tmp_path / "text.txt").write_text(TEXT)
     sizes = ("model.layers=1", "model.vocab_size=256", "model.mlp_width=16", "model.attention.embed_dim=36")
     run = (CONFIGS / "llama_135m.yaml", *sizes, "data.tokenizer=bytes", "train.precision=float32", *BYTES[3:])
-    assert "lacks some" not in program(*run, "train.output_dir=run")
+    assert "only Heddle" not in program(*run, "train.output_dir=run")
     model = hf.LlamaForCausalLM.from_pretrained(tmp_path / "run/model")
     tokens = model.generate(torch.tensor([[*b"Thread"]]), max_new_tokens=5, do_sample=False)[0, 6:]
     assert predict("run", "Thread", "--max-tokens=5") == bytes(tokens.tolist()).decode() + "\n"
