@@ -3,13 +3,13 @@
 #include <heddle/cuda/attention/common/schedule.h>
 #include <heddle/cuda/attention/hopper/kernels.h>
 #include <heddle/cuda/attention/common/bias_accumulator.cuh>
-#include <heddle/cuda/attention/hopper/overlapped_preprocess.cuh>
+#include <heddle/cuda/attention/hopper/backward/overlapped_preprocess.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
 
 namespace heddle::cuda::attention {
 namespace {
 
-/// A block that owns dQ spares the zeroing and the conversion of an accumulator. But it has all of a head's key tiles,
+/// A block that owns dQ needs no accumulator to be zeroed and converted. But it has all of a head's key tiles,
 /// so heads must be many enough to even out over the SMs, and short enough for those of all SMs to stay in the L2
 /// cache.
 bool pays_to_own_dq(const ForwardParams& params, int head_dim, bool deterministic) {
@@ -17,7 +17,7 @@ bool pays_to_own_dq(const ForwardParams& params, int head_dim, bool deterministi
   constexpr int kMostKeys = 2048;  // Planning a step looks at every key tile.
   constexpr double kCacheBudget = 36 << 20;
   if (geometry.max_keys <= 2 * backward_keys(head_dim)) return true;
-  // A deterministic call has no accumulator to spare, and would only take more memory.
+  // A deterministic call has no accumulator anyway, so owning dQ would only take more memory.
   if (deterministic || geometry.max_keys > kMostKeys) return false;
   const int sms = sm_count();
   // A query streams Q and dO in 16 bits, and dQ in 32.

@@ -1,23 +1,23 @@
 #pragma once
 
-// These are Hopper's kernels, in the order in which a training step launches them.
+// Hopper's attention kernels, in the order in which a training step launches them.
 
 #include <heddle/cuda/attention/launch.h>
 
 namespace heddle::cuda::attention {
 
-/// These give the main backward kernel's tile. Registers bound it: a warpgroup holds 64 keys' dK and dV, at most 128
-/// channels of each, beside its S and dP.
+/// The keys and queries of the main backward kernel's tile. Registers bound it: a warpgroup holds 64 keys' dK and dV,
+/// at most 128 channels of each, beside its S and dP.
 HEDDLE_HOST_DEVICE constexpr int backward_keys(int head_dim) { return head_dim == 256 ? 64 : 128; }
 HEDDLE_HOST_DEVICE constexpr int backward_queries(int head_dim) { return head_dim == 64 ? 128 : 64; }
 
-/// Returns whether `main_backward` and `query_gradient` have kernels for such heads. For the others, P and dS are
+/// Returns whether `main_backward` and `query_gradient` have kernels for a head size. For wider heads, P and dS are
 /// stored.
 constexpr bool has_fused_backward(int head_dim, bool channels_first) {
   return head_dim <= (channels_first ? 128 : kMaxNarrowHeadDim);
 }
 
-/// Returns whether such heads have a variant for a float mask alone. Only that can add to the mask's gradient.
+/// Returns whether a head size has a variant for a float mask alone, the only one that can add to the mask's gradient.
 constexpr bool has_biased_variant(int head_dim, bool channels_first) { return head_dim <= 128 && !channels_first; }
 
 /// Latent attention, as in DeepSeek's models, has wider queries and keys than values. A variant of its own takes such
@@ -43,8 +43,8 @@ void main_backward(const BackwardParams& params, cudaStream_t stream);
 /// Scales and rounds the float32 accumulator into dQ.
 void convert_dq_accumulator(const BackwardParams& params, cudaStream_t stream);
 
-/// For wide heads, these two compute the gradients a region at a time. The first stores P and dS, and also preprocesses
-/// `next_heads`. The second runs their GEMMs with dO, Q and K.
+/// The two kernels that compute wide heads' gradients, a region at a time. The first stores P and dS, and also
+/// preprocesses `next_heads`. The second runs their GEMMs with dO, Q and K.
 void store_scores(const BackwardParams& params, const Region& region, Range next_heads, cudaStream_t stream);
 void gradient_gemms(const BackwardParams& params, const Region& region, cudaStream_t stream);
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// These functions choose among the variants that Hopper has kernels for.
+// The choice among the variants that Hopper has kernels for.
 
 #include <heddle/cuda/attention/hopper/kernels.h>
 #include <heddle/cuda/attention/common/variant.cuh>

@@ -4,7 +4,7 @@
 
 #include <heddle/cuda/attention/common/scores.cuh>
 #include <heddle/cuda/attention/common/softmax.cuh>
-#include <heddle/cuda/attention/hopper/persistent.cuh>
+#include <heddle/cuda/attention/hopper/pipeline/persistent.cuh>
 #include <heddle/cuda/attention/hopper/sage/stream.cuh>
 
 namespace heddle::cuda::attention::sage {

@@ -2,9 +2,9 @@
 
 // The producer of quantized attention streams quantized keys and values past the queries that consumers hold.
 
-#include <heddle/cuda/attention/hopper/dq_accumulator.cuh>
+#include <heddle/cuda/attention/hopper/backward/dq_accumulator.cuh>
+#include <heddle/cuda/attention/hopper/pipeline/work_queue.cuh>
 #include <heddle/cuda/attention/hopper/sage/key_tile.cuh>
-#include <heddle/cuda/attention/hopper/work_queue.cuh>
 
 namespace heddle::cuda::attention::sage {
 

@@ -1,15 +1,15 @@
 // This file launches the kernel for a float mask's gradient.
 
 #include <heddle/cuda/attention/expressions/compiled.cuh>
-#include <heddle/cuda/attention/hopper/bias_gradient.cuh>
+#include <heddle/cuda/attention/hopper/backward/bias_gradient.cuh>
 #include <heddle/cuda/attention/hopper/variants.cuh>
 
 namespace heddle::cuda::attention {
 
 void bias_gradient(const BackwardParams& params, cudaStream_t stream) {
   with_general_variant<64, kChannelsAtOnce>(params, [&]<typename V>() {
-    const auto kernel =
-        with_expressions<V>(params, bias_gradient_kernel<V>, "hopper/bias_gradient.cuh", "bias_gradient_kernel");
+    const auto kernel = with_expressions<V>(params, bias_gradient_kernel<V>, "hopper/backward/bias_gradient.cuh",
+                                            "bias_gradient_kernel");
     using OperandTile = typename BiasOperands<V>::OperandTile;
     const BiasArguments arguments{
         .query_map = OperandTile::map_of(params.query),

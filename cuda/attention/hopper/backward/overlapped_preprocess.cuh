@@ -8,7 +8,7 @@
 
 #include <heddle/cuda/attention/launch.h>
 #include <heddle/cuda/attention/common/preprocess.cuh>
-#include <heddle/cuda/attention/hopper/work_queue.cuh>
+#include <heddle/cuda/attention/hopper/pipeline/work_queue.cuh>
 
 namespace heddle::cuda::attention {
 
@@ -31,7 +31,7 @@ class OverlappedPreprocess {
     if (!is_done(params)) backward_preprocess(params, first_, counters(batch_heads_), stream);
   }
 
-  /// The spare warps run this. Each has one of `words`, in shared memory.
+  /// Preprocesses the later heads, on the spare warps. Each warp has one of `words`, in shared memory.
   template <typename V>
   HEDDLE_DEVICE void run_on_spare_warp(const BackwardParams& params, int* words) const {
     const auto own_word = [&]() -> int& { return words[thread_index() / kWarpSize % kWarpgroupWarps]; };
@@ -50,14 +50,14 @@ class OverlappedPreprocess {
     }
   }
 
-  /// The producer calls this before it plans a head's steps.
+  /// Waits until a head is preprocessed, which the producer does before it plans that head's steps.
   HEDDLE_DEVICE void wait(const BackwardParams& params, int batch_head, const Sequence& sequence) const {
     if (batch_head < first_) return;
     wait_for_count(progress_counters(params) + batch_head, RowBlock::per_head(params.geometry, sequence.query_length));
   }
 
  private:
-  /// The dQ kernel preprocesses all heads.
+  /// Where the dQ kernel runs, it preprocesses all heads.
   static bool is_done(const BackwardParams& params) { return params.plan.query_gradient == QueryGradient::kSeparate; }
 
   int batch_heads_;

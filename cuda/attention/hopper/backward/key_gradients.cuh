@@ -2,11 +2,11 @@
 
 // The main backward kernel sums its key tile's dK and dV here, in registers, and stores them when the work tile ends.
 
-#include <heddle/cuda/attention/hopper/partial_dq.cuh>
+#include <heddle/cuda/attention/hopper/backward/partial_dq.cuh>
 
 namespace heddle::cuda::attention {
 
-/// This is one warp's share of a work tile's dK and dV.
+/// One warp's share of a work tile's dK and dV.
 template <typename V>
 class KeyGradients {
  public:
@@ -18,7 +18,7 @@ class KeyGradients {
 
   [[nodiscard]] HEDDLE_DEVICE bool has_dk() const { return !kIsSplit || warpgroup() == 1; }
 
-  /// These return the warpgroup's first row in the key tile, and the warp's first key.
+  /// The warpgroup's first row in the key tile, and the warp's first key.
   [[nodiscard]] HEDDLE_DEVICE int key_row() const { return kIsSplit ? 0 : warpgroup() * kWarpgroupRows; }
   [[nodiscard]] HEDDLE_DEVICE int first_key() const {
     return work_.start + key_row() + (warp_ % kWarpgroupWarps * kFragmentRows);
@@ -66,7 +66,7 @@ class KeyGradients {
     }
   }
 
-  /// The first step calls this before it shares its dS. It waits until the last work tile's dK and dV have left.
+  /// Waits until the last work tile's dK and dV have left. The first step must do so before it shares its dS.
   HEDDLE_DEVICE void reclaim_buffers() const {
     if (!Stream::stores_by_tma(params_) || work_.load_index == 0) return;
     tma_wait_for_stores<1>();
@@ -91,7 +91,7 @@ class KeyGradients {
     auto& of_values = reinterpret_cast<Rows&>(storage_.grad_scores);
     const auto packed_keys = pack<T>(sums_.of_keys);
     const auto packed_values = pack<T>(sums_.of_values);
-    // Once the last dS is released, no dQ GEMM reads either.
+    // Once the last dS is released, no dQ GEMM reads K or dS.
     if (partial_dq.is_needed()) storage_.stream.score_pipeline.acquire(step_count + 1);
     of_keys.write(warp_ * kFragmentRows, 0, packed_keys);
     of_values.write(warp_ * kFragmentRows, 0, packed_values);

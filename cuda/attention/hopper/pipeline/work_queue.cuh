@@ -10,7 +10,7 @@ namespace heddle::cuda::attention {
 
 using namespace hopper;  // NOLINT(google-build-using-namespace): these kernels are written in its terms
 
-/// These return the tokens that a sequence has in a head. Loads read no others, so a NaN past its length is never felt.
+/// A sequence's tokens in one head. Loads read no others, so a NaN past its length changes no result.
 HEDDLE_DEVICE HeadRows queries_of(const Sequence& sequence, int head) {
   return {sequence.batch, head, sequence.query_offset, sequence.query_length};
 }
@@ -24,7 +24,7 @@ class WorkQueue {
  public:
   HEDDLE_DEVICE void init(int consumer_warps) { pipeline_.init(consumer_warps); }
 
-  /// The producer describes work tile `number` with this. Reading it back from the queue spares its few registers.
+  /// Describes work tile `number`, on the producer, which has few registers and so reads it back from the queue.
   HEDDLE_DEVICE Item& draft(uint32_t number, const Item& work) {
     pipeline_.acquire(number);
     Item& slot = work_tiles_[Slots::stage(number)];
@@ -48,7 +48,7 @@ class WorkQueue {
     publish(number, WorkTile::Kind::kStop);
   }
 
-  /// A consumer runs this. It calls `process(work)` on each work tile until the producer stops.
+  /// Calls `process(work)` for each work tile, on a consumer, until the producer stops.
   template <typename Process>
   HEDDLE_DEVICE void for_each(Process process) {
     for (uint32_t number = 0;; ++number) {

@@ -2,7 +2,7 @@
 
 #include <heddle/cuda/attention/common/bias_gradient.cuh>
 #include <heddle/cuda/attention/common/variant.cuh>
-#include <heddle/cuda/attention/hopper/work_queue.cuh>
+#include <heddle/cuda/attention/hopper/pipeline/work_queue.cuh>
 
 namespace heddle::cuda::attention {
 
@@ -38,7 +38,7 @@ class BiasOperands {
   }
 
   HEDDLE_DEVICE void load(const Place<false>& place, int channel) {
-    // This orders the last GEMMs' reads, and the barrier's initialization, before these loads.
+    // The barrier orders the last GEMMs' reads, and the barrier's initialization, before these loads.
     __syncthreads();
     if (thread_index() == 0) {
       const HeadRows queries = queries_of(place.sequence, place.head);

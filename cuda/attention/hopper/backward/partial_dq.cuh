@@ -3,8 +3,8 @@
 // The main backward kernel computes its key tile's part of dQ = dS K here. That GEMM needs dS with a row per query, and
 // from both warpgroups. It gets dS through shared memory, a step late, so that neither warpgroup waits for the other.
 
-#include <heddle/cuda/attention/hopper/dq_accumulator.cuh>
-#include <heddle/cuda/attention/hopper/query_stream.cuh>
+#include <heddle/cuda/attention/hopper/backward/dq_accumulator.cuh>
+#include <heddle/cuda/attention/hopper/backward/query_stream.cuh>
 
 namespace heddle::cuda::attention {
 
@@ -19,13 +19,13 @@ struct BackwardStorage {
 
   union {
     Tile<Stream::kKeys, Stream::kQueries> grad_scores[2];
-    AccumulatorPanel scores[kWarpgroupWarps];  ///< With kSplitsGradients, S passes through here.
+    AccumulatorPanel scores[kWarpgroupWarps];  ///< S, on its way between the warpgroups, with kSplitsGradients
   };
   Scratch scratch[Stream::Block::kConsumerWarps];
   Stream stream;
 };
 
-/// For each step, a consumer warp calls `share`, `publish` and `add`. Steps go by their number in the stream.
+/// For each step, a consumer warp calls `share`, `publish` and `add`. Each takes the step's number in the stream.
 template <typename V>
 class PartialDq {
  public:
@@ -43,7 +43,7 @@ class PartialDq {
   template <int kColumns>
   HEDDLE_DEVICE void share(uint32_t number, const PackedFragment<kColumns>& grad_scores, int row) {
     auto& pipeline = stream_.score_pipeline;
-    // Otherwise the step's parity would hold a register through the softmax, where these have none.
+    // The step's parity would otherwise hold a register through the softmax, where these variants have none to spare.
     if constexpr (V::kHeadDim == 128 && V::kModifiesScores && V::kDropout) asm volatile("" : "+r"(number));
     if (row == 0) pipeline.acquire(number);
     storage_.grad_scores[pipeline.stage(number)].write(warp_ * kFragmentRows, row, grad_scores);

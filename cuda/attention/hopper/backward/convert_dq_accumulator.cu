@@ -1,9 +1,9 @@
 #include <heddle/cuda/attention/hopper/kernels.h>
 #include <heddle/cuda/attention/common/row_block.cuh>
 #include <heddle/cuda/attention/common/score_gradients.cuh>
-#include <heddle/cuda/attention/hopper/dq_accumulator.cuh>
+#include <heddle/cuda/attention/hopper/backward/dq_accumulator.cuh>
+#include <heddle/cuda/attention/hopper/pipeline/work_queue.cuh>
 #include <heddle/cuda/attention/hopper/variants.cuh>
-#include <heddle/cuda/attention/hopper/work_queue.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
 
 namespace heddle::cuda::attention {

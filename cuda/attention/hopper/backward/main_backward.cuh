@@ -1,6 +1,6 @@
 #pragma once
 
-// This is the main backward kernel on Hopper. A block holds a tile of keys and values and streams queries, as in
+// The main backward kernel on Hopper. A block holds a tile of keys and values and streams queries, as in
 // FlashAttention-2 (Dao, 2023) and FlashAttention-3 (Shah et al., 2024).
 //
 // Scores are computed transposed, a row per key, so that P and dS feed the dV and dK GEMMs straight from registers. The
@@ -8,7 +8,7 @@
 
 #include <heddle/cuda/attention/common/bias_accumulator.cuh>
 #include <heddle/cuda/attention/common/variant.cuh>
-#include <heddle/cuda/attention/hopper/key_gradients.cuh>
+#include <heddle/cuda/attention/hopper/backward/key_gradients.cuh>
 
 namespace heddle::cuda::attention {
 
@@ -109,7 +109,7 @@ class BackwardConsumer {
           kIsTight || V::kChannelsFirst ? warp_index() / kWarpgroupWarps * kWarpgroupRows : sums.key_row();
       start_gemm<T, kChannels>(scores, keys(work).tokens(own_keys), stream_.queries[stage].tokens(row));
       meanwhile();
-      if (kIsTight && row > 0) wait_for_gemms<1>();  // This frees the last part's P and dS.
+      if (kIsTight && row > 0) wait_for_gemms<1>();  // The last part's P and dS are then free.
       start_gemm<T, V::kUsedValueChannels>(gradients, stream_.values.tokens(own_keys),
                                            stream_.grad_outputs[stage].tokens(row));
     }
@@ -133,7 +133,7 @@ class BackwardConsumer {
     return part;
   }
 
-  /// The warpgroup for dV has computed S, and the one for dK dP. This returns S to both.
+  /// Returns S to both warpgroups. The one for dV has computed S, and the one for dK has computed dP.
   HEDDLE_DEVICE Fragment<kPart> pass_scores(const AccumulatorPanel::Values& product, bool has_dk) {
     auto& pipeline = stream_.score_pipeline;
     AccumulatorPanel& panel = storage_.scores[warp_ % kWarpgroupWarps];

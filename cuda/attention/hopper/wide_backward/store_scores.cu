@@ -1,9 +1,9 @@
 // The first backward kernel of wide heads stores P and dS of a region, a tile at a time, 64 queries to a warpgroup.
 
 #include <heddle/cuda/attention/common/preprocess.cuh>
-#include <heddle/cuda/attention/hopper/persistent.cuh>
-#include <heddle/cuda/attention/hopper/stored_scores.cuh>
+#include <heddle/cuda/attention/hopper/pipeline/persistent.cuh>
 #include <heddle/cuda/attention/hopper/variants.cuh>
+#include <heddle/cuda/attention/hopper/wide_backward/stored_scores.cuh>
 
 namespace heddle::cuda::attention {
 namespace {
@@ -17,7 +17,7 @@ struct ScoreArguments {
   Region region;
   Range next_heads;  ///< the heads to preprocess meanwhile
   int key_tiles;
-  Schedule schedule;  ///< Its heads are query heads.
+  Schedule schedule;  ///< over query heads
 };
 
 struct ScoreTile : WorkTile {
@@ -35,7 +35,7 @@ class ScoreBlock {
     work_queue_.init(WarpRoles<2>::kConsumerWarps + 1);
   }
 
-  /// Claims may turn out to be hidden tiles, so this warp runs ahead of the one that loads.
+  /// Claims may turn out to be hidden tiles, so the planning warp runs ahead of the one that loads.
   HEDDLE_DEVICE void plan(const ScoreArguments& arguments) {
     uint32_t work_count = 0;
     claim_items(arguments.schedule, arguments.params.work_counter, [&](Schedule::Item item) {

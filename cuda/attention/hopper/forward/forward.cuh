@@ -1,12 +1,12 @@
 #pragma once
 
-// This is attention's forward pass on Hopper. A block holds a tile of queries, 64 to a warpgroup, and streams keys and
+// Attention's forward pass on Hopper. A block holds a tile of queries, 64 to a warpgroup, and streams keys and
 // values. Warp specialization, and the overlap of the softmax with the GEMMs, follow FlashAttention-3 (Shah
 // et al., 2024).
 
 #include <heddle/cuda/attention/common/softmax.cuh>
 #include <heddle/cuda/attention/common/variant.cuh>
-#include <heddle/cuda/attention/hopper/key_stream.cuh>
+#include <heddle/cuda/attention/hopper/pipeline/key_stream.cuh>
 
 namespace heddle::cuda::attention {
 
@@ -25,7 +25,7 @@ struct ForwardConfig : V {
   static constexpr bool kHasStaging = true;
   static constexpr int kQueryStages = V::kHeadDim > 128 ? 1 : 2;
   static constexpr int kQueryTensors = 1;
-  /// Two warpgroups are as fast without ping-pong scheduling.
+  /// Ping-pong scheduling pays only with three warpgroups.
   static constexpr bool kUsesPingPong = kWarpgroups == 3;
 };
 

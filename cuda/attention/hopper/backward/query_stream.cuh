@@ -1,12 +1,12 @@
 #pragma once
 
-// This is the producer side of the main backward kernel, which holds a tile of keys and values and streams queries past
+// The producer side of the main backward kernel, which holds a tile of keys and values and streams queries past
 // it.
 
 #include <heddle/cuda/attention/hopper/kernels.h>
 #include <heddle/cuda/attention/common/score_gradients.cuh>
-#include <heddle/cuda/attention/hopper/overlapped_preprocess.cuh>
-#include <heddle/cuda/attention/hopper/step_queue.cuh>
+#include <heddle/cuda/attention/hopper/backward/overlapped_preprocess.cuh>
+#include <heddle/cuda/attention/hopper/pipeline/step_queue.cuh>
 
 namespace heddle::cuda::attention {
 
@@ -60,10 +60,10 @@ struct QueryStream {
   int spare_words[kWarpgroupWarps];  ///< scratch space for OverlappedPreprocess
   SequenceCursor cursor;
   WorkQueue<> work_queue;
-  Pipeline<kKeyStages> key_pipeline;  ///< This counts work tiles that have steps.
+  Pipeline<kKeyStages> key_pipeline;  ///< counts work tiles that have steps
   Pipeline<1> value_pipeline;
   Pipeline<kStages> step_pipeline;
-  /// This counts steps. Consumers hand each other dS by it or, with kSplitsGradients, S.
+  /// The pipeline by which consumers hand each other a step's dS or, with kSplitsGradients, its S.
   Pipeline<kSplitsGradients ? 1 : 2> score_pipeline;
 
   HEDDLE_DEVICE static bool owns_dq(const BackwardParams& params) {
@@ -123,7 +123,7 @@ struct QueryStream {
     work_queue.stop(counts.work_tiles);
   }
 
-  /// A spare warp runs this. It loads each tile as soon as its buffer is free.
+  /// Loads each tile as soon as its buffer is free, on a spare warp.
   HEDDLE_DEVICE void load(const BackwardArguments& arguments) {
     uint32_t step_count = 0;
     work_queue.for_each([&](const WorkTile& work) {
@@ -193,7 +193,7 @@ struct QueryStream {
     tiles[stage].load(map, source, work.start, 0, arrived);
   }
 
-  /// The consumers wait for a step's copies, so all of this comes before the wait for their buffer.
+  /// The consumers wait for a step's copies, so their addresses are found before the wait for their buffer.
   HEDDLE_DEVICE static StepSources locate_step(const BackwardArguments& arguments, const WorkTile& work,
                                                const Step& step) {
     // A shuffle keeps ptxas from putting the arithmetic off until after the wait.

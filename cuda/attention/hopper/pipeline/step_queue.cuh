@@ -3,7 +3,7 @@
 // Finding a step takes several dependent reads of global memory. So one warp plans the steps ahead, and others only
 // wait for a free buffer and start its copy.
 
-#include <heddle/cuda/attention/hopper/work_queue.cuh>
+#include <heddle/cuda/attention/hopper/pipeline/work_queue.cuh>
 
 namespace heddle::cuda::attention {
 
@@ -15,7 +15,7 @@ class StepQueue {
 
   HEDDLE_DEVICE void init(int loader_warps) { pipeline_.init(loader_warps); }
 
-  /// The planning warp announces a step with this.
+  /// Announces a step, on the planning warp.
   HEDDLE_DEVICE void push(uint32_t number, const Step& step) {
     const uint32_t slot = pipeline_.acquire(number);
     if (!elect_one()) return;
@@ -26,7 +26,7 @@ class StepQueue {
   /// Returns where the planning warp puts the strips of a gathered step, before `push`.
   HEDDLE_DEVICE Strips& draft_strips(uint32_t number) { return strips_[pipeline_.acquire(number)]; }
 
-  /// A loading warp runs this. For each step of a work tile, `prepare(number)` returns a function `load(stage,
+  /// The loop of a loading warp. For each step of a work tile, `prepare(number)` returns a function `load(stage,
   /// arrived)`, which one lane calls as soon as `buffers` has room.
   template <int kStages, typename Prepare>
   HEDDLE_DEVICE void load_each(uint32_t& count, Pipeline<kStages>& buffers, Prepare prepare) {

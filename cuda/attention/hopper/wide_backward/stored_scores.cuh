@@ -1,16 +1,16 @@
 #pragma once
 
-// The two backward kernels of wide heads share this code.
+// What the two backward kernels of wide heads share.
 //
 // No block's registers hold dK and dV of such heads. But a score costs so much arithmetic there that a trip through
 // memory is cheap beside it. So both kernels are plain tiled GEMMs.
 
 #include <heddle/cuda/attention/hopper/kernels.h>
-#include <heddle/cuda/attention/hopper/work_queue.cuh>
+#include <heddle/cuda/attention/hopper/pipeline/work_queue.cuh>
 
 namespace heddle::cuda::attention {
 
-/// One step brings this much of a GEMM's K axis.
+/// The part of a GEMM's K axis that one step loads.
 inline constexpr int kStepK = kPanelColumns;
 
 /// Scores are stored as they lie in shared memory, so they move in plain copies of whole pages. Rows are queries.
@@ -34,13 +34,13 @@ HEDDLE_DEVICE TileFlags classify_stored(const ForwardParams& params, const Seque
   return classify_tile<kRegionTile, kRegionTile>(params.scores.mask, sequence, head, query, key);
 }
 
-/// This pipeline brings the operands of one GEMM after another to two warpgroups. Both sides count the steps.
+/// A pipeline that brings the operands of one GEMM after another to two warpgroups. Both sides count the steps.
 template <typename Step, int kStages>
 class GemmPipeline {
  public:
   HEDDLE_DEVICE void init() { pipeline_.init(WarpRoles<2>::kConsumerWarps); }
 
-  /// The producer runs this. One lane calls `load(step, arrived)`, which must fill the whole step.
+  /// Adds a step, on the producer. One lane calls `load(step, arrived)`, which must fill the whole step.
   template <typename Load>
   HEDDLE_DEVICE void push(uint32_t number, bool is_last, Load load) {
     const uint32_t stage = pipeline_.acquire(number);
@@ -50,7 +50,7 @@ class GemmPipeline {
     load(steps_[stage], pipeline_.full_barrier(number));
   }
 
-  /// A consumer runs this. It calls `start(step)`, which adds to `accumulator`, up to the GEMM's last step.
+  /// Runs one GEMM, on a consumer: calls `start(step)`, which adds to `accumulator`, for each of its steps.
   template <int kColumns, typename Start>
   HEDDLE_DEVICE void mainloop(Fragment<kColumns>& accumulator, uint32_t& count, Start start) {
     const uint32_t first = count;

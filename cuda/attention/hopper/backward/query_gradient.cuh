@@ -5,7 +5,7 @@
 
 #include <heddle/cuda/attention/common/preprocess.cuh>
 #include <heddle/cuda/attention/common/variant.cuh>
-#include <heddle/cuda/attention/hopper/key_stream.cuh>
+#include <heddle/cuda/attention/hopper/pipeline/key_stream.cuh>
 
 namespace heddle::cuda::attention {
 

@@ -1,9 +1,9 @@
 // The second backward kernel of wide heads runs a region's part of three GEMMs: dK = dS^T Q, dV = P^T dO and dQ = dS K.
 // A work tile is 128 tokens by 256 channels of one of those gradients.
 
-#include <heddle/cuda/attention/hopper/dq_accumulator.cuh>
-#include <heddle/cuda/attention/hopper/persistent.cuh>
-#include <heddle/cuda/attention/hopper/stored_scores.cuh>
+#include <heddle/cuda/attention/hopper/backward/dq_accumulator.cuh>
+#include <heddle/cuda/attention/hopper/pipeline/persistent.cuh>
+#include <heddle/cuda/attention/hopper/wide_backward/stored_scores.cuh>
 
 namespace heddle::cuda::attention {
 namespace {
@@ -16,7 +16,7 @@ enum Gradient : uint8_t { kOfKey, kOfValue, kOfQuery, kGradients };
 struct Gemm {
   TensorMap operand_b_map;
   void* scores;
-  HeadsView result;  ///< This is empty when nobody needs the gradient.
+  HeadsView result;  ///< empty when the gradient is not wanted
   float scale;
   bool resumes;   ///< An earlier region has left an accumulator.
   bool finishes;  ///< No later region adds to the accumulator.
@@ -77,7 +77,7 @@ class GemmBlock {
     OperandB operand_b;
   };
 
-  /// The gradients take turns, each with the tiles first that are longest under a causal mask.
+  /// Work tiles alternate between the gradients. Within each, those that are longest under a causal mask come first.
   HEDDLE_DEVICE static GradientTile tile_of(const GemmArguments& arguments, Schedule::Item item) {
     const BackwardParams& params = arguments.params;
     const Region& region = arguments.region;

@@ -1,8 +1,8 @@
 // This file chooses the forward kernel's tile, and launches it.
 
 #include <heddle/cuda/attention/expressions/compiled.cuh>
-#include <heddle/cuda/attention/hopper/forward.cuh>
-#include <heddle/cuda/attention/hopper/persistent.cuh>
+#include <heddle/cuda/attention/hopper/forward/forward.cuh>
+#include <heddle/cuda/attention/hopper/pipeline/persistent.cuh>
 #include <heddle/cuda/attention/hopper/variants.cuh>
 
 namespace heddle::cuda::attention {
@@ -11,7 +11,7 @@ namespace {
 template <typename Config>
 void launch_forward(const ForwardParams& params, cudaStream_t stream) {
   constexpr const char* kName = "attention's forward kernel";
-  const auto kernel = with_expressions<Config>(params, attention_forward_kernel<Config>, "hopper/forward.cuh",
+  const auto kernel = with_expressions<Config>(params, attention_forward_kernel<Config>, "hopper/forward/forward.cuh",
                                                "attention_forward_kernel");
   const ForwardArguments<Config> arguments(params);
   if (arguments.schedule.size() > sm_count()) {
@@ -21,8 +21,8 @@ void launch_forward(const ForwardParams& params, cudaStream_t stream) {
 }
 
 /// Narrow heads are bound by the softmax. A third warpgroup hides more of it, unless its taller tile is mostly padding,
-/// or much of it lies outside a narrow window or a short packed sequence. Dropout halves its steps, and it then gains
-/// less than a short causal sequence's diagonal costs.
+/// or much of it lies outside a narrow window or a short packed sequence. With dropout its steps are half as long, and
+/// it then gains less than it loses on a short causal sequence's diagonal.
 bool prefers_three_warpgroups(const Geometry& geometry, bool has_dropout) {
   constexpr double kSpeedup = 1.15;
   constexpr int kShort = 512;
@@ -39,7 +39,7 @@ bool prefers_three_warpgroups(const Geometry& geometry, bool has_dropout) {
 
 void forward(const ForwardParams& params, cudaStream_t stream) {
   const auto run = [&]<typename V>() {
-    // The other variants do not fit in a third warpgroup's registers.
+    // Variants with other modifiers do not fit in a third warpgroup's registers.
     if constexpr (V::kHeadDim == 64 && !V::kModifiesScores && !V::kGathers) {
       if (prefers_three_warpgroups(params.geometry, V::kDropout)) {
         return launch_forward<ForwardConfig<V, 3>>(params, stream);

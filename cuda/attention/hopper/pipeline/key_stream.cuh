@@ -1,9 +1,9 @@
 #pragma once
 
-// This is the producer side of the kernels that hold a tile of queries and stream keys and values past it.
+// The producer side of the kernels that hold a tile of queries and stream keys and values past it.
 
 #include <heddle/cuda/attention/common/scores.cuh>
-#include <heddle/cuda/attention/hopper/step_queue.cuh>
+#include <heddle/cuda/attention/hopper/pipeline/step_queue.cuh>
 
 namespace heddle::cuda::attention {
 
@@ -47,8 +47,8 @@ struct KeyStream {
   StepQueue<Step, Config::kKeys / kStrip> steps;
   SequenceCursor cursor;
   WorkQueue<> work_queue;
-  Pipeline<Config::kQueryStages> query_pipeline;  ///< This counts work tiles that have steps.
-  Pipeline<Config::kKeyStages> key_pipeline;      ///< These two count steps.
+  Pipeline<Config::kQueryStages> query_pipeline;  ///< counts work tiles that have steps
+  Pipeline<Config::kKeyStages> key_pipeline;      ///< counts steps, as `value_pipeline` does
   Pipeline<Config::kValueStages> value_pipeline;
 
   HEDDLE_DEVICE void init() {
@@ -125,7 +125,7 @@ struct KeyStream {
  private:
   enum Loader : uint8_t { kOfQueries, kOfKeys, kOfValues, kLoaders };
 
-  /// The consumers of the dQ kernel read these for their preprocess.
+  /// Prefetches the rows that the dQ kernel's consumers read for their preprocess.
   HEDDLE_DEVICE static void prefetch_outputs(const ForwardParams& params, const WorkTile& work) {
     const Sequence& sequence = work.sequence;
     const int end = smaller(work.start + kQueries, sequence.query_length);
