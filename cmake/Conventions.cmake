@@ -20,7 +20,7 @@ macro(heddle_glob variable)
 endmacro()
 
 function(heddle_apply_conventions target)
-  set(warnings -Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<BOOL:${HEDDLE_WERROR}>:-Werror>)
+  set(warnings -Wall -Wextra -Wshadow -Werror=switch -Wno-missing-field-initializers $<$<BOOL:${HEDDLE_WERROR}>:-Werror>)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
   # The linker would check LibTorch against an older NCCL beside the toolkit, which the loader never takes.
   target_link_options(${target} PRIVATE LINKER:--allow-shlib-undefined)
