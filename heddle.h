@@ -6,6 +6,7 @@
 #include <heddle/autograd/attention_options.h>
 #include <heddle/autograd/block_sparse.h>
 #include <heddle/autograd/fused_attention.h>
+#include <heddle/autograd/gated_delta_rule.h>
 #include <heddle/autograd/keep_cache.h>
 #include <heddle/autograd/linear.h>
 #include <heddle/autograd/linear_cross_entropy.h>

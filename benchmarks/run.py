@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+import delta_rule
 import steps
 import training_runs
 from cases import CPU_CASES, GPU_CASES
@@ -72,6 +73,7 @@ TABLES: dict[str, Callable[[argparse.Namespace], Iterator[str]]] = {
     "bandwidth": partial(printed_by, "bandwidth"),
     "ranks": partial(printed_by, "ranks"),
     "gpu": gpu_table,
+    "delta": lambda options: delta_rule.table(options.only, options.repeats),
     "cxx": partial(printed_by, "wall_time"),
     "cpu": cpu_table,
     "training": training_table,
@@ -91,7 +93,7 @@ def main() -> None:
     tables = options.tables or ([*TABLES] if torch.cuda.is_available() else ["cxx", "cpu"])
     if unknown := set(tables) - TABLES.keys():
         parser.error(f"there is no table '{unknown.pop()}'; there are {', '.join(TABLES)}")
-    if (on_gpu := {"gpu", "steps", "bandwidth", "ranks"} & set(tables)) and not torch.cuda.is_available():
+    if (on_gpu := {"gpu", "delta", "steps", "bandwidth", "ranks"} & set(tables)) and not torch.cuda.is_available():
         parser.error(f"the {on_gpu.pop()} table needs a GPU")
     if options.chart and "gpu" not in tables:
         parser.error("--chart needs the gpu table")

@@ -11,7 +11,7 @@ if(TARGET heddle_kernels)
   target_link_libraries(heddle_test_support PUBLIC CUDA::cudart "${HEDDLE_TORCH_ROOT}/lib/libtorch_cuda.so")
 endif()
 
-foreach(folder core dropout attention softmax norm rotary mlp loss modules training)
+foreach(folder core dropout attention softmax norm rotary mlp loss delta modules training)
   set(target test_${folder})
   heddle_glob(sources ${folder}/*.cpp)
   if(NOT TARGET heddle_kernels)

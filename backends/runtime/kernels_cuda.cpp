@@ -61,6 +61,15 @@ cuda::ElementType element_type(const at::Tensor& tensor) {
   }
 }
 
+bool has_aligned_rows(const at::Tensor& tensor, int64_t elements) {
+  bool aligned = tensor.stride(3) == 1 &&
+                 reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % (elements * tensor.element_size()) == 0;
+  for (int axis = 0; axis < 3; ++axis) {
+    aligned = aligned && (tensor.size(axis) == 1 || (tensor.stride(axis) > 0 && tensor.stride(axis) % elements == 0));
+  }
+  return aligned;
+}
+
 cuda::HeadsView heads_view(const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
   const auto size = [&](int axis) { return static_cast<int>(tensor.size(axis)); };

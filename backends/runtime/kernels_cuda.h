@@ -40,6 +40,9 @@ T* address_of(const at::Tensor& tensor) {
   return tensor.defined() ? static_cast<T*>(tensor.data_ptr()) : nullptr;
 }
 
+/// Returns whether the last of four axes is dense, and its runs start at multiples of `elements`.
+bool has_aligned_rows(const at::Tensor& tensor, int64_t elements);
+
 /// Of a 4-D tensor, with stride 0 on its axes of size 1. Empty for an undefined tensor.
 cuda::HeadsView heads_view(const at::Tensor& tensor);
 

@@ -44,7 +44,7 @@ struct DecodePlan {
 DecodePlan plan_decode(const ForwardParams& params);
 void decode(const ForwardParams& params, const DecodePlan& plan, void* scratch, cudaStream_t stream);
 
-/// Zeroes the rows of a packed tensor that no sequence's queries, or keys, own.
+/// Zeroes a packed result's rows that no sequence's queries, or keys, own. Bad lengths make all of its rows NaN.
 void clear_gaps(HeadsView tensor, int element_bytes, const Geometry& geometry, bool of_keys, cudaStream_t stream);
 
 /// Most backward passes start with this. For the first `batch_heads` (sequence, key head) pairs, it fills `lse_delta`,

@@ -29,6 +29,7 @@ __all__ = [
     "fused_mlp",
     "fused_residual_norm",
     "fused_rms_norm",
+    "gated_delta_rule",
     "linear_cross_entropy",
     "log_softmax",
     "packed_attention",
@@ -234,6 +235,22 @@ def softmax_dropout(
     input: Tensor, mask: Tensor | None = None, is_causal: bool = False, dropout_p: float = 0.0, *, scale: float = 1.0
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns `softmax` after dropout, before it, and the dropout mask."""
+
+
+@operator
+def gated_delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    normalize: bool = True,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Linear attention on heads [B, H, S, D] with gates [B, Hv, S]. Returns the output and the last states."""
 
 
 @operator

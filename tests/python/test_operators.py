@@ -25,6 +25,8 @@ def calls(device, grow=0, dtype=None):
     starts = torch.tensor([0, *range(5, 6 + grow), queries + 5 + grow], device=device, dtype=torch.int32)
     maps = (leaf(batch, 2 * size, 5 + grow, 7), leaf(batch, 2 * size, keys), leaf(batch, 2 * size, keys))
     inputs, projection = leaf(batch, queries, width), (leaf(6 * size, width), leaf(6 * size), 2)
+    packed = len(tokens[0])
+    gates = [(sign * torch.rand(1, 4, packed, device=device, dtype=dtype)).requires_grad_() for sign in (-1, 1)]
     angles = torch.randn(queries, 4 + grow, device=device)
     return {
         "attention": ((*heads, leaf(queries, keys)), {"is_causal": True, "sinks": leaf(2)}),
@@ -43,6 +45,10 @@ def calls(device, grow=0, dtype=None):
         "fused_mlp": ((inputs, *projection[:2], leaf(width, 3 * size), None), {"activation": "silu", "gated": True}),
         "fused_residual_norm": ((inputs, leaf(*inputs.shape), leaf(width)), {"norm_type": "rms"}),
         "linear_cross_entropy": ((inputs, leaf(keys, width), torch.randint(9, (batch, queries), device=device)), {}),
+        "gated_delta_rule": (
+            (leaf(1, 2, packed, size), leaf(1, 2, packed, size), leaf(1, 4, packed, size + 8), *gates),
+            {"cu_seqlens": starts, "initial_state": leaf(len(starts) - 1, 4, size, size + 8)},
+        ),
         "softmax": ((leaf(batch, queries, keys), leaf(queries, keys), True), {"scale": 0.5}),
         "log_softmax": ((leaf(queries, keys),), {}),
         "softmax_dropout": ((leaf(queries, keys),), {}),

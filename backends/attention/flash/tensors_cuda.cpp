@@ -14,15 +14,6 @@ int64_t padded(int64_t size) { return std::max(cuda::ceil_div(size, kAlignment) 
 
 }  // namespace
 
-bool has_aligned_rows(const at::Tensor& tensor, int64_t elements) {
-  bool aligned = tensor.stride(3) == 1 &&
-                 reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % (elements * tensor.element_size()) == 0;
-  for (int axis = 0; axis < 3; ++axis) {
-    aligned = aligned && (tensor.size(axis) == 1 || (tensor.stride(axis) > 0 && tensor.stride(axis) % elements == 0));
-  }
-  return aligned;
-}
-
 Arrangement::Arrangement(Mainloop mainloop, const AttentionCall& call, const at::Tensor& output)
     : channels_first_(mainloop == Mainloop::kHopper && is_channels_first_view(output) && call.query.size(3) > 0 &&
                       output.size(3) > 0 && !call.is_packed() && !call.key_lengths.defined() &&

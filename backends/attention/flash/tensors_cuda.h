@@ -8,9 +8,6 @@
 
 namespace heddle::backends::flash {
 
-/// Returns whether the last axis is dense, and its runs start at multiples of `elements`.
-bool has_aligned_rows(const at::Tensor& tensor, int64_t elements);
-
 /// An Arrangement says which axis is dense in all of a launch's [B, H, S, D] tensors: the channels, or the tokens when
 /// channels come first.
 class Arrangement {

@@ -37,12 +37,18 @@ struct alignas(1024) Tile {
   static_assert(kRows % 8 == 0 && kColumns % kPanelColumns == 0);
   static constexpr int kPanels = kColumns / kPanelColumns;
   static constexpr int kRowChunks = 8;
+  static constexpr int kChunk = 8;  ///< the values in a chunk
 
   uint4 chunks[kPanels][kRows][kRowChunks];
 
   /// Returns the 8 columns from `8 * group` of a row.
   HEDDLE_DEVICE uint4& chunk(int row, int group) {
     return chunks[group / kRowChunks][row][(group % kRowChunks) ^ (row & 7)];
+  }
+
+  /// Returns the chunk that starts at `column`, for ldmatrix.
+  [[nodiscard]] HEDDLE_DEVICE const uint16_t* at(int row, int column) const {
+    return reinterpret_cast<const uint16_t*>(&chunks[column >> 6][row][((column >> 3) ^ row) & 7]);
   }
 
   /// Starts the TMA copy from (`row`, `column`) of `source` to `tile_row`. What lies outside it arrives as zeros.

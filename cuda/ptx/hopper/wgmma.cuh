@@ -5,6 +5,7 @@
 
 #include <heddle/cuda/ptx/hopper/register_lists.h>
 #include <heddle/cuda/ptx/hopper/tile.cuh>
+#include <heddle/cuda/ptx/warp/blocked_tile.cuh>
 
 namespace heddle::cuda::hopper {
 
@@ -14,6 +15,8 @@ inline constexpr int kWarpgroupRows = kWarpgroupWarps * kFragmentRows;
 template <int kTileRows, bool kMnMajor>
 class Operand {
  public:
+  static constexpr bool kIsMnMajor = kMnMajor;
+
   template <int kColumns>
   HEDDLE_DEVICE Operand(const Tile<kTileRows, kColumns>& tile, int row, int column)
       : start_((shared_address(&tile) + (column / kPanelColumns * kPanelBytes) + (row * kRowBytes)) / 16) {}
@@ -48,6 +51,33 @@ HEDDLE_DEVICE Operand<kRows, true> columns_of(const Tile<kRows, kColumns>& tile,
   return {tile, row, column};
 }
 
+/// This MN-major operand is a BlockedTile's columns from `column`, each starting at `row`.
+template <int kTileColumns>
+class BlockedColumns {
+ public:
+  static constexpr bool kIsMnMajor = true;
+
+  template <typename T, int kRows>
+  HEDDLE_DEVICE BlockedColumns(const BlockedTile<T, kRows, kTileColumns>& tile, int column, int row)
+      : start_(shared_address(tile.at(row, column)) / 16) {}
+
+  [[nodiscard]] HEDDLE_DEVICE uint64_t descriptor(int k, int mn) const {
+    // Offsets count 16 bytes, so a block takes 8, and a row of blocks as many as it has columns.
+    constexpr uint64_t kNextInMn = 8;
+    constexpr uint32_t kNextInK = kTileColumns;
+    return (kNextInMn << 32U) | (start_ + ((k / 8 * kNextInK) + mn + (kNextInK << 16U)));
+  }
+
+ private:
+  uint32_t start_;
+};
+
+template <typename T, int kRows, int kColumns>
+HEDDLE_DEVICE BlockedColumns<kColumns> columns_of(const BlockedTile<T, kRows, kColumns>& tile, int column = 0,
+                                                  int row = 0) {
+  return {tile, column, row};
+}
+
 namespace detail {
 
 // clang-format off
@@ -78,22 +108,22 @@ HEDDLE_DEVICE void wgmma(float* d, uint64_t a, uint64_t b) {
   }
 }
 
-/// Computes d += a b for K = 16, with `a` in registers.
-template <typename T, int kColumns, int kTransposeB>
+/// This overload has `a` in registers.
+template <typename T, int kColumns, int kAdd, int kTransposeB>
 HEDDLE_DEVICE void wgmma(float* d, const uint32_t* a, uint64_t b) {
   if constexpr (kColumns == 48) {
-    HEDDLE_WGMMA("m64n48k16", "{" HEDDLE_FIRST_24 "}, {%24,%25,%26,%27}, %28, 1, 1, 1, %29;"
-                 : HEDDLE_16("+f", d, 0), HEDDLE_8("+f", d, 16) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposeB))
+    HEDDLE_WGMMA("m64n48k16", "{" HEDDLE_FIRST_24 "}, {%24,%25,%26,%27}, %28, %29, 1, 1, %30;"
+                 : HEDDLE_16("+f", d, 0), HEDDLE_8("+f", d, 16) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kAdd), "n"(kTransposeB))
   } else if constexpr (kColumns == 96) {
-    HEDDLE_WGMMA("m64n96k16", "{" HEDDLE_FIRST_48 "}, {%48,%49,%50,%51}, %52, 1, 1, 1, %53;"
-                 : HEDDLE_32("+f", d, 0), HEDDLE_16("+f", d, 32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposeB))
+    HEDDLE_WGMMA("m64n96k16", "{" HEDDLE_FIRST_48 "}, {%48,%49,%50,%51}, %52, %53, 1, 1, %54;"
+                 : HEDDLE_32("+f", d, 0), HEDDLE_16("+f", d, 32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kAdd), "n"(kTransposeB))
   } else if constexpr (kColumns == 64) {
-    HEDDLE_WGMMA("m64n64k16", "{" HEDDLE_FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, %37;"
-                 : HEDDLE_32("+f", d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposeB))
+    HEDDLE_WGMMA("m64n64k16", "{" HEDDLE_FIRST_32 "}, {%32,%33,%34,%35}, %36, %37, 1, 1, %38;"
+                 : HEDDLE_32("+f", d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kAdd), "n"(kTransposeB))
   } else {
     static_assert(kColumns == 128);
-    HEDDLE_WGMMA("m64n128k16", "{" HEDDLE_FIRST_64 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, %69;"
-                 : HEDDLE_32("+f", d, 0), HEDDLE_32("+f", d, 32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposeB))
+    HEDDLE_WGMMA("m64n128k16", "{" HEDDLE_FIRST_64 "}, {%64,%65,%66,%67}, %68, %69, 1, 1, %70;"
+                 : HEDDLE_32("+f", d, 0), HEDDLE_32("+f", d, 32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kAdd), "n"(kTransposeB))
   }
 }
 // clang-format on
@@ -117,27 +147,42 @@ HEDDLE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligne
 }  // namespace detail
 
 /// Starts `accumulator = a b`.
-template <typename T, int kGemmK, int kColumns, int kRowsA, bool kMnMajorA, int kRowsB, bool kMnMajorB>
-HEDDLE_DEVICE void start_gemm(Fragment<kColumns>& accumulator, Operand<kRowsA, kMnMajorA> a,
-                              Operand<kRowsB, kMnMajorB> b) {
+template <typename T, int kGemmK, int kColumns, typename A, typename B>
+HEDDLE_DEVICE void start_gemm(Fragment<kColumns>& accumulator, A a, B b) {
   detail::wgmma_fence();
-  detail::wgmma<T, kColumns, 0, kMnMajorA, kMnMajorB>(accumulator.values, a.descriptor(0, 0), b.descriptor(0, 0));
+  detail::wgmma<T, kColumns, 0, A::kIsMnMajor, B::kIsMnMajor>(accumulator.values, a.descriptor(0, 0),
+                                                              b.descriptor(0, 0));
 #pragma unroll
   for (int k = 16; k < kGemmK; k += 16) {
-    detail::wgmma<T, kColumns, 1, kMnMajorA, kMnMajorB>(accumulator.values, a.descriptor(k, 0), b.descriptor(k, 0));
+    detail::wgmma<T, kColumns, 1, A::kIsMnMajor, B::kIsMnMajor>(accumulator.values, a.descriptor(k, 0),
+                                                                b.descriptor(k, 0));
+  }
+  detail::wgmma_commit();
+}
+
+/// This overload takes `a` in registers, which must not change until the GEMM has finished.
+template <typename T, int kColumns, int kGemmK, int kRowsB, bool kMnMajorB>
+HEDDLE_DEVICE void start_gemm(Fragment<kColumns>& accumulator, PackedFragment<kGemmK>& a,
+                              Operand<kRowsB, kMnMajorB> b) {
+  detail::pin(a);
+  detail::wgmma_fence();
+  detail::wgmma<T, kColumns, 0, kMnMajorB>(accumulator.values, a.pairs, b.descriptor(0, 0));
+#pragma unroll
+  for (int k = 16; k < kGemmK; k += 16) {
+    detail::wgmma<T, kColumns, 1, kMnMajorB>(accumulator.values, &a.pairs[k / 4], b.descriptor(k, 0));
   }
   detail::wgmma_commit();
 }
 
 /// Starts `accumulator += a b`. The accumulator must not change until the GEMM has finished.
-template <typename T, int kGemmK, int kColumns, int kRowsA, bool kMnMajorA, int kRowsB, bool kMnMajorB>
-HEDDLE_DEVICE void start_accumulating_gemm(Fragment<kColumns>& accumulator, Operand<kRowsA, kMnMajorA> a,
-                                           Operand<kRowsB, kMnMajorB> b) {
+template <typename T, int kGemmK, int kColumns, typename A, typename B>
+HEDDLE_DEVICE void start_accumulating_gemm(Fragment<kColumns>& accumulator, A a, B b) {
   detail::pin(accumulator);
   detail::wgmma_fence();
 #pragma unroll
   for (int k = 0; k < kGemmK; k += 16) {
-    detail::wgmma<T, kColumns, 1, kMnMajorA, kMnMajorB>(accumulator.values, a.descriptor(k, 0), b.descriptor(k, 0));
+    detail::wgmma<T, kColumns, 1, A::kIsMnMajor, B::kIsMnMajor>(accumulator.values, a.descriptor(k, 0),
+                                                                b.descriptor(k, 0));
   }
   detail::wgmma_commit();
 }
@@ -154,7 +199,7 @@ HEDDLE_DEVICE void start_accumulating_gemm(Fragment<kColumns>& accumulator, Pack
   for (int k = 0; k < kGemmK; k += 16) {
 #pragma unroll
     for (int column = 0; column < kColumns; column += kWidth) {
-      detail::wgmma<T, kWidth, kMnMajorB>(&accumulator.values[column / 2], &a.pairs[k / 4], b.descriptor(k, column));
+      detail::wgmma<T, kWidth, 1, kMnMajorB>(&accumulator.values[column / 2], &a.pairs[k / 4], b.descriptor(k, column));
     }
   }
   detail::wgmma_commit();

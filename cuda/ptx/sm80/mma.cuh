@@ -6,7 +6,7 @@
 // Float32 uses 3xTF32: each operand is split in two TF32 numbers, and three MMAs keep its accuracy (Ootomo and Yokota,
 // 2022).
 
-#include <heddle/cuda/ptx/sm80/tile.cuh>
+#include <heddle/cuda/ptx/sm80/operand.cuh>
 
 namespace heddle::cuda::sm80 {
 
@@ -24,91 +24,6 @@ HEDDLE_DEVICE OperandA<T, kColumns> as_operand_a(const Fragment<kColumns>& fragm
 }
 
 namespace detail {
-
-/// One MMA instruction covers this much of K.
-template <typename T>
-inline constexpr int kMmaK = 32 / sizeof(T);
-
-/// An operand of one MMA is 16 vectors of kMmaK elements. A word has eight of the vectors, and half of their K.
-struct Operand {
-  uint32_t words[4];
-};
-
-/// The instruction wants the words of its two operands in different orders.
-enum Side : uint8_t { kLeft, kRight };
-
-HEDDLE_DEVICE constexpr int first_vector(Side side, int word) { return 8 * (side == kLeft ? word % 2 : word / 2); }
-HEDDLE_DEVICE constexpr int half_of_k(Side side, int word) { return side == kLeft ? word / 2 : word % 2; }
-
-/// Loads the tile's rows from `row` as vectors, with K starting at `column`.
-template <Side kSide, typename T, int kRows, int kColumns, bool kIsSwizzled>
-HEDDLE_DEVICE Operand load_rows(const Tile<T, kRows, kColumns, kIsSwizzled>& tile, int row, int column, int lane) {
-  Operand operand;
-  uint32_t* words = operand.words;
-  const T* source =
-      tile.at(row + first_vector(kSide, lane / 8) + (lane % 8), column + (half_of_k(kSide, lane / 8) * tile.kChunk));
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(shared_address(source)));
-  return operand;
-}
-
-/// Loads the tile's columns from `column` as vectors, with K starting at `row`. In float32 the halves of K are its even
-/// and its odd elements, which is how a fragment holds them.
-template <Side kSide, typename T, int kRows, int kColumns, bool kIsSwizzled>
-HEDDLE_DEVICE Operand load_columns(const Tile<T, kRows, kColumns, kIsSwizzled>& tile, int row, int column, int lane) {
-  Operand operand;
-  uint32_t* words = operand.words;
-  if constexpr (sizeof(T) == 4) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      words[i] = __float_as_uint(
-          *tile.at(row + (lane % 4 * 2) + half_of_k(kSide, i), column + first_vector(kSide, i) + (lane / 4)));
-    }
-  } else {
-    const T* source =
-        tile.at(row + (8 * half_of_k(kSide, lane / 8)) + (lane % 8), column + first_vector(kSide, lane / 8));
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(shared_address(source)));
-  }
-  return operand;
-}
-
-template <int kColumns>
-HEDDLE_DEVICE Operand operand_at(const PackedFragment<kColumns>& a, int k) {
-  const uint32_t* pairs = &a.pairs[k / 4];
-  return {pairs[0], pairs[1], pairs[2], pairs[3]};
-}
-
-template <int kColumns>
-HEDDLE_DEVICE Operand operand_at(const Fragment<kColumns>& a, int k) {
-  const float* values = &a.values[k / 2];
-  return {__float_as_uint(values[0]), __float_as_uint(values[2]), __float_as_uint(values[1]),
-          __float_as_uint(values[3])};
-}
-
-/// Adds the dot products of all of `a`'s vectors with all of `b`'s to the 8 values at `d`.
-template <typename T>
-HEDDLE_DEVICE void mma(float* d, const Operand& a, const Operand& b) {
-#define HEDDLE_MMA(shape, type)                                                                 \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                   \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                              \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                          \
-      : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b.words[word]), \
-        "r"(b.words[word + 1]))
-#pragma unroll
-  for (int word = 0; word < 4; word += 2, d += 4) {
-    if constexpr (std::is_same_v<T, float>) {
-      HEDDLE_MMA("m16n8k8", "tf32");
-    } else if constexpr (std::is_same_v<T, __half>) {
-      HEDDLE_MMA("m16n8k16", "f16");
-    } else {
-      HEDDLE_MMA("m16n8k16", "bf16");
-    }
-  }
-#undef HEDDLE_MMA
-}
 
 /// `high` has the nearest TF32 numbers, and `low` has what they miss. Tensor cores ignore a word's low 13 bits.
 struct Tf32Split {
@@ -169,9 +84,8 @@ class WarpGemm {
     const int lane = Lane().index;
     // Two wide strips have too few registers for more than one swizzled line at a time.
     run<kWidth, (kStrips > 1 && kWidth > 64 ? 4 : kLoopedUnroll)>(
-        accumulators,
-        [&](int strip, int k) { return detail::load_rows<detail::kLeft>(a, row + (strip * kFragmentRows), k, lane); },
-        [&](int column, int k) { return detail::load_rows<detail::kRight>(b, column, k, lane); }, skipped, 0);
+        accumulators, [&](int strip, int k) { return load_rows<kLeft>(a, row + (strip * kFragmentRows), k, lane); },
+        [&](int column, int k) { return load_rows<kRight>(b, column, k, lane); }, skipped, 0);
   }
 
   /// Adds A B, where A is in registers and B is `b`'s columns from `column`. Each bit n of `skipped` leaves out the
@@ -182,9 +96,8 @@ class WarpGemm {
                                    uint32_t skipped = 0) const {
     const int lane = Lane().index;
     run<kRows, kRows>(
-        accumulators, [&](int strip, int k) { return detail::operand_at(a[strip], k); },
-        [&](int offset, int k) { return detail::load_columns<detail::kRight>(b, k, column + offset, lane); }, 0,
-        skipped);
+        accumulators, [&](int strip, int k) { return operand_at(a[strip], k); },
+        [&](int offset, int k) { return load_columns<kRight>(b, k, column + offset, lane); }, 0, skipped);
   }
 
   /// Adds A^T B, where A is `a`'s columns from `a_column` and B is `b`'s from `b_column`. Each bit n of `skipped`
@@ -197,15 +110,12 @@ class WarpGemm {
     const int lane = Lane().index;
     run<kRows, kLoopedUnroll>(
         accumulators,
-        [&](int strip, int k) {
-          return detail::load_columns<detail::kLeft>(a, k, a_column + (strip * kFragmentRows), lane);
-        },
-        [&](int offset, int k) { return detail::load_columns<detail::kRight>(b, k, b_column + offset, lane); }, 0,
-        skipped);
+        [&](int strip, int k) { return load_columns<kLeft>(a, k, a_column + (strip * kFragmentRows), lane); },
+        [&](int offset, int k) { return load_columns<kRight>(b, k, b_column + offset, lane); }, 0, skipped);
   }
 
  private:
-  static constexpr int kMmaK = detail::kMmaK<T>;
+  static constexpr int kMmaK = sm80::kMmaK<T>;
   /// Where both operands are in shared memory, a real loop keeps the code small.
   static constexpr int kLoopedUnroll = sizeof(T) == 4 ? 1 : 8;
 
@@ -218,14 +128,14 @@ class WarpGemm {
 #pragma unroll kUnroll
     for (int k = 0; k < kGemmK; k += kMmaK) {
       if (((skipped_k >> (k / 16)) & 1U) != 0) continue;
-      detail::Operand a[kStrips];
+      Operand a[kStrips];
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) a[strip] = left(strip, k);
       const auto add_run = [&](int first, auto uses_3xtf32) {
 #pragma unroll
         for (int column = first; column < first + kRun; column += 16) {
           if (((skipped_columns >> (column / 16)) & 1U) != 0) continue;
-          const detail::Operand b = right(column, k);
+          const Operand b = right(column, k);
 #pragma unroll
           for (int strip = 0; strip < kStrips; ++strip) {
             detail::mma_accumulate<T, decltype(uses_3xtf32)::value>(&accumulators[strip].values[column / 2], a[strip],

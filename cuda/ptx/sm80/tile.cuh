@@ -50,6 +50,20 @@ HEDDLE_DEVICE void load_word(void* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
+/// The block's `kThreads` start to copy an object from global memory.
+template <int kThreads, typename Object>
+HEDDLE_DEVICE void load_object(Object& target, const Object& source) {
+  constexpr int kBytes = sizeof(Object);
+  static_assert(alignof(Object) >= 16);
+  const int first = 16 * fresh_thread_index();
+#pragma unroll
+  for (int offset = 0; offset < kBytes; offset += 16 * kThreads) {
+    if (offset + (16 * kThreads) > kBytes && first + offset >= kBytes) return;
+    load_chunk(reinterpret_cast<char*>(&target) + first + offset,
+               reinterpret_cast<const char*>(&source) + first + offset);
+  }
+}
+
 HEDDLE_DEVICE void wait_for_own_loads() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 /// Waits for all of the block's copies. It also orders all earlier reads of shared memory before the next copies.

@@ -1,0 +1,54 @@
+#include <heddle/backends/delta/delta_rule.h>
+#include <heddle/cuda/delta/limits.h>
+
+#include <cmath>
+
+namespace heddle::backends {
+namespace {
+
+/// This is how a projection leaves heads, and takes their gradient.
+at::Tensor empty_with_heads_inside(const at::Tensor& like) {
+  return like.defined() ? empty_contiguous(like.transpose(1, 2)).transpose(1, 2) : like;
+}
+
+bool has_delta_kernel_sizes(const DeltaRule::Call& call) {
+  return call.key.element_size() == 2 && call.key.sym_size(3) <= cuda::delta::kKeyChannels &&
+         call.key.sym_size(3) % 8 == 0 && call.value.sym_size(3) % 8 == 0;
+}
+
+}  // namespace
+
+c10::SymInt DeltaRule::Call::sequences() const {
+  return cu_seqlens.defined() ? cu_seqlens.sym_size(0) - 1 : value.sym_size(0);
+}
+
+std::vector<c10::SymInt> DeltaRule::Call::state_sizes() const {
+  return {sequences(), value.sym_size(1), key.sym_size(3), value.sym_size(3)};
+}
+
+double DeltaRule::Call::query_scale() const {
+  return scale.value_or(1 / std::sqrt(static_cast<double>(std::max<int64_t>(key.size(3), 1))));
+}
+
+DeltaRule::Outputs DeltaRule::empty_outputs(const Call& call) {
+  Outputs outputs{empty_with_heads_inside(call.value), call.beta.new_empty_symint(call.state_sizes())};
+  if (has_delta_kernel_sizes(call)) {
+    const c10::SymInt slots =
+        cuda::delta::slots_for(call.value.sym_size(2), call.sequences(), call.cu_seqlens.defined());
+    outputs.records =
+        call.value.new_empty_symint({slots, call.value.sym_size(1), cuda::delta::kRecordBytes}, at::kByte);
+  }
+  return outputs;
+}
+
+DeltaRule::Inputs DeltaRule::empty_gradients(const Inputs& wanted, const Outputs& /*incoming*/) {
+  return {empty_with_heads_inside(wanted.query), empty_with_heads_inside(wanted.key),
+          empty_with_heads_inside(wanted.value), empty_contiguous(wanted.log_decay),
+          empty_contiguous(wanted.beta),         empty_contiguous(wanted.initial_state)};
+}
+
+bool DeltaRule::suits_kernels(const Call& call) {
+  return backends::suits_kernels(call.key) && call.value.sym_numel() > 0 && has_delta_kernel_sizes(call);
+}
+
+}  // namespace heddle::backends
