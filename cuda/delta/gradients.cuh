@@ -2,12 +2,12 @@
 
 // This kernel finds the gradients of Q, K and the gates from what the scans have left. Chunks no longer depend on each
 // other, so a persistent block takes one chunk of one key head at a time, and sums dQ and dK over the group's value
-// heads in registers. For each value head, its slices and then Q and K pass through one ring of stages.
+// heads in registers.
 //
 // A warp has a strip of 16 tokens and half of the key channels. The warps of the first half also take the pairs of a
 // query and a key, and those of the second half the pairs of two keys.
 
-#include <heddle/cuda/delta/chunks.cuh>
+#include <heddle/cuda/delta/gradient_stream.cuh>
 #include <heddle/cuda/delta/products.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
 
@@ -18,39 +18,6 @@ inline constexpr int kGradientWarps = 2 * kChunk / kFragmentRows;
 inline constexpr int kGradientThreads = kGradientWarps * kWarpSize;
 
 using ByChannel = Fragment<kHalfChannels>;
-
-template <typename Gpu>
-struct SliceStage {
-  Gpu::template Tile<Gpu::kSliceChannels> grad_outputs;
-  Gpu::template Tile<Gpu::kSliceChannels> grad_values;
-  Slice<typename Gpu::Element, Gpu::kSliceChannels> saved;
-};
-
-template <typename Gpu>
-struct TokenStage {
-  Gpu::template Tile<kKeyChannels> queries;
-  Gpu::template Tile<kKeyChannels> keys;
-  ScanFactors scan;
-  PairFactors pair;
-};
-
-/// One value head of one chunk.
-struct Place {
-  Span chunk;
-  int key_head;
-  int head;
-  bool ends_group;  ///< whether it is the last value head of its key head
-  bool ends_block;  ///< whether the block has no more to do
-};
-
-template <typename Gpu>
-struct GradientStage {
-  union {
-    SliceStage<Gpu> slice;
-    TokenStage<Gpu> tokens;
-  };
-  Place place;  ///< of the tokens
-};
 
 /// The warps' parts of the sums that a log-decay's gradient is made of. It gathers every path that the decay lies on.
 struct DecayTerms {
@@ -67,62 +34,6 @@ struct GradientStorage {
   Gpu::template Stores<kGradientWarps> stores;
   DecayTerms decay_terms;
   float2 projections[2][kChunk];  ///< each half's part of q · dQ and k · dK
-};
-
-/// Loads a block's items in their order: each head's slices, and then its tokens. A block takes every `gridDim.x`-th
-/// group, which is one chunk of the value heads that share a key head.
-template <typename Gpu>
-class GradientLoader {
- public:
-  HEDDLE_DEVICE GradientLoader(const BackwardParams& params, const BackwardSources<Gpu>& sources)
-      : params_(params), sources_(sources) {
-    enter_group(block_index());
-  }
-
-  [[nodiscard]] HEDDLE_DEVICE bool is_done() const { return chunk_.count == 0; }
-
-  template <typename Copies>
-  HEDDLE_DEVICE void operator()(GradientStage<Gpu>& stage, Copies& copies) {
-    using T = Gpu::Element;
-    if (is_done()) return;
-    if (channel_ < params_.inputs.value.columns) {
-      copies.load(stage.slice.saved, slice_of<T, Gpu::kSliceChannels>(params_, chunk_.slot, head_, channel_));
-      copies.load(stage.slice.grad_outputs, sources_.grad_output, chunk_, head_, channel_);
-      copies.load(stage.slice.grad_values, sources_.grad_value, chunk_, head_, channel_);
-      channel_ += Gpu::kSliceChannels;
-      return;
-    }
-    const Record<T>& record = record_of<T>(params_, chunk_.slot, head_);
-    copies.load(stage.tokens.queries, sources_.query, chunk_, key_head_);
-    copies.load(stage.tokens.keys, sources_.key, chunk_, key_head_);
-    copies.load(stage.tokens.scan, record.scan);
-    copies.load(stage.tokens.pair, record.pair);
-    Place place{chunk_, key_head_, head_};
-    channel_ = 0;
-    place.ends_group = ++head_ == (key_head_ + 1) * heads_per_key(params_);
-    if (place.ends_group)
-      enter_group((chunk_.slot * params_.inputs.key.heads) + key_head_ + static_cast<int>(gridDim.x));
-    place.ends_block = is_done();
-    copies.put(stage.place, place);
-  }
-
- private:
-  /// Passes over empty slots.
-  HEDDLE_DEVICE void enter_group(int group) {
-    const int key_heads = params_.inputs.key.heads;
-    for (chunk_ = {}; is_done() && group < slots_of(params_) * key_heads; group += static_cast<int>(gridDim.x)) {
-      chunk_ = chunk_in(params_, group / key_heads);
-      key_head_ = group % key_heads;
-    }
-    head_ = key_head_ * heads_per_key(params_);
-  }
-
-  const BackwardParams& params_;
-  const BackwardSources<Gpu>& sources_;
-  Span chunk_;
-  int key_head_ = 0;
-  int head_;
-  int channel_ = 0;
 };
 
 /// A warp's part of one value head's products, summed over the value channels.
