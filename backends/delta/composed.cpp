@@ -17,6 +17,12 @@ at::Tensor sums_before(const at::Tensor& terms, int64_t axis) {
   return at::constant_pad_nd(terms.movedim(axis, -1), {1, -1}).cumsum(-1).movedim(-1, axis);
 }
 
+/// Returns `x - n beta x`, by way of float64.
+at::Tensor solved(const at::Tensor& x, const at::Tensor& n, const at::Tensor& beta) {
+  const at::Tensor exact = x.to(at::kDouble);
+  return (exact - n.matmul(beta * exact)).to(x.scalar_type());
+}
+
 /// A call's chunks. Each tensor is [chunks, B, Hv, tokens, ...], and one with a number for each token has one column.
 class DeltaChunks {
  public:
@@ -42,14 +48,13 @@ class DeltaChunks {
     const at::Tensor exact_dots = exact_keys.matmul(exact_keys.mT());
     const at::Tensor g = (exact_dots * decay_).tril(-1);
     key_dots_ = exact_dots.to(k_.scalar_type());
-    n_ = at::linalg_solve_triangular(g * beta_.mT(), g, /*upper=*/false, /*left=*/true, /*unitriangular=*/true)
-             .to(k_.scalar_type());
+    n_ = at::linalg_solve_triangular(g * beta_.mT(), g, /*upper=*/false, /*left=*/true, /*unitriangular=*/true);
 
     const at::Tensor v = as_chunks(call.value);
     std::vector<at::Tensor> errors;
     states_ = chunking_.scan(or_zeros(call.initial_state), /*is_reversed=*/false, [&](int64_t c, const at::Tensor& s) {
       const at::Tensor e = v[c] - (read_[c] * k_[c].matmul(s));
-      errors.push_back(e - n_[c].matmul(beta_[c] * e));
+      errors.push_back(solved(e, n_[c], beta_[c]));
       return (total_[c] * s) + k_[c].mT().matmul(write_[c] * beta_[c] * errors.back());
     });
     u_ = at::stack(errors);
@@ -66,7 +71,7 @@ class DeltaChunks {
     const auto [d_s, d_first] =
         chunking_.scan(or_zeros(incoming.final_state), /*is_reversed=*/true, [&](int64_t c, const at::Tensor& d_after) {
           const at::Tensor d_w = (write_[c] * k_[c].matmul(d_after)) + p_[c].mT().matmul(d_o[c]);
-          reversed.push_back(d_w - n_[c].mT().matmul(beta_[c] * d_w));
+          reversed.push_back(solved(d_w, n_[c].mT(), beta_[c]));
           return (total_[c] * d_after) + q_[c].mT().matmul(read_[c] * d_o[c]) -
                  k_[c].mT().matmul(read_[c] * beta_[c] * reversed.back());
         });
@@ -140,7 +145,7 @@ class DeltaChunks {
   at::Tensor query_dots_;
   at::Tensor key_dots_;
   at::Tensor p_;
-  at::Tensor n_;
+  at::Tensor n_;  ///< in float64
   at::Tensor u_;
   Chunking::States states_;
 };
