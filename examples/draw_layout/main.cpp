@@ -100,7 +100,7 @@ at::Tensor shown_by_keep(const Node& module, const Node& document, const Node& s
   const int64_t size = (length + kSide - 1) / kSide;
   const int64_t blocks = (length + size - 1) / size;
   heddle::programs::require_memory(8.0 * static_cast<double>(request.heads * length * blocks), "the picture",
-                                   "length or heads");
+                                   "lower length or heads");
   const at::Tensor channels = at::eye(blocks).repeat_interleave(size, 0).slice(0, 0, length);
   const at::Tensor zeros = at::zeros({1, request.heads, length, 1});
   const at::Tensor seen = heddle::attention(zeros, zeros.slice(1, 0, 1), channels, {}, options)[0] > 0;
@@ -114,7 +114,7 @@ at::Tensor layout_of(const Request& request) {
     const int64_t matrices = pattern.layout(request.heads, 0, 0, size).size(0);
     const int64_t side = (request.queries + size - 1) / size;
     heddle::programs::require_memory(static_cast<double>(matrices) * static_cast<double>(side * side), "the layout",
-                                     matrices > 1 ? "length or heads" : "length");
+                                     matrices > 1 ? "lower length or heads" : "lower length");
   }
   return pattern.layout(request.heads, request.queries, request.keys, size);
 }
