@@ -9,8 +9,6 @@
 #include <heddle/cuda/runtime/element_type.h>
 #include <heddle/cuda/runtime/heads_view.h>
 
-#include <cstddef>
-
 namespace heddle::cuda::delta {
 
 /// The inputs that have a row for each token, or their gradients.
@@ -64,7 +62,7 @@ extern const Kernels kSm80Kernels;
 
 void forward(const Kernels& kernels, const ForwardParams& params, cudaStream_t stream);
 
-size_t workspace_bytes(const Params& params);
+int64_t workspace_bytes(const Params& params);
 
 void backward(const Kernels& kernels, const BackwardParams& params, cudaStream_t stream);
 

@@ -56,8 +56,9 @@ void forward(const Kernels& kernels, const ForwardParams& params, cudaStream_t s
   fill_unowned(params, stream, pairs_as_words(params.output));
 }
 
-size_t workspace_bytes(const Params& params) {
-  return sizeof(Slice<__half, kScanChannels>) * slots_of(params) * params.inputs.value.heads * scans_per_head(params);
+int64_t workspace_bytes(const Params& params) {
+  return int64_t{sizeof(Slice<__half, kScanChannels>)} * slots_of(params) * params.inputs.value.heads *
+         scans_per_head(params);
 }
 
 void backward(const Kernels& kernels, const BackwardParams& params, cudaStream_t stream) {
