@@ -47,6 +47,8 @@ def test_a_legacy_encoding_must_be_named(read):
         ('text,label\n"two\nlines",a\nno label\n', ":4: this row has no 'label'"),
         ("text,label\none, two,a\n", ":2: 3 cells under 2 columns"),
         ('text,label\nok,a\n"open,b\nnext,c\n', ":3: a quote in this row is not closed"),
+        ("text,label\na,x\nb,y\nlabel,text\nx,c\n", ":4: this row is a header with other columns"),
+        ("1,a,x,\n2,b,y,ok\n3,c,x,\nid,text,label,note\n4,d,y,\n5,e,x,\n", ":4: this row names the columns"),
         ("review,stars\nfine,3\n", "set data.text_column and data.label_column"),
         ('{"text": "a", "label": 1}\n{"text": "b", "label": [1]}\n', ":2: 'label' must be one value"),
         ('{"text": "a", "label": 1}\n{"text": \n', ":2: not valid JSON"),
@@ -82,6 +84,9 @@ def test_two_spellings_of_a_label_are_refused(read, label):
         "id,text,label,comment\n1,Fine,pos,ok\n2,Late,and broken,neg\n3,Bad,neg,sad\n4,Poor,neg,\n",
         "label,text,comment\npos,Fine,\nneg,Late, and broken\n",
         "label,text,comment\npos,Fine,ok\nneg,Late, and broken,\n",
+        "label,text,comment\npos,Fine,ok\nneg,Late, and broken\n",
+        "id,text,label,comment\n1,Fine,pos,\n2,It cost 1,000 dollars,neg\n3,Bad,neg,\n",
+        "id, text, label, comment\n1, Fine, pos, ok\n2, Late, and broken, neg\n3, Bad, neg, sad\n",
     ],
 )
 def test_a_text_that_an_unquoted_delimiter_cuts_is_refused(read, content):
@@ -98,6 +103,9 @@ def test_a_text_that_an_unquoted_delimiter_cuts_is_refused(read, content):
         'label, text\nneg, dull\npos, "Great film\nneg, it was 12"\n',
         'text;label;note\ndull;pos\n"Great film;pos\nbad film;neg\nit was 12";neg\n',
         'label\ttext\nneg\tdull\npos\t"Great film\nneg\tbad film\nneg\tit was 12"\n',
+        'label,text\r\nneg,dull\r\npos,"Great film\r\nneg,it was 12"\r\n',
+        'label,text\npos,good\npos,"Great film\nneg,it was 12"\n',
+        'id,label,text\n1,a,dull\n2,b,"Great film\n3,c,it was 12"\n',
         'label,text\nneg,"dull, slow"\npos,"Great film\nneg,it was 12"\n',
         'text\tlabel\ndull\tc\n"Great film\ta\nit was 12"\tb\n',
     ],
@@ -112,6 +120,13 @@ def test_stray_quotes_that_pair_up_across_rows_are_refused(read, content):
     [
         'text,label\n"Well, hello\nand, again",pos\n"One, two",neg\n',
         'label,text\npos,"Hello\nWell, goodbye"\nneg,"a\n\nb"\n',
+        'label,text\r\npos,"Great film\nneg,bad film\nneg,it was 12"\r\nneg,dull\r\n',
+        'label,text\npos,"Great film\nneg,it was 12"\nneg,"two\nlines"\n',
+        'label,text\npos,"Great film\nneg,it was 12"\nneg,"Hello,\nworld, again"\n',
+        'label,text\npos,"I paid\n1,000 dollars"\nneg,dull\n',
+        'text,label\n"Dear all,\nthanks,\nBob",pos\ndull,neg\n',
+        'label\ttext\npos\t"def f():\n\treturn 1"\nneg\tdull\n',
+        "label\ttext\tsource\npos\tfine\t web\nneg\tdull\t\n",
         "text,label\nfine, pos\nbad, neg\ngood, pos\n",
         "label,text\npos, fine\nneg,bad\npos,good\n",
         "text,label,predicted\na,pos,pos\nb,pos,neg\nc,neg,pos\n",
@@ -143,7 +158,7 @@ def test_one_bad_quote_in_a_quoted_tsv_is_refused(read):
 
 
 def test_a_comment_that_opens_with_a_space_is_read_as_written_and_pointed_out(read, capsys):
-    assert read("label,text,comment\npos,Fine,ok\nneg,Late, see above\n")[1] == ("Late", "neg")
+    assert read('label,text,comment\npos,"Fine, really",ok\nneg,Late, see above\n')[1] == ("Late", "neg")
     assert "data.csv:3: warning: if the text goes on" in capsys.readouterr().err
 
 

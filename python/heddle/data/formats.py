@@ -13,8 +13,9 @@ TEXT_COLUMN = "text"
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # A file with one of these suffixes holds rows or texts, so a folder is never read without it.
 DATA_SUFFIXES = (
-    ".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".parquet", ".arrow", ".xlsx", ".xlsm", ".xls", ".ods",
-    ".pdf", ".doc", ".docx", ".odt", ".epub", ".zip", ".tar", ".tgz",
+    ".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather", ".avro", ".orc",
+    ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers", ".pdf", ".doc", ".docx", ".odt", ".pages", ".pptx", ".epub",
+    ".zip", ".tar", ".tgz", ".7z", ".rar",
 )  # fmt: skip
 JSON_START = re.compile(r"(\[\s*)?\{")
 

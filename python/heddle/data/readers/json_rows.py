@@ -87,7 +87,7 @@ def objects(file: DataFile) -> Iterator[tuple[str, dict[str, object]]]:
         except (ValueError, RecursionError) as error:
             raise BadInputError(f"{place}: not valid JSON ({error})") from error
         if not isinstance(value, dict):
-            error_type = UnusableFileError if count == 1 else BadInputError
+            error_type = UnusableFileError if count == 1 and is_in_array else BadInputError
             raise error_type(f"{place}: each row must be a JSON object, but this is {json.dumps(value)[:40]}")
         yield place, value
     if is_in_array:

@@ -59,17 +59,19 @@ class Header:
                 raise BadInputError(f"{place}: the header must name the column '{column}' once")
         self.positions = {column: self.names.index(column) for column in wanted}
         # A lone column's name may be a value in a table that lacks the column, and sorting may move a header down.
-        filled = sum(map(bool, self.names))
-        if len(above) >= (1 if len(self.shape) == 1 else 3) and all(sum(map(bool, row)) == filled > 1 for row in above):
+        full = min(3, sum(map(bool, self.names)))  # A title seldom has so many cells.
+        if len(above) >= (1 if len(self.shape) == 1 else 3) and all(sum(map(bool, row)) >= full > 1 for row in above):
             raise BadInputError(
                 f"{place}: this row names the columns, but those above it look like data; "
                 "move the header to the top, or put a blank line below the titles"
             )
 
-    def is_data(self, cells: Sequence[str]) -> bool:
-        """A blank row is not, nor is the header again, as in files that were joined."""
-        is_header = len(cells) == len(self.names) and all(map(str.__eq__, map(column_name, cells), self.names))
-        return not is_header and bool("".join(cells).strip())
+    def is_data(self, place: str, cells: Sequence[str]) -> bool:
+        """A blank row is not, nor is the header, which files that were joined have again."""
+        names = [column_name(cell) for cell in cells]
+        if len(self.shape) > 1 and names != self.names and {*names}.issuperset(self.shape):
+            raise BadInputError(f"{place}: this row is a header with other columns; give its table a file of its own")
+        return names != self.names and bool("".join(cells).strip())
 
     def wanted(self, cells: Sequence[str]) -> dict[str, str]:
         return {column: cells[at] if at < len(cells) else "" for column, at in self.positions.items()}

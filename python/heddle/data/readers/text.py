@@ -10,7 +10,7 @@ from heddle.data.files import DataFile
 from heddle.data.messages import BadInputError, EmptyFileError, UnusableFileError
 
 CHUNK = 1 << 16  # One read takes this many characters.
-TEXT_SUFFIXES = (".txt", ".md")
+TEXT_SUFFIXES = (".txt", ".md", ".json")
 
 # UTF-32's marks come first, since one of them starts with UTF-16's.
 BYTE_ORDER_MARKS = {
@@ -40,9 +40,9 @@ def encoding_of(file: DataFile) -> str:
 
 
 @contextlib.contextmanager
-def open_text(file: DataFile) -> Iterator[TextIO]:
+def open_text(file: DataFile, newline: str | None = None) -> Iterator[TextIO]:
     with file.open() as stream:
-        yield io.TextIOWrapper(stream, encoding_of(file), errors="heddle")
+        yield io.TextIOWrapper(stream, encoding_of(file), errors="heddle", newline=newline)
 
 
 def checked(file: DataFile, pieces: Iterable[str]) -> Iterator[str]:
@@ -69,8 +69,9 @@ def chunks(file: DataFile) -> Iterator[str]:
         yield from checked(file, iter(lambda: stream.read(CHUNK), ""))
 
 
-def lines(file: DataFile) -> Iterator[str]:
-    with open_text(file) as stream:
+def lines(file: DataFile, newline: str | None = None) -> Iterator[str]:
+    """As in `open`, an empty `newline` keeps the file's own line ends."""
+    with open_text(file, newline) as stream:
         yield from checked(file, stream)
 
 

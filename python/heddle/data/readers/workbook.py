@@ -76,5 +76,5 @@ def records(file: DataFile, columns: Columns) -> Iterator[Record]:
                         f"{place}: '{column}' is a formula with no saved value; "
                         "open the file in a spreadsheet program and save it, or store the cell as text"
                     )
-            if header.is_data(cells := texts_of(row)):
+            if header.is_data(place, cells := texts_of(row)):
                 yield Record(place, header.wanted(cells))
