@@ -74,6 +74,7 @@ FORMS = [
     {"prompt": TEXTS[1], "completion": turns()[2:], "system": "S"},
     {"instruction": "Q", "input": "I", "output": TEXTS[2], "system": "S"},
     {"instruction": TEXTS[1], "input": "", "output": TEXTS[2], "system": "S", "history": []},
+    {"instruction": "Q", "question": "I", "output": TEXTS[2], "system": "S"},
     {"instruction": "Q", "context": "I", "response": TEXTS[2], "system_prompt": "S", "category": "qa"},
 ]
 
@@ -85,7 +86,9 @@ def test_each_form_in_each_format_gives_the_clean_chat(read, name, row):
 
 
 def test_the_text_column_may_name_a_column_of_chats(read):
-    assert read({"dialog": SHAREGPT}, name="pandas.csv", text_column="dialog") == [EXPECTED]
+    assert read({"dialog": SHAREGPT[1:], "system": "S"}, name="pandas.csv", text_column="dialog") == [EXPECTED]
+    with pytest.raises(BadInputError, match=r":1: 'label' is False"):
+        read({"dialog": SHAREGPT, "label": False}, text_column="dialog")
 
 
 def test_alpacas_history_comes_before_its_instruction(read):
@@ -104,6 +107,7 @@ def test_other_pairs_of_columns_are_a_prompt_and_a_completion(read, columns):
 
 def test_a_pair_keeps_its_system_text_and_its_context(read):
     assert read({"question": "Q", "context": "C", "answer": " A", "system": "S"}) == ["S\n\nQ\n\nC{ A</s>}"]
+    assert read({"question": "Q", "instruction": "I", "answer": " A"}) == ["I\n\nQ{ A</s>}"]
 
 
 def test_a_question_is_not_read_without_its_choices(read):
@@ -150,7 +154,7 @@ TOOL = {"name": "f", "description": "D"}
             {"tools": json.dumps([{"type": "function", "function": TOOL}])},
         ),
         (
-            {"role": "ai", "content": "", "tool_calls": '[{"name": "f", "args": {"x": 1}}]'},
+            {"role": "ai", "content": "", "toolCalls": '[{"name": "f", "args": {"x": 1}}]'},
             {"role": "tool", "content": [{"type": "text", "text": '{"y": 2}'}]},
             {"functions": [TOOL]},
         ),
@@ -193,6 +197,12 @@ def test_a_date_that_parquet_has_made_of_an_argument_is_refused(read):
         ({"messages": turns(content=lambda _: [{"type": "image_url"}])}, "a message needs a 'role' and a 'content'"),
         ({"messages": turns(content=lambda _: None)}, "a message needs a 'role' and a 'content'"),
         ({"messages": turns(), "chat_template_kwargs": "think"}, "'chat_template_kwargs' must be a JSON object"),
+        ({"prompt": "a", "completion": ""}, "this row has no 'completion'.*remove the row"),
+        ({"text": "", "conversations": SHAREGPT}, "this row's 'text' is blank, so its 'conversations' would be lost"),
+        ({"instruction": "a", "output": " "}, "this row has no 'output'"),
+        ({"prompt": turns()[:2], "completion": "\n"}, "this row has no 'completion'"),
+        ({"messages": [*turns(content=lambda _: " "), *turns()[1:]]}, "message 3 .* is blank.*remove the row"),
+        ({"messages": turns(content=lambda _: "<think>\n</think>")}, "message 3 .* is blank"),
         (calling('{"x": '), "a call needs a 'name', and 'arguments' that are an object"),
         ({"prompt": str(turns()[:2]).replace("}, {", "}\n {"), "completion": "b"}, "'prompt' must be a JSON list"),
     ],

@@ -130,14 +130,30 @@ def prepare(tmp_path):
             "<|im_start|>user\nIt is<|im_end|>\n<|im_start|>assistant\n{It is<|im_end|>}\n<|im_start|>user\n"
             "What?<|im_end|>\n<|im_start|>assistant\n{<think>\n\n</think>\n\n assistant é <|im_end|>}\n",
         ),
-        (PLAIN, byte_level, "</s>", "user:\nIt is\nassistant:\n{It is\n}user:\nWhat?\nassistant:\n{ assistant é \n}"),
     ],
-    ids=["chatml", "llama", "mistral", "gemma", "qwen", "plain"],
+    ids=["chatml", "llama", "mistral", "gemma", "qwen"],
 )
 def test_the_assistants_turns_count_with_their_end_tokens(prepare, template, make, end, expected):
     folder = prepare(template, {"messages": TALK}, make=make)
     assert examples_in(folder) == [expected]
     assert json_in(folder / "ends.json") == sorted({1, SPECIAL.index(end)})
+
+
+@pytest.mark.parametrize(("closing", "kept"), [("\n", "\n"), ("<|stop|>\n", "")])
+def test_the_end_token_ends_an_answer_where_the_template_ends_it_with_plain_text(prepare, closing, kept):
+    folder = prepare(PLAIN.replace("'\n'", f"'{closing}'"), {"messages": chat(*"abcd")})
+    asked = f"user:\na{closing}assistant:\n"
+    assert examples_in(folder) == [
+        f"{asked}{{b{kept}</s>}}",
+        f"{asked}b{closing}user:\nc{closing}assistant:\n{{d{kept}</s>}}",
+    ]
+    assert json_in(folder / "ends.json") == [1]
+
+
+def test_a_chat_is_refused_if_no_token_can_end_an_answer(tmp_path):
+    model = write_model(tmp_path / "model", byte_level(), chat_template=PLAIN, eos_token=None)
+    with pytest.raises(BadInputError, match=r":1: .* generation could not stop; name an eos_token"):
+        prepared(write_json_lines(tmp_path / "rows.jsonl", [{"messages": TALK}]), model)
 
 
 def test_a_thought_that_later_turns_lose_is_trained_on_in_an_example_of_its_own(prepare):
@@ -233,9 +249,11 @@ def test_a_call_of_a_tool_counts_and_its_result_does_not(prepare):
     ]
 
 
-def test_an_answer_may_be_empty_or_quote_an_end_token(prepare):
-    assert examples_in(prepare(MISTRAL, {"messages": chat("a", "", "b", "c</s>d", "e")})) == [
-        "<s>[INST] a [/INST]{ </s>}[INST] b [/INST]{ c</s>d</s>}[INST] e [/INST]"
+def test_an_answer_may_quote_an_end_token_and_one_that_does_not_count_may_be_empty(prepare):
+    messages = chat("a", "", "b", "c</s>d", "e")
+    messages[1]["weight"] = 0
+    assert examples_in(prepare(MISTRAL, {"messages": messages})) == [
+        "<s>[INST] a [/INST] </s>[INST] b [/INST]{ c</s>d</s>}[INST] e [/INST]"
     ]
 
 

@@ -28,7 +28,6 @@ ROWS = [
     {"text": "It is</s>"},
     {"prompt": "What is a weft?", "completion": " It crosses."},
     {"prompt": "What is ", "completion": "the warp"},
-    {"prompt": "It is", "completion": ""},
 ]
 
 
@@ -49,7 +48,6 @@ def test_a_text_counts_whole_and_a_prompt_does_not(tmp_path, rows):
         "It{ is</s>}",
         "What is a weft?{ It crosses.</s>}",
         "What is{ the warp</s>}",
-        "It is{</s>}",
     ]
     assert rows_in(folder)[3] == byte_level().encode("What is the warp</s>").ids
 

@@ -10,6 +10,7 @@ from heddle.data.chat.forms import (
     ROLES,
     Message,
     decoded,
+    is_blank,
     message_of,
     nested,
     objects_in,
@@ -31,14 +32,15 @@ SHAPES = (
     ("conversations",),
     ("conversation",),
     *(("instruction", answer) for answer in ("output", "response")),
-    *((question, answer) for question in ("question", "prompt") for answer in ("answer", "response")),
+    *((question, answer) for question in ("prompt", "question") for answer in ("answer", "response")),
     ("input", "output"),
 )
 SYSTEM_COLUMNS = ("system", "system_prompt")
-INPUT_COLUMNS = ("input", "context", "passage", "choices", "options")
+PROMPT_COLUMNS = ("instruction", "prompt", "question", "input", "context", "passage", "choices", "options")
 CHAT_COLUMNS = ("history", "tools", "functions", "documents", "chat_template_kwargs")
+RIVAL_COLUMNS = ("conversations", "conversation", "instruction", "prompt", "question")  # `text` outranks their shapes.
 VERDICT_COLUMNS = ("label", "kto_tag", "weight")  # Preference data marks a bad answer with false or 0.
-OPTIONAL_COLUMNS = (*SYSTEM_COLUMNS, *INPUT_COLUMNS, *CHAT_COLUMNS, *VERDICT_COLUMNS, *MEDIA_KEYS)
+OPTIONAL_COLUMNS = (*SYSTEM_COLUMNS, *PROMPT_COLUMNS, *CHAT_COLUMNS, *RIVAL_COLUMNS, *VERDICT_COLUMNS, *MEDIA_KEYS)
 EMPTY = ("", "None", "null", "nan", "[]", "{}")  # The formats spell an empty cell in these ways.
 
 FIRST_ROLE = re.compile(r"""\s*\[\s*\{.*?["'](?:role|from)["']\s*:\s*["'](\w+)["']""", re.DOTALL)
@@ -67,9 +69,8 @@ Row = Text | Completion | Chat | Instruction
 
 
 def columns_for(text_column: str) -> Columns:
-    if text_column != TEXT_COLUMN:
-        return Columns([[text_column]], keeps_spaces=True)
-    return Columns([[*shape] for shape in SHAPES], optional=OPTIONAL_COLUMNS, keeps_spaces=True)
+    shapes = [[*shape] for shape in SHAPES] if text_column == TEXT_COLUMN else [[text_column]]
+    return Columns(shapes, optional=OPTIONAL_COLUMNS, keeps_spaces=True)
 
 
 def filled(record: Record, columns: Iterable[str]) -> dict[str, Any]:
@@ -129,6 +130,10 @@ def chat_of(record: Record, column: str, prompt: list[Message], answers: list[Me
     if not any(map(chat.counts, range(len(messages)))):
         fault = f"'{column}' has no turn with the role 'assistant' and a weight of 1, so nothing would count"
         raise BadInputError(f"{place}: {fault}")
+    for index, message in enumerate(messages):
+        if chat.counts(index) and is_blank(message):
+            fault = f"message {index + 1} (assistant) is blank, so the model would learn to answer nothing"
+            raise BadInputError(f'{place}: {fault}; fill it in, give it "weight": 0, or remove the row')
     return chat
 
 
@@ -138,13 +143,14 @@ def pair_of(record: Record, question: str, answer: str) -> Row | None:
     answers_in_turns = first_role(record.cells[answer]) == "assistant" or (
         asks_in_turns and (isinstance(record.cells[answer], list) or first_role(record.cells[answer]))
     )
-    inputs = [] if answer == "completion" else [column for column in INPUT_COLUMNS if column != question]
-    asked = "" if asks_in_turns else BLANK_LINE.join([record.text(question), *texts_in(record, inputs)])
+    columns = [question] if answer == "completion" else PROMPT_COLUMNS
+    asked = "" if asks_in_turns else BLANK_LINE.join(dict.fromkeys(texts_in(record, columns)))
     answered = "" if answers_in_turns else record.text(answer)
     if not (asks_in_turns or answers_in_turns or (asked + answered).strip()):
         return None
-    if record.cells[answer] is None:
-        raise BadInputError(f"{record.place}: this row has no '{answer}'")
+    if not (answers_in_turns or answered.strip()):
+        fault = f"this row has no '{answer}', so the model would learn to answer nothing"
+        raise BadInputError(f"{record.place}: {fault}; fill it in, or remove the row")
 
     is_chat = asks_in_turns or answers_in_turns or filled(record, CHAT_COLUMNS)
     if not is_chat and question != "instruction":
@@ -170,6 +176,9 @@ def row_of(record: Record) -> Row | None:
     shape = next((shape for shape in SHAPES if columns[: len(shape)] == shape), None)
     if shape in (None, (TEXT_COLUMN,)) and not first_role(record.cells[columns[0]]):
         text = record.text(columns[0])
+        if shape and not text.strip() and (rivals := [*filled(record, RIVAL_COLUMNS)]):
+            fault = f"this row's 'text' is blank, so its '{rivals[0]}' would be lost"
+            raise BadInputError(f"{record.place}: {fault}; fill it in, or remove the column 'text'")
         return Text([text.replace("\r\n", "\n").replace("\r", "\n")]) if text.strip() else None
     require_good_answer(record)
     if shape and len(shape) == 2:
@@ -179,16 +188,12 @@ def row_of(record: Record) -> Row | None:
 
 def rows_of(items: Iterable[Record | Iterator[str]]) -> Iterator[Row]:
     """Takes the rows of tables, and the chunks of plain files."""
-    unanswered, blank = Warnings(), Warnings()
+    blank = Warnings()
     for item in items:
         if not isinstance(item, Record):
             yield Text(item)
         elif row := row_of(item):
-            plain = row.as_completion() if isinstance(row, Instruction) else row
-            if isinstance(plain, Completion) and not plain.completion.strip():
-                unanswered.add(f"{item.place}: warning: the completion is blank, so the model learns to answer nothing")
             yield row
         else:
             blank.add(f"{item.place}: warning: this row has no '{next(iter(item.cells))}', so it is passed over")
-    unanswered.report()
     blank.report()

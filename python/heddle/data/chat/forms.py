@@ -24,9 +24,11 @@ ROLES = {
 CALLING_ROLES = ("function_call", "tool_call")  # In ShareGPT's form, such a turn's text is a call as JSON.
 ROLE_KEYS = ("role", "from")
 CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
-THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
+THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask", "loss_weight")
 MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
+# Some templates take tools, calls or results under these keys of a message.
+OTHER_CONTENT_KEYS = ("tools", "functions", "function_calls", "tool_responses")
 TEXT_PARTS = (None, "text", "input_text", "output_text")
 
 # A thought may lack its opening tag, which some generation prompts write.
@@ -49,6 +51,12 @@ class Chat(NamedTuple):
 def thought_in(message: Message) -> re.Match[str] | None:
     """The thought that opens an answer's content, with its text as the first group."""
     return THOUGHT.match(message["content"]) if message["role"] == "assistant" else None
+
+
+def is_blank(message: Message) -> bool:
+    """Whether a message has no text, no thought and no call."""
+    text = re.sub("</?think>", "", message["content"] + message.get("reasoning_content", ""))
+    return not text.strip() and not any(map(message.get, ("tool_calls", *OTHER_CONTENT_KEYS)))
 
 
 def shown(value: object) -> str:
@@ -145,7 +153,7 @@ def message_of(place: str, fields: Message) -> Message:
     if isinstance(role, str):
         role = ROLES.get(role.strip().casefold(), role.strip().casefold())
     content, thought, weight = text_of(take(CONTENT_KEYS), role), take(THOUGHT_KEYS), take(WEIGHT_KEYS)
-    calls = calls_in(place, "tool_calls", take(("tool_calls",)) or [])
+    calls = calls_in(place, "tool_calls", take(("tool_calls", "toolcalls", "tool_call")) or [])
     calls += map(nested, calls_in(place, "function_call", take(("function_call",)) or []))
     if role in CALLING_ROLES:
         role, content, calls = "assistant", "", [*calls, *map(nested, calls_in(place, role, content))]

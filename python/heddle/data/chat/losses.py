@@ -11,14 +11,21 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from heddle.data.chat.forms import Chat, Message, decoded, function_of, shown, thought_in, with_function
+from heddle.data.chat.forms import (
+    OTHER_CONTENT_KEYS,
+    Chat,
+    Message,
+    decoded,
+    function_of,
+    shown,
+    thought_in,
+    with_function,
+)
 from heddle.data.messages import BadInputError
 
 PREFIX = f"p{uuid.uuid4().hex[:12]}"  # It opens each mark, and no chat holds it.
 NUMBERED_MARK = re.compile(rf"{PREFIX}n(\d+)x", re.IGNORECASE)
 WORD = re.compile(r"\w+")
-# Some templates take tools, calls or results under these keys of a message.
-OTHER_CONTENT_KEYS = ("tools", "functions", "function_calls", "tool_responses")
 
 THOUGHT_NAME = "the thought"
 ENABLE_THINKING = 'give the row "chat_template_kwargs": {"enable_thinking": true}'

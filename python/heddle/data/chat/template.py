@@ -147,6 +147,18 @@ class ChatTemplate:
         last = self.tokens_in(answer[-LONGEST_TOKEN:])[-1:]
         return last[0] if last and answer.rstrip().endswith(self.vocabulary.added[last[0]].rstrip()) else None
 
+    def ended(self, answer: str, chat: Chat) -> str:
+        """Where a template ends a turn with plain text, the model's end token takes that text's place."""
+        if self.turn_end is not None or self.end_of(answer) is not None:
+            return answer
+        end = "" if self.vocabulary.end is None else self.vocabulary.added.get(self.vocabulary.end, "")
+        if not self.tokens_in(end):
+            raise BadInputError(
+                f"{chat.place}: the model's chat template ends a turn with no special token, and the model has no end "
+                "token, so generation could not stop; name an eos_token in tokenizer_config.json"
+            )
+        return answer.removesuffix(self.closing.rstrip()) + end
+
     def opener(self, answer: Message, later: Message) -> str:
         """The token that opens the turn after an answer, or else the model's end token."""
         between = self.following(answer, later).removeprefix(self.following(answer))

@@ -97,7 +97,8 @@ class ChatSpeller:
         history, template = messages[:-1], self.template
         prompt = template.render(chat, history, asks=True) if history else self.start_of_answer(chat, [])
         answer = self.answer_after(prompt, chat, messages).removesuffix(template.trailer)
-        return Turn(prompt, answer + template.unwritten_ends.get("tool_calls" in messages[-1], ""))
+        answer += template.unwritten_ends.get("tool_calls" in messages[-1], "")
+        return Turn(prompt, template.ended(answer, chat))
 
     def span_at(self, start: int, text: str, answer: str) -> Span | None:
         """Where a text has the answer, if that is at `start`. An earlier turn may lack an empty thought."""
