@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <ranges>
 
 namespace heddle::finetune {
 namespace {
@@ -52,14 +53,15 @@ NumberedPaths runs_of(const std::string& name) { return numbered_entries("runs",
 
 std::optional<fs::path> earlier_run_of(const yaml::Node& document, const std::string& name) {
   const NumberedPaths runs = runs_of(name);
-  const auto found = std::find_if(runs.rbegin(), runs.rend(), [&](const auto& run) {
+  const auto latest_first = std::views::reverse(runs);
+  const auto found = std::ranges::find_if(latest_first, [&](const auto& run) {
     const fs::path file = config_file_of(run.second);
     if (!fs::exists(file)) return false;
     const yaml::Node saved_config = yaml::load(file);
     return path_at(saved_config, "data.path") == path_at(document, "data.path") &&
            path_at(saved_config, "model.pretrained") == path_at(document, "model.pretrained");
   });
-  return found == runs.rbegin() || found == runs.rend() ? std::nullopt : std::optional(found->second);
+  return found == latest_first.begin() || found == latest_first.end() ? std::nullopt : std::optional(found->second);
 }
 
 bool holds_a_run(const fs::path& folder) {

@@ -122,13 +122,14 @@ Split::Rows Split::by_hash(int64_t count) {
   const torch::Tensor file = data_.map("hashes.bin", torch::kInt);
   TORCH_CHECK(file.numel() == count, "the prepared files in ", data_.file("").string(),
               " do not agree with each other; remove that folder");
-  const std::span<const uint32_t> hashes = numbers_in<uint32_t>(file);
-  const auto [lowest, highest] = std::ranges::minmax(hashes);
+  const torch::Tensor hashes = file.to(torch::kLong).bitwise_and_(int64_t{UINT32_MAX});
+  const auto lowest = hashes.min().item<int64_t>();
+  const auto highest = hashes.max().item<int64_t>();
   if (lowest == highest && !note_.contains("limit")) return by_position(count);
   // In a small table, the limit moves so that each side has a row. It never rises for a resumed run.
   if (note_.value("fraction", 0.0) != data_.held_out()) {
     const auto share = static_cast<int64_t>(std::ldexp(data_.held_out(), 32));
-    const int64_t fitted = std::min<int64_t>(std::max(share, int64_t{lowest} + 1), highest);
+    const int64_t fitted = std::clamp(share, std::min(lowest + 1, highest), highest);
     note_["limit"] = std::min(note_.value("limit", fitted), fitted);
     note_["fraction"] = data_.held_out();
   }
@@ -136,12 +137,12 @@ Split::Rows Split::by_hash(int64_t count) {
   TORCH_CHECK(lowest < limit && limit <= highest, "train.resume: the data has no row left ",
               lowest < limit ? "that the run may train on" : "of those that the run holds out", kSplitRemedy);
 
-  const torch::Tensor order = shuffled(count);
-  const std::span rows(order.data_ptr<int32_t>(), count);
-  const auto training = std::ranges::stable_partition(rows, [&](int32_t row) { return hashes[row] < limit; });
-  // Evaluation may take only the first rows, and in this order those stay the same too.
-  std::ranges::stable_sort(rows.begin(), training.begin(), {}, [&](int32_t row) { return hashes[row]; });
-  return {order.slice(0, training.begin() - rows.begin()), order.slice(0, 0, training.begin() - rows.begin())};
+  // Held-out rows come first, by their hashes, so the few that an evaluation may take stay the same too.
+  const torch::Tensor drawn = shuffled(count);
+  const torch::Tensor keys = hashes.index_select(0, drawn).clamp_max_(limit);
+  const torch::Tensor order = drawn.index_select(0, torch::argsort(keys, /*stable=*/true, /*dim=*/0));
+  const auto held_out = hashes.lt(limit).sum().item<int64_t>();
+  return {order.slice(0, held_out), order.slice(0, 0, held_out)};
 }
 
 Split::Rows Split::by_position(int64_t count) {
@@ -163,7 +164,7 @@ Stretch Split::of_stream(Stretch targets, int64_t length) {
   if (stretch.is_null())
     stretch =
         last_windows_of(released_data_.value_or(data_).map("tokens.bin", torch::kInt), targets.first, length, data_);
-  if (const std::optional<int64_t> first = find_stretch(tokens, stretch); first > targets.first) {
+  if (const std::optional<int64_t> first = find_stretch(tokens, stretch); first && *first > targets.first) {
     stretch["first"] = *first;
   } else {
     const auto opening = stretch.at("opening").get<std::vector<int32_t>>();
