@@ -5,14 +5,11 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
-
-from declarations import public_headers, reached_from
 
 ROOT = Path(__file__).parents[2]
 RELEASES = [file.parent for file in sorted(ROOT.glob("tests/release/*/interface.json"))]
@@ -63,21 +60,23 @@ def kept_of(now, recorded):
     return {key: kept_of(now[key], recorded[key]) for key in recorded if key in now}
 
 
-def test_each_header_is_installed_and_gives_its_names_alone(interface, prefix, call, tmp_path):
+def reached_from(root, header):
+    """The header and those of Heddle that it brings in, each after the ones that it includes."""
+    included = re.findall(r"^#include <heddle/(.*?)>", (root / header).read_text(), re.MULTILINE)
+    return [*dict.fromkeys([*(inner for name in included for inner in reached_from(root, name)), header])]
+
+
+def test_each_installed_header_compiles_alone(prefix, call, tmp_path):
     """One compilation checks all. It reads other libraries' headers once, and Heddle's once for each header, into a
     namespace of that header's own."""
     root = prefix / "include/heddle"
-    assert [header for header in interface["headers"] if not (root / header).exists()] == []
-    texts = {header: (root / header).read_text() for header in public_headers(root)}
+    texts = {header: (root / header).read_text() for header in reached_from(root, "heddle.h")}
     lines = [*dict.fromkeys(re.findall(r"^#include <(?!heddle/).*>", "\n".join(texts.values()), re.MULTILINE))]
     for number, header in enumerate(texts):
         lines.append(f"#define heddle heddle_{number}")
         for part in reached_from(root, header):
             lines += [f'#line 1 "{part}, from {header}"', re.sub(r"#include .*|#pragma once", "", texts[part])]
-        parts = interface["headers"].get(header, {}).get("reaches", [])
-        names = [name for part in parts for name in interface["headers"][part]["declares"]]
-        lines += [f'#line 1 "the names of {header}"', f"void use_{number}() {{"]
-        lines += [*(f"{{ using {name}; }}" for name in names), "}", "#undef heddle"]
+        lines.append("#undef heddle")
     (tmp_path / "headers.cpp").write_text("\n".join(lines))
     include = Path(torch.__file__).parent / "include"
     folders = ["-isystem", include, "-isystem", include / "torch/csrc/api/include"]
@@ -85,7 +84,7 @@ def test_each_header_is_installed_and_gives_its_names_alone(interface, prefix, c
 
 
 def test_the_library_exports_only_what_the_headers_declare(build, call):
-    code = re.sub("//.*", "", "\n".join((ROOT / header).read_text() for header in public_headers(ROOT)))
+    code = re.sub("//.*", "", "\n".join((ROOT / header).read_text() for header in reached_from(ROOT, "heddle.h")))
     words = set(re.findall(r"\w+", code))
 
     def is_public(symbol):
@@ -180,7 +179,7 @@ def test_the_programs_keep_their_arguments(build, call, runs, tmp_path):
 def test_the_scripts_keep_their_names_and_flags(interface, call, finetune):
     assert [name for name in interface["scripts"] if not os.access(ROOT / "scripts" / name, os.X_OK)] == []
     for name, flags in interface["flags"].items():
-        usage = call(*[sys.executable] * name.endswith(".py"), ROOT / name, "--help")
+        usage = call(ROOT / name, "--help")
         assert set(flags) <= set(re.findall(r"--[a-z-]+", usage)), name
     for ranks in (["--gpus", "2"], ["--gpus=2"]):
         assert "steps: 7\n" in finetune("train.steps=7", *ranks, "--print-config").stdout

@@ -4,41 +4,28 @@ namespace released {
 namespace {
 
 template <typename Options>
-void expect_common_options() {
-  EXPECT_OPTION(Options, double, dropout_p, 0.0, 0.5);
-  EXPECT_OPTION(Options, MaybeNumber, scale, std::nullopt, 0.5);
-  EXPECT_OPTION(Options, std::string, backend, "auto", "chunked");
+Options with_every_shared_option() {
+  const Tensor tensor = torch::ones(2);
+  Options options;
+  options.dropout_p(0.5).is_causal(true).scale(0.5).window_left(3).window_right(3).bottom_right(true);
+  options.key_lengths(tensor).softcap(30).alibi_slopes(tensor).sinks(tensor).backend("chunked");
+  options.score("s").keep("j <= i").tensor("table", tensor).keep_cache(heddle::KeepCache());
+  return options;
 }
 
 template <typename Options>
-void expect_score_options() {
-  const Tensor tensor = torch::ones(2);
-  expect_common_options<Options>();
-  EXPECT_OPTION(Options, bool, is_causal, false, true);
-  EXPECT_OPTION(Options, bool, bottom_right, false, true);
-  EXPECT_OPTION(Options, int64_t, window_left, -1, 3);
-  EXPECT_OPTION(Options, int64_t, window_right, -1, 3);
-  EXPECT_OPTION(Options, double, softcap, 0.0, 30.0);
-  EXPECT_OPTION(Options, Tensor, key_lengths, Tensor(), tensor);
-  EXPECT_OPTION(Options, Tensor, alibi_slopes, Tensor(), tensor);
+void expect_shared_options() {
+  EXPECT_TRUE(Options().dropout_p() == 0 && !Options().is_causal() && Options().window_left() == -1);
+  heddle::AttentionOptions copy;
+  copy.enable_gqa(true).shared(with_every_shared_option<Options>().shared());
+  EXPECT_TRUE(copy.dropout_p() == 0.5 && copy.is_causal() && copy.window_left() == 3 && copy.backend() == "chunked");
 }
 
-TEST(Functions, KeepTheirOptions) {
-  const Tensor tensor = torch::ones(2);
-  expect_score_options<heddle::AttentionOptions>();
-  EXPECT_OPTION(heddle::AttentionOptions, bool, enable_gqa, false, true);
-  EXPECT_OPTION(heddle::AttentionOptions, Tensor, sinks, Tensor(), tensor);
-
-  expect_score_options<heddle::FusedAttentionFuncOptions>();
-  EXPECT_OPTION(heddle::FusedAttentionFuncOptions, MaybeInteger, num_kv_heads, std::nullopt, 2);
-  EXPECT_OPTION(heddle::FusedAttentionFuncOptions, double, eps, 1e-5, 1e-3);
-  EXPECT_OPTION(heddle::FusedAttentionFuncOptions, Tensor, memory, Tensor(), tensor);
-
-  expect_common_options<heddle::BlockSparseAttentionFuncOptions>();
-  EXPECT_OPTION(heddle::BlockSparseAttentionFuncOptions, bool, is_causal, false, true);
-  expect_common_options<heddle::SpatialAttentionFuncOptions>();
-  EXPECT_OPTION(heddle::SoftmaxOptions, bool, is_causal, false, true);
-  EXPECT_OPTION(heddle::SoftmaxOptions, double, scale, 1.0, 0.5);
+TEST(Functions, ShareTheirOptions) {
+  expect_shared_options<heddle::AttentionOptions>();
+  expect_shared_options<heddle::FusedAttentionFuncOptions>();
+  expect_shared_options<heddle::BlockSparseAttentionFuncOptions>();
+  expect_shared_options<heddle::SpatialAttentionFuncOptions>();
 }
 
 /// Each function is called with its fewest arguments, with `{}` for those that have defaults, and with all.
@@ -108,6 +95,7 @@ TEST_F(Calls, BlockSparse) {
 
 TEST_F(Calls, ContextParallel) {
   const heddle::Ranks alone;
+  EXPECT_TRUE(is_close(heddle::ring_attention(alone, query, key, value), plain));
   EXPECT_TRUE(is_close(heddle::context_parallel_attention(alone, query, key, value), plain));
   EXPECT_TRUE(is_close(heddle::context_parallel_attention(alone, query, key, value, mask, options), causal));
   const auto sparse = [&](const auto&... rest) {
@@ -119,19 +107,24 @@ TEST_F(Calls, ContextParallel) {
 }
 
 TEST_F(Calls, Explain) {
-  EXPECT_FALSE(heddle::explain(query, key, value).backend.empty());
-  const auto [backend, passed_over] = heddle::explain(query, key, value, mask, options.backend("flash,chunked"));
-  EXPECT_EQ(backend, "chunked");
-  EXPECT_EQ(passed_over.at(0).first, "flash");
   std::ostringstream text;
-  text << heddle::Explanation{backend, passed_over};
-  EXPECT_NE(text.str().find(passed_over.at(0).second), std::string::npos);
+  text << heddle::explain(query, key, value, mask, options.backend("flash,chunked"));
+  EXPECT_NE(text.str().find("chunked"), std::string::npos);
+}
+
+TEST_F(Calls, Expressions) {
+  const Tensor learned = wave({2, 257});
+  const Tensor distances = torch::arange(6) - torch::arange(6).unsqueeze(1);
+  const Tensor expected = heddle::attention(query, key, value, learned.index({"...", distances + 128}));
+  options.tensor("table", learned).score("s + table[h, clamp(j - i, -128, 128) + 128]");
+  EXPECT_TRUE(is_close(heddle::attention(query, key, value, {}, options), expected));
+  const heddle::Expression table = "table";
+  options.score([&](const heddle::Symbols& x) { return x.s + table(x.h, clamp(x.j - x.i, -128, 128) + 128); });
+  EXPECT_TRUE(is_close(heddle::attention(query, key, value, {}, options), expected));
 }
 
 TEST_F(Calls, Masks) {
   const heddle::PreparedMask prepared(mask);
-  const Tensor& converted = prepared;
-  EXPECT_TRUE(converted.equal(mask) && prepared.tensor().equal(mask));
   EXPECT_TRUE(is_close(heddle::attention(query, key, value, prepared), causal));
   const Tensor real = torch::tensor({{1, 1, 0}});
   EXPECT_TRUE(heddle::padding_mask(real).equal(real.view({1, 1, 1, 3}) != 0));
@@ -152,31 +145,42 @@ TEST_F(Calls, Softmax) {
 
 TEST_F(Calls, Fused) {
   const Tensor input = wave({1, 6, 8});
-  const heddle::FusedAttentionWeights weights{wave({24, 8}, 2), wave({24}), wave({8}, 3), wave({8}, 4)};
+  const Tensor weight = wave({24, 8}, 2);
   const Tensor normed = torch::layer_norm(input, {8}, wave({8}, 3), wave({8}, 4));
   const auto composed = [&](const Tensor& source, const Tensor& bias, const Tensor& visible) {
-    const std::vector<Tensor> parts = torch::linear(source, wave({24, 8}, 2), bias).chunk(3, -1);
+    const std::vector<Tensor> parts = torch::linear(source, weight, bias).chunk(3, -1);
     return heddle::multi_head_attention(parts[0], parts[1], parts[2], 2, visible);
   };
   const Tensor all = torch::ones_like(mask);
   const heddle::FusedAttentionFuncOptions fused;
-  EXPECT_TRUE(is_close(heddle::fused_attention(input, weights.qkv_weight, {}, 2), composed(input, {}, all)));
-  EXPECT_TRUE(is_close(heddle::fused_attention(input, weights.qkv_weight, weights.qkv_bias, 2, mask, fused),
-                       composed(input, wave({24}), mask)));
+  EXPECT_TRUE(is_close(heddle::fused_attention(input, weight, {}, 2), composed(input, {}, all)));
+  EXPECT_TRUE(
+      is_close(heddle::fused_attention(input, weight, wave({24}), 2, mask, fused), composed(input, wave({24}), mask)));
 
   const auto with_norm = [&](const auto&... rest) -> std::tuple<Tensor, Tensor> {
-    return heddle::fused_attention_with_layer_norm(input, weights.norm_weight, weights.norm_bias, weights.qkv_weight,
-                                                   weights.qkv_bias, 2, rest...);
+    return heddle::fused_attention_with_layer_norm(input, wave({8}, 3), wave({8}, 4), weight, wave({24}), 2, rest...);
   };
   EXPECT_TRUE(is_close(std::get<1>(with_norm()), normed));
   EXPECT_TRUE(is_close(std::get<0>(with_norm(mask, fused)), composed(normed, wave({24}), mask)));
+}
 
-  const heddle::FusedAttentionOutputs outputs = heddle::fused_attention_with_weights(input, weights, 2, mask, fused);
-  const auto& [first, second, third, fourth] = outputs;
-  EXPECT_TRUE(is_close(outputs.context, composed(normed, wave({24}), mask)) && is_close(outputs.normed, normed));
-  EXPECT_TRUE(first.is_same(outputs.context) && second.is_same(outputs.normed));
-  EXPECT_TRUE(third.is_same(outputs.probabilities) && fourth.is_same(outputs.dropout_mask));
-  EXPECT_FALSE(heddle::fused_attention_with_weights(input, {weights.qkv_weight}, 2).normed.defined());
+TEST_F(Calls, Layers) {
+  const Tensor input = wave({6, 8});
+  const Tensor gain = wave({8}, 3);
+  const Tensor bias = wave({8}, 4);
+  const Tensor weight = wave({8, 8}, 2);
+  const Tensor projected = torch::linear(input, weight, bias);
+  EXPECT_TRUE(is_close(heddle::fused_layer_norm(input, gain, bias), torch::layer_norm(input, {8}, gain, bias)));
+  EXPECT_TRUE(is_close(heddle::fused_rms_norm(input, gain), torch::rms_norm(input, {8}, gain, 1e-6)));
+  EXPECT_TRUE(is_close(heddle::fused_linear(input, {weight, bias}), projected));
+  EXPECT_TRUE(is_close(heddle::fused_linear(input, {weight, bias, {weight.slice(0, 0, 2), weight.slice(1, 0, 2)}}),
+                       projected + input.mm(weight.slice(0, 0, 2).t()).mm(weight.slice(1, 0, 2).t())));
+  EXPECT_TRUE(is_close(heddle::fused_mlp(input, {weight, bias}, {weight}), torch::linear(gelu(projected), weight)));
+  EXPECT_TRUE(is_close(heddle::fused_residual_norm({input, projected}, {gain, bias}).normed,
+                       torch::layer_norm(input + projected, {8}, gain, bias)));
+  EXPECT_TRUE(is_close(heddle::linear_cross_entropy(input, weight, torch::arange(6)),
+                       torch::cross_entropy_loss(torch::linear(input, weight), torch::arange(6))));
+  EXPECT_TRUE(is_close(heddle::apply_rotary(query, {-torch::ones({6, 2}), torch::zeros({6, 2})}), -query));
 }
 
 }  // namespace

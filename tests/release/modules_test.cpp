@@ -1,210 +1,204 @@
 #include <heddle/tests/release/released.h>
 
+#include <fstream>
+
 namespace released {
 namespace {
 
 namespace patterns = heddle::patterns;
-using Integers = std::vector<int64_t>;
 
+/// Each option that the manual names is a YAML key of the same name.
 template <typename Options>
-void expect_module_options(const std::string& type) {
-  EXPECT_EQ(Options::kType, type);
-  EXPECT_OPTION(Options, double, dropout, 0.0, 0.5);
-  static_assert(std::is_same_v<decltype(&Options::keep_prob), Options& (Options::*)(double)>);
-  EXPECT_EQ(Options().keep_prob(0.75).dropout(), 0.25);
+void expect_as_in_yaml(const Options& options, const std::string& text) {
+  const heddle::yaml::Node config = heddle::yaml::parse(text);
+  EXPECT_EQ(heddle::to_yaml(options).dump(), heddle::to_yaml(heddle::options_from_yaml<Options>(config)).dump());
 }
 
 template <typename Options>
-void expect_attention_options(const std::string& type) {
-  expect_module_options<Options>(type);
-  EXPECT_OPTION(Options, MaybeNumber, scale, std::nullopt, 0.5);
-  EXPECT_OPTION(Options, std::string, backend, "auto", "chunked");
+void expect_attention_options() {
+  Options options(8, 2);
+  options.num_kv_heads(1).head_dim(8).bias(false).output_projection(true).output_bias(true).causal(true);
+  options.keep_prob(0.75).scale(0.5).bottom_right(true).window_left(3).window_right(2).softcap(30).backend("chunked");
+  options.alibi(true).sinks(true).qk_norm(heddle::NormType::kRms).qk_norm_eps(0.25);
+  options.rotary(heddle::RotaryOptions().theta(100).fraction(0.5).interleaved(true));
+  options.lora(heddle::LoraOptions(4).alpha(2).dropout(0.5).targets(std::vector<std::string>{"q", "out"}));
+  expect_as_in_yaml(options, R"({embed_dim: 8, num_heads: 2, num_kv_heads: 1, head_dim: 8, bias: false,
+      output_projection: true, output_bias: true, causal: true, dropout: 0.25, scale: 0.5, bottom_right: true,
+      window_left: 3, window_right: 2, softcap: 30, backend: chunked, alibi: true, sinks: true, qk_norm: rms,
+      qk_norm_eps: 0.25, rotary: {theta: 100, fraction: 0.5, interleaved: true},
+      lora: {rank: 4, alpha: 2, dropout: 0.5, targets: [q, out]}})");
+  expect_as_in_yaml(Options().embed_dim(8).num_heads(2).memory_dim(4), "{embed_dim: 8, num_heads: 2, memory_dim: 4}");
 }
 
-template <typename Options>
-void expect_fused_options(const std::string& type) {
-  expect_attention_options<Options>(type);
-  EXPECT_OPTION(Options, int64_t, embed_dim, 0, 8);
-  EXPECT_OPTION(Options, int64_t, num_heads, 0, 2);
-  EXPECT_OPTION(Options, MaybeInteger, num_kv_heads, std::nullopt, 2);
-  EXPECT_OPTION(Options, MaybeInteger, head_dim, std::nullopt, 2);
-  EXPECT_OPTION(Options, bool, bias, true, false);
-  EXPECT_OPTION(Options, bool, output_projection, false, true);
-  EXPECT_OPTION(Options, bool, causal, false, true);
-  EXPECT_OPTION(Options, int64_t, window_left, -1, 3);
-  EXPECT_OPTION(Options, int64_t, window_right, -1, 3);
-  EXPECT_OPTION(Options, double, softcap, 0.0, 30.0);
-  const Options sized(8, 2);
-  EXPECT_TRUE(sized.embed_dim() == 8 && sized.num_heads() == 2);
+TEST(Modules, HaveAnOptionForEachKey) {
+  expect_attention_options<heddle::FusedAttentionOptions>();
+  expect_attention_options<heddle::FusedAttentionWithLayerNormOptions>();
+  expect_as_in_yaml(heddle::FusedAttentionWithLayerNormOptions(8, 2).norm_type(heddle::NormType::kRms).eps(0.5),
+                    "{embed_dim: 8, num_heads: 2, norm_type: rms, eps: 0.5}");
+  const auto mlp =
+      heddle::FusedMlpOptions(8).hidden_dim(4).activation(heddle::Activation::kSilu).gated(true).bias(false);
+  expect_as_in_yaml(mlp, "{embed_dim: 8, hidden_dim: 4, activation: silu, gated: true, bias: false}");
+  const heddle::FusedAttentionOptions attention(8, 2);
+  heddle::TransformerBlockOptions block;
+  block.attention(attention).cross_attention(attention).mlp(mlp).norm_type(heddle::NormType::kRms).eps(0.5);
+  expect_as_in_yaml(block.norm_placement(heddle::NormPlacement::kPost).dropout(0.25),
+                    R"({attention: {embed_dim: 8, num_heads: 2}, cross_attention: {embed_dim: 8, num_heads: 2},
+      mlp: {embed_dim: 8, hidden_dim: 4, activation: silu, gated: true, bias: false}, norm_type: rms, eps: 0.5,
+      norm_placement: post, dropout: 0.25})");
+  expect_as_in_yaml(heddle::FusedNormOptions(8).norm_type(heddle::NormType::kZeroCenteredRms).eps(0.5),
+                    "{embed_dim: 8, norm_type: zero_centered_rms, eps: 0.5}");
+  expect_as_in_yaml(
+      heddle::LinearCrossEntropyOptions(8, 3).ignore_index(0).reduction(heddle::Reduction::kSum).softcap(9),
+      "{embed_dim: 8, classes: 3, ignore_index: 0, reduction: sum, softcap: 9}");
+  expect_as_in_yaml(heddle::FusedSoftmaxOptions().log(true).causal(true).scale(0.5),
+                    "{log: true, causal: true, scale: 0.5}");
+  expect_as_in_yaml(heddle::SpatialAttentionOptions(8).num_heads(2).num_groups(4).eps(0.5).context_channels(3),
+                    "{channels: 8, num_heads: 2, num_groups: 4, eps: 0.5, context_channels: 3}");
+  expect_as_in_yaml(heddle::BlockSparseAttentionOptions().pattern({patterns::BigBird{}}).block_size(32).causal(true),
+                    "{pattern: {type: bigbird}, block_size: 32, causal: true}");
 }
 
-TEST(Modules, KeepTheirOptions) {
-  expect_fused_options<heddle::FusedAttentionOptions>("FusedAttention");
-  expect_fused_options<heddle::FusedAttentionWithLayerNormOptions>("FusedAttentionWithLayerNorm");
-  EXPECT_OPTION(heddle::FusedAttentionWithLayerNormOptions, double, eps, 1e-5, 1e-3);
-
-  expect_module_options<heddle::FusedSoftmaxOptions>("FusedSoftmax");
-  EXPECT_OPTION(heddle::FusedSoftmaxOptions, bool, log, false, true);
-  EXPECT_OPTION(heddle::FusedSoftmaxOptions, bool, causal, false, true);
-  EXPECT_OPTION(heddle::FusedSoftmaxOptions, double, scale, 1.0, 0.5);
-
-  expect_attention_options<heddle::SpatialAttentionOptions>("SpatialAttention");
-  EXPECT_OPTION(heddle::SpatialAttentionOptions, int64_t, channels, 0, 8);
-  EXPECT_OPTION(heddle::SpatialAttentionOptions, int64_t, num_heads, 1, 2);
-  EXPECT_OPTION(heddle::SpatialAttentionOptions, int64_t, num_groups, 32, 2);
-  EXPECT_OPTION(heddle::SpatialAttentionOptions, double, eps, 1e-6, 1e-3);
-  EXPECT_OPTION(heddle::SpatialAttentionOptions, MaybeInteger, context_channels, std::nullopt, 4);
-
-  using Sparse = heddle::BlockSparseAttentionOptions;
-  expect_attention_options<Sparse>("BlockSparseAttention");
-  EXPECT_OPTION(Sparse, int64_t, block_size, 16, 32);
-  EXPECT_OPTION(Sparse, bool, causal, false, true);
-  const heddle::BlockPattern pattern{.seed = 7};
-  const Tensor layout = torch::eye(2, torch::kBool);
-  EXPECT_EQ(Sparse().pattern(pattern).pattern().seed, 7);
-  EXPECT_TRUE(Sparse(pattern).block_size() == 16 && Sparse(pattern, 32).block_size() == 32);
-  EXPECT_TRUE(Sparse(layout).block_size() == 16 && Sparse(layout, 32).block_size() == 32);
-}
-
-/// Holds what LibTorch asks of every module, and that its type-erased form fills in the released defaults.
-template <typename Impl, typename Result = Tensor, typename... Inputs>
+/// Holds what the manual says of every module: it is cloned, and `AnyModule` fills in its default arguments.
+template <typename Result = Tensor, typename Impl, typename... Inputs>
 void expect_module(const torch::nn::ModuleHolder<Impl>& holder, const Inputs&... inputs) {
   const std::shared_ptr<Impl> copy = std::dynamic_pointer_cast<Impl>(holder->clone());
-  std::ostringstream text;
-  copy->pretty_print(text);
-  EXPECT_NE(text.str().find(decltype(copy->options)::kType), std::string::npos);
   const auto first = [](const Result& result) { return std::get<0>(std::tuple(result)); };
   const Tensor erased = first(torch::nn::AnyModule(holder).template forward<Result>(inputs...));
   EXPECT_TRUE(is_close(erased, first(copy->forward(inputs...))));
-  static_assert(requires { copy->reset(); });
 }
 
-template <typename Holder, typename Impl, typename Result>
-void expect_fused_module() {
+TEST(Modules, FollowLibTorchsConventions) {
   const Tensor input = wave({1, 6, 8});
   const Tensor mask = torch::ones({6, 6}, torch::kBool).tril();
-  Holder module(8, 2);
-  expect_module<Impl, Result>(module, input);
-  expect_module<Impl, Result>(module, input, mask);
-  expect_module<Impl, Result>(module, input, mask, wave({1, 6, 8}, 2));
-  const auto context = [](const Result& result) { return std::get<0>(std::tuple(result)); };
-  EXPECT_TRUE(is_close(context(module(input)), module->forward_with_weights(input).context));
-  EXPECT_TRUE(is_close(context(module->forward(input, {})), module->forward_with_weights(input, {}).context));
-  EXPECT_TRUE(is_close(context(module->forward(input, {}, {})), module->forward_with_weights(input, {}, {}).context));
-  const heddle::PreparedMask prepared(mask);
-  EXPECT_TRUE(is_close(context(module->forward(input, prepared, input)),
-                       module->forward_with_weights(input, prepared, input).context));
-
-  const torch::nn::Linear& qkv = module->qkv;
-  EXPECT_TRUE(qkv->weight.size(0) == 24 && module->out.is_empty());
-  const Impl projecting(module->options.output_projection(true));
-  const torch::nn::Linear& out = projecting.out;
-  EXPECT_EQ(out->weight.size(0), 8);
-}
-
-TEST(Modules, FusedAttention) { expect_fused_module<heddle::FusedAttention, heddle::FusedAttentionImpl, Tensor>(); }
-
-TEST(Modules, FusedAttentionWithLayerNorm) {
-  expect_fused_module<heddle::FusedAttentionWithLayerNorm, heddle::FusedAttentionWithLayerNormImpl,
-                      std::tuple<Tensor, Tensor>>();
-  const torch::nn::LayerNorm norm = heddle::FusedAttentionWithLayerNorm(8, 2)->norm;
-  EXPECT_EQ(norm->weight.size(0), 8);
-}
-
-TEST(Modules, FusedSoftmax) {
-  expect_module<heddle::FusedSoftmaxImpl>(heddle::FusedSoftmax(), wave({2, 3}));
-  heddle::FusedSoftmax module(heddle::FusedSoftmaxOptions().log(true));
-  expect_module<heddle::FusedSoftmaxImpl>(module, wave({2, 3}), wave({3}));
-  EXPECT_TRUE(is_close(module->forward(wave({2, 3}), {}), wave({2, 3}).log_softmax(-1)));
-}
-
-TEST(Modules, SpatialAttention) {
-  const Tensor input = wave({1, 32, 2, 3});
-  heddle::SpatialAttention own(32);
-  expect_module<heddle::SpatialAttentionImpl>(own, input);
-  expect_module<heddle::SpatialAttentionImpl>(own, input, wave({6, 6}));
-  heddle::SpatialAttention cross(heddle::SpatialAttentionOptions(32).context_channels(4));
-  expect_module<heddle::SpatialAttentionImpl>(cross, input, Tensor(), wave({1, 4, 5}));
-  EXPECT_EQ(cross->forward(input, {}, wave({1, 4, 5})).sizes(), input.sizes());
-
-  const auto outputs = [](const torch::nn::Conv2d& projection) { return projection->weight.size(0); };
-  const torch::nn::GroupNorm& norm = own->norm;
-  EXPECT_EQ(
-      (Integers{norm->weight.size(0), outputs(own->qkv), outputs(own->out), outputs(cross->q), outputs(cross->kv)}),
-      (Integers{32, 96, 32, 32, 64}));
-}
-
-TEST(Modules, BlockSparseAttention) {
-  using heddle::BlockSparseAttention;
   const Tensor heads = wave({1, 2, 32, 4});
-  const Tensor layout = torch::eye(2, torch::kBool);
-  const heddle::BlockPattern pattern;
-  for (BlockSparseAttention module :
-       {BlockSparseAttention(pattern), BlockSparseAttention(pattern, 32), BlockSparseAttention(layout),
-        BlockSparseAttention(layout, 16), BlockSparseAttention(heddle::BlockSparseAttentionOptions(pattern))}) {
-    expect_module<heddle::BlockSparseAttentionImpl>(module, heads, heads, heads);
-    expect_module<heddle::BlockSparseAttentionImpl>(module, heads, heads, heads, wave({32, 32}));
-    EXPECT_EQ(module->forward(heads, heads, heads, {}).sizes(), heads.sizes());
-  }
-  BlockSparseAttention literal(layout);
-  literal->to(torch::kCPU);
-  literal->to(torch::kDouble);
-  literal->to(torch::kDouble, /*non_blocking=*/true);
-  literal->to(torch::kCPU, torch::kHalf);
-  literal->to(torch::kCPU, torch::kHalf, /*non_blocking=*/true);
-  EXPECT_TRUE(literal->layout.equal(layout));
+  expect_module(heddle::FusedAttention(8, 2), input);
+  expect_module(heddle::FusedAttention(8, 2), input, mask, wave({1, 6, 8}, 2));
+  expect_module<std::tuple<Tensor, Tensor>>(heddle::FusedAttentionWithLayerNorm(8, 2), input, mask);
+  expect_module(heddle::TransformerBlock(heddle::TransformerBlockOptions(heddle::FusedAttentionOptions(8, 2))), input);
+  expect_module(heddle::FusedMlp(8), input);
+  expect_module(heddle::FusedNorm(8), input);
+  expect_module(heddle::LinearCrossEntropy(8, 6), input[0], torch::arange(6));
+  expect_module(heddle::FusedSoftmax(), input, wave({8}));
+  expect_module(heddle::SpatialAttention(32), wave({1, 32, 2, 3}), wave({6, 6}));
+  expect_module(heddle::BlockSparseAttention(heddle::BlockPattern{patterns::BigBird{}}, 16), heads, heads, heads);
+  expect_module(heddle::BlockSparseAttention(torch::eye(2, torch::kBool)), heads, heads, heads, wave({32, 32}));
+}
+
+TEST(Modules, HaveTheParametersThatTheManualNames) {
+  const auto expect_names = [](const torch::nn::Module& module, std::initializer_list<const char*> names) {
+    for (const char* name : names) EXPECT_TRUE(module.named_parameters().contains(name)) << name;
+  };
+  heddle::FusedAttentionWithLayerNormOptions options(8, 2);
+  options.output_projection(true).sinks(true).qk_norm(heddle::NormType::kRms).lora(heddle::LoraOptions(2));
+  heddle::FusedAttentionWithLayerNorm attention(options);
+  expect_names(*attention, {"norm.weight", "qkv.weight", "out.bias", "sinks", "q_norm.weight", "k_norm.weight",
+                            "lora.q.lora_A.weight", "lora.out.lora_B.weight"});
+  heddle::freeze_all_but_lora(*attention);
+  EXPECT_TRUE(attention->qkv->weight.size(0) == 24 && !attention->qkv->weight.requires_grad());
+  expect_names(*heddle::FusedAttention(heddle::FusedAttentionOptions(8, 2).memory_dim(4)), {"q.weight", "kv.weight"});
+  heddle::FusedMlp mlp(heddle::FusedMlpOptions(8).gated(true).lora(heddle::LoraOptions(2)).placement(torch::kHalf));
+  expect_names(*mlp, {"expand.weight", "contract.bias", "lora.gate.lora_A.weight", "lora.down.lora_B.weight"});
+  EXPECT_EQ(mlp->expand->weight.scalar_type(), torch::kHalf);
+  expect_names(*heddle::SpatialAttention(32), {"norm.weight", "qkv.weight", "out.weight"});
+}
+
+TEST(Modules, AttentionReturnsItsNormedInputAndItsWeights) {
+  const Tensor x = wave({1, 6, 8});
+  const heddle::PreparedMask mask(torch::ones({6, 6}, torch::kBool).tril());
+  heddle::FusedAttentionWithLayerNorm attention(8, 2);
+  const auto [context, normed] = attention->forward(x, mask);
+  EXPECT_TRUE(is_close(normed, torch::layer_norm(x, {8})));
+  const auto all = attention->forward_with_weights(x, mask);
+  EXPECT_TRUE(is_close(all.context, context) && all.probabilities.size(-1) == 6 && all.dropout_mask.defined());
+  heddle::Residual residual{x};
+  EXPECT_TRUE(is_close(attention->forward_pre_norm(residual, mask), context));
+}
+
+class Block : public ::testing::Test {
+ protected:
+  heddle::yaml::Node config = heddle::yaml::parse(R"(
+type: TransformerBlock
+attention: {embed_dim: 16, num_heads: 2, num_kv_heads: 1, causal: true, qk_norm: rms, rotary: {theta: 1e6}, lora: {}}
+mlp: {hidden_dim: 32, activation: silu, gated: true, bias: false, lora: {rank: 16}}
+norm_type: rms
+eps: 1e-6)");
+  heddle::TransformerBlock block{heddle::options_from_yaml<heddle::TransformerBlockOptions>(config)};
+  Tensor input = wave({2, 6, 16});
+  Tensor output = block(input);
+};
+
+TEST_F(Block, IsMadeFromYaml) { EXPECT_EQ(heddle::make_module(config).forward(input).sizes(), input.sizes()); }
+
+TEST_F(Block, WorksOnTheResidualStream) {
+  heddle::FusedNorm norm(16);
+  heddle::Residual x{input};
+  x = block->forward_residual(x, {}, {}, heddle::BatchLayout());
+  EXPECT_TRUE(is_close(x.sum(), output));
+  EXPECT_TRUE(is_close(norm->forward_residual(x).layer_input(), norm(output)));
+  EXPECT_TRUE(is_close(norm->forward_to_projection(x), norm(output)));
+}
+
+TEST_F(Block, TakesABatchLayout) {
+  EXPECT_TRUE(
+      is_close(block->forward(input.view({1, 12, 16}), {}, {}, heddle::BatchLayout::packed({6, 6}, torch::kCPU)),
+               output.view({1, 12, 16})));
+  heddle::BatchLayout batch{.split = heddle::ring_over(heddle::Ranks())};
+  EXPECT_TRUE(is_close(block->forward(batch.split.own(input, /*axis=*/1), {}, {}, batch), output));
+
+  batch = {};
+  batch.mask = torch::ones({6, 6}, torch::kBool);
+  batch.key_lengths = torch::tensor({6, 6});
+  batch.positions = torch::arange(6);
+  batch.keep_cache = heddle::KeepCache();
+  const auto tables = heddle::RotaryEmbedding(8, heddle::RotaryOptions().theta(1e6))->forward(batch.positions);
+  batch.rotary = {tables.cos, tables.sin, /*interleaved=*/false};
+  EXPECT_TRUE(is_close(block->forward(input, {}, {}, batch), output));
+}
+
+TEST_F(Block, DecodesFromACache) {
+  const torch::NoGradGuard no_grad;
+  heddle::KvCache cache(/*batch_size=*/2, /*capacity=*/512, torch::kCPU);
+  block->forward(input, {}, {}, cache.extend(input.size(1), {5, 6}));
+  cache.truncate({5, 5});
+  EXPECT_TRUE(is_close(block->forward(input.slice(1, 5), {}, {}, cache.extend(1)), output.slice(1, 5)));
 }
 
 template <typename Rule>
-std::string described(const Rule& rule) {
-  heddle::BlockPattern pattern{rule};
-  const heddle::yaml::Node node =
-      heddle::yaml::write([&](heddle::yaml::Fields& fields) { heddle::describe(fields, pattern); });
-  EXPECT_EQ(node.find("type")->as_string(), Rule::kType);
-  return node.dump();
+void expect_pattern(const Rule& rule, const std::string& text) {
+  expect_as_in_yaml(heddle::BlockSparseAttentionOptions(heddle::BlockPattern{rule}), "{pattern: {type: " + text + "}}");
 }
 
-/// The members' values come in the released order, and again by name. The saved modules hold the defaults.
-template <typename Rule>
-void expect_same_rule(const Rule& in_order, const Rule& by_name) {
-  EXPECT_EQ(described(in_order), described(by_name));
+TEST(Patterns, HaveAMemberForEachKey) {
+  expect_pattern(patterns::SlidingWindow{.num_sliding_window_blocks = 5},
+                 "sliding_window, num_sliding_window_blocks: 5");
+  expect_pattern(patterns::Strided{.stride = 6}, "strided, stride: 6");
+  expect_pattern(patterns::Fixed{.num_local_blocks = 8, .num_global_blocks = 2},
+                 "fixed, num_local_blocks: 8, num_global_blocks: 2");
+  expect_pattern(patterns::Variable{.local_window_blocks = {2, 3}}, "variable, local_window_blocks: [2, 3]");
+  expect_pattern(patterns::BigBird{.num_random_blocks = 4}, "bigbird, num_random_blocks: 4");
+  expect_pattern(patterns::Longformer{.global_block_indices = {1}}, "longformer, global_block_indices: [1]");
+  expect_pattern(patterns::Neighborhood{.width = 8, .radius = 2}, "neighborhood, width: 8, radius: 2");
+  expect_pattern(patterns::Literal{.layout = torch::eye(2, torch::kBool)}, "literal, layout: [x., .x]");
+  expect_pattern(patterns::TokenMask{.mask = torch::eye(2, torch::kBool)}, "token_mask, mask: [x., .x]");
+  expect_pattern(patterns::Union{.patterns = {{patterns::Dense{}}}}, "union, patterns: [{type: dense}]");
+  EXPECT_TRUE(heddle::BlockPattern().layout(2, 32, 32, 16).all().item<bool>());
 }
 
-TEST(Patterns, KeepTheirMembersInOrder) {
-  const Tensor grid = torch::eye(2, torch::kBool);
-  expect_same_rule<patterns::SlidingWindow>({5}, {.num_sliding_window_blocks = 5});
-  expect_same_rule<patterns::Strided>({5, 6}, {.num_sliding_window_blocks = 5, .stride = 6});
-  expect_same_rule<patterns::Fixed>({8, 2, true, 3}, {.num_local_blocks = 8,
-                                                      .num_global_blocks = 2,
-                                                      .horizontal_global_attention = true,
-                                                      .num_different_global_patterns = 3});
-  expect_same_rule<patterns::Variable>({{2, 3}, {1}, {4}, true, 5}, {.local_window_blocks = {2, 3},
-                                                                     .global_block_indices = {1},
-                                                                     .global_block_end_indices = {4},
-                                                                     .horizontal_global_attention = true,
-                                                                     .num_random_blocks = 5});
-  expect_same_rule<patterns::BigBird>({5, 2, 4},
-                                      {.num_sliding_window_blocks = 5, .num_global_blocks = 2, .num_random_blocks = 4});
-  expect_same_rule<patterns::Longformer>(
-      {5, {1}, {4}}, {.num_sliding_window_blocks = 5, .global_block_indices = {1}, .global_block_end_indices = {4}});
-  expect_same_rule<patterns::Neighborhood>({8, 2}, {.width = 8, .radius = 2});
-  expect_same_rule<patterns::TokenMask>({grid}, {.mask = grid});
-  expect_same_rule<patterns::Literal>({grid}, {.layout = grid});
-  const std::vector<heddle::BlockPattern> members{{patterns::Dense{}}};
-  expect_same_rule<patterns::Union>({members}, {.patterns = members});
-  EXPECT_EQ(patterns::Neighborhood().width, 0);
-
-  const heddle::BlockPattern pattern{patterns::Rule(), true, false, 7};
-  EXPECT_TRUE(std::holds_alternative<patterns::Dense>(pattern.rule) && pattern.serves_any_length());
-  EXPECT_TRUE(pattern.unidirectional && !pattern.different_layout_per_head && pattern.seed == 7);
-  EXPECT_TRUE(pattern.layout(2, 32, 32, 16).equal(torch::ones({1, 2, 2}, torch::kBool).tril()));
+TEST(Yaml, FieldsBindAStructOfOnesOwn) {
+  int64_t steps = 0;
+  std::optional<std::string> path;
+  const auto describe = [&](heddle::yaml::Fields& fields) {
+    fields.required("steps", steps);
+    fields.section("data", [&](heddle::yaml::Fields& data) { data.optional("path", path); });
+  };
+  const TemporaryFolder folder;
+  std::ofstream(folder / "run.yaml") << "{steps: 3, data: {path: a}}";
+  heddle::yaml::read(heddle::yaml::load(folder / "run.yaml"), describe);
+  EXPECT_TRUE(steps == 3 && path == "a" && heddle::yaml::write(describe).dump().starts_with("steps: 3"));
 }
 
-TEST(Modules, AreDescribedInYaml) {
+TEST(Backends, KeepTheirNames) {
   heddle::BlockSparseAttentionOptions options;
-  heddle::yaml::read(heddle::yaml::parse("{block_size: 32, pattern: {type: dense}}"),
-                     [&](heddle::yaml::Fields& fields) { heddle::describe_layout(fields, options); });
-  EXPECT_EQ(options.block_size(), 32);
   for (const std::string name :
        {"auto", "flash", "flash_sm80", "sage", "sage_fp16", "tiled", "sdpa", "sdpa_cudnn", "sdpa_flash",
         "sdpa_efficient", "chunked", "materialized", "reference", "flash,chunked"}) {

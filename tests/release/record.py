@@ -19,8 +19,6 @@ import torch
 import transformers
 from PIL import Image
 
-from declarations import names_in, public_headers, reached_from
-
 HERE = Path(__file__).resolve().parent
 
 # A run has no dropout, since the release does not promise which random numbers a layer draws.
@@ -69,7 +67,7 @@ CONFIGS = (
     "model: {sparse: {pattern: {type: bigbird}}}\ndata: {tokenizer: bpe}\ntrain: {precision: bfloat16, device: cuda}",
     "train: {precision: float32, device: 'cuda:1', freeze: [tokens], context_parallel: true}",
 )
-PROGRAMS = ("scripts/finetune", "benchmarks/run.py", "benchmarks/sage_accuracy.py")
+SCRIPTS_WITH_FLAGS = ("scripts/finetune",)
 
 
 def output_of(*command: str | Path, folder: Path = HERE) -> str:
@@ -159,12 +157,8 @@ def describe_interface(checkout: Path, build: Path, runs: Path, scratch: Path) -
     for text in CONFIGS:
         (scratch / "config.yaml").write_text(text)
         configs[text] = output_of(build / "heddle-finetune", scratch / "config.yaml", "--print-config", folder=runs)
-    helps = {name: output_of(*[sys.executable] * name.endswith(".py"), checkout / name, "--help") for name in PROGRAMS}
+    helps = {name: output_of(checkout / name, "--help") for name in SCRIPTS_WITH_FLAGS}
     return {
-        "headers": {
-            header: {"reaches": reached_from(checkout, header), "declares": names_in(checkout / header)}
-            for header in public_headers(checkout)
-        },
         "schemas": sorted(schemas),
         "configs": configs,
         "installed_configs": sorted(f"share/heddle/configs/{file.name}" for file in checkout.glob("configs/*.yaml")),

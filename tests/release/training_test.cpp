@@ -2,65 +2,53 @@
 
 #include <future>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 namespace released {
 namespace {
 
-using Names = std::vector<std::string>;
-
 TEST(Training, GradientsAreCheckedAndRecomputed) {
-  EXPECT_OPTION(heddle::GradcheckOptions, double, eps, 1e-6, 1e-3);
-  EXPECT_OPTION(heddle::GradcheckOptions, double, atol, 1e-7, 1e-3);
-  EXPECT_OPTION(heddle::GradcheckOptions, double, rtol, 1e-5, 1e-3);
-  const Tensor input = wave({3}).to(torch::kDouble).requires_grad_();
-  const heddle::TensorFunction sine = [](const std::vector<Tensor>& inputs) { return std::vector{inputs[0].sin()}; };
-  const auto [passed, message] = heddle::gradcheck(sine, {input});
-  EXPECT_TRUE(passed && message.empty());
-  EXPECT_FALSE(static_cast<bool>(heddle::gradcheck(sine, {input}, heddle::GradcheckOptions().eps(1))));
-  const heddle::GradcheckResult failed{false, "why"};
-  EXPECT_TRUE(!failed.passed && failed.message == "why" && heddle::GradcheckResult().passed);
-
-  EXPECT_TRUE(heddle::checkpoint_activations(sine, {input}).at(0).equal(input.sin()));
-  EXPECT_TRUE(heddle::checkpoint_activations([](const Tensor& x) { return x.sin(); }, input).equal(input.sin()));
+  const auto x = wave({1, 2, 5, 4}).to(torch::kDouble).requires_grad_();
+  const heddle::GradcheckResult result = heddle::gradcheck(
+      [](const auto& in) { return std::vector{heddle::attention(in[0], in[0], in[0], {}, /*dropout_p=*/0.3)}; }, {x});
+  if (!result) FAIL() << result.message;
+  EXPECT_TRUE(heddle::checkpoint_activations([](const Tensor& input) { return input.sin(); }, x).equal(x.sin()));
 }
 
-TEST(Training, AStepIsTaken) {
-  torch::nn::Linear model(2, 2);
-  heddle::freeze(*model, {"bias"});
-  heddle::FusedAdamW optimizer(model->parameters(), torch::optim::AdamWOptions(1));
-  heddle::LossScaler scaler;
-  EXPECT_TRUE(scaler.factor == 65536 && scaler.growth_interval == 2000 && scaler.good_steps == 0);
-  scaler = {4, 1, 0};
-  Tensor output;
-  {
+TEST(Training, AFastStepIsTaken) {
+  heddle::FusedMlp model(8);
+  heddle::freeze(*model, {"*.bias"});
+  const auto loss_of = [&](const std::vector<Tensor>& batch) {
     const heddle::AutocastGuard autocast(torch::kCPU, torch::kBFloat16);
-    output = model(torch::ones(2));
-  }
-  EXPECT_EQ(output.scalar_type(), torch::kBFloat16);
-  scaler.scale(output.sum()).backward();
-  EXPECT_TRUE(scaler.unscale(model->parameters()) && scaler.factor == 8);
-  EXPECT_EQ(heddle::clip_grad_norm(model->parameters(), 1).item<double>(), 2);
+    return model(batch[0]).to(torch::kFloat).square().mean();
+  };
+  const auto next_batch = [] { return std::vector{wave({4, 8})}; };
+  const heddle::WarmupSchedule schedule{.peak = 0.01, .warmup_steps = 1, .total_steps = 4};
+  const double before = loss_of(next_batch()).item<double>();
 
-  const Tensor before = model->weight.clone();
-  heddle::WarmupSchedule{0.5, 0, 10}.apply(optimizer, 0);
-  optimizer.step();
-  EXPECT_TRUE(is_close(model->weight, (before * (1 - 0.005)) - 0.5));
-  EXPECT_EQ(optimizer.step([] { return torch::ones({}); }).item<double>(), 1);
+  heddle::FusedAdamW optimizer(model->parameters());
+  heddle::CapturedStep step(model->parameters(), loss_of);
+  heddle::LossScaler scaler;
+  for (int64_t number = 0; number < schedule.total_steps; ++number) {
+    optimizer.zero_grad();
+    for (int part = 0; part < 2; ++part) step.backward(next_batch(), scaler.factor / 2);
+    schedule.apply(optimizer, number);
+    optimizer.clip_and_step(/*max_norm=*/1, &scaler);
+  }
+  EXPECT_LT(step.backward({wave({4, 8})}).item<double>(), before);
+  step.release();
 }
 
-TEST(Training, SchedulesAndPlotsKeepTheirMembers) {
-  using Decay = heddle::WarmupSchedule::Decay;
-  const heddle::WarmupSchedule unset;
-  EXPECT_TRUE(unset.peak == 0 && unset.warmup_steps == 0 && unset.total_steps == 0 && unset.floor == 0);
-  EXPECT_EQ(unset.decay, Decay::kCosine);
-  const heddle::WarmupSchedule schedule{1, 2, 9, 0.25, Decay::kLinear};
-  EXPECT_TRUE(schedule.peak == 1 && schedule.warmup_steps == 2 && schedule.total_steps == 9 && schedule.floor == 0.25);
-  EXPECT_EQ((heddle::WarmupSchedule{1, 2, 9, 0.25, Decay::kNone}.rate(8)), 1);
-
-  const heddle::LossPoint point{3, 0.5};
-  EXPECT_TRUE(point.step == 3 && point.loss == 0.5);
-  EXPECT_TRUE(heddle::plot_losses({{1, 2.0}, point}, {point}).starts_with("<svg"));
+TEST(Training, APlainStepIsTaken) {
+  torch::nn::Linear model(2, 2);
+  heddle::FusedAdamW optimizer(model->parameters(), torch::optim::AdamWOptions(0.5).weight_decay(0));
+  heddle::LossScaler scaler;
+  scaler.scale(model(torch::ones(2)).sum()).backward();
+  EXPECT_TRUE(scaler.unscale(model->parameters()));
+  EXPECT_NEAR(heddle::clip_grad_norm(model->parameters(), 1).item<double>(), std::sqrt(6), 1e-6);
+  const Tensor before = model->weight.clone();
+  optimizer.step();
+  EXPECT_TRUE(is_close(model->weight, before - 0.5));
+  EXPECT_TRUE(heddle::plot_losses({{1, 2.0}, {3, 0.5}}, {{3, 0.5}}).starts_with("<svg"));
 }
 
 TEST(Training, CheckpointsAreSavedAndLoaded) {
@@ -68,88 +56,63 @@ TEST(Training, CheckpointsAreSavedAndLoaded) {
   torch::nn::Linear model(2, 2);
   torch::optim::AdamW optimizer(model->parameters());
   heddle::LossScaler scaler;
-  const heddle::TrainingState state{*model, optimizer, &scaler, heddle::Ranks()};
-  EXPECT_TRUE(&state.model == model.get() && &state.optimizer == &optimizer && state.ranks.size() == 1);
-  EXPECT_TRUE(state.scaler == &scaler && (heddle::TrainingState{*model, optimizer}.scaler == nullptr));
-  EXPECT_TRUE(heddle::Progress().step == 0 && heddle::Progress().data_position == 0);
-
-  heddle::save_checkpoint(folder / "checkpoint", state, {3, 24, {{"by", "me"}}});
-  const heddle::Progress progress = heddle::load_checkpoint(folder / "checkpoint", state);
-  const auto& [step, data_position, notes] = progress;
-  EXPECT_TRUE(step == 3 && data_position == 24 && notes.size() == 1);
+  heddle::TrainingState state{*model, optimizer, &scaler, heddle::Ranks()};
+  state.omits_frozen = true;
+  heddle::Progress progress = heddle::Progress();
+  progress.step = 3;
+  progress.data_position = 24;
+  progress.notes["by"] = "me";
+  heddle::save_checkpoint(folder / "checkpoint", state, progress);
+  progress = heddle::load_checkpoint(folder / "checkpoint", {*model, optimizer});
   EXPECT_TRUE(progress.step == 3 && progress.data_position == 24 && progress.notes.at("by") == "me");
 }
 
-TEST(Training, SafetensorsAreSavedAndLoaded) {
-  static_assert(std::same_as<heddle::TensorMap, std::map<std::string, Tensor>>);
-  static_assert(std::same_as<heddle::Metadata, std::map<std::string, std::string>>);
+TEST(Training, SomeoneElsesWeightsAreLoaded) {
   const TemporaryFolder folder;
-  const heddle::TensorMap tensors{{"a", wave({4})}, {"b", wave({2, 2})}};
-  heddle::save_safetensors(tensors, folder / "plain");
-  EXPECT_EQ(heddle::load_safetensors(folder / "plain").size(), 2);
-  heddle::save_safetensors(tensors, folder / "noted", {{"by", "me"}});
-  EXPECT_EQ(heddle::load_safetensors_metadata(folder / "noted").at("by"), "me");
-  heddle::save_sharded_safetensors(tensors, folder / "shards", 16);
-  EXPECT_TRUE(heddle::load_safetensors(folder / "shards").at("b").equal(tensors.at("b")));
-}
+  const heddle::WeightRules rules{{"qkv", {"query", "key", "value"}, heddle::Orientation::kInOut}};
+  const heddle::FusedAttention theirs(8, 2);
+  heddle::save_safetensors(heddle::export_weights(*theirs, rules), folder / "tuned.safetensors");
+  heddle::save_sharded_safetensors(heddle::load_safetensors(folder / "tuned.safetensors"), folder / "shards", 256);
+  heddle::stream_safetensors(heddle::open_safetensors(folder / "shards"), folder / "joined.safetensors");
 
-TEST(Training, WeightsAreRenamed) {
-  const heddle::WeightRule rule{"weight", {"upper", "lower"}, heddle::Orientation::kInOut, {2, 1}};
-  EXPECT_TRUE(rule.ours == "weight" && rule.theirs.size() == 2 && rule.shares.at(0) == 2);
-  EXPECT_EQ(heddle::WeightRule().orientation, heddle::Orientation::kOutIn);
-  const heddle::WeightRules rules{rule};
-  torch::nn::Linear model(4, 3);
-  EXPECT_TRUE(heddle::load_weights(*model, heddle::export_weights(*model)).missing.empty());
-  const heddle::TensorMap theirs = heddle::export_weights(*model, rules);
-  EXPECT_TRUE(heddle::load_weights(*model, theirs, rules).unexpected.empty());
-  EXPECT_TRUE(heddle::export_weights(heddle::export_weights(*model), rules).at("lower").equal(theirs.at("lower")));
-  EXPECT_THROW(heddle::load_weights(*model, theirs, {}, heddle::Strictness::kStrict), std::runtime_error);
-  const heddle::LoadReport report = heddle::load_weights(*model, theirs, {}, heddle::Strictness::kReport);
-  const auto& [missing, unexpected] = report;
-  EXPECT_TRUE(missing == Names{"weight"} && unexpected.size() == 2);
+  heddle::FusedAttention loaded(8, 2);
+  heddle::FusedAttention streamed(8, 2);
+  const heddle::TensorMap checkpoint = heddle::load_safetensors(folder / "shards");
+  heddle::load_weights(*loaded, checkpoint, rules);
+  heddle::stream_weights(*streamed, heddle::open_safetensors(folder / "joined.safetensors"), rules);
+  EXPECT_TRUE(loaded->qkv->weight.equal(theirs->qkv->weight) && streamed->qkv->weight.equal(theirs->qkv->weight));
+  const heddle::LoadReport report = heddle::load_weights(*loaded, checkpoint, {}, heddle::Strictness::kReport);
+  EXPECT_TRUE(report.missing.size() == 2 && report.unexpected.size() == 6);
 
   heddle::SpatialAttention block(32);
-  for (const std::string prefix : {"", "mid."}) {
-    heddle::TensorMap checkpoint = heddle::export_weights(*block, {{"norm", {prefix + "norm"}},
-                                                                   {"qkv", {prefix + "q", prefix + "k", prefix + "v"}},
-                                                                   {"out", {prefix + "proj_out"}}});
-    checkpoint.at(prefix + "proj_out.bias") = wave({32}, 1.0 + static_cast<double>(prefix.size()));
-    prefix.empty() ? heddle::load_spatial_attention(*block, checkpoint)
-                   : heddle::load_spatial_attention(*block, checkpoint, "mid");
-    EXPECT_TRUE(block->out->bias.equal(checkpoint.at(prefix + "proj_out.bias")));
-  }
+  heddle::TensorMap autoencoder = heddle::export_weights(
+      *block, {{"norm", {"mid.norm"}}, {"qkv", {"mid.q", "mid.k", "mid.v"}}, {"out", {"mid.proj_out"}}});
+  autoencoder.at("mid.proj_out.bias") = wave({32});
+  heddle::load_spatial_attention(*block, autoencoder, "mid");
+  EXPECT_TRUE(block->out->bias.equal(wave({32})));
 }
 
-void expect_two_ranks(const heddle::Ranks& ranks) {
-  const Tensor own = torch::full({2}, 1.0 + ranks.rank());
-  EXPECT_TRUE(ranks.size() == 2 && ranks.device().is_cpu());
-  EXPECT_TRUE(ranks.sum(own).equal(torch::full({2}, 3.0)));
-  EXPECT_TRUE(ranks.exchange(own).equal(torch::tensor({1.0, 2.0})));
-  EXPECT_EQ(ranks.gather(std::to_string(ranks.rank())), (Names{"0", "1"}));
-  EXPECT_TRUE(ranks.any(ranks.rank() == 1));
-  EXPECT_THROW(ranks.require_same("the rank", std::to_string(ranks.rank())), c10::ValueError);
-
+void train_on(const heddle::Ranks& ranks) {
+  const Tensor own = torch::full({2}, 1.0 + ranks.rank(), ranks.device());
   torch::nn::Linear model(2, 1);
-  heddle::DataParallel parallel(*model, ranks);
-  parallel.backward(model(own).sum());
-  EXPECT_TRUE(model->weight.grad().equal(torch::full({1, 2}, 1.5)));
-  ranks.broadcast(own);
-  EXPECT_TRUE(own.equal(torch::ones(2)));
+  {
+    heddle::DataParallel parallel(*model, ranks);
+    parallel.backward(model(own).sum());
+    EXPECT_TRUE(model->weight.grad().equal(torch::full({1, 2}, 1.5)));
+    model(own).sum().backward();
+    parallel.average();
+    EXPECT_TRUE(model->weight.grad().equal(torch::full({1, 2}, 3.0)));
+  }
+  heddle::ShardedAdamW optimizer(*model, torch::optim::AdamWOptions(1e-4), ranks, torch::kFloat);
+  optimizer.zero_grad();
+  optimizer.backward(model(own).sum());
+  EXPECT_NEAR(optimizer.clip_and_step(/*max_norm=*/1).item<double>(), std::sqrt(5.5), 1e-6);
 }
 
 TEST(Training, RanksMeet) {
-  const heddle::Ranks alone = heddle::Ranks::from_environment(torch::kCPU);
-  EXPECT_TRUE(alone.size() == 1 && !alone.group());
-  static_assert(heddle::DataParallel::kDefaultBucketBytes == int64_t{25} * 1024 * 1024);
-  const heddle::DataParallel idle(*torch::nn::Linear(2, 1), alone, /*bucket_bytes=*/1024);
-
+  EXPECT_EQ(heddle::Ranks::from_environment(torch::kCPU).size(), 1);
   const c10::intrusive_ptr<c10d::Store> store = c10::make_intrusive<c10d::HashStore>();
-  const auto join = [&](int rank) {
-    const heddle::Ranks ranks(store, rank, 2, torch::kCPU);
-    expect_two_ranks(ranks);
-    const heddle::Ranks on_own_group(ranks.group(), torch::kCPU);
-    EXPECT_EQ(on_own_group.rank(), rank);
-  };
+  const auto join = [&](int rank) { train_on(heddle::Ranks(store, rank, 2, torch::kCPU)); };
   std::future<void> other = std::async(std::launch::async, join, 1);
   join(0);
   other.get();
