@@ -41,6 +41,7 @@
 #include <heddle/modules/transformer_block.h>
 #include <heddle/training/activation_checkpoint.h>
 #include <heddle/training/autocast.h>
+#include <heddle/training/batch.h>
 #include <heddle/training/captured_step.h>
 #include <heddle/training/checkpoint.h>
 #include <heddle/training/context_parallel.h>

@@ -21,7 +21,7 @@ namespace {
 
 constexpr int kTokens = 16384;
 constexpr int kLength = 2048;
-constexpr ElementType kNarrow = ElementType::kBFloat16;
+constexpr ElementType kComputeType = ElementType::kBFloat16;
 
 struct Model {
   const char* name;
@@ -118,7 +118,7 @@ void time_norm(Bench& bench, const Model& model) {
   const int64_t size = int64_t{kTokens} * model.width;
   const norm::Problem problem{.rows = kTokens,
                               .width = model.width,
-                              .narrow_type = kNarrow,
+                              .narrow_type = kComputeType,
                               .subtracts_mean = model.is_gpt2,
                               .input = bench.array<float>(size),
                               .weight = bench.array<float>(model.width),
@@ -139,7 +139,7 @@ void time_norm(Bench& bench, const Model& model) {
 void time_activation(Bench& bench, const Model& model) {
   const int64_t size = int64_t{kTokens} * model.mlp_width;
   const int64_t hidden = model.is_gpt2 ? size : 2 * size;
-  mlp::Params params{kNarrow,
+  mlp::Params params{kComputeType,
                      model.is_gpt2 ? mlp::Function::kGeluTanh : mlp::Function::kSilu,
                      !model.is_gpt2,
                      kTokens,
@@ -149,7 +149,7 @@ void time_activation(Bench& bench, const Model& model) {
   bench.time("activation", model, 2 * (hidden + size), [&] { mlp::activate(params, nullptr); });
   params.grad_output = params.output;
   params.grad_input = bench.array<uint16_t>(hidden);
-  if (model.is_gpt2) {  // It keeps its activation, and has a bias.
+  if (model.is_gpt2) {  // It saves its activation, and has a bias.
     params.output = nullptr;
     params.partial_sums = bench.array<float>(hidden / mlp::kSummedRows);
   }
@@ -157,7 +157,8 @@ void time_activation(Bench& bench, const Model& model) {
              [&] { mlp::activate(params, nullptr); });
   if (!model.is_gpt2) return;
   const int64_t packed = int64_t{3} * model.width;
-  const gemm::RowSum sum{kNarrow, ElementType::kFloat32, kTokens, packed, params.input, bench.array<float>(packed)};
+  const gemm::RowSum sum{kComputeType, ElementType::kFloat32, kTokens,
+                         packed,       params.input,          bench.array<float>(packed)};
   auto* const scratch = bench.array<float>(gemm::scratch_floats(sum));
   bench.time("the QKV bias's gradient", model, 2 * packed * kTokens, [&] { gemm::sum_rows(sum, scratch, nullptr); });
 }
@@ -177,7 +178,7 @@ void time_rotary(Bench& bench, const Model& model) {
   const int pairs = model.head_dim / 2;
   const auto table = [&] { return view(bench.array<float>(int64_t{kLength} * pairs), 1, 1, pairs, pairs); };
   const HeadsView packed = queries(model.heads + (2 * model.key_heads));
-  const rotary::Params forward{kNarrow,
+  const rotary::Params forward{kComputeType,
                                packed,
                                model.has_qk_norm ? queries(model.heads) : packed,
                                model.has_qk_norm ? bench.array<float>(model.head_dim) : nullptr,
@@ -196,7 +197,7 @@ void time_rotary(Bench& bench, const Model& model) {
 void time_loss(Bench& bench, const Model& model) {
   constexpr int64_t kRows = kTokens / 4;
   const int columns = (model.classes + 63) / 64 * 64;
-  const loss::Params params{.type = kNarrow,
+  const loss::Params params{.type = kComputeType,
                             .rows = kRows,
                             .columns = columns,
                             .classes = model.classes,
@@ -215,17 +216,13 @@ void time_optimizer(Bench& bench, const Model& model) {
   const int64_t matrices = kEntries / size;
   std::vector<optimizer::Parameter> parameters(matrices);
   for (optimizer::Parameter& parameter : parameters) {
-    parameter = {size,
-                 bench.array<float>(size),
-                 bench.array<float>(size),
-                 bench.array<float>(size),
-                 bench.array<float>(size),
-                 bench.array<uint16_t>(size)};
+    parameter = {size, bench.array<float>(size), bench.array<float>(size), bench.array<float>(size),
+                 bench.array<float>(size)};
   }
   auto* const sums = bench.array<float>(optimizer::count_blocks(parameters));
   bench.time("the gradients' norm", model, 4 * size * matrices,
              [&] { optimizer::sum_squares(parameters, 1, sums, nullptr); });
-  bench.time("AdamW", model, 30 * size * matrices, [&] { optimizer::update(parameters, {.epsilon = 1e-8F}, nullptr); });
+  bench.time("AdamW", model, 28 * size * matrices, [&] { optimizer::update(parameters, {.epsilon = 1e-8F}, nullptr); });
 }
 
 }  // namespace

@@ -165,7 +165,6 @@ void print_optimizer(bool is_sharded) {
   } else {
     heddle::DataParallel parallel(*model, one.ranks);
     heddle::FusedAdamW optimizer(model->parameters());
-    optimizer.keep_narrow_copies(torch::kBFloat16);
     cost = one.measure(2, [&] { step(optimizer, parallel); });
   }
   std::cout << std::setprecision(2) << "| " << (is_sharded ? "`ShardedAdamW`" : "`DataParallel`") << " | "

@@ -4,10 +4,10 @@
 #include <heddle/training/checkpoint.h>
 #include <heddle/training/sharded_optimizer.h>
 #include <heddle/training/support/frozen.h>
+#include <heddle/training/support/optimizer_state.h>
 #include <heddle/training/support/random_state.h>
 #include <heddle/training/weights.h>
 #include <torch/nn/module.h>
-#include <torch/optim/adamw.h>
 
 #include <bit>
 #include <cstring>
@@ -17,12 +17,13 @@
 namespace heddle {
 namespace {
 
-using torch::optim::AdamWParamState;
-
 constexpr const char* kVersionKey = "heddle_checkpoint";
-constexpr const char* kVersion = "2";
+constexpr const char* kVersion = "3";
+constexpr const char* kVersionOfAdamWAlone = "2";
 constexpr const char* kVersionWithUncheckedTypes = "1";
 constexpr const char* kChecksumKey = "checksum";
+constexpr const char* kOptimizerKey = "optimizer";
+constexpr const char* kArchiveName = "optimizer_archive";
 
 std::string type_and_shape(const at::Tensor& tensor) {
   std::string text(c10::getDtypeNames(tensor.scalar_type()).first);
@@ -30,7 +31,7 @@ std::string type_and_shape(const at::Tensor& tensor) {
   return text;
 }
 
-/// Each step is a bijection of the sum, so a change to any one word changes the result.
+/// Each round is a bijection of the sum, so a change to any one word changes the result.
 class Checksum {
  public:
   Checksum(const LazyTensors& tensors, const Metadata& metadata) {
@@ -64,8 +65,8 @@ class Checksum {
 template <typename Map>
 Map under(const std::string& prefix, const Map& all) {
   Map part;
-  for (const auto& [name, value] : all) {
-    if (name.starts_with(prefix)) part[name.substr(prefix.size())] = value;
+  for (auto entry = all.lower_bound(prefix); entry != all.end() && entry->first.starts_with(prefix); ++entry) {
+    part[entry->first.substr(prefix.size())] = entry->second;
   }
   return part;
 }
@@ -108,7 +109,13 @@ struct Trained {
   bool is_part = false;
 };
 
-std::map<std::string, Trained> weights_and_moments(const TrainingState& state) {
+std::string kind_of(const torch::optim::Optimizer& optimizer) {
+  const std::optional<training::StateFormat> format = training::state_format_of(optimizer);
+  return format ? format->optimizer : "custom";
+}
+
+std::map<std::string, Trained> weights_and_optimizer_state(const TrainingState& state) {
+  const std::optional<training::StateFormat> format = training::state_format_of(state.optimizer);
   std::map<std::string, Trained> tensors;
   std::unordered_set<const void*> seen;
   for (const auto& [name, parameter] : state.model.named_parameters().pairs()) {
@@ -121,16 +128,12 @@ std::map<std::string, Trained> weights_and_moments(const TrainingState& state) {
     } else {
       tensors["model/" + name] = {parameter, is_part ? held : parameter, is_part};
     }
-    if (slot == state.optimizer.state().end() || !seen.insert(slot->first).second) continue;
-    const std::string prefix = "optimizer/" + name + "/";
-    const auto& moments = dynamic_cast<const AdamWParamState&>(*slot->second);
-    tensors[prefix + "step"] = {parameter, at::scalar_tensor(moments.step(), at::kLong)};
-    tensors[prefix + "exp_avg"] = {parameter, moments.exp_avg(), is_part};
-    tensors[prefix + "exp_avg_sq"] = {parameter, moments.exp_avg_sq(), is_part};
-    if (moments.max_exp_avg_sq().defined())
-      tensors[prefix + "max_exp_avg_sq"] = {parameter, moments.max_exp_avg_sq(), is_part};
+    if (!format || slot == state.optimizer.state().end() || !seen.insert(slot->first).second) continue;
+    for (const auto& [field, values] : format->to_tensors(*slot->second)) {
+      tensors[c10::str("optimizer/", name, "/", field)] = {parameter, values, is_part && field != training::kStepCount};
+    }
   }
-  TORCH_CHECK_VALUE(seen.size() == state.optimizer.state().size(),
+  TORCH_CHECK_VALUE(!format || seen.size() == state.optimizer.state().size(),
                     "save_checkpoint: the optimizer has a parameter that is not the model's");
   return tensors;
 }
@@ -144,6 +147,8 @@ at::Tensor gather_named(const TrainingState& state, const std::map<std::string, 
 }
 
 void load_optimizer(const TrainingState& state, const LazyTensors& tensors) {
+  const std::optional<training::StateFormat> format = training::state_format_of(state.optimizer);
+  if (!format) return training::load_archive(state.optimizer, tensors.at(kArchiveName).read());
   const ShardedAdamW* const sharded = sharded_optimizer_of(state);
   state.optimizer.state().clear();
   for (const auto& [name, parameter] : state.model.named_parameters().pairs()) {
@@ -151,17 +156,34 @@ void load_optimizer(const TrainingState& state, const LazyTensors& tensors) {
     if (!held.defined()) continue;
     if (sharded != nullptr && tensors.contains("model/" + name))
       sharded->set_master(parameter, tensors.at("model/" + name).read().reshape_as(parameter));
-    const std::string prefix = "optimizer/" + name + "/";
-    if (!tensors.contains(prefix + "step")) continue;
-    const auto moment = [&](const char* kind) {
-      if (!tensors.contains(prefix + kind)) return at::Tensor();
-      const at::Tensor whole = tensors.at(prefix + kind).read();
-      return at::empty_like(held.detach()).copy_(sharded != nullptr ? sharded->cut(whole) : whole);
-    };
-    auto moments = std::make_unique<AdamWParamState>();
-    moments->step(tensors.at(prefix + "step").read().item<int64_t>());
-    moments->exp_avg(moment("exp_avg")).exp_avg_sq(moment("exp_avg_sq")).max_exp_avg_sq(moment("max_exp_avg_sq"));
-    state.optimizer.state()[held.unsafeGetTensorImpl()] = std::move(moments);
+    TensorMap fields;
+    for (const auto& [field, saved] : under("optimizer/" + name + "/", tensors)) {
+      const at::Tensor whole = saved.read();
+      fields[field] = field == training::kStepCount
+                          ? whole
+                          : at::empty_like(held.detach()).copy_(sharded != nullptr ? sharded->cut(whole) : whole);
+    }
+    if (!fields.empty()) state.optimizer.state()[held.unsafeGetTensorImpl()] = format->from_tensors(fields);
+  }
+}
+
+void require_same_optimizer(const torch::optim::Optimizer& optimizer, const Metadata& metadata) {
+  const std::string saved = metadata.contains(kOptimizerKey) ? metadata.at(kOptimizerKey) : "AdamW";
+  if (saved == kind_of(optimizer)) return;
+  throw std::runtime_error("its optimizer is " + saved + ", but this run's is " + kind_of(optimizer) +
+                           "; resume with the same kind, or give its tensors under model/ to load_weights");
+}
+
+void require_own_tensors(const TensorMap& own, const LazyTensors& checkpoint) {
+  for (const auto& [name, tensor] : own) {
+    const auto saved = checkpoint.find("tensors/" + name);
+    if (saved == checkpoint.end()) {
+      throw std::runtime_error("it lacks the tensor " + name + "; leave that out of TrainingState::tensors to load it");
+    }
+    if (saved->second.like.sizes() != tensor.sizes()) {
+      throw std::runtime_error(
+          c10::str("its tensor ", name, " is ", saved->second.like.sizes(), " for ", tensor.sizes()));
+    }
   }
 }
 
@@ -205,7 +227,7 @@ void save_checkpoint(const std::filesystem::path& file, const TrainingState& sta
   TensorMap tensors = gather_random_states(state);
   const bool is_sharded = sharded_optimizer_of(state) != nullptr;
   if (state.ranks.rank() != 0 && !is_sharded) return;
-  const std::map<std::string, Trained> trained = weights_and_moments(state);
+  const std::map<std::string, Trained> trained = weights_and_optimizer_state(state);
   if (state.ranks.rank() != 0) {
     while (gather_named(state, trained, "").defined()) {
     }
@@ -222,12 +244,14 @@ void save_checkpoint(const std::filesystem::path& file, const TrainingState& sta
         throw std::runtime_error(file.string() + " is not written, since " + name + " is not finite");
       return whole.cpu().contiguous();
     };
-    // The checksum reads each tensor before the file does. Only parts are too many to keep in between.
+    // The checksum reads each tensor before the file does. Parts are gathered twice, to bound the memory.
     all[key] =
         tensor.is_part ? LazyTensor(tensor.parameter.sizes(), tensor.values.scalar_type(), read) : LazyTensor(read());
   }
   // A buffer may be a mask of infinities.
   for (const auto& buffer : state.model.named_buffers()) tensors["model/" + buffer.key()] = *buffer;
+  for (const auto& [name, tensor] : state.tensors) tensors["tensors/" + name] = tensor;
+  if (!training::state_format_of(state.optimizer)) tensors[kArchiveName] = training::archive_of(state.optimizer);
   tensors["progress/step"] = at::scalar_tensor(progress.step, at::kLong);
   tensors["progress/data_position"] = at::scalar_tensor(progress.data_position, at::kLong);
   if (state.scaler != nullptr) {
@@ -236,7 +260,7 @@ void save_checkpoint(const std::filesystem::path& file, const TrainingState& sta
   }
   for (const auto& [name, tensor] : tensors) all[name] = tensor.detach().cpu().contiguous();
 
-  Metadata metadata{{kVersionKey, kVersion}};
+  Metadata metadata{{kVersionKey, kVersion}, {kOptimizerKey, kind_of(state.optimizer)}};
   for (const auto& [key, note] : progress.notes) metadata["notes/" + key] = note;
   metadata[kChecksumKey] = Checksum(all, metadata).text();
   stream_safetensors(all, file, metadata);
@@ -247,17 +271,19 @@ Progress load_checkpoint(const std::filesystem::path& file, const TrainingState&
   const Metadata metadata = load_safetensors_metadata(file);
   if (!metadata.contains(kVersionKey)) throw fault("it is no checkpoint; weights alone go through load_weights");
   const std::string& version = metadata.at(kVersionKey);
-  if (version != kVersion && version != kVersionWithUncheckedTypes) {
+  if (version != kVersion && version != kVersionOfAdamWAlone && version != kVersionWithUncheckedTypes) {
     throw fault("its format is version " + version + ", but this release reads those up to " + kVersion);
   }
   const LazyTensors tensors = open_safetensors(file);
   if (!metadata.contains(kChecksumKey) || metadata.at(kChecksumKey) != Checksum(tensors, metadata).text()) {
     throw fault("it is damaged: its contents do not match its checksum");
   }
-  if (const auto name = version == kVersion ? std::nullopt : find_mistyped(tensors, state.model)) {
+  if (const auto name = version == kVersionWithUncheckedTypes ? find_mistyped(tensors, state.model) : std::nullopt) {
     throw fault("it is damaged: its header has a wrong type or shape for " + *name);
   }
   try {
+    require_same_optimizer(state.optimizer, metadata);
+    require_own_tensors(state.tensors, tensors);
     LazyTensors weights = under("model/", tensors);
     add_frozen(state.model, tensors, weights);
     stream_weights(state.model, weights);
@@ -265,6 +291,7 @@ Progress load_checkpoint(const std::filesystem::path& file, const TrainingState&
     throw fault(error.what());
   }
   load_optimizer(state, tensors);
+  for (const auto& [name, own] : state.tensors) own.detach().copy_(tensors.at("tensors/" + name).read());
   if (state.scaler != nullptr && tensors.contains("scaler/factor")) {
     state.scaler->factor = tensors.at("scaler/factor").read().item<double>();
     state.scaler->good_steps = tensors.at("scaler/good_steps").read().item<int64_t>();

@@ -11,7 +11,7 @@ namespace torch::nn {
 class Module;
 }
 namespace torch::optim {
-class AdamW;
+class Optimizer;
 }
 
 namespace heddle {
@@ -19,29 +19,34 @@ namespace heddle {
 /// What a checkpoint is saved from and loaded into, together with the default generators.
 struct TrainingState {
   torch::nn::Module& model;
-  torch::optim::AdamW& optimizer;  ///< its moments and step counts; its options stay as they are
+  /// Any optimizer. Its state is saved, but not its options. One of your own must override `save` and `load`.
+  torch::optim::Optimizer& optimizer;
   LossScaler* scaler = nullptr;
   Ranks ranks;
-  /// Leaves out the parameters that require no gradient, as under LoRA, but for a few values of each. The model must
-  /// then have them again when it loads the checkpoint, in any float type.
+  /// Leaves out the parameters that require no gradient, as under LoRA, and saves a digest of each. The model must then
+  /// have the same values in them, in any float type, when it loads the checkpoint.
   bool omits_frozen = false;
+  /// Tensors of your own, such as an average of the weights. Rank 0's are saved, and loading overwrites them in place.
+  TensorMap tensors;
 };
 
+/// How far a run has come.
 struct Progress {
-  int64_t step = 0;
-  int64_t data_position = 0;
-  Metadata notes;  ///< anything else of your own
+  int64_t step = 0;           ///< the optimizer steps that have been taken
+  int64_t data_position = 0;  ///< the place of the next batch in the data, in any unit
+  Metadata notes;             ///< any text of your own, by name
 };
 
-/// Every rank calls it, and rank 0 writes. A ShardedAdamW's state passes through one tensor at a time, and gives the
-/// same file as any other optimizer's, so it resumes on any number of ranks. The file appears whole or not at all.
-/// Throws std::runtime_error, and leaves an older file as it was, when it cannot be written or when a parameter or a
-/// moment is not finite.
+/// Writes a checkpoint, which appears whole or not at all. Every rank calls this, and rank 0 writes. A ShardedAdamW's
+/// state passes through one tensor at a time and gives AdamW's usual file, which resumes on any number of ranks. Throws
+/// std::runtime_error, and leaves an older file as it was, when the file cannot be written or when a parameter or its
+/// optimizer state is not finite.
 HEDDLE_API void save_checkpoint(const std::filesystem::path& file, const TrainingState& state,
                                 const Progress& progress);
 
-/// Every rank reads the file. A rank or a device that the saved run lacked keeps its random state. Throws
-/// std::runtime_error, and changes nothing, for a file that is damaged, of a later format or of another model.
+/// Restores `state` from a checkpoint, on every rank. The random state of a rank or a device that the saved run lacked
+/// stays as it is. Throws std::runtime_error, and changes nothing, for a file that is damaged, of a later format, of
+/// another model or kind of optimizer, or without one of `state.tensors`.
 HEDDLE_API Progress load_checkpoint(const std::filesystem::path& file, const TrainingState& state);
 
 }  // namespace heddle

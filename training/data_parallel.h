@@ -15,11 +15,11 @@ class Module;
 
 namespace heddle {
 
-/// Keeps the copies of a model on all ranks equal, by averaging their gradients. Buckets of gradients travel while the
+/// Trains equal copies of a model on all ranks, by averaging their gradients. Buckets of gradients travel while the
 /// rest of the backward pass runs.
 ///
-///   for (const auto& part : earlier_parts) loss_of(part).backward();  // accumulates, without communication
-///   parallel.backward(loss_of(last_part));                            // averages all that has accumulated
+///   for (const auto& batch : earlier_micro_batches) loss_of(batch).backward();  // accumulates, without communication
+///   parallel.backward(loss_of(last_micro_batch));                               // averages all that has accumulated
 class HEDDLE_API DataParallel {
  public:
   static constexpr int64_t kDefaultBucketBytes = 25 << 20;
@@ -28,7 +28,7 @@ class HEDDLE_API DataParallel {
   DataParallel(const torch::nn::Module& model, Ranks ranks, int64_t bucket_bytes = kDefaultBucketBytes);
 
   /// `loss.backward()`, after which each gradient is the mean over the ranks. A parameter that some ranks did not use
-  /// counts as zero there, and one that no rank used keeps its gradient.
+  /// counts as zero there, and the gradient of one that no rank used stays as it is.
   void backward(const at::Tensor& loss);
 
   /// Averages the gradients that have accumulated without a backward pass of its own, as after a CapturedStep.

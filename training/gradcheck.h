@@ -11,7 +11,7 @@
 namespace heddle {
 
 struct GradcheckOptions {
-  /// The step of the central differences.
+  /// How far the central differences move each entry.
   TORCH_ARG(double, eps) = 1e-6;
   /// A derivative passes within `atol + rtol * |numerical|`.
   TORCH_ARG(double, atol) = 1e-7;
@@ -28,8 +28,8 @@ struct GradcheckResult {
 using TensorFunction = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
 
 /// Compares autograd's whole Jacobian with finite differences, for each input that requires a gradient and each float
-/// output. It calls `function` twice for each input entry, so keep them small. Every call starts from the same random
-/// state, so dropout can be checked.
+/// output. It calls `function` twice for each input entry, so the inputs should be small. Every call starts from the
+/// same random state, so dropout can be checked.
 ///
 /// `function` may take the inputs from its argument or hold them itself, as a module holds its parameters. So each
 /// entry is changed in place and then restored. The check fails if no output depends on any input.

@@ -19,10 +19,10 @@ bool LossScaler::unscale(const std::vector<at::Tensor>& parameters) {
     at::_amp_foreach_non_finite_check_and_unscale_(gradients, overflows, overflows.new_full({1}, 1 / factor));
     is_finite = is_finite && overflows.item<float>() == 0;
   }
-  return record(is_finite);
+  return update(is_finite);
 }
 
-bool LossScaler::record(bool is_finite) {
+bool LossScaler::update(bool is_finite) {
   constexpr double kSmallest = 0x1p-24;  // below it, float16 rounds a gradient of 1 to 0
   constexpr double kLargest = 0x1p64;
   good_steps = is_finite ? good_steps + 1 : 0;

@@ -1,9 +1,10 @@
 #include <ATen/ATen.h>
-#include <heddle/backends/gemm/narrow_copy.h>
 #include <heddle/backends/optimizer/adamw.h>
 #include <heddle/training/optimizer.h>
 
 #include <algorithm>
+#include <array>
+#include <charconv>
 #include <cmath>
 #include <map>
 #include <numbers>
@@ -35,13 +36,37 @@ class EachOnce {
   std::unordered_set<const void*> seen_;
 };
 
+// Of a sparse gradient, this returns the values.
 std::vector<at::Tensor> gradients_of(const std::vector<at::Tensor>& parameters) {
   EachOnce each_once;
   std::vector<at::Tensor> gradients;
   for (const at::Tensor& parameter : parameters) {
-    if (each_once.takes(parameter)) gradients.push_back(parameter.grad());
+    if (!each_once.takes(parameter)) continue;
+    at::Tensor& gradient = parameter.mutable_grad();
+    if (gradient.is_sparse()) gradient = gradient.coalesce();
+    gradients.push_back(gradient.is_sparse() ? gradient._values() : gradient);
   }
   return gradients;
+}
+
+std::vector<at::Tensor> gradients_of(const torch::optim::Optimizer& optimizer) {
+  std::vector<at::Tensor> parameters;
+  for (const torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    std::ranges::copy(group.params(), std::back_inserter(parameters));
+  }
+  return gradients_of(parameters);
+}
+
+// A ratio that is taken anew at each step would drift by its rounding errors, and a resumed run, which starts from the
+// first one, would get other rates. Rounding to fewer digits than a double has removes those errors.
+double steady_ratio(double rate, double first) {
+  constexpr int kDigits = 14;
+  std::array<char, 32> text{};
+  double ratio = rate / first;
+  const char* const end =
+      std::to_chars(text.data(), text.data() + text.size(), ratio, std::chars_format::general, kDigits).ptr;
+  std::from_chars(text.data(), end, ratio);
+  return ratio;
 }
 
 void update_all(torch::optim::AdamW& optimizer, const backends::adamw::Scaling& scaling) {
@@ -50,7 +75,7 @@ void update_all(torch::optim::AdamW& optimizer, const backends::adamw::Scaling& 
     const auto& options = dynamic_cast<const AdamWOptions&>(group.options());
     std::map<std::tuple<at::DeviceType, at::DeviceIndex, at::ScalarType, int64_t>,
              std::vector<backends::adamw::Parameter>>
-        batches;
+        alike;
     for (const at::Tensor& parameter : group.params()) {
       if (!each_once.takes(parameter)) continue;
       TORCH_CHECK_VALUE(parameter.is_non_overlapping_and_dense() && !parameter.grad().is_sparse(),
@@ -62,12 +87,12 @@ void update_all(torch::optim::AdamW& optimizer, const backends::adamw::Scaling& 
       state.exp_avg(laid_out_as(parameter, state.exp_avg())).exp_avg_sq(laid_out_as(parameter, state.exp_avg_sq()));
       if (options.amsgrad()) state.max_exp_avg_sq(laid_out_as(parameter, state.max_exp_avg_sq()));
       const at::Device device = parameter.device();
-      batches[{device.type(), device.index(), parameter.scalar_type(), ++state.step()}].push_back(
+      alike[{device.type(), device.index(), parameter.scalar_type(), ++state.step()}].push_back(
           {parameter, laid_out_as(parameter, parameter.grad()), state.exp_avg(), state.exp_avg_sq(),
            options.amsgrad() ? state.max_exp_avg_sq() : at::Tensor()});
     }
     const auto [beta1, beta2] = options.betas();
-    for (auto& [key, parameters] : batches) {
+    for (auto& [key, parameters] : alike) {
       backends::adamw::update({std::move(parameters), std::get<int64_t>(key), options.lr(), beta1, beta2, options.eps(),
                                options.weight_decay()},
                               scaling);
@@ -94,28 +119,28 @@ at::Tensor FusedAdamW::clip_and_step(double max_norm, LossScaler* scaler) {
   TORCH_CHECK_VALUE(max_norm > 0, "FusedAdamW: max_norm must be positive, but is ", max_norm);
   before_step();
   const at::NoGradGuard no_grad;
-  std::vector<at::Tensor> parameters;
-  for (const torch::optim::OptimizerParamGroup& group : param_groups_) {
-    std::ranges::copy(group.params(), std::back_inserter(parameters));
-  }
-  const std::vector<at::Tensor> gradients = gradients_of(parameters);
+  const std::vector<at::Tensor> gradients = gradients_of(*this);
   if (gradients.empty()) return at::zeros({});
   const double unscale = scaler != nullptr ? 1 / scaler->factor : 1;
   at::Tensor norm = whole_norm(backends::adamw::joint_norm(gradients, unscale));
-  if (scaler != nullptr && !scaler->record(std::isfinite(norm.item<double>()))) return norm;
+  if (scaler != nullptr && !scaler->update(std::isfinite(norm.item<double>()))) return norm;
   update_all(*this, {unscale, norm, max_norm});
   after_step();
   return norm;
 }
 
-void FusedAdamW::keep_narrow_copies(at::ScalarType type) {
-  TORCH_CHECK_VALUE(type == at::kBFloat16 || type == at::kHalf || type == at::kFloat,
-                    "FusedAdamW: the copies' type must be bfloat16, float16 or float32, but is ", type);
-  for (const torch::optim::OptimizerParamGroup& group : param_groups_) {
-    for (const at::Tensor& parameter : group.params()) {
-      if (parameter.scalar_type() == at::kFloat) backends::gemm::keep_narrow_copy(parameter, type);
-    }
-  }
+at::Tensor clip_and_step(torch::optim::Optimizer& optimizer, double max_norm, LossScaler* scaler) {
+  TORCH_CHECK_VALUE(max_norm > 0, "clip_and_step: max_norm must be positive, but is ", max_norm);
+  if (auto* const fused = dynamic_cast<FusedAdamW*>(&optimizer)) return fused->clip_and_step(max_norm, scaler);
+  const at::NoGradGuard no_grad;
+  const std::vector<at::Tensor> gradients = gradients_of(optimizer);
+  if (gradients.empty()) return at::zeros({});
+  const double unscale = scaler != nullptr ? 1 / scaler->factor : 1;
+  at::Tensor norm = backends::adamw::joint_norm(gradients, unscale);
+  if (scaler != nullptr && !scaler->update(std::isfinite(norm.item<double>()))) return norm;
+  at::_foreach_mul_(gradients, (max_norm / norm).clamp_max_(1) * unscale);
+  optimizer.step();
+  return norm;
 }
 
 at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
@@ -146,7 +171,8 @@ void WarmupSchedule::apply(torch::optim::Optimizer& optimizer, int64_t step) con
     return;
   }
   const double first = rate_in(*std::ranges::find_if(groups, [](double own) { return own != 0; }, rate_in));
-  for (auto& group : groups) group.options().set_lr(std::max(rate(step), kNearlyZero) * (rate_in(group) / first));
+  for (auto& group : groups)
+    group.options().set_lr(std::max(rate(step), kNearlyZero) * steady_ratio(rate_in(group), first));
 }
 
 }  // namespace heddle

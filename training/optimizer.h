@@ -8,37 +8,35 @@
 
 namespace heddle {
 
-/// torch::optim::AdamW, with its options, state and serialization, in one pass over the parameters. Those without a
-/// gradient are skipped, and a tied one that is listed twice takes one step. Keep them in float32: 16 bits lose small
-/// updates.
+/// torch::optim::AdamW, with its options, state and serialization, in one pass over the parameters. A parameter without
+/// a gradient is skipped, and a tied one that is listed twice is updated once. Parameters should be float32, since 16
+/// bits lose small updates.
 class HEDDLE_API FusedAdamW : public torch::optim::AdamW {
  public:
   using AdamW::AdamW;
 
   at::Tensor step(LossClosure closure = nullptr) override;
 
-  /// Takes a step on gradients that are clipped to a joint L2 norm of `max_norm` on their way in, and stay as they are.
-  /// Returns the norm from before, without waiting for the GPU. With a `scaler` it does wait: it also divides them by
-  /// the scaler's factor, and skips the step if they are not finite.
+  /// `heddle::clip_and_step` inside the update's kernel, which leaves the gradients as they are.
   at::Tensor clip_and_step(double max_norm, LossScaler* scaler = nullptr);
 
-  /// From now on each step also writes a copy of the float32 parameters in `type`, which Heddle's layers read under
-  /// autocast in place of a cast. kFloat ends that. They notice any other change of a parameter that autograd would,
-  /// but none through `.data()`, after which this must be called again.
-  void keep_narrow_copies(at::ScalarType type);
-
  private:
-  /// These are for an optimizer that holds only a part of each parameter.
-  virtual void before_step() const {}
+  /// Hooks for an optimizer that holds only a part of each parameter.
+  virtual void before_step() {}
   [[nodiscard]] virtual at::Tensor whole_norm(const at::Tensor& own) const { return own; }
   virtual void after_step() {}
 };
 
-/// Scales the gradients so that their joint L2 norm is at most `max_norm`. Returns the norm from before, as a tensor on
-/// their device: nothing waits for the GPU.
+/// Clips the gradients of any optimizer's parameters to a joint L2 norm of `max_norm`, and takes its step. Returns the
+/// norm before clipping, without waiting for the GPU. With a `scaler` it does wait: it first divides the gradients by
+/// the scaler's factor, updates that, and skips the step if they are not finite.
+HEDDLE_API at::Tensor clip_and_step(torch::optim::Optimizer& optimizer, double max_norm, LossScaler* scaler = nullptr);
+
+/// Scales the gradients so that their joint L2 norm is at most `max_norm`. Returns the norm before clipping, as a
+/// tensor on their device: nothing waits for the GPU.
 HEDDLE_API at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm);
 
-/// A linear warm-up to `peak`, then a decay to `floor` at the last step.
+/// A learning rate that warms up linearly to `peak`, and then decays to `floor` at the last step.
 struct HEDDLE_API WarmupSchedule {
   enum class Decay : uint8_t { kCosine, kLinear, kNone };
 
@@ -50,7 +48,7 @@ struct HEDDLE_API WarmupSchedule {
 
   /// The learning rate of a step, counted from 0.
   [[nodiscard]] double rate(int64_t step) const;
-  /// Sets that rate in the optimizer's first parameter group, and scales the other groups' rates by the same factor.
+  /// Sets `rate(step)` in the optimizer's first parameter group, and scales the other groups' rates by the same factor.
   /// A group whose rate is 0 beside others stays at 0, and does not count as the first.
   void apply(torch::optim::Optimizer& optimizer, int64_t step) const;
 };

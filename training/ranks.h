@@ -37,14 +37,14 @@ class HEDDLE_API Ranks {
   /// it is alone. A GPU without an index becomes number LOCAL_RANK. It waits for the others for `timeout`, and at
   /// least five minutes.
   ///
-  /// These ranks watch each other. When one dies, or leaves by an exception, the others print why and exit with
+  /// The ranks watch each other. When one dies, or leaves by an exception, the others print why and exit with
   /// status 1. Otherwise the last copy's destructor waits for them.
   static Ranks from_environment(at::Device device, std::chrono::seconds timeout = kDefaultTimeout);
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
   [[nodiscard]] at::Device device() const;
-  /// The group is null for a rank that is alone.
+  /// The ranks' process group, which is null for a rank that is alone.
   [[nodiscard]] const c10::intrusive_ptr<c10d::ProcessGroup>& group() const;
 
   /// The sum of all ranks' tensors, which have one shape. It has no gradient.
@@ -53,13 +53,13 @@ class HEDDLE_API Ranks {
   void broadcast(const at::Tensor& tensor) const;
   /// A differentiable all-to-all. `parts` is [size, ...]: part n goes to rank n, and comes back as what rank n sent.
   [[nodiscard]] at::Tensor exchange(const at::Tensor& parts) const;
-  /// Every rank's bytes, in order.
+  /// Returns every rank's `bytes`, in the order of the ranks.
   [[nodiscard]] std::vector<std::string> gather(const std::string& bytes) const;
-  /// Whether any rank says true.
+  /// Whether `flag` is true on any rank.
   [[nodiscard]] bool any(bool flag) const;
   /// Throws c10::ValueError on every rank unless all give the same `value`, which `what` names.
   void require_same(const std::string& what, const std::string& value) const;
-  /// Does so only until it has passed for this `what`, so that later steps make no round trip to the store.
+  /// As `require_same`, but only until it has passed for this `what`, so later calls make no round trip to the store.
   void require_same_once(const std::string& what, const std::string& value) const;
 
  private:

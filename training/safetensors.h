@@ -21,7 +21,7 @@ struct HEDDLE_API LazyTensor {
   LazyTensor(at::IntArrayRef sizes, at::ScalarType type, std::function<at::Tensor()> reader);
   LazyTensor(const at::Tensor& tensor);  // NOLINT(google-explicit-constructor): it stands for that tensor
 
-  at::Tensor like;  ///< It has the shape and the type, but perhaps no data.
+  at::Tensor like;  ///< a tensor of the same shape and type, perhaps without data
   std::function<at::Tensor()> read;
 };
 
@@ -32,20 +32,22 @@ using LazyTensors = std::map<std::string, LazyTensor>;
 /// allocated.
 HEDDLE_API TensorMap load_safetensors(const std::filesystem::path& path);
 
-/// Does the same, but reads only the headers. The files stay open while their tensors live, for one thread at a time.
+/// As `load_safetensors`, but reads only the headers. The files stay open while their tensors live, and one thread at a
+/// time may read them.
 HEDDLE_API LazyTensors open_safetensors(const std::filesystem::path& path);
 
+/// Reads the text entries of one file's header.
 HEDDLE_API Metadata load_safetensors_metadata(const std::filesystem::path& file);
 
 /// Writes tensors from any device. The file appears whole or not at all.
 HEDDLE_API void save_safetensors(const TensorMap& tensors, const std::filesystem::path& file,
                                  const Metadata& metadata = {});
 
-/// Does the same, and reads each tensor only as it is written.
+/// As `save_safetensors`, but reads each tensor only as it is written.
 HEDDLE_API void stream_safetensors(const LazyTensors& tensors, const std::filesystem::path& file,
                                    const Metadata& metadata = {});
 
-/// Writes `model-0000i-of-0000n.safetensors` and their index into a folder, as Hugging Face does. They replace a
+/// Writes `model-0000i-of-0000n.safetensors` and their index into a folder, as Hugging Face does. The shards replace a
 /// `model.safetensors` there.
 HEDDLE_API void save_sharded_safetensors(const TensorMap& tensors, const std::filesystem::path& folder,
                                          int64_t max_shard_bytes);

@@ -4,6 +4,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/tensor.h>
+#include <ATen/ops/where.h>
 #include <c10/util/ScopeExit.h>
 #include <heddle/training/distributed/replicas.h>
 #include <heddle/training/distributed/transfer.h>
@@ -37,18 +38,20 @@ struct Shard {
   at::Tensor parameter;
   at::Tensor master;  ///< this rank's part
   size_t bucket = 0;
-  int64_t offset = 0;  ///< its first column in the bucket
+  int64_t offset = 0;   ///< its first column in the bucket
+  int64_t version = 0;  ///< the master's version counter when the parameter last agreed with it
 
   [[nodiscard]] at::Tensor in(const at::Tensor& bucket_columns) const {
     return bucket_columns.narrow(-1, offset, master.numel());
   }
 };
 
-/// Its parameters have one type, and are in the order in which a backward pass usually reaches them.
+/// Parameters that travel together. They have one type, and are in the order in which a backward pass usually reaches
+/// them.
 struct Bucket {
   std::vector<size_t> shards;
   int64_t columns = 0;
-  size_t missing = 0;  ///< the gradients that this pass has yet to give
+  size_t missing = 0;  ///< the gradients that this backward pass has yet to give
 };
 
 class GradientHook : public torch::autograd::PostAccumulateGradHook {
@@ -98,7 +101,7 @@ class ShardedAdamW::State {
     }
   }
 
-  [[nodiscard]] Groups parts_of(const Groups& groups) const {
+  [[nodiscard]] Groups parts_of(const Groups& groups) {
     Groups own = groups;
     std::unordered_set<const void*> seen;  // a tied parameter is listed twice
     for (auto& group : own) {
@@ -110,9 +113,20 @@ class ShardedAdamW::State {
     return own;
   }
 
-  [[nodiscard]] at::Tensor part_of(const at::Tensor& parameter) const {
+  [[nodiscard]] training::Shard* shard_of(const at::Tensor& parameter) {
     const auto found = numbers_.find(parameter.unsafeGetTensorImpl());
-    return found != numbers_.end() ? shards_[found->second].master : at::Tensor();
+    return found != numbers_.end() ? &shards_[found->second] : nullptr;
+  }
+
+  [[nodiscard]] at::Tensor part_of(const at::Tensor& parameter) {
+    training::Shard* const shard = shard_of(parameter);
+    if (shard == nullptr) return {};
+    adopt_changes(*shard);
+    return shard->master;
+  }
+
+  void adopt_changes() {
+    for (training::Shard& shard : shards_) adopt_changes(shard);
   }
 
   void backward(const at::Tensor& loss) {
@@ -161,8 +175,9 @@ class ShardedAdamW::State {
       const at::Tensor parts = std::exchange(earlier, std::move(next)).finish();
       if (bucket == 0) continue;
       for (const size_t number : buckets_[bucket - 1].shards) {
-        const training::Shard& shard = shards_[number];
+        training::Shard& shard = shards_[number];
         shard.parameter.copy_(training::from_parts(shard.in(parts), shard.parameter));
+        shard.version = shard.master._version();
       }
     }
   }
@@ -170,6 +185,16 @@ class ShardedAdamW::State {
   Ranks ranks;
 
  private:
+  /// A weight that is not its master weight, rounded, has been changed from outside, and replaces that. Values are
+  /// compared, since a write through `.data()` leaves no other trace. A master that was itself changed has the say.
+  void adopt_changes(training::Shard& shard) const {
+    if (shard.master._version() != shard.version) return;
+    const at::Tensor master = shard.master.detach();
+    const at::Tensor own = training::as_parts(shard.parameter, ranks.size())[ranks.rank()].to(master.device());
+    master.copy_(at::where(master.to(own.scalar_type()) == own, master, own));
+    shard.version = master._version();
+  }
+
   /// `open` has each type's last bucket.
   void add(const at::Tensor& parameter, at::ScalarType weight_type, int64_t bucket_bytes,
            std::map<at::ScalarType, size_t>& open) {
@@ -186,7 +211,7 @@ class ShardedAdamW::State {
     training::Bucket& bucket = buckets_[entry->second];
     bucket.shards.push_back(shards_.size());
     numbers_[parameter.unsafeGetTensorImpl()] = shards_.size();
-    shards_.push_back({parameter, master.requires_grad_(), 0, bucket.columns});
+    shards_.push_back({parameter, master.requires_grad_(), 0, bucket.columns, master._version()});
     constexpr int64_t kAlignment = 8;  // The optimizer's kernel reads vectors.
     bucket.columns += (master.numel() + kAlignment) / kAlignment * kAlignment;
   }
@@ -253,8 +278,8 @@ void ShardedAdamW::backward(const at::Tensor& loss) { shards_->backward(loss); }
 at::Tensor ShardedAdamW::part_of(const at::Tensor& parameter) const { return shards_->part_of(parameter); }
 
 at::Tensor ShardedAdamW::gather(const at::Tensor& parameter, const at::Tensor& part) const {
-  const at::Tensor master = part_of(parameter);
-  TORCH_CHECK_VALUE(master.defined() && part.defined() && part.sizes() == master.sizes(),
+  const training::Shard* const shard = shards_->shard_of(parameter);
+  TORCH_CHECK_VALUE(shard != nullptr && part.defined() && part.sizes() == shard->master.sizes(),
                     "ShardedAdamW: gather takes a parameter that trains, and a tensor of the shape of its part");
   if (parameter.numel() == 0) return part.new_empty(parameter.sizes());
   return training::from_parts(training::Transfer::all_gather(shards_->ranks, part.detach().contiguous()).finish(),
@@ -266,17 +291,19 @@ at::Tensor ShardedAdamW::cut(const at::Tensor& whole) const {
 }
 
 void ShardedAdamW::set_master(const at::Tensor& parameter, const at::Tensor& whole) const {
-  const at::Tensor master = part_of(parameter);
-  TORCH_CHECK_VALUE(master.defined() && whole.sizes() == parameter.sizes(),
+  training::Shard* const shard = shards_->shard_of(parameter);
+  TORCH_CHECK_VALUE(shard != nullptr && whole.sizes() == parameter.sizes(),
                     "ShardedAdamW: set_master takes a parameter that trains, and a tensor of its shape");
-  master.detach().copy_(cut(whole));
+  shard->master.detach().copy_(cut(whole));
   parameter.detach().copy_(whole.detach());
+  shard->version = shard->master._version();
 }
 
-void ShardedAdamW::before_step() const {
+void ShardedAdamW::before_step() {
   TORCH_CHECK(!shards_->has_unsent_gradients(),
               "ShardedAdamW: the model holds gradients that it has not seen; call its backward(loss), in place of "
               "loss.backward() or CapturedStep");
+  shards_->adopt_changes();
 }
 
 at::Tensor ShardedAdamW::whole_norm(const at::Tensor& own) const { return shards_->ranks.sum(own.square()).sqrt(); }

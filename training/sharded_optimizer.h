@@ -12,23 +12,23 @@ class Module;
 
 namespace heddle {
 
-/// FusedAdamW and DataParallel in one, where each rank keeps only its part of the gradients, the master weights and the
+/// FusedAdamW and DataParallel in one, where each rank holds only its part of the gradients, the master weights and the
 /// moments, as in ZeRO (Rajbhandari et al., 2020). The parameters in its groups are those parts. Every rank must make
 /// the same calls.
 ///
 ///   optimizer.zero_grad();
-///   for (const auto& part : parts) optimizer.backward(loss_of(part) / parts.size());
+///   for (const auto& batch : micro_batches) optimizer.backward(loss_of(batch) / micro_batches.size());
 ///   optimizer.clip_and_step(1.0);  // and then gathers the new weights into the model
 class HEDDLE_API ShardedAdamW : public FusedAdamW {
  public:
   static constexpr int64_t kDefaultBucketBytes = 100 << 20;
 
   /// Copies rank 0's model to every rank, takes its parts of the parameters in `groups` that train, and converts the
-  /// matrices among them to `weight_type`, for use under autocast. Move and freeze the model before this. From then on,
-  /// only `load_checkpoint` and `set_master` change its weights.
+  /// matrices among them to `weight_type`, for use under autocast. Move and freeze the model before this. A later
+  /// change of its weights, as by `load_weights`, reaches the master weights in the precision of `weight_type`.
   ShardedAdamW(const torch::nn::Module& model, const std::vector<torch::optim::OptimizerParamGroup>& groups,
                Ranks ranks, at::ScalarType weight_type = at::kFloat, int64_t bucket_bytes = kDefaultBucketBytes);
-  /// This one makes a single group of all the model's parameters.
+  /// Makes a single group of all the model's parameters.
   ShardedAdamW(const torch::nn::Module& model, const torch::optim::AdamWOptions& options, Ranks ranks,
                at::ScalarType weight_type = at::kFloat, int64_t bucket_bytes = kDefaultBucketBytes);
   ShardedAdamW(const ShardedAdamW&) = delete;
@@ -36,17 +36,17 @@ class HEDDLE_API ShardedAdamW : public FusedAdamW {
   ~ShardedAdamW() override;
 
   /// Runs the backward pass, and meanwhile adds the mean of the ranks' gradients to the parts' own. The model's
-  /// parameters keep none. A parameter that some ranks did not use counts as zero there, and one that none used gets
-  /// no gradient.
+  /// parameters are left with none. A parameter that some ranks did not use counts as zero there, and one that none
+  /// used gets no gradient.
   void backward(const at::Tensor& loss);
 
   /// Returns this rank's part of a parameter's master weights, or an undefined tensor if it does not train.
   [[nodiscard]] at::Tensor part_of(const at::Tensor& parameter) const;
   /// Joins the ranks' parts of a tensor that has the parameter's shape, such as its master weights or their gradient.
   [[nodiscard]] at::Tensor gather(const at::Tensor& parameter, const at::Tensor& part) const;
-  /// Returns this rank's part of such a tensor.
+  /// Returns this rank's part of a tensor that has a parameter's shape.
   [[nodiscard]] at::Tensor cut(const at::Tensor& whole) const;
-  /// Sets a parameter, and its master weights.
+  /// Sets a parameter, and its master weights in full precision.
   void set_master(const at::Tensor& parameter, const at::Tensor& whole) const;
 
  private:
@@ -54,7 +54,7 @@ class HEDDLE_API ShardedAdamW : public FusedAdamW {
 
   ShardedAdamW(std::unique_ptr<State> state, const std::vector<torch::optim::OptimizerParamGroup>& groups);
 
-  void before_step() const override;
+  void before_step() override;
   [[nodiscard]] at::Tensor whole_norm(const at::Tensor& own) const override;
   void after_step() override;
 

@@ -2,7 +2,6 @@
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/stack.h>
-#include <heddle/backends/gemm/narrow_copy.h>
 #include <heddle/backends/optimizer/adamw.h>
 #include <heddle/backends/runtime/kernels.h>
 
@@ -17,18 +16,18 @@ bool has_kernels(const at::Tensor& tensor) {
 }
 
 // ATen's kernel would write the scaled gradients back, so it gets scaled copies, one at a time.
-void update_in_aten(const Batch& batch, const Scaling& scaling) {
-  const at::Tensor& first = batch.parameters.front().values;
-  const at::Tensor step = first.new_full({}, batch.step, at::kFloat);
+void update_in_aten(const Group& group, const Scaling& scaling) {
+  const at::Tensor& first = group.parameters.front().values;
+  const at::Tensor step = first.new_full({}, group.step, at::kFloat);
   at::Tensor factor;
   if (scaling.norm.defined())
     factor = ((scaling.max_norm / scaling.norm).clamp_max_(1) * scaling.unscale).to(first.device());
   const bool is_unit = !factor.defined() || (factor.is_cpu() && factor.item<double>() == 1);
-  for (const auto& [values, gradient, average, square, largest_square] : batch.parameters) {
-    const at::TensorList largest(&largest_square, largest_square.defined() ? 1 : 0);
-    at::_fused_adamw_(values, is_unit ? gradient : gradient * factor, average, square, largest, step,
-                      batch.learning_rate, batch.beta1, batch.beta2, batch.weight_decay, batch.epsilon,
-                      largest_square.defined(), /*maximize=*/false);
+  for (const auto& [values, gradient, exp_avg, exp_avg_sq, max_exp_avg_sq] : group.parameters) {
+    const at::TensorList maxima(&max_exp_avg_sq, max_exp_avg_sq.defined() ? 1 : 0);
+    at::_fused_adamw_(values, is_unit ? gradient : gradient * factor, exp_avg, exp_avg_sq, maxima, step,
+                      group.learning_rate, group.beta1, group.beta2, group.weight_decay, group.epsilon,
+                      max_exp_avg_sq.defined(), /*maximize=*/false);
   }
 }
 
@@ -40,25 +39,22 @@ at::Tensor joint_norm(const std::vector<at::Tensor>& gradients, double unscale) 
     const auto suits = [&](const at::Tensor& gradient) { return gradient.device() == device && has_kernels(gradient); };
     if (std::ranges::all_of(gradients, suits)) return sum_squares_cuda(gradients, unscale).sqrt_();
   }
-  const bool is_wide =
+  const bool has_double =
       std::ranges::any_of(gradients, [](const at::Tensor& gradient) { return gradient.scalar_type() == at::kDouble; });
-  std::vector<at::Tensor> norms = at::_foreach_norm(gradients, 2, is_wide ? at::kDouble : at::kFloat);
+  std::vector<at::Tensor> norms = at::_foreach_norm(gradients, 2, has_double ? at::kDouble : at::kFloat);
   for (at::Tensor& norm : norms) norm = norm.to(device);
   return at::stack(norms).norm() * unscale;
 }
 
-void update(const Batch& batch, const Scaling& scaling) {
-  const Parameter& first = batch.parameters.front();
-  const bool is_fused = kWithCuda && has_kernels(first.values) && !first.largest_square.defined();
+void update(const Group& group, const Scaling& scaling) {
+  const Parameter& first = group.parameters.front();
+  const bool is_fused = kWithCuda && has_kernels(first.values) && !first.max_exp_avg_sq.defined();
   if (!is_fused) {
-    update_in_aten(batch, scaling);
+    update_in_aten(group, scaling);
   } else if constexpr (kWithCuda) {
-    update_cuda(batch, scaling);
+    update_cuda(group, scaling);
   }
-  for (const Parameter& parameter : batch.parameters) {
-    parameter.values.unsafeGetTensorImpl()->bump_version();
-    is_fused ? gemm::mark_copy_current(parameter.values) : gemm::refresh_narrow_copy(parameter.values);
-  }
+  for (const Parameter& parameter : group.parameters) parameter.values.unsafeGetTensorImpl()->bump_version();
 }
 
 }  // namespace heddle::backends::adamw

@@ -12,13 +12,13 @@ namespace heddle::backends::adamw {
 struct Parameter {
   at::Tensor values;
   at::Tensor gradient;
-  at::Tensor average;
-  at::Tensor square;
-  at::Tensor largest_square;  ///< only under AMSGrad
+  at::Tensor exp_avg;
+  at::Tensor exp_avg_sq;
+  at::Tensor max_exp_avg_sq;  ///< only under AMSGrad
 };
 
-/// These parameters share a device, a type and all their settings.
-struct Batch {
+/// Parameters that share a device, a type and all their settings.
+struct Group {
   std::vector<Parameter> parameters;
   int64_t step = 0;  ///< counted from 1
   double learning_rate = 0;
@@ -31,17 +31,17 @@ struct Batch {
 /// What the gradients are multiplied by on their way into the step.
 struct Scaling {
   double unscale = 1;
-  at::Tensor norm;  ///< Given their norm after that, they are also clipped to `max_norm`.
+  at::Tensor norm;  ///< optional: the unscaled gradients' norm, by which they are also clipped to `max_norm`
   double max_norm = 0;
 };
 
 /// Returns the joint L2 norm of `unscale` times the dense gradients, on the first one's device.
 at::Tensor joint_norm(const std::vector<at::Tensor>& gradients, double unscale = 1);
 
-/// Takes the step, and writes the parameters' narrow copies. The gradients stay as they are.
-void update(const Batch& batch, const Scaling& scaling);
+/// Takes the step. The gradients stay as they are.
+void update(const Group& group, const Scaling& scaling);
 
 at::Tensor sum_squares_cuda(const std::vector<at::Tensor>& gradients, double unscale);
-void update_cuda(const Batch& batch, const Scaling& scaling);
+void update_cuda(const Group& group, const Scaling& scaling);
 
 }  // namespace heddle::backends::adamw

@@ -23,8 +23,8 @@ struct Table {
   template <typename Visit>
   HEDDLE_DEVICE void for_each_run(Visit visit) const {
     int number = 0;
-    for (int step = kCapacity / 2; step > 0; step /= 2) {
-      if (number + step < count && first_blocks[number + step] <= block_index()) number += step;
+    for (int stride = kCapacity / 2; stride > 0; stride /= 2) {
+      if (number + stride < count && first_blocks[number + stride] <= block_index()) number += stride;
     }
     const Parameter& parameter = parameters[number];
     const int64_t start = int64_t{block_index() - first_blocks[number]} * kPiece;
@@ -42,8 +42,7 @@ struct Table {
 
   HEDDLE_DEVICE static bool is_aligned(const Parameter& parameter) {
     const auto bits = [](const void* address) { return reinterpret_cast<uintptr_t>(address); };
-    return (bits(parameter.gradient) | bits(parameter.values) | bits(parameter.average) | bits(parameter.square) |
-            bits(parameter.narrow_copy)) %
+    return (bits(parameter.gradient) | bits(parameter.values) | bits(parameter.exp_avg) | bits(parameter.exp_avg_sq)) %
                sizeof(Vector<float, kVector>) ==
            0;
   }
@@ -67,25 +66,25 @@ __global__ void __launch_bounds__(kThreads)
   partial_sums[block_index()] = sum;
 }
 
-template <typename Narrow>
 __global__ void __launch_bounds__(kThreads) adamw_kernel(const __grid_constant__ Table table, const Update update) {
   const float scale = update.unscale * (update.norm != nullptr ? fminf(update.max_norm / *update.norm, 1) : 1);
   table.for_each_run([&]<int kSize>(const Parameter& parameter, int64_t index) {
     const auto gradients = load_floats<float, kSize>(parameter.gradient, index);
     auto values = load_floats<float, kSize>(parameter.values, index);
-    auto averages = load_floats<float, kSize>(parameter.average, index);
-    auto squares = load_floats<float, kSize>(parameter.square, index);
+    auto exp_avgs = load_floats<float, kSize>(parameter.exp_avg, index);
+    auto exp_avg_sqs = load_floats<float, kSize>(parameter.exp_avg_sq, index);
     for (int i = 0; i < kSize; ++i) {
       const float gradient = gradients.values[i] * scale;
-      const float average = averages.values[i] += update.average_rate * (gradient - averages.values[i]);
-      const float square = squares.values[i] += update.square_rate * ((gradient * gradient) - squares.values[i]);
-      const float direction = average / ((sqrtf(square) / update.square_correction) + update.epsilon);
+      float& exp_avg = exp_avgs.values[i];
+      float& exp_avg_sq = exp_avg_sqs.values[i];
+      exp_avg += update.one_minus_beta1 * (gradient - exp_avg);
+      exp_avg_sq += update.one_minus_beta2 * ((gradient * gradient) - exp_avg_sq);
+      const float direction = exp_avg / ((sqrtf(exp_avg_sq) / update.bias_correction2_sqrt) + update.epsilon);
       values.values[i] -= (update.decay * values.values[i]) + (update.step_size * direction);
     }
     store_floats<float>(parameter.values, index, values);
-    store_floats<float>(parameter.average, index, averages);
-    store_floats<float>(parameter.square, index, squares);
-    if (parameter.narrow_copy != nullptr) store_floats<Narrow>(parameter.narrow_copy, index, values);
+    store_floats<float>(parameter.exp_avg, index, exp_avgs);
+    store_floats<float>(parameter.exp_avg_sq, index, exp_avg_sqs);
   });
 }
 
@@ -119,10 +118,8 @@ void sum_squares(std::span<const Parameter> parameters, float unscale, float* pa
 }
 
 void update(std::span<const Parameter> parameters, const Update& settings, cudaStream_t stream) {
-  with_16_bit_type(settings.narrow_type, [&]<typename Narrow>() {
-    for_each_table(parameters, [&](const Table& table) {
-      launch("AdamW's kernel", adamw_kernel<Narrow>, {table.blocks, kThreads}, stream, table, settings);
-    });
+  for_each_table(parameters, [&](const Table& table) {
+    launch("AdamW's kernel", adamw_kernel, {table.blocks, kThreads}, stream, table, settings);
   });
 }
 

@@ -38,17 +38,17 @@ class Captured : public OnTarget {
  protected:
   static bool is_on_gpu() { return GetParam().device == torch::kCUDA; }
 
-  /// Trains with two passes to a step, on batches of two shapes and under a schedule. Returns losses and weights.
+  /// Trains with two micro-batches to a step, on batches of two shapes and under a schedule. Returns losses and
+  /// weights.
   static Tensors train(bool captures, bool is_checkpointed) {
     torch::manual_seed(0);
     TinyModel model(GetParam().device);
     FusedAdamW optimizer(model.parameters());
-    if (captures) optimizer.keep_narrow_copies(torch::kBFloat16);
     CapturedStep step(model.parameters(), [&](const Tensors& in) { return model.loss(in[0], is_checkpointed); });
     Tensors results;
     for (int64_t number = 0; number < 8; ++number) {
       optimizer.zero_grad(/*set_to_none=*/number != 3);
-      if (number == 4) model.block->mlp->expand->weight.detach().mul_(0.5);
+      if (number == 4) model.named_parameters()["block.mlp.expand.weight"].detach().mul_(0.5);
       for (const double factor : {0.25, 0.75}) {
         const Tensor batch = torch::randint(50, {2, number % 3 == 2 && factor < 0.5 ? 24 : 16});
         results.push_back(captures ? step.backward({batch, Tensor()}, factor)
@@ -57,7 +57,8 @@ class Captured : public OnTarget {
         if (number == 6 && factor < 0.5) step.release();
       }
       if (number == 5) {
-        EXPECT_EQ(step.graphs(), captures && is_on_gpu() ? 2 : 0);
+        // Each shape has come first in a step, and the shorter one has also added to earlier gradients.
+        EXPECT_EQ(step.graphs(), captures && is_on_gpu() ? 3 : 0);
       }
       WarmupSchedule{.peak = 0.01, .warmup_steps = 3, .total_steps = 8}.apply(optimizer, number);
       optimizer.clip_and_step(1);
@@ -86,7 +87,7 @@ TEST_P(Captured, RunsAFunctionThatWaitsForTheGpuAsItIs) {
   CapturedStep step({weight}, [&](const Tensors& in) { return weight.sum() * in[0].item<double>(); });
   WarningLog warnings;
   const c10::WarningUtils::WarningHandlerGuard guard(&warnings);
-  for (const double slope : {1, 2, 4}) EXPECT_EQ(step.backward({torch::tensor(slope)}).item<double>(), 3 * slope);
+  for (const double scale : {1, 2, 4}) EXPECT_EQ(step.backward({torch::tensor(scale)}).item<double>(), 3 * scale);
   EXPECT_EQ(weight.grad()[0].item<double>(), 7);
   EXPECT_EQ(warnings.text.find("runs without a CUDA graph") != std::string::npos, is_on_gpu());
   EXPECT_TRUE(torch::rand({2}, GetParam().options()).isfinite().all().item<bool>());
@@ -97,9 +98,9 @@ TEST_P(Captured, GivesEachParameterAGradientOfItsOwnThatOutlivesIt) {
   const Tensor earlier = weights[0].sum();  // It keeps an accumulator of the default stream alive.
   {
     CapturedStep step(weights, [&](const Tensors& in) { return ((weights[0] + weights[1]) * in[0]).sum(); });
-    for (const double slope : {1, 2, 3}) {
+    for (const double scale : {1, 2, 3}) {
       for (const Tensor& weight : weights) weight.mutable_grad().reset();
-      step.backward({torch::full({2, 3}, slope)});
+      step.backward({torch::full({2, 3}, scale)});
     }
   }
   earlier.backward();
@@ -128,6 +129,9 @@ TEST(CapturedErrors, NameTheCause) {
   const auto same = [&](const Tensors& /*inputs*/) { return weight * 1; };
   EXPECT_FAILS("no parameter requires a gradient", CapturedStep({weight}, same));
   EXPECT_FAILS("must return one number", CapturedStep({weight.requires_grad_()}, same).backward({}));
+  const Batch batch{{"tokens", weight}, {"targets", weight}};
+  EXPECT_FAILS("no member is named 'labels'; the names are [tokens, targets]", batch["labels"]);
+  EXPECT_FAILS("two members are named 'a'", Batch({{"a", weight}, {"a", weight}}));
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
-// FusedAdamW's clipping, loss scaling and narrow copies.
+// FusedAdamW's clipping and loss scaling, and the gradients that it gets.
 
-#include <heddle/backends/gemm/narrow_copy.h>
 #include <heddle/tests/support/layer_formulas.h>
 
 namespace heddle::testing {
@@ -23,7 +22,6 @@ TEST_P(Optimizer, ClipsAndUnscalesAsSeparateStepsWould) {
   }
   const auto options = torch::optim::AdamWOptions(0.01).weight_decay(0.2).eps(1e-3);
   FusedAdamW fused(ours, options);
-  fused.keep_narrow_copies(torch::kHalf);
   torch::optim::AdamW plain(theirs, options);
   LossScaler scaler{.factor = 64};
   for (const double max_norm : {1e9, 1.0, 50.0}) {
@@ -38,48 +36,7 @@ TEST_P(Optimizer, ClipsAndUnscalesAsSeparateStepsWould) {
   ours[1].grad()[7] = INFINITY;
   fused.clip_and_step(1, &scaler);
   EXPECT_EQ(scaler.factor, 32);
-  for (size_t i = 0; i < ours.size(); ++i) {
-    EXPECT_TRUE(ours[i].allclose(theirs[i], 1e-5, 1e-6)) << i;
-    EXPECT_TRUE(backends::gemm::current_copy_of(ours[i], torch::kHalf).equal(ours[i].to(torch::kHalf))) << i;
-  }
-}
-
-TEST_P(Optimizer, ItsCopiesGiveTheResultsOfCastsHoweverTheWeightsChange) {
-  FusedMlp mlp(16);
-  FusedMlp other(16);
-  mlp->to(GetParam().device);
-  const Tensor input = GetParam().randn({5, 16});
-  FusedAdamW optimizer(mlp->parameters(), torch::optim::AdamWOptions(0.1));
-  optimizer.keep_narrow_copies(torch::kBFloat16);
-  const auto output_of = [&](FusedMlpImpl& module) {
-    const AutocastGuard autocast(GetParam().device, torch::kBFloat16);
-    return module.forward(input);
-  };
-  const auto expect_current = [&] {
-    FusedMlp plain(16);
-    plain->to(GetParam().device);
-    load_weights(*plain, export_weights(*mlp));
-    EXPECT_TRUE(output_of(*mlp).equal(output_of(*plain)));
-    const torch::NoGradGuard no_grad;
-    EXPECT_TRUE(output_of(*mlp).equal(output_of(*plain)));
-  };
-  const std::vector<std::function<void()>> changes{
-      [&] { mlp->expand->weight.detach().mul_(2); },
-      [&] { mlp->expand->weight.set_data(torch::randn_like(mlp->expand->weight)); },
-      [&] { load_weights(*mlp, export_weights(*other)); },
-      [&] {
-        std::stringstream file;
-        torch::save(other, file);
-        torch::load(mlp, file, torch::Device(GetParam().device));
-      }};
-  for (const std::function<void()>& change : changes) {
-    optimizer.keep_narrow_copies(torch::kBFloat16);
-    output_of(*mlp).sum().backward();
-    optimizer.step();
-    expect_current();
-    change();
-    expect_current();
-  }
+  for (size_t i = 0; i < ours.size(); ++i) EXPECT_TRUE(ours[i].allclose(theirs[i], 1e-5, 1e-6)) << i;
 }
 
 TEST_P(Optimizer, AGpuSumsAWeightsGradientInFloat32) {

@@ -132,7 +132,7 @@ TEST_P(DataParallelRanks, WithAShardedOptimizerTakeTheStepsOfOneRankAndSaveItsCh
   }
 }
 
-TEST(RanksOnCpu, WithShardsKeepSmallUpdatesThatTheirNarrowWeightsLose) {
+TEST(RanksOnCpu, WithShardsAddUpSmallUpdatesThat16BitWeightsLose) {
   std::array layers{torch::nn::Linear(3, 3), torch::nn::Linear(3, 3)};
   layers[0]->weight.detach().fill_(1);
   on_ranks({torch::kCPU, torch::kFloat}, 2, [&](const Ranks& ranks) {

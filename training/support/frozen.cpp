@@ -6,8 +6,8 @@ namespace {
 
 at::Tensor sample_of(const at::Tensor& parameter) {
   constexpr int64_t kValues = 64;
-  const int64_t step = (parameter.numel() / kValues) + 1;
-  return parameter.detach().flatten().slice(0, 0, std::nullopt, step).to(at::kCPU, at::kFloat);
+  const int64_t stride = (parameter.numel() / kValues) + 1;
+  return parameter.detach().flatten().slice(0, 0, std::nullopt, stride).to(at::kCPU, at::kFloat);
 }
 
 // The digest is a sum of the values' 16-bit words, each times an odd number that follows from its place. Integer sums
