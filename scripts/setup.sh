@@ -10,7 +10,7 @@ fail() { say "$*"; exit 1; }
 
 command -v python3 >/dev/null || fail "python3 is needed, to fetch and tokenize"
 command -v "${CXX:-c++}" >/dev/null || fail "a C++20 compiler is needed, such as g++ 12 or later"
-if [ -x "$root/.venv/bin/python3" ]; then PATH=$root/.venv/bin:$PATH; fi
+PATH=$root/.venv/bin:$PATH # .venv/ may be made later, even by a program that has been started.
 
 # nproc obeys OMP_NUM_THREADS, which training jobs often set to 1.
 cores() { env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc; }
@@ -118,3 +118,6 @@ build() {
   # Runs that start together take turns here.
   flock "$build" cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(cores)}" --target "$@" >&2
 }
+
+# Hands over to a built program. Which Python packages it needs depends on its data, so it may install those itself.
+start() { HEDDLE_INSTALLER=$root/scripts/install-package exec "$build/$1" "${@:2}"; }

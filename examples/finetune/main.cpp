@@ -1,4 +1,5 @@
 #include <heddle/examples/finetune/run/folder.h>
+#include <heddle/examples/finetune/run/launch.h>
 #include <heddle/examples/finetune/run/preparation.h>
 #include <heddle/examples/finetune/run/provenance.h>
 #include <heddle/examples/finetune/run/run.h>
@@ -14,9 +15,12 @@ namespace {
 namespace finetune = heddle::finetune;
 namespace yaml = heddle::yaml;
 
-constexpr const char* kUsage = R"(usage: heddle-finetune CONFIG [key.path=value ...] [--print-config | --prepare-only]
+constexpr const char* kUsage =
+    R"(usage: heddle-finetune CONFIG [key.path=value ...] [--gpus=N] [--print-config | --prepare-only]
 
 Trains the model that the YAML file CONFIG describes. Each key.path=value replaces one of its values.
+--gpus=N prepares the data, and then starts a rank on each of N GPUs of this machine, with torchrun.
+--fallback=OTHER trains the config OTHER in place of CONFIG if that one's model cannot be downloaded.
 --print-config prints the config with every default filled in, and stops.
 --prepare-only fetches the model and prepares the data, prints the key.path=value that names the result, and stops.
 )";
@@ -58,23 +62,23 @@ bool is_prepared_data_binding(const yaml::Node& as_saved, const yaml::Node& docu
          (!finetune::text_at(as_saved, "data.path") && finetune::names_data_only_as_prepared(document));
 }
 
-bool keeps_prepared_data(const yaml::Node& document, bool is_binding) {
-  using Verdict = finetune::Currency::Verdict;
+bool uses_prepared_data(const yaml::Node& document, bool is_binding) {
+  using Verdict = finetune::Freshness::Verdict;
   const std::optional<std::string> folder = finetune::path_at(document, "data.prepared");
   if (!folder) return false;
-  const auto [verdict, reason] = finetune::currency_of(document);
+  const auto [verdict, reason] = finetune::freshness_of(document);
   const std::string finding = "data.prepared " + *folder + " " + reason;
   if (is_binding && verdict == Verdict::kOtherData) {
     throw std::runtime_error(finding + "; with data.prepared=null, the run prepares data.path itself");
   }
-  const bool keeps = is_binding || verdict == Verdict::kCurrent;
+  const bool uses = is_binding || verdict == Verdict::kCurrent;
   if (!reason.empty()) {
     const char* const anew =
         finetune::text_at(document, "data.path") ? "data.path is prepared anew" : "the built-in data is prepared";
     std::cerr << "heddle-finetune: " << heddle::programs::printable(finding) << "; "
-              << (keeps ? "this run uses it" : anew) << '\n';
+              << (uses ? "this run uses it" : anew) << '\n';
   }
-  return keeps;
+  return uses;
 }
 
 // A model that cannot be fetched shows only the keys that the config gives it.
@@ -88,7 +92,7 @@ yaml::Node printed_config(const yaml::Node& document) try {
   return resolved;
 }
 
-int carry_out(Goal goal, const std::filesystem::path& file, const std::vector<std::string>& overrides) {
+int carry_out(Goal goal, int ranks, const std::filesystem::path& file, std::vector<std::string> overrides) {
   const yaml::Node as_saved = yaml::load(file);
   if (as_saved.kind() == yaml::Node::Kind::kNull) throw std::runtime_error(file.string() + " is empty");
   yaml::Node document = as_saved;
@@ -109,7 +113,7 @@ int carry_out(Goal goal, const std::filesystem::path& file, const std::vector<st
     heddle::programs::print_result(printed_config(document).dump());
     return 0;
   }
-  if (goal == Goal::kPrepare || !keeps_prepared_data(document, is_binding)) {
+  if (goal == Goal::kPrepare || !uses_prepared_data(document, is_binding)) {
     const std::string assignment = "data.prepared=" + finetune::prepare(document, name);
     if (goal == Goal::kPrepare) {
       heddle::programs::print_result(assignment + '\n');
@@ -118,7 +122,17 @@ int carry_out(Goal goal, const std::filesystem::path& file, const std::vector<st
     document.apply_override(assignment);
   }
   finetune::RunConfig config(document);
-  return finetune::train(config, name);
+  if (ranks == 1) return finetune::train(config, name);
+  overrides.insert(overrides.begin(), file.string());
+  overrides.push_back("data.prepared=" + finetune::path_at(document, "data.prepared").value_or("null"));
+  finetune::launch_ranks(ranks, overrides);
+}
+
+void announce_fallback(const std::string& file, const std::string& fallback) {
+  const std::string model = finetune::text_at(yaml::load(file), "model.pretrained").value_or("what " + file + " needs");
+  std::cerr << heddle::programs::printable("heddle-finetune: " + model +
+                                           " cannot be downloaded, so this run trains another config: " + fallback)
+            << '\n';
 }
 
 }  // namespace
@@ -127,9 +141,13 @@ int carry_out(Goal goal, const std::filesystem::path& file, const std::vector<st
 int main(int count, char** arguments) try {
   std::string file;
   std::vector<std::string> overrides;
+  std::string gpus = "1";
+  std::string fallback;
   CLI::App app("", "heddle-finetune");
   app.add_option("config", file)->required();
   app.add_option("overrides", overrides);
+  app.add_option("--gpus", gpus)->take_last();
+  app.add_option("--fallback", fallback);
   const CLI::Option* const print = app.add_flag("--print-config");
   const CLI::Option* const prepare = app.add_flag("--prepare-only");
   return heddle::programs::run_program(app, kUsage, count, arguments, [&] {
@@ -138,7 +156,14 @@ int main(int count, char** arguments) try {
       if (given == print) goal = Goal::kPrintConfig;
       if (given == prepare) goal = Goal::kPrepare;
     }
-    return carry_out(goal, file, overrides);
+    const int ranks = finetune::parse_rank_count(gpus);
+    try {
+      return carry_out(goal, ranks, file, overrides);
+    } catch (const finetune::PreparationFailed& failure) {
+      if (fallback.empty() || failure.status != finetune::PreparationFailed::kUnreachable) throw;
+    }
+    announce_fallback(file, fallback);
+    return carry_out(goal, ranks, fallback, overrides);
   });
 } catch (const finetune::PreparationFailed& failure) {
   return failure.status;

@@ -11,9 +11,9 @@
 
 namespace heddle::programs {
 
-/// Makes a user's text safe for a terminal. Control characters other than those in `kept` are spelt out, as in "\x1b",
-/// and bytes that are not UTF-8 become U+FFFD.
-inline std::string printable(const std::string& bytes, std::string_view kept = "") {
+/// Makes a user's text safe for a terminal. Control characters other than those in `allowed` are spelt out, as in
+/// "\x1b", and bytes that are not UTF-8 become U+FFFD.
+inline std::string printable(const std::string& bytes, std::string_view allowed = "") {
   const std::string text =
       nlohmann::json::parse(nlohmann::json(bytes).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   std::string shown;
@@ -22,7 +22,7 @@ inline std::string printable(const std::string& bytes, std::string_view kept = "
     const bool is_c1 = text[i] == '\xC2' && static_cast<unsigned char>(text[i + 1]) < 0xA0;
     if (is_c1) ++i;
     const auto code = static_cast<unsigned char>(text[i]);
-    if (is_c1 || code == 0x7F || (code < 0x20 && kept.find(text[i]) == std::string_view::npos)) {
+    if (is_c1 || code == 0x7F || (code < 0x20 && allowed.find(text[i]) == std::string_view::npos)) {
       std::array<char, sizeof("\\x00")> escape{};
       std::snprintf(escape.data(), escape.size(), "\\x%02x", code);
       shown += escape.data();

@@ -9,6 +9,7 @@ import sys
 import tracemalloc
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 import tokenizers
 
@@ -227,19 +228,40 @@ def test_standard_input_is_not_taken_for_data(prepare):
     assert "cannot read standard input" in prepare("/dev/stdin").stderr
 
 
-def test_the_script_installs_each_package_that_the_run_lacks(tmp_path):
-    """Stand-ins take the place of the build, of pip, and of a program that needs two packages."""
-    shutil.copy(PYTHON.parent / "scripts/finetune", tmp_path)
-    (tmp_path / "setup.sh").write_text('root=. build=.\nbuild() { :; }\npip_install() { echo "$@" >>installed; }\n')
-    (tmp_path / "installed").touch()
-    (tmp_path / "heddle-finetune").write_text(
-        """#!/bin/sh
-        for package in 'tokenizers<1' pyarrow; do
-          grep -qx "$package" installed || { echo "heddle: this run needs the Python package $package" >&2; exit 4; }
-        done
-        echo data.prepared=here"""
-    )
+@pytest.mark.parametrize(
+    ("action", "status", "message"),
+    [("rm hidden/pyarrow.py", 0, ""), ("true", 4, "package pyarrow"), ("false", 3, "package pyarrow")],
+    ids=["it works", "it does not help", "it fails"],
+)
+def test_a_missing_package_is_installed_once_and_preparation_goes_on(tmp_path, offline, action, status, message):
+    """A stand-in takes the place of pip, and a module that hides pyarrow takes that of its absence."""
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["warp", "weft"]}), tmp_path / "rows.parquet")
+    (tmp_path / "hidden").mkdir()
+    (tmp_path / "hidden/pyarrow.py").write_text("raise ModuleNotFoundError(name='pyarrow')")
+    (tmp_path / "installer").write_text(f'#!/bin/sh\necho "$1" | tee -a installed\n{action}\n')
+    (tmp_path / "installer").chmod(0o755)
+    request = config_of("rows.parquet")
+    request["data"]["text_column"] = "text"
+    (tmp_path / "request").write_text(json.dumps(request))
+    path = f"{Path(sys.executable).parent}:{offline['PATH']}"
+    variables = offline | {"HEDDLE_INSTALLER": "./installer", "PYTHONPATH": "hidden", "PATH": path}
+    with (tmp_path / "request").open() as stdin:
+        command = [sys.executable, PYTHON / "heddle/data/prepare.py"]
+        done = subprocess.run(command, stdin=stdin, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert done.returncode == status and message in done.stderr, done.stderr
+    assert (tmp_path / "installed").read_text() == "pyarrow\n"
+    assert Path(done.stdout.strip(), "tokens.bin").exists() == (status == 0)
+
+
+def test_the_script_starts_the_program_once_with_an_installer(tmp_path):
+    """Stand-ins take the place of the build and of the program."""
+    scripts = shutil.copytree(PYTHON.parent / "scripts", tmp_path / "scripts")
+    with (scripts / "setup.sh").open("a") as setup:
+        setup.write('build=.\nbuild() { :; }\npip_install() { echo "installs $*"; }\n')
+    (tmp_path / "heddle-finetune").write_text('#!/bin/sh\necho "$@"\n"$HEDDLE_INSTALLER" "tokenizers<1"\n')
     (tmp_path / "heddle-finetune").chmod(0o755)
-    done = subprocess.run(["./finetune", "--prepare-only"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout == "data.prepared=here\n", done.stderr
-    assert (tmp_path / "installed").read_text().split() == ["tokenizers<1", "pyarrow"]
+    printed = subprocess.check_output([scripts / "finetune", "--gpus", "1", "train.steps=3"], cwd=tmp_path, text=True)
+    assert printed.replace(f"{tmp_path}/", "").splitlines() == [
+        "configs/distilgpt2.yaml --gpus 1 train.steps=3 --fallback=configs/bytes.yaml",
+        "installs tokenizers<1",
+    ]

@@ -114,9 +114,9 @@ std::optional<fs::path> RunFolder::checkpoint_to_resume(const TrainConfig& train
   return files.empty() ? std::nullopt : std::optional(files.rbegin()->second);
 }
 
-void RunFolder::prune_checkpoints(int64_t kept) const {
+void RunFolder::prune_checkpoints(int64_t count) const {
   const std::vector<fs::path> files = checkpoints();
-  for (int64_t i = 0; i < std::ssize(files) - kept; ++i) fs::remove(files[i]);
+  for (int64_t i = 0; i < std::ssize(files) - count; ++i) fs::remove(files[i]);
   for (const auto& [step, file] : numbered_entries(path_ / saved::kCheckpoints, "step-", ".safetensors.partial")) {
     fs::remove(file);
   }

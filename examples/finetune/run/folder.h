@@ -28,8 +28,8 @@ class RunFolder {
   /// The list runs from the oldest to the latest.
   [[nodiscard]] std::vector<std::filesystem::path> checkpoints() const;
 
-  /// Removes all checkpoints but the `kept` latest, and those that a killed run left half written.
-  void prune_checkpoints(int64_t kept) const;
+  /// Removes all checkpoints but the `count` latest, and those that a killed run left half written.
+  void prune_checkpoints(int64_t count) const;
   [[nodiscard]] bool has_as_model(const std::filesystem::path& folder) const;
   /// Removes what an earlier run has written. Its model stays if it is `origin`, from which this run starts.
   void remove_earlier_run(const std::optional<std::filesystem::path>& origin) const;

@@ -14,22 +14,22 @@ RunLog::RunLog(std::filesystem::path folder, int64_t first_step, int64_t total_s
     : folder_(std::move(folder)),
       total_steps_(total_steps),
       unit_(std::move(unit)),
-      training_(keep_lines(saved::kMetrics, first_step)),
+      training_(truncate_after(saved::kMetrics, first_step)),
       // Scores at the last step are taken again.
-      held_out_(keep_lines(saved::kHeldOut, first_step > 0 ? std::min(first_step, total_steps - 1) : -1)) {}
+      held_out_(truncate_after(saved::kHeldOut, first_step > 0 ? std::min(first_step, total_steps - 1) : -1)) {}
 
-std::vector<LossPoint> RunLog::keep_lines(const char* file, int64_t last_step) const {
+std::vector<LossPoint> RunLog::truncate_after(const char* file, int64_t last_step) const {
   std::vector<LossPoint> points;
-  std::string kept;
+  std::string remaining;
   std::ifstream stream(folder_ / file);
   for (std::string line; std::getline(stream, line);) {
     // A killed run may have left half a line.
     nlohmann::json record = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
     if (!record.is_object() || !record["step"].is_number() || record["step"] > last_step) continue;
     if (record["loss"].is_number()) points.push_back({record["step"], record["loss"]});
-    kept += line + "\n";
+    remaining += line + "\n";
   }
-  write_file(folder_ / file, kept);
+  write_file(folder_ / file, remaining);
   return points;
 }
 
@@ -40,11 +40,10 @@ void RunLog::record_steps(const std::vector<StepRecord>& records, int64_t units,
   double mean_loss = 0;
   std::string lines;
   for (const StepRecord& record : records) {
-    const nlohmann::ordered_json line{{"step", record.step},
-                                      {"loss", record.loss},
-                                      {"gradient_norm", record.gradient_norm},
-                                      {"learning_rate", record.learning_rate},
-                                      {unit_ + "_per_second", speed}};
+    nlohmann::ordered_json line{{"step", record.step}, {"loss", record.loss}};
+    for (const auto& [name, value] : record.metrics) line[name] = value;
+    line["learning_rate"] = record.learning_rate;
+    line[unit_ + "_per_second"] = speed;
     lines += line.dump() + "\n";
     training_.push_back({record.step, record.loss});
     mean_loss += record.loss / count;

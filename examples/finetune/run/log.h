@@ -11,14 +11,14 @@ namespace heddle::finetune {
 struct StepRecord {
   int64_t step;  ///< counted from 1
   double loss;
-  double gradient_norm;
+  Scores metrics;  ///< the gradient's norm, and the task's own
   double learning_rate;
 };
 
 /// Reports a run: to the terminal, to `metrics.jsonl` (a line a step), to `held_out.jsonl` and to `loss.svg`.
 class RunLog {
  public:
-  /// Keeps what the files say up to `first_step`, where a resumed run goes on.
+  /// Cuts the files off after `first_step`, where a resumed run goes on.
   RunLog(std::filesystem::path folder, int64_t first_step, int64_t total_steps, std::string unit);
 
   void record_steps(const std::vector<StepRecord>& records, int64_t units, std::chrono::duration<double> elapsed);
@@ -28,7 +28,8 @@ class RunLog {
   void plot() const;
 
  private:
-  [[nodiscard]] std::vector<LossPoint> keep_lines(const char* file, int64_t last_step) const;
+  /// Drops a file's lines of later steps, and returns the losses of the rest.
+  [[nodiscard]] std::vector<LossPoint> truncate_after(const char* file, int64_t last_step) const;
   void append(const char* file, const std::string& lines) const;
 
   std::filesystem::path folder_;

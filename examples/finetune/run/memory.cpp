@@ -35,8 +35,8 @@ void require_room(const RunConfig& config, at::Device device) {
   // A float32 weight that trains has a gradient and AdamW's two moments beside it.
   programs::require_memory(least.parameters * sizeof(float) * (trains_all ? 4 : 1), "this model", model_advice(config));
   if (!trains_here || train.context_parallel) return;
-  const bool keeps_all = trains_all && !train.activation_checkpointing;
-  const double numbers = least.activations + (keeps_all ? least.kept_activations : 0);
+  const bool saves_all = trains_all && !train.activation_checkpointing;
+  const double numbers = least.activations + (saves_all ? least.kept_activations : 0);
   const double bytes = train.precision.ends_with("16") ? 2 : sizeof(float);
   programs::require_memory(static_cast<double>(train.batch_size) * numbers * bytes, "a batch", batch_advice(config));
 }

@@ -10,6 +10,8 @@ namespace heddle::finetune {
 
 /// The script has ended with this exit status, and has said why.
 struct PreparationFailed : std::exception {
+  static constexpr int kUnreachable = 3;  ///< the status when a download has failed
+
   explicit PreparationFailed(int exit_status) : status(exit_status) {}
 
   int status;

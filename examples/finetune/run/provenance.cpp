@@ -10,7 +10,7 @@ namespace heddle::finetune {
 namespace {
 
 namespace fs = std::filesystem;
-using Verdict = Currency::Verdict;
+using Verdict = Freshness::Verdict;
 
 // Raise this when preparation changes what it makes of the same source. Releases 0.1 and 0.2 recorded none.
 constexpr int kPreparationVersion = 1;
@@ -55,7 +55,7 @@ nlohmann::json stamp_of(const std::optional<std::string>& file) {
           {"version", {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec}}};
 }
 
-Currency currency_of_file(const std::optional<std::string>& source, const nlohmann::json& recorded) {
+Freshness freshness_of_file(const std::optional<std::string>& source, const nlohmann::json& recorded) {
   if (!source || !fs::exists(*source)) return {};
   const nlohmann::json stamp = stamp_of(source);
   if (stamp.is_null()) return {Verdict::kUnverified, ""};
@@ -137,7 +137,7 @@ bool names_data_only_as_prepared(const yaml::Node& document) {
   return !fs::path(*prepared).parent_path().string().ends_with("heddle/prepared");
 }
 
-Currency currency_of(const yaml::Node& document) {
+Freshness freshness_of(const yaml::Node& document) {
   const fs::path prepared = path_at(document, "data.prepared").value_or("");
   if (!fs::is_directory(prepared)) return {Verdict::kOtherData, "is not a folder"};
   const std::optional<std::string> pretrained = path_at(document, "model.pretrained");
@@ -164,12 +164,12 @@ Currency currency_of(const yaml::Node& document) {
   if (!before.is_null() && !now.is_null() && before != now) {
     return {Verdict::kOutdated, "was made before the model's tokenizer or its settings last changed"};
   }
-  Currency of_evaluation =
-      currency_of_file(path_at(document, "data.eval_path"), record.value("eval_file", nlohmann::json()));
+  Freshness of_evaluation =
+      freshness_of_file(path_at(document, "data.eval_path"), record.value("eval_file", nlohmann::json()));
   if (of_evaluation.verdict != Verdict::kCurrent) return of_evaluation;
   if (names_data_only_as_prepared(document))
     return {Verdict::kCurrent, "was made from " + record["keys"]["data.path"].dump()};
-  return currency_of_file(path_at(document, "data.path"), record["file"]);
+  return freshness_of_file(path_at(document, "data.path"), record["file"]);
 }
 
 }  // namespace heddle::finetune

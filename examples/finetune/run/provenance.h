@@ -26,8 +26,8 @@ void inherit_prepared_data(yaml::Node& document, const yaml::Node& saved);
 /// Whether the config knows the user's data by `data.prepared` alone. Preparing anew would give it the built-in data.
 bool names_data_only_as_prepared(const yaml::Node& document);
 
-/// How the config's `data.prepared` stands to its other keys, and to the files on this machine.
-struct Currency {
+/// Whether the config's `data.prepared` is up to date with its other keys, and with the files on this machine.
+struct Freshness {
   enum class Verdict : uint8_t {
     kCurrent,     ///< It was made from this source, or the source is not here.
     kUnverified,  ///< The source is a folder or a pipe, which only preparation can look through.
@@ -39,6 +39,6 @@ struct Currency {
   std::string reason;  ///< This completes a sentence about the prepared data.
 };
 
-Currency currency_of(const yaml::Node& document);
+Freshness freshness_of(const yaml::Node& document);
 
 }  // namespace heddle::finetune

@@ -12,23 +12,22 @@ namespace {
 namespace fs = std::filesystem;
 
 // Release 0.1 noted the config alone. The rest is in the data that it was prepared with, or in the run's saved model.
-Meaning meaning_of_released(const yaml::Node& config, const fs::path& run) {
-  Meaning meaning;
+DataNotes data_notes_of_release_0_1(const yaml::Node& config, const fs::path& run) {
+  DataNotes data;
   const fs::path prepared = path_at(config, "data.prepared").value_or("");
   const std::optional<std::string> task = text_at(config, "task");
-  if (task == "autoencoder") return meaning;
+  if (task == "autoencoder") return data;
   for (const fs::path& folder : {prepared, prepared / "model", run / "model"}) {
-    if (!meaning.tokenizer && fs::exists(folder / "tokenizer.json"))
-      meaning.tokenizer = read_text(folder / "tokenizer.json");
+    if (!data.tokenizer && fs::exists(folder / "tokenizer.json")) data.tokenizer = read_text(folder / "tokenizer.json");
   }
-  if (text_at(config, "data.tokenizer") == "bytes" && !fs::exists(prepared / "tokenizer.json")) meaning.tokenizer = "";
-  if (task != "classification") return meaning;
+  if (text_at(config, "data.tokenizer") == "bytes" && !fs::exists(prepared / "tokenizer.json")) data.tokenizer = "";
+  if (task != "classification") return data;
   if (fs::exists(prepared / "classes.json")) {
-    meaning.classes = read_json(prepared / "classes.json").get<std::vector<std::string>>();
+    data.classes = read_json(prepared / "classes.json").get<std::vector<std::string>>();
   } else if (fs::exists(run / "model/config.json")) {
-    meaning.classes = classes_in(read_json(run / "model/config.json"));
+    data.classes = classes_in(read_json(run / "model/config.json"));
   }
-  return meaning;
+  return data;
 }
 
 struct Change {
@@ -98,35 +97,35 @@ std::string sample_of(const DataSource& data) {
 }  // namespace
 
 Metadata notes_of(RunConfig& config) {
-  const Meaning meaning = config.task->meaning();
+  const DataNotes data = config.task->data_notes();
   // An order to overwrite is for one start alone.
   yaml::Node saved_config = config.resolved();
   saved_config.apply_override("train.overwrite=false");
   Metadata notes{{"config", saved_config.dump()},
                  {"architecture", config.task->model_source().config().to_json().dump()}};
-  if (meaning.tokenizer) notes["tokenizer"] = *meaning.tokenizer;
-  if (meaning.tokenizer) notes["tokenizer_settings"] = config.task->model_source().tokenizer_settings();
-  if (meaning.classes) notes["classes"] = nlohmann::json(*meaning.classes).dump();
-  if (meaning.split) notes["split"] = *meaning.split;
+  if (data.tokenizer) notes["tokenizer"] = *data.tokenizer;
+  if (data.tokenizer) notes["tokenizer_settings"] = config.task->model_source().tokenizer_settings();
+  if (data.classes) notes["classes"] = nlohmann::json(*data.classes).dump();
+  if (data.split) notes["split"] = *data.split;
   return notes;
 }
 
-Meaning meaning_of(const fs::path& checkpoint) try {
+DataNotes data_notes_of(const fs::path& checkpoint) try {
   const Metadata header = load_safetensors_metadata(checkpoint);
   const auto note = [&](const std::string& key) {
     const auto found = header.find("notes/" + key);
     return found != header.end() ? std::optional(found->second) : std::nullopt;
   };
-  Meaning meaning{.tokenizer = note("tokenizer"), .tokenizer_settings = note("tokenizer_settings")};
-  if (!meaning.tokenizer) {
-    meaning = meaning_of_released(yaml::parse(header.at("notes/config")), checkpoint.parent_path().parent_path());
+  DataNotes data{.tokenizer = note("tokenizer"), .tokenizer_settings = note("tokenizer_settings")};
+  if (!data.tokenizer) {
+    data = data_notes_of_release_0_1(yaml::parse(header.at("notes/config")), checkpoint.parent_path().parent_path());
   }
   if (const auto classes = note("classes")) {
-    meaning.classes = nlohmann::json::parse(*classes).get<std::vector<std::string>>();
+    data.classes = nlohmann::json::parse(*classes).get<std::vector<std::string>>();
   }
-  meaning.split = note("split");
-  meaning.config = note("config");
-  return meaning;
+  data.split = note("split");
+  data.config = note("config");
+  return data;
 } catch (const std::exception&) {
   return {};
 }
@@ -159,7 +158,7 @@ void require_same_data(RunConfig& config, const Ranks& ranks) {
   }
 }
 
-void compare_with_checkpoint(RunConfig& config, const Metadata& saved_notes, const Meaning& saved_meaning) {
+void compare_with_checkpoint(RunConfig& config, const Metadata& saved_notes, const DataNotes& saved_data) {
   constexpr const char* kRemedy =
       "; resume with the run's own config.yaml, or start another run with it as model.pretrained";
   TORCH_CHECK(saved_notes.contains("config"), "train.resume: the checkpoint was not written by heddle-finetune");
@@ -177,11 +176,11 @@ void compare_with_checkpoint(RunConfig& config, const Metadata& saved_notes, con
               "train.resume: the run would hold out data that the checkpoint has trained on; keep its data.held_out, "
               "or give a data.eval_path");
 
-  const std::optional<std::string> tokenizer = config.task->meaning().tokenizer;
-  if (tokenizer && saved_meaning.tokenizer) {
-    TORCH_CHECK(is_same_tokenizer(*tokenizer, *saved_meaning.tokenizer),
+  const std::optional<std::string> tokenizer = config.task->data_notes().tokenizer;
+  if (tokenizer && saved_data.tokenizer) {
+    TORCH_CHECK(is_same_tokenizer(*tokenizer, *saved_data.tokenizer),
                 "train.resume: the tokenizer is not the one that the checkpoint's weights were trained with", kRemedy);
-    const std::optional<std::string>& settings = saved_meaning.tokenizer_settings;
+    const std::optional<std::string>& settings = saved_data.tokenizer_settings;
     TORCH_CHECK(!settings || config.task->model_source().has_tokenizer_settings(*settings),
                 "train.resume: the tokenizer's settings or the chat template have changed since the checkpoint; put "
                 "them back, or start another run");

@@ -1,6 +1,6 @@
 #pragma once
 
-// What a checkpoint notes beside its tensors, so that its weights keep their meaning when the run resumes.
+// What a checkpoint notes beside its tensors, so that a run resumes with the same model, tokenizer and labels.
 
 #include <heddle/examples/finetune/run/config.h>
 #include <heddle/training/safetensors.h>
@@ -11,12 +11,13 @@ namespace heddle::finetune {
 /// and its classes.
 Metadata notes_of(RunConfig& config);
 
-/// Reads the meaning from a checkpoint's header. That of a damaged one is empty, and loading it reports the damage.
-Meaning meaning_of(const std::filesystem::path& checkpoint);
+/// Reads a checkpoint's notes about its data from its header. Those of a damaged one are empty, and
+/// loading it reports the damage.
+DataNotes data_notes_of(const std::filesystem::path& checkpoint);
 
 /// Throws if the run's tokenizer or a setting of its model differs from the checkpoint's, or if it would hold out what
 /// the checkpoint has trained on. Otherwise this names every other key that has changed.
-void compare_with_checkpoint(RunConfig& config, const Metadata& saved_notes, const Meaning& saved_meaning);
+void compare_with_checkpoint(RunConfig& config, const Metadata& saved_notes, const DataNotes& saved_data);
 
 /// Throws on every rank, naming the key, if a rank's config differs from rank 0's in more than its paths and its
 /// device.

@@ -27,8 +27,8 @@ class Run {
         ranks_(ranks),
         folder_(ranks.rank() == 0 ? std::make_unique<RunFolder>(train_, name) : nullptr),
         latest_(find_latest_checkpoint()),
-        saved_meaning_(latest_.empty() ? Meaning() : meaning_of(latest_)),
-        trainer_(config, ranks, latest_, saved_meaning_) {
+        saved_data_(latest_.empty() ? DataNotes() : data_notes_of(latest_)),
+        trainer_(config, ranks, latest_, saved_data_) {
     if (train_.resume) resume();
     saved_step_ = step();
     trainer_.progress.notes = notes_of(config);
@@ -100,7 +100,7 @@ class Run {
           c10::str(error.what(), "\nIf that file is at fault, remove it to resume from ", files.end()[-2].string()));
     }
     TORCH_CHECK(step() <= train_.steps, "train.steps is ", train_.steps, ", but ", latest_, " is already past that");
-    if (folder_) compare_with_checkpoint(config_, trainer_.progress.notes, saved_meaning_);
+    if (folder_) compare_with_checkpoint(config_, trainer_.progress.notes, saved_data_);
     std::cout << "Resuming from " << programs::printable(latest_) << '\n';
   }
 
@@ -133,7 +133,7 @@ class Run {
   bool take_steps() {
     const auto start = std::chrono::steady_clock::now();
     const int64_t first = step();
-    std::vector<torch::Tensor> results;
+    std::vector<StepResult> results;
     int64_t units = 0;
     bool stops = false;
     do {
@@ -142,18 +142,32 @@ class Run {
     } while (!stops && step() < train_.steps && !is_due(train_.log_every) && !is_due(train_.eval_every) &&
              !is_due(train_.checkpoint_every));
 
-    const torch::Tensor table = torch::stack(results).to(torch::kCPU, torch::kDouble);
-    std::vector<StepRecord> records;
-    records.reserve(results.size());
-    for (int64_t i = 0; i < table.size(0); ++i) {
-      records.push_back(
-          {first + i + 1, table[i][0].item<double>(), table[i][1].item<double>(), trainer_.learning_rate(first + i)});
-    }
+    const std::vector<StepRecord> records = records_of(results, first);
     if (log_) log_->record_steps(records, units, std::chrono::steady_clock::now() - start);
-    TORCH_CHECK(table.slice(1, 0, trainer_.scales_loss() ? 1 : 2).isfinite().all().item<bool>(),
-                "the loss or its gradient stopped being finite by step ", step(), ", so nothing after step ",
-                saved_step_, " is saved; try a lower train.learning_rate");
+    const auto is_finite = [&](const StepRecord& record) {
+      return std::isfinite(record.loss) && (trainer_.scales_loss() || std::isfinite(record.metrics.at(kGradientNorm)));
+    };
+    TORCH_CHECK(std::ranges::all_of(records, is_finite), "the loss or its gradient stopped being finite by step ",
+                step(), ", so nothing after step ", saved_step_, " is saved; try a lower train.learning_rate");
     return stops;
+  }
+
+  /// Reads the results of the steps after `first` from the device, in one copy.
+  [[nodiscard]] std::vector<StepRecord> records_of(const std::vector<StepResult>& results, int64_t first) const {
+    std::vector<torch::Tensor> scalars;
+    for (const StepResult& result : results) {
+      scalars.push_back(result.loss);
+      for (const auto& [name, metric] : result.metrics) scalars.push_back(metric);
+    }
+    const torch::Tensor values = torch::stack(scalars).to(torch::kCPU, torch::kDouble);
+    const auto* next = values.const_data_ptr<double>();
+    std::vector<StepRecord> records;
+    for (const StepResult& result : results) {
+      const int64_t number = first + std::ssize(records);
+      records.push_back({.step = number + 1, .loss = *next++, .learning_rate = trainer_.learning_rate(number)});
+      for (const auto& [name, metric] : result.metrics) records.back().metrics[name] = *next++;
+    }
+    return records;
   }
 
   void save() {
@@ -185,7 +199,7 @@ class Run {
   const Ranks& ranks_;
   std::unique_ptr<RunFolder> folder_;
   std::string latest_;  ///< The run resumes from this checkpoint.
-  Meaning saved_meaning_;
+  DataNotes saved_data_;
   Trainer trainer_;
   StopVote stop_vote_{ranks_};
   std::unique_ptr<RunLog> log_;

@@ -13,7 +13,7 @@ torch::ScalarType type_of(const std::string& precision, torch::Device device) {
 }
 
 models::Model& load_model(Task& task, const TrainConfig& train, const Ranks& ranks,
-                          const std::filesystem::path& checkpoint, const Meaning& resumed) {
+                          const std::filesystem::path& checkpoint, const DataNotes& resumed) {
   torch::manual_seed(train.seed);
   const torch::ScalarType frozen_type =
       ranks.device().is_cuda() ? type_of(train.precision, ranks.device()) : torch::kFloat;
@@ -62,7 +62,7 @@ std::vector<torch::optim::OptimizerParamGroup> groups_of(const torch::nn::Module
 
 }  // namespace
 
-Trainer::Trainer(RunConfig& config, Ranks ranks, const std::filesystem::path& checkpoint, const Meaning& resumed)
+Trainer::Trainer(RunConfig& config, Ranks ranks, const std::filesystem::path& checkpoint, const DataNotes& resumed)
     : train_(config.train),
       task_(*config.task),
       ranks_(std::move(ranks)),
@@ -81,27 +81,26 @@ Trainer::Trainer(RunConfig& config, Ranks ranks, const std::filesystem::path& ch
   }
   parallel_.emplace(model_, ranks_);
   optimizer_ = std::make_unique<FusedAdamW>(groups_of(model_, train_));
-  if (!ranks_.device().is_cuda()) return;
-  optimizer_->keep_narrow_copies(type_);
   // Several ranks gain more by sending their gradients during the backward pass.
-  if (train_.cuda_graph && ranks_.size() == 1)
+  if (train_.cuda_graph && ranks_.device().is_cuda() && ranks_.size() == 1)
     captured_.emplace(model_.parameters(), std::bind_front(&Trainer::loss_of, this));
 }
 
-torch::Tensor Trainer::loss_of(const std::vector<torch::Tensor>& inputs) const {
+StepResult Trainer::loss_of(const Batch& batch) const {
   const AutocastGuard autocast(ranks_.device().type(), type_);
-  return task_.loss(inputs);
+  return task_.loss(batch);
 }
 
-torch::Tensor Trainer::take_pass(std::vector<torch::Tensor> inputs, double factor, bool is_last) {
-  if (captured_) return captured_->backward(inputs, factor);
-  const torch::Tensor loss = loss_of(moved_to(ranks_.device(), std::move(inputs)));
+StepResult Trainer::backward(const Batch& batch, double factor, bool is_last) {
+  if (captured_) return captured_->backward_with_metrics(batch, factor);
+  StepResult result = loss_of(batch.to(ranks_.device()));
+  const torch::Tensor scaled = result.loss * factor;
   if (parallel_) {
-    is_last ? parallel_->backward(loss * factor) : (loss * factor).backward();
+    is_last ? parallel_->backward(scaled) : scaled.backward();
   } else {
-    sharded_->backward(loss * factor);
+    sharded_->backward(scaled);
   }
-  return loss.detach();
+  return result;
 }
 
 void Trainer::with_master_weights(const std::function<void()>& action) {
@@ -115,7 +114,7 @@ void Trainer::with_master_weights(const std::function<void()>& action) {
     parameter.set_data(whole.cpu());
   }
   if (ranks_.rank() == 0) action();
-  for (const auto& [parameter, narrow] : swaps) parameter.set_data(narrow);
+  for (const auto& [parameter, rounded] : swaps) parameter.set_data(rounded);
 }
 
 void Trainer::with_nothing_held(const std::function<void()>& action) {
@@ -126,33 +125,40 @@ void Trainer::with_nothing_held(const std::function<void()>& action) {
   action();
 }
 
-torch::Tensor Trainer::take_step(int64_t& units) {
+StepResult Trainer::take_step(int64_t& units) {
   // Ranks take their batches in turn, unless they share them.
   const int64_t shards = train_.context_parallel ? 1 : ranks_.size();
   const int64_t shard = ranks_.rank() % shards;
   if (!model_.is_training()) model_.train();
   optimizer_->zero_grad();
-  // Each pass gets its share of the step's targets, so the step does not depend on how it is cut. The ranks' gradients
-  // are averaged.
-  const auto step_weight = static_cast<double>(
-      task_.weight_of(progress.data_position, train_.accumulation_steps * shards * train_.batch_size));
-  torch::Tensor total;
-  for (int64_t pass = 1; pass <= train_.accumulation_steps; ++pass) {
+  // Each micro-batch is weighted by its share of the step's targets, so the step does not depend on how it is cut. The
+  // ranks' gradients are averaged.
+  const auto targets = static_cast<double>(
+      task_.count_targets(progress.data_position, train_.accumulation_steps * shards * train_.batch_size));
+  StepResult total;
+  for (int64_t number = 1; number <= train_.accumulation_steps; ++number) {
     const int64_t first = progress.data_position + (shard * train_.batch_size);
-    const double share = static_cast<double>(shards * task_.weight_of(first, train_.batch_size)) / step_weight;
+    const double share = static_cast<double>(shards * task_.count_targets(first, train_.batch_size)) / targets;
     int64_t own_units = 0;
-    const torch::Tensor loss =
-        take_pass(task_.inputs(first, train_.batch_size, own_units), share * (scales_loss() ? scaler_.factor : 1),
-                  pass == train_.accumulation_steps);
+    const StepResult result =
+        backward(task_.batch(first, train_.batch_size, own_units), share * (scales_loss() ? scaler_.factor : 1),
+                 number == train_.accumulation_steps);
     progress.data_position += shards * train_.batch_size;
     units += shards * own_units;
-    total = pass == 1 ? loss * share : total + loss * share;
+    const auto add = [&](torch::Tensor& sum, const torch::Tensor& term) {
+      sum = sum.defined() ? sum + (term.detach() * share) : term.detach() * share;
+    };
+    add(total.loss, result.loss);
+    for (const auto& [name, metric] : result.metrics) add(total.metrics[name], metric);
   }
 
   schedule_.apply(*optimizer_, progress.step++);
-  const torch::Tensor norm = optimizer_->clip_and_step(
-      train_.clip_norm > 0 ? train_.clip_norm : std::numeric_limits<float>::max(), scales_loss() ? &scaler_ : nullptr);
-  return torch::stack({ranks_.sum(total) / ranks_.size(), norm});
+  const double max_norm = train_.clip_norm > 0 ? train_.clip_norm : std::numeric_limits<float>::max();
+  const torch::Tensor norm = clip_and_step(*optimizer_, max_norm, scales_loss() ? &scaler_ : nullptr);
+  total.loss = ranks_.sum(total.loss) / ranks_.size();
+  for (auto& [name, metric] : total.metrics) metric = ranks_.sum(metric) / ranks_.size();
+  total.metrics[kGradientNorm] = norm;
+  return total;
 }
 
 }  // namespace heddle::finetune

@@ -5,15 +5,17 @@
 
 namespace heddle::finetune {
 
+inline constexpr const char* kGradientNorm = "gradient_norm";
+
 /// One rank's model and optimizer, and how they take a step.
 class Trainer {
  public:
-  /// `checkpoint` is the file that will be loaded, or empty, and `resumed` is its meaning.
-  Trainer(RunConfig& config, Ranks ranks, const std::filesystem::path& checkpoint, const Meaning& resumed);
+  /// `checkpoint` is the file that will be loaded, or empty, and `resumed` is what that notes about its data.
+  Trainer(RunConfig& config, Ranks ranks, const std::filesystem::path& checkpoint, const DataNotes& resumed);
 
-  /// Returns the loss over all ranks and the gradient's norm, without waiting for the GPU unless the type is float16.
-  /// Adds the size of the items to `units`, taking the other ranks' to be as large as its own.
-  torch::Tensor take_step(int64_t& units);
+  /// Returns the loss and the task's metrics over all ranks, and the metric kGradientNorm. It waits for the GPU only
+  /// in float16. Adds the size of the items to `units`, taking the other ranks' to be as large as its own.
+  StepResult take_step(int64_t& units);
 
   /// Runs `action` on the model as it is served, in the memory that training has used.
   template <typename Action>
@@ -45,9 +47,9 @@ class Trainer {
   Progress progress;
 
  private:
-  [[nodiscard]] torch::Tensor loss_of(const std::vector<torch::Tensor>& inputs) const;
-  /// Adds the gradients of `factor` times a batch's loss, and returns that loss. The last pass averages over the ranks.
-  torch::Tensor take_pass(std::vector<torch::Tensor> inputs, double factor, bool is_last);
+  [[nodiscard]] StepResult loss_of(const Batch& batch) const;
+  /// Adds the gradients of `factor` times a micro-batch's loss. The last of a step also averages over the ranks.
+  StepResult backward(const Batch& batch, double factor, bool is_last);
 
   const TrainConfig& train_;
   Task& task_;
@@ -55,8 +57,8 @@ class Trainer {
   torch::ScalarType type_;
   models::Model& model_;
   std::vector<torch::Tensor> held_;       ///< The parameters that `train.freeze` holds still.
-  std::optional<DataParallel> parallel_;  ///< A sharded optimizer does its work too.
-  std::unique_ptr<FusedAdamW> optimizer_;
+  std::optional<DataParallel> parallel_;  ///< empty when the optimizer is sharded
+  std::unique_ptr<torch::optim::Optimizer> optimizer_;
   ShardedAdamW* sharded_ = nullptr;
   WarmupSchedule schedule_;
   LossScaler scaler_;

@@ -92,24 +92,29 @@ class Classification : public Task {
     return *model_;
   }
 
-  [[nodiscard]] Meaning meaning() const override {
+  [[nodiscard]] DataNotes data_notes() const override {
     return {.tokenizer = model_source_.tokenizer(), .classes = classes_, .split = split_.note()};
   }
   [[nodiscard]] Extent extent() const override { return {"data.sequence_length", 1}; }
 
-  std::vector<torch::Tensor> inputs(int64_t first, int64_t count, int64_t& tokens) override {
+  Batch batch(int64_t first, int64_t count, int64_t& tokens) override {
     const LabelledTexts::Batch batch = texts_.batch(training_.index({torch::tensor(epochs_.batch(first, count))}));
     tokens += batch.is_real.sum().item<int64_t>();
     const int64_t longest = batch.tokens.size(1);
-    const int64_t padded = device_.is_cuda() ? std::min(padded_size(longest, /*least_step=*/16), config_.positions) : 0;
+    const int64_t padded =
+        device_.is_cuda() ? std::min(padded_size(longest, /*least_multiple=*/16), config_.positions) : 0;
     const auto pad = [&](const torch::Tensor& rows) {
       return torch::constant_pad_nd(rows, {0, std::max(padded, longest) - longest});
     };
-    return {pad(batch.tokens), pad(batch.is_real), class_of_label_.index({batch.labels})};
+    return {{"tokens", pad(batch.tokens)},
+            {"is_real", pad(batch.is_real)},
+            {"classes", class_of_label_.index({batch.labels})}};
   }
 
-  torch::Tensor loss(const std::vector<torch::Tensor>& inputs) override {
-    return torch::cross_entropy_loss(model_->logits(inputs[0], inputs[1]).to(torch::kFloat), inputs[2]);
+  StepResult loss(const Batch& batch) override {
+    const torch::Tensor scores = model_->logits(batch["tokens"], batch["is_real"]).to(torch::kFloat);
+    return {torch::cross_entropy_loss(scores, batch["classes"]),
+            {{"accuracy", (scores.argmax(1) == batch["classes"]).to(torch::kFloat).mean()}}};
   }
 
   Scores evaluate(int64_t batch_size, int64_t batches) override {

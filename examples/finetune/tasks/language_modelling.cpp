@@ -48,7 +48,7 @@ class LanguageModelling : public Task {
     return *model_;
   }
 
-  [[nodiscard]] Meaning meaning() const override {
+  [[nodiscard]] DataNotes data_notes() const override {
     return {.tokenizer = model_source_.tokenizer(), .split = data_split_.note()};
   }
   [[nodiscard]] Extent extent() const override {
@@ -56,20 +56,20 @@ class LanguageModelling : public Task {
   }
   [[nodiscard]] bool can_split_sequences() const override { return true; }
 
-  int64_t weight_of(int64_t first, int64_t count) override {
+  int64_t count_targets(int64_t first, int64_t count) override {
     return rows_.training->count_targets(epochs_.batch(first, count));
   }
 
-  std::vector<torch::Tensor> inputs(int64_t first, int64_t count, int64_t& tokens) override {
+  Batch batch(int64_t first, int64_t count, int64_t& tokens) override {
     TokenBatch batch = rows_.training->batch(epochs_.batch(first, count));
     tokens += batch.tokens.numel();
     if (split_.parts > 1) return part_of(batch, count * length_);
     if (device_.is_cuda() && !batch.lengths.empty()) pad_examples(batch, count * length_);
-    return tensors_of(batch);
+    return members_of(batch);
   }
 
-  torch::Tensor loss(const std::vector<torch::Tensor>& inputs) override {
-    return split_.parts > 1 ? loss_of_part(inputs) : cross_entropy(inputs, Reduction::kMean);
+  StepResult loss(const Batch& batch) override {
+    return split_.parts > 1 ? loss_of_part(batch) : cross_entropy(batch, Reduction::kMean);
   }
 
   Scores evaluate(int64_t batch_size, int64_t batches) override {
@@ -80,7 +80,7 @@ class LanguageModelling : public Task {
     int64_t targets = 0;
     for (const torch::Tensor& part : torch::arange(count).mul(all).floor_divide(count).split(batch_size)) {
       const TokenBatch batch = rows_.held_out->batch(tokens_in(part));
-      sum += cross_entropy(moved_to(device_, tensors_of(batch)), Reduction::kSum).item<double>();
+      sum += cross_entropy(members_of(batch).to(device_), Reduction::kSum).item<double>();
       targets += batch.targets.numel();
     }
     const double mean = sum / static_cast<double>(targets);
@@ -170,34 +170,39 @@ class LanguageModelling : public Task {
   }
 
   /// Returns this rank's tokens and targets, the number of all ranks' targets, and the lengths of any examples.
-  [[nodiscard]] std::vector<torch::Tensor> part_of(const TokenBatch& batch, int64_t tokens) const {
+  [[nodiscard]] Batch part_of(const TokenBatch& batch, int64_t tokens) const {
     const torch::Tensor whole = torch::constant_pad_nd(batch.tokens, {0, tokens - batch.tokens.numel()});
     torch::Tensor targets = batch.targets;
     if (batch.places.defined())
       targets = targets.new_full({tokens}, models::LanguageModel::kIgnored).index_put_({batch.places}, targets);
-    return {split_.own(whole, 1), split_.own(targets.view_as(whole), 1), torch::tensor(batch.targets.numel()),
-            batch.lengths.empty() ? torch::Tensor() : torch::tensor(batch.lengths)};
+    return {{"tokens", split_.own(whole, 1)},
+            {"targets", split_.own(targets.view_as(whole), 1)},
+            {"target_count", torch::tensor(batch.targets.numel())},
+            {"lengths", batch.lengths.empty() ? torch::Tensor() : torch::tensor(batch.lengths)}};
   }
 
   /// The mean of the ranks' losses is that of the whole batch.
-  torch::Tensor loss_of_part(const std::vector<torch::Tensor>& inputs) {
+  torch::Tensor loss_of_part(const Batch& batch) {
     BatchLayout layout;
-    layout.split = inputs[3].defined() ? ring_over(ranks_, tokens_in(inputs[3].cpu())) : split_;
-    return model_->cross_entropy(model_->hidden_states(inputs[0], layout), inputs[1], Reduction::kSum) * split_.parts /
-           inputs[2];
+    layout.split = batch["lengths"].defined() ? ring_over(ranks_, tokens_in(batch["lengths"].cpu())) : split_;
+    const torch::Tensor hidden = model_->hidden_states(batch["tokens"], layout);
+    return model_->cross_entropy(hidden, batch["targets"], Reduction::kSum) * split_.parts / batch["target_count"];
   }
 
-  static std::vector<torch::Tensor> tensors_of(const TokenBatch& batch) {
-    return {batch.tokens, batch.targets, batch.places,
-            batch.lengths.empty() ? torch::Tensor() : BatchLayout::packed(batch.lengths).cu_seqlens};
+  static Batch members_of(const TokenBatch& batch) {
+    return {{"tokens", batch.tokens},
+            {"targets", batch.targets},
+            {"places", batch.places},
+            {"cu_seqlens", batch.lengths.empty() ? torch::Tensor() : BatchLayout::packed(batch.lengths).cu_seqlens}};
   }
 
-  /// It takes `tensors_of` a batch.
-  torch::Tensor cross_entropy(const std::vector<torch::Tensor>& inputs, Reduction reduction) {
-    const auto& [tokens, targets, places, starts] = std::tie(inputs[0], inputs[1], inputs[2], inputs[3]);
+  torch::Tensor cross_entropy(const Batch& batch, Reduction reduction) {
+    const torch::Tensor& places = batch["places"];
+    const torch::Tensor& starts = batch["cu_seqlens"];
     const BatchLayout layout{.cu_seqlens = starts, .max_seqlen = starts.defined() ? length_ : 0};
-    const torch::Tensor hidden = model_->hidden_states(tokens, layout).flatten(0, 1);
-    return model_->cross_entropy(places.defined() ? hidden.index_select(0, places) : hidden, targets, reduction);
+    const torch::Tensor hidden = model_->hidden_states(batch["tokens"], layout).flatten(0, 1);
+    return model_->cross_entropy(places.defined() ? hidden.index_select(0, places) : hidden, batch["targets"],
+                                 reduction);
   }
 
   /// Returns what comes before the first token that counts in the first held-out example, if that is a prompt.

@@ -23,11 +23,11 @@ class Reconstruction : public Task {
     model_source_.describe(root);
     root.section("data", [&](yaml::Fields& data) {
       data_.describe(data);
-      const int64_t step = config_.side_multiple();
+      const int64_t multiple = config_.side_multiple();
       for (const auto& [key, size] : {std::pair{"image_size", &image_size_}, {"crop_size", &crop_size_}}) {
         data.optional(key, *size);
-        data.check(*size > 0 && *size <= kMaxSide && *size % step == 0, key,
-                   c10::str("must be a multiple of ", step, ", for model.halvings, and at most ", kMaxSide));
+        data.check(*size > 0 && *size <= kMaxSide && *size % multiple == 0, key,
+                   c10::str("must be a multiple of ", multiple, ", for model.halvings, and at most ", kMaxSide));
       }
       data.check(crop_size_ <= image_size_, "crop_size", c10::str("must be at most image_size = ", image_size_));
     });
@@ -52,21 +52,21 @@ class Reconstruction : public Task {
     return *model_;
   }
 
-  std::vector<torch::Tensor> inputs(int64_t first, int64_t count, int64_t& images) override {
+  Batch batch(int64_t first, int64_t count, int64_t& images) override {
     images += count;
     std::vector<torch::Tensor> crops;
     crops.reserve(count);
     for (const int64_t index : epochs_.batch(first, count))
       crops.push_back(random_crop(images_[training_[index].item<int64_t>()], first++));
-    return {torch::stack(crops)};
+    return {{"crops", torch::stack(crops)}};
   }
 
-  torch::Tensor loss(const std::vector<torch::Tensor>& inputs) override {
-    const torch::Tensor originals = Images::as_input(inputs[0], device_);
+  StepResult loss(const Batch& batch) override {
+    const torch::Tensor originals = Images::as_input(batch["crops"], device_);
     return torch::mse_loss(model_->forward(originals), originals);
   }
 
-  [[nodiscard]] Meaning meaning() const override { return {.split = split_.note()}; }
+  [[nodiscard]] DataNotes data_notes() const override { return {.split = split_.note()}; }
   [[nodiscard]] Extent extent() const override { return {"data.crop_size", crop_size_}; }
   [[nodiscard]] std::string unit() const override { return "images"; }
 

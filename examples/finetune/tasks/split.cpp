@@ -77,7 +77,7 @@ std::optional<int64_t> find_stretch(const torch::Tensor& tokens, const nlohmann:
 
 }  // namespace
 
-Split::Split(DataSource data, const Meaning& resumed, const ModelSource& model) : data_(std::move(data)) {
+Split::Split(DataSource data, const DataNotes& resumed, const ModelSource& model) : data_(std::move(data)) {
   if (resumed.split) {
     note_ = nlohmann::json::parse(*resumed.split);
   } else if (resumed.config) {

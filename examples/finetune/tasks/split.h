@@ -29,7 +29,7 @@ class Split {
 
   Split() = default;
   /// `resumed` is empty unless the run resumes.
-  Split(DataSource data, const Meaning& resumed, const ModelSource& model);
+  Split(DataSource data, const DataNotes& resumed, const ModelSource& model);
 
   /// Throws if a side would be empty, or if a resumed run cannot tell which rows it has held out.
   Rows of_rows();
@@ -39,7 +39,7 @@ class Split {
 
   /// Whether the run began under release 0.1 or 0.2, and so keeps the batches that those made.
   [[nodiscard]] bool is_released() const { return note_.contains("released"); }
-  /// The value of `Meaning::split`.
+  /// The value of `DataNotes::split`.
   [[nodiscard]] std::string note() const { return note_.dump(); }
 
  private:

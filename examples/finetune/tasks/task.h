@@ -1,6 +1,7 @@
 #pragma once
 
 #include <heddle/examples/finetune/tasks/model_source.h>
+#include <heddle/training/batch.h>
 #include <heddle/training/ranks.h>
 
 #include <bit>
@@ -16,46 +17,39 @@ namespace heddle::finetune {
 /// Held-out results by name. "loss" is always there.
 using Scores = std::map<std::string, double>;
 
-/// What gives a model's weights their meaning, beside its settings. A part that is not known, or that the task does
-/// not have, is empty.
-struct Meaning {
+/// What a checkpoint notes about the data that its weights were trained on: the tokenizer, the labels and the split. A
+/// member that is not known, or that the task does not have, is empty.
+struct DataNotes {
   std::optional<std::string> tokenizer;  ///< the text of tokenizer.json, which is "" for bytes
   std::optional<std::vector<std::string>> classes;
-  std::optional<std::string> tokenizer_settings;  ///< a checkpoint's digest of them
+  std::optional<std::string> tokenizer_settings;  ///< a digest of the tokenizer's settings and chat template
   std::optional<std::string> split;               ///< says which data is held out
   std::optional<std::string> config;              ///< a checkpoint's config.yaml
 };
 
 /// How large the items of a batch are.
 struct Extent {
-  std::string key;  ///< The user sets it by this key.
+  std::string key;  ///< the key of the config that sets the size
   int64_t least;    ///< the tokens or the side of the smallest item
 };
 
 /// How a run wants its task to train.
 struct Setup {
-  const Ranks& ranks;  ///< They also give the device.
+  const Ranks& ranks;  ///< the run's ranks, and this one's device
   int64_t seed;
   at::ScalarType frozen_type;  ///< Under LoRA, the frozen matrices have this type.
   bool checkpoints_activations;
   /// Under context parallelism, where each rank takes a part of every item, this is `train.context_split`.
   std::optional<std::string> sequence_split;
-  const Meaning& resumed;            ///< This is the checkpoint's, if the run resumes.
+  const DataNotes& resumed;          ///< the notes of the checkpoint, if the run resumes
   std::filesystem::path checkpoint;  ///< The run resumes from this file, unless it is empty.
 };
 
-/// Undefined tensors stay so.
-inline std::vector<at::Tensor> moved_to(at::Device device, std::vector<at::Tensor> tensors) {
-  for (at::Tensor& tensor : tensors) {
-    if (tensor.defined()) tensor = tensor.contiguous().to(device, /*non_blocking=*/true);
-  }
-  return tensors;
-}
-
 /// Rounds a size up by less than an eighth, to one of few values.
-inline int64_t padded_size(int64_t size, int64_t least_step = 1) {
-  const int64_t step = std::max(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size)) / 8), least_step);
-  return (size + step - 1) / step * step;
+inline int64_t padded_size(int64_t size, int64_t least_multiple = 1) {
+  const int64_t multiple =
+      std::max(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size)) / 8), least_multiple);
+  return (size + multiple - 1) / multiple * multiple;
 }
 
 /// A model with its data: all that the training loop knows of either.
@@ -74,23 +68,23 @@ class Task {
   virtual models::Model& load(const Setup& setup) = 0;
 
   [[nodiscard]] const ModelSource& model_source() const { return model_source_; }
-  /// This is known once the task has loaded.
-  [[nodiscard]] virtual Meaning meaning() const { return {}; }
+  /// What the run's checkpoints note about its data. It is known once the task has loaded.
+  [[nodiscard]] virtual DataNotes data_notes() const { return {}; }
   [[nodiscard]] virtual Extent extent() const = 0;
   [[nodiscard]] virtual bool can_split_sequences() const { return false; }
 
-  /// Returns the tensors, on the host, of `count` items from `first` in the endless order of the data, which depends on
-  /// the seed alone. For a GPU they are padded to a few shapes, since each needs a CUDA graph. Adds their size to
-  /// `units`.
-  virtual std::vector<at::Tensor> inputs(int64_t first, int64_t count, int64_t& units) = 0;
+  /// Returns `count` items from `first` in the endless order of the data, which depends on the seed alone. The batch is
+  /// on the host. For a GPU it is padded to one of few shapes, since each needs CUDA graphs. Adds its size to `units`.
+  virtual Batch batch(int64_t first, int64_t count, int64_t& units) = 0;
 
-  /// The mean loss of such tensors on the device. It reads nothing else that changes from step to step.
-  virtual at::Tensor loss(const std::vector<at::Tensor>& inputs) = 0;
+  /// Returns the mean loss of a batch on the device, and any metrics for `metrics.jsonl`, each a scalar mean over the
+  /// batch's targets. It reads nothing else that changes from step to step, since a CUDA graph replays it.
+  virtual StepResult loss(const Batch& batch) = 0;
 
-  /// What those items weigh in a step's loss: their targets, where they may have different numbers of them.
-  virtual int64_t weight_of(int64_t /*first*/, int64_t count) { return count; }
+  /// Returns the number of targets in `count` items from `first`, by which micro-batches are weighted in a step.
+  virtual int64_t count_targets(int64_t /*first*/, int64_t count) { return count; }
 
-  /// Speed is counted in this unit.
+  /// The unit in which speed is counted.
   [[nodiscard]] virtual std::string unit() const { return "tokens"; }
 
   /// Scores the model on at most `batches` batches of held-out data, or on all of `data.eval_path`.

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-# scripts/finetune acts on these exit statuses.
+# These are exit statuses. After the first, heddle-finetune goes on with its --fallback.
 UNREACHABLE = 3
 LACKS_PACKAGES = 4
 
-# This gives the package of each module that a run may import. scripts/finetune installs no others.
+# This gives the package of each module that a run may import. No others are ever installed.
 PACKAGES = {
     "huggingface_hub": "huggingface_hub",
     "jinja2": "jinja2",
@@ -57,9 +57,13 @@ def say(message: str) -> None:
     print(f"heddle: {printable(message)}", file=sys.stderr)
 
 
+def package_of(missing: ModuleNotFoundError) -> str | None:
+    return PACKAGES.get((missing.name or "").partition(".")[0])
+
+
 def report_missing(missing: ModuleNotFoundError) -> int:
-    """Names the package to install, in words that scripts/finetune looks for, and gives the exit status."""
-    package = PACKAGES.get((missing.name or "").partition(".")[0])
+    """Names the package to install, and gives the exit status."""
+    package = package_of(missing)
     say(f"this run needs the Python package {package}" if package else f"python3 is incomplete: {missing}")
     return LACKS_PACKAGES if package else 1
 

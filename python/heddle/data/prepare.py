@@ -9,6 +9,9 @@ those beside `model.config`. The request may have three keys beside the config's
 - `config_only` asks for a folder whose `model` has the pretrained model's config.json alone.
 
 A request with the one key `predict` asks for a trained model's input instead, which `prediction.py` describes.
+
+When a package is missing and HEDDLE_INSTALLER names a command, that command installs it, and this file starts again.
+Its arguments are the packages that have been installed in that way.
 """
 
 import contextlib
@@ -16,6 +19,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import types
 from collections.abc import Callable
@@ -29,7 +33,7 @@ if __name__ == "__main__":
 from heddle.data import Config, source
 from heddle.data.cache import cached, folder_for
 from heddle.data.hub import fetch, fetch_config, local_model, text_files_in
-from heddle.data.messages import BadInputError, report_missing, say, show_warnings
+from heddle.data.messages import UNREACHABLE, BadInputError, package_of, report_missing, say, show_warnings
 from heddle.data.pixels import write_pixels
 from heddle.data.prediction import write_input
 from heddle.data.tokenizer import pretrained_tokenizer, read_tokenizer, require_tokenizers
@@ -127,6 +131,19 @@ def prepare(config: Config) -> Path:
     return folder
 
 
+def install_and_restart(missing: ModuleNotFoundError) -> int:
+    """Returns an exit status only if that cannot be done."""
+    package, installer = package_of(missing), os.environ.get("HEDDLE_INSTALLER")
+    if not package or not installer or package in sys.argv[1:]:
+        return report_missing(missing)
+    if subprocess.run([installer, package], stdin=subprocess.DEVNULL, stdout=sys.stderr).returncode != 0:
+        report_missing(missing)
+        return UNREACHABLE
+    os.lseek(sys.stdin.fileno(), 0, os.SEEK_SET)
+    # The installer may have made a new environment, whose python3 now comes first in the PATH.
+    os.execvp("python3", ["python3", *sys.argv, package])
+
+
 def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback, and the next run clears up.
     try:
@@ -136,7 +153,7 @@ def main() -> int:
         say(str(fault))
         return 1
     except ModuleNotFoundError as missing:
-        return report_missing(missing)
+        return install_and_restart(missing)
     print(prepared)
     return 0
 
