@@ -17,44 +17,43 @@
 
 namespace heddle {
 
-/// Has the options of SharedOptions.
+/// The options of `attention`: those of SharedOptions, and `enable_gqa`.
 struct AttentionOptions : FunctionOptions<AttentionOptions> {
   /// Lets each key and value head serve a group of neighbouring query heads.
   TORCH_ARG(bool, enable_gqa) = false;
-
- public:
-  HEDDLE_OWN_ARGS(AttentionOptions, FunctionOptions, dropout_p, is_causal, scale, backend, bottom_right, window_left,
-                  window_right, softcap, key_lengths, alibi_slopes, sinks)
 };
 
 /// softmax(scores) V. `query` is [..., H, Sq, D], `key` [..., Hkv, Sk, D] and `value` [..., Hkv, Sk, Dv], with any
 /// strides; the leading axes broadcast. Returns [..., H, Sq, Dv].
 ///
-/// `mask` broadcasts to [..., H, Sq, Sk]. A bool mask keeps where it is true. A float mask is added and has a gradient;
-/// an entry at -inf or at its type's lowest value hides the score. A row with nothing to attend to gives zeros.
+/// `mask` broadcasts to [..., H, Sq, Sk]. A bool mask is true where a score is visible. A float mask is added and has a
+/// gradient; an entry at -inf or at its type's lowest value hides the score. A row with nothing to attend to gives
+/// zeros.
 HEDDLE_API at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                 const std::optional<at::Tensor>& mask = {}, const AttentionOptions& options = {});
 
-/// The same, with the arguments of at::scaled_dot_product_attention.
+/// `attention` with the arguments of at::scaled_dot_product_attention.
 HEDDLE_API at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                 const std::optional<at::Tensor>& mask, double dropout_p, bool is_causal = false,
                                 std::optional<double> scale = {}, bool enable_gqa = false);
 
-/// Also returns each row's log-sum-exp, sink included: [..., H, Sq] in float32 (float64 beside float64 inputs), -inf
-/// where a row sees nothing. It is differentiable.
+/// `attention` that also returns each row's log-sum-exp, sink included: [..., H, Sq] in float32 (float64 for float64
+/// inputs), -inf where a row sees nothing. It is differentiable.
 HEDDLE_API std::tuple<at::Tensor, at::Tensor> attention_with_lse(const at::Tensor& query, const at::Tensor& key,
                                                                  const at::Tensor& value,
                                                                  const std::optional<at::Tensor>& mask = {},
                                                                  const AttentionOptions& options = {});
 
-/// Also returns the probabilities [..., H, Sq, Sk] from before dropout, which are differentiable, and the bool dropout
-/// mask, true where kept. It runs on the `materialized` backend, at quadratic memory, without `softcap` and `sinks`.
+/// `attention` that also returns the probabilities [..., H, Sq, Sk] from before dropout, which are differentiable, and
+/// the bool dropout mask, true where a probability is not dropped. It runs on the `materialized` backend, at quadratic
+/// memory, without `softcap` and `sinks`.
 HEDDLE_API std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_with_weights(
     const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, const std::optional<at::Tensor>& mask = {},
     const AttentionOptions& options = {});
 
-/// Sequences laid end to end. `query` is [tokens, H, D], and sequence n owns its rows from `cu_seqlens_q[n]` to before
-/// `cu_seqlens_q[n + 1]`; likewise for the keys. Tokens past the last sequence get zeros. `key_lengths` does not apply.
+/// Attention on sequences that lie end to end. `query` is [tokens, H, D], and sequence n owns its rows from
+/// `cu_seqlens_q[n]` to before `cu_seqlens_q[n + 1]`; likewise for the keys. Tokens past the last sequence get zeros.
+/// `key_lengths` does not apply.
 ///
 /// On the CPU it throws unless the cumulative lengths start with 0, do not decrease, and fit the tokens and
 /// `max_seqlen`. On a GPU, where reading them would make the host wait, bad ones make the whole output NaN.
@@ -80,7 +79,7 @@ struct Explanation {
   std::vector<std::pair<std::string, std::string>> passed_over;  ///< names and reasons, in the order tried
 };
 
-/// Which backend `attention` would use, and why not those before it. Computes nothing.
+/// Says which backend `attention` would use, and why the earlier ones refuse the call. It computes nothing.
 HEDDLE_API Explanation explain(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                const std::optional<at::Tensor>& mask = {}, const AttentionOptions& options = {});
 

@@ -10,7 +10,6 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -42,15 +41,16 @@ struct SharedOptions {
   /// The text of an Expression that replaces each score, and of one that says whether it is visible.
   std::optional<std::string> score;
   std::optional<std::string> keep;
-  /// Those two read these tensors by these names. A float one has a gradient.
+  /// Named tensors that `score` and `keep` can index. A float one has a gradient.
   std::vector<std::string> names;
   std::vector<at::Tensor> tensors;
   /// Calls that have the same cache share the prepass of their `keep`.
   std::optional<KeepCache> keep_cache;
 };
 
+/// LibTorch's TORCH_ARG for a base of the options struct `Self`: the setter returns that struct, so calls chain.
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and names
-#define HEDDLE_ARG_OF(Self, Type, name, member)        \
+#define HEDDLE_ARG(Type, name, member)                 \
   Self& name(const Type& value) {                      \
     member = value;                                    \
     return static_cast<Self&>(*this);                  \
@@ -61,23 +61,6 @@ struct SharedOptions {
   }                                                    \
   const Type& name() const noexcept { return member; } \
   Type& name() noexcept { return member; }
-
-/// Is LibTorch's TORCH_ARG for a base of the options struct `Self`: the setter returns that struct, so calls chain.
-#define HEDDLE_ARG(Type, name, member) HEDDLE_ARG_OF(Self, Type, name, member)
-
-/// Declares up to 16 inherited options again, as members of `Self` itself. Programs written against 0.1 may deduce the
-/// struct from `&Self::name`, which for an inherited member gives the base. A new option needs no entry.
-// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): they forward to the base
-#define HEDDLE_OWN_ARGS(...) HEDDLE_SCAN_4(HEDDLE_SCAN_4(HEDDLE_SCAN_4(HEDDLE_SCAN_4(HEDDLE_OWN_ARG(__VA_ARGS__)))))
-#define HEDDLE_OWN_ARG(Self, Base, name, ...)                                                          \
-  HEDDLE_ARG_OF(Self, std::remove_cvref_t<decltype(std::declval<Base&>().name())>, name, Base::name()) \
-  __VA_OPT__(HEDDLE_OWN_NEXT HEDDLE_PARENTHESES(Self, Base, __VA_ARGS__))
-// A macro cannot call itself, so each scan of the text expands one more name.
-#define HEDDLE_OWN_NEXT() HEDDLE_OWN_ARG
-#define HEDDLE_PARENTHESES ()
-#define HEDDLE_SCAN_4(...) HEDDLE_SCAN(HEDDLE_SCAN(HEDDLE_SCAN(HEDDLE_SCAN(__VA_ARGS__))))
-#define HEDDLE_SCAN(...) __VA_ARGS__
-// NOLINTEND(bugprone-derived-method-shadowing-base-method)
 // NOLINTEND(bugprone-macro-parentheses)
 
 /// The options that have the same names in functions and in modules.

@@ -14,10 +14,8 @@
 
 namespace heddle {
 
-/// Has the options of SharedOptions. They act on single scores, inside blocks too.
-struct BlockSparseAttentionFuncOptions : FunctionOptions<BlockSparseAttentionFuncOptions> {
-  HEDDLE_OWN_ARGS(BlockSparseAttentionFuncOptions, FunctionOptions, dropout_p, is_causal, scale, backend)
-};
+/// The options of SharedOptions, which act on single scores, inside blocks too.
+struct BlockSparseAttentionFuncOptions : FunctionOptions<BlockSparseAttentionFuncOptions> {};
 
 /// `attention`, in which the blocks that `layout` leaves out are hidden and cost nothing. `key` and `value` may have
 /// fewer heads than `query`, and `mask` applies on top.
@@ -30,8 +28,8 @@ HEDDLE_API at::Tensor block_sparse_attention(const at::Tensor& query, const at::
                                              const std::optional<at::Tensor>& mask = {},
                                              const BlockSparseAttentionFuncOptions& options = {});
 
-/// The bool layout that keeps each block in which a bool or float `mask` [..., Sq, Sk] shows any score. Pass the mask
-/// too, to hide the rest of those blocks.
+/// Returns the bool layout that has each block in which a bool or float `mask` [..., Sq, Sk] shows any score. Pass the
+/// mask too, to hide the rest of those blocks.
 HEDDLE_API at::Tensor layout_from_mask(const at::Tensor& mask, int64_t block_size);
 
 }  // namespace heddle

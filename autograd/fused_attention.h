@@ -1,11 +1,11 @@
 #pragma once
 
-// A norm, the QKV projection, QK-norm, rotary positions and attention as one autograd node, in which only the
-// projection and attention are needed. There is no output projection.
+// The QKV projection and attention, with an optional norm before them, and optional QK-norm and rotary positions
+// between them. Q, K and V stay packed in one tensor, and so do their gradients. There is no output projection.
 //
-// `input` is [B, S, E], or [B * S, E] beside `cu_seqlens` or a 4-D mask [B, ., ., S]. `qkv_weight` is [(H + 2 * Hkv) *
-// D, E] as nn::Linear holds it, with the rows of Q, then K, then V; `qkv_bias` has an entry for each row. `mask` is
-// [Sq, Sk], [B, Sq, Sk] or 4-D. The context has the input's leading axes and H * D channels.
+// `input` is [B, S, E], or [B * S, E] when there is `cu_seqlens` or a 4-D mask [B, ., ., S]. `qkv_weight` is
+// [(H + 2 * Hkv) * D, E] as nn::Linear holds it, with the rows of Q, then K, then V; `qkv_bias` has an entry for each
+// row. `mask` is [Sq, Sk], [B, Sq, Sk] or 4-D. The context has the input's leading axes and H * D channels.
 //
 // A call that is wrong throws c10::ValueError, which names the function and the argument.
 
@@ -17,29 +17,25 @@
 #include <torch/arg.h>
 
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <string>
 #include <tuple>
 
 namespace heddle {
 
-/// Computes attention's output [B, H, S, D] from Q, K and V, a mask that broadcasts to [B, H, S, Sk], and the options.
-using AttendFunction = std::function<at::Tensor(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                                                const at::Tensor& mask, const SharedOptions& options)>;
-
-/// Has the options of SharedOptions.
+/// The options of the fused attention functions, in addition to those of SharedOptions.
 struct FusedAttentionFuncOptions : FunctionOptions<FusedAttentionFuncOptions> {
   /// Hkv, which divides the number of heads. The default is that number.
   TORCH_ARG(std::optional<int64_t>, num_kv_heads) = std::nullopt;
-  /// These two are the input's norm's. RMSNorm needs no `norm_bias`.
+  /// The type of the input's norm. RMSNorm needs no `norm_bias`.
   TORCH_ARG(NormType, norm_type) = NormType::kLayer;
+  /// The epsilon of the input's norm.
   TORCH_ARG(double, eps) = 1e-5;
   /// [B, Sk, E]: for cross-attention, what keys and values are projected from. It is not normalized.
   TORCH_ARG(at::Tensor, memory);
   /// The projection of a memory of any width to K and V. `qkv_weight` then has only the rows of Q.
   TORCH_ARG(LinearWeights, memory_weights);
-  /// It updates `qkv_weight`.
+  /// LoRA's update of `qkv_weight`.
   TORCH_ARG(LoraWeights, lora);
 
   /// [D]: the weights of RMSNorms over each head of Q and of K, before they are rotated.
@@ -47,39 +43,32 @@ struct FusedAttentionFuncOptions : FunctionOptions<FusedAttentionFuncOptions> {
   TORCH_ARG(at::Tensor, key_norm_weight);
   TORCH_ARG(NormType, qk_norm_type) = NormType::kRms;
   TORCH_ARG(double, qk_norm_eps) = 1e-6;
-  /// It rotates Q and K, and excludes a memory.
+  /// The tables by which Q and K are rotated. They cannot be combined with a memory.
   TORCH_ARG(RotaryTables, rotary);
 
-  /// As in `packed_attention`: the input's B * S tokens are sequences end to end. It excludes a memory and masks.
+  /// As in `packed_attention`: the input's B * S tokens are sequences end to end. It cannot be combined with a memory
+  /// or masks.
   TORCH_ARG(at::Tensor, cu_seqlens);
   TORCH_ARG(int64_t, max_seqlen) = 0;
-  /// As in `block_sparse_attention`.
+  /// A block layout, as in `block_sparse_attention`.
   TORCH_ARG(at::Tensor, layout);
   TORCH_ARG(int64_t, block_size) = 16;
-
-  /// It takes attention's own place, as a KV cache and context parallelism do. The steps before it are then nodes of
-  /// their own. It excludes `cu_seqlens` and `layout`.
-  TORCH_ARG(AttendFunction, attend);
-
- public:
-  HEDDLE_OWN_ARGS(FusedAttentionFuncOptions, FunctionOptions, dropout_p, is_causal, scale, backend, bottom_right,
-                  window_left, window_right, softcap, key_lengths, alibi_slopes)
 };
 
-/// Returns the context.
+/// Projects `input` to Q, K and V, and returns attention's output, the context.
 HEDDLE_API at::Tensor fused_attention(const at::Tensor& input, const at::Tensor& qkv_weight,
                                       const std::optional<at::Tensor>& qkv_bias, int64_t num_heads,
                                       const std::optional<at::Tensor>& mask = {},
                                       const FusedAttentionFuncOptions& options = {});
 
-/// Returns the context and the norm's output. That keeps the input's type under autocast and is differentiable,
+/// Returns the context and the norm's output, which has the input's type under autocast and is differentiable,
 /// for the residual of a post-LN model. `norm_weight` and `norm_bias` are [E].
 HEDDLE_API std::tuple<at::Tensor, at::Tensor> fused_attention_with_layer_norm(
     const at::Tensor& input, const at::Tensor& norm_weight, const at::Tensor& norm_bias, const at::Tensor& qkv_weight,
     const std::optional<at::Tensor>& qkv_bias, int64_t num_heads, const std::optional<at::Tensor>& mask = {},
     const FusedAttentionFuncOptions& options = {});
 
-/// All but the first are optional.
+/// The weights of `fused_attention_with_weights`. All but `qkv_weight` are optional.
 struct FusedAttentionWeights {
   at::Tensor qkv_weight;
   at::Tensor qkv_bias;
@@ -91,10 +80,11 @@ struct FusedAttentionOutputs {
   at::Tensor context;
   at::Tensor normed;         ///< undefined without a norm
   at::Tensor probabilities;  ///< [B, H, S, Sk], from before dropout; differentiable
-  at::Tensor dropout_mask;   ///< likewise, bool, true where kept
+  at::Tensor dropout_mask;   ///< bool [B, H, S, Sk], true where a probability is not dropped
 };
 
-/// Either of the above on the `materialized` backend, which also returns its probabilities and dropout mask.
+/// `fused_attention` or `fused_attention_with_layer_norm` on the `materialized` backend, which also returns its
+/// probabilities and dropout mask.
 HEDDLE_API FusedAttentionOutputs fused_attention_with_weights(const at::Tensor& input,
                                                               const FusedAttentionWeights& weights, int64_t num_heads,
                                                               const std::optional<at::Tensor>& mask = {},

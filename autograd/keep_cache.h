@@ -18,7 +18,7 @@ class HEDDLE_API KeepCache {
  public:
   KeepCache();
 
-  /// Returns how many results it holds.
+  /// Returns how many results of the prepass the cache holds.
   [[nodiscard]] size_t size() const;
 
  private:

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <heddle/core/api.h>
+#include <heddle/core/weight_format.h>
 
 namespace heddle {
 
@@ -12,10 +13,13 @@ struct LoraWeights {
   double dropout_p = 0;  ///< in [0, 1); a function applies it whenever it is not 0
 };
 
+/// A whole linear layer, as the fused functions take it. `FusedLinear::weights` returns a module's.
 struct LinearWeights {
   at::Tensor weight;  ///< [N, E], as nn::Linear holds it
   at::Tensor bias;    ///< [N], optional
   LoraWeights lora;
+  at::Tensor scales;  ///< those of a quantized `weight`
+  WeightFormat format = WeightFormat::kFloat;
 };
 
 /// Projects `input` [..., E] to [..., N] and adds LoRA's update in place, as one autograd node. It follows autocast. A

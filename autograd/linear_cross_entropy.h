@@ -13,7 +13,7 @@ enum class Reduction : uint8_t { kMean, kSum, kNone };
 struct LinearCrossEntropyFuncOptions {
   /// Rows with this target have no loss, and do not count in the mean.
   TORCH_ARG(int64_t, ignore_index) = -100;
-  /// A mean over no targets is 0.
+  /// How the rows' losses are combined. A mean over no targets is 0.
   TORCH_ARG(Reduction, reduction) = Reduction::kMean;
   /// Logits become `softcap * tanh(logit / softcap)`. 0 is off.
   TORCH_ARG(double, softcap) = 0;

@@ -49,8 +49,8 @@ at::Tensor four_axis_layout(const at::Tensor& layout, c10::SymIntArrayRef batch_
   return four_axis_mask(layout, batch_sizes).expand_symint({-1, -1, layout.sym_size(-2), layout.sym_size(-1)});
 }
 
-at::Tensor dropout_mask_or_ones(const at::Tensor& keeps, const at::Tensor& probabilities) {
-  return keeps.defined() ? keeps : probabilities.new_ones({}, at::kBool).expand_as(probabilities);
+at::Tensor dropout_mask_or_ones(const at::Tensor& drawn_mask, const at::Tensor& probabilities) {
+  return drawn_mask.defined() ? drawn_mask : probabilities.new_ones({}, at::kBool).expand_as(probabilities);
 }
 
 }  // namespace autograd

@@ -1,4 +1,4 @@
-#include <heddle/autograd/layers/steps.h>
+#include <heddle/autograd/layers/operations.h>
 #include <heddle/autograd/mlp.h>
 #include <heddle/autograd/support/fused_operation.h>
 #include <heddle/backends/mlp/mlp.h>
@@ -30,16 +30,16 @@ at::Tensor fused_mlp(const at::Tensor& input, const LinearWeights& expand, const
   const autograd::Checks check("fused_mlp");
   check.floats("input", input);
   check(input.dim() > 0, "input must be [..., E], but has no axes");
-  const backends::Projection::Call first = checked_projection(check, "expand.", autograd::autocast(input), expand);
-  const c10::SymInt rows = expand.weight.sym_size(0);
+  const at::Tensor cast = autograd::autocast(input);
+  const backends::Linear::Layer first = checked_linear(check, "expand.", cast, expand);
+  const c10::SymInt rows = first.out_features();
   check(rows > 0 && (!gated || rows % 2 == 0), "expand.weight must have rows, and an even number when gated, but is ",
         expand.weight.sym_sizes());
   std::vector<c10::SymInt> sizes = input.sym_sizes().vec();
   sizes.back() = gated ? rows / 2 : rows;
-  const backends::Projection::Call second =
-      checked_projection(check, "contract.", first.input.new_empty({}).expand_symint(sizes), contract);
-  return kMlp({{first.input, first.linear, second.linear},
-               {static_cast<int64_t>(kernel_function(check, activation)), gated, first.keeps, second.keeps}})
+  const backends::Linear::Layer second =
+      checked_linear(check, "contract.", cast.new_empty({}).expand_symint(sizes), contract);
+  return kMlp({{cast, first, second}, {static_cast<int64_t>(kernel_function(check, activation)), gated}})
       .contracted.output;
 }
 

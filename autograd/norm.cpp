@@ -1,4 +1,4 @@
-#include <heddle/autograd/layers/steps.h>
+#include <heddle/autograd/layers/operations.h>
 #include <heddle/autograd/norm.h>
 
 namespace heddle {
@@ -6,14 +6,14 @@ namespace heddle {
 at::Tensor fused_layer_norm(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias, double eps) {
   const autograd::Checks check("fused_layer_norm");
   check.defined("bias", bias);
-  return autograd::run_norm(checked_norm(check, "", {input, weight, bias}, NormType::kLayer, eps, /*narrows=*/false))
+  return autograd::run_norm(checked_norm(check, "", {input, weight, bias}, NormType::kLayer, eps, /*rounds=*/false))
       .output;
 }
 
 at::Tensor fused_rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps, bool zero_centered) {
   const autograd::Checks check("fused_rms_norm");
   const NormType type = zero_centered ? NormType::kZeroCenteredRms : NormType::kRms;
-  return autograd::run_norm(checked_norm(check, "", {input, weight}, type, eps, /*narrows=*/false)).output;
+  return autograd::run_norm(checked_norm(check, "", {input, weight}, type, eps, /*rounds=*/false)).output;
 }
 
 }  // namespace heddle

@@ -14,7 +14,7 @@ namespace heddle {
 enum class NormType : uint8_t {
   kLayer,
   kRms,
-  kZeroCenteredRms,  ///< It multiplies by 1 + weight, as Gemma does.
+  kZeroCenteredRms,  ///< RMSNorm that multiplies by 1 + weight, as Gemma does.
 };
 
 HEDDLE_API at::Tensor fused_layer_norm(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,

@@ -1,5 +1,5 @@
 #include <ATen/ops/dropout.h>
-#include <heddle/autograd/layers/steps.h>
+#include <heddle/autograd/layers/operations.h>
 #include <heddle/autograd/residual_norm.h>
 #include <heddle/autograd/support/fused_operation.h>
 #include <heddle/backends/dropout/dropout.h>
@@ -15,7 +15,7 @@ const FusedOperation<ResidualNorm> kResidualNorm("_residual_norm_forward", "_res
 
 // Returns a call that has the stream, the update and its dropout. On the CPU, LibTorch draws a mask faster.
 ResidualNorm::Call checked_sum(const Checks& check, const Residual& residual) {
-  const auto& [stream, update, dropout_p, narrow_stream] = residual;
+  const auto& [stream, update, dropout_p, rounded_stream] = residual;
   check.floats("stream", stream);
   check(stream.dim() > 0, "stream must be [..., E], but has no axes");
   check.probability("dropout_p", dropout_p);
@@ -37,7 +37,7 @@ ResidualNorm::Call checked_sum(const Checks& check, const Residual& residual) {
 bool adds_in_one_pass(const ResidualNorm::Call& call) {
   const at::ScalarType stream = call.norm.input.scalar_type();
   const at::ScalarType update = call.update.scalar_type();
-  return at::promote_types(stream, update) == stream && update == call.of_norm.narrow_type.value_or(update);
+  return at::promote_types(stream, update) == stream && update == call.of_norm.rounded_type.value_or(update);
 }
 
 }  // namespace
@@ -52,10 +52,10 @@ ResidualNormOutputs fused_residual_norm(const Residual& residual, const NormWeig
   const autograd::Checks check("fused_residual_norm");
   backends::ResidualNorm::Call call = autograd::checked_sum(check, residual);
   const auto norm_of = [&](const at::Tensor& input) {
-    backends::Norm::Call step =
+    backends::Norm::Call checked =
         checked_norm(check, "", {input, norm.weight, norm.bias}, norm.type, norm.eps, forms != NormedForms::kPlain);
-    step.is_only_narrow = forms == NormedForms::kForProjection && step.narrow_type.has_value();
-    return step;
+    checked.is_only_rounded = forms == NormedForms::kForProjection && checked.rounded_type.has_value();
+    return checked;
   };
   const backends::Norm::Call of_stream = norm_of(residual.stream);
   call.norm = static_cast<const backends::Norm::Inputs&>(of_stream);
@@ -68,9 +68,9 @@ ResidualNormOutputs fused_residual_norm(const Residual& residual, const NormWeig
     outputs.sum = call.update.defined() ? backends::ResidualNorm::add(call) : residual.stream;
     outputs.normed = autograd::run_norm(norm_of(outputs.sum));
   }
-  const auto& [normed, narrow, stats] = outputs.normed;
+  const auto& [normed, rounded, stats] = outputs.normed;
   return {outputs.sum, forms != NormedForms::kForProjection ? normed : at::Tensor(),
-          forms == NormedForms::kPlain || narrow.defined() ? narrow : normed};
+          forms == NormedForms::kPlain || rounded.defined() ? rounded : normed};
 }
 
 }  // namespace heddle

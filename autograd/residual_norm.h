@@ -8,22 +8,22 @@ namespace heddle {
 /// pass over memory.
 struct HEDDLE_API Residual {
   at::Tensor stream;     ///< [..., E]
-  at::Tensor update;     ///< optional; it has the stream's shape
-  double dropout_p = 0;  ///< applies to the update whenever it is not 0
-  /// A norm after the sum leaves this copy of the stream, in the type that autocast gives a projection's input.
-  at::Tensor narrow_stream;
+  at::Tensor update;     ///< optional: a layer's output, in the stream's shape
+  double dropout_p = 0;  ///< the update's dropout rate, which applies whenever it is not 0
+  /// A copy of the stream in autocast's type, which a post-norm writes for the next projection.
+  at::Tensor rounded_stream;
 
   /// Returns `stream + dropout(update)`, in a pass of its own. Each call draws another mask.
   [[nodiscard]] at::Tensor sum() const;
-  /// Returns what a layer without a norm before it reads: the narrow copy if that is current, or else the sum.
+  /// Returns what a layer without a norm before it reads: `rounded_stream` if no update is pending, or else the sum.
   [[nodiscard]] at::Tensor layer_input() const {
-    return narrow_stream.defined() && !update.defined() ? narrow_stream : sum();
+    return rounded_stream.defined() && !update.defined() ? rounded_stream : sum();
   }
 };
 
 struct NormWeights {
   at::Tensor weight;  ///< [E]
-  at::Tensor bias;    ///< likewise, and optional
+  at::Tensor bias;    ///< [E], optional
   NormType type = NormType::kLayer;
   double eps = 1e-5;
 };
@@ -33,8 +33,8 @@ enum class NormedForms : uint8_t { kPlain, kForProjection, kBoth };
 
 struct ResidualNormOutputs {
   at::Tensor sum;
-  at::Tensor normed;          ///< in the sum's type
-  at::Tensor for_projection;  ///< the same, in the type that autocast gives a projection's input
+  at::Tensor normed;          ///< the normalized sum, in the sum's type
+  at::Tensor for_projection;  ///< the normalized sum, in the type that autocast gives a projection's input
 };
 
 /// Applies dropout to the update, adds it to the stream and normalizes the sum, as one autograd node and on a GPU in

@@ -1,4 +1,4 @@
-#include <heddle/autograd/layers/steps.h>
+#include <heddle/autograd/layers/operations.h>
 #include <heddle/autograd/rotary.h>
 
 namespace heddle {

@@ -70,10 +70,11 @@ at::Tensor log_softmax(const at::Tensor& input, const std::optional<at::Tensor>&
 std::tuple<at::Tensor, at::Tensor, at::Tensor> softmax_dropout(const at::Tensor& input,
                                                                const std::optional<at::Tensor>& mask, double dropout_p,
                                                                const SoftmaxOptions& options) {
-  const auto [probabilities, dropped, keeps] =
+  const auto [probabilities, dropped, drawn_mask] =
       autograd::run_softmax(autograd::Checks("softmax_dropout"), input, mask,
                             {.causal = options.is_causal(), .scale = options.scale(), .dropout_p = dropout_p});
-  return {dropout_p > 0 ? dropped : probabilities, probabilities, autograd::dropout_mask_or_ones(keeps, probabilities)};
+  return {dropout_p > 0 ? dropped : probabilities, probabilities,
+          autograd::dropout_mask_or_ones(drawn_mask, probabilities)};
 }
 
 }  // namespace heddle

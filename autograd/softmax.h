@@ -3,9 +3,9 @@
 // Softmax over the last axis of `scale * input + mask`, in one pass. The result has the input's shape and type, under
 // autocast too.
 //
-// `mask` broadcasts to the input. A bool mask keeps where it is true. A float mask is added and has a gradient; an
-// entry at -inf or at its type's lowest value hides. A row with nothing left gives zeros (log: -inf) and zero
-// gradients. Backward reads the output and the dropout mask, not the input.
+// `mask` broadcasts to the input. A bool mask is true where an entry is visible. A float mask is added and has a
+// gradient; an entry at -inf or at its type's lowest value hides. A row with nothing left gives zeros (log: -inf) and
+// zero gradients. Backward reads the output and the dropout mask, not the input.
 //
 // A call that is wrong throws c10::ValueError, which names the function and the argument.
 
@@ -31,7 +31,7 @@ HEDDLE_API at::Tensor log_softmax(const at::Tensor& input, const std::optional<a
                                   const SoftmaxOptions& options = {});
 
 /// Returns the output after dropout, the probabilities before it (both differentiable), and the bool dropout mask, true
-/// where kept.
+/// where an entry is not dropped.
 HEDDLE_API std::tuple<at::Tensor, at::Tensor, at::Tensor> softmax_dropout(const at::Tensor& input,
                                                                           const std::optional<at::Tensor>& mask,
                                                                           double dropout_p,

@@ -13,10 +13,8 @@
 
 namespace heddle {
 
-/// Has the options of SharedOptions, with positions counted in row-major order.
-struct SpatialAttentionFuncOptions : FunctionOptions<SpatialAttentionFuncOptions> {
-  HEDDLE_OWN_ARGS(SpatialAttentionFuncOptions, FunctionOptions, dropout_p, scale, backend)
-};
+/// The options of SharedOptions, with positions counted in row-major order.
+struct SpatialAttentionFuncOptions : FunctionOptions<SpatialAttentionFuncOptions> {};
 
 /// `attention` among the positions of [B, C, ...] tensors, such as images, videos or [B, C, 1, S]. A head is a run of
 /// C / `num_heads` channels. `key` and `value` have one shape, whose trailing axes may differ from the query's. Returns

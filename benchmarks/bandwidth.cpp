@@ -118,18 +118,18 @@ void time_norm(Bench& bench, const Model& model) {
   const int64_t size = int64_t{kTokens} * model.width;
   const norm::Problem problem{.rows = kTokens,
                               .width = model.width,
-                              .narrow_type = kComputeType,
+                              .rounded_type = kComputeType,
                               .subtracts_mean = model.is_gpt2,
                               .input = bench.array<float>(size),
                               .weight = bench.array<float>(model.width),
                               .stats = bench.array<norm::RowStats>(kTokens)};
   norm::ForwardParams forward{problem, bench.array<uint16_t>(size), model.is_gpt2 ? problem.weight : nullptr, 1e-5F,
                               bench.array<float>(size)};
-  forward.narrow_output = bench.array<uint16_t>(size);
+  forward.rounded_output = bench.array<uint16_t>(size);
   bench.time("residual and norm", model, 12 * size, [&] { norm::forward(forward, nullptr); });
 
   norm::BackwardParams backward{
-      problem, nullptr, forward.update, forward.sum, bench.array<float>(size), forward.narrow_output};
+      problem, nullptr, forward.update, forward.sum, bench.array<float>(size), forward.rounded_output};
   const int64_t parts = int64_t{norm::backward_blocks(problem)} * model.width;
   backward.weight_sums = bench.array<float>(parts);
   backward.bias_sums = model.is_gpt2 ? bench.array<float>(parts) : nullptr;

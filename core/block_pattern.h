@@ -31,7 +31,8 @@ struct SlidingWindow {
   bool operator==(const SlidingWindow&) const = default;
 };
 
-/// A sliding window, and every block at a multiple of `stride` from the row's own. Per head, head h adds h to that.
+/// A sliding window, and every block at a multiple of `stride` from the row's own. Under `different_layout_per_head`,
+/// head h shifts those blocks by h.
 struct Strided {
   static constexpr const char* kType = "strided";
   int64_t num_sliding_window_blocks = 3;
@@ -46,7 +47,7 @@ struct Fixed {
   int64_t num_local_blocks = 4;
   int64_t num_global_blocks = 1;
   bool horizontal_global_attention = false;   ///< whether the global blocks also see every column
-  int64_t num_different_global_patterns = 1;  ///< heads take turns at this many places for them, each one earlier
+  int64_t num_different_global_patterns = 1;  ///< how many places for the global blocks the heads take turns at
 
   bool operator==(const Fixed&) const = default;
 };
@@ -54,9 +55,9 @@ struct Fixed {
 /// Disjoint windows of several sizes, global columns and random blocks.
 struct Variable {
   static constexpr const char* kType = "variable";
-  std::vector<int64_t> local_window_blocks{4};  ///< the last repeats
+  std::vector<int64_t> local_window_blocks{4};  ///< the windows' sizes, of which the last repeats
   std::vector<int64_t> global_block_indices{0};
-  std::vector<int64_t> global_block_end_indices;  ///< if given, each index starts a range that ends before this
+  std::vector<int64_t> global_block_end_indices;  ///< where the range that each global index starts ends, if given
   bool horizontal_global_attention = false;
   int64_t num_random_blocks = 0;  ///< in each row
 
@@ -93,7 +94,7 @@ struct Neighborhood {
 };
 
 /// The blocks in which a bool or integer [Sq, Sk] mask, with optional head and batch axes, has any nonzero entry. It
-/// serves its own lengths alone.
+/// is only for the mask's own lengths.
 struct TokenMask {
   static constexpr const char* kType = "token_mask";
   at::Tensor mask;
@@ -101,7 +102,7 @@ struct TokenMask {
   bool operator==(const TokenMask& other) const { return mask.is_same(other.mask); }
 };
 
-/// A layout as it stands. It serves its own count of blocks alone.
+/// A given layout, which is only for its own number of blocks.
 struct Literal {
   static constexpr const char* kType = "literal";
   at::Tensor layout;
@@ -126,19 +127,20 @@ using Rule = std::variant<Dense, SlidingWindow, Strided, Fixed, Variable, BigBir
 ///   BlockPattern{.rule = patterns::BigBird{.num_random_blocks = 2}, .unidirectional = true, .seed = 7}
 struct HEDDLE_API BlockPattern {
   patterns::Rule rule;
-  /// No row reaches a block past its own, or depends on how many tokens follow. A causal module uses every pattern so.
+  /// Whether no row sees a block past its own or depends on how many tokens follow. A causal module always sets it.
   /// Causality inside the blocks of the diagonal is the attention's option.
   bool unidirectional = false;
   /// Gives each head its own random blocks, or its own phase in `Strided`.
   bool different_layout_per_head = false;
-  /// Random blocks depend on this, the head and the row alone, and on the number of columns that the row may see.
+  /// The seed of the random blocks. They also depend on the head, the row and the number of columns that the row may
+  /// see.
   int64_t seed = 0;
 
   /// The bool layout on the CPU, for that many heads and tokens: [heads or 1, query blocks, key blocks], after a batch
   /// axis if a given tensor has one. Throws c10::ValueError for bad values, or lengths that the rule does not serve.
   [[nodiscard]] at::Tensor layout(int64_t heads, int64_t queries, int64_t keys, int64_t block_size) const;
 
-  /// False if it holds a Literal or a TokenMask.
+  /// Whether the pattern has a layout for every length, which a Literal or a TokenMask has not.
   [[nodiscard]] bool serves_any_length() const;
 
   /// Tensors are compared by identity, not by their values.

@@ -1,6 +1,6 @@
 #pragma once
 
-// A caller's own `score` or `keep`, as text or as a lambda over symbolic values. These two are the same:
+// A caller's own `score` or `keep`, as text or as a lambda over symbolic values. The two calls below mean the same:
 //
 //   options.score("s + table[h, clamp(j - i, -128, 128) + 128]");
 //
@@ -20,7 +20,7 @@ namespace heddle {
 
 struct Symbols;
 
-/// It only puts text together. The call that gets it reads that, and throws c10::ValueError if it is wrong.
+/// The text of an expression. The attention call that gets it parses it, and throws c10::ValueError if it is wrong.
 // NOLINTBEGIN(google-explicit-constructor): each of these is an expression
 class HEDDLE_API Expression {
  public:
@@ -36,7 +36,7 @@ class HEDDLE_API Expression {
 
   [[nodiscard]] const std::string& text() const { return text_; }
 
-  /// Reads the tensor that this names, with an index for each axis.
+  /// Indexes the tensor that this expression names, with an index for each axis.
   Expression operator()(const auto&... indices) const { return text_ + listed('[', {indices...}, ']'); }
 
   friend Expression operator-(const Expression& x) { return "-" + x.operand(); }
@@ -95,7 +95,7 @@ struct Symbols {
   Expression h = "h";                        ///< the query's head
   Expression i = "i";                        ///< the query's position, which `bottom_right` shifts
   Expression j = "j";                        ///< the key's position
-  Expression query_length = "query_length";  ///< These two are the sequence's own.
+  Expression query_length = "query_length";  ///< the sequence's own number of queries
   Expression key_length = "key_length";
 };
 

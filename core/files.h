@@ -1,6 +1,6 @@
 #pragma once
 
-// These read and write whole files. A failure throws std::runtime_error that names the file and the cause.
+// Reading and writing whole files. A failure throws std::runtime_error that names the file and the cause.
 
 #include <heddle/core/api.h>
 
@@ -17,7 +17,7 @@ HEDDLE_API std::string read_file(const std::filesystem::path& file, uint64_t max
 /// A file that replaces its target only once it is whole and on the disk. Without a `commit` it leaves no trace.
 class HEDDLE_API AtomicFile {
  public:
-  /// Makes the folders on the way.
+  /// Makes the target's parent folders.
   explicit AtomicFile(std::filesystem::path target);
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;

@@ -106,7 +106,7 @@ void Fields::check(bool holds, const std::string& key, const std::string& messag
 }
 
 const Node* Fields::take(const std::string& key) {
-  known_keys_.push_back(key);
+  if (std::ranges::count(known_keys_, key) == 0) known_keys_.push_back(key);
   return source_->find(key);
 }
 

@@ -57,7 +57,7 @@ class HEDDLE_API Fields {
   /// An optional key whose value is one of `choices`.
   void choice(const std::string& key, std::string& value, const std::vector<std::string>& choices);
 
-  /// Does the same for an enum, or an optional one, whose values have the `names` in their order.
+  /// An optional key for an enum, or an optional one, whose values have the `names` in their order.
   template <typename Enum>
     requires std::is_enum_v<Enum>
   void choice(const std::string& key, Enum& value, const std::vector<std::string>& names) {
@@ -79,7 +79,7 @@ class HEDDLE_API Fields {
     if (Node absent; is_reading() && !has(key)) return optional(key, absent);
     if (is_set(key, value) && value) section(key, [&](Fields& fields) { bind(fields, *value); });
   }
-  /// Here the type's own `describe` does.
+  /// A nested map that may be `null` or left out, and that the type's own `describe` binds.
   template <typename T>
   void optional_section(const std::string& key, std::optional<T>& value) {
     optional_section(key, value, [](Fields& fields, T& options) { describe(fields, options); });

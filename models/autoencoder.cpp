@@ -63,7 +63,7 @@ struct ConvAutoencoderConfig : AutoencoderConfig {
       const auto width = static_cast<double>(all[level]);
       side /= 2;
       least.parameters += 4 * kTaps * width * width;
-      least.kept_activations += 4 * width * side * side;
+      least.saved_activations += 4 * width * side * side;
     }
     least.parameters += 2 * kTaps * static_cast<double>(all.back() * code_channels);
     return least;

@@ -124,8 +124,8 @@ struct BertConfig : ClassifierConfig {
         {"blocks.*.attention.lora.k", {key}},
         {"blocks.*.attention.lora.v", {value}},
         {"blocks.*.attention.lora.out", {out}},
-        {"blocks.*.lora.up", {up}},
-        {"blocks.*.lora.down", {down}},
+        {"blocks.*.mlp.lora.up", {up}},
+        {"blocks.*.mlp.lora.down", {down}},
         {"tokens", {body() + "embeddings.word_embeddings"}},
         {"positions", {body() + "embeddings.position_embeddings"}},
         {"token_types", {body() + "embeddings.token_type_embeddings"}},
@@ -134,9 +134,9 @@ struct BertConfig : ClassifierConfig {
         {"blocks.*.attention.out", {out}},
         {"blocks.*.attention", {in_layer("attention.self", "attention")}},  // for parameters that an option adds
         {"blocks.*.attention_norm", {in_layer("attention.output.LayerNorm", "sa_layer_norm")}},
-        {"blocks.*.expand", {up}},
-        {"blocks.*.contract", {down}},
-        {"blocks.*.norm", {in_layer("output.LayerNorm", "output_layer_norm")}},
+        {"blocks.*.mlp.expand", {up}},
+        {"blocks.*.mlp.contract", {down}},
+        {"blocks.*.mlp_norm", {in_layer("output.LayerNorm", "output_layer_norm")}},
         {"pooler", {pooler()}},
         {"classifier", {head()}},
     };
@@ -144,6 +144,13 @@ struct BertConfig : ClassifierConfig {
 
   [[nodiscard]] std::shared_ptr<Classifier> build(int64_t classes, const BuildOptions& options) const override;
   [[nodiscard]] FusedNorm norm() const { return FusedNorm(FusedNormOptions(attention.embed_dim()).eps(eps)); }
+  [[nodiscard]] TransformerBlockOptions block() const {
+    TransformerBlockOptions options(attention);
+    options.attention().lora(lora_under(*this, "blocks.*.attention."));
+    options.mlp().hidden_dim(mlp_width).activation(activation).lora(lora_under(*this, "blocks.*.mlp."));
+    if (encoder == Encoder::kDistilbert) options.attention_output_dropout(0.0);
+    return options.norm_placement(NormPlacement::kPost).eps(eps).dropout(dropout);
+  }
   [[nodiscard]] size_t index() const { return static_cast<size_t>(encoder); }
 
   std::string model_type;
@@ -162,36 +169,10 @@ struct BertConfig : ClassifierConfig {
   FusedAttentionOptions attention;
 };
 
-class BertBlock : public torch::nn::Module {
- public:
-  explicit BertBlock(const BertConfig& config)
-      : attention_dropout_(config.encoder == Encoder::kDistilbert ? 0 : config.dropout), dropout_(config.dropout) {
-    const auto attention = FusedAttentionOptions(config.attention).lora(lora_under(config, "blocks.*.attention."));
-    const auto mlp = FusedMlpOptions(attention.embed_dim(), config.mlp_width).activation(config.activation);
-    attention_ = register_module("attention", FusedAttention(attention));
-    attention_norm_ = register_module("attention_norm", config.norm());
-    mlp_ = register_flat(*this, FusedMlp(FusedMlpOptions(mlp).lora(lora_under(config, "blocks.*.lora."))));
-    norm_ = register_module("norm", config.norm());
-  }
-
-  Residual forward(Residual x, const PreparedMask& mask) {
-    x = attention_norm_->forward_residual(
-        {x.stream, attention_(x.layer_input(), mask), is_training() ? attention_dropout_ : 0});
-    return norm_->forward_residual({x.stream, mlp_(x.layer_input()), is_training() ? dropout_ : 0});
-  }
-
- private:
-  double attention_dropout_;  ///< applies to attention's output
-  double dropout_;
-  FusedAttention attention_{nullptr};
-  FusedNorm attention_norm_{nullptr};
-  FusedMlp mlp_{nullptr};
-  FusedNorm norm_{nullptr};
-};
-
 class Bert : public Classifier {
  public:
   Bert(const BertConfig& config, int64_t classes, const BuildOptions& options) : Classifier(config), config_(config) {
+    former_names = {{"blocks.*.mlp_norm", {"blocks.*.norm"}}, {"blocks.*.mlp", {"blocks.*"}}};
     const int64_t width = config.attention.embed_dim();
     tokens_ = register_module("tokens", torch::nn::Embedding(config.vocab_size, width));
     positions_ = register_module("positions", torch::nn::Embedding(config.position_rows, width));
@@ -201,7 +182,7 @@ class Bert : public Classifier {
     blocks_ = register_module("blocks", torch::nn::ModuleList());
     pooler_ = register_module("pooler", torch::nn::Linear(width, width));
     classifier_ = register_module("classifier", torch::nn::Linear(width, classes));
-    for (int64_t layer = 0; layer < config.layers; ++layer) blocks_->push_back(std::make_shared<BertBlock>(config));
+    for (int64_t layer = 0; layer < config.layers; ++layer) blocks_->push_back(TransformerBlock(config.block()));
     initialize(*this, config.initial_deviation);
     place(options, {"pooler", "classifier"});
   }
@@ -211,12 +192,8 @@ class Bert : public Classifier {
     if (token_types_) x = x + token_types_->weight[0];
     x = x + positions_->weight.narrow(0, config_.position_rows - config_.positions, tokens.size(1));
     Residual state{torch::dropout(norm_(x), config_.dropout, is_training())};
-    const PreparedMask mask(padding_mask(attention_mask));
-    for (const auto& block : *blocks_) {
-      state = run_block(
-          checkpoints_activations,
-          [block, mask](const Residual& input) { return block->as<BertBlock>()->forward(input, mask); }, state);
-    }
+    const BatchLayout batch{.mask = PreparedMask(padding_mask(attention_mask)).tensor()};
+    for (const auto& block : *blocks_) state = run_transformer_block(checkpoints_activations, block, state, batch);
     return state.stream;
   }
 

@@ -80,17 +80,17 @@ struct Gpt2Config : LanguageModelConfig {
     return {
         {"blocks.*.attention.lora.qkv", {"transformer.h.*.attn.c_attn"}},
         {"blocks.*.attention.lora.out", {"transformer.h.*.attn.c_proj"}},
-        {"blocks.*.lora.up", {"transformer.h.*.mlp.c_fc"}},
-        {"blocks.*.lora.down", {"transformer.h.*.mlp.c_proj"}},
+        {"blocks.*.mlp.lora.up", {"transformer.h.*.mlp.c_fc"}},
+        {"blocks.*.mlp.lora.down", {"transformer.h.*.mlp.c_proj"}},
         {"tokens", {"transformer.wte"}},
         {"positions", {"transformer.wpe"}},
-        {"blocks.*.attention.norm", {"transformer.h.*.ln_1"}},
+        {"blocks.*.attention_norm", {"transformer.h.*.ln_1"}},
         {"blocks.*.attention.qkv", {"transformer.h.*.attn.c_attn"}, Orientation::kInOut},
         {"blocks.*.attention.out", {"transformer.h.*.attn.c_proj"}, Orientation::kInOut},
         {"blocks.*.attention", {"transformer.h.*.attn"}},  // for parameters that an option adds
-        {"blocks.*.norm", {"transformer.h.*.ln_2"}},
-        {"blocks.*.expand", {"transformer.h.*.mlp.c_fc"}, Orientation::kInOut},
-        {"blocks.*.contract", {"transformer.h.*.mlp.c_proj"}, Orientation::kInOut},
+        {"blocks.*.mlp_norm", {"transformer.h.*.ln_2"}},
+        {"blocks.*.mlp.expand", {"transformer.h.*.mlp.c_fc"}, Orientation::kInOut},
+        {"blocks.*.mlp.contract", {"transformer.h.*.mlp.c_proj"}, Orientation::kInOut},
         {"norm", {"transformer.ln_f"}},
         {"head", {"lm_head.weight"}},
     };
@@ -107,52 +107,42 @@ struct Gpt2Config : LanguageModelConfig {
   double initial_deviation;
   std::optional<double> embedding_dropout;
   FusedAttentionWithLayerNormOptions attention;
-  std::optional<BlockSparseAttentionOptions> sparse;  ///< It stands for attention's own.
+  std::optional<BlockSparseAttentionOptions> sparse;  ///< another way to give `attention.sparse`
 };
 
-FusedNorm gpt2_norm(const Gpt2Config& config) {
-  return FusedNorm(FusedNormOptions(config.attention.embed_dim()).eps(config.attention.eps()));
+FusedNorm gpt2_norm(const Gpt2Config& config, NormType type) {
+  return FusedNorm(FusedNormOptions(config.attention.embed_dim()).norm_type(type).eps(config.attention.eps()));
 }
 
-class Gpt2Block : public torch::nn::Module {
- public:
-  explicit Gpt2Block(const Gpt2Config& config) : dropout_(config.dropout) {
-    auto attention =
-        FusedAttentionWithLayerNormOptions(config.attention).lora(lora_under(config, "blocks.*.attention."));
-    if (config.sparse) attention.sparse(config.sparse);
-    attention_ = register_module("attention", FusedAttentionWithLayerNorm(attention));
-    norm_ = register_module("norm", gpt2_norm(config));
-    const auto mlp = FusedMlpOptions(attention.embed_dim(), config.mlp_width).activation(config.activation);
-    mlp_ = register_flat(*this, FusedMlp(FusedMlpOptions(mlp).lora(lora_under(config, "blocks.*.lora."))));
-  }
-
-  Residual forward(Residual x, const BatchLayout& batch) {
-    const double rate = is_training() ? dropout_ : 0;
-    const torch::Tensor context = attention_->forward_pre_norm(x, {}, {}, batch);
-    x = {x.stream, context, rate};
-    const torch::Tensor update = mlp_(norm_->forward_to_projection(x));
-    return {x.stream, update, rate};
-  }
-
- private:
-  double dropout_;
-  FusedAttentionWithLayerNorm attention_{nullptr};
-  FusedNorm norm_{nullptr};
-  FusedMlp mlp_{nullptr};
-};
+TransformerBlock gpt2_block(const Gpt2Config& config) {
+  auto attention =
+      FusedAttentionOptions().shared(config.attention.shared()).projections(config.attention.projections());
+  attention.lora(lora_under(config, "blocks.*.attention."));
+  if (config.sparse) attention.sparse(config.sparse);
+  auto mlp = FusedMlpOptions(attention.embed_dim(), config.mlp_width).activation(config.activation);
+  mlp.lora(lora_under(config, "blocks.*.mlp."));
+  TransformerBlock block(
+      TransformerBlockOptions(attention).mlp(mlp).eps(config.attention.eps()).dropout(config.dropout));
+  // The key `attention.norm_type` is only for the norm before attention.
+  *block->named_children()["attention_norm"]->as<FusedNorm>() = *gpt2_norm(config, config.attention.norm_type());
+  return block;
+}
 
 class Gpt2 : public LanguageModel {
  public:
   Gpt2(const Gpt2Config& config, const BuildOptions& options)
       : LanguageModel(config), embedding_dropout_(config.embedding_dropout.value_or(config.dropout)) {
     positions = config.positions;
+    former_names = {{"blocks.*.attention_norm", {"blocks.*.attention.norm"}},
+                    {"blocks.*.mlp_norm", {"blocks.*.norm"}},
+                    {"blocks.*.mlp", {"blocks.*"}}};
     const int64_t width = config.attention.embed_dim();
     tokens_ = register_module("tokens", torch::nn::Embedding(config.vocab_size, width));
     positions_ = register_module("positions", torch::nn::Embedding(config.positions, width));
     blocks_ = register_module("blocks", torch::nn::ModuleList());
-    norm_ = register_module("norm", gpt2_norm(config));
+    norm_ = register_module("norm", gpt2_norm(config, NormType::kLayer));
     if (!config.ties_embeddings) head_ = register_parameter("head", torch::empty({config.vocab_size, width}));
-    for (int64_t layer = 0; layer < config.layers; ++layer) blocks_->push_back(std::make_shared<Gpt2Block>(config));
+    for (int64_t layer = 0; layer < config.layers; ++layer) blocks_->push_back(gpt2_block(config));
     initialize(*this, config.initial_deviation);
     // What the blocks add to the residual stream starts smaller in a deeper model.
     for (const auto& parameter : named_parameters()) {
@@ -167,11 +157,7 @@ class Gpt2 : public LanguageModel {
     const torch::Tensor embedded =
         as_residual(embed(tokens)) + positions_(batch.positions_of(tokens.sizes(), tokens.device()));
     Residual x{torch::dropout(embedded, embedding_dropout_, is_training())};
-    for (const auto& block : *blocks_) {
-      x = run_block(
-          checkpoints_activations,
-          [block, batch](const Residual& input) { return block->as<Gpt2Block>()->forward(input, batch); }, x);
-    }
+    for (const auto& block : *blocks_) x = run_transformer_block(checkpoints_activations, block, x, batch);
     return norm_->forward_to_projection(x);
   }
 

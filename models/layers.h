@@ -14,16 +14,15 @@ inline torch::Tensor run_block(bool is_checkpointed, const std::function<torch::
   return is_checkpointed ? checkpoint_activations(block, x) : block(x);
 }
 
-/// Does the same for a block that takes and leaves a Residual. A checkpoint keeps only the sum.
-inline Residual run_block(bool is_checkpointed, const std::function<Residual(Residual)>& block, const Residual& x) {
-  if (!is_checkpointed) return block(x);
-  return {checkpoint_activations([block](const torch::Tensor& stream) { return block({stream}).sum(); }, x.sum())};
-}
-
-/// Registers an MLP's members in a block under their own names, as released checkpoints have them.
-inline FusedMlp register_flat(torch::nn::Module& block, FusedMlp mlp) {
-  for (const auto& member : mlp->named_children()) block.register_module(member.key(), member.value());
-  return mlp;
+/// Runs a TransformerBlock, which the backward pass runs again if `is_checkpointed`. A checkpoint saves only the sum of
+/// the residual stream and its update.
+inline Residual run_transformer_block(bool is_checkpointed, const std::shared_ptr<torch::nn::Module>& block,
+                                      const Residual& x, const BatchLayout& batch) {
+  if (!is_checkpointed) return block->as<TransformerBlock>()->forward_residual(x, {}, {}, batch);
+  const auto whole = [block, batch](const torch::Tensor& stream) {
+    return block->as<TransformerBlock>()->forward(stream, {}, {}, batch);
+  };
+  return {checkpoint_activations(whole, x.sum())};
 }
 
 /// Frozen embeddings may have 16 bits, but under autocast the residual stream is float32.

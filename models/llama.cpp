@@ -44,15 +44,11 @@ class Llama : public LanguageModel {
     for (int64_t layer = 0; layer < config_.layers; ++layer) {
       const TransformerBlock block(blocks_->ptr<TransformerBlockImpl>(layer));
       const auto [entry, is_new] = layouts.try_emplace(config_.slides(layer), batch);
-      if (const RotaryEmbedding& rotary = block->attention->rotary; is_new && rotary && !batch.rotary.cos.defined()) {
+      if (const RotaryEmbedding& rotary = block->attention->as<FusedAttention>()->rotary;
+          is_new && rotary && !batch.rotary.cos.defined()) {
         entry->second.rotary = rotary->tables_of(batch, tokens.sizes(), tokens.device());
       }
-      x = run_block(
-          checkpoints_activations,
-          [module = block.ptr(), layout = entry->second](const Residual& input) {
-            return module->forward_residual(input, {}, {}, layout);
-          },
-          x);
+      x = run_transformer_block(checkpoints_activations, block.ptr(), x, entry->second);
     }
     return norm_->forward_to_projection(x);
   }

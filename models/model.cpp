@@ -18,6 +18,15 @@ std::string added_by_option(const std::string& name) {
   return "";
 }
 
+// Reads a tensor by its name, whose leading parts name nested archives.
+bool read_nested(torch::serialize::InputArchive& archive, const std::string& name, torch::Tensor& tensor,
+                 bool is_buffer) {
+  const size_t dot = name.find('.');
+  if (dot == std::string::npos) return archive.try_read(name, tensor, is_buffer);
+  torch::serialize::InputArchive child;
+  return archive.try_read(name.substr(0, dot), child) && read_nested(child, name.substr(dot + 1), tensor, is_buffer);
+}
+
 }  // namespace
 
 Model::Model(const Config& config) : weight_rules(config.weight_rules()), lora(config.lora) {
@@ -40,6 +49,16 @@ void Model::load_pretrained(const LazyTensors& checkpoint) {
     if (is_adapter_weight(name) || is_new(name)) tensors.emplace(name, tensor);
   }
   stream_weights(*this, tensors, weight_rules);
+}
+
+void Model::load(torch::serialize::InputArchive& archive) {
+  for (const bool is_buffer : {false, true}) {
+    for (auto& [name, tensor] : (is_buffer ? named_buffers() : named_parameters()).pairs()) {
+      TORCH_CHECK(read_nested(archive, name, tensor, is_buffer) ||
+                      read_nested(archive, former_name(*this, name), tensor, is_buffer),
+                  "the saved model has no tensor ", name);
+    }
+  }
 }
 
 void Model::place(const BuildOptions& options, const std::vector<std::string>& trained) {

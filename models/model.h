@@ -21,10 +21,10 @@ namespace heddle::models {
 /// Lower bounds on the numbers that training a model holds in memory. Doubles cannot overflow.
 struct Footprint {
   double parameters = 0;
-  double activations = 0;       ///< what an item of a batch needs at once, even if no block keeps its own
-  double kept_activations = 0;  ///< what the blocks keep of an item for the backward pass
-  bool is_made_on_host = true;  ///< whether it is built in the host's memory, also for a GPU
-  std::string size_keys;        ///< names the keys that make the model smaller, for a message
+  double activations = 0;        ///< what an item of a batch needs at once, even if no block saves its own
+  double saved_activations = 0;  ///< what the blocks save of an item for the backward pass
+  bool is_made_on_host = true;   ///< whether it is built in the host's memory, also for a GPU
+  std::string size_keys;         ///< names the keys that make the model smaller, for a message
 };
 
 struct BuildOptions {
@@ -54,7 +54,7 @@ class Config {
   std::optional<LoraOptions> lora;
 };
 
-class Model : public torch::nn::Module {
+class Model : public torch::nn::Module, public RenamedTensors {
  public:
   /// Throws c10::ValueError for a target of LoRA that is none of the family's projections.
   explicit Model(const Config& config);
@@ -64,13 +64,16 @@ class Model : public torch::nn::Module {
   /// parameter, so it comes before the optimizer. Throws std::runtime_error when the tensors do not fit.
   void load_pretrained(const LazyTensors& checkpoint);
 
+  /// What `torch::load` calls. It also finds each tensor under its former name.
+  void load(torch::serialize::InputArchive& archive) override;
+
   WeightRules weight_rules;
   std::optional<LoraOptions> lora;
   /// Under LoRA, the pretrained model's tensors, of which the frozen weights may be 16-bit copies.
   LazyTensors originals;
   /// Under LoRA, the rows that train in frozen tables, by those tables' names in Hugging Face's model.
   std::map<std::string, std::shared_ptr<TrainableTokens>> trainable_tokens;
-  /// Whether the backward pass runs each block again, so that its activations need not be kept.
+  /// Whether the backward pass runs each block again, so that its activations need not be saved.
   bool checkpoints_activations = false;
 
  protected:

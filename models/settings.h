@@ -105,7 +105,7 @@ Footprint blocks_footprint(const Options& attention, int64_t layers, int64_t mlp
   const auto channels = static_cast<double>(2 * ((heads * head_dim) + mlp_width));
   return {.parameters = static_cast<double>(layers) * width * channels,
           .activations = tokens * width,
-          .kept_activations = static_cast<double>(layers) * tokens * channels};
+          .saved_activations = static_cast<double>(layers) * tokens * channels};
 }
 
 /// Binds the `attention` section of a model whose blocks add attention's output to their input.

@@ -13,7 +13,7 @@ class HEDDLE_API AlibiImpl : public torch::nn::Cloneable<AlibiImpl> {
 
   void reset() override;
 
-  /// These move the slopes, but do not round them to another type.
+  /// `to` moves the slopes, but does not round them to another type.
   using torch::nn::Module::to;
   void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
   void to(torch::Dtype dtype, bool non_blocking = false) override;

@@ -10,13 +10,13 @@ namespace heddle {
 
 at::Tensor SequenceSplit::own(const at::Tensor& whole, int64_t axis) const {
   if (parts == 1) return whole;
-  const int64_t runs = is_mirrored ? 2 * parts : parts;
+  const int64_t runs = is_zigzag ? 2 * parts : parts;
   TORCH_CHECK_VALUE(whole.size(axis) % runs == 0, "SequenceSplit: a sequence of ", whole.size(axis),
                     " does not divide into ", runs, " runs");
   const auto run = [&, length = whole.size(axis) / runs](int64_t number) {
     return whole.narrow(axis, number * length, length);
   };
-  return is_mirrored ? at::cat({run(index), run(runs - 1 - index)}, axis) : run(index);
+  return is_zigzag ? at::cat({run(index), run(runs - 1 - index)}, axis) : run(index);
 }
 
 BatchLayout BatchLayout::packed(const std::vector<int64_t>& lengths, at::Device device) {

@@ -20,25 +20,23 @@ struct HEDDLE_API SequenceSplit {
                            const at::Tensor& mask, const SharedOptions& options, const at::Tensor& layout,
                            int64_t block_size)>
       attend;
-  /// Then a part is two runs: the `index`-th from the start and the `index`-th from the end. Otherwise it is one.
-  bool is_mirrored = false;
-  /// It is defined when the whole sequence holds packed ones.
+  /// Whether a part is two runs of tokens, the `index`-th from the start and the `index`-th from the end, and not one.
+  bool is_zigzag = false;
+  /// The cumulative lengths of the packed sequences in the whole sequence, if it holds any.
   at::Tensor cu_seqlens;
 
   /// Returns this part of a tensor that has the whole sequence along `axis`. Throws c10::ValueError unless the runs
-  /// divide that.
+  /// divide its length.
   [[nodiscard]] at::Tensor own(const at::Tensor& whole, int64_t axis) const;
 };
 
-namespace modules {
-class CacheStep;
-}
+class CacheExtension;
 
 /// How one batch is laid out. Make it once, and give it to every layer. Each member is optional.
 struct HEDDLE_API BatchLayout {
   /// Integer [B]: each batch entry sees only that many leading keys.
   at::Tensor key_lengths;
-  /// It stands for `forward`'s own argument.
+  /// The attention mask, used instead of `forward`'s own argument.
   at::Tensor mask;
 
   /// Integer [sequences + 1]: the B * S tokens are sequences end to end, which do not attend to each other.
@@ -47,15 +45,15 @@ struct HEDDLE_API BatchLayout {
 
   /// Integer [S] or [B, S], for rotary positions. By default each sequence counts from 0.
   at::Tensor positions;
-  /// Self-attention rotates by these, in place of the tables that a module's `rotary` option would make.
+  /// The rotary tables of self-attention, used instead of those that a module's `rotary` option would make.
   RotaryTables rotary;
 
-  /// KvCache::extend sets it.
-  std::shared_ptr<modules::CacheStep> cache;
+  /// The layers' view of a KV cache, which KvCache::extend sets.
+  std::shared_ptr<CacheExtension> cache;
   SequenceSplit split;
-  /// The modules' `score` and `keep` read these by their names, beside a module's own.
+  /// Named tensors that the modules' `score` and `keep` can index, in addition to a module's own.
   std::map<std::string, at::Tensor> tensors;
-  /// With one, the layers share the prepass of their `keep`.
+  /// A cache through which the layers share the prepass of their `keep`.
   std::optional<KeepCache> keep_cache;
 
   /// Returns the layout of sequences of these lengths, end to end. Throws c10::ValueError for a negative one.
@@ -63,7 +61,7 @@ struct HEDDLE_API BatchLayout {
 
   /// Returns `positions` or their default, for tokens of the shape [S] or [B, S].
   [[nodiscard]] at::Tensor positions_of(at::IntArrayRef tokens, at::Device device) const;
-  /// Returns the default for all parts of a split sequence. `tokens` is still this part's shape.
+  /// Returns the default positions for all parts of a split sequence. `tokens` is still this part's shape.
   [[nodiscard]] at::Tensor whole_positions_of(at::IntArrayRef tokens, at::Device device) const;
 };
 

@@ -118,7 +118,7 @@ at::Tensor BlockSparseAttentionImpl::layout_for(int64_t heads, int64_t queries, 
   }
   const Cache::Entry& entry = entries.front();
   entry.origin.share_with_current_stream({entry.layout});
-  const auto is_entry = [&](const at::Tensor& kept) { return kept.is_same(entry.layout); };
+  const auto is_entry = [&](const at::Tensor& held) { return held.is_same(entry.layout); };
   if (backends::capture_id(entry.layout.device()) != 0 && std::ranges::none_of(cache_->captured, is_entry)) {
     cache_->captured.push_back(entry.layout);
   }

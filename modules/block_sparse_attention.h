@@ -14,7 +14,7 @@
 
 namespace heddle {
 
-/// Also has the options of ModuleOptions. They act on single scores, inside blocks too.
+/// A pattern, its block size and the options of ModuleOptions, which act on single scores, inside blocks too.
 struct BlockSparseAttentionOptions : ModuleOptions<BlockSparseAttentionOptions> {
   static constexpr const char* kType = "BlockSparseAttention";
 
@@ -26,23 +26,18 @@ struct BlockSparseAttentionOptions : ModuleOptions<BlockSparseAttentionOptions> 
       : BlockSparseAttentionOptions(BlockPattern{patterns::Literal{layout}}, block_size) {}
 
   TORCH_ARG(BlockPattern, pattern);
-  /// 16, 32, 64 or 128.
+  /// The side of a block in tokens: 16, 32, 64 or 128.
   TORCH_ARG(int64_t, block_size) = 16;
-
- public:
-  HEDDLE_OWN_ARGS(BlockSparseAttentionOptions, ModuleOptions, causal, dropout, scale, backend)
-  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): as HEDDLE_OWN_ARGS
-  BlockSparseAttentionOptions& keep_prob(double probability) { return ModuleOptions::keep_prob(probability); }
 };
 
 /// Binds the options to YAML keys of the same names. `pattern` is required; any other that is left out keeps its value.
 HEDDLE_API void describe(yaml::Fields& fields, BlockSparseAttentionOptions& options);
 
-/// `block_size` and `pattern` alone, for a model that has the other options from elsewhere.
+/// Binds only `block_size` and `pattern`, for a model that has the other options from elsewhere.
 HEDDLE_API void describe_layout(yaml::Fields& fields, BlockSparseAttentionOptions& options);
 
-/// heddle::block_sparse_attention under one pattern. It has no parameters, so layers can share it. It keeps the layouts
-/// of the last eight shapes, with the lists that the kernels make of them. Bad options throw c10::ValueError.
+/// heddle::block_sparse_attention under one pattern. It has no parameters, so layers can share it. It caches the
+/// layouts of the last eight shapes, with the lists that the kernels make of them. Bad options throw c10::ValueError.
 class HEDDLE_API BlockSparseAttentionImpl : public torch::nn::Cloneable<BlockSparseAttentionImpl> {
  public:
   explicit BlockSparseAttentionImpl(BlockPattern pattern, int64_t block_size = 16)
@@ -54,7 +49,7 @@ class HEDDLE_API BlockSparseAttentionImpl : public torch::nn::Cloneable<BlockSpa
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
-  /// These move the layout, but leave it bool.
+  /// `to` moves the layout, but leaves it bool.
   using torch::nn::Module::to;
   void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
   void to(torch::Dtype dtype, bool non_blocking = false) override;
@@ -63,7 +58,7 @@ class HEDDLE_API BlockSparseAttentionImpl : public torch::nn::Cloneable<BlockSpa
   at::Tensor forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const at::Tensor& mask = {});
 
-  /// Returns the layout that it uses for so many heads and tokens. A literal one stays on its own device.
+  /// Returns the layout that the module uses for so many heads and tokens. A literal one stays on its own device.
   at::Tensor layout_for(int64_t heads, int64_t queries, int64_t keys, at::Device device);
   /// Returns the layout for a call with other options than the module's. If they are causal, and line the first query
   /// up with the first key, the pattern is unidirectional.

@@ -49,7 +49,7 @@ double rate_of(const nn::Dropout& dropout) { return dropout->is_training() ? dro
 double rate_of(const nn::MultiheadAttentionImpl& module) { return module.is_training() ? module.options.dropout() : 0; }
 
 /// Projects Q, K and V apart, and appends the keys that the options ask for. Returns the context, and any weights.
-std::pair<Tensor, Tensor> attend_in_steps(const nn::MultiheadAttentionImpl& module, std::array<Tensor, 3> tokens,
+std::pair<Tensor, Tensor> attend_unpacked(const nn::MultiheadAttentionImpl& module, std::array<Tensor, 3> tokens,
                                           Tensor mask, bool needs_weights) {
   const int64_t width = module.options.embed_dim();
   const std::array own_weights{module.q_proj_weight, module.k_proj_weight, module.v_proj_weight};
@@ -72,8 +72,8 @@ std::pair<Tensor, Tensor> attend_in_steps(const nn::MultiheadAttentionImpl& modu
   const double rate = rate_of(module);
   const auto options = AttentionOptions().dropout_p(rate);
   if (!needs_weights) return {merge_heads(attention(tokens[0], tokens[1], tokens[2], mask, options)), Tensor()};
-  const auto [output, weights, keeps] = attention_with_weights(tokens[0], tokens[1], tokens[2], mask, options);
-  return {merge_heads(output), rate == 0 ? weights : weights * keeps * (rate < 1 ? 1 / (1 - rate) : 0)};
+  const auto [output, weights, dropout_mask] = attention_with_weights(tokens[0], tokens[1], tokens[2], mask, options);
+  return {merge_heads(output), rate == 0 ? weights : weights * dropout_mask * (rate < 1 ? 1 / (1 - rate) : 0)};
 }
 
 /// Keys and values come from `memory`, which may be the input itself.
@@ -84,7 +84,7 @@ Tensor attend(const nn::MultiheadAttentionImpl& module, const Tensor& input, con
   const Tensor context = is_plain
                              ? fused_attention(input, module.in_proj_weight, module.in_proj_bias,
                                                module.options.num_heads(), mask, options)
-                             : attend_in_steps(module, {input, memory, memory}, mask, /*needs_weights=*/false).first;
+                             : attend_unpacked(module, {input, memory, memory}, mask, /*needs_weights=*/false).first;
   return fused_linear(context, weights_of(module.out_proj));
 }
 
@@ -170,7 +170,7 @@ std::tuple<at::Tensor, at::Tensor> MultiheadAttentionImpl::forward(const at::Ten
   if (!need_weights && values.is_same(keys)) {
     return {drop_in::swap_batch_and_sequence(drop_in::attend(*this, queries, keys, mask)), at::Tensor()};
   }
-  const auto [context, weights] = drop_in::attend_in_steps(*this, {queries, keys, values}, mask, need_weights);
+  const auto [context, weights] = drop_in::attend_unpacked(*this, {queries, keys, values}, mask, need_weights);
   return {fused_linear(drop_in::swap_batch_and_sequence(context), drop_in::weights_of(out_proj)),
           need_weights && average_attn_weights ? weights.mean(1) : weights};
 }

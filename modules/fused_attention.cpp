@@ -1,8 +1,7 @@
-#include <heddle/autograd/support/checks.h>
+#include <heddle/autograd/attention/fused.h>
 #include <heddle/modules/factory.h>
 #include <heddle/modules/fused_attention.h>
-#include <heddle/modules/support/cache_step.h>
-#include <heddle/modules/support/linear.h>
+#include <heddle/modules/support/cached_attention.h>
 #include <heddle/modules/support/options.h>
 #include <torch/types.h>
 
@@ -18,31 +17,26 @@ template <typename Module>
 void register_projections(Module& module) {
   const auto& options = module.options;
   const int64_t width = options.embed_dim();
-  const int64_t source = options.memory_dim().value_or(width);
   const int64_t queries = options.num_heads() * head_dim_of(options);
   const int64_t keys = options.num_kv_heads().value_or(options.num_heads()) * head_dim_of(options);
-  const auto linear = [&](const char* name, int64_t inputs, int64_t outputs, bool bias) {
-    return module.register_module(name, modules::make_linear(inputs, outputs, bias, options.placement()));
-  };
-  std::vector<LoraImpl::Part> parts{
-      {"qkv", "q", width, queries}, {"qkv", "k", source, keys}, {"qkv", "v", source, keys}};
-  if (options.memory_dim()) {
-    module.q = linear("q", width, queries, options.bias());
-    module.kv = linear("kv", source, 2 * keys, options.bias());
-    parts[1].weight = parts[2].weight = "kv";
-  } else {
-    module.qkv = linear("qkv", width, queries + (2 * keys), options.bias());
-  }
   const std::optional<LoraOptions>& lora = options.lora();
-  if (lora && !options.memory_dim() &&
-      std::ranges::count(lora->targets().value_or(std::vector<std::string>()), "qkv") > 0) {
-    parts = {{"qkv", "qkv", width, queries + (2 * keys)}};
+  std::vector<FusedLinear> layers;
+  const auto linear = [&](const char* name, int64_t inputs, const std::vector<LinearPart>& parts, bool bias) {
+    const FusedLinear layer(FusedLinearOptions(inputs, parts).bias(bias).placement(options.placement()));
+    return layers.emplace_back(module.register_module(name, layer));
+  };
+  if (const std::optional<int64_t> memory_dim = options.memory_dim()) {
+    module.q = linear("q", width, {{"q", queries}}, options.bias());
+    module.kv = linear("kv", *memory_dim, {{"k", keys}, {"v", keys}}, options.bias());
+  } else if (lora && std::ranges::count(lora->targets().value_or(std::vector<std::string>()), "qkv") > 0) {
+    module.qkv = linear("qkv", width, {{"qkv", queries + (2 * keys)}}, options.bias());
+  } else {
+    module.qkv = linear("qkv", width, {{"q", queries}, {"k", keys}, {"v", keys}}, options.bias());
   }
   if (options.output_projection()) {
-    module.out = linear("out", queries, width, options.output_bias().value_or(options.bias()));
-    parts.push_back({"out", "out", queries, width});
+    module.out = linear("out", queries, {{"out", width}}, options.output_bias().value_or(options.bias()));
   }
-  if (lora) module.lora = module.register_module("lora", Lora(*lora, parts));
+  if (lora) module.register_module("lora", add_lora(*lora, layers));
 }
 
 template <typename Module>
@@ -69,31 +63,33 @@ void register_members(Module& module) {
   }
 }
 
-/// One call of either module, as the fused functions take it.
+/// One call of either module, as the fused attention takes it.
 class ModuleCall {
  public:
   template <typename Module>
   ModuleCall(Module& module, const at::Tensor& input, const at::Tensor& given_mask, const at::Tensor& memory,
              const BatchLayout& batch)
-      : mask(given_mask.defined() ? given_mask : batch.mask),
-        options(modules::call_options<FusedAttentionFuncOptions>(module)),
+      : arguments_{input, (module.qkv ? module.qkv : module.q)->weights(), module.options.num_heads(),
+                   given_mask.defined() ? given_mask : batch.mask},
+        options_(modules::call_options<FusedAttentionFuncOptions>(module)),
         check_(module.options.kType),
         members_(module) {
     check_.floats("input", input);
     check_(input.dim() == 2 || input.dim() == 3, "input must be [B, S, E] or [B * S, E], but is ", input.sizes());
     check_(!given_mask.defined() || !batch.mask.defined(), "both the call and its BatchLayout have a mask");
     check_(!batch.cache || !batch.split.attend, "a KV cache excludes context parallelism");
-    options.num_kv_heads(module.options.num_kv_heads()).memory(memory);
-    options.cu_seqlens(batch.cu_seqlens).max_seqlen(batch.max_seqlen);
-    if (batch.key_lengths.defined()) options.key_lengths(batch.key_lengths);
-    if (members_.sinks.defined()) options.sinks(members_.sinks);
-    if (members_.alibi) options.alibi_slopes(members_.alibi->slopes);
-    for (const auto& [name, tensor] : members_.tensors) options.tensor(name, tensor);
-    for (const auto& [name, tensor] : batch.tensors) options.tensor(name, tensor);
-    if (batch.keep_cache) options.keep_cache(batch.keep_cache);
+    options_.num_kv_heads(module.options.num_kv_heads()).memory(memory);
+    options_.cu_seqlens(batch.cu_seqlens).max_seqlen(batch.max_seqlen);
+    if (batch.key_lengths.defined()) options_.key_lengths(batch.key_lengths);
+    if (members_.sinks.defined()) options_.sinks(members_.sinks);
+    if (members_.alibi) options_.alibi_slopes(members_.alibi->slopes);
+    for (const auto& [name, tensor] : members_.tensors) options_.tensor(name, tensor);
+    for (const auto& [name, tensor] : batch.tensors) options_.tensor(name, tensor);
+    if (batch.keep_cache) options_.keep_cache(batch.keep_cache);
     add_weights();
 
     // A flat input's mask says how long its sequences are.
+    const at::Tensor& mask = arguments_.mask;
     const bool is_flat = input.dim() == 2 && !batch.cu_seqlens.defined() && mask.defined() && mask.dim() == 4;
     const at::IntArrayRef tokens = is_flat ? mask.sizes().slice(3) : input.sizes().slice(0, input.dim() - 1);
     add_rotary(batch, tokens, input.device());
@@ -102,23 +98,34 @@ class ModuleCall {
     if (batch.split.attend) add_split(batch.split);
   }
 
-  /// Applies the output projection, if there is one.
-  [[nodiscard]] at::Tensor project(const at::Tensor& context) const {
-    return members_.out ? fused_linear(context, modules::weights_of(members_.out, members_.lora, "out")) : context;
+  /// Makes the call normalize its input first.
+  ModuleCall& after(const FusedNorm& norm) {
+    arguments_.norm_weight = norm->weight;
+    arguments_.norm_bias = norm->bias;
+    options_.norm_type(norm->options.norm_type()).eps(norm->options.eps());
+    return *this;
   }
 
-  at::Tensor mask;
-  LinearWeights qkv;
-  FusedAttentionFuncOptions options;
+  [[nodiscard]] FusedAttentionOutputs run() const {
+    return projected(run_fused_attention(check_, arguments_, options_));
+  }
+
+  [[nodiscard]] FusedAttentionOutputs run_with_weights() const {
+    return projected(
+        run_fused_attention_with_weights(check_, arguments_, FusedAttentionFuncOptions(options_).backend("auto")));
+  }
 
  private:
+  [[nodiscard]] FusedAttentionOutputs projected(FusedAttentionOutputs outputs) const {
+    if (members_.out) outputs.context = members_.out(outputs.context);
+    return outputs;
+  }
+
   void add_weights() {
-    qkv = modules::weights_of(members_.qkv ? members_.qkv : members_.q, members_.lora, "qkv");
-    options.lora(qkv.lora);
-    if (members_.kv) options.memory_weights(modules::weights_of(members_.kv, members_.lora, "kv"));
+    if (members_.kv) options_.memory_weights(members_.kv->weights());
     if (!members_.q_norm) return;
-    options.query_norm_weight(members_.q_norm->weight).key_norm_weight(members_.k_norm->weight);
-    options.qk_norm_type(members_.q_norm->options.norm_type()).qk_norm_eps(members_.q_norm->options.eps());
+    options_.query_norm_weight(members_.q_norm->weight).key_norm_weight(members_.k_norm->weight);
+    options_.qk_norm_type(members_.q_norm->options.norm_type()).qk_norm_eps(members_.q_norm->options.eps());
   }
 
   void add_rotary(const BatchLayout& batch, at::IntArrayRef tokens, at::Device device) {
@@ -126,54 +133,47 @@ class ModuleCall {
     if (batch.rotary.cos.defined() || batch.rotary.sin.defined()) {
       check_(!own || own->options.interleaved() == batch.rotary.interleaved,
              "its rotary option and the BatchLayout's tables differ in `interleaved`");
-      options.rotary(batch.rotary);
+      options_.rotary(batch.rotary);
     } else if (own) {
-      options.rotary(own->tables_of(batch, tokens, device));
+      options_.rotary(own->tables_of(batch, tokens, device));
     }
   }
 
   void add_layout(const BatchLayout& batch, int64_t heads, int64_t tokens, at::Device device) {
-    const at::Tensor& memory = options.memory();
-    const int64_t queries = batch.cache ? batch.cache->capacity() : tokens * batch.split.parts;
+    const at::Tensor& memory = options_.memory();
+    const int64_t queries = batch.cache ? batch.cache->capacity : tokens * batch.split.parts;
     const int64_t keys = memory.defined() ? memory.size(-2) * batch.split.parts : queries;
     const BlockSparseAttentionOptions& sparse = members_.sparse->options;
     check_(
-        !options.bottom_right() || queries == keys || !sparse.pattern().serves_any_length(),
+        !options_.bottom_right() || queries == keys || !sparse.pattern().serves_any_length(),
         "`sparse` counts its rows from the first key, so with bottom_right it needs as many queries as keys, but has ",
         queries, " and ", keys, "; decode with a KvCache");
-    options.layout(members_.sparse->layout_for(heads, queries, keys, device, options.shared()));
-    options.block_size(sparse.block_size());
+    options_.layout(members_.sparse->layout_for(heads, queries, keys, device, options_.shared()));
+    options_.block_size(sparse.block_size());
   }
 
-  void add_cache(const modules::CacheStep& cache) {
+  void add_cache(const CacheExtension& cache) {
     const void* const layer = &members_;
-    const at::Tensor memory = options.memory();
-    const at::Tensor layout = std::exchange(options.layout(), {});
-    const at::Tensor shown = layout.defined() ? cache.mask_of(layout, options.block_size()) : layout;
-    check_(!shown.defined() || (!mask.defined() && !memory.defined()),
-           "with a KV cache, `sparse` excludes a mask and a memory");
-    if (shown.defined()) mask = shown;
-    if (memory.defined() && cache.has_memory_of(layer)) options.memory(memory.slice(-2, 0, 0));
-    options.attend(std::bind_front(
-        memory.defined() ? &modules::CacheStep::attend_to_memory : &modules::CacheStep::attend, &cache, layer));
+    const at::Tensor memory = options_.memory();
+    if (const at::Tensor layout = std::exchange(options_.layout(), {}); layout.defined()) {
+      check_(!arguments_.mask.defined() && !memory.defined(), "with a KV cache, `sparse` excludes a mask and a memory");
+      arguments_.mask = modules::mask_of_new_tokens(cache, layout, options_.block_size());
+    }
+    if (memory.defined() && modules::has_cached_memory(cache, layer)) options_.memory(memory.slice(-2, 0, 0));
+    arguments_.attend = std::bind_front(memory.defined() ? modules::attend_to_cached_memory : modules::attend_to_cache,
+                                        std::cref(cache), layer);
   }
 
   void add_split(const SequenceSplit& split) {
-    options.attend([&split, layout = std::exchange(options.layout(), {}),
-                    size = options.block_size()](const auto&... call) { return split.attend(call..., layout, size); });
+    arguments_.attend = [&split, layout = std::exchange(options_.layout(), {}), size = options_.block_size()](
+                            const auto&... call) { return split.attend(call..., layout, size); };
   }
 
+  autograd::FusedAttentionArguments arguments_;
+  FusedAttentionFuncOptions options_;
   autograd::Checks check_;
   AttentionMembers& members_;
 };
-
-FusedAttentionOutputs with_weights_of(ModuleCall call, const at::Tensor& input, int64_t heads,
-                                      const at::Tensor& norm_weight = {}, const at::Tensor& norm_bias = {}) {
-  FusedAttentionOutputs outputs = fused_attention_with_weights(
-      input, {call.qkv.weight, call.qkv.bias, norm_weight, norm_bias}, heads, call.mask, call.options.backend("auto"));
-  outputs.context = call.project(outputs.context);
-  return outputs;
-}
 
 }  // namespace
 
@@ -190,14 +190,12 @@ void FusedAttentionImpl::pretty_print(std::ostream& stream) const { modules::pri
 
 at::Tensor FusedAttentionImpl::forward(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory,
                                        const BatchLayout& batch) {
-  const ModuleCall call(*this, input, mask, memory, batch);
-  return call.project(
-      fused_attention(input, call.qkv.weight, call.qkv.bias, options.num_heads(), call.mask, call.options));
+  return ModuleCall(*this, input, mask, memory, batch).run().context;
 }
 
 FusedAttentionOutputs FusedAttentionImpl::forward_with_weights(const at::Tensor& input, const at::Tensor& mask,
                                                                const at::Tensor& memory, const BatchLayout& batch) {
-  return with_weights_of({*this, input, mask, memory, batch}, input, options.num_heads());
+  return ModuleCall(*this, input, mask, memory, batch).run_with_weights();
 }
 
 FusedAttentionWithLayerNormImpl::FusedAttentionWithLayerNormImpl(FusedAttentionWithLayerNormOptions settings)
@@ -207,13 +205,8 @@ FusedAttentionWithLayerNormImpl::FusedAttentionWithLayerNormImpl(FusedAttentionW
 
 void FusedAttentionWithLayerNormImpl::reset() {
   modules::validate(options);
-  const int64_t width = options.embed_dim();
-  if (options.norm_type() == NormType::kLayer) {
-    norm = register_module("norm", torch::nn::LayerNorm(torch::nn::LayerNormOptions({width}).eps(options.eps())));
-  } else {
-    rms_norm =
-        register_module("norm", FusedNorm(FusedNormOptions(width).norm_type(options.norm_type()).eps(options.eps())));
-  }
+  norm = register_module(
+      "norm", FusedNorm(FusedNormOptions(options.embed_dim()).norm_type(options.norm_type()).eps(options.eps())));
   register_members(*this);
 }
 
@@ -223,32 +216,20 @@ std::tuple<at::Tensor, at::Tensor> FusedAttentionWithLayerNormImpl::forward(cons
                                                                             const at::Tensor& mask,
                                                                             const at::Tensor& memory,
                                                                             const BatchLayout& batch) {
-  ModuleCall call(*this, input, mask, memory, batch);
-  const auto [context, normed] = fused_attention_with_layer_norm(
-      input, norm ? norm->weight : rms_norm->weight, norm ? norm->bias : at::Tensor(), call.qkv.weight, call.qkv.bias,
-      options.num_heads(), call.mask, call.options.norm_type(options.norm_type()).eps(options.eps()));
-  return {call.project(context), normed};
+  const FusedAttentionOutputs outputs = ModuleCall(*this, input, mask, memory, batch).after(norm).run();
+  return {outputs.context, outputs.normed};
 }
 
 at::Tensor FusedAttentionWithLayerNormImpl::forward_pre_norm(Residual& residual, const at::Tensor& mask,
                                                              const at::Tensor& memory, const BatchLayout& batch) {
-  const ModuleCall call(*this, residual.stream, mask, memory, batch);
-  const NormWeights weights{norm ? norm->weight : rms_norm->weight, norm ? norm->bias : at::Tensor(),
-                            options.norm_type(), options.eps()};
-  const ResidualNormOutputs outputs = fused_residual_norm(residual, weights, NormedForms::kForProjection);
-  residual = {outputs.sum};
-  return call.project(fused_attention(outputs.for_projection, call.qkv.weight, call.qkv.bias, options.num_heads(),
-                                      call.mask, call.options));
+  return ModuleCall(*this, norm->forward_to_projection(residual), mask, memory, batch).run().context;
 }
 
 FusedAttentionOutputs FusedAttentionWithLayerNormImpl::forward_with_weights(const at::Tensor& input,
                                                                             const at::Tensor& mask,
                                                                             const at::Tensor& memory,
                                                                             const BatchLayout& batch) {
-  ModuleCall call(*this, input, mask, memory, batch);
-  call.options.norm_type(options.norm_type()).eps(options.eps());
-  return with_weights_of(call, input, options.num_heads(), norm ? norm->weight : rms_norm->weight,
-                         norm ? norm->bias : at::Tensor());
+  return ModuleCall(*this, input, mask, memory, batch).after(norm).run_with_weights();
 }
 
 }  // namespace heddle

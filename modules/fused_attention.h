@@ -6,90 +6,99 @@
 #include <heddle/modules/alibi.h>
 #include <heddle/modules/attention_options.h>
 #include <heddle/modules/batch_layout.h>
+#include <heddle/modules/block_layer.h>
 #include <heddle/modules/block_sparse_attention.h>
+#include <heddle/modules/fused_linear.h>
 #include <heddle/modules/fused_norm.h>
-#include <heddle/modules/lora.h>
 #include <heddle/modules/rotary_embedding.h>
 #include <torch/nn/cloneable.h>
 #include <torch/nn/modules/common.h>
 #include <torch/nn/modules/container/any_value.h>
-#include <torch/nn/modules/linear.h>
-#include <torch/nn/modules/normalization.h>
 #include <torch/nn/pimpl.h>
 
 namespace heddle {
 
 using TensorShapes = std::map<std::string, std::vector<int64_t>>;
 
-/// The options of both fused modules, beside those of ModuleOptions.
+namespace modules {
+
+/// The values of ProjectionOptions, which describes them.
+struct ProjectionSettings {
+  int64_t embed_dim = 0;
+  int64_t num_heads = 0;
+  std::optional<int64_t> num_kv_heads;
+  std::optional<int64_t> head_dim;
+  std::optional<int64_t> memory_dim;
+  bool bias = true;
+  bool output_projection = false;
+  std::optional<bool> output_bias;
+  bool alibi = false;
+  bool sinks = false;
+  TensorShapes tensors;
+  std::optional<NormType> qk_norm;
+  double qk_norm_eps = 1e-6;
+  std::optional<RotaryOptions> rotary;
+  std::optional<BlockSparseAttentionOptions> sparse;
+  std::optional<LoraOptions> lora;
+  at::TensorOptions placement;
+};
+
+}  // namespace modules
+
+/// The options of FusedAttention and FusedAttentionWithLayerNorm, in addition to those of ModuleOptions.
 template <typename Self>
 class ProjectionOptions : public ModuleOptions<Self> {  // NOLINT(bugprone-crtp-constructor-accessibility): as its base
  public:
-  HEDDLE_ARG(int64_t, embed_dim, embed_dim_)
-  HEDDLE_ARG(int64_t, num_heads, num_heads_)
+  /// All of this class's options as one value, which carries them from one of the two modules to the other.
+  HEDDLE_ARG(modules::ProjectionSettings, projections, settings_)
+
+  HEDDLE_ARG(int64_t, embed_dim, settings_.embed_dim)
+  HEDDLE_ARG(int64_t, num_heads, settings_.num_heads)
   /// Key and value heads, each serving a group of query heads. The default is `num_heads`.
-  HEDDLE_ARG(std::optional<int64_t>, num_kv_heads, num_kv_heads_)
+  HEDDLE_ARG(std::optional<int64_t>, num_kv_heads, settings_.num_kv_heads)
   /// The default is `embed_dim / num_heads`.
-  HEDDLE_ARG(std::optional<int64_t>, head_dim, head_dim_)
+  HEDDLE_ARG(std::optional<int64_t>, head_dim, settings_.head_dim)
   /// The width of the memory, if it has its own. The module then has `q` and `kv` in place of `qkv`.
-  HEDDLE_ARG(std::optional<int64_t>, memory_dim, memory_dim_)
+  HEDDLE_ARG(std::optional<int64_t>, memory_dim, settings_.memory_dim)
   /// Whether the projections have biases.
-  HEDDLE_ARG(bool, bias, bias_)
+  HEDDLE_ARG(bool, bias, settings_.bias)
   /// Whether the context goes through `out`, back to `embed_dim` channels.
-  HEDDLE_ARG(bool, output_projection, output_projection_)
+  HEDDLE_ARG(bool, output_projection, settings_.output_projection)
   /// Whether `out` has a bias. The default is `bias`.
-  HEDDLE_ARG(std::optional<bool>, output_bias, output_bias_)
+  HEDDLE_ARG(std::optional<bool>, output_bias, settings_.output_bias)
   /// Whether the module has the submodule `alibi`, whose slopes lower the scores of distant keys.
-  HEDDLE_ARG(bool, alibi, alibi_)
-  /// Whether it has the parameter `sinks`: a logit for each head, which starts at 0.
-  HEDDLE_ARG(bool, sinks, sinks_)
+  HEDDLE_ARG(bool, alibi, settings_.alibi)
+  /// Whether the module has the parameter `sinks`: a logit for each head, which starts at 0.
+  HEDDLE_ARG(bool, sinks, settings_.sinks)
   /// The shapes of learnable tensors for `score` to read. Each is the parameter `tensor_NAME`, which starts at 0.
-  HEDDLE_ARG(TensorShapes, tensors, tensors_)
+  HEDDLE_ARG(TensorShapes, tensors, settings_.tensors)
   /// The type of the RMSNorms `q_norm` and `k_norm` over each head, which come before the rotation.
-  HEDDLE_ARG(std::optional<NormType>, qk_norm, qk_norm_)
-  HEDDLE_ARG(double, qk_norm_eps, qk_norm_eps_)
-  HEDDLE_ARG(std::optional<RotaryOptions>, rotary, rotary_)
+  HEDDLE_ARG(std::optional<NormType>, qk_norm, settings_.qk_norm)
+  HEDDLE_ARG(double, qk_norm_eps, settings_.qk_norm_eps)
+  HEDDLE_ARG(std::optional<RotaryOptions>, rotary, settings_.rotary)
   /// A block pattern and its block size.
-  HEDDLE_ARG(std::optional<BlockSparseAttentionOptions>, sparse, sparse_)
-  /// Its targets are `q`, `k`, `v` and `out`. The target `qkv` has one adapter for the first three together.
-  HEDDLE_ARG(std::optional<LoraOptions>, lora, lora_)
+  HEDDLE_ARG(std::optional<BlockSparseAttentionOptions>, sparse, settings_.sparse)
+  /// LoRA, whose targets are `q`, `k`, `v` and `out`. The target `qkv` has one adapter for Q, K and V together.
+  HEDDLE_ARG(std::optional<LoraOptions>, lora, settings_.lora)
   /// The device and the type in which the projections are made, so that a large model needs no copy. It is no YAML key.
-  HEDDLE_ARG(at::TensorOptions, placement, placement_)
+  HEDDLE_ARG(at::TensorOptions, placement, settings_.placement)
 
   void rotary(modules::EmptyBraces) = delete;  // Write RotaryOptions() or std::nullopt.
   void sparse(modules::EmptyBraces) = delete;  // Write the options or std::nullopt.
   void lora(modules::EmptyBraces) = delete;    // Write LoraOptions() or std::nullopt.
 
  private:
-  int64_t embed_dim_ = 0;
-  int64_t num_heads_ = 0;
-  std::optional<int64_t> num_kv_heads_;
-  std::optional<int64_t> head_dim_;
-  std::optional<int64_t> memory_dim_;
-  bool bias_ = true;
-  bool output_projection_ = false;
-  std::optional<bool> output_bias_;
-  bool alibi_ = false;
-  bool sinks_ = false;
-  TensorShapes tensors_;
-  std::optional<NormType> qk_norm_;
-  double qk_norm_eps_ = 1e-6;
-  std::optional<RotaryOptions> rotary_;
-  std::optional<BlockSparseAttentionOptions> sparse_;
-  std::optional<LoraOptions> lora_;
-  at::TensorOptions placement_;
+  modules::ProjectionSettings settings_;
 };
 
+class FusedAttentionImpl;
+
 struct FusedAttentionOptions : ProjectionOptions<FusedAttentionOptions> {
+  using Module = FusedAttentionImpl;
   static constexpr const char* kType = "FusedAttention";
 
   FusedAttentionOptions() = default;
   FusedAttentionOptions(int64_t embed_dim, int64_t num_heads) { this->embed_dim(embed_dim).num_heads(num_heads); }
-
-  HEDDLE_OWN_ARGS(FusedAttentionOptions, ProjectionOptions, embed_dim, num_heads, num_kv_heads, head_dim, bias,
-                  output_projection, causal, dropout, scale, window_left, window_right, softcap, backend)
-  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): as HEDDLE_OWN_ARGS
-  FusedAttentionOptions& keep_prob(double probability) { return ModuleOptions::keep_prob(probability); }
 };
 
 struct FusedAttentionWithLayerNormOptions : ProjectionOptions<FusedAttentionWithLayerNormOptions> {
@@ -100,39 +109,35 @@ struct FusedAttentionWithLayerNormOptions : ProjectionOptions<FusedAttentionWith
     this->embed_dim(embed_dim).num_heads(num_heads);
   }
 
-  /// These two are the input's norm's.
+  /// The type of the input's norm.
   TORCH_ARG(NormType, norm_type) = NormType::kLayer;
+  /// The epsilon of the input's norm.
   TORCH_ARG(double, eps) = 1e-5;
-
- public:
-  HEDDLE_OWN_ARGS(FusedAttentionWithLayerNormOptions, ProjectionOptions, embed_dim, num_heads, num_kv_heads, head_dim,
-                  bias, output_projection, causal, dropout, scale, window_left, window_right, softcap, backend)
-  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): as HEDDLE_OWN_ARGS
-  FusedAttentionWithLayerNormOptions& keep_prob(double probability) { return ModuleOptions::keep_prob(probability); }
 };
 
 /// Binds the options to YAML keys of the same names. A key that is left out keeps its value.
 HEDDLE_API void describe(yaml::Fields& fields, FusedAttentionOptions& options);
 HEDDLE_API void describe(yaml::Fields& fields, FusedAttentionWithLayerNormOptions& options);
 
-/// The members of both fused modules. Those whose option is off are empty.
+/// The members of FusedAttention and FusedAttentionWithLayerNorm. A member whose option is off is empty.
 struct AttentionMembers {
-  torch::nn::Linear qkv{nullptr};  ///< the rows of Q, then K, then V
-  torch::nn::Linear q{nullptr};    ///< These two take its place beside `memory_dim`.
-  torch::nn::Linear kv{nullptr};
-  torch::nn::Linear out{nullptr};
-  Lora lora{nullptr};
+  FusedLinear qkv{nullptr};  ///< the rows of Q, then K, then V
+  FusedLinear q{nullptr};    ///< the Q projection, used instead of `qkv` when `memory_dim` is set
+  FusedLinear kv{nullptr};   ///< the K and V projections, used instead of `qkv` when `memory_dim` is set
+  FusedLinear out{nullptr};
   FusedNorm q_norm{nullptr};
   FusedNorm k_norm{nullptr};
   RotaryEmbedding rotary{nullptr};
-  BlockSparseAttention sparse{nullptr};  ///< It keeps the pattern's layouts.
+  BlockSparseAttention sparse{nullptr};  ///< caches the pattern's layouts
   Alibi alibi{nullptr};
   at::Tensor sinks;  ///< [num_heads]
   std::map<std::string, at::Tensor> tensors;
 };
 
-/// The QKV projection and multi-head attention as one autograd node. Bad options throw c10::ValueError.
-class HEDDLE_API FusedAttentionImpl : public torch::nn::Cloneable<FusedAttentionImpl>, public AttentionMembers {
+/// The QKV projection and multi-head attention, on `fused_attention`. Bad options throw c10::ValueError.
+class HEDDLE_API FusedAttentionImpl : public torch::nn::Cloneable<FusedAttentionImpl>,
+                                      public AttentionMembers,
+                                      public BlockLayer {
  public:
   FusedAttentionImpl(int64_t embed_dim, int64_t num_heads)
       : FusedAttentionImpl(FusedAttentionOptions(embed_dim, num_heads)) {}
@@ -141,12 +146,17 @@ class HEDDLE_API FusedAttentionImpl : public torch::nn::Cloneable<FusedAttention
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
-  /// `input` is [B, S, E], or [B * S, E] when packed or beside a 4-D mask. `mask` is [S, Sk], [B, S, Sk] or 4-D. With a
-  /// `memory` [B, Sk, E], keys and values come from that. Returns the context, with the input's leading axes.
+  /// `input` is [B, S, E], or [B * S, E] when it is packed or the mask is 4-D. `mask` is [S, Sk], [B, S, Sk] or 4-D.
+  /// With a `memory` [B, Sk, E], keys and values come from that. Returns the context, with the input's leading axes.
   at::Tensor forward(const at::Tensor& input, const at::Tensor& mask = {}, const at::Tensor& memory = {},
                      const BatchLayout& batch = {});
 
-  /// Also returns the probabilities and the dropout mask. It runs on `materialized`, whatever `backend` says.
+  at::Tensor forward_in_block(const at::Tensor& input, const BatchLayout& batch) override {
+    return forward(input, {}, {}, batch);
+  }
+
+  /// `forward` that also returns the probabilities and the dropout mask. It runs on `materialized`, whatever `backend`
+  /// says.
   FusedAttentionOutputs forward_with_weights(const at::Tensor& input, const at::Tensor& mask = {},
                                              const at::Tensor& memory = {}, const BatchLayout& batch = {});
 
@@ -159,7 +169,7 @@ class HEDDLE_API FusedAttentionImpl : public torch::nn::Cloneable<FusedAttention
 
 TORCH_MODULE(FusedAttention);
 
-/// LayerNorm or RMSNorm, then FusedAttention, as one autograd node.
+/// LayerNorm or RMSNorm, and then FusedAttention. The norm and the projection are one autograd node.
 class HEDDLE_API FusedAttentionWithLayerNormImpl : public torch::nn::Cloneable<FusedAttentionWithLayerNormImpl>,
                                                    public AttentionMembers {
  public:
@@ -174,7 +184,7 @@ class HEDDLE_API FusedAttentionWithLayerNormImpl : public torch::nn::Cloneable<F
   std::tuple<at::Tensor, at::Tensor> forward(const at::Tensor& input, const at::Tensor& mask = {},
                                              const at::Tensor& memory = {}, const BatchLayout& batch = {});
 
-  /// For a pre-norm model. Its norm also adds the residual's update to the stream. Returns the context.
+  /// For a pre-norm model: adds the residual's update to its stream in the norm's pass, and returns the context.
   at::Tensor forward_pre_norm(Residual& residual, const at::Tensor& mask = {}, const at::Tensor& memory = {},
                               const BatchLayout& batch = {});
 
@@ -182,8 +192,7 @@ class HEDDLE_API FusedAttentionWithLayerNormImpl : public torch::nn::Cloneable<F
                                              const at::Tensor& memory = {}, const BatchLayout& batch = {});
 
   FusedAttentionWithLayerNormOptions options;
-  torch::nn::LayerNorm norm{nullptr};
-  FusedNorm rms_norm{nullptr};  ///< It takes the place and the name of `norm` when `norm_type` says so.
+  FusedNorm norm{nullptr};
 
  protected:
   FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())}, {2, torch::nn::AnyValue(at::Tensor())},

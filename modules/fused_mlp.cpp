@@ -1,6 +1,5 @@
 #include <heddle/autograd/layers/names.h>
 #include <heddle/modules/fused_mlp.h>
-#include <heddle/modules/support/linear.h>
 #include <heddle/modules/support/options.h>
 
 namespace heddle {
@@ -21,22 +20,22 @@ void FusedMlpImpl::reset() {
   modules::validate(options);
   const int64_t width = options.embed_dim();
   const int64_t hidden = options.hidden_dim().value_or(4 * width);
-  expand = register_module("expand", modules::make_linear(width, options.gated() ? 2 * hidden : hidden, options.bias(),
-                                                          options.placement()));
-  contract = register_module("contract", modules::make_linear(hidden, width, options.bias(), options.placement()));
-  if (const std::optional<LoraOptions>& adapters = options.lora()) {
-    std::vector<LoraImpl::Part> parts{{"expand", "up", width, hidden}, {"contract", "down", hidden, width}};
-    if (options.gated()) parts.insert(parts.begin(), {"expand", "gate", width, hidden});
-    lora = register_module("lora", Lora(*adapters, parts));
-  }
+  const auto linear = [&](const char* name, FusedLinearOptions sizes) {
+    return register_module(name, FusedLinear(sizes.bias(options.bias()).placement(options.placement())));
+  };
+  std::vector<LinearPart> parts{{"up", hidden}};
+  if (options.gated()) parts.insert(parts.begin(), LinearPart{"gate", hidden});
+  expand = linear("expand", {width, parts});
+  contract = linear("contract", {hidden, width, "down"});
+  if (const std::optional<LoraOptions>& lora = options.lora())
+    register_module("lora", add_lora(*lora, {expand, contract}));
 }
 
 void FusedMlpImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
 
 // NOLINTNEXTLINE(readability-make-member-function-const): AnyModule takes no const `forward`
 at::Tensor FusedMlpImpl::forward(const at::Tensor& input) {
-  return fused_mlp(input, modules::weights_of(expand, lora, "expand"), modules::weights_of(contract, lora, "contract"),
-                   options.activation(), options.gated());
+  return fused_mlp(input, expand->weights(), contract->weights(), options.activation(), options.gated());
 }
 
 }  // namespace heddle

@@ -2,12 +2,15 @@
 
 #include <heddle/autograd/mlp.h>
 #include <heddle/modules/attention_options.h>
-#include <heddle/modules/lora.h>
-#include <torch/nn/modules/linear.h>
+#include <heddle/modules/block_layer.h>
+#include <heddle/modules/fused_linear.h>
 
 namespace heddle {
 
+class FusedMlpImpl;
+
 struct FusedMlpOptions {
+  using Module = FusedMlpImpl;
   static constexpr const char* kType = "FusedMlp";
 
   FusedMlpOptions() = default;
@@ -17,11 +20,11 @@ struct FusedMlpOptions {
   TORCH_ARG(int64_t, embed_dim) = 0;
   /// The default is four times `embed_dim`.
   TORCH_ARG(std::optional<int64_t>, hidden_dim);
-  /// These two are as in `fused_mlp`.
   TORCH_ARG(Activation, activation) = Activation::kGelu;
+  /// Makes it SwiGLU or GeGLU, as in `fused_mlp`.
   TORCH_ARG(bool, gated) = false;
   TORCH_ARG(bool, bias) = true;
-  /// Its targets are `gate` (when gated), `up` and `down`.
+  /// LoRA, whose targets are `gate` (when gated), `up` and `down`.
   TORCH_ARG(std::optional<LoraOptions>, lora);
   /// The device and the type in which the projections are made, so that a large model needs no copy. It is no YAML key.
   TORCH_ARG(at::TensorOptions, placement);
@@ -34,7 +37,7 @@ struct FusedMlpOptions {
 HEDDLE_API void describe(yaml::Fields& fields, FusedMlpOptions& options);
 
 /// A transformer's MLP, on `fused_mlp`. Bad options throw c10::ValueError.
-class HEDDLE_API FusedMlpImpl : public torch::nn::Cloneable<FusedMlpImpl> {
+class HEDDLE_API FusedMlpImpl : public torch::nn::Cloneable<FusedMlpImpl>, public BlockLayer {
  public:
   explicit FusedMlpImpl(int64_t embed_dim, std::optional<int64_t> hidden_dim = {})
       : FusedMlpImpl(FusedMlpOptions(embed_dim, hidden_dim)) {}
@@ -45,11 +48,11 @@ class HEDDLE_API FusedMlpImpl : public torch::nn::Cloneable<FusedMlpImpl> {
 
   /// Maps [..., E] to [..., E].
   at::Tensor forward(const at::Tensor& input);
+  at::Tensor forward_in_block(const at::Tensor& input, const BatchLayout& /*batch*/) override { return forward(input); }
 
   FusedMlpOptions options;
-  torch::nn::Linear expand{nullptr};  ///< when gated, the gate's rows and then as many others
-  torch::nn::Linear contract{nullptr};
-  Lora lora{nullptr};  ///< empty without that option
+  FusedLinear expand{nullptr};  ///< when gated, the gate projection's rows and then the up projection's
+  FusedLinear contract{nullptr};
 };
 
 TORCH_MODULE(FusedMlp);

@@ -1,4 +1,4 @@
-#include <heddle/autograd/layers/steps.h>
+#include <heddle/autograd/layers/operations.h>
 #include <heddle/modules/fused_norm.h>
 #include <heddle/modules/support/options.h>
 #include <torch/types.h>
@@ -25,7 +25,7 @@ void FusedNormImpl::pretty_print(std::ostream& stream) const { modules::print(st
 // NOLINTNEXTLINE(readability-make-member-function-const): AnyModule takes no const `forward`
 at::Tensor FusedNormImpl::forward(const at::Tensor& input) {
   return autograd::run_norm(checked_norm(autograd::Checks(FusedNormOptions::kType), "", {input, weight, bias},
-                                         options.norm_type(), options.eps(), /*narrows=*/false))
+                                         options.norm_type(), options.eps(), /*rounds=*/false))
       .output;
 }
 
@@ -39,7 +39,7 @@ at::Tensor FusedNormImpl::forward_to_projection(Residual& residual) const {
 Residual FusedNormImpl::forward_residual(const Residual& residual) const {
   const ResidualNormOutputs outputs =
       fused_residual_norm(residual, {weight, bias, options.norm_type(), options.eps()}, NormedForms::kBoth);
-  return {.stream = outputs.normed, .narrow_stream = outputs.for_projection};
+  return {.stream = outputs.normed, .rounded_stream = outputs.for_projection};
 }
 
 }  // namespace heddle

@@ -36,7 +36,7 @@ class HEDDLE_API FusedNormImpl : public torch::nn::Cloneable<FusedNormImpl> {
   /// For a norm before a layer. In one pass it adds the residual's update to its stream, and returns the normalized sum
   /// in the type that autocast gives a projection's input.
   [[nodiscard]] at::Tensor forward_to_projection(Residual& residual) const;
-  /// For a norm after a layer. In one pass it makes the normalized sum the stream, and gives that its narrow copy.
+  /// For a norm after a layer. In one pass it makes the normalized sum the stream, and writes its `rounded_stream`.
   [[nodiscard]] Residual forward_residual(const Residual& residual) const;
 
   FusedNormOptions options;

@@ -13,7 +13,7 @@ namespace heddle {
 struct HEDDLE_API FusedSoftmaxOptions {
   static constexpr const char* kType = "FusedSoftmax";
 
-  /// Returns log-probabilities. Excludes dropout.
+  /// Whether the module returns log-probabilities. It cannot be combined with dropout.
   TORCH_ARG(bool, log) = false;
   /// Row i of the last two axes sees columns 0 to i.
   TORCH_ARG(bool, causal) = false;

@@ -4,8 +4,61 @@
 
 namespace heddle {
 
-/// Keeps the keys and values of earlier tokens, for every attention module that is given its layouts. Sequences may
-/// have different lengths. It has no gradient. A call that is wrong throws c10::ValueError.
+/// The base class of what a layer stores in a KvCache: attention's keys and values, or a recurrent layer's state.
+struct HEDDLE_API CacheEntry {
+  virtual ~CacheEntry() = default;
+
+  /// Whether the entry stores each token apart, so that `KvCache::truncate` can forget the latest ones.
+  [[nodiscard]] virtual bool can_truncate() const { return false; }
+
+  int64_t extensions = 0;  ///< how many of the cache's extensions the layer has been given
+};
+
+/// One extension of a KvCache by new tokens, as the layers see it in `BatchLayout::cache`.
+class HEDDLE_API CacheExtension {
+ public:
+  /// Returns a layer's index, which counts the layers in the order of their first calls.
+  [[nodiscard]] size_t index_of(const void* layer) const;
+
+  /// Returns the entry of the layer with this index. The first call makes it.
+  template <typename Entry>
+  [[nodiscard]] Entry& entry(size_t index) const {
+    std::unique_ptr<CacheEntry>& held = layers_->at(index).entry;
+    if (!held) held = std::make_unique<Entry>();
+    return dynamic_cast<Entry&>(*held);
+  }
+
+  /// Returns `add_tokens(entry)` for the layer's own entry. Throws c10::ValueError unless the layer has been given each
+  /// earlier extension, and not yet this one.
+  template <typename Entry, typename AddTokens>
+  [[nodiscard]] at::Tensor extend(const void* layer, AddTokens add_tokens) const {
+    auto& own = entry<Entry>(index_of(layer));
+    TORCH_CHECK_VALUE(own.extensions == number_ - 1,
+                      "KvCache: a module must be given each of its layouts once, in their order");
+    at::Tensor result = add_tokens(own);
+    ++own.extensions;
+    return result;
+  }
+
+  int64_t capacity = 0;       ///< the most tokens that a sequence may have
+  at::Tensor slots;           ///< int64 [B, S]: the position of each new token
+  at::Tensor key_lengths;     ///< int32 [B]: each sequence's length, with the new tokens and their padding
+  std::vector<int64_t> real;  ///< [B]: how many of each sequence's new tokens are not padding
+
+ private:
+  friend class KvCache;
+
+  struct Layer {
+    const void* address;
+    std::unique_ptr<CacheEntry> entry;
+  };
+
+  std::shared_ptr<std::vector<Layer>> layers_ = std::make_shared<std::vector<Layer>>();  ///< shared by all extensions
+  int64_t number_ = 0;
+};
+
+/// Stores what the layers need of earlier tokens, for every module that is given its layouts. Sequences may have
+/// different lengths. It has no gradient. A call that is wrong throws c10::ValueError.
 ///
 ///   heddle::KvCache cache(/*batch_size=*/2, /*capacity=*/512, device);
 ///   model(prompts, cache.extend(prompts.size(1), {7, 12}));  // The first prompt is padded on the right.
@@ -20,9 +73,9 @@ class HEDDLE_API KvCache {
   KvCache& operator=(KvCache&&) = default;
   ~KvCache() = default;
 
-  /// Returns the layout of the next `tokens` of each sequence, which each module must then be given once. Only the
-  /// first `real[b]` of a sequence's are kept, if that is given; the rest is padding, which needs causal modules. A
-  /// mask has `capacity` columns. Cross-attention projects its memory at its first call, and keeps that.
+  /// Returns the layout of the next `tokens` of each sequence, which each module must then be given once. With `real`,
+  /// only the first `real[b]` of sequence b count; the rest are padding, which needs causal modules. A mask has
+  /// `capacity` columns. Cross-attention projects its memory at its first call, and stores the result.
   BatchLayout extend(int64_t tokens, const std::vector<int64_t>& real = {});
 
   /// Forgets each sequence's tokens past these lengths, such as those of a draft that was rejected.
@@ -31,8 +84,9 @@ class HEDDLE_API KvCache {
   [[nodiscard]] const std::vector<int64_t>& lengths() const { return lengths_; }
 
  private:
+  at::Device device_;
   std::vector<int64_t> lengths_;
-  std::shared_ptr<modules::CacheStep> latest_;
+  CacheExtension latest_;
 };
 
 }  // namespace heddle

@@ -1,6 +1,6 @@
 #include <heddle/autograd/layers/names.h>
+#include <heddle/modules/fused_linear.h>
 #include <heddle/modules/linear_cross_entropy.h>
-#include <heddle/modules/support/linear.h>
 #include <heddle/modules/support/options.h>
 
 namespace heddle {
@@ -21,8 +21,8 @@ LinearCrossEntropyImpl::LinearCrossEntropyImpl(LinearCrossEntropyOptions setting
 
 void LinearCrossEntropyImpl::reset() {
   modules::validate(options);
-  weight =
-      register_parameter("weight", modules::make_linear(options.embed_dim(), options.classes(), false, {})->weight);
+  weight = register_parameter(
+      "weight", FusedLinear(FusedLinearOptions(options.embed_dim(), options.classes()).bias(false))->weight);
 }
 
 void LinearCrossEntropyImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }

@@ -15,7 +15,7 @@ struct LinearCrossEntropyOptions {
 
   TORCH_ARG(int64_t, embed_dim) = 0;
   TORCH_ARG(int64_t, classes) = 0;
-  /// These three are as in `linear_cross_entropy`.
+  /// `ignore_index`, `reduction` and `softcap` are as in `linear_cross_entropy`.
   TORCH_ARG(int64_t, ignore_index) = -100;
   TORCH_ARG(Reduction, reduction) = Reduction::kMean;
   TORCH_ARG(double, softcap) = 0;

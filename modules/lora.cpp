@@ -16,47 +16,49 @@ void describe(yaml::Fields& fields, LoraOptions& options) {
   fields.check(!targets || !targets->empty(), "targets", "must name a projection, or be left out");
 }
 
-LoraImpl::LoraImpl(LoraOptions settings, std::vector<Part> parts)
-    : options(std::move(settings)), parts_(std::move(parts)) {
+LoraImpl::LoraImpl(LoraOptions settings, std::vector<Projection> projections)
+    : options(std::move(settings)), projections_(std::move(projections)) {
   LoraImpl::reset();
 }
 
 void LoraImpl::reset() {
   modules::validate(options);
   std::vector<std::string> names;
-  std::ranges::transform(parts_, std::back_inserter(names), &Part::name);
+  for (const auto& [part, in_features] : projections_) {
+    TORCH_CHECK_VALUE(std::ranges::count(names, part.name) == 0, "Lora: two projections are named '", part.name, "'");
+    names.push_back(part.name);
+  }
   const std::vector<std::string> targets = options.targets().value_or(names);
   for (const std::string& target : targets) {
     TORCH_CHECK_VALUE(std::ranges::count(names, target) > 0, "Lora: the target '", target,
                       "' is none of this module's projections: ", c10::Join(", ", names));
   }
-  for (const Part& part : parts_) {
+  for (const auto& [part, in_features] : projections_) {
     if (std::ranges::count(targets, part.name) == 0) continue;
-    const torch::nn::Linear down(torch::nn::LinearOptions(part.inputs, options.rank()).bias(false));
-    const torch::nn::Linear up(torch::nn::LinearOptions(options.rank(), part.outputs).bias(false));
-    up->weight.detach().zero_();
+    const torch::nn::Linear a(torch::nn::LinearOptions(in_features, options.rank()).bias(false));
+    const torch::nn::Linear b(torch::nn::LinearOptions(options.rank(), part.rows).bias(false));
+    b->weight.detach().zero_();
     using Members = std::vector<std::pair<std::string, std::shared_ptr<torch::nn::Module>>>;
-    register_module(part.name, torch::nn::ModuleDict(Members{{"lora_A", down.ptr()}, {"lora_B", up.ptr()}}));
+    register_module(part.name, torch::nn::ModuleDict(Members{{"lora_A", a.ptr()}, {"lora_B", b.ptr()}}));
   }
 }
 
 void LoraImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
 
 // The parts' A are stacked, and their B lie along a diagonal, so that two GEMMs serve all of them.
-LoraWeights LoraImpl::update_of(const std::string& weight) const {
+LoraWeights LoraImpl::update_of(const std::vector<LinearPart>& parts) const {
   const auto adapters = named_children();
-  std::vector<at::Tensor> downs;
-  std::vector<at::Tensor> ups;
-  for (const Part& part : parts_) {
-    if (part.weight != weight) continue;
+  std::vector<at::Tensor> all_a;
+  std::vector<at::Tensor> all_b;
+  for (const LinearPart& part : parts) {
     const auto* const adapter = adapters.find(part.name);
     const std::vector<at::Tensor> matrices = adapter != nullptr ? (*adapter)->parameters() : std::vector<at::Tensor>();
-    if (adapter != nullptr) downs.push_back(matrices.at(0));
-    ups.push_back(adapter != nullptr ? matrices.at(1) : parameters().front().new_empty({part.outputs, 0}));
+    if (adapter != nullptr) all_a.push_back(matrices.at(0));
+    all_b.push_back(adapter != nullptr ? matrices.at(1) : parameters().front().new_empty({part.rows, 0}));
   }
-  if (downs.empty()) return {};
+  if (all_a.empty()) return {};
   const double scale = options.alpha_or_default() / static_cast<double>(options.rank());
-  return {downs.size() == 1 ? downs[0] : at::cat(downs), (ups.size() == 1 ? ups[0] : at::block_diag(ups)) * scale,
+  return {all_a.size() == 1 ? all_a[0] : at::cat(all_a), (all_b.size() == 1 ? all_b[0] : at::block_diag(all_b)) * scale,
           is_training() ? options.dropout() : 0};
 }
 

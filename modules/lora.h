@@ -17,7 +17,8 @@ struct LoraOptions {
   TORCH_ARG(int64_t, rank) = 8;
   /// The update is scaled by alpha / rank. The default is twice the rank.
   TORCH_ARG(std::optional<double>, alpha);
-  /// It applies to the update's input, in training mode. Parts of one projection, such as Q, K and V, share its mask.
+  /// The dropout rate of the adapter's input, in training mode. Parts of one projection, such as Q, K and V, share its
+  /// mask.
   TORCH_ARG(double, dropout) = 0;
   /// The names of the projections to adapt. The default is all of a module's.
   TORCH_ARG(std::optional<std::vector<std::string>>, targets);
@@ -29,31 +30,35 @@ struct LoraOptions {
 /// Binds the options to YAML keys of the same names.
 HEDDLE_API void describe(yaml::Fields& fields, LoraOptions& options);
 
-/// LoRA's adapters (Hu et al., 2021) for a module's projections. Each target has the parameters `NAME.lora_A.weight`,
-/// which starts Kaiming-uniform, and `NAME.lora_B.weight`, which starts at zero, as in peft. Bad options throw
-/// c10::ValueError.
+/// Consecutive rows of a linear layer's weight that are a projection of their own, such as Q in packed QKV.
+struct LinearPart {
+  std::string name;
+  int64_t rows = 0;
+};
+
+/// LoRA's adapters (Hu et al., 2021) for a module's projections, as `add_lora` makes them. Each target has the
+/// parameters `NAME.lora_A.weight`, which starts Kaiming-uniform, and `NAME.lora_B.weight`, which starts at zero, as in
+/// peft. Bad options throw c10::ValueError.
 class HEDDLE_API LoraImpl : public torch::nn::Cloneable<LoraImpl> {
  public:
-  /// A Part is some consecutive rows of one of the module's weights.
-  struct Part {
-    std::string weight;
-    std::string name;
-    int64_t inputs;
-    int64_t outputs;
+  /// A projection that may get an adapter.
+  struct Projection {
+    LinearPart part;
+    int64_t in_features;
   };
 
-  LoraImpl(LoraOptions settings, std::vector<Part> parts);
+  LoraImpl(LoraOptions settings, std::vector<Projection> projections);
 
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
-  /// Returns the update of a whole weight, which is empty if none of its parts is a target.
-  [[nodiscard]] LoraWeights update_of(const std::string& weight) const;
+  /// Returns the update of a weight that is made of these parts. It is empty if none of them is a target.
+  [[nodiscard]] LoraWeights update_of(const std::vector<LinearPart>& parts) const;
 
   LoraOptions options;
 
  private:
-  std::vector<Part> parts_;
+  std::vector<Projection> projections_;
 };
 
 TORCH_MODULE(Lora);

@@ -19,23 +19,23 @@ struct RotaryOptions {
   TORCH_ARG(double, theta) = 10000;
   /// The part of a head's channels that is rotated.
   TORCH_ARG(double, fraction) = 1;
-  /// As in RotaryTables.
+  /// Whether pair n is the channels (2n, 2n + 1), and not (n, n + d / 2).
   TORCH_ARG(bool, interleaved) = false;
 
   TORCH_ARG(RotaryScaling, scaling) = RotaryScaling::kNone;
   TORCH_ARG(double, factor) = 1;
   /// The length that the model was first trained on. Every scaling but kLinear needs it.
   TORCH_ARG(int64_t, original_positions) = 0;
-  /// In kYarn and kLongRope it multiplies cos and sin. The default follows from `factor`.
+  /// A multiplier of cos and sin under kYarn and kLongRope. The default follows from `factor`.
   TORCH_ARG(std::optional<double>, attention_factor);
-  /// These three are kYarn's.
+  /// `beta_fast`, `beta_slow` and `truncate` are the parameters of kYarn.
   TORCH_ARG(double, beta_fast) = 32;
   TORCH_ARG(double, beta_slow) = 1;
   TORCH_ARG(bool, truncate) = true;
-  /// These two are kLongRope's, with a divisor for each pair.
+  /// `short_factor` and `long_factor` are the parameters of kLongRope, with a divisor for each pair.
   TORCH_ARG(std::vector<double>, short_factor);
   TORCH_ARG(std::vector<double>, long_factor);
-  /// These two are kLlama3's.
+  /// `low_freq_factor` and `high_freq_factor` are the parameters of kLlama3.
   TORCH_ARG(double, low_freq_factor) = 1;
   TORCH_ARG(double, high_freq_factor) = 4;
 };
@@ -51,7 +51,7 @@ class HEDDLE_API RotaryEmbeddingImpl : public torch::nn::Cloneable<RotaryEmbeddi
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
-  /// These move the frequencies, but do not round them to another type.
+  /// `to` moves the frequencies, but does not round them to another type.
   void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
   void to(torch::Dtype dtype, bool non_blocking = false) override;
   void to(torch::Device device, bool non_blocking = false) override;

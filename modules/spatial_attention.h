@@ -13,7 +13,7 @@
 
 namespace heddle {
 
-/// Also has the options of ModuleOptions, with positions counted in row-major order.
+/// The options of SpatialAttention, which include those of ModuleOptions, with positions counted in row-major order.
 struct SpatialAttentionOptions : ModuleOptions<SpatialAttentionOptions> {
   static constexpr const char* kType = "SpatialAttention";
 
@@ -25,13 +25,8 @@ struct SpatialAttentionOptions : ModuleOptions<SpatialAttentionOptions> {
   /// GroupNorm's groups and epsilon.
   TORCH_ARG(int64_t, num_groups) = 32;
   TORCH_ARG(double, eps) = 1e-6;
-  /// Makes it cross-attention: keys and values come from a context of this many channels.
+  /// Makes the module cross-attention: keys and values come from a context of this many channels.
   TORCH_ARG(std::optional<int64_t>, context_channels) = std::nullopt;
-
- public:
-  HEDDLE_OWN_ARGS(SpatialAttentionOptions, ModuleOptions, dropout, scale, backend)
-  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): as HEDDLE_OWN_ARGS
-  SpatialAttentionOptions& keep_prob(double probability) { return ModuleOptions::keep_prob(probability); }
 };
 
 /// Binds the options to YAML keys of the same names. A key that is left out keeps its value.
@@ -54,8 +49,8 @@ class HEDDLE_API SpatialAttentionImpl : public torch::nn::Cloneable<SpatialAtten
   SpatialAttentionOptions options;
   torch::nn::GroupNorm norm{nullptr};
   torch::nn::Conv2d qkv{nullptr};  ///< the channels of Q, then K, then V; empty with `context_channels`
-  torch::nn::Conv2d q{nullptr};    ///< these two take its place then
-  torch::nn::Conv2d kv{nullptr};
+  torch::nn::Conv2d q{nullptr};    ///< the Q projection, used instead of `qkv` when `context_channels` is set
+  torch::nn::Conv2d kv{nullptr};   ///< the K and V projections of the context
   torch::nn::Conv2d out{nullptr};
 
  protected:

@@ -1,47 +1,78 @@
 #include <heddle/modules/support/options.h>
+#include <heddle/modules/support/slots.h>
 #include <heddle/modules/transformer_block.h>
 
 namespace heddle {
 namespace {
 
-void describe_block_attention(yaml::Fields& fields, FusedAttentionOptions& options) {
-  describe(fields, options.output_projection(true));
-  fields.check(options.output_projection(), "output_projection", "must be true in a block");
+FusedAttentionOptions* attention_in(BlockSlot& slot) {
+  return slot.type() == FusedAttentionOptions::kType ? &slot.as<FusedAttentionOptions>() : nullptr;
 }
 
-// Fills in the sizes that the other layers take from self-attention.
-void inherit_sizes(TransformerBlockOptions& options) {
-  const FusedAttentionOptions& attention = options.attention().output_projection(true);
-  if (options.mlp().embed_dim() == 0) options.mlp().embed_dim(attention.embed_dim());
-  if (std::optional<FusedAttentionOptions>& cross = options.cross_attention()) {
-    cross->output_projection(true);
-    if (cross->embed_dim() == 0) cross->embed_dim(attention.embed_dim());
-    if (cross->num_heads() == 0) cross->num_heads(attention.num_heads());
+// Sets what follows from the block: the layers' width, cross-attention's heads, and attention's output projection.
+void complete_layers(TransformerBlockOptions& options) {
+  const int64_t width = options.attention_slot().embed_dim();
+  for (BlockSlot* slot : {&options.attention_slot(), &options.mlp_slot()}) {
+    if (slot->embed_dim() == 0) slot->embed_dim() = width;
+    if (FusedAttentionOptions* attention = attention_in(*slot)) attention->output_projection(true);
   }
+  if (std::optional<FusedAttentionOptions>& cross = options.cross_attention()) {
+    const FusedAttentionOptions* const own = attention_in(options.attention_slot());
+    cross->output_projection(true);
+    if (cross->embed_dim() == 0) cross->embed_dim(width);
+    if (cross->num_heads() == 0 && own != nullptr) cross->num_heads(own->num_heads());
+  }
+}
+
+// Reads a slot's `type`. Another type than the slot has starts from that type's defaults.
+void choose_layer(yaml::Fields& section, BlockSlot& slot) {
+  const std::vector<BlockSlot> known = modules::known_block_layers();
+  std::vector<std::string> types{slot.type()};
+  for (const BlockSlot& layer : known) {
+    if (layer.type() != slot.type()) types.push_back(layer.type());
+  }
+  std::string type = slot.type();
+  section.choice("type", type, types);
+  if (type != slot.type()) slot = *std::ranges::find(known, type, &BlockSlot::type);
+}
+
+void check_layer(yaml::Fields& section, TransformerBlockOptions& options, int64_t width,
+                 const FusedAttentionOptions* attention) {
+  section.check(width == options.attention_slot().embed_dim(), "embed_dim", "must be that of attention");
+  section.check(attention == nullptr || attention->output_projection(), "output_projection", "must be true in a block");
+}
+
+void describe_slot(yaml::Fields& fields, const char* key, TransformerBlockOptions& options, BlockSlot& slot) {
+  fields.section(key, [&](yaml::Fields& section) {
+    choose_layer(section, slot);
+    complete_layers(options);
+    slot.describe_layer(section);
+    check_layer(section, options, slot.embed_dim(), attention_in(slot));
+  });
+}
+
+at::Tensor run_slot(torch::nn::Module& layer, const at::Tensor& input, const BatchLayout& batch) {
+  return dynamic_cast<BlockLayer&>(layer).forward_in_block(input, batch);
 }
 
 }  // namespace
 
 void describe(yaml::Fields& fields, TransformerBlockOptions& options) {
   modules::describe_type(fields, TransformerBlockOptions::kType);
-  fields.section("attention", [&](yaml::Fields& section) { describe_block_attention(section, options.attention()); });
-  inherit_sizes(options);
-  const auto check_width = [&](yaml::Fields& section, int64_t width) {
-    section.check(width == options.attention().embed_dim(), "embed_dim", "must be that of attention");
-  };
+  describe_slot(fields, "attention", options, options.attention_slot());
   fields.optional_section("cross_attention", options.cross_attention(),
                           [&](yaml::Fields& section, FusedAttentionOptions& cross) {
-                            inherit_sizes(options);
-                            describe_block_attention(section, cross);
-                            check_width(section, cross.embed_dim());
+                            complete_layers(options);
+                            describe(section, cross);
+                            check_layer(section, options, cross.embed_dim(), &cross);
                           });
-  fields.section("mlp", [&](yaml::Fields& section) {
-    describe(section, options.mlp());
-    check_width(section, options.mlp().embed_dim());
-  });
+  describe_slot(fields, "mlp", options, options.mlp_slot());
   modules::describe_norm(fields, options.norm_type(), options.eps());
   fields.choice("norm_placement", options.norm_placement(), {"pre", "post", "sandwich"});
   modules::describe_dropout(fields, options.dropout());
+  fields.optional("attention_output_dropout", options.attention_output_dropout());
+  const double rate = options.attention_output_dropout().value_or(0);
+  fields.check(rate >= 0 && rate <= 1, "attention_output_dropout", "must be in [0, 1]");
 }
 
 TransformerBlockImpl::TransformerBlockImpl(TransformerBlockOptions settings) : options(std::move(settings)) {
@@ -49,20 +80,21 @@ TransformerBlockImpl::TransformerBlockImpl(TransformerBlockOptions settings) : o
 }
 
 void TransformerBlockImpl::reset() {
-  inherit_sizes(options);
+  complete_layers(options);
   modules::validate(options);
-  attention_norms = register_norms("attention");
-  attention = register_module("attention", FusedAttention(options.attention()));
+  attention_norms_ = register_norms("attention");
+  attention = register_module("attention", options.attention_slot().make_layer());
   if (const std::optional<FusedAttentionOptions>& cross = options.cross_attention()) {
-    cross_attention_norms = register_norms("cross_attention");
+    cross_attention_norms_ = register_norms("cross_attention");
     cross_attention = register_module("cross_attention", FusedAttention(*cross));
   }
-  mlp_norms = register_norms("mlp");
-  mlp = register_module("mlp", FusedMlp(options.mlp()));
+  mlp_norms_ = register_norms("mlp");
+  mlp = register_module("mlp", options.mlp_slot().make_layer());
 }
 
 TransformerBlockImpl::Norms TransformerBlockImpl::register_norms(const std::string& layer) {
-  const auto norm = FusedNormOptions(options.attention().embed_dim()).norm_type(options.norm_type()).eps(options.eps());
+  const auto norm =
+      FusedNormOptions(options.attention_slot().embed_dim()).norm_type(options.norm_type()).eps(options.eps());
   Norms norms{register_module(layer + "_norm", FusedNorm(norm))};
   if (options.norm_placement() == NormPlacement::kSandwich) {
     norms.of_output = register_module(layer + "_output_norm", FusedNorm(norm));
@@ -72,13 +104,13 @@ TransformerBlockImpl::Norms TransformerBlockImpl::register_norms(const std::stri
 
 void TransformerBlockImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
 
-void TransformerBlockImpl::add_layer(Residual& residual, Norms& norms,
+void TransformerBlockImpl::add_layer(Residual& residual, Norms& norms, double dropout,
                                      const std::function<at::Tensor(const at::Tensor&)>& layer) const {
   const bool is_post = options.norm_placement() == NormPlacement::kPost;
   if (is_post && residual.update.defined()) residual = {residual.sum()};
   at::Tensor update = layer(is_post ? residual.layer_input() : norms.main->forward_to_projection(residual));
   if (norms.of_output) update = norms.of_output->forward(update);
-  residual = {residual.stream, update, is_training() ? options.dropout() : 0};
+  residual = {residual.stream, update, is_training() ? dropout : 0};
   if (is_post) residual = norms.main->forward_residual(residual);
 }
 
@@ -93,14 +125,19 @@ Residual TransformerBlockImpl::forward_residual(Residual residual, const at::Ten
                     "TransformerBlock: ",
                     cross_attention ? "its cross_attention needs a memory"
                                     : "it has no cross_attention to read a memory or its mask");
-  add_layer(residual, attention_norms, [&](const at::Tensor& in) { return attention->forward(in, mask, {}, batch); });
+  TORCH_CHECK_VALUE(!mask.defined() || !batch.mask.defined(),
+                    "TransformerBlock: both the call and its BatchLayout have a mask");
+  BatchLayout masked = batch;
+  if (mask.defined()) masked.mask = mask;
+  add_layer(residual, attention_norms_, options.attention_output_dropout().value_or(options.dropout()),
+            [&](const at::Tensor& in) { return run_slot(*attention, in, masked); });
   if (cross_attention) {
     TORCH_CHECK_VALUE(!batch.cu_seqlens.defined(), "TransformerBlock: cross_attention excludes packed sequences");
-    add_layer(residual, cross_attention_norms, [&](const at::Tensor& in) {
+    add_layer(residual, cross_attention_norms_, options.dropout(), [&](const at::Tensor& in) {
       return cross_attention->forward(in, memory_mask, memory, {.cache = batch.cache});
     });
   }
-  add_layer(residual, mlp_norms, [&](const at::Tensor& in) { return mlp->forward(in); });
+  add_layer(residual, mlp_norms_, options.dropout(), [&](const at::Tensor& in) { return run_slot(*mlp, in, masked); });
   return residual;
 }
 

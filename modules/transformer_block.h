@@ -1,5 +1,6 @@
 #pragma once
 
+#include <heddle/modules/block_layer.h>
 #include <heddle/modules/fused_attention.h>
 #include <heddle/modules/fused_mlp.h>
 #include <heddle/modules/fused_norm.h>
@@ -17,63 +18,100 @@ struct TransformerBlockOptions {
   static constexpr const char* kType = "TransformerBlock";
 
   TransformerBlockOptions() = default;
-  explicit TransformerBlockOptions(FusedAttentionOptions attention) : attention_(std::move(attention)) {}
+  template <BlockLayerOptions Options = FusedAttentionOptions>
+  explicit TransformerBlockOptions(Options mixer) : attention_slot_(std::move(mixer)) {}
 
-  /// Both kinds of attention get an output projection. The other layers' `embed_dim` defaults to this one's.
-  TORCH_ARG(FusedAttentionOptions, attention);
-  /// It reads the memory. Its `num_heads` also defaults to that of `attention`.
+  /// The layer that mixes tokens. Its `embed_dim` is the block's. A FusedAttention gets an output projection.
+  TORCH_ARG(BlockSlot, attention_slot) = FusedAttentionOptions();
+  /// The attention that reads the memory. Its `embed_dim` and `num_heads` default to self-attention's.
   TORCH_ARG(std::optional<FusedAttentionOptions>, cross_attention);
-  TORCH_ARG(FusedMlpOptions, mlp);
+  /// The feed-forward layer. Its `embed_dim` defaults to the block's.
+  TORCH_ARG(BlockSlot, mlp_slot) = FusedMlpOptions();
   TORCH_ARG(NormType, norm_type) = NormType::kLayer;
   TORCH_ARG(double, eps) = 1e-5;
   TORCH_ARG(NormPlacement, norm_placement) = NormPlacement::kPre;
-  /// It applies to what each layer adds, in training mode.
+  /// The dropout rate of each layer's output, in training mode.
   TORCH_ARG(double, dropout) = 0;
+  /// The dropout rate of the token mixer's output, where it differs from `dropout`, as in DistilBERT.
+  TORCH_ARG(std::optional<double>, attention_output_dropout);
 
  public:
+  /// Fills `attention_slot`.
+  template <BlockLayerOptions Options = FusedAttentionOptions>
+  TransformerBlockOptions& attention(Options mixer) {
+    return attention_slot(BlockSlot(std::move(mixer)));
+  }
+  /// Returns the options in `attention_slot`. Throws c10::ValueError unless they have this type.
+  template <BlockLayerOptions Options = FusedAttentionOptions>
+  [[nodiscard]] Options& attention() {
+    return attention_slot_.as<Options>();
+  }
+  template <BlockLayerOptions Options = FusedAttentionOptions>
+  [[nodiscard]] const Options& attention() const {
+    return attention_slot_.as<Options>();
+  }
+
+  /// Fills `mlp_slot`.
+  template <BlockLayerOptions Options = FusedMlpOptions>
+  TransformerBlockOptions& mlp(Options layer) {
+    return mlp_slot(BlockSlot(std::move(layer)));
+  }
+  /// Returns the options in `mlp_slot`. Throws c10::ValueError unless they have this type.
+  template <BlockLayerOptions Options = FusedMlpOptions>
+  [[nodiscard]] Options& mlp() {
+    return mlp_slot_.as<Options>();
+  }
+  template <BlockLayerOptions Options = FusedMlpOptions>
+  [[nodiscard]] const Options& mlp() const {
+    return mlp_slot_.as<Options>();
+  }
+
   void cross_attention(modules::EmptyBraces) = delete;  // Write FusedAttentionOptions() or std::nullopt.
 };
 
-/// Binds the options to YAML keys of the same names.
+/// Binds the options to YAML keys of the same names. The slots are `attention` and `mlp`, each with a `type`.
 HEDDLE_API void describe(yaml::Fields& fields, TransformerBlockOptions& options);
 
-/// Self-attention, optionally cross-attention, and an MLP, each with its norm and its residual. Bad options throw
+/// A layer that mixes tokens, optionally cross-attention, and a feed-forward layer, each with its norm and its residual
+/// connection. A layer NAME has the norm `NAME_norm`, and under kSandwich also `NAME_output_norm`. Bad options throw
 /// c10::ValueError.
 class HEDDLE_API TransformerBlockImpl : public torch::nn::Cloneable<TransformerBlockImpl> {
  public:
-  /// A layer's norms are registered as `NAME_norm` and `NAME_output_norm`.
-  struct Norms {
-    FusedNorm main{nullptr};
-    FusedNorm of_output{nullptr};  ///< only under kSandwich
-  };
-
   explicit TransformerBlockImpl(TransformerBlockOptions settings);
 
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
-  /// `mask` and `batch` are self-attention's. Cross-attention takes `memory` and `memory_mask`, and the batch's cache.
+  /// `mask` and `batch` are the token mixer's. Cross-attention takes `memory`, `memory_mask` and the batch's cache.
   at::Tensor forward(const at::Tensor& input, const at::Tensor& mask = {}, const at::Tensor& memory = {},
                      const BatchLayout& batch = {}, const at::Tensor& memory_mask = {});
-  /// The same for blocks in a row. It leaves its last update for the next norm to add, which saves a pass over memory.
+  /// `forward` for a stack of blocks. It leaves its last update for the next norm to add, which saves a pass over
+  /// memory.
   [[nodiscard]] Residual forward_residual(Residual residual, const at::Tensor& mask = {}, const at::Tensor& memory = {},
                                           const BatchLayout& batch = {}, const at::Tensor& memory_mask = {});
 
   TransformerBlockOptions options;
-  FusedAttention attention{nullptr};
-  FusedAttention cross_attention{nullptr};  ///< empty without that option
-  FusedMlp mlp{nullptr};
-  Norms attention_norms;
-  Norms cross_attention_norms;
-  Norms mlp_norms;
+  std::shared_ptr<torch::nn::Module> attention;  ///< the token mixer; `attention->as<FusedAttention>()` gives its type
+  FusedAttention cross_attention{nullptr};       ///< empty when the option is not set
+  std::shared_ptr<torch::nn::Module> mlp;        ///< the feed-forward layer
 
  protected:
   FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())}, {2, torch::nn::AnyValue(at::Tensor())},
                            {3, torch::nn::AnyValue(BatchLayout())}, {4, torch::nn::AnyValue(at::Tensor())})
 
  private:
+  struct Norms {
+    FusedNorm main{nullptr};
+    FusedNorm of_output{nullptr};  ///< only under kSandwich
+  };
+
   Norms register_norms(const std::string& layer);
-  void add_layer(Residual& residual, Norms& norms, const std::function<at::Tensor(const at::Tensor&)>& layer) const;
+  void add_layer(Residual& residual, Norms& norms, double dropout,
+                 const std::function<at::Tensor(const at::Tensor&)>& layer) const;
+
+  Norms attention_norms_;
+  Norms cross_attention_norms_;
+  Norms mlp_norms_;
 };
 
 TORCH_MODULE(TransformerBlock);

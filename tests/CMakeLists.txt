@@ -64,6 +64,12 @@ if(TARGET heddle_finetune)
   target_link_libraries(test_docs PRIVATE heddle_test_support heddle_finetune GTest::gtest_main)
   add_test(NAME docs COMMAND test_docs --gtest_brief=1 WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
 
+  add_executable(test_models models/former_names_test.cpp)
+  heddle_apply_conventions(test_models)
+  heddle_precompile_torch(test_models)
+  target_link_libraries(test_models PRIVATE heddle_models GTest::gtest_main)
+  add_test(NAME models COMMAND test_models --gtest_brief=1)
+
   add_executable(model_probe python/model_probe.cpp)
   heddle_apply_conventions(model_probe)
   heddle_precompile_torch(model_probe)

@@ -101,7 +101,7 @@ Tensors parameters_of(const Tensors& outputs, const Tensors& inputs, uint64_t fi
 }
 
 /// Its inputs are the function's, then the parameters.
-struct ReplaySteps {
+struct ReplayPasses {
   struct Call {
     c10::intrusive_ptr<Replay> replay;
     Tensors inputs;
@@ -146,13 +146,13 @@ Tensors checkpoint_activations(const TensorFunction& function, const Tensors& in
   if (!at::GradMode::is_enabled()) return function(inputs);
   // The first run builds a graph too, only to find the parameters. So they are inputs of the one node that stays, where
   // DataParallel and torch::autograd::grad can see them.
-  ReplaySteps::Call call{.replay = c10::make_intrusive<Replay>(function, inputs), .inputs = inputs};
+  ReplayPasses::Call call{.replay = c10::make_intrusive<Replay>(function, inputs), .inputs = inputs};
   Tensors leaves = inputs;
   const uint64_t first_node = at::sequence_number::peek();
   call.outputs = call.replay->run(leaves);
   std::ranges::copy(parameters_of(call.outputs, leaves, first_node), std::back_inserter(call.inputs));
 
-  Tensors outputs = autograd::Function<ReplaySteps>::run(call.inputs, call);
+  Tensors outputs = autograd::Function<ReplayPasses>::run(call.inputs, call);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (!outputs[i].defined()) outputs[i] = call.outputs[i];
   }

@@ -187,6 +187,21 @@ void require_own_tensors(const TensorMap& own, const LazyTensors& checkpoint) {
   }
 }
 
+// One of the parts of a key, which slashes separate, may be the name that an earlier release gave a model's tensor.
+LazyTensors with_present_names(const LazyTensors& saved, const torch::nn::Module& model) {
+  std::map<std::string, std::string> present;
+  for (const auto& [name, tensor] : export_weights(model)) present[former_name(model, name)] = name;
+  LazyTensors renamed;
+  for (const auto& [key, tensor] : saved) {
+    std::filesystem::path parts;
+    for (const std::filesystem::path& part : std::filesystem::path(key)) {
+      parts /= present.contains(part.string()) ? present.at(part.string()) : part.string();
+    }
+    renamed[parts.string()] = tensor;
+  }
+  return renamed;
+}
+
 // Adds the model's own tensors for those that the checkpoint has left out.
 void add_frozen(const torch::nn::Module& model, const LazyTensors& checkpoint, LazyTensors& weights) {
   const TensorMap own = export_weights(model);
@@ -274,10 +289,11 @@ Progress load_checkpoint(const std::filesystem::path& file, const TrainingState&
   if (version != kVersion && version != kVersionOfAdamWAlone && version != kVersionWithUncheckedTypes) {
     throw fault("its format is version " + version + ", but this release reads those up to " + kVersion);
   }
-  const LazyTensors tensors = open_safetensors(file);
+  LazyTensors tensors = open_safetensors(file);
   if (!metadata.contains(kChecksumKey) || metadata.at(kChecksumKey) != Checksum(tensors, metadata).text()) {
     throw fault("it is damaged: its contents do not match its checksum");
   }
+  if (version != kVersion) tensors = with_present_names(tensors, state.model);
   if (const auto name = version == kVersionWithUncheckedTypes ? find_mistyped(tensors, state.model) : std::nullopt) {
     throw fault("it is damaged: its header has a wrong type or shape for " + *name);
   }

@@ -12,8 +12,8 @@
 
 namespace heddle {
 
-/// This rank's rows of `attention`. `query` is [B, H, Sq / ranks, D], with H a multiple of the ranks; `key` and `value`
-/// are [B, Hkv, Sk / ranks, .].
+/// Returns this rank's rows of `attention`. `query` is [B, H, Sq / ranks, D], with H a multiple of the ranks; `key` and
+/// `value` are [B, Hkv, Sk / ranks, .].
 ///
 /// `mask` and the options are those of the whole call, on every rank. A mask's or a sink's gradient covers this rank's
 /// heads, so it is to be summed over the ranks as any parameter's is. Dropout draws from each rank's own generator.
@@ -21,14 +21,15 @@ HEDDLE_API at::Tensor context_parallel_attention(const Ranks& ranks, const at::T
                                                  const at::Tensor& value, const std::optional<at::Tensor>& mask = {},
                                                  const AttentionOptions& options = {});
 
-/// Likewise for `block_sparse_attention`, with the whole call's layout.
+/// Returns this rank's rows of `block_sparse_attention`, given the whole call's layout.
 HEDDLE_API at::Tensor context_parallel_block_sparse_attention(const Ranks& ranks, const at::Tensor& query,
                                                               const at::Tensor& key, const at::Tensor& value,
                                                               const at::Tensor& layout, int64_t block_size,
                                                               const std::optional<at::Tensor>& mask = {},
                                                               const BlockSparseAttentionFuncOptions& options = {});
 
-/// Returns the BatchLayout's `split` with which the fused modules attend in these two ways.
+/// Returns the BatchLayout's `split` with which the fused modules run `context_parallel_attention` or its block-sparse
+/// form.
 HEDDLE_API SequenceSplit split_over(const Ranks& ranks);
 
 }  // namespace heddle

@@ -1,5 +1,6 @@
 #include <fnmatch.h>
 #include <heddle/training/freeze.h>
+#include <heddle/training/weights.h>
 #include <torch/nn/module.h>
 
 namespace heddle {
@@ -11,8 +12,12 @@ void freeze(torch::nn::Module& module, const std::vector<std::string>& patterns)
   for (const std::string& pattern : patterns) {
     const size_t before = matches.size();
     for (const auto& parameter : parameters) {
-      const auto fits = [&](const std::string& glob) { return fnmatch(glob.c_str(), parameter.key().c_str(), 0) == 0; };
-      if (fits(pattern) || fits(pattern + ".*")) matches.push_back(*parameter);
+      const auto fits = [&](const std::string& name) {
+        return fnmatch(pattern.c_str(), name.c_str(), 0) == 0 ||
+               fnmatch((pattern + ".*").c_str(), name.c_str(), 0) == 0;
+      };
+      // A saved config freezes the same parameters as when it was written.
+      if (fits(parameter.key()) || fits(former_name(module, parameter.key()))) matches.push_back(*parameter);
     }
     std::vector<std::string> names = parameters.keys();
     names.resize(std::min(names.size(), kShown));

@@ -13,7 +13,7 @@ namespace training {
 
 namespace ring = backends::ring;
 
-/// This is all of a call but its tensors that can have a gradient.
+/// All of a call but its tensors that can have a gradient.
 struct RingCall : torch::CustomClassHolder {
   RingCall(Ranks members, ring::Ring shape, AttentionSettings options)
       : ranks(std::move(members)), layout(std::move(shape)), settings(std::move(options)) {}
@@ -42,7 +42,7 @@ struct RingCall : torch::CustomClassHolder {
 };
 
 /// The inputs are the query, the key, the value and the sinks.
-struct RingSteps {
+struct RingPasses {
   static autograd::Tensors forward(autograd::Context& context,
                                    const std::pair<c10::intrusive_ptr<RingCall>, AttentionCall>& given) {
     const AttentionCall& own = given.second;
@@ -140,8 +140,8 @@ at::Tensor ring_attention(const Ranks& ranks, const at::Tensor& query, const at:
   }
   const auto rest =
       c10::make_intrusive<training::RingCall>(ranks, std::move(shape), static_cast<const AttentionSettings&>(call));
-  return checked.restore(autograd::Function<training::RingSteps>::run({call.query, call.key, call.value, call.sinks},
-                                                                      std::pair(rest, call))[0]);
+  return checked.restore(autograd::Function<training::RingPasses>::run({call.query, call.key, call.value, call.sinks},
+                                                                       std::pair(rest, call))[0]);
 }
 
 SequenceSplit ring_over(const Ranks& ranks, const std::vector<int64_t>& lengths) {
@@ -152,7 +152,7 @@ SequenceSplit ring_over(const Ranks& ranks, const std::vector<int64_t>& lengths)
                       "ring_over: the ring takes no mask and no block layout; split_over does");
     return ring_attention(ranks, query, key, value, AttentionOptions().shared(options).enable_gqa(true), lengths);
   };
-  return {ranks.size(), ranks.rank(), attend, /*is_mirrored=*/true,
+  return {ranks.size(), ranks.rank(), attend, /*is_zigzag=*/true,
           lengths.empty() ? at::Tensor() : BatchLayout::packed(lengths, ranks.device()).cu_seqlens};
 }
 

@@ -22,7 +22,7 @@ HEDDLE_API at::Tensor ring_attention(const Ranks& ranks, const at::Tensor& query
                                      const at::Tensor& value, const AttentionOptions& options = {},
                                      const std::vector<int64_t>& lengths = {});
 
-/// Returns the BatchLayout's `split` with which the fused modules attend in this way.
+/// Returns the BatchLayout's `split` with which the fused modules run `ring_attention`.
 HEDDLE_API SequenceSplit ring_over(const Ranks& ranks, const std::vector<int64_t>& lengths = {});
 
 }  // namespace heddle

@@ -89,6 +89,15 @@ TensorMap export_weights(const torch::nn::Module& module, const WeightRules& rul
   return export_weights(tensors, rules);
 }
 
+std::string former_name(const torch::nn::Module& model, const std::string& name) {
+  const auto* const renamed = dynamic_cast<const RenamedTensors*>(&model);
+  if (renamed == nullptr) return name;
+  for (const WeightRule& rule : renamed->former_names) {
+    if (const auto names = apply(rule, name)) return names->front();
+  }
+  return name;
+}
+
 LoadReport load_weights(torch::nn::Module& module, const TensorMap& checkpoint, const WeightRules& rules,
                         Strictness strictness) {
   return stream_weights(module, {checkpoint.begin(), checkpoint.end()}, rules, strictness);

@@ -21,14 +21,14 @@ enum class Orientation : uint8_t {
   kInOut,  ///< as GPT-2 and TensorFlow
 };
 
-/// Where a checkpoint keeps one of a module's tensors, or all of a submodule's. A `*` stands for one part of a name.
+/// Where a checkpoint stores one of a module's tensors, or all of a submodule's. A `*` stands for one part of a name.
 ///
 ///   {"blocks.*.attention.qkv", {"layer.*.query", "layer.*.key", "layer.*.value"}, Orientation::kInOut}
 struct WeightRule {
   std::string ours;
   std::vector<std::string> theirs;  ///< several are joined along the output axis
   Orientation orientation = Orientation::kOutIn;
-  std::vector<int64_t> shares;  ///< their relative sizes, such as {H, Hkv, Hkv}; equal when empty
+  std::vector<int64_t> shares;  ///< the relative sizes of `theirs`, such as {H, Hkv, Hkv}; equal when empty
 };
 
 /// The first rule that matches a name applies. Without one, both sides have the same name.
@@ -47,7 +47,7 @@ enum class Strictness : uint8_t { kStrict, kReport };
 HEDDLE_API LoadReport load_weights(torch::nn::Module& module, const TensorMap& checkpoint,
                                    const WeightRules& rules = {}, Strictness strictness = Strictness::kStrict);
 
-/// Does the same with one tensor in memory at a time. If a tensor cannot be read, the earlier ones stay copied.
+/// `load_weights` with one tensor in memory at a time. If a tensor cannot be read, the earlier ones stay copied.
 HEDDLE_API LoadReport stream_weights(torch::nn::Module& module, const LazyTensors& checkpoint,
                                      const WeightRules& rules = {}, Strictness strictness = Strictness::kStrict);
 
@@ -58,10 +58,22 @@ HEDDLE_API LoadReport stream_weights(torch::nn::Module& module, const LazyTensor
 HEDDLE_API void load_spatial_attention(torch::nn::Module& module, const TensorMap& checkpoint,
                                        const std::string& prefix = "");
 
+/// A second base class for a model whose tensors an earlier release saved under other names.
+struct HEDDLE_API RenamedTensors {
+  virtual ~RenamedTensors() = default;
+
+  /// Each rule's `theirs` is one former name. No former name is also a present one.
+  WeightRules former_names;
+};
+
+/// Returns the name under which earlier releases saved a model's parameter or buffer. It is `name` if that is
+/// unchanged.
+HEDDLE_API std::string former_name(const torch::nn::Module& model, const std::string& name);
+
 /// Reverses `load_weights`: it returns views of the module's tensors under the checkpoint's names.
 HEDDLE_API TensorMap export_weights(const torch::nn::Module& module, const WeightRules& rules = {});
 
-/// Does the same for any tensors that have the module's names, such as its gradients.
+/// `export_weights` for any tensors that have the module's names, such as its gradients.
 HEDDLE_API TensorMap export_weights(const TensorMap& tensors, const WeightRules& rules);
 
 }  // namespace heddle

@@ -14,6 +14,6 @@ at::Tensor four_axis_mask(const at::Tensor& mask, c10::SymIntArrayRef batch_size
 at::Tensor four_axis_layout(const at::Tensor& layout, c10::SymIntArrayRef batch_sizes);
 
 /// `keeps`, or without dropout a mask that keeps all of the probabilities and takes no memory.
-at::Tensor dropout_mask_or_ones(const at::Tensor& keeps, const at::Tensor& probabilities);
+at::Tensor dropout_mask_or_ones(const at::Tensor& drawn_mask, const at::Tensor& probabilities);
 
 }  // namespace heddle::autograd

@@ -1,6 +1,5 @@
 #include <ATen/autocast_mode.h>
 #include <heddle/autograd/support/autocast.h>
-#include <heddle/backends/gemm/narrow_copy.h>
 
 namespace heddle::autograd {
 
@@ -11,25 +10,17 @@ at::ScalarType autocast_type(const at::Tensor& tensor) {
   return casts ? at::autocast::get_autocast_dtype(device) : tensor.scalar_type();
 }
 
-namespace {
-
-bool trains(const at::Tensor& tensor) { return tensor.requires_grad() && at::GradMode::is_enabled(); }
-
-}  // namespace
-
 at::Tensor autocast(const at::Tensor& tensor) {
   if (!tensor.defined() || autocast_type(tensor) == tensor.scalar_type()) return tensor;
-  const at::Tensor copy =
-      trains(tensor) ? at::Tensor() : backends::gemm::current_copy_of(tensor, autocast_type(tensor));
-  return copy.defined() ? copy : at::autocast::cached_cast(autocast_type(tensor), tensor, tensor.device().type());
+  return at::autocast::cached_cast(autocast_type(tensor), tensor, tensor.device().type());
 }
 
 at::Tensor checked_weight(const Checks& check, std::string_view name, const at::Tensor& weight,
                           std::string_view input_name, const at::Tensor& input) {
   check.floats(name, weight);
   check.same_device(name, weight, input_name, input);
-  if (trains(weight) && weight.scalar_type() == at::kFloat && autocast_type(weight) == input.scalar_type())
-    return weight;
+  const bool trains = weight.requires_grad() && at::GradMode::is_enabled();
+  if (trains && weight.scalar_type() == at::kFloat && autocast_type(weight) == input.scalar_type()) return weight;
   at::Tensor cast = autocast(weight);
   check.same_kind(name, cast, input_name, input);
   return cast;

@@ -17,8 +17,8 @@ at::ScalarType autocast_type(const at::Tensor& tensor);
 /// Returns the tensor in that type. An undefined tensor stays undefined.
 at::Tensor autocast(const at::Tensor& tensor);
 
-/// Returns a weight for a GEMM with `input`, which is in autocast's type. A float32 weight that trains stays as it is,
-/// so that the GEMM can write its gradient in float32.
+/// Returns a weight for a GEMM with `input`, which is in autocast's type. A float32 weight that trains stays as it is:
+/// the operation rounds it, and writes its gradient in float32.
 at::Tensor checked_weight(const Checks& check, std::string_view name, const at::Tensor& weight,
                           std::string_view input_name, const at::Tensor& input);
 

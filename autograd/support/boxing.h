@@ -33,8 +33,8 @@ T unbox(const IValue& value) {
   }
 }
 
-/// The dispatcher takes at most 64 arguments. So a struct's plain numbers, flags and enums share one list of doubles,
-/// which follows its other members.
+/// The dispatcher takes at most 64 arguments. So the plain numbers, flags and enums of structs that are pushed together
+/// share one list of doubles, which follows their other members.
 template <typename T>
 inline constexpr bool kIsNumber = std::is_arithmetic_v<T> || std::is_enum_v<T>;
 template <typename T>
@@ -63,42 +63,38 @@ void read_number(const c10::List<double>& numbers, size_t& next, T& value) {
 
 template <HasFields... Structs>
 void push_fields(Stack& stack, const Structs&... values) {
-  const auto push = [&](const auto& value) {
-    std::vector<double> numbers;
-    for_each_field(value, [&]<typename T>(const T& member) {
-      if constexpr (kIsNumber<T>) {
-        push_number(numbers, member);
-      } else {
-        stack.push_back(box(member));
-      }
-    });
-    if (!numbers.empty()) stack.emplace_back(numbers);
+  std::vector<double> numbers;
+  const auto push = [&]<typename T>(const T& member) {
+    if constexpr (kIsNumber<T>) {
+      push_number(numbers, member);
+    } else {
+      stack.push_back(box(member));
+    }
   };
-  (push(values), ...);
+  (for_each_field(values, push), ...);
+  if (!numbers.empty()) stack.emplace_back(numbers);
 }
 
-/// Reads structs from a stack, one after another.
 class StackReader {
  public:
   explicit StackReader(std::span<const IValue> values) : next_(values.begin()) {}
 
-  at::Tensor read_tensor() { return unbox<at::Tensor>(*next_++); }
-
-  template <HasFields Struct>
-  Struct read() {
-    Struct value;
+  /// Reads the structs that the next call of `push_fields` has put on the stack.
+  template <HasFields... Structs>
+  void read(Structs&... values) {
     bool has_numbers = false;
-    for_each_field(value, [&]<typename T>(T& member) {
+    const auto read_boxed = [&]<typename T>([[maybe_unused]] T& member) {
       has_numbers |= kIsNumber<T>;
       if constexpr (!kIsNumber<T>) member = unbox<T>(*next_++);
-    });
-    if (!has_numbers) return value;
+    };
+    (for_each_field(values, read_boxed), ...);
+    if (!has_numbers) return;
     const c10::List<double> numbers = next_++->toDoubleList();
     size_t place = 0;
-    for_each_field(value, [&]<typename T>(T& member) {
+    const auto read_listed = [&]<typename T>([[maybe_unused]] T& member) {
       if constexpr (kIsNumber<T>) read_number(numbers, place, member);
-    });
-    return value;
+    };
+    (for_each_field(values, read_listed), ...);
   }
 
  private:
@@ -115,16 +111,17 @@ template <> inline constexpr const char* kSchemaType<std::vector<c10::SymInt>> =
 template <> inline constexpr const char* kSchemaType<std::string> = "str";
 // clang-format on
 
-/// Returns a struct's members as arguments of a schema, such as {"Tensor? input", "float[] numbers"}.
-template <HasFields Struct>
+/// Returns the structs' members as arguments of a schema, such as {"Tensor? input", "float[] numbers"}.
+template <HasFields... Structs>
 std::vector<std::string> schema_arguments() {
   std::vector<std::string> arguments;
   bool has_numbers = false;
-  for_each_named_field<Struct>([&]<typename T>(std::string_view name, const T& /*member*/) {
+  const auto add = [&]<typename T>(std::string_view name, const T& /*member*/) {
     static_assert(kIsNumber<T> || kSchemaType<T> != nullptr, "add this member's type to kSchemaType");
     has_numbers |= kIsNumber<T>;
     if constexpr (!kIsNumber<T>) arguments.push_back(std::string(kSchemaType<T>).append(" ").append(name));
-  });
+  };
+  (for_each_named_field<Structs>(add), ...);
   if (has_numbers) arguments.emplace_back("float[] numbers");
   return arguments;
 }

@@ -20,6 +20,9 @@ struct Backward {
   Tensors saved;             ///< what forward saved
   std::vector<bool> needed;  ///< by input
   Tensors incoming;          ///< by output; undefined where no loss reads it
+  /// The node that autograd's engine is running. It is null when something else calls, as compiled autograd does.
+  torch::autograd::Node* node = nullptr;
+  std::vector<size_t> edges;  ///< by input: the number of its edge from `node`, if it is defined
 };
 
 /// Which tensors of a list are defined.
@@ -38,19 +41,19 @@ class Presence {
 };
 
 /// A torch::autograd::Function whose inputs and outputs are fixed lists in which some may be undefined, which
-/// LibTorch's does not allow. `Steps` has two static functions:
+/// LibTorch's does not allow. `Passes` has two static functions:
 ///
 ///   Tensors forward(Context&, const Call&);
 ///   Tensors backward(const Backward&);       // runs without autocast; returns a gradient or undefined for each input
-template <typename Steps>
-class Function : public torch::autograd::Function<Function<Steps>> {
+template <typename Passes>
+class Function : public torch::autograd::Function<Function<Passes>> {
  public:
   template <typename Call>
   static Tensors run(const Tensors& inputs, const Call& call) {
     const Presence present(inputs);
     Presence returned(Tensors{});
     const std::function<Tensors(Context&)> body = [&](Context& context) {
-      const Tensors outputs = Steps::forward(context, call);
+      const Tensors outputs = Passes::forward(context, call);
       returned = Presence(outputs);
       context.saved_data["inputs"] = present.defined();
       context.saved_data["outputs"] = returned.defined();
@@ -71,8 +74,13 @@ class Function : public torch::autograd::Function<Function<Steps>> {
     Backward state{
         *context, context->get_saved_variables(), {}, Presence(context->saved_data["outputs"]).spread(incoming)};
     size_t edge = 0;
-    for (const bool defined : present.defined()) state.needed.push_back(defined && context->needs_input_grad(edge++));
-    Tensors gradients = present.compact(Steps::backward(state));
+    for (const bool defined : present.defined()) {
+      state.edges.push_back(edge);
+      state.needed.push_back(defined && context->needs_input_grad(edge++));
+    }
+    auto* const running = dynamic_cast<torch::autograd::CppNode<Function>*>(torch::autograd::get_current_node().get());
+    if (running != nullptr && &running->ctx_ == context) state.node = running;
+    Tensors gradients = present.compact(Passes::backward(state));
     gradients.emplace_back();  // for `body`
     return gradients;
   }

@@ -21,12 +21,13 @@ class FusedOperation {
   FusedOperation(const char* forward_name, const char* backward_name)
       : operators_({.forward_name = forward_name,
                     .backward_name = backward_name,
-                    .inputs = schema_arguments<Inputs>(),
-                    .settings = schema_arguments<Settings>(),
+                    .arguments = schema_arguments<Inputs, Settings>(),
                     .outputs = schema_arguments<Outputs>(),
-                    .visible_outputs = visible_outputs(),
+                    .inputs = count_inputs(),
+                    .accumulated = accumulated_inputs(),
                     .forward = forward,
                     .backward = backward,
+                    .accumulate = accumulate,
                     .compose = compose,
                     .compose_backward = backends::HasComposedBackward<Op> ? compose_backward : nullptr,
                     .saved_part = saved_part}) {}
@@ -37,8 +38,7 @@ class FusedOperation {
     Stack arguments;
     push_fields<Inputs, Settings>(arguments, call, call);
     if (!Op::is_fused(call) || OperatorPair::needs_composition(arguments)) return Op::compose(call);
-    const Stack results = operators_.forward(std::move(arguments));
-    return StackReader(results).read<Outputs>();
+    return read_outputs(operators_.forward(std::move(arguments)));
   }
 
  private:
@@ -46,16 +46,12 @@ class FusedOperation {
   struct Backward {
     explicit Backward(const Stack& arguments) {
       StackReader reader(arguments);
-      call = read_call(reader);
-      outputs = reader.read<Outputs>();
-      size_t output = 0;
-      for_each_field(incoming, [&](at::Tensor& gradient) {
-        if (output++ < Op::kVisibleOutputs) gradient = reader.read_tensor();
-      });
+      reader.read<Inputs, Settings>(call, call);
+      reader.read(outputs, incoming);
       wanted = call;
       const c10::List<bool> needed = arguments.back().toBoolList();
       size_t place = 0;
-      for_each_field(wanted, [&](at::Tensor& input) {
+      backends::for_each_tensor(wanted, [&](at::Tensor& input) {
         if (!needed.get(place++)) input.reset();
       });
     }
@@ -66,24 +62,48 @@ class FusedOperation {
     Inputs wanted;  ///< the inputs that need a gradient
   };
 
-  static std::vector<std::string> visible_outputs() {
-    std::vector<std::string> outputs = schema_arguments<Outputs>();
-    outputs.resize(std::min(outputs.size(), Op::kVisibleOutputs));
-    return outputs;
+  static std::vector<at::Tensor*> tensors_in(Inputs& inputs) {
+    std::vector<at::Tensor*> tensors;
+    backends::for_each_tensor(inputs, [&](at::Tensor& tensor) { tensors.push_back(&tensor); });
+    return tensors;
   }
 
-  static Call read_call(StackReader& reader) { return {reader.read<Inputs>(), reader.read<Settings>()}; }
+  static size_t count_inputs() {
+    Inputs inputs;
+    return tensors_in(inputs).size();
+  }
+
+  static std::vector<size_t> accumulated_inputs() {
+    std::vector<size_t> places;
+    if constexpr (backends::AccumulatesGradients<Op>) {
+      Inputs inputs;
+      const std::vector<at::Tensor*> all = tensors_in(inputs);
+      for (at::Tensor* weight : Op::accumulated(inputs)) places.push_back(std::ranges::find(all, weight) - all.begin());
+    }
+    return places;
+  }
+
+  static Call read_call(const Stack& arguments) {
+    Call call;
+    StackReader(arguments).read<Inputs, Settings>(call, call);
+    return call;
+  }
+
+  static Outputs read_outputs(const Stack& results) {
+    Outputs outputs;
+    StackReader(results).read(outputs);
+    return outputs;
+  }
 
   // An absent result is an undefined tensor, not None, as in LibTorch's own operators.
   static Stack as_results(const auto& tensors) {
     Stack results;
-    for_each_field(tensors, [&](const at::Tensor& tensor) { results.emplace_back(tensor); });
+    backends::for_each_tensor(tensors, [&](const at::Tensor& tensor) { results.emplace_back(tensor); });
     return results;
   }
 
   static Stack forward(const Stack& arguments, bool compute) {
-    StackReader reader(arguments);
-    const Call call = read_call(reader);
+    const Call call = read_call(arguments);
     const Outputs outputs = Op::empty_outputs(call);
     if (compute) Op::forward(call, outputs);
     return as_results(outputs);
@@ -96,10 +116,30 @@ class FusedOperation {
     return as_results(gradients);
   }
 
-  static Stack compose(const Stack& arguments) {
-    StackReader reader(arguments);
-    return as_results(Op::compose(read_call(reader)));
+  static Stack accumulate([[maybe_unused]] const Stack& arguments,
+                          [[maybe_unused]] const std::vector<at::Tensor>& sums) {
+    if constexpr (backends::AccumulatesGradients<Op>) {
+      Backward given(arguments);
+      const auto for_each_sum = [&](Inputs& inputs, auto visit) {
+        const std::vector<at::Tensor*> tensors = tensors_in(inputs);
+        for (size_t place = 0; place < sums.size(); ++place) {
+          if (sums[place].defined()) visit(*tensors[place], sums[place]);
+        }
+      };
+      const auto assign = [](at::Tensor& tensor, const at::Tensor& sum) { tensor = sum; };
+      for_each_sum(given.wanted, [](at::Tensor& input, const at::Tensor& /*sum*/) { input.reset(); });
+      const Inputs returned = Op::empty_gradients(given.wanted, given.incoming);
+      Inputs gradients = returned;
+      Inputs addends;
+      for_each_sum(gradients, assign);
+      for_each_sum(addends, assign);
+      Op::backward(given.call, given.outputs, given.incoming, gradients, addends);
+      return as_results(returned);
+    }
+    return {};
   }
+
+  static Stack compose(const Stack& arguments) { return as_results(Op::compose(read_call(arguments))); }
 
   static Stack compose_backward([[maybe_unused]] const Stack& arguments) {
     if constexpr (backends::HasComposedBackward<Op>) {
@@ -110,12 +150,12 @@ class FusedOperation {
   }
 
   static Stack saved_part(const Stack& arguments, const Stack& results) {
-    StackReader reader(arguments);
-    Call call = read_call(reader);
-    auto outputs = StackReader(results).read<Outputs>();
+    Call call = read_call(arguments);
+    Outputs outputs = read_outputs(results);
     Op::forget_unread(call, outputs);
     Stack saved;
-    push_fields<Inputs, Settings, Outputs>(saved, call, call, outputs);
+    push_fields<Inputs, Settings>(saved, call, call);
+    push_fields(saved, outputs);
     return saved;
   }
 

@@ -2,7 +2,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/functorch/DynamicLayer.h>
 #include <c10/util/ScopeExit.h>
-#include <heddle/autograd/support/function.h>
+#include <heddle/autograd/support/gradient_sums.h>
 #include <heddle/autograd/support/operator_pair.h>
 #include <torch/csrc/autograd/autograd.h>
 
@@ -24,6 +24,12 @@ std::string listed(const std::vector<std::string>& arguments) { return c10::Join
 std::vector<std::string> renamed(std::vector<std::string> tensors, const std::string& start) {
   for (std::string& tensor : tensors) tensor.replace(0, tensor.find(' ') + 1, start);
   return tensors;
+}
+
+std::vector<std::string> inputs_of(const OperatorPair::Definition& definition) {
+  std::vector<std::string> inputs = definition.arguments;
+  inputs.resize(definition.inputs);
+  return inputs;
 }
 
 bool is_tensor(const IValue& value) { return value.isTensor() && value.toTensor().defined(); }
@@ -70,7 +76,7 @@ Tensors vector_jacobian_product(const std::function<Tensors(const Stack&)>& func
 }  // namespace
 
 /// The autograd Function of both operators. It is given a call that has already run.
-struct OperatorPair::Steps {
+struct OperatorPair::Passes {
   struct Record {
     const OperatorPair& pair;
     Pass pass;
@@ -104,9 +110,14 @@ struct OperatorPair::Steps {
       return vector_jacobian_product(std::bind_front(&OperatorPair::composed_backward, &pair), std::move(arguments),
                                      state.needed, state.incoming);
     }
-    for (size_t i = 0; i < pair.definition_.visible_outputs.size(); ++i) arguments.push_back(box(state.incoming[i]));
+    for (const at::Tensor& gradient : state.incoming) arguments.push_back(box(gradient));
     arguments.emplace_back(state.needed);
     if (needs_composition(arguments)) return pair.composed_backward(arguments);
+    const GradientSums sums(state, pair.definition_.accumulated);
+    if (sums.has_any()) {
+      const at::AutoDispatchBelowADInplaceOrView below_autograd;
+      return tensors_of(pair.definition_.accumulate(arguments, sums.tensors()));
+    }
     pair.backward_.callBoxed(arguments);
     return tensors_of(arguments);
   }
@@ -115,13 +126,12 @@ struct OperatorPair::Steps {
 OperatorPair::OperatorPair(Definition definition)
     : definition_(std::move(definition)),
       forward_(define(Pass::kForward, definition_.forward_name,
-                      c10::str("(", listed(definition_.inputs), ", ", listed(definition_.settings), ") -> (",
+                      c10::str("(", listed(definition_.arguments), ") -> (",
                                listed(renamed(definition_.outputs, "Tensor ")), ")"))),
-      backward_(define(
-          Pass::kBackward, definition_.backward_name,
-          c10::str("(", listed(definition_.inputs), ", ", listed(definition_.settings), ", ",
-                   listed(definition_.outputs), ", ", listed(renamed(definition_.visible_outputs, "Tensor? grad_")),
-                   ", bool[] needed) -> (", listed(renamed(definition_.inputs, "Tensor grad_")), ")"))) {
+      backward_(define(Pass::kBackward, definition_.backward_name,
+                       c10::str("(", listed(definition_.arguments), ", ", listed(definition_.outputs), ", ",
+                                listed(renamed(definition_.outputs, "Tensor? grad_")), ", bool[] needed) -> (",
+                                listed(renamed(inputs_of(definition_), "Tensor grad_")), ")"))) {
   pairs_by_name()[definition_.forward_name] = this;
 }
 
@@ -165,17 +175,17 @@ Stack OperatorPair::run_and_record(Pass pass, const Stack& arguments) const {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     (is_forward ? forward_ : backward_).callBoxed(results);
   }
-  const auto inputs = std::span(arguments).first(is_forward ? definition_.inputs.size() : arguments.size());
+  const auto inputs = std::span(arguments).first(is_forward ? definition_.inputs : arguments.size());
   if (!at::GradMode::is_enabled() || std::ranges::none_of(inputs, requires_grad)) return results;
 
-  // LibTorch refuses C++ Functions inside torch.func, since it cannot know that they keep to one level of its
+  // LibTorch refuses C++ Functions inside torch.func, since it cannot know that they stay on one level of its
   // transforms. This one does: the call above has gone through the other levels. So they are hidden from that check.
   auto transforms = std::move(at::functorch::functorchTLSAccessor());
   const auto put_back_after_an_error = c10::make_scope_exit([&] {
     if (transforms) at::functorch::functorchTLSAccessor() = std::move(transforms);
   });
   const Tensors recorded =
-      Function<Steps>::run(tensors_of(inputs), Steps::Record{*this, pass, arguments, results, transforms});
+      Function<Passes>::run(tensors_of(inputs), Passes::Record{*this, pass, arguments, results, transforms});
   return {recorded.begin(), recorded.end()};
 }
 
@@ -183,7 +193,7 @@ Stack OperatorPair::run_and_record(Pass pass, const Stack& arguments) const {
 Tensors OperatorPair::composed_backward(const Stack& arguments) const {
   if (definition_.compose_backward != nullptr) return tensors_of(definition_.compose_backward(arguments));
   const auto needed = arguments.back().to<std::vector<bool>>();
-  Tensors incoming = tensors_of(std::span(arguments).last(definition_.visible_outputs.size() + 1));
+  Tensors incoming = tensors_of(std::span(arguments).last(definition_.outputs.size() + 1));
   incoming.resize(definition_.outputs.size());
   return vector_jacobian_product([&](const Stack& aliases) { return tensors_of(definition_.compose(aliases)); },
                                  arguments, needed, incoming);

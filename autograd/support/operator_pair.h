@@ -8,6 +8,8 @@
 // Both return new tensors and change none, and autograd records them at the dispatcher's Autograd key, as it does
 // LibTorch's own operators. That is what selective checkpointing, torch.compile and torch.func rely on. The backward
 // operator is recorded too, so `create_graph` costs nothing until a second derivative is really taken.
+//
+// Only a backward pass that adds to a weight's `grad()` in place (gradient_sums.h) goes round the dispatcher.
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <heddle/autograd/support/boxing.h>
@@ -22,15 +24,17 @@ class OperatorPair {
   struct Definition {
     std::string forward_name;
     std::string backward_name;
-    std::vector<std::string> inputs;  ///< as schema arguments
-    std::vector<std::string> settings;
+    std::vector<std::string> arguments;  ///< the forward operator's, as in its schema
     std::vector<std::string> outputs;
-    std::vector<std::string> visible_outputs;  ///< the leading ones, which can get a gradient
+    size_t inputs;                    ///< how many leading arguments can have a gradient
+    std::vector<size_t> accumulated;  ///< the inputs whose gradients `accumulate` can add to a sum
 
-    /// These take an operator's arguments and return its results. Without `compute` they only allocate them.
+    /// `forward` and `backward` map an operator's arguments to its results. Without `compute` they only allocate.
     Stack (*forward)(const Stack&, bool compute);
     Stack (*backward)(const Stack&, bool compute);
-    /// These do so in differentiable ATen. The second is optional.
+    /// Is `backward`, but also adds to each of `sums` that is defined the gradient of that input.
+    Stack (*accumulate)(const Stack&, const std::vector<at::Tensor>& sums);
+    /// The two operators in differentiable ATen. `compose_backward` is optional.
     Stack (*compose)(const Stack&);
     Stack (*compose_backward)(const Stack&);
     /// Returns what backward reads of the forward operator's arguments and results, in one list.
@@ -46,7 +50,7 @@ class OperatorPair {
 
  private:
   enum class Pass : uint8_t { kForward, kBackward };
-  struct Steps;
+  struct Passes;
 
   c10::OperatorHandle define(Pass pass, const std::string& name, const std::string& signature);
   /// The kernel at the Autograd key.

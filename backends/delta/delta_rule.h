@@ -7,7 +7,6 @@ namespace heddle::backends {
 /// The gated delta rule. Its composition takes chunks of tokens as the kernels do, so both need linear memory.
 struct DeltaRule : GpuOperation<DeltaRule> {
   static constexpr double kNormEpsilon = 1e-6;
-  static constexpr size_t kVisibleOutputs = 2;
 
   /// The gates and the state are in the accumulation type.
   struct Inputs {

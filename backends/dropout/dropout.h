@@ -10,14 +10,14 @@ at::Tensor draw_dropout_seed(at::Device device);
 
 /// Bool [batch, heads, queries, keys]: which of a region's probabilities dropout keeps, as the fused kernels decide it.
 /// `heads` is the call's count.
-at::Tensor dropout_keeps(const at::Tensor& seed, double dropout_p, int64_t heads, const Region& region);
+at::Tensor region_dropout_mask(const at::Tensor& seed, double dropout_p, int64_t heads, const Region& region);
 
 /// The same for all of [B, H, Sq, Sk] `sizes`. It is an operator, so it can be traced and transformed.
 at::Tensor dropout_mask(const at::Tensor& seed, double dropout_p, c10::SymIntArrayRef sizes);
 
 /// Dropout's effect on probabilities or on their gradients. Differentiable.
-at::Tensor apply_dropout(const at::Tensor& values, const at::Tensor& keeps, double dropout_p);
+at::Tensor apply_dropout(const at::Tensor& values, const at::Tensor& drawn_mask, double dropout_p);
 
-void fill_dropout_mask_cuda(const cuda::dropout::MaskParams& params, const at::Tensor& keeps);
+void fill_dropout_mask_cuda(const cuda::dropout::MaskParams& params, const at::Tensor& drawn_mask);
 
 }  // namespace heddle::backends

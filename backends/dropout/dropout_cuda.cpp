@@ -3,8 +3,8 @@
 
 namespace heddle::backends {
 
-void fill_dropout_mask_cuda(const cuda::dropout::MaskParams& params, const at::Tensor& keeps) {
-  cuda::dropout::fill_mask(params, LaunchScope(keeps).stream());
+void fill_dropout_mask_cuda(const cuda::dropout::MaskParams& params, const at::Tensor& drawn_mask) {
+  cuda::dropout::fill_mask(params, LaunchScope(drawn_mask).stream());
 }
 
 }  // namespace heddle::backends

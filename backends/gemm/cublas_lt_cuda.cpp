@@ -1,7 +1,8 @@
 // cuBLASLt's matrices are column-major, so it is asked for the transposed result: right^T @ left^T.
 
 #include <cublasLt.h>
-#include <heddle/backends/gemm/gemm.h>
+#include <heddle/backends/gemm/backend.h>
+#include <heddle/backends/runtime/kernels.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 
 #include <bit>
@@ -32,7 +33,7 @@ cudaDataType_t data_type(const at::Tensor& tensor) {
 
 bool has_dense_rows(const at::Tensor& matrix) { return matrix.stride(1) == 1 && matrix.stride(0) >= matrix.size(1); }
 
-/// This is a matrix as it lies in memory, with dense rows.
+/// A matrix as it lies in memory, with dense rows.
 struct Stored {
   Stored(const at::Tensor& matrix, bool may_transpose)
       : is_transposed(may_transpose && !has_dense_rows(matrix) && has_dense_rows(matrix.t())),
@@ -48,7 +49,7 @@ struct Stored {
   Owned<cublasLtMatrixLayout_t> layout{nullptr, HEDDLE_LT(cublasLtMatrixLayoutDestroy)};
 };
 
-/// This is one GEMM in cuBLASLt's terms: D = A B + C + bias. Under GELU that sum is the auxiliary output.
+/// One GEMM in cuBLASLt's terms: D = A B + C + bias. Under GELU that sum is the auxiliary output.
 class Matmul {
  public:
   Matmul(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result, const Epilogue& epilogue)
@@ -168,13 +169,16 @@ class DeviceState {
 
 }  // namespace
 
-bool multiply_in_cublas_lt(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result,
+bool multiply_in_cublas_lt(const Operand& left, const Operand& right, const at::Tensor& result,
                            const Epilogue& epilogue) {
   static std::array<DeviceState, C10_COMPILE_TIME_MAX_GPUS> devices;
-  if (HEDDLE_LT(cublasLtMatmul) == nullptr || !has_dense_rows(result)) return false;
+  const bool suits = left.values.element_size() == 2 && result.scalar_type() != at::kDouble &&
+                     suits_kernels(left.values) && right.values.numel() > 0;
+  if (!suits || HEDDLE_LT(cublasLtMatmul) == nullptr || !has_dense_rows(result)) return false;
   if (epilogue.gelu.defined() && result.size(1) % 8 != 0) return false;  // The auxiliary output must be aligned.
   const LaunchScope scope(result);
-  return devices.at(result.get_device()).run(Matmul(left, right, result, epilogue), scope.stream());
+  const Matmul matmul(left.to(left.values.scalar_type()), right.to(right.values.scalar_type()), result, epilogue);
+  return devices.at(result.get_device()).run(matmul, scope.stream());
 }
 
 #undef HEDDLE_CALL_LT

@@ -1,53 +1,37 @@
-#include <ATen/Context.h>
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/add.h>
-#include <ATen/ops/addmm.h>
-#include <ATen/ops/gelu.h>
-#include <ATen/ops/mm.h>
-#include <heddle/backends/gemm/gemm.h>
+#include <heddle/backends/gemm/backend.h>
 #include <heddle/backends/runtime/kernels.h>
 
+#include <array>
+
 namespace heddle::backends::gemm {
-
-bool sums_in_float32(at::ScalarType type, int capability, bool allows_fp16_accumulation) {
-  constexpr int kAmpere = 80;
-  return type == at::kHalf ? !allows_fp16_accumulation : type == at::kBFloat16 && capability >= kAmpere;
-}
-
-bool sums_in_float32(const at::Tensor& operand) {
-  if constexpr (kWithCuda) {
-    return operand.is_cuda() && sums_in_float32(operand.scalar_type(), compute_capability_cuda(operand.device()),
-                                                at::globalContext().allowFP16AccumulationCuBLAS());
-  }
-  return false;
-}
-
 namespace {
 
-void multiply_in_aten(const at::Tensor& left, const at::Tensor& right, at::Tensor result, const Epilogue& epilogue) {
+using enum EpilogueFeature;
+
+// In the order in which they are tried.
+constexpr std::array kGemmBackends{
+#ifdef HEDDLE_WITH_CUBLAS_LT
+    Backend{{WeightFormat::kFloat}, {kFactor, kBias, kAddend, kGelu}, multiply_in_cublas_lt},
+#endif
+    Backend{{WeightFormat::kFloat}, {kFactor, kBias, kAddend, kGelu}, multiply_in_aten},
+};
+
+bool declares(const Backend& backend, const Operand& left, const Operand& right, const Epilogue& epilogue) {
   const auto& [factor, bias, addend, gelu] = epilogue;
-  const at::Tensor start = !bias.defined() ? addend : addend.defined() ? addend + bias : bias;
-  const int beta = start.defined() ? 1 : 0;
-  if (result.scalar_type() == left.scalar_type()) {
-    start.defined() || factor != 1 ? at::addmm_out(result, start.defined() ? start : result, left, right, beta, factor)
-                                   : at::mm_out(result, left, right);
-  } else if (result.scalar_type() == at::kFloat && sums_in_float32(left) && left.numel() > 0 && right.numel() > 0) {
-    at::addmm_out(result, start.defined() ? start : result, left, right, at::kFloat, beta, factor);
-  } else {
-    at::add_out(result, start.defined() ? start : result.zero_(), left.mm(right), factor);
-  }
-  if (at::Tensor activated = gelu; activated.defined()) at::gelu_out(activated, result, "tanh");
+  const auto has = [&](EpilogueFeature feature, bool used) { return !used || backend.epilogues.contains(feature); };
+  return backend.formats.contains(left.format) && backend.formats.contains(right.format) && has(kFactor, factor != 1) &&
+         has(kBias, bias.defined()) && has(kAddend, addend.defined()) && has(kGelu, gelu.defined());
 }
 
 }  // namespace
 
-void multiply(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result, const Epilogue& epilogue) {
-#ifdef HEDDLE_WITH_CUBLAS_LT
-  const bool suits =
-      left.element_size() == 2 && result.scalar_type() != at::kDouble && suits_kernels(left) && right.numel() > 0;
-  if (suits && multiply_in_cublas_lt(left, right, result, epilogue)) return;
-#endif
-  multiply_in_aten(left, right, result, epilogue);
+void multiply(const Operand& left, const Operand& right, const at::Tensor& result, const Epilogue& epilogue) {
+  for (const Backend& backend : kGemmBackends) {
+    if (declares(backend, left, right, epilogue) && backend.multiply(left, right, result, epilogue)) return;
+  }
+  const Operand& plain = left.is_quantized() ? right : left;
+  const at::ScalarType type = (plain.is_quantized() ? result : plain.values).scalar_type();
+  multiply(left.to(type), right.to(type), result, epilogue);
 }
 
 void sum_rows(const at::Tensor& rows, const at::Tensor& sum) {

@@ -1,8 +1,8 @@
 #pragma once
 
-// The GEMMs of the fused operations. Those of 16-bit operands on a GPU go straight to cuBLASLt, and the rest to ATen.
+// The GEMMs of the fused operations.
 
-#include <ATen/core/Tensor.h>
+#include <heddle/backends/gemm/operand.h>
 
 namespace heddle::backends::gemm {
 
@@ -10,28 +10,25 @@ namespace heddle::backends::gemm {
 /// capability such as 90. They cannot in bfloat16 before Ampere, nor in float16 under allow_fp16_accumulation.
 bool sums_in_float32(at::ScalarType type, int capability, bool allows_fp16_accumulation);
 
-/// The same for a tensor's type and device, under LibTorch's present settings. It is false on the CPU.
+/// Whether GEMMs of a tensor's type sum in float32 on its device, under LibTorch's present settings. False on the CPU.
 bool sums_in_float32(const at::Tensor& operand);
 
-/// A GEMM does this to its product before it stores it. Each tensor is optional, and has the result's type.
+/// What a GEMM does to its product before it stores it. Each tensor is optional, and has the result's type.
 struct Epilogue {
   double factor = 1;
-  at::Tensor bias;    ///< is added to each row
-  at::Tensor addend;  ///< has the result's shape, and may be the result
-  at::Tensor gelu;    ///< is laid out as the result, and gets that through GELU's tanh approximation
+  at::Tensor bias;    ///< added to each row
+  at::Tensor addend;  ///< added to the product; it may be the result itself
+  at::Tensor gelu;    ///< a second output in the result's layout: the result through GELU's tanh approximation
 };
 
-/// Writes `left @ right`. The result has dense rows, and the operands' type or a wider one.
-void multiply(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result, const Epilogue& epilogue = {});
+/// Writes `left @ right` on the first backend that takes the call. If none takes a quantized operand, that is decoded
+/// first. Float operands have one type, and the result has that type or a wider one, and dense rows.
+void multiply(const Operand& left, const Operand& right, const at::Tensor& result, const Epilogue& epilogue = {});
 
-/// Writes the sum of a matrix's rows. It is contiguous, and may have any float type.
+/// Writes the sum of a matrix's rows. `sum` is contiguous, and may have any float type.
 void sum_rows(const at::Tensor& rows, const at::Tensor& sum);
 
-/// This takes contiguous rows that suit the kernels, and a sum that is no float64.
+/// The kernel of `sum_rows`, for contiguous rows that suit the kernels and a sum that is no float64.
 void sum_rows_cuda(const at::Tensor& rows, const at::Tensor& sum);
-
-/// Does what `multiply` does, for 16-bit operands that are not empty, or returns false if cuBLASLt cannot.
-bool multiply_in_cublas_lt(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result,
-                           const Epilogue& epilogue);
 
 }  // namespace heddle::backends::gemm

@@ -1,12 +1,10 @@
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/mul.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/sum.h>
 #include <heddle/backends/gemm/gemm.h>
-#include <heddle/backends/gemm/narrow_copy.h>
 #include <heddle/backends/loss/linear_cross_entropy.h>
 #include <heddle/backends/runtime/stream_origin.h>
 
@@ -65,24 +63,32 @@ void score_in_aten(const LossCall& call, const LinearCrossEntropy::Chunk& chunk)
   at::mul_out(result, gradient, scales);
 }
 
+// Returns the weight in the input's type, with rows of zeros up to `columns` classes.
+at::Tensor padded_weight(const LossCall& call, int64_t columns) {
+  const int64_t classes = call.weight.size(0);
+  if (columns == classes) return call.weight.to(call.input.scalar_type());
+  at::Tensor padded = call.input.new_empty({columns, call.weight.size(1)});
+  padded.slice(0, 0, classes).copy_(call.weight);
+  padded.slice(0, classes).zero_();
+  return padded;
+}
+
 void sweep_all_rows(const LossCall& call, const LossSweep& sweep) {
   const int64_t rows = call.input.size(0);
   const bool has_kernel = kWithCuda && suits_kernels(call.input);
-  const int64_t classes = call.weight.size(0);
-  const int64_t columns = has_kernel ? padded_classes(call).expect_int() : classes;
+  const int64_t columns = has_kernel ? padded_classes(call).expect_int() : call.weight.size(0);
   if (sweep.grad_weight.defined()) sweep.grad_weight.slice(0, rows > 0 ? columns : 0).zero_();
   if (rows == 0) return;
-  at::Tensor weight = gemm::narrowed(call.weight, call.input.scalar_type());
-  if (columns > classes) weight = at::constant_pad_nd(weight, {0, 0, 0, columns - classes});
+  const at::Tensor weight = padded_weight(call, columns);
 
   // Most probabilities would underflow in float16. A gradient that arrives in backward has the loss scaler's factor.
   const bool lifts =
       call.input.scalar_type() == at::kHalf && gemm::sums_in_float32(call.input) && !sweep.row_scales.defined();
   const double scale = lifts ? 1 << 14 : 1;
-  const int64_t step = chunk_rows(rows, columns, call.input.is_cuda());
-  const at::Tensor buffer = call.input.new_empty({step, columns});
-  for (int64_t first = 0; first < rows; first += step) {
-    const auto own = [&](const at::Tensor& all) { return all.defined() ? all.slice(0, first, first + step) : all; };
+  const int64_t height = chunk_rows(rows, columns, call.input.is_cuda());
+  const at::Tensor buffer = call.input.new_empty({height, columns});
+  for (int64_t first = 0; first < rows; first += height) {
+    const auto own = [&](const at::Tensor& all) { return all.defined() ? all.slice(0, first, first + height) : all; };
     const at::Tensor input = own(call.input);
     const LinearCrossEntropy::Chunk chunk{buffer.slice(0, 0, input.size(0)),
                                           own(call.target),
@@ -133,6 +139,11 @@ void sweep_counted_rows(const LossCall& call, const LossSweep& sweep) {
   if (sweep.grad_input.defined()) sweep.grad_input.zero_().index_copy_(0, rows, part.grad_input);
 }
 
+LossCall with_rounded_weight(LossCall call, const LinearCrossEntropy::Outputs& outputs) {
+  if (outputs.rounded_weight.defined()) call.weight = outputs.rounded_weight;
+  return call;
+}
+
 at::Tensor empty_losses(const LossCall& call) { return empty_contiguous(call.target, accumulation_type(call.input)); }
 
 }  // namespace
@@ -145,7 +156,11 @@ LinearCrossEntropy::Outputs LinearCrossEntropy::compose(const Call& call) {
 }
 
 LinearCrossEntropy::Outputs LinearCrossEntropy::empty_outputs(const Call& call) {
-  if (!call.is_summed) return {empty_losses(call)};
+  if (!call.is_summed) {
+    const bool rounds = call.weight.scalar_type() != call.input.scalar_type();
+    return {.loss = empty_losses(call),
+            .rounded_weight = rounds ? empty_contiguous(call.weight, call.input.scalar_type()) : at::Tensor()};
+  }
   const at::ScalarType type = accumulation_type(call.input);
   return {call.input.new_empty({}, type),
           call.expects_input_gradient ? empty_contiguous(call.input, type) : at::Tensor(),
@@ -154,28 +169,33 @@ LinearCrossEntropy::Outputs LinearCrossEntropy::empty_outputs(const Call& call) 
 
 void LinearCrossEntropy::forward(const Call& call, const Outputs& outputs) {
   const at::Tensor losses = call.is_summed ? empty_losses(call) : outputs.loss;
-  sweep_counted_rows(call, {losses, outputs.input_slope, outputs.weight_slope});
+  if (outputs.rounded_weight.defined()) outputs.rounded_weight.copy_(call.weight);
+  sweep_counted_rows(with_rounded_weight(call, outputs), {losses, outputs.input_gradient, outputs.weight_gradient});
   if (at::Tensor sum = outputs.loss; call.is_summed) at::sum_out(sum, losses, 0);
 }
 
 void LinearCrossEntropy::backward(const Call& call, const Outputs& outputs, const Outputs& incoming,
-                                  const Inputs& gradients) {
-  const bool has_slopes = (!gradients.input.defined() || outputs.input_slope.defined()) &&
-                          (!gradients.weight.defined() || outputs.weight_slope.defined());
-  LossSweep sweep{{}, outputs.input_slope, outputs.weight_slope};
-  if (!has_slopes) {
+                                  const Inputs& gradients, const Inputs& addends) {
+  const bool is_precomputed = (!gradients.input.defined() || outputs.input_gradient.defined()) &&
+                              (!gradients.weight.defined() || outputs.weight_gradient.defined());
+  LossSweep sweep{{}, outputs.input_gradient, outputs.weight_gradient};
+  if (!is_precomputed) {
     sweep = {empty_losses(call), empty_contiguous(gradients.input, accumulation_type(call.input)),
              gradients.weight.defined() ? empty_grad_weight(call) : at::Tensor(),
              incoming.loss.expand_as(call.target).contiguous()};
-    sweep_counted_rows(call, sweep);
+    sweep_counted_rows(with_rounded_weight(call, outputs), sweep);
   }
-  const auto write = [&](at::Tensor gradient, const at::Tensor& slope) {
+  const auto write = [&](at::Tensor gradient, const at::Tensor& padded, bool accumulates) {
     if (!gradient.defined()) return;
-    const at::Tensor real = slope.slice(0, 0, gradient.size(0));
-    has_slopes ? at::mul_out(gradient, real, incoming.loss) : gradient.copy_(real);
+    const at::Tensor found = padded.slice(0, 0, gradient.size(0));
+    if (accumulates) {
+      is_precomputed ? gradient.addcmul_(found, incoming.loss) : gradient.add_(found);
+    } else {
+      is_precomputed ? at::mul_out(gradient, found, incoming.loss) : gradient.copy_(found);
+    }
   };
-  write(gradients.input, sweep.grad_input);
-  write(gradients.weight, sweep.grad_weight);
+  write(gradients.input, sweep.grad_input, /*accumulates=*/false);
+  write(gradients.weight, sweep.grad_weight, addends.weight.defined());
 }
 
 }  // namespace heddle::backends

@@ -19,19 +19,20 @@ struct LinearCrossEntropy : Operation {
     c10::SymInt ignore_index = 0;
     double softcap = 0;
     bool is_summed = false;
-    bool expects_input_gradient = false;  ///< These two ask forward for the slopes.
-    bool expects_weight_gradient = false;
+    bool expects_input_gradient = false;   ///< whether forward also computes the sum's gradient for the input
+    bool expects_weight_gradient = false;  ///< whether it does for the weight
 
     HEDDLE_FIELDS(target, ignore_index, softcap, is_summed, expects_input_gradient, expects_weight_gradient)
   };
 
-  /// All have the accumulation type.
+  /// The loss and the gradients have the accumulation type.
   struct Outputs {
-    at::Tensor loss;          ///< [N], or its sum
-    at::Tensor input_slope;   ///< the sum's gradient
-    at::Tensor weight_slope;  ///< likewise, with further rows for the padding of the classes
+    at::Tensor loss;             ///< [N], or its sum
+    at::Tensor input_gradient;   ///< of the sum
+    at::Tensor weight_gradient;  ///< of the sum, with further rows for the padding of the classes
+    at::Tensor rounded_weight;   ///< a float32 weight in the input's type, where backward computes the logits again
 
-    HEDDLE_FIELDS(loss, input_slope, weight_slope)
+    HEDDLE_FIELDS(loss, input_gradient, weight_gradient, rounded_weight)
   };
 
   struct Call : Inputs, Settings {};
@@ -41,18 +42,20 @@ struct LinearCrossEntropy : Operation {
 
   static Outputs empty_outputs(const Call& call);
   static void forget_unread(Inputs& /*inputs*/, Outputs& outputs) { outputs.loss.reset(); }
+  static auto accumulated(Inputs& inputs) { return std::array{&inputs.weight}; }
 
   static void forward(const Call& call, const Outputs& outputs);
-  static void backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients);
+  static void backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients,
+                       const Inputs& addends = {});
 
   /// A few rows, between the GEMM that gives their logits and those that take the logits' gradient.
   struct Chunk {
-    at::Tensor logits;  ///< It may have further columns, for padding.
+    at::Tensor logits;  ///< with further columns where the classes are padded
     at::Tensor target;
     at::Tensor losses;
-    bool differentiates = false;  ///< Then the gradient takes the logits' place.
+    bool differentiates = false;  ///< whether the logits' gradient is written over them
     double scale = 1;             ///< multiplies the gradient
-    at::Tensor row_scales;        ///< These do too, and are optional.
+    at::Tensor row_scales;        ///< optional; each multiplies its row of the gradient
   };
 
   static void score_cuda(const Call& call, const Chunk& chunk);

@@ -1,16 +1,16 @@
 #pragma once
 
-#include <heddle/backends/gemm/projection.h>
+#include <heddle/backends/linear/linear.h>
 
 namespace heddle::backends {
 
-/// A projection, an activation function and another projection. The first projection's output is kept. So is the
-/// activation where it has no gate, and a weight needs it; otherwise backward computes it again.
+/// A linear layer, an activation function and another linear layer. The first layer's output is saved for the backward
+/// pass. The activation is saved too where it has no gate and a weight needs it, and is otherwise recomputed.
 struct Mlp : Operation {
   struct Inputs {
     at::Tensor input;
-    Projection::Weights expand;  ///< when gated, the gate's rows and then as many others
-    Projection::Weights contract;
+    Linear::Layer expand;  ///< when gated, the gate projection's rows and then the up projection's
+    Linear::Layer contract;
 
     HEDDLE_FIELDS(input, expand, contract)
   };
@@ -18,15 +18,13 @@ struct Mlp : Operation {
   struct Settings {
     int64_t function = 0;  ///< a cuda::mlp::Function
     bool is_gated = false;
-    at::Tensor expand_keeps;  ///< as in Projection
-    at::Tensor contract_keeps;
 
-    HEDDLE_FIELDS(function, is_gated, expand_keeps, contract_keeps)
+    HEDDLE_FIELDS(function, is_gated)
   };
 
   struct Outputs {
-    Projection::Outputs contracted;
-    Projection::Outputs expanded;
+    Linear::Outputs contracted;
+    Linear::Outputs expanded;
     at::Tensor activated;
 
     HEDDLE_FIELDS(contracted, expanded, activated)
@@ -39,9 +37,13 @@ struct Mlp : Operation {
 
   static Outputs empty_outputs(const Call& call);
   static void forget_unread(Inputs& inputs, Outputs& outputs);
+  static auto accumulated(Inputs& inputs) {
+    return std::array{&inputs.expand.weight.values, &inputs.contract.weight.values};
+  }
 
   static void forward(const Call& call, const Outputs& outputs);
-  static void backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients);
+  static void backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients,
+                       const Inputs& addends = {});
 
  private:
   /// Writes `activated` if it is defined. Given the gradient of that, it also writes `grad_hidden`, and the sum of its

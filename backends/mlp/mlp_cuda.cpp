@@ -16,7 +16,7 @@ void Mlp::activate_cuda(const Call& call, const at::Tensor& hidden, const at::Te
                        .function = static_cast<cuda::mlp::Function>(call.function),
                        .is_gated = call.is_gated,
                        .rows = rows,
-                       .width = call.contract.weight.size(1),
+                       .width = call.contract.in_features().expect_int(),
                        .input = address_of(hidden),
                        .output = address_of(activated),
                        .grad_output = address_of(grad_activated),

@@ -46,8 +46,8 @@ Norm::Outputs Norm::compose(const Call& call) {
     output = input * inverse_rms(input, call.epsilon) * weight;
     if (bias.defined()) output = output + bias;
   }
-  return {call.is_only_narrow ? at::Tensor() : output.to(call.input.scalar_type()),
-          call.narrow_type ? output.to(*call.narrow_type) : at::Tensor()};
+  return {call.is_only_rounded ? at::Tensor() : output.to(call.input.scalar_type()),
+          call.rounded_type ? output.to(*call.rounded_type) : at::Tensor()};
 }
 
 Norm::Inputs Norm::compose_backward(const Call& call, const Outputs& /*outputs*/, const Outputs& incoming,
@@ -65,8 +65,8 @@ Norm::Inputs Norm::compose_backward(const Call& call, const Outputs& /*outputs*/
 
 Norm::Outputs Norm::empty_outputs(const Call& call) {
   const at::Tensor& input = call.input;
-  Outputs outputs{call.is_only_narrow ? at::Tensor() : empty_contiguous(input)};
-  if (call.narrow_type) outputs.narrow_output = empty_contiguous(input, call.narrow_type);
+  Outputs outputs{call.is_only_rounded ? at::Tensor() : empty_contiguous(input)};
+  if (call.rounded_type) outputs.rounded_output = empty_contiguous(input, call.rounded_type);
   // A fake tensor hides its device here, so every device gets these.
   outputs.stats = input.new_empty_symint({input.sym_numel() / input.sym_size(-1).max(1), 3}, at::kFloat);
   return outputs;
@@ -79,8 +79,8 @@ bool Norm::suits_kernels(const Call& call) {
 }
 
 at::Tensor Norm::total(const Outputs& incoming) {
-  if (!incoming.narrow_output.defined()) return incoming.output;
-  return incoming.output.defined() ? incoming.output + incoming.narrow_output : incoming.narrow_output;
+  if (!incoming.rounded_output.defined()) return incoming.output;
+  return incoming.output.defined() ? incoming.output + incoming.rounded_output : incoming.rounded_output;
 }
 
 }  // namespace heddle::backends

@@ -16,20 +16,20 @@ struct Norm : GpuOperation<Norm> {
 
   struct Settings {
     double epsilon = 0;
-    bool subtracts_mean = true;                 ///< false in RMSNorm
-    double weight_offset = 0;                   ///< is added to the weight
-    std::optional<at::ScalarType> narrow_type;  ///< asks for `narrow_output`
-    bool is_only_narrow = false;                ///< leaves out `output`
+    bool subtracts_mean = true;                  ///< false in RMSNorm
+    double weight_offset = 0;                    ///< is added to the weight
+    std::optional<at::ScalarType> rounded_type;  ///< asks for `rounded_output`
+    bool is_only_rounded = false;                ///< leaves out `output`
 
-    HEDDLE_FIELDS(epsilon, subtracts_mean, weight_offset, narrow_type, is_only_narrow)
+    HEDDLE_FIELDS(epsilon, subtracts_mean, weight_offset, rounded_type, is_only_rounded)
   };
 
   struct Outputs {
     at::Tensor output;
-    at::Tensor narrow_output;  ///< a copy in the type that autocast gives the next GEMM
-    at::Tensor stats;          ///< float32 [rows, 3], which only the kernels use: each row's RowStats
+    at::Tensor rounded_output;  ///< a copy in the type that autocast gives the next GEMM
+    at::Tensor stats;           ///< float32 [rows, 3], which only the kernels use: each row's RowStats
 
-    HEDDLE_FIELDS(output, narrow_output, stats)
+    HEDDLE_FIELDS(output, rounded_output, stats)
   };
 
   struct Call : Inputs, Settings {};

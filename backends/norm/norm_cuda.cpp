@@ -18,18 +18,18 @@ struct NormOperands {
     weight = gains.to(match ? type : at::kFloat).contiguous();
   }
 
-  /// The kernels pair a float32 input with any narrow type, and a 16-bit one only with its own.
-  [[nodiscard]] bool pairs_with(const at::Tensor& narrow) const {
-    return narrow.defined() && (input.scalar_type() == at::kFloat || narrow.scalar_type() == input.scalar_type());
+  /// The kernels pair a float32 input with any 16-bit type, and a 16-bit one only with its own.
+  [[nodiscard]] bool pairs_with(const at::Tensor& rounded) const {
+    return rounded.defined() && (input.scalar_type() == at::kFloat || rounded.scalar_type() == input.scalar_type());
   }
 
-  [[nodiscard]] cuda::norm::Problem problem(const at::Tensor& stats, const at::Tensor& narrow) const {
+  [[nodiscard]] cuda::norm::Problem problem(const at::Tensor& stats, const at::Tensor& rounded) const {
     return {.rows = static_cast<int>(stats.size(0)),
             .width = static_cast<int>(input.size(-1)),
             .type = element_type(input),
-            .narrow_type = element_type(call.update.defined() ? call.update
-                                        : narrow.defined()    ? narrow
-                                                              : input),
+            .rounded_type = element_type(call.update.defined() ? call.update
+                                         : rounded.defined()   ? rounded
+                                                               : input),
             .parameter_type = element_type(weight),
             .subtracts_mean = call.of_norm.subtracts_mean,
             .weight_offset = static_cast<float>(call.of_norm.weight_offset),
@@ -51,21 +51,21 @@ struct NormOperands {
 void ResidualNorm::forward_cuda(const Call& call, const Outputs& outputs) {
   const LaunchScope scope(call.norm.input);
   const NormOperands operands(call, call.norm.input);
-  const auto& [output, narrow_output, stats] = outputs.normed;
+  const auto& [output, rounded_output, stats] = outputs.normed;
   const at::Tensor update = dense(call.update);
   const at::Tensor bias =
       call.norm.bias.defined() ? dense(call.norm.bias.to(operands.weight.scalar_type())) : at::Tensor();
-  const at::Tensor narrow = operands.pairs_with(narrow_output) ? narrow_output : at::Tensor();
-  const at::Tensor wide = narrow.defined() || output.defined() ? output : empty_contiguous(operands.input);
-  cuda::norm::ForwardParams params{operands.problem(stats, narrow)};
+  const at::Tensor rounded = operands.pairs_with(rounded_output) ? rounded_output : at::Tensor();
+  const at::Tensor wide = rounded.defined() || output.defined() ? output : empty_contiguous(operands.input);
+  cuda::norm::ForwardParams params{operands.problem(stats, rounded)};
   params.update = address_of(update);
   params.bias = address_of(bias);
   params.epsilon = static_cast<float>(call.of_norm.epsilon);
   params.sum = address_of(outputs.sum);
   params.output = address_of(wide);
-  params.narrow_output = address_of(narrow);
+  params.rounded_output = address_of(rounded);
   cuda::norm::forward(params, scope.stream());
-  if (narrow_output.defined() && !narrow.defined()) narrow_output.copy_(wide);
+  if (rounded_output.defined() && !rounded.defined()) rounded_output.copy_(wide);
 }
 
 void ResidualNorm::backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming,
@@ -74,18 +74,18 @@ void ResidualNorm::backward_cuda(const Call& call, const Outputs& outputs, const
   const NormOperands operands(call, outputs.sum);
   const at::ScalarType type = operands.input.scalar_type();
   const at::Tensor wide = dense(incoming.normed.output);
-  at::Tensor narrow = dense(incoming.normed.narrow_output);
-  if (narrow.defined() && !operands.pairs_with(narrow)) narrow = narrow.to(type);
+  at::Tensor rounded = dense(incoming.normed.rounded_output);
+  if (rounded.defined() && !operands.pairs_with(rounded)) rounded = rounded.to(type);
   const at::Tensor grad_sum = dense(incoming.sum);
   const at::Tensor& stats = outputs.normed.stats;
-  cuda::norm::BackwardParams params{operands.problem(stats, narrow)};
+  cuda::norm::BackwardParams params{operands.problem(stats, rounded)};
   const auto parts_of = [&](const at::Tensor& gradient) {
     return gradient.defined() ? stats.new_empty({cuda::norm::backward_blocks(params), params.width}) : gradient;
   };
   const at::Tensor weight_sums = parts_of(gradients.norm.weight);
   const at::Tensor bias_sums = parts_of(gradients.norm.bias);
   params.grad_output = address_of(wide);
-  params.grad_narrow_output = address_of(narrow);
+  params.grad_rounded_output = address_of(rounded);
   params.grad_sum = address_of(grad_sum);
   params.grad_input = address_of(gradients.norm.input);
   params.grad_update = address_of(gradients.update);

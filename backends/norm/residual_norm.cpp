@@ -9,8 +9,8 @@ namespace {
 at::Tensor after_dropout(const ResidualNorm::Call& call, const at::Tensor& values) {
   if (!call.dropout_seed.defined() || values.sym_numel() == 0) return values;
   const c10::SymInt width = values.sym_size(-1);
-  const at::Tensor keeps = dropout_mask(call.dropout_seed, call.dropout_p, {1, 1, values.sym_numel() / width, width});
-  return apply_dropout(values.to(accumulation_type(values)), keeps.view_symint(values.sym_sizes()), call.dropout_p);
+  const at::Tensor mask = dropout_mask(call.dropout_seed, call.dropout_p, {1, 1, values.sym_numel() / width, width});
+  return apply_dropout(values.to(accumulation_type(values)), mask.view_symint(values.sym_sizes()), call.dropout_p);
 }
 
 }  // namespace
@@ -28,7 +28,7 @@ ResidualNorm::Outputs ResidualNorm::compose(const Call& call) {
 ResidualNorm::Inputs ResidualNorm::compose_backward(const Call& call, const Outputs& outputs, const Outputs& incoming,
                                                     const Inputs& wanted) {
   Inputs gradients{{incoming.sum}};
-  if (incoming.normed.output.defined() || incoming.normed.narrow_output.defined()) {
+  if (incoming.normed.output.defined() || incoming.normed.rounded_output.defined()) {
     gradients.norm = Norm::compose_backward({{outputs.sum, call.norm.weight, call.norm.bias}, call.of_norm}, {},
                                             incoming.normed, {outputs.sum, wanted.norm.weight, wanted.norm.bias});
     if (incoming.sum.defined()) gradients.norm.input = gradients.norm.input + incoming.sum;
@@ -42,7 +42,7 @@ ResidualNorm::Outputs ResidualNorm::empty_outputs(const Call& call) {
 }
 
 ResidualNorm::Inputs ResidualNorm::empty_gradients(Inputs wanted, const Outputs& incoming) {
-  if (!incoming.normed.output.defined() && !incoming.normed.narrow_output.defined()) wanted.norm = {wanted.norm.input};
+  if (!incoming.normed.output.defined() && !incoming.normed.rounded_output.defined()) wanted.norm = {wanted.norm.input};
   return Operation::empty_gradients(std::move(wanted), incoming);
 }
 

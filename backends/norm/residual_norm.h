@@ -4,11 +4,11 @@
 
 namespace heddle::backends {
 
-/// Adds an update to a residual stream, after dropout, and normalizes the sum. The backward pass keeps only that sum.
+/// Adds an update to a residual stream, after dropout, and normalizes the sum. The backward pass saves only that sum.
 struct ResidualNorm : GpuOperation<ResidualNorm> {
   struct Inputs {
     Norm::Inputs norm;  ///< Its input is the stream.
-    at::Tensor update;  ///< It has the stream's type, or 16 bits beside float32, and `narrow_type` if there is one.
+    at::Tensor update;  ///< It has the stream's type, or 16 bits beside float32, and `rounded_type` if there is one.
 
     HEDDLE_FIELDS(norm, update)
   };
@@ -41,7 +41,7 @@ struct ResidualNorm : GpuOperation<ResidualNorm> {
   static void forget_unread(Inputs& inputs, Outputs& outputs);
 
   static bool suits_kernels(const Call& call) { return Norm::suits_kernels({call.norm}); }
-  /// Norm's own are these two without an update.
+  /// Without an update, these kernels are also Norm's.
   static void forward_cuda(const Call& call, const Outputs& outputs);
   static void backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients);
 };

@@ -4,7 +4,7 @@
 
 namespace heddle::backends {
 
-/// QK-norm and then rotary positions, for the queries or the keys. Either step may be off. The output may take the
+/// QK-norm and then rotary positions, for the queries or the keys. Either may be off. The output may take the
 /// input's place where there is no norm, and the input's gradient may always take the place of the output's.
 struct Rotary : GpuOperation<Rotary> {
   struct Inputs {

@@ -4,7 +4,7 @@
 // autograd node.
 //
 //   struct Example : GpuOperation<Example> {
-//     struct Inputs;    // the tensors that can have a gradient; it also holds those gradients
+//     struct Inputs;    // the tensors that can have a gradient, and linear layers; it also holds the gradients
 //     struct Settings;  // numbers, flags, and tensors that have none
 //     struct Outputs;   // what forward returns or saves; it also holds the incoming gradients
 //     struct Call : Inputs, Settings {};
@@ -17,25 +17,42 @@
 //   };
 //
 // The three structs list their members with HEDDLE_FIELDS. A tensor that is off, unread or unwanted is undefined.
+//
+// An operation whose GEMMs can add a weight's gradient to the sum of earlier micro-batches has two more things:
+// `accumulated(Inputs&)` returns pointers to those weights, and `backward` ends with `const Inputs& addends = {}`.
+// Where an addend is defined, it is the gradient's own tensor, and is added to instead of overwritten.
 
 #include <heddle/backends/runtime/kernels.h>
 #include <heddle/core/support/fields.h>
 #include <heddle/core/support/tensors.h>
 
+#include <array>
+
 namespace heddle::backends {
+
+/// Calls `visit(tensor)` for each of a struct's tensors, and passes over its other members.
+template <HasFields Struct, typename Visit>
+void for_each_tensor(Struct& value, Visit visit) {
+  for_each_field(value, [&]<typename Member>(Member& member) {
+    if constexpr (std::is_same_v<std::remove_const_t<Member>, at::Tensor>) visit(member);
+  });
+}
+
+/// The Settings of an operation that has none.
+struct NoSettings {
+  static constexpr std::string_view kFieldNames{};
+  static std::tuple<> fields_of(auto& /*self*/) { return {}; }
+};
 
 /// The defaults that an operation may hide with functions of its own.
 struct Operation {
-  /// Only so many leading outputs can get a gradient. It saves arguments, of which an operator has at most 64.
-  static constexpr size_t kVisibleOutputs = 64;
-
-  /// Drops or replaces the tensors whose values backward does not read, so that autograd does not keep them alive.
+  /// Drops or replaces the tensors whose values backward does not read, so that autograd does not save them.
   static void forget_unread(auto& /*inputs*/, auto& /*outputs*/) {}
 
   /// Allocates a gradient for each of the `wanted` inputs.
   template <typename Inputs>
   static Inputs empty_gradients(Inputs wanted, const auto& /*incoming*/) {
-    for_each_field(wanted, [](at::Tensor& input) { input = empty_contiguous(input); });
+    for_each_tensor(wanted, [](at::Tensor& input) { input = empty_contiguous(input); });
     return wanted;
   }
 };
@@ -45,6 +62,9 @@ struct Operation {
 /// `compose`, and its two passes can serve inside another operation on every device.
 template <typename Op>
 concept HasComposedBackward = requires { Op::compose_backward; };
+
+template <typename Op>
+concept AccumulatesGradients = requires { Op::accumulated; };
 
 /// An operation that has kernels for the GPU. Its composition serves the CPU and float64.
 template <typename Op>

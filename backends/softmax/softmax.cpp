@@ -24,8 +24,9 @@ Softmax::Outputs Softmax::compose(const Call& call) {
     return result.view_as(call.input).to(call.input.scalar_type());
   };
   if (call.dropout_p == 0) return {like_input(output)};
-  const at::Tensor keeps = dropout_mask(call.dropout_seed, call.dropout_p, scores.sym_sizes());
-  return {like_input(output), like_input(apply_dropout(output, keeps, call.dropout_p)), keeps.view_as(call.input)};
+  const at::Tensor drawn_mask = dropout_mask(call.dropout_seed, call.dropout_p, scores.sym_sizes());
+  return {like_input(output), like_input(apply_dropout(output, drawn_mask, call.dropout_p)),
+          drawn_mask.view_as(call.input)};
 }
 
 Softmax::Inputs Softmax::compose_backward(const Call& call, const Outputs& outputs, const Outputs& incoming,

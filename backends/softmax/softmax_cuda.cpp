@@ -25,7 +25,7 @@ at::Tensor readable_mask(const at::Tensor& mask, at::ScalarType type) {
 
 // `wide` is the input or the incoming gradient. `keeps` is dropout's mask, if the kernel is to apply it.
 cuda::softmax::Problem softmax_problem(const Softmax::Call& call, const at::Tensor& output, const at::Tensor& wide,
-                                       const at::Tensor& keeps) {
+                                       const at::Tensor& drawn_mask) {
   const auto size = [&](int64_t axis) { return output.dim() < -axis ? 1 : static_cast<int>(output.size(axis)); };
   return {.lines = output.numel() / size(-1),
           .heads = size(-3),
@@ -37,9 +37,9 @@ cuda::softmax::Problem softmax_problem(const Softmax::Call& call, const at::Tens
           .log = call.log,
           .may_cluster = !WithoutHopper::is_active(),
           .scale = static_cast<float>(call.scale),
-          .keep_scale = keeps.defined() ? static_cast<float>(cuda::dropout::keep_scale(call.dropout_p)) : 1,
+          .keep_scale = drawn_mask.defined() ? static_cast<float>(cuda::dropout::keep_scale(call.dropout_p)) : 1,
           .output = address_of(output),
-          .keeps = address_of<bool>(keeps)};
+          .keeps = address_of<bool>(drawn_mask)};
 }
 
 }  // namespace
@@ -72,8 +72,9 @@ void Softmax::backward_cuda(const Call& call, const Outputs& outputs, const Outp
   const at::Tensor grad_input = gradients.input.defined() ? gradients.input : empty_contiguous(outputs.output);
   // Under `vmap`, even the forward pass's own results come back as slices of larger tensors.
   const at::Tensor output = aligned_rows(outputs.output);
-  const at::Tensor keeps = drops && outputs.dropout_mask.defined() ? aligned_rows(outputs.dropout_mask) : at::Tensor();
-  cuda::softmax::BackwardParams params{softmax_problem(call, output, gradient, keeps)};
+  const at::Tensor drawn_mask =
+      drops && outputs.dropout_mask.defined() ? aligned_rows(outputs.dropout_mask) : at::Tensor();
+  cuda::softmax::BackwardParams params{softmax_problem(call, output, gradient, drawn_mask)};
   params.grad_output = address_of(gradient);
   params.grad_input = address_of(grad_input);
   // The mask's gradient is the input's before the scale.

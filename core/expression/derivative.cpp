@@ -20,7 +20,7 @@ class Differentiation {
     if (node.op == Op::kWhere) {
       return graph_.where(node.operands[0], place == 1 ? gradient : zero_, place == 1 ? zero_ : gradient);
     }
-    return times(gradient, slope(node, result, place));
+    return times(gradient, partial_derivative(node, result, place));
   }
 
  private:
@@ -31,7 +31,7 @@ class Differentiation {
     return graph_[x].op == Op::kConstant ? graph_.constant(graph_[x].number - 1) : of(Op::kSubtract, x, one_);
   }
 
-  NodeId slope(const Node& node, NodeId result, size_t place) {
+  NodeId partial_derivative(const Node& node, NodeId result, size_t place) {
     using enum Op;
     const NodeId x = node.operands.front();
     const NodeId y = node.operands.back();

@@ -23,7 +23,7 @@ concept HasFields = requires { T::kFieldNames; };
 /// Calls `visit(member)` for each member. A member that lists its own fields stands for those.
 template <HasFields Struct, typename Visit>
 void for_each_field(Struct& value, Visit&& visit) {
-  const auto enter = [&]<typename Member>(Member& member) {
+  [[maybe_unused]] const auto enter = [&]<typename Member>(Member& member) {
     if constexpr (HasFields<Member>) {
       for_each_field(member, visit);
     } else {
@@ -33,11 +33,12 @@ void for_each_field(Struct& value, Visit&& visit) {
   std::apply([&](auto&... members) { (enter(members), ...); }, Struct::fields_of(value));
 }
 
-/// Calls `visit(name, member)` likewise, on a default value of the struct. A member `left` of `band` is "band_left".
+/// Calls `visit(name, member)` for each member of a default value of the struct.
+/// A member `left` of `band` is "band_left".
 template <HasFields Struct, typename Visit>
 void for_each_named_field(Visit&& visit, const std::string& prefix = "") {
   std::string_view names = Struct::kFieldNames;
-  const auto enter = [&]<typename Member>(const Member& member) {
+  [[maybe_unused]] const auto enter = [&]<typename Member>(const Member& member) {
     names.remove_prefix(names.find_first_not_of(", "));
     const std::string_view name = names.substr(0, names.find(','));
     names.remove_prefix(name.size());

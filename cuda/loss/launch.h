@@ -24,7 +24,7 @@ struct Params {
 
   bool differentiates = false;
   float scale = 1;                    ///< multiplies the gradient
-  const float* row_scales = nullptr;  ///< These do too, and are optional.
+  const float* row_scales = nullptr;  ///< optional; each multiplies its row of the gradient
 };
 
 void cross_entropy(const Params& params, cudaStream_t stream);

@@ -17,13 +17,13 @@ constexpr int kThreads = 256;
 /// Each function is x times a weight between 0 and 1. `slope` is that weight's derivative.
 struct Weight {
   float value;
-  float slope;
+  float derivative;
 };
 
 /// Returns sigmoid(u), where `slope` is the derivative of u.
-HEDDLE_DEVICE Weight sigmoid_of(float u, float slope) {
+HEDDLE_DEVICE Weight sigmoid_of(float u, float derivative) {
   const float value = __fdividef(1, 1 + fast_exp(-u));
-  return {value, value * (1 - value) * slope};
+  return {value, value * (1 - value) * derivative};
 }
 
 HEDDLE_DEVICE Weight weight_of(Function function, float x) {
@@ -66,7 +66,7 @@ HEDDLE_DEVICE Gradients<kSize> activate_vector(const Params& params, bool is_gat
     const Weight weight = weight_of(params.function, x.values[i]);
     const float factor = is_gated ? up.values[i] : 1;
     output.values[i] = x.values[i] * weight.value * factor;
-    grad_x.values[i] = gradient.values[i] * factor * (weight.value + (x.values[i] * weight.slope));
+    grad_x.values[i] = gradient.values[i] * factor * (weight.value + (x.values[i] * weight.derivative));
     grad_up.values[i] = gradient.values[i] * x.values[i] * weight.value;
   }
   if (params.output != nullptr) store_floats<T>(params.output, index, output);

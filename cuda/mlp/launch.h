@@ -19,10 +19,9 @@ struct Params {
   int64_t width = 0;  ///< the output's
   const void* input = nullptr;
   void* output = nullptr;             ///< optional in backward, which computes it again for the next weight's gradient
-  const void* grad_output = nullptr;  ///< With these two, it is the backward pass.
+  const void* grad_output = nullptr;  ///< set, with `grad_input`, in the backward pass
   void* grad_input = nullptr;
-  /// This is optional, and has a row as wide as the input's for each kSummedRows rows. It gets the sums of the input's
-  /// gradient over those, which are parts of the first bias's gradient.
+  /// Optional parts of the first bias's gradient: the sums of the input's gradient over each kSummedRows rows.
   float* partial_sums = nullptr;
 };
 

@@ -12,7 +12,7 @@
 
 namespace heddle::cuda::norm {
 
-/// Forward saves this of each row. Measured from an entry, a constant row has its exact mean, and a large offset costs
+/// What forward saves of each row. Measured from an entry, a constant row has its exact mean, and a large offset costs
 /// no digits.
 struct RowStats {
   float origin;  ///< the input's first entry, or 0 in RMSNorm
@@ -24,7 +24,7 @@ struct Problem {
   int rows = 0;
   int width = 0;
   ElementType type = ElementType::kFloat32;            ///< the type of the input, the sum and the output
-  ElementType narrow_type = ElementType::kFloat32;     ///< the update's: `type`, or a 16-bit type beside float32
+  ElementType rounded_type = ElementType::kFloat32;    ///< the update's: `type`, or a 16-bit type beside float32
   ElementType parameter_type = ElementType::kFloat32;  ///< `type` or float32
   bool subtracts_mean = true;                          ///< false in RMSNorm, whose mean counts as 0
   float weight_offset = 0;                             ///< is added to the weight
@@ -32,7 +32,7 @@ struct Problem {
   const void* weight = nullptr;
   RowStats* stats = nullptr;
 
-  const int64_t* seed = nullptr;  ///< Without it the update has no dropout.
+  const int64_t* seed = nullptr;  ///< dropout's seed; null where the update has no dropout
   dropout::Threshold threshold;
   float keep_scale = 1;
 };
@@ -41,19 +41,19 @@ struct ForwardParams : Problem {
   const void* update = nullptr;  ///< optional
   const void* bias = nullptr;    ///< optional
   float epsilon = 0;
-  void* sum = nullptr;            ///< is written when there is an update
-  void* output = nullptr;         ///< optional beside `narrow_output`
-  void* narrow_output = nullptr;  ///< a copy in `narrow_type` for the next GEMM
+  void* sum = nullptr;             ///< is written when there is an update
+  void* output = nullptr;          ///< optional when `rounded_output` is set
+  void* rounded_output = nullptr;  ///< a copy in `rounded_type` for the next GEMM
 };
 
 /// `input` is what was normalized, which is the sum if there was an update. Each gradient is optional.
 struct BackwardParams : Problem {
   const void* grad_output = nullptr;
-  const void* grad_narrow_output = nullptr;
+  const void* grad_rounded_output = nullptr;
   const void* grad_sum = nullptr;
   void* grad_input = nullptr;
   void* grad_update = nullptr;
-  /// These are [backward_blocks(problem), width]. They get parts of the parameters' gradients, for the caller to sum.
+  /// Parts of the parameters' gradients, each [backward_blocks(problem), width], for the caller to sum.
   float* weight_sums = nullptr;
   float* bias_sums = nullptr;
 };

@@ -17,10 +17,10 @@ constexpr int kMaxThreads = kMaxWidth / kHeld;
 
 using Held = Vector<float, kHeld>;
 
-template <typename InputType, typename NarrowType, typename ParameterType, bool kIsAligned>
+template <typename InputType, typename RoundedType, typename ParameterType, bool kIsAligned>
 struct Variant {
   using Input = InputType;
-  using Narrow = NarrowType;
+  using Rounded = RoundedType;
   using Parameter = ParameterType;
   static constexpr int kSize = kIsAligned ? kVector : 1;  ///< the entries that move in one load or store
 };
@@ -63,8 +63,8 @@ struct RowPart {
     for (int i = 0; i < kHeld; i += 2) {
       const uint32_t draws = dropout::pair_of_draws(bits, row, column_of(i));
       for (int odd = 0; odd < 2; ++odd) {
-        const bool keeps = problem.threshold.keeps(static_cast<uint16_t>(draws >> (16 * odd)));
-        held.values[i + odd] = keeps ? __fmul_rn(held.values[i + odd], problem.keep_scale) : 0;
+        const bool stays = problem.threshold.keeps(static_cast<uint16_t>(draws >> (16 * odd)));
+        held.values[i + odd] = stays ? __fmul_rn(held.values[i + odd], problem.keep_scale) : 0;
       }
     }
     return held;
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_forward_kernel(const __grid_
   if (params.subtracts_mean)
     stats.origin = load_floats<Input, 1>(params.input, int64_t{part.row} * params.width).values[0];
   Held x = part.template load<Input>(params.input);
-  const Held update = part.dropped(part.template load<typename V::Narrow>(params.update));
+  const Held update = part.dropped(part.template load<typename V::Rounded>(params.update));
   // Backward reads the sum as it is stored, so that is also what is normalized.
   for (int i = 0; i < kHeld; ++i) x.values[i] = static_cast<float>(static_cast<Input>(x.values[i] + update.values[i]));
   part.template store<Input>(params.sum, x);
@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_forward_kernel(const __grid_
   for (int i = 0; i < kHeld; ++i)
     x.values[i] = (x.values[i] * stats.inverse_deviation * weight.values[i]) + bias.values[i];
   part.template store<Input>(params.output, x);
-  part.template store<typename V::Narrow>(params.narrow_output, x);
+  part.template store<typename V::Rounded>(params.rounded_output, x);
 }
 
 /// This is a thread's running sums of one parameter's gradient. They lie in shared memory, since the registers are
@@ -177,7 +177,7 @@ class ColumnSums {
 template <typename V>
 __global__ void __launch_bounds__(kMaxThreads) norm_backward_kernel(const __grid_constant__ BackwardParams params) {
   using Input = typename V::Input;
-  using Narrow = typename V::Narrow;
+  using Rounded = typename V::Rounded;
   const ColumnSums grad_weight(0);
   const ColumnSums grad_bias(1);
   bool turn = false;
@@ -187,7 +187,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward_kernel(const __grid
     const RowStats stats = params.stats[row];
     Held x = part.template load<Input>(params.input);
     Held gradient = part.template load<Input>(params.grad_output);
-    const Held of_copy = part.template load<Narrow>(params.grad_narrow_output);
+    const Held of_copy = part.template load<Rounded>(params.grad_rounded_output);
     const Held of_sum = part.template load<Input>(params.grad_sum);
     for (int i = 0; i < kHeld; ++i) {
       const float normalized = ((x.values[i] - stats.origin) - stats.offset) * stats.inverse_deviation;
@@ -211,7 +211,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward_kernel(const __grid
           __fmul_rn(centered - (x.values[i] * mean_product), stats.inverse_deviation) + of_sum.values[i];
     }
     part.template store<Input>(params.grad_input, gradient);
-    part.template store<Narrow>(params.grad_update, part.dropped(gradient));
+    part.template store<Rounded>(params.grad_update, part.dropped(gradient));
   }
   const RowPart<V> own{params, block_index()};
   own.template store<float>(params.weight_sums, grad_weight.totals());
@@ -225,13 +225,13 @@ void with_variant(const Problem& problem, std::initializer_list<const void*> add
                          return reinterpret_cast<uintptr_t>(address) % sizeof(Vector<float, kVector>) == 0;
                        });
   with_flag(aligned, [&]<bool kAligned>() {
-    with_float_type(problem.narrow_type, [&]<typename Narrow>() {
+    with_float_type(problem.rounded_type, [&]<typename Rounded>() {
       const auto run = [&]<typename Input, typename Parameter>() {
-        body.template operator()<Variant<Input, Narrow, Parameter, kAligned>>();
+        body.template operator()<Variant<Input, Rounded, Parameter, kAligned>>();
       };
       if (problem.type == ElementType::kFloat32) return run.template operator()<float, float>();
-      if (problem.parameter_type == ElementType::kFloat32) return run.template operator()<Narrow, float>();
-      run.template operator()<Narrow, Narrow>();
+      if (problem.parameter_type == ElementType::kFloat32) return run.template operator()<Rounded, float>();
+      run.template operator()<Rounded, Rounded>();
     });
   });
 }
@@ -244,7 +244,7 @@ void forward(const ForwardParams& params, cudaStream_t stream) {
   const Grid grid{.blocks = params.rows, .threads = threads_for(params)};
   with_variant(
       params,
-      {params.input, params.update, params.weight, params.bias, params.sum, params.output, params.narrow_output},
+      {params.input, params.update, params.weight, params.bias, params.sum, params.output, params.rounded_output},
       [&]<typename V>() { launch("the norm's forward kernel", norm_forward_kernel<V>, grid, stream, params); });
 }
 
@@ -258,7 +258,7 @@ void backward(const BackwardParams& params, cudaStream_t stream) {
                   ColumnSums::kCount * sizeof(Held) * threads_for(params)};
   with_variant(
       params,
-      {params.input, params.weight, params.grad_output, params.grad_narrow_output, params.grad_sum, params.grad_input,
+      {params.input, params.weight, params.grad_output, params.grad_rounded_output, params.grad_sum, params.grad_input,
        params.grad_update},
       [&]<typename V>() { launch("the norm's backward kernel", norm_backward_kernel<V>, grid, stream, params); });
 }

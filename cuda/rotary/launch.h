@@ -1,7 +1,8 @@
 #pragma once
 
 // These kernels normalize each row of a head by RMSNorm (QK-norm) and rotate it by its position, in one pass and in
-// float32 arithmetic. Either step may be off. Rows are dense, no size is 0, and there are fewer than 2^31 rows.
+// float32 arithmetic. Either may be off, and with both off they copy. Rows are dense, no size is 0, and there are fewer
+// than 2^31 rows.
 
 #include <cuda_runtime_api.h>
 #include <heddle/cuda/rotary/limits.h>
@@ -26,7 +27,7 @@ struct Params {
 
 struct BackwardParams : Params {
   HeadsView grad_output;  ///< It may be `output`. Without a norm, `input` is not read.
-  /// This is optional, and [backward_blocks(input), D]. It gets parts of the weight's gradient, for the caller to sum.
+  /// Optional parts of the weight's gradient, [backward_blocks(input), D], for the caller to sum.
   float* partial_sums = nullptr;
 };
 

@@ -19,7 +19,7 @@ struct PlainAttentionCase {
   }
 };
 
-struct ProjectedAttentionCase {
+struct QkvAttentionCase {
   static Tensors inputs(const Target& target) { return leaves_of(target, {{2, 5, 8}, {8}, {8}, {16, 8}, {16}, {4}}); }
 
   static Tensors ours(const Tensors& x) {
@@ -74,8 +74,8 @@ INSTANTIATE_TYPED_TEST_SUITE_P(Cpu_NormedAttention, FusedOperationTest, OnCpu<Ro
 INSTANTIATE_TYPED_TEST_SUITE_P(Cuda_NormedAttention, FusedOperationTest, OnCuda<RotatedAttentionCase<true>>);
 INSTANTIATE_TYPED_TEST_SUITE_P(Cpu_Attention, FusedOperationTest, OnCpu<PlainAttentionCase>);
 INSTANTIATE_TYPED_TEST_SUITE_P(Cuda_Attention, FusedOperationTest, OnCuda<PlainAttentionCase>);
-INSTANTIATE_TYPED_TEST_SUITE_P(Cpu_ProjectedAttention, FusedOperationTest, OnCpu<ProjectedAttentionCase>);
-INSTANTIATE_TYPED_TEST_SUITE_P(Cuda_ProjectedAttention, FusedOperationTest, OnCuda<ProjectedAttentionCase>);
+INSTANTIATE_TYPED_TEST_SUITE_P(Cpu_QkvAttention, FusedOperationTest, OnCpu<QkvAttentionCase>);
+INSTANTIATE_TYPED_TEST_SUITE_P(Cuda_QkvAttention, FusedOperationTest, OnCuda<QkvAttentionCase>);
 
 }  // namespace
 }  // namespace heddle::testing

@@ -21,6 +21,11 @@ class KnownBlocks : public OnTarget {
     return attention_formula(q, k, v, mask, options, {})[0].transpose(1, 2).flatten(2);
   }
 
+  template <typename Module>
+  static Module child(const TransformerBlock& block, const std::string& name) {
+    return Module(std::dynamic_pointer_cast<typename Module::Impl>(block->named_children()[name]));
+  }
+
   /// Cuts [B, S, n * 4 * D] into n tensors of four heads.
   static Tensors heads_of(const Tensor& projected, int64_t count) {
     return projected.unflatten(2, {4 * count, -1}).transpose(1, 2).chunk(count, 1);
@@ -87,11 +92,16 @@ eps: 1e-6)");
     return table.index({"...", (position - position.unsqueeze(1)).clamp(-3, 3) + 3}).unsqueeze(0);
   };
 
-  const Tensors heads = heads_of(block->attention->qkv(rms_formula(x, block->attention_norms.main->weight, 1e-6)), 3);
-  const Tensor middle =
-      x + block->attention->out(attend(heads[0], heads[1], heads[2], bias(), AttentionOptions().scale(1)));
-  const Tensors halves = block->mlp->expand(rms_formula(middle, block->mlp_norms.main->weight, 1e-6)).chunk(2, -1);
-  expect_same(block(x, bias()), middle + block->mlp->contract(torch::gelu(halves[0], "tanh") * halves[1]), *block,
+  const Tensors heads = heads_of(child<FusedAttention>(block, "attention")
+                                     ->qkv(rms_formula(x, child<FusedNorm>(block, "attention_norm")->weight, 1e-6)),
+                                 3);
+  const Tensor middle = x + child<FusedAttention>(block, "attention")
+                                ->out(attend(heads[0], heads[1], heads[2], bias(), AttentionOptions().scale(1)));
+  const Tensors halves = child<FusedMlp>(block, "mlp")
+                             ->expand(rms_formula(middle, child<FusedNorm>(block, "mlp_norm")->weight, 1e-6))
+                             .chunk(2, -1);
+  expect_same(block(x, bias()),
+              middle + child<FusedMlp>(block, "mlp")->contract(torch::gelu(halves[0], "tanh") * halves[1]), *block,
               {x, table});
 }
 
@@ -100,16 +110,19 @@ TEST_P(KnownBlocks, WhispersDecoderReadsItsEncoderAndDecodesFromACache) {
       "{attention: {embed_dim: 32, num_heads: 4, causal: true}, cross_attention: {memory_dim: 20}}");
   const Tensor x = GetParam().randn({2, 6, 32}).requires_grad_();
   const Tensor audio = GetParam().randn({2, 15, 20}).requires_grad_();
-  const auto normed = [](const Tensor& in, const TransformerBlockImpl::Norms& norms) {
-    return torch::layer_norm(in, {32}, norms.main->weight, norms.main->bias);
+  const auto normed = [&](const Tensor& in, const std::string& layer) {
+    const auto norm = child<FusedNorm>(block, layer + "_norm");
+    return torch::layer_norm(in, {32}, norm->weight, norm->bias);
   };
-  const Tensors own = heads_of(block->attention->qkv(normed(x, block->attention_norms)), 3);
-  Tensor expected = x + block->attention->out(attend(own[0], own[1], own[2], {}, AttentionOptions().is_causal(true)));
+  const Tensors own = heads_of(child<FusedAttention>(block, "attention")->qkv(normed(x, "attention")), 3);
+  Tensor expected = x + child<FusedAttention>(block, "attention")
+                            ->out(attend(own[0], own[1], own[2], {}, AttentionOptions().is_causal(true)));
   FusedAttention& cross = block->cross_attention;
   const Tensors heard = heads_of(cross->kv(audio), 2);
-  const Tensor query = heads_of(cross->q(normed(expected, block->cross_attention_norms)), 1)[0];
+  const Tensor query = heads_of(cross->q(normed(expected, "cross_attention")), 1)[0];
   expected = expected + cross->out(attend(query, heard[0], heard[1], {}, {}));
-  expected = expected + block->mlp->contract(torch::gelu(block->mlp->expand(normed(expected, block->mlp_norms))));
+  expected = expected + child<FusedMlp>(block, "mlp")
+                            ->contract(torch::gelu(child<FusedMlp>(block, "mlp")->expand(normed(expected, "mlp"))));
   expect_same(block(x, Tensor(), audio), expected, *block, {x, audio});
 
   const torch::NoGradGuard no_grad;
@@ -124,8 +137,9 @@ TEST_P(KnownBlocks, WhispersDecoderReadsItsEncoderAndDecodesFromACache) {
 TEST_P(KnownBlocks, BertNormalizesAfterEachLayer) {
   auto block = make<TransformerBlock>("{attention: {embed_dim: 16, num_heads: 2}, norm_placement: post}");
   const Tensor x = GetParam().randn({2, 5, 16}).requires_grad_();
-  const Tensor middle = block->attention_norms.main(x + block->attention(x));
-  expect_same(block(x), block->mlp_norms.main(middle + block->mlp(middle)), *block, {x});
+  const Tensor middle = child<FusedNorm>(block, "attention_norm")(x + child<FusedAttention>(block, "attention")(x));
+  expect_same(block(x), child<FusedNorm>(block, "mlp_norm")(middle + child<FusedMlp>(block, "mlp")(middle)), *block,
+              {x});
 }
 
 TEST_P(KnownBlocks, PackedSequencesStartAtZeroAndStayApart) {

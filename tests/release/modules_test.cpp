@@ -88,7 +88,8 @@ TEST(Modules, HaveTheParametersThatTheManualNames) {
   const auto expect_names = [](const torch::nn::Module& module, std::initializer_list<const char*> names) {
     for (const char* name : names) EXPECT_TRUE(module.named_parameters().contains(name)) << name;
   };
-  heddle::FusedAttentionWithLayerNormOptions options(8, 2);
+  auto options = heddle::options_from_yaml<heddle::FusedAttentionWithLayerNormOptions>(
+      heddle::yaml::parse("{embed_dim: 8, num_heads: 2}"));
   options.output_projection(true).sinks(true).qk_norm(heddle::NormType::kRms).lora(heddle::LoraOptions(2));
   heddle::FusedAttentionWithLayerNorm attention(options);
   expect_names(*attention, {"norm.weight", "qkv.weight", "out.bias", "sinks", "q_norm.weight", "k_norm.weight",

@@ -19,17 +19,17 @@ int64_t default_budget(const AttentionCall& call) {
 }
 
 // Undefined without dropout.
-at::Tensor keeps_of(const AttentionCall& call, Region region) {
+at::Tensor dropout_mask_of(const AttentionCall& call, Region region) {
   if (call.dropout_p == 0) return {};
   const auto move = [](Span& span, int64_t distance) { span = {span.begin + distance, span.end + distance}; };
   move(region.batch, call.origin.sequence);
   move(region.queries, call.origin.query);
   move(region.keys, call.origin.key);
-  return dropout_keeps(call.dropout_seed, call.dropout_p, call.query.size(1), region);
+  return region_dropout_mask(call.dropout_seed, call.dropout_p, call.query.size(1), region);
 }
 
-at::Tensor dropped(const AttentionCall& call, const at::Tensor& values, const at::Tensor& keeps) {
-  return keeps.defined() ? apply_dropout(values, keeps, call.dropout_p) : values;
+at::Tensor dropped(const AttentionCall& call, const at::Tensor& values, const at::Tensor& dropout_mask) {
+  return dropout_mask.defined() ? apply_dropout(values, dropout_mask, call.dropout_p) : values;
 }
 
 // Keys and values are read by every region, so they are converted once.
@@ -41,7 +41,7 @@ AttentionCall with_converted_keys(AttentionCall call) {
 }
 
 void forward_region(const AttentionCall& call, const AttentionResult& result, const Region& region,
-                    const at::Tensor& keeps) {
+                    const at::Tensor& dropout_mask) {
   const at::Tensor query = region.query_rows(call.query).to(call.key.scalar_type());
   const at::Tensor scores =
       ScoreTerms(call, region).apply_in_place(capped_product(call, query, region.key_rows(call.key)));
@@ -53,7 +53,7 @@ void forward_region(const AttentionCall& call, const AttentionResult& result, co
   at::Tensor sum = weights.sum(-1, /*keepdim=*/true);
   if (sinks.defined()) sum += (sinks - shift).exp_();
 
-  const at::Tensor output = grouped_product(dropped(call, weights, keeps), region.key_rows(call.value));
+  const at::Tensor output = grouped_product(dropped(call, weights, dropout_mask), region.key_rows(call.value));
   // The largest weight is 1, so only a row that sees nothing has a smaller sum.
   region.query_rows(result.output).copy_(output.div_(sum.clamp_min(1)));
   region.query_rows(result.row_stats[0]).copy_(shift.squeeze(-1));
@@ -62,13 +62,13 @@ void forward_region(const AttentionCall& call, const AttentionResult& result, co
 
 // `sums` has the key's, value's, mask's and tables' gradients in the accumulation type, to be added to.
 void backward_region(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& sums,
-                     const Region& region, const at::Tensor& keeps) {
+                     const Region& region, const at::Tensor& dropout_mask) {
   const at::Tensor key = region.key_rows(call.key);
   const at::Tensor query = region.query_rows(call.query).to(key.scalar_type());
   const at::Tensor grad_output = region.query_rows(sums.output).to(key.scalar_type());
 
   const at::Tensor scores = capped_product(call, query, key);
-  const at::Tensor cap_slope = call.softcap != 0 ? (scores / call.softcap).square_().neg_().add_(1) : at::Tensor();
+  const at::Tensor cap_gradient = call.softcap != 0 ? (scores / call.softcap).square_().neg_().add_(1) : at::Tensor();
   const at::Tensor shift = region.query_rows(result.row_stats[0]).unsqueeze(-1);
   const at::Tensor log_sum = region.query_rows(result.row_stats[1]).unsqueeze(-1).clamp_min(0);
   // The clamp covers a product that rounds differently than in forward, which matters to huge scores.
@@ -78,11 +78,11 @@ void backward_region(const AttentionCall& call, const AttentionResult& result, c
   AttentionGradients part;
   ExpressionValues::Gradients earlier;  // those from before the caller's `score`
   if (sums.value.defined()) {
-    part.value = sum_over_queries(dropped(call, probabilities, keeps), grad_output, key.size(1));
+    part.value = sum_over_queries(dropped(call, probabilities, dropout_mask), grad_output, key.size(1));
   }
   if (sums.query.defined() || sums.key.defined() || sums.mask.defined() || sums.tables.defined()) {
     const at::Tensor grad_scores =
-        dropped(call, grouped_product(grad_output, region.key_rows(call.value).mT()), keeps).mul_(probabilities);
+        dropped(call, grouped_product(grad_output, region.key_rows(call.value).mT()), dropout_mask).mul_(probabilities);
     const at::Tensor products = call.origin.is_block ? grad_output * region.query_rows(result.output) : grad_scores;
     at::Tensor delta = products.sum(-1, /*keepdim=*/true);
     if (sums.lse.defined()) delta -= region.query_rows(sums.lse).unsqueeze(-1);
@@ -90,7 +90,7 @@ void backward_region(const AttentionCall& call, const AttentionResult& result, c
     if (sums.mask.defined()) part.mask = at::sum_to(grad_scores, region.scores(sums.mask).sizes());
     earlier = terms.expressions ? terms.expressions->differentiate(grad_scores, sums.tables.defined())
                                 : ExpressionValues::Gradients{grad_scores};
-    const at::Tensor grad_product = cap_slope.defined() ? cap_slope.mul_(earlier.scores) : earlier.scores;
+    const at::Tensor grad_product = cap_gradient.defined() ? cap_gradient.mul_(earlier.scores) : earlier.scores;
     if (sums.query.defined()) part.query = grouped_product(grad_product, key).mul_(call.scale());
     if (sums.key.defined()) part.key = sum_over_queries(grad_product, query, key.size(1));
   }
@@ -108,7 +108,7 @@ void forward_piece(const AttentionCall& call, const AttentionResult& result, con
   if (piece.box.keys.size() == 0 || piece.box.queries.size() == 0) return;
   const AttentionCall own = with_converted_keys(piece.of(call));
   for_each_region(own, default_budget(own),
-                  [&](const Region& region) { forward_region(own, own_result, region, keeps_of(own, region)); });
+                  [&](const Region& region) { forward_region(own, own_result, region, dropout_mask_of(own, region)); });
 }
 
 void backward_piece(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& sums,
@@ -118,7 +118,7 @@ void backward_piece(const AttentionCall& call, const AttentionResult& result, co
   const AttentionResult own_result = piece.of(result);
   const AttentionGradients own_sums = piece.of(sums);
   for_each_region(own, default_budget(own), [&](const Region& region) {
-    backward_region(own, own_result, own_sums, region, keeps_of(own, region));
+    backward_region(own, own_result, own_sums, region, dropout_mask_of(own, region));
   });
 }
 

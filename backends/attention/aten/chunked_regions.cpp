@@ -58,13 +58,13 @@ void visit_in_parts(const AttentionCall& call, const Region& whole, int64_t& bud
   }
 }
 
-// Narrows a region of one block row to the keys that `kept` and the band leave.
-Region gather(const AttentionCall& call, Region region, std::span<const bool> kept) {
+// Narrows a region of one block row to the keys that `visible` and the band leave.
+Region gather(const AttentionCall& call, Region region, std::span<const bool> visible) {
   const Span band = keys_in_band(call, region);
   const int64_t size = call.block_size;
   std::vector<int64_t> keys;
   for (int64_t block = band.begin / size; block * size < band.end; ++block) {
-    if (!kept[block]) continue;
+    if (!visible[block]) continue;
     for (int64_t key = block * size; key < std::min((block + 1) * size, band.end); ++key) keys.push_back(key);
   }
   if (keys.empty()) {
@@ -78,7 +78,7 @@ Region gather(const AttentionCall& call, Region region, std::span<const bool> ke
 void for_each_block_row(const AttentionCall& call, const Visit& visit) {
   const at::Tensor layout = call.layout.contiguous();
   const auto columns = static_cast<size_t>(layout.size(3));
-  const bool* kept = layout.const_data_ptr<bool>();
+  const bool* visible = layout.const_data_ptr<bool>();
   const int64_t group = call.query.size(1) / call.key.size(1);
   Region region = Region::whole(call);
   for (int64_t matrix = 0; matrix < layout.size(0) * layout.size(1); ++matrix) {
@@ -89,9 +89,9 @@ void for_each_block_row(const AttentionCall& call, const Visit& visit) {
       region.heads = {head, head + 1};
       region.key_heads = {head / group, (head / group) + 1};
     }
-    for (int64_t query = 0; query < call.query.size(2); query += call.block_size, kept += columns) {
+    for (int64_t query = 0; query < call.query.size(2); query += call.block_size, visible += columns) {
       region.queries = {query, std::min(query + call.block_size, call.query.size(2))};
-      visit(gather(call, region, {kept, columns}));
+      visit(gather(call, region, {visible, columns}));
     }
   }
 }

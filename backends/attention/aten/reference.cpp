@@ -28,7 +28,7 @@ AttentionResult compose(const AttentionCall& call) {
   const at::Tensor probabilities = weights.narrow_symint(-1, 0, sizes[3]) / sum;
 
   AttentionResult result{.probabilities = probabilities};
-  at::Tensor kept = probabilities;
+  at::Tensor after_dropout = probabilities;
   if (call.dropout_p > 0) {
     const Origin& first = call.origin;
     result.dropout_mask =
@@ -37,9 +37,10 @@ AttentionResult compose(const AttentionCall& call) {
     if (first.is_block) {
       result.dropout_mask = result.dropout_mask.slice(0, first.sequence).slice(2, first.query).slice(3, first.key);
     }
-    kept = apply_dropout(kept, result.dropout_mask, call.dropout_p);
+    after_dropout = apply_dropout(after_dropout, result.dropout_mask, call.dropout_p);
   }
-  result.output = grouped_product(kept, without_padding(call, call.value).to(type)).to(call.query.scalar_type());
+  result.output =
+      grouped_product(after_dropout, without_padding(call, call.value).to(type)).to(call.query.scalar_type());
   if (call.returns_lse) result.lse = (shift + sum.log()).masked_fill(sees_nothing, -kInfinity).squeeze(-1);
   return result;
 }

@@ -39,8 +39,9 @@ int next_key_in_layout(const Pass& pass, const Task& task, const QueryTile& tile
   if (!pass.layout.defined() || key >= end) return key;
   const int size = pass.block_size;
   const std::byte* const row = pass.layout.at(task.sequence.index, tile.head, tile.queries.begin / size);
-  const void* const kept = std::memchr(row + (key / size), 1, cuda::ceil_div(end, size) - (key / size));
-  return kept == nullptr ? end : std::max(key, static_cast<int>(static_cast<const std::byte*>(kept) - row) * size);
+  const void* const visible = std::memchr(row + (key / size), 1, cuda::ceil_div(end, size) - (key / size));
+  return visible == nullptr ? end
+                            : std::max(key, static_cast<int>(static_cast<const std::byte*>(visible) - row) * size);
 }
 
 /// Moves `scores` to each tile in which the queries see a key, and calls `visit` with its first row in `task.keys`.

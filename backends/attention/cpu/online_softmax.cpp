@@ -191,15 +191,15 @@ HEDDLE_VECTORIZED void SoftmaxGradient::differentiate(Matrix& gradients, const M
                  });
 }
 
-HEDDLE_VECTORIZED void apply_softcap(Matrix& scores, Matrix& slopes, float cap) {
+HEDDLE_VECTORIZED void apply_softcap(Matrix& scores, Matrix& gradients, float cap) {
   float* const score = scores.row(0);
-  float* const slope = slopes.reshape(scores.rows(), scores.columns()).row(0);
+  float* const gradient = gradients.reshape(scores.rows(), scores.columns()).row(0);
   const int64_t count = scores.size();
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) {
     const float tanh = vectorizable_tanh(score[i] / cap);
     score[i] = cap * tanh;
-    slope[i] = 1 - (tanh * tanh);
+    gradient[i] = 1 - (tanh * tanh);
   }
 }
 

@@ -43,6 +43,6 @@ struct SoftmaxGradient {
 };
 
 /// Turns each score s into cap * tanh(s / cap), and writes the derivative of that to `slopes`.
-void apply_softcap(Matrix& scores, Matrix& slopes, float cap);
+void apply_softcap(Matrix& scores, Matrix& gradients, float cap);
 
 }  // namespace heddle::backends::tiled

@@ -42,8 +42,8 @@ auto mask_reader(c10::ScalarType type) {
 }
 
 /// Fills a tile that has a row for each key and starts at (`query`, `key`), a block of 16 x 16 at a time.
-HEDDLE_VECTORIZED void draw_blocks(Matrix& factors, const Stream& bits, Threshold threshold, float kept, int query,
-                                   int key) {
+HEDDLE_VECTORIZED void draw_blocks(Matrix& factors, const Stream& bits, Threshold threshold, float dropout_scale,
+                                   int query, int key) {
   for (int64_t block = 0; block < factors.rows() * factors.columns() / kLanes / kLanes; ++block) {
     const int64_t down = block % (factors.rows() / kLanes) * kLanes;
     const int64_t across = block / (factors.rows() / kLanes) * kLanes;
@@ -60,7 +60,7 @@ HEDDLE_VECTORIZED void draw_blocks(Matrix& factors, const Stream& bits, Threshol
       float* const target = factors.row(down + row) + across;
       const unsigned shift = row % 2 == 0 ? 0 : 16;
 #pragma omp simd
-      for (int i = 0; i < kLanes; ++i) target[i] = threshold.keeps(own[i] >> shift) ? kept : 0;
+      for (int i = 0; i < kLanes; ++i) target[i] = threshold.keeps(own[i] >> shift) ? dropout_scale : 0;
     }
   }
 }
@@ -81,7 +81,7 @@ bool ScoreTile::move_to(const Sequence& sequence, Range heads, Range queries, Ra
 }
 
 void ScoreTile::modify() {
-  if (pass_.softcap != 0) apply_softcap(scores, cap_slopes_, pass_.softcap);
+  if (pass_.softcap != 0) apply_softcap(scores, cap_gradients_, pass_.softcap);
   if (is_biased_) scores.add(bias_);
   if (pass_.dropout_p > 0) draw_dropout();
 }
@@ -123,19 +123,21 @@ void ScoreTile::fill_bias() {
 
 void ScoreTile::draw_dropout() {
   const Threshold threshold = Threshold::for_rate(pass_.dropout_p);
-  const auto kept = static_cast<float>(cuda::dropout::keep_scale(pass_.dropout_p));
+  const auto dropout_scale = static_cast<float>(cuda::dropout::keep_scale(pass_.dropout_p));
   const auto stream_of = [&](int head) {
     return Stream::of(pass_.dropout_seed, pass_.dropout_corner, sequence_.index, pass_.geometry.heads, head);
   };
   dropout_factors_.reshape(scores.rows(), scores.columns());
   if (along_ == Along::kColumns) {
-    return draw_blocks(dropout_factors_, stream_of(heads_.begin), threshold, kept, queries_.begin, keys_.begin);
+    return draw_blocks(dropout_factors_, stream_of(heads_.begin), threshold, dropout_scale, queries_.begin,
+                       keys_.begin);
   }
   for (int row = 0; row < scores.rows(); ++row) {
     const Line own = line(row);
     const Stream bits = stream_of(own.head);
     float* const factors = dropout_factors_.row(row);
-    for (int i = 0; i < keys_.size(); ++i) factors[i] = keeps(bits, threshold, own.query, own.key + i) ? kept : 0;
+    for (int i = 0; i < keys_.size(); ++i)
+      factors[i] = keeps(bits, threshold, own.query, own.key + i) ? dropout_scale : 0;
   }
 }
 

@@ -28,7 +28,7 @@ class ScoreTile {
 
   /// Turns the gradient of the softmax's input into that of the scaled product.
   void differentiate(Matrix& gradients) const {
-    if (pass_.softcap != 0) gradients.multiply(cap_slopes_);
+    if (pass_.softcap != 0) gradients.multiply(cap_gradients_);
   }
 
  private:
@@ -53,7 +53,7 @@ class ScoreTile {
   bool is_biased_ = false;
   Matrix bias_;  ///< -inf where a score is hidden
   Matrix dropout_factors_;
-  Matrix cap_slopes_;
+  Matrix cap_gradients_;
 };
 
 }  // namespace heddle::backends::tiled

@@ -34,16 +34,16 @@ void sum_channels(float* result, const Summands& summands, int64_t channel) {
 template <bool kAdds, typename SummandsOf>
 void sum_rows(Matrix& result, SummandsOf summands_of) {
   int64_t channel = 0;
-  const auto in_steps_of = [&]<int kVectors>(std::integral_constant<int, kVectors>) {
+  const auto in_runs_of = [&]<int kVectors>(std::integral_constant<int, kVectors>) {
     for (constexpr int kStep = 8 * kVectors; channel + kStep <= result.columns(); channel += kStep) {
       for (int64_t row = 0; row < result.rows(); ++row) {
         sum_channels<kVectors, kAdds>(result.row(row), summands_of(row), channel);
       }
     }
   };
-  in_steps_of(std::integral_constant<int, 8>());
-  in_steps_of(std::integral_constant<int, 4>());
-  in_steps_of(std::integral_constant<int, 2>());
+  in_runs_of(std::integral_constant<int, 8>());
+  in_runs_of(std::integral_constant<int, 4>());
+  in_runs_of(std::integral_constant<int, 2>());
 }
 
 }  // namespace

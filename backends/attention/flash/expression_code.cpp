@@ -208,7 +208,7 @@ std::string generate_code(const Specialization& specialization) {
   const NodeId score = program.score.value_or(input);
   const NodeId keep = program.keep.value_or(graph.constant(1, Type::kBool));
   std::map<NodeId, NodeId> gradients = expression::differentiate(graph, score);
-  const NodeId slope = gradients.contains(input) ? gradients[input] : graph.constant(0);
+  const NodeId grad_score = gradients.contains(input) ? gradients[input] : graph.constant(0);
   gradients.erase(input);
   if (!specialization.sums_tables) gradients.clear();
 
@@ -219,7 +219,7 @@ std::string generate_code(const Specialization& specialization) {
        << "namespace heddle::cuda::attention {\nstruct Generated {\n";
   for (const auto& [name, holds] : {std::pair{"kHasScore", program.score.has_value()},
                                     {"kHasKeep", program.keep.has_value()},
-                                    {"kHasSlope", graph[slope].op != Op::kGradient},
+                                    {"kHasSlope", graph[grad_score].op != Op::kGradient},
                                     {"kHasOtherRules", specialization.has_other_rules || !program.score},
                                     {"kSumsTables", !gradients.empty()},
                                     {"kSumsExactly", specialization.sums_exactly}}) {
@@ -227,7 +227,7 @@ std::string generate_code(const Specialization& specialization) {
   }
   code << "HEDDLE_DEVICE static float score(const Point& at, float s) " << writer.body(score)
        << "\nHEDDLE_DEVICE static bool keep(const Point& at) " << writer.body(keep)
-       << "\nHEDDLE_DEVICE static float gradient(const Point& at, float s, float g) " << writer.body(slope)
+       << "\nHEDDLE_DEVICE static float gradient(const Point& at, float s, float g) " << writer.body(grad_score)
        << "\ntemplate <typename Visit> HEDDLE_DEVICE static void for_each_shared_term(Visit visit) {\n";
   constexpr const char* kInlined = " __attribute__((always_inline)) ";
   for (int number = 0; const NodeId term : writer.terms()) {

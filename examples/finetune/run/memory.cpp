@@ -36,7 +36,7 @@ void require_room(const RunConfig& config, at::Device device) {
   programs::require_memory(least.parameters * sizeof(float) * (trains_all ? 4 : 1), "this model", model_advice(config));
   if (!trains_here || train.context_parallel) return;
   const bool saves_all = trains_all && !train.activation_checkpointing;
-  const double numbers = least.activations + (saves_all ? least.kept_activations : 0);
+  const double numbers = least.activations + (saves_all ? least.saved_activations : 0);
   const double bytes = train.precision.ends_with("16") ? 2 : sizeof(float);
   programs::require_memory(static_cast<double>(train.batch_size) * numbers * bytes, "a batch", batch_advice(config));
 }

@@ -1,20 +1,37 @@
 #include <c10/core/GradMode.h>
-#include <heddle/autograd/layers/steps.h>
+#include <heddle/autograd/layers/operations.h>
 #include <heddle/autograd/support/fused_operation.h>
 
 namespace heddle::autograd {
 namespace {
 
 const FusedOperation<backends::Norm> kNorm("_norm_forward", "_norm_backward");
-const FusedOperation<backends::Projection> kProjection("_projection_forward", "_projection_backward");
+const FusedOperation<backends::Linear> kLinear("_linear_forward", "_linear_backward");
 const FusedOperation<backends::Rotary> kRotary("_rotary_forward", "_rotary_backward");
 
 double weight_offset_of(NormType type) { return type == NormType::kZeroCenteredRms ? 1 : 0; }
 
+backends::gemm::Operand checked_operand(const Checks& check, const std::string& name, backends::gemm::Operand matrix,
+                                        const at::Tensor& like, const c10::SymInt& columns) {
+  if (matrix.is_quantized()) {
+    for (const auto& [label, tensor] : {std::pair{name, matrix.values}, {name + "'s scales", matrix.scales}}) {
+      check.defined(label, tensor);
+      check.same_device(label, tensor, "input", like);
+      check(!tensor.requires_grad(), name, " is quantized, so it has no gradient, but requires one");
+    }
+  } else {
+    check(!matrix.scales.defined(), name, " has scales, but its format is kFloat");
+    matrix.values = checked_weight(check, name, matrix.values, "input", like);
+  }
+  check(matrix.values.dim() == 2 && matrix.size(1) == columns, name, " must be a matrix of ", columns,
+        " columns, but is ", matrix.values.sym_sizes());
+  return matrix;
+}
+
 }  // namespace
 
 backends::Norm::Call checked_norm(const Checks& check, const std::string& prefix, const backends::Norm::Inputs& inputs,
-                                  NormType type, double eps, bool narrows) {
+                                  NormType type, double eps, bool rounds) {
   const auto& [input, weight, bias] = inputs;
   check.floats("input", input);
   check(input.dim() > 0, "input must be [..., E], but has no axes");
@@ -22,38 +39,34 @@ backends::Norm::Call checked_norm(const Checks& check, const std::string& prefix
   if (bias.defined()) check.float_vector(prefix + "bias", bias, input.sym_size(-1), "input", input);
   check.epsilon("eps", eps);
   backends::Norm::Call call{inputs, {eps, type == NormType::kLayer, weight_offset_of(type)}};
-  if (narrows && autocast_type(input) != input.scalar_type()) call.narrow_type = autocast_type(input);
+  if (rounds && autocast_type(input) != input.scalar_type()) call.rounded_type = autocast_type(input);
   return call;
 }
 
-backends::Projection::Call checked_projection(const Checks& check, const std::string& prefix, const at::Tensor& like,
-                                              const LinearWeights& weights) {
-  const LoraWeights& lora = weights.lora;
-  backends::Projection::Call call{{like}};
-  auto& [weight, bias, down, up] = call.linear;
-  const auto matrix = [&](const std::string& name, const at::Tensor& given, const c10::SymInt& columns) {
-    at::Tensor tensor = checked_weight(check, prefix + name, given, "input", like);
-    check(tensor.dim() == 2 && tensor.sym_size(1) == columns, prefix, name, " must be a matrix of ", columns,
-          " columns, but is ", tensor.sym_sizes());
-    return tensor;
-  };
-  weight = matrix("weight", weights.weight, like.sym_size(-1));
-  if (weights.bias.defined()) {
-    bias = checked_weight(check, prefix + "bias", weights.bias, prefix + "weight", like);
-    check.float_vector(prefix + "bias", bias, weight.sym_size(0), prefix + "weight", weight);
+backends::Linear::Layer checked_linear(const Checks& check, const std::string& prefix, const at::Tensor& like,
+                                       const LinearWeights& weights) {
+  const auto& [weight, bias, lora, scales, format] = weights;
+  backends::Linear::Layer layer{
+      checked_operand(check, prefix + "weight", {weight, scales, format}, like, like.sym_size(-1))};
+  if (bias.defined()) {
+    layer.bias = checked_weight(check, prefix + "bias", bias, prefix + "weight", like);
+    check.float_vector(prefix + "bias", layer.bias, layer.out_features(), prefix + "weight", weight);
   }
-  if (!lora.down.defined() && !lora.up.defined()) return call;
+  if (!lora.down.defined() && !lora.up.defined()) return layer;
 
-  down = matrix("lora.down", lora.down, like.sym_size(-1));
-  up = matrix("lora.up", lora.up, down.sym_size(0));
-  check(up.sym_size(0) == weight.sym_size(0), prefix, "lora.up must have the weight's ", weight.sym_size(0),
-        " rows, but is ", up.sym_sizes());
+  layer.lora_a = checked_operand(check, prefix + "lora.down", lora.down, like, like.sym_size(-1)).values;
+  const auto checked_b = [&](const at::Tensor& given) {
+    return checked_operand(check, prefix + "lora.up", given, like, layer.lora_a.sym_size(0)).values;
+  };
+  layer.lora_b = checked_b(lora.up);
+  check(layer.lora_b.sym_size(0) == layer.out_features(), prefix, "lora.up must have the weight's ",
+        layer.out_features(), " rows, but is ", lora.up.sym_sizes());
   check(lora.dropout_p >= 0 && lora.dropout_p < 1, prefix, "lora.dropout_p must be in [0, 1), but is ", lora.dropout_p);
   if (lora.dropout_p > 0) {
-    call.keeps = empty_contiguous(like, at::kBool).bernoulli_(1 - lora.dropout_p);
-    up = matrix("lora.up", lora.up.div(1 - lora.dropout_p), down.sym_size(0));
+    layer.dropout_mask = empty_contiguous(like, at::kBool).bernoulli_(1 - lora.dropout_p);
+    layer.lora_b = checked_b(lora.up.div(1 - lora.dropout_p));
   }
-  return call;
+  return layer;
 }
 
 backends::Rotary::Settings checked_rotary(const Checks& check, const at::Tensor& heads, const RotaryTables& tables,
@@ -84,7 +97,9 @@ backends::Rotary::Settings checked_rotary(const Checks& check, const at::Tensor&
 }
 
 backends::Norm::Outputs run_norm(const backends::Norm::Call& call) { return kNorm(call); }
-backends::Projection::Outputs run_projection(const backends::Projection::Call& call) { return kProjection(call); }
+at::Tensor run_linear(const at::Tensor& input, const backends::Linear::Layer& layer) {
+  return kLinear({{input, layer}}).output;
+}
 backends::Rotary::Outputs run_rotary(const backends::Rotary::Call& call) { return kRotary(call); }
 
 }  // namespace heddle::autograd

@@ -1,0 +1,28 @@
+#pragma once
+
+// A weight's gradient is as large as the weight. Autograd adds it to `weight.grad()` in a pass of its own, which a GEMM
+// can do for nothing in its epilogue. A backward pass that does so hands autograd no gradient for that weight, so it
+// may only where nobody could tell the difference.
+
+#include <heddle/autograd/support/function.h>
+
+#include <mutex>
+
+namespace heddle::autograd {
+
+/// The `grad()` of each weight that a backward pass may add to in place. It locks them, as autograd does.
+class GradientSums {
+ public:
+  /// `candidates` are the numbers of the inputs whose gradients the operation can add to a sum.
+  GradientSums(const Backward& state, const std::vector<size_t>& candidates);
+
+  [[nodiscard]] bool has_any() const { return !locks_.empty(); }
+  /// By input; undefined where autograd must get the gradient itself.
+  [[nodiscard]] const Tensors& tensors() const { return sums_; }
+
+ private:
+  Tensors sums_;
+  std::vector<std::unique_lock<std::mutex>> locks_;
+};
+
+}  // namespace heddle::autograd

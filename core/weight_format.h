@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstdint>
+
+namespace heddle {
+
+/// How a matrix's numbers are stored. A matrix in any format but kFloat is quantized: it has scales, and no gradient.
+enum class WeightFormat : uint8_t {
+  kFloat,  ///< plain numbers of any float type
+};
+
+}  // namespace heddle

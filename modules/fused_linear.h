@@ -1,0 +1,78 @@
+#pragma once
+
+#include <heddle/autograd/linear.h>
+#include <heddle/modules/lora.h>
+
+namespace heddle {
+
+struct FusedLinearOptions {
+  /// `name` is the one part's, by which LoRA's `targets` know the layer.
+  FusedLinearOptions(int64_t in_features, int64_t out_features, std::string name = "linear")
+      : FusedLinearOptions(in_features, {LinearPart{std::move(name), out_features}}) {}
+  FusedLinearOptions(int64_t in_features, std::vector<LinearPart> parts)
+      : in_features_(in_features), parts_(std::move(parts)) {}
+
+  TORCH_ARG(int64_t, in_features);
+  /// The projections whose rows the weight holds one after another, such as Q, K and V.
+  TORCH_ARG(std::vector<LinearPart>, parts);
+  TORCH_ARG(bool, bias) = true;
+  /// How the weight is stored. A quantized weight does not train.
+  TORCH_ARG(WeightFormat, format) = WeightFormat::kFloat;
+  /// The device and the type in which the weights are made, so that a large model needs no copy.
+  TORCH_ARG(at::TensorOptions, placement);
+};
+
+/// A linear layer on `fused_linear`, with its weight's format, its parts and their LoRA adapters. Its parameters start
+/// as those of torch::nn::Linear do, and have the same names. Bad options throw c10::ValueError.
+class HEDDLE_API FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> {
+ public:
+  FusedLinearImpl(int64_t in_features, int64_t out_features)
+      : FusedLinearImpl(FusedLinearOptions(in_features, out_features)) {}
+  explicit FusedLinearImpl(FusedLinearOptions settings);
+
+  void reset() override;
+  void pretty_print(std::ostream& stream) const override;
+
+  /// A change of type leaves a quantized weight and its scales as they are.
+  using torch::nn::Module::to;
+  void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
+  void to(torch::Dtype dtype, bool non_blocking = false) override;
+
+  /// Maps [..., in_features] to [..., the sum of the parts' rows].
+  at::Tensor forward(const at::Tensor& input);
+
+  /// Returns the whole layer for a fused function, with LoRA's dropout in training mode.
+  [[nodiscard]] LinearWeights weights() const;
+
+  /// Replaces a float weight by its values in `format`. Throws c10::ValueError if it is quantized already.
+  void quantize(WeightFormat format);
+
+  /// From now on the layer adds the updates that `lora` has for its parts. `add_lora` calls this.
+  void use_adapters(const Lora& lora) { adapters_.lora = lora; }
+
+  FusedLinearOptions options;
+  at::Tensor weight;
+  at::Tensor scales;  ///< a buffer that only a quantized weight has
+  at::Tensor bias;    ///< undefined when the option is off
+
+ private:
+  /// `clone` makes a module's layers and adapters anew, and then assigns a copy of the original to each of them. The
+  /// link between the new ones survives that assignment.
+  struct Adapters {
+    Adapters() = default;
+    Adapters(const Adapters&) = default;
+    Adapters& operator=(const Adapters& /*other*/) { return *this; }  // NOLINT(bugprone-unhandled-self-assignment)
+
+    Lora lora{nullptr};
+  };
+
+  Adapters adapters_;
+};
+
+TORCH_MODULE(FusedLinear);
+
+/// Gives an adapter to each of the layers' parts that is among the options' targets. Returns the module that holds the
+/// adapters' parameters, which the layers' owner registers as `lora`. Throws c10::ValueError for an unknown target.
+HEDDLE_API Lora add_lora(const LoraOptions& options, const std::vector<FusedLinear>& layers);
+
+}  // namespace heddle

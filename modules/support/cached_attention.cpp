@@ -1,0 +1,73 @@
+#include <heddle/autograd/attention.h>
+#include <heddle/autograd/support/checks.h>
+#include <heddle/core/support/tensors.h>
+#include <heddle/modules/support/cached_attention.h>
+
+#include <algorithm>
+
+namespace heddle::modules {
+namespace {
+
+struct KeysAndValues : CacheEntry {
+  [[nodiscard]] bool can_truncate() const override { return true; }
+
+  at::Tensor keys;  ///< [B, Hkv, capacity, D], or the memory's [B, Hkv, Sk, D]
+  at::Tensor values;
+};
+
+void require_no_gradient(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
+  TORCH_CHECK_VALUE(!query.requires_grad() && !key.requires_grad() && !value.requires_grad(),
+                    "KvCache: it has no gradient; run the model under torch::NoGradGuard");
+}
+
+}  // namespace
+
+at::Tensor mask_of_new_tokens(const CacheExtension& cache, const at::Tensor& layout, int64_t block_size) {
+  const at::Tensor blocks = with_rank(layout, 4).expand({cache.slots.size(0), -1, -1, -1});
+  const at::Tensor rows = cache.slots.floor_divide(block_size).unsqueeze(1).unsqueeze(3);
+  return blocks.gather(2, rows.expand({-1, blocks.size(1), -1, blocks.size(3)}))
+      .repeat_interleave(block_size, 3)
+      .slice(3, 0, cache.capacity);
+}
+
+at::Tensor attend_to_cache(const CacheExtension& cache, const void* layer, const at::Tensor& query,
+                           const at::Tensor& key, const at::Tensor& value, const at::Tensor& mask,
+                           const SharedOptions& options) {
+  const autograd::Checks check("KvCache");
+  const at::Tensor& slots = cache.slots;
+  require_no_gradient(query, key, value);
+  check(key.size(0) == slots.size(0) && key.size(2) == slots.size(1), "it was extended by [B, S] = ", slots.sizes(),
+        ", but the input has [", key.size(0), ", ", key.size(2), "] tokens");
+  check.same_device("the input", key, "the cache", slots);
+  check(!options.key_lengths.defined(), "it has the lengths itself, so the layout takes no key_lengths");
+  check(std::ranges::min(cache.real) == slots.size(1) || options.is_causal,
+        "only a causal module hides the padding of the new tokens");
+  return cache.extend<KeysAndValues>(layer, [&](KeysAndValues& own) {
+    if (own.extensions == 0) {
+      own.keys = key.new_empty({key.size(0), key.size(1), cache.capacity, key.size(3)});
+      own.values = empty_contiguous(own.keys);
+    }
+    check.same_kind("the new keys", key, "the cache", own.keys);
+    const at::Tensor places = slots.unsqueeze(1).unsqueeze(3).expand_as(key);
+    own.keys.scatter_(2, places, key);
+    own.values.scatter_(2, places, value);
+    return attention(
+        query, own.keys, own.values, mask,
+        AttentionOptions().shared(options).enable_gqa(true).bottom_right(true).key_lengths(cache.key_lengths));
+  });
+}
+
+bool has_cached_memory(const CacheExtension& cache, const void* layer) {
+  return cache.entry<KeysAndValues>(cache.index_of(layer)).keys.defined();
+}
+
+at::Tensor attend_to_cached_memory(const CacheExtension& cache, const void* layer, const at::Tensor& query,
+                                   const at::Tensor& key, const at::Tensor& value, const at::Tensor& mask,
+                                   const SharedOptions& options) {
+  require_no_gradient(query, key, value);
+  auto& own = cache.entry<KeysAndValues>(cache.index_of(layer));
+  if (!own.keys.defined()) std::tie(own.keys, own.values) = std::tie(key, value);
+  return attention(query, own.keys, own.values, mask, AttentionOptions().shared(options).enable_gqa(true));
+}
+
+}  // namespace heddle::modules
