@@ -23,7 +23,7 @@ TEST(Training, AFastStepIsTaken) {
   };
   const auto next_batch = [] { return std::vector{wave({4, 8})}; };
   const heddle::WarmupSchedule schedule{.peak = 0.01, .warmup_steps = 1, .total_steps = 4};
-  const double before = loss_of(next_batch()).item<double>();
+  const auto before = loss_of(next_batch()).item<double>();
 
   heddle::FusedAdamW optimizer(model->parameters());
   heddle::CapturedStep step(model->parameters(), loss_of);
