@@ -4,6 +4,7 @@
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
+#include <torch/optim/lbfgs.h>
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 #include <torch/serialize/archive.h>
@@ -76,6 +77,10 @@ std::optional<StateFormat> state_format_of(const optim::Optimizer& optimizer) {
 }
 
 at::Tensor archive_of(const optim::Optimizer& optimizer) {
+  // LBFGS cannot save its scratch list `al` while that holds undefined tensors, and makes a new one when it has none.
+  for (const auto& [parameter, state] : optimizer.state()) {
+    if (auto* const lbfgs = dynamic_cast<optim::LBFGSParamState*>(state.get())) lbfgs->al().reset();
+  }
   torch::serialize::OutputArchive archive;
   optimizer.save(archive);
   std::ostringstream stream;
