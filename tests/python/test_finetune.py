@@ -88,6 +88,7 @@ def test_a_classifier_learns_from_a_csv_file(finetune, tmp_path, device):
     finetune(ROOT / "configs/minilm.yaml", *settings, "train.steps=100")
     after = lines_of(tmp_path / "runs/minilm-1/held_out.jsonl")[-1]
     assert after["majority_rate"] < 0.7 < 0.95 < after["accuracy"]
+    assert lines_of(tmp_path / "runs/minilm-1/metrics.jsonl")[-1]["accuracy"] > 0.9
     model = hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "runs/minilm-1/model").eval()
     for text, label in (("red wool", "0"), ("red silk", "1")):
         assert model.config.id2label[model(torch.tensor([tokenizer.encode(text).ids])).logits.argmax().item()] == label
