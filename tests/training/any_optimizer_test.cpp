@@ -86,7 +86,8 @@ class Summing : public optim::Optimizer {
 
   Tensor step(LossClosure closure) override {
     closure();
-    return parameters()[0].detach().sub_(sum_.add_(parameters()[0].grad()), param_groups()[0].options().get_lr());
+    const Tensor& weight = param_groups()[0].params()[0];
+    return weight.detach().sub_(sum_.add_(weight.grad()), param_groups()[0].options().get_lr());
   }
   void save(torch::serialize::OutputArchive& archive) const override { archive.write("sum", sum_, /*is_buffer=*/true); }
   void load(torch::serialize::InputArchive& archive) override { archive.read("sum", sum_, /*is_buffer=*/true); }

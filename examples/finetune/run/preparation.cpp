@@ -101,7 +101,7 @@ std::string prepare(yaml::Node document, const std::string& name) {
   // A run that trained its own tokenizer resumes with that one, whatever has become of the text.
   if (const auto checkpoint = RunFolder::checkpoint_to_resume(config.train, name);
       checkpoint && text_at(config.resolved(), "data.tokenizer") == "bpe") {
-    request["kept_tokenizer"] = data_notes_of(*checkpoint).tokenizer.value_or("");
+    request["resumed_tokenizer"] = data_notes_of(*checkpoint).tokenizer.value_or("");
   }
   return run_preparation(request);
 }

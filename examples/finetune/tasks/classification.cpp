@@ -193,10 +193,10 @@ class Classification : public Task {
         if (rows[i] >= 0) own.at(name)[i].copy_(saved[rows[i]]);
       }
     }
-    const int64_t kept = std::ssize(rows) - std::ranges::count(rows, -1);
+    const int64_t reused = std::ssize(rows) - std::ranges::count(rows, -1);
     const std::string added = labels_not_among(classes_, known);
     const std::string dropped = labels_not_among(known, classes_);
-    std::cout << "The pretrained head keeps its rows for " << kept << " of its " << head_rows << " labels"
+    std::cout << "The pretrained head keeps its rows for " << reused << " of its " << head_rows << " labels"
               << (added.empty() ? "" : "; new: " + added) << (dropped.empty() ? "" : "; dropped: " + dropped) << '\n';
   }
 

@@ -172,9 +172,9 @@ Stretch Split::of_stream(Stretch targets, int64_t length) {
                 "train.resume: the text has lost the start of the part that the run holds out", kSplitRemedy);
     stretch = last_windows_of(tokens, targets.first, length, data_);  // It is another text.
   }
-  const double kept = std::min(data_.held_out() / stretch.at("fraction").get<double>(), 1.0);
+  const double share = std::min(data_.held_out() / stretch.at("fraction").get<double>(), 1.0);
   const auto first = stretch.at("first").get<int64_t>();
-  const auto size = static_cast<int64_t>(std::ceil(kept * stretch.at("size").get<double>()));
+  const auto size = static_cast<int64_t>(std::ceil(share * stretch.at("size").get<double>()));
   return {first, std::min(first + size, targets.end)};
 }
 

@@ -5,7 +5,7 @@ heddle-finetune runs this file, with the resolved config as JSON on stdin. The f
 those beside `model.config`. The request may have three keys beside the config's:
 
 - `provenance` says what the data is made from. It is saved as `source.json`, and only heddle-finetune reads it.
-- `kept_tokenizer` is the text of the tokenizer.json with which a run resumes, in place of training one.
+- `resumed_tokenizer` is the text of the tokenizer.json with which a run resumes, in place of training one.
 - `config_only` asks for a folder whose `model` has the pretrained model's config.json alone.
 
 A request with the one key `predict` asks for a trained model's input instead, which `prediction.py` describes.
@@ -85,7 +85,7 @@ def fresh_model_files(config: Config) -> dict[str, bytes]:
 
 
 def prepare_tokens(config: Config) -> Path:
-    name, kept = config["model"]["pretrained"], config.get("kept_tokenizer", "").encode()
+    name, resumed = config["model"]["pretrained"], config.get("resumed_tokenizer", "").encode()
     reads_bytes = config["data"].get("tokenizer") == "bytes"
     fresh_files = fresh_model_files(config)
 
@@ -102,16 +102,16 @@ def prepare_tokens(config: Config) -> Path:
         if model.exists() and not reads_bytes:
             tokenizer = pretrained_tokenizer(model)
             shutil.copyfile(model / "tokenizer.json", folder / "tokenizer.json")
-        elif kept:
-            (folder / "tokenizer.json").write_bytes(kept)
+        elif resumed:
+            (folder / "tokenizer.json").write_bytes(resumed)
             tokenizer = read_tokenizer(folder / "tokenizer.json")
         write_tokens(config, tokenizer, folder)
 
     key = pretrained_key(name), fresh_files, config["model"].get("vocab_size"), data_key(config)
-    # If the text has not changed, the data of the run's start has the kept tokenizer already.
+    # If the text has not changed, the data of the run's start has the resumed tokenizer already.
     at_start = folder_for(key) / "tokenizer.json"
-    is_other = kept and not (at_start.exists() and at_start.read_bytes() == kept)
-    return cached_with_provenance(config, (key, kept) if is_other else key, fill)
+    is_other = resumed and not (at_start.exists() and at_start.read_bytes() == resumed)
+    return cached_with_provenance(config, (key, resumed) if is_other else key, fill)
 
 
 def prepare(config: Config) -> Path:
