@@ -1,3 +1,4 @@
+#include <ATen/ops/promote_types.h>
 #include <heddle/backends/gemm/backend.h>
 #include <heddle/backends/runtime/kernels.h>
 
