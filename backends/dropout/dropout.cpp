@@ -26,7 +26,7 @@ at::Tensor region_dropout_mask(const at::Tensor& seed, double dropout_p, int64_t
   const cuda::dropout::MaskParams params{
       .seed = seed.const_data_ptr<int64_t>(),
       .threshold = cuda::dropout::Threshold::for_rate(dropout_p),
-      .keeps = drawn_mask.mutable_data_ptr<bool>(),
+      .mask = drawn_mask.mutable_data_ptr<bool>(),
       .batch_heads = region.batch.size() * region.heads.size(),
       .rows = region.queries.size(),
       .columns = region.key_count(),

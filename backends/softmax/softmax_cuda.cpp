@@ -39,7 +39,7 @@ cuda::softmax::Problem softmax_problem(const Softmax::Call& call, const at::Tens
           .scale = static_cast<float>(call.scale),
           .keep_scale = drawn_mask.defined() ? static_cast<float>(cuda::dropout::keep_scale(call.dropout_p)) : 1,
           .output = address_of(output),
-          .keeps = address_of<bool>(drawn_mask)};
+          .dropout_mask = address_of<bool>(drawn_mask)};
 }
 
 }  // namespace

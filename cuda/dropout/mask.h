@@ -12,7 +12,7 @@ namespace heddle::cuda::dropout {
 struct MaskParams {
   const int64_t* seed = nullptr;
   Threshold threshold;
-  bool* keeps = nullptr;  ///< the result, contiguous
+  bool* mask = nullptr;  ///< the result, contiguous
   int64_t batch_heads = 0;
   int64_t rows = 0;
   int64_t columns = 0;
@@ -30,7 +30,7 @@ struct MaskParams {
     const auto row = static_cast<uint32_t>(first_row + (line % rows));
     for (int64_t column = begin; column < columns; column += step) {
       const int64_t position = gathered_columns != nullptr ? gathered_columns[column] : first_column + column;
-      keeps[(line * columns) + column] = dropout::keeps(stream, threshold, row, static_cast<uint32_t>(position));
+      mask[(line * columns) + column] = dropout::keeps(stream, threshold, row, static_cast<uint32_t>(position));
     }
   }
 };

@@ -18,18 +18,18 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   const Team team(params, shape, kIsRegular);
   const StagedRow<Wide> grad_output(team, params.grad_output, team.start(), 0);
   const StagedRow<T> output(team, params.output, team.start(), sizeof(Wide));
-  const StagedRow<uint8_t> keeps(team, params.keeps, team.start(), sizeof(Wide) + sizeof(T));
+  const StagedRow<uint8_t> dropout_mask(team, params.dropout_mask, team.start(), sizeof(Wide) + sizeof(T));
   grad_output.start_copies();
   output.start_copies();
-  if (params.keeps != nullptr) keeps.start_copies();
+  if (params.dropout_mask != nullptr) dropout_mask.start_copies();
   wait_for_staging();
 
   // Calls `visit(i, y, g)`. An output that is a constant, being dropped or the logarithm of 0, passes on no gradient.
   const auto for_each_entry = [&](int number, int column, auto visit) {
     const Chunk<float> outputs = output.read(number, column);
     Chunk<float> gradients = grad_output.read(number, column);
-    if (!kLog && params.keeps != nullptr) {
-      const Chunk<float> kept = keeps.read(number, column);
+    if (!kLog && params.dropout_mask != nullptr) {
+      const Chunk<float> kept = dropout_mask.read(number, column);
       for (int i = 0; i < kChunk; ++i) gradients.values[i] = kept.values[i] != 0 ? gradients.values[i] : 0;
     }
     for (int i = 0; i < kChunk; ++i) {
@@ -61,7 +61,7 @@ void backward(const BackwardParams& params, cudaStream_t stream) {
   with_types(params, [&]<typename Wide, typename T>() {
     // The dropout mask's byte is left out of the budget, which would otherwise hold an odd number of chunks.
     TeamShape shape = TeamShape::of(params, sizeof(Wide) + sizeof(T));
-    if (params.keeps != nullptr) shape.chunk_bytes += kChunk;
+    if (params.dropout_mask != nullptr) shape.chunk_bytes += kChunk;
     shape.starts_at_end = true;  // The kernel before has left the last rows in the L2 cache.
     with_flag(params.log, [&]<bool kLog>() {
       with_flag(shape.is_regular(params.columns), [&]<bool kIsRegular>() {

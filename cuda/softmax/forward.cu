@@ -72,11 +72,13 @@ class Row {
   }
 
   [[nodiscard]] HEDDLE_DEVICE Chunk<uint8_t> draw(int column) const {
-    Chunk<uint8_t> keeps;
+    Chunk<uint8_t> dropout_mask;
     if (!team_.is_regular() && column % kChunk != 0) {
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) keeps.values[i] = dropout::keeps(bits_, params_.threshold, row_, column + i);
-      return keeps;
+      for (int i = 0; i < kChunk; ++i) {
+        dropout_mask.values[i] = dropout::keeps(bits_, params_.threshold, row_, column + i);
+      }
+      return dropout_mask;
     }
     // Neighbours share a Philox call and a comparison.
     const dropout::PairThreshold threshold(params_.threshold);
@@ -85,17 +87,17 @@ class Row {
     };
     const auto four = [&](int pair) { return __byte_perm(mask(pair), mask(pair + 1), 0x6420) & 0x01010101U; };
     const uint2 words{four(0), four(2)};
-    memcpy(keeps.values, &words, sizeof(words));
-    return keeps;
+    memcpy(dropout_mask.values, &words, sizeof(words));
+    return dropout_mask;
   }
 
   HEDDLE_DEVICE void drop(Chunk<float> values, int column) const {
-    const Chunk<uint8_t> keeps = draw(column);
+    const Chunk<uint8_t> dropout_mask = draw(column);
     for (int i = 0; i < kChunk; ++i) {
-      values.values[i] = keeps.values[i] != 0 ? values.values[i] * params_.keep_scale : 0;
+      values.values[i] = dropout_mask.values[i] != 0 ? values.values[i] * params_.keep_scale : 0;
     }
     team_.write(params_.dropped, column, convert<T>(values));
-    team_.write(params_.keeps, column, keeps);
+    team_.write(params_.dropout_mask, column, dropout_mask);
   }
 
   const ForwardParams& params_;
@@ -157,7 +159,7 @@ void forward(const ForwardParams& params, cudaStream_t stream) {
       const TeamShape regular = TeamShape::of(params, sizeof(Wide) + entry_bytes);
       const bool is_regular = regular.is_regular(params.columns) && has_regular_mask(params);
       const TeamShape shape = is_regular ? regular : TeamShape::of(params, sizeof(Wide));
-      with_flag(params.keeps != nullptr, [&]<bool kDropout>() {
+      with_flag(params.dropout_mask != nullptr, [&]<bool kDropout>() {
         with_flag(is_regular, [&]<bool kIsRegular>() {
           launch("softmax's forward kernel", softmax_forward_kernel<Wide, T, Entry, kDropout, kIsRegular>,
                  shape.grid(params.lines), stream, params, shape);

@@ -1,7 +1,7 @@
 #pragma once
 
 // These kernels run softmax over the last axis of a contiguous [batch, heads, rows, columns] tensor, in float32
-// arithmetic. Every array but the mask has that shape and starts at a multiple of kAlignment bytes. No size is 0.
+// arithmetic. Every array but `mask` has that shape and starts at a multiple of kAlignment bytes. No size is 0.
 
 #include <cuda_runtime_api.h>
 #include <heddle/cuda/dropout/bits.h>
@@ -25,8 +25,8 @@ struct Problem {
   bool may_cluster = true;  ///< A row may take a cluster, where the GPU has them.
   float scale = 1;
   float keep_scale = 1;
-  void* output = nullptr;  ///< the output before dropout
-  bool* keeps = nullptr;   ///< null without dropout
+  void* output = nullptr;        ///< the output before dropout
+  bool* dropout_mask = nullptr;  ///< null without dropout
 };
 
 struct ForwardParams : Problem {
