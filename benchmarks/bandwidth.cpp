@@ -149,7 +149,7 @@ void time_activation(Bench& bench, const Model& model) {
   bench.time("activation", model, 2 * (hidden + size), [&] { mlp::activate(params, nullptr); });
   params.grad_output = params.output;
   params.grad_input = bench.array<uint16_t>(hidden);
-  if (model.is_gpt2) {  // It saves its activation, and has a bias.
+  if (model.is_gpt2) {  // GPT-2's MLP saves its activation, and has a bias.
     params.output = nullptr;
     params.partial_sums = bench.array<float>(hidden / mlp::kSummedRows);
   }

@@ -4,7 +4,7 @@
 namespace heddle::models {
 namespace {
 
-// These keys change the text, but are not implemented. Each is off when it is null, empty or has the value here.
+// The generation keys that change the text but are not implemented. Each is off when null, empty or at its value here.
 const nlohmann::json& unimplemented_keys(bool when_sampling) {
   static const nlohmann::json kKeys = nlohmann::json::parse(R"([
     {"num_beams": 1, "penalty_alpha": 0, "dola_layers": null, "guidance_scale": 1, "constraints": null,

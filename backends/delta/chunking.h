@@ -32,11 +32,11 @@ class Chunking {
   int64_t size_;   ///< of a chunk
   int64_t count_;  ///< of chunks
 
-  // These are defined for packed sequences.
+  // Only a packed call has the tensors below.
   at::Tensor first_slots_;  ///< [sequences + 1]
   at::Tensor owners_;       ///< each slot's sequence
   at::Tensor sources_;      ///< the token in each place of each slot, or `tokens_` for none
-  at::Tensor is_bad_;
+  at::Tensor is_bad_;       ///< whether the cumulative lengths break their rules
 };
 
 }  // namespace heddle::backends

@@ -29,7 +29,7 @@ struct DeltaRule : GpuOperation<DeltaRule> {
   };
 
   struct Outputs {
-    at::Tensor output;  ///< It has the heads inside the tokens.
+    at::Tensor output;  ///< [B, H, S, D], laid out in memory as [B, S, H, D]
     at::Tensor final_state;
     at::Tensor records;  ///< what the kernels save of each chunk
 

@@ -7,8 +7,8 @@ namespace heddle::backends {
 /// Adds an update to a residual stream, after dropout, and normalizes the sum. The backward pass saves only that sum.
 struct ResidualNorm : GpuOperation<ResidualNorm> {
   struct Inputs {
-    Norm::Inputs norm;  ///< Its input is the stream.
-    at::Tensor update;  ///< It has the stream's type, or 16 bits beside float32, and `rounded_type` if there is one.
+    Norm::Inputs norm;  ///< the norm's weights, and the residual stream as its input
+    at::Tensor update;  ///< in `rounded_type` if that is set; else the stream's type, or 16 bits for a float32 one
 
     HEDDLE_FIELDS(norm, update)
   };

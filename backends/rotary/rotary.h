@@ -25,7 +25,7 @@ struct Rotary : GpuOperation<Rotary> {
   };
 
   struct Outputs {
-    at::Tensor output;  ///< It has the heads inside the tokens.
+    at::Tensor output;  ///< [B, H, S, D], laid out in memory as [B, S, H, D]
 
     HEDDLE_FIELDS(output)
   };

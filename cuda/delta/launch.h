@@ -55,9 +55,9 @@ struct Kernels {
   void (*differentiate)(const BackwardParams& params, cudaStream_t stream);
 };
 
-/// These use wgmma and TMA. They are only in a build for Hopper.
+/// The delta rule's kernels on wgmma and TMA, which only a build for Hopper has.
 extern const Kernels kHopperKernels;
-/// These run on every GPU from Ampere on.
+/// The delta rule's kernels for every GPU from Ampere on.
 extern const Kernels kSm80Kernels;
 
 void forward(const Kernels& kernels, const ForwardParams& params, cudaStream_t stream);

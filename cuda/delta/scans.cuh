@@ -1,6 +1,6 @@
 #pragma once
 
-// These kernels carry the state, or its gradient, through a sequence's chunks. Value channels do not depend on each
+// A scan carries the state, or its gradient, through a sequence's chunks. Value channels do not depend on each
 // other, so a warp takes 16 of them, and holds every matrix transposed, with those channels as its rows. Each product's
 // result is then the next one's left operand, and stays in registers. The right operands are the chunk's Q, K and
 // Record, which a block's four warps share.

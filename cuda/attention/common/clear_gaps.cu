@@ -1,6 +1,6 @@
 // The attention kernels write only the rows that packed sequences own. This kernel follows them, and zeroes the rest.
-// It also checks the cumulative lengths, which the host cannot read without waiting. If the attention kernels have had
-// to clamp them, it fills the whole tensor with NaN.
+// The host cannot read the cumulative lengths without waiting, so they are checked here too. Lengths that the attention
+// kernels have had to clamp make the whole tensor NaN.
 
 #include <heddle/cuda/attention/launch.h>
 #include <heddle/cuda/runtime/launch.cuh>

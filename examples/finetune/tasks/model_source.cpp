@@ -251,7 +251,7 @@ void ModelSource::save(const fs::path& target, const models::Model& model, const
   for (const auto& [name, text] : text_files_to_save()) write_file(target / name, text);
 
   nlohmann::json all = json_;
-  // These could outrank the keys of `to_json`, which writes again those that its family has.
+  // An old alias in config.json could outrank a key of `to_json`, which writes again those that its family has.
   for (const char* outdated :
        {"torch_dtype", "num_labels", "_num_labels", "original_max_position_embeddings", "partial_rotary_factor",
         "transformers_weights", "num_hidden_layers", "hidden_size", "num_attention_heads", "max_position_embeddings"}) {

@@ -170,7 +170,7 @@ Stretch Split::of_stream(Stretch targets, int64_t length) {
     const auto opening = stretch.at("opening").get<std::vector<int32_t>>();
     TORCH_CHECK(landmark_at(tokens, 0, std::ssize(opening)) != opening,
                 "train.resume: the text has lost the start of the part that the run holds out", kSplitRemedy);
-    stretch = last_windows_of(tokens, targets.first, length, data_);  // It is another text.
+    stretch = last_windows_of(tokens, targets.first, length, data_);  // A wholly new text is split anew.
   }
   const double share = std::min(data_.held_out() / stretch.at("fraction").get<double>(), 1.0);
   const auto first = stretch.at("first").get<int64_t>();

@@ -243,7 +243,7 @@ void split_stream(const DataSource& data, Split& split, const Leading& leading, 
   std::vector<Stretch> training{{all.first, held_out.first}, {held_out.end, all.end}};
   int64_t count = 0;
   for (Stretch& stretch : training) {
-    if (split.is_released()) stretch.end -= stretch.size() % length;  // Those releases left out short windows.
+    if (split.is_released()) stretch.end -= stretch.size() % length;  // 0.1 and 0.2 left out short windows.
     count += stretch.size();
   }
   result.training = std::make_unique<Windows>(tokens, training, leading, length);
