@@ -101,7 +101,7 @@ Group make_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int siz
 #endif
 }
 
-struct ExchangeSteps {
+struct ExchangePasses {
   struct Members : torch::CustomClassHolder {
     explicit Members(Ranks given) : ranks(std::move(given)) {}
 
@@ -176,7 +176,7 @@ void Ranks::broadcast(const at::Tensor& tensor) const {
 at::Tensor Ranks::exchange(const at::Tensor& parts) const {
   TORCH_CHECK_VALUE(parts.dim() > 0 && parts.size(0) == size(), "Ranks::exchange: parts must be [", size(),
                     ", ...], but is ", parts.sizes());
-  return group() ? autograd::Function<ExchangeSteps>::run({parts}, std::pair(*this, parts))[0] : parts;
+  return group() ? autograd::Function<ExchangePasses>::run({parts}, std::pair(*this, parts))[0] : parts;
 }
 
 std::vector<std::string> Ranks::gather(const std::string& bytes) const {

@@ -22,10 +22,10 @@ struct Words {
 /// start.
 HEDDLE_HOST_DEVICE Words philox(Words counter) {
   constexpr uint64_t kMultiplier = 0xD256D193;
-  constexpr uint32_t kKeyStep = 0x9E3779B9;
+  constexpr uint32_t kKeyIncrement = 0x9E3779B9;
   for (uint32_t round = 1; round <= 7; ++round) {
     const uint64_t product = kMultiplier * counter.first;
-    counter = {static_cast<uint32_t>(product >> 32U) ^ counter.second ^ (round * kKeyStep),
+    counter = {static_cast<uint32_t>(product >> 32U) ^ counter.second ^ (round * kKeyIncrement),
                static_cast<uint32_t>(product)};
   }
   return counter;

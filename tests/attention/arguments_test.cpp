@@ -48,15 +48,15 @@ TEST_P(AttentionFunction, ReturnsTheWeightsThatTheFusedPathUses) {
   AttentionCase call(GetParam(), {.queries = 150});
   call.options.dropout_p(0.2).is_causal(true);
   torch::manual_seed(3);
-  const auto [output, probabilities, keeps] =
+  const auto [output, probabilities, dropout_mask] =
       attention_with_weights(call.query, call.key, call.value, {}, call.options);
   torch::manual_seed(3);
   const Tensor fused = attention(call.query, call.key, call.value, {}, call.options);
-  const Tensor expected = (probabilities.to(torch::kDouble) * keeps / 0.8).matmul(call.value.to(torch::kDouble));
+  const Tensor expected = (probabilities.to(torch::kDouble) * dropout_mask / 0.8).matmul(call.value.to(torch::kDouble));
   const double tolerance = GetParam().type == torch::kFloat ? 1e-5 : 2e-2;
   EXPECT_TRUE(output.to(torch::kDouble).allclose(expected, tolerance, tolerance));
   EXPECT_TRUE(fused.to(torch::kDouble).allclose(expected, tolerance, tolerance));
-  EXPECT_EQ(keeps.scalar_type(), torch::kBool);
+  EXPECT_EQ(dropout_mask.scalar_type(), torch::kBool);
   EXPECT_TRUE(std::get<2>(attention_with_weights(call.query, call.key, call.value)).all().item<bool>());
 }
 
@@ -110,8 +110,8 @@ TEST_P(AttentionFunction, AutocastCastsTheInputsButNotTheMaskOrTheScores) {
   const Tensors inputs{wide.randn({2, 2, 40, 16}).requires_grad_(), wide.randn({40, 40}).add(1000).requires_grad_()};
   const Evaluation by_hand = evaluate(
       [](const Tensors& x) {
-        const auto narrow = [&] { return x[0].to(torch::kBFloat16); };
-        return Tensors{attention(narrow(), narrow(), narrow(), x[1])};
+        const auto rounded = [&] { return x[0].to(torch::kBFloat16); };
+        return Tensors{attention(rounded(), rounded(), rounded(), x[1])};
       },
       inputs);
   const AutocastGuard autocast(wide.device, torch::kBFloat16);

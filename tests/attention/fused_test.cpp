@@ -45,13 +45,13 @@ struct Block {
     const Tensors own = project(tokens);
     const Tensors other = x[kMemory].defined() ? project(x[kMemory]) : own;
     const double rate = options.dropout_p();
-    const Tensor keeps =
+    const Tensor dropout_mask =
         rate > 0 ? next_dropout_mask({tokens.size(0), heads, tokens.size(1), other[1].size(2)}, rate, tokens.device())
                  : Tensor();
     const Tensor mask = x[kMask].defined() && x[kMask].dim() == 3 ? x[kMask].unsqueeze(1) : x[kMask];
     const auto settings = AttentionOptions().is_causal(options.is_causal()).dropout_p(rate);
     const Tensor context =
-        attention_formula(own[0], other[1], other[2], mask, settings, keeps)[0].transpose(1, 2).flatten(2);
+        attention_formula(own[0], other[1], other[2], mask, settings, dropout_mask)[0].transpose(1, 2).flatten(2);
     Tensors outputs{normed.dim() == 2 ? context.flatten(0, 1) : context};
     if (with_norm) outputs.push_back(normed);
     return outputs;

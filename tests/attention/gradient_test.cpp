@@ -66,7 +66,7 @@ TEST_P(Gradients, OfTheLogSumExpOrTheProbabilities) {
     // The first query sees nothing.
     const AttentionOptions options = dropping().is_causal(true).bottom_right(true);
     if (is_materialized()) {
-      const auto [output, probabilities, keeps] =
+      const auto [output, probabilities, dropout_mask] =
           attention_with_weights(x[0], x[1], x[2], x[3].view({2, 1, 1}), options);
       return {output, probabilities};
     }
@@ -120,7 +120,7 @@ TEST_P(Gradients, OfTheSoftmaxes) {
   check([&](const Tensors& x) { return Tensors{heddle::log_softmax(x[0], x[1], options)}; }, inputs);
   check(
       [&](const Tensors& x) {
-        const auto [output, probabilities, keeps] = softmax_dropout(x[0], x[1], 0.3, options);
+        const auto [output, probabilities, dropout_mask] = softmax_dropout(x[0], x[1], 0.3, options);
         return Tensors{output, probabilities};
       },
       inputs);

@@ -25,18 +25,19 @@ class Packed : public OnTarget {
                                    const AttentionOptions& options) {
     return [=](const Tensors& in) -> Tensors {
       const int64_t count = std::ssize(queries) - 1;
-      const Tensor keeps = next_dropout_mask({count, 4, longest, longest}, options.dropout_p(), GetParam().device);
+      const Tensor dropout_mask =
+          next_dropout_mask({count, 4, longest, longest}, options.dropout_p(), GetParam().device);
       const Tensor output = in[0] * 0;
       for (int64_t n = 0; n < count; ++n) {
         const auto rows = [&](const Tensor& tokens, const Starts& starts) {
           return tokens.slice(0, starts[n], starts[n + 1]).transpose(0, 1).unsqueeze(0);
         };
         const Tensor key = rows(in[1], keys);
-        const Tensor own_keeps =
-            keeps.narrow(0, n, 1).slice(2, 0, rows(in[0], queries).size(2)).slice(3, 0, key.size(2));
+        const Tensor own_dropout_mask =
+            dropout_mask.narrow(0, n, 1).slice(2, 0, rows(in[0], queries).size(2)).slice(3, 0, key.size(2));
         rows(output, queries)
             .copy_(attention_formula(rows(in[0], queries), key, rows(in[2], keys), {},
-                                     AttentionOptions(options).sinks(in[3]), own_keeps)[0]);
+                                     AttentionOptions(options).sinks(in[3]), own_dropout_mask)[0]);
       }
       return {output};
     };

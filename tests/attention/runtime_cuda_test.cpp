@@ -88,9 +88,9 @@ TEST_P(Runtime, ReplaysInAGraphWithNewDropout) {
   graph.capture_end();
   const auto replay = [&] {
     graph.replay();
-    Tensor keeps = captured.outputs[0] != 0;
-    EXPECT_TRUE((captured.gradients[2].mT() != 0).equal(keeps));
-    return keeps;
+    Tensor dropout_mask = captured.outputs[0] != 0;
+    EXPECT_TRUE((captured.gradients[2].mT() != 0).equal(dropout_mask));
+    return dropout_mask;
   };
   const Tensor first = replay();
   EXPECT_NEAR((first == replay()).to(torch::kFloat).mean().item<double>(), 0.5, 0.02);
@@ -362,9 +362,9 @@ TEST_P(HugeCuda, DropsIndependentlyPastTwoToThe32Scores) {
   call.incoming = {call.value.detach()};
   call.options.dropout_p(0.5);
   const Evaluation result = step(call);
-  const Tensor keeps = result.outputs[0][0] != 0;
-  EXPECT_NEAR((keeps[0] == keeps[1]).to(torch::kFloat).mean().item<double>(), 0.5, 0.002);
-  EXPECT_TRUE((result.gradients[2][0].slice(1, -64).mT() != 0).equal(keeps.slice(1, -64)));
+  const Tensor dropout_mask = result.outputs[0][0] != 0;
+  EXPECT_NEAR((dropout_mask[0] == dropout_mask[1]).to(torch::kFloat).mean().item<double>(), 0.5, 0.002);
+  EXPECT_TRUE((result.gradients[2][0].slice(1, -64).mT() != 0).equal(dropout_mask.slice(1, -64)));
 }
 
 }  // namespace

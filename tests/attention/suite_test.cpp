@@ -394,9 +394,9 @@ TEST_P(Attention, DropsExactlyTheWeightsOfTheSharedMask) {
     call.options.dropout_p(rate);
     const Evaluation result = call.check();
     torch::manual_seed(1);
-    const Tensor keeps = next_dropout_mask({2, 2, 256, 256}, rate, GetParam().device);
-    EXPECT_TRUE((result.outputs[0] != 0).equal(keeps));
-    EXPECT_TRUE((result.gradients[2].mT() != 0).equal(keeps));
+    const Tensor dropout_mask = next_dropout_mask({2, 2, 256, 256}, rate, GetParam().device);
+    EXPECT_TRUE((result.outputs[0] != 0).equal(dropout_mask));
+    EXPECT_TRUE((result.gradients[2].mT() != 0).equal(dropout_mask));
   }
 }
 

@@ -76,8 +76,8 @@ TEST_P(Mlp, DropsOnlyTheAdaptersInputAndDifferentiatesThatMask) {
   const Tensors x = LinearCase::inputs(GetParam());
   const auto ours = [](const Tensors& in) { return Tensors{fused_linear(in[0], {in[1], in[2], {in[3], in[4], 0.5}})}; };
   const auto formula = [](const Tensors& in) {
-    const Tensor keeps = torch::empty(in[0].sizes(), in[0].options().dtype(torch::kBool)).bernoulli_(0.5);
-    return Tensors{torch::linear(in[0], in[1], in[2]) + (in[0] * keeps * 2).matmul(in[3].t()).matmul(in[4].t())};
+    const Tensor dropout_mask = torch::empty(in[0].sizes(), in[0].options().dtype(torch::kBool)).bernoulli_(0.5);
+    return Tensors{torch::linear(in[0], in[1], in[2]) + (in[0] * dropout_mask * 2).matmul(in[3].t()).matmul(in[4].t())};
   };
   expect_accurate(ours, formula, x);
 }

@@ -38,10 +38,10 @@ TEST_P(ResidualNorm, DropsWhatTheSumAloneDropsAtAnyWidth) {
     SCOPED_TRACE(width);
     const Tensors x = leaves_of(GetParam(), {{rows, width}, {rows, width}, {width}, {width}});
     const Tensor ones = torch::ones_like(x[0]);
-    const Tensor keeps =
+    const Tensor dropout_mask =
         evaluate([&](const Tensors&) { return Tensors{Residual{ones * 0, ones, kRate}.sum() != 0}; }, {ones})
             .outputs[0];
-    EXPECT_NEAR(keeps.to(torch::kDouble).mean().item<double>(), 1 - kRate, 0.02);
+    EXPECT_NEAR(dropout_mask.to(torch::kDouble).mean().item<double>(), 1 - kRate, 0.02);
     const auto ours = [&](const Tensors& in) {
       const ResidualNormOutputs outputs =
           fused_residual_norm({in[0], in[1], kRate}, {in[2], in[3], NormType::kLayer, 1e-3});
@@ -49,7 +49,9 @@ TEST_P(ResidualNorm, DropsWhatTheSumAloneDropsAtAnyWidth) {
     };
     expect_accurate(
         ours,
-        [&](const Tensors& in) { return sum_and_norm(in[0] + (in[1] * keeps / (1 - kRate)), in, NormType::kLayer); },
+        [&](const Tensors& in) {
+          return sum_and_norm(in[0] + (in[1] * dropout_mask / (1 - kRate)), in, NormType::kLayer);
+        },
         x);
   }
 }
@@ -70,11 +72,11 @@ TEST_P(ResidualNorm, KeepsAFloat32StreamUnderAutocastWhateverTheUpdatesType) {
   x[1] = x[1].detach().to(GetParam().type).requires_grad_();
   const auto ours = [](const Tensors& in) {
     const AutocastGuard autocast(GetParam().device, torch::kBFloat16);
-    const auto [sum, normed, narrow] =
+    const auto [sum, normed, rounded] =
         fused_residual_norm({in[0], in[1]}, {in[2], in[3], NormType::kLayer, 1e-3}, NormedForms::kBoth);
     EXPECT_EQ(normed.scalar_type(), torch::kFloat);
-    EXPECT_TRUE(narrow.equal(normed.to(torch::kBFloat16)));
-    return Tensors{sum, normed, narrow};
+    EXPECT_TRUE(rounded.equal(normed.to(torch::kBFloat16)));
+    return Tensors{sum, normed, rounded};
   };
   const auto formula = [](const Tensors& in) {
     Tensors outputs = sum_and_norm(in[0] + in[1], in, NormType::kLayer);

@@ -16,11 +16,11 @@ struct SoftmaxCase {
   [[nodiscard]] Tensors ours(const Tensors& x) const {
     if (log) return {heddle::log_softmax(x[0], x[1], options)};
     if (dropout_p == 0) return {heddle::softmax(x[0], x[1], options)};
-    const auto [output, probabilities, keeps] = softmax_dropout(x[0], x[1], dropout_p, options);
+    const auto [output, probabilities, dropout_mask] = softmax_dropout(x[0], x[1], dropout_p, options);
     return {output, probabilities};
   }
 
-  [[nodiscard]] Tensors formula(const Tensors& x, const Tensor& keeps) const {
+  [[nodiscard]] Tensors formula(const Tensors& x, const Tensor& dropout_mask) const {
     Tensor scores = x[0] * options.scale();
     if (x[1].defined()) {
       scores = x[1].is_floating_point() ? (scores + x[1]).to(x[0].scalar_type()) : scores.masked_fill(~x[1], -INFINITY);
@@ -30,14 +30,16 @@ struct SoftmaxCase {
     scores = scores.masked_fill(hidden.all(-1, /*keepdim=*/true), 0);
     if (log) return {scores.log_softmax(-1).masked_fill(hidden, -INFINITY)};
     const Tensor probabilities = scores.softmax(-1).masked_fill(hidden, 0);
-    return keeps.defined() ? Tensors{probabilities * keeps / (1 - dropout_p), probabilities} : Tensors{probabilities};
+    return dropout_mask.defined() ? Tensors{probabilities * dropout_mask / (1 - dropout_p), probabilities}
+                                  : Tensors{probabilities};
   }
 
   void check() const {
     torch::manual_seed(1);
-    const Tensor keeps = dropout_p > 0 ? std::get<2>(softmax_dropout(input, mask, dropout_p, options)) : Tensor();
-    expect_accurate([&](const Tensors& x) { return ours(x); }, [&](const Tensors& x) { return formula(x, keeps); },
-                    {input, mask});
+    const Tensor dropout_mask =
+        dropout_p > 0 ? std::get<2>(softmax_dropout(input, mask, dropout_p, options)) : Tensor();
+    expect_accurate([&](const Tensors& x) { return ours(x); },
+                    [&](const Tensors& x) { return formula(x, dropout_mask); }, {input, mask});
   }
 
   /// The plain softmax, its logarithm, and dropout.
@@ -145,10 +147,11 @@ TEST_P(Softmax, IsOrdinaryUnderLargeFiniteMasks) {
 TEST_P(Softmax, DropsByTheMaskThatAttentionDraws) {
   for (const int64_t length : {77, 80, 4099}) {
     torch::manual_seed(4);
-    const Tensor keeps = std::get<2>(softmax_dropout(torch::zeros({2, 3, 50, length}, GetParam().options()), {}, 0.3));
+    const Tensor dropout_mask =
+        std::get<2>(softmax_dropout(torch::zeros({2, 3, 50, length}, GetParam().options()), {}, 0.3));
     torch::manual_seed(4);
-    EXPECT_TRUE(keeps.equal(next_dropout_mask(keeps.sizes(), 0.3, GetParam().device)));
-    EXPECT_NEAR(keeps.to(torch::kDouble).mean().item<double>(), 0.7, 0.015);
+    EXPECT_TRUE(dropout_mask.equal(next_dropout_mask(dropout_mask.sizes(), 0.3, GetParam().device)));
+    EXPECT_NEAR(dropout_mask.to(torch::kDouble).mean().item<double>(), 0.7, 0.015);
   }
 }
 

@@ -84,12 +84,12 @@ TensorFunction AttentionCase::on(const std::string& backend, bool as_plain_atten
 
 Evaluation AttentionCase::check() const {
   const TensorFunction formula = [this](const Tensors& in) {
-    const Tensor keeps = options.dropout_p() > 0
-                             ? next_dropout_mask({query.size(0), query.size(1), query.size(2), key.size(2)},
-                                                 options.dropout_p(), query.device())
-                             : Tensor();
+    const Tensor dropout_mask = options.dropout_p() > 0
+                                    ? next_dropout_mask({query.size(0), query.size(1), query.size(2), key.size(2)},
+                                                        options.dropout_p(), query.device())
+                                    : Tensor();
     Tensors outputs = attention_formula(in[0], in[1], in[2], with_layout(in[3]), AttentionOptions(options).sinks(in[4]),
-                                        keeps, logit_offset);
+                                        dropout_mask, logit_offset);
     outputs.resize(with_lse ? 2 : 1);
     return outputs;
   };
@@ -107,7 +107,7 @@ Evaluation AttentionCase::check() const {
 }
 
 Tensors attention_formula(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
-                          const AttentionOptions& options, const Tensor& keeps, double logit_offset) {
+                          const AttentionOptions& options, const Tensor& dropout_mask, double logit_offset) {
   const auto repeated = [&](const Tensor& tensor) {
     return tensor.size(1) == query.size(1) ? tensor : tensor.repeat_interleave(query.size(1) / tensor.size(1), 1);
   };
@@ -142,7 +142,8 @@ Tensors attention_formula(const Tensor& query, const Tensor& key, const Tensor& 
   const Tensor logits = torch::cat(
       {scores.masked_fill(~visible, -INFINITY), sink.expand({scores.size(0), scores.size(1), scores.size(2), 1})}, -1);
   Tensor weights = logits.softmax(-1).narrow(-1, 0, key.size(2)).to(query.scalar_type());
-  if (keeps.defined()) weights = weights * keeps * (options.dropout_p() < 1 ? 1 / (1 - options.dropout_p()) : 0);
+  if (dropout_mask.defined())
+    weights = weights * dropout_mask * (options.dropout_p() < 1 ? 1 / (1 - options.dropout_p()) : 0);
   return {weights.matmul(repeated(value)),
           logits.logsumexp(-1, /*keepdim=*/true).masked_fill(is_empty, -INFINITY).squeeze(-1)};
 }

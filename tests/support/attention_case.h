@@ -50,9 +50,9 @@ struct AttentionCase {
   Evaluation check() const;  // NOLINT(modernize-use-nodiscard): its expectations are its point
 };
 
-/// Returns the output and the log-sum-exp. `keeps` is dropout's mask, or undefined.
+/// Returns the output and the log-sum-exp. `dropout_mask` may be undefined.
 Tensors attention_formula(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
-                          const AttentionOptions& options, const Tensor& keeps, double logit_offset = 0);
+                          const AttentionOptions& options, const Tensor& dropout_mask, double logit_offset = 0);
 
 /// The mask that the next call with dropout would draw for scores of these sizes.
 Tensor next_dropout_mask(at::IntArrayRef sizes, double dropout_p, torch::Device device);

@@ -35,7 +35,8 @@ template <bool kAdds, typename SummandsOf>
 void sum_rows(Matrix& result, SummandsOf summands_of) {
   int64_t channel = 0;
   const auto in_runs_of = [&]<int kVectors>(std::integral_constant<int, kVectors>) {
-    for (constexpr int kStep = 8 * kVectors; channel + kStep <= result.columns(); channel += kStep) {
+    for (constexpr int kChannelsAtOnce = 8 * kVectors; channel + kChannelsAtOnce <= result.columns();
+         channel += kChannelsAtOnce) {
       for (int64_t row = 0; row < result.rows(); ++row) {
         sum_channels<kVectors, kAdds>(result.row(row), summands_of(row), channel);
       }

@@ -91,17 +91,17 @@ HEDDLE_DEVICE void start_fp8_gemm(Fragment<kColumns>& accumulator, ByteFragment<
   for (int step = 0; step < 4; ++step) {
     const uint32_t* words = &a.pairs[4 * step];
     const uint64_t descriptor = rows_of(b).descriptor(16 * step, 0);
-    const int keeps = adds || step > 0 ? 1 : 0;
+    const int accumulates = adds || step > 0 ? 1 : 0;
     if constexpr (kColumns == 64) {
       asm volatile("{.reg .pred adds; setp.ne.b32 adds, %37, 0; wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "
                    "{" HEDDLE_FIRST_32 "}, {%32,%33,%34,%35}, %36, adds, 1, 1;}"
                    : HEDDLE_32("+f", accumulator.values, 0)
-                   : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(descriptor), "r"(keeps));
+                   : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(descriptor), "r"(accumulates));
     } else {
       asm volatile("{.reg .pred adds; setp.ne.b32 adds, %69, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
                    "{" HEDDLE_FIRST_64 "}, {%64,%65,%66,%67}, %68, adds, 1, 1;}"
                    : HEDDLE_32("+f", accumulator.values, 0), HEDDLE_32("+f", accumulator.values, 32)
-                   : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(descriptor), "r"(keeps));
+                   : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(descriptor), "r"(accumulates));
     }
   }
   detail::wgmma_commit();

@@ -53,9 +53,9 @@ class BackwardConsumer {
   /// The accumulators of latent heads leave so few registers that GEMMs overlap only those of the other warpgroup.
   static constexpr bool kIsTight = V::kHeadDim == kLatentHeadDim;
   /// An expression that is not a sum keeps Q K^T beside P and dS, for its tables' gradients.
-  static constexpr bool kKeepsProducts = Generated::kSumsTables && Generated::kHasSlope && V::kHeadDim == 128;
+  static constexpr bool kHoldsProducts = Generated::kSumsTables && Generated::kHasSlope && V::kHeadDim == 128;
   /// A step's queries are taken in parts, unless the variant leaves registers for them all.
-  static constexpr int kPart = kIsTight || kKeepsProducts ? 32 : (V::kModifiesScores || V::kDropout ? 64 : kQueries);
+  static constexpr int kPart = kIsTight || kHoldsProducts ? 32 : (V::kModifiesScores || V::kDropout ? 64 : kQueries);
 
   struct Part {
     PackedFragment<kPart> probabilities;
