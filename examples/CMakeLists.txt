@@ -22,7 +22,8 @@ function(heddle_add_program name sources library)
 endfunction()
 
 heddle_add_program(heddle-finetune finetune/main.cpp heddle_finetune)
-heddle_add_program(heddle-predict "predict/main.cpp;predict/predictions.cpp" heddle_finetune)
+heddle_glob(sources predict/*.cpp)
+heddle_add_program(heddle-predict "${sources}" heddle_finetune)
 heddle_add_program(heddle-draw-layout draw_layout/main.cpp heddle::heddle)
 heddle_precompile_torch(heddle-predict)
 

@@ -202,8 +202,9 @@ LazyTensors with_present_names(const LazyTensors& saved, const torch::nn::Module
   return renamed;
 }
 
-// Adds the model's own tensors for those that the checkpoint has left out.
-void add_frozen(const torch::nn::Module& model, const LazyTensors& checkpoint, LazyTensors& weights) {
+// Returns the checkpoint's weights, with the model's own for those that it has left out.
+LazyTensors with_frozen(const torch::nn::Module& model, const LazyTensors& checkpoint) {
+  LazyTensors weights = under("model/", checkpoint);
   const TensorMap own = export_weights(model);
   for (const auto& [name, sample] : under("frozen/", checkpoint)) {
     if (!own.contains(name) || !training::has_fingerprint(name, own.at(name), checkpoint)) {
@@ -212,6 +213,7 @@ void add_frozen(const torch::nn::Module& model, const LazyTensors& checkpoint, L
     }
     weights[name] = own.at(name);
   }
+  return weights;
 }
 
 // Version 1's checksum leaves out types and shapes, so they are compared with what `save_checkpoint` writes. This
@@ -234,6 +236,26 @@ std::optional<std::string> find_mistyped(const LazyTensors& tensors, const torch
     if (!is_as_written(name, tensor.like)) return name;
   }
   return std::nullopt;
+}
+
+// Opens a checkpoint of any version that is undamaged, with the names that the model has today.
+LazyTensors open_checkpoint(const std::filesystem::path& file, const Metadata& metadata,
+                            const torch::nn::Module& model) {
+  const auto fault = [&](const std::string& cause) { return std::runtime_error(file.string() + ": " + cause); };
+  if (!metadata.contains(kVersionKey)) throw fault("it is no checkpoint; weights alone go through load_weights");
+  const std::string& version = metadata.at(kVersionKey);
+  if (version != kVersion && version != kVersionOfAdamWAlone && version != kVersionWithUncheckedTypes) {
+    throw fault("its format is version " + version + ", but this release reads those up to " + kVersion);
+  }
+  LazyTensors tensors = open_safetensors(file);
+  if (!metadata.contains(kChecksumKey) || metadata.at(kChecksumKey) != Checksum(tensors, metadata).text()) {
+    throw fault("it is damaged: its contents do not match its checksum");
+  }
+  if (version != kVersion) tensors = with_present_names(tensors, model);
+  if (const auto name = version == kVersionWithUncheckedTypes ? find_mistyped(tensors, model) : std::nullopt) {
+    throw fault("it is damaged: its header has a wrong type or shape for " + *name);
+  }
+  return tensors;
 }
 
 }  // namespace
@@ -282,29 +304,14 @@ void save_checkpoint(const std::filesystem::path& file, const TrainingState& sta
 }
 
 Progress load_checkpoint(const std::filesystem::path& file, const TrainingState& state) {
-  const auto fault = [&](const std::string& cause) { return std::runtime_error(file.string() + ": " + cause); };
   const Metadata metadata = load_safetensors_metadata(file);
-  if (!metadata.contains(kVersionKey)) throw fault("it is no checkpoint; weights alone go through load_weights");
-  const std::string& version = metadata.at(kVersionKey);
-  if (version != kVersion && version != kVersionOfAdamWAlone && version != kVersionWithUncheckedTypes) {
-    throw fault("its format is version " + version + ", but this release reads those up to " + kVersion);
-  }
-  LazyTensors tensors = open_safetensors(file);
-  if (!metadata.contains(kChecksumKey) || metadata.at(kChecksumKey) != Checksum(tensors, metadata).text()) {
-    throw fault("it is damaged: its contents do not match its checksum");
-  }
-  if (version != kVersion) tensors = with_present_names(tensors, state.model);
-  if (const auto name = version == kVersionWithUncheckedTypes ? find_mistyped(tensors, state.model) : std::nullopt) {
-    throw fault("it is damaged: its header has a wrong type or shape for " + *name);
-  }
+  const LazyTensors tensors = open_checkpoint(file, metadata, state.model);
   try {
     require_same_optimizer(state.optimizer, metadata);
     require_own_tensors(state.tensors, tensors);
-    LazyTensors weights = under("model/", tensors);
-    add_frozen(state.model, tensors, weights);
-    stream_weights(state.model, weights);
+    stream_weights(state.model, with_frozen(state.model, tensors));
   } catch (const std::runtime_error& error) {
-    throw fault(error.what());
+    throw std::runtime_error(file.string() + ": " + error.what());
   }
   load_optimizer(state, tensors);
   for (const auto& [name, own] : state.tensors) own.detach().copy_(tensors.at("tensors/" + name).read());
@@ -318,6 +325,15 @@ Progress load_checkpoint(const std::filesystem::path& file, const TrainingState&
   }
   return {tensors.at("progress/step").read().item<int64_t>(),
           tensors.at("progress/data_position").read().item<int64_t>(), under("notes/", metadata)};
+}
+
+LoadReport load_checkpoint_weights(const std::filesystem::path& file, torch::nn::Module& model, Strictness strictness) {
+  const LazyTensors tensors = open_checkpoint(file, load_safetensors_metadata(file), model);
+  try {
+    return stream_weights(model, with_frozen(model, tensors), {}, strictness);
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(file.string() + ": " + error.what());
+  }
 }
 
 }  // namespace heddle

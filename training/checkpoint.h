@@ -5,7 +5,7 @@
 #include <heddle/core/api.h>
 #include <heddle/training/loss_scaler.h>
 #include <heddle/training/ranks.h>
-#include <heddle/training/safetensors.h>
+#include <heddle/training/weights.h>
 
 namespace torch::nn {
 class Module;
@@ -48,5 +48,9 @@ HEDDLE_API void save_checkpoint(const std::filesystem::path& file, const Trainin
 /// stays as it is. Throws std::runtime_error, and changes nothing, for a file that is damaged, of a later format, of
 /// another model or kind of optimizer, or without one of `state.tensors`.
 HEDDLE_API Progress load_checkpoint(const std::filesystem::path& file, const TrainingState& state);
+
+/// Loads only the model's tensors from a checkpoint, as `load_weights` does. Throws as `load_checkpoint` does.
+HEDDLE_API LoadReport load_checkpoint_weights(const std::filesystem::path& file, torch::nn::Module& model,
+                                              Strictness strictness = Strictness::kStrict);
 
 }  // namespace heddle

@@ -4,6 +4,7 @@
 #include <heddle/examples/finetune/run/provenance.h>
 #include <heddle/examples/finetune/run/run.h>
 #include <heddle/examples/finetune/run/saved_run.h>
+#include <heddle/examples/finetune/run/tuned_weights.h>
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/support/program.h>
 
@@ -30,6 +31,17 @@ enum class Goal : uint8_t { kTrain, kPrintConfig, kPrepare };
 bool is_assigned(const std::string& key, const std::vector<std::string>& overrides) {
   return std::ranges::any_of(overrides,
                              [&](const std::string& assignment) { return assignment.starts_with(key + "="); });
+}
+
+// A key on the command line also replaces a key of the file that it would otherwise conflict with.
+void drop_replaced_keys(yaml::Node& document, const std::vector<std::string>& overrides) {
+  for (const auto& [key, replaced] : {std::pair<std::string, std::string>{"train.epochs", "train.steps"},
+                                      {"train.steps", "train.epochs"},
+                                      {"model.pretrained", "train.initial_weights"}}) {
+    const bool replaces = is_assigned(key, overrides) && !is_assigned(replaced, overrides) &&
+                          finetune::text_at(document, key) && finetune::text_at(document, replaced);
+    if (replaces) document.apply_override(replaced + "=null");
+  }
 }
 
 // Sets `train.output_dir` where the config's latest folder in runs/ is not the one that `train.resume` means.
@@ -101,6 +113,8 @@ int carry_out(Goal goal, int ranks, const std::filesystem::path& file, std::vect
     document.apply_override("train.overwrite=false");
   }
   for (const std::string& assignment : overrides) heddle::programs::apply_argument(document, assignment);
+  drop_replaced_keys(document, overrides);
+  finetune::expand_tuned_weights(document);
   if (!is_assigned("train.output_dir", overrides)) choose_run_to_resume(document, file);
   const bool is_binding = is_prepared_data_binding(as_saved, document, overrides);
   if (!is_binding && finetune::need_other_data(as_saved, document)) document.apply_override("data.prepared=null");

@@ -10,7 +10,8 @@ namespace {
 
 constexpr const char* kPredictUsage = R"(usage: heddle-predict RUN INPUT [options]
 
-Uses the model of a finished run, or a model's own folder. --device is auto, cpu, cuda or cuda:N.
+RUN is the folder of a finished run, of a model or of an adapter, or a checkpoint.
+--device is auto, cpu, cuda or cuda:N.
 
 A language model continues the text INPUT.
   --chat             INPUT is the user's turn, under the model's chat template; --system TEXT comes before it
@@ -52,7 +53,8 @@ int main(int count, char** arguments) try {
   of_task("autoencoder", "--output", request.output);
 
   return heddle::programs::run_program(app, kPredictUsage, count, arguments, [&] {
-    const std::string task = heddle::predict::task_of(request.run);
+    heddle::predict::TrainedModel trained(request.run);
+    const std::string task = trained.task();
     for (const CLI::Option* given : app.parse_order()) {
       TORCH_CHECK(given->get_group() == task || given->get_positional() || given->check_name("--device"),
                   given->get_name(), " is for ", given->get_group(), ", but this run's task is ", task);
@@ -63,11 +65,11 @@ int main(int count, char** arguments) try {
     torch::manual_seed(seed);
     const torch::NoGradGuard no_grad;
     if (task == "classification") {
-      heddle::predict::label_texts(request);
+      heddle::predict::label_texts(trained, request);
     } else if (task == "autoencoder") {
-      heddle::predict::reconstruct_images(request);
+      heddle::predict::reconstruct_images(trained, request);
     } else {
-      heddle::predict::continue_prompt(request);
+      heddle::predict::continue_prompt(trained, request);
     }
     return 0;
   });

@@ -1,13 +1,10 @@
 #include <heddle/examples/finetune/run/preparation.h>
-#include <heddle/examples/finetune/run/saved_run.h>
 #include <heddle/examples/finetune/tasks/images.h>
 #include <heddle/examples/finetune/tasks/labelled_texts.h>
-#include <heddle/examples/finetune/tasks/model_source.h>
 #include <heddle/examples/finetune/tasks/png.h>
 #include <heddle/examples/finetune/tasks/vocabulary.h>
 #include <heddle/examples/predict/predictions.h>
 #include <heddle/examples/predict/temporary_folder.h>
-#include <heddle/examples/support/memory.h>
 #include <heddle/examples/support/printable.h>
 #include <heddle/heddle.h>
 #include <heddle/models/head.h>
@@ -20,33 +17,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A run's folder stands for the run's model, whatever else it holds, such as the model that the run started from.
-fs::path model_folder_of(const fs::path& run) {
-  TORCH_CHECK(fs::is_directory(run), "there is no folder ", run.string());
-  if (fs::exists(run / finetune::saved::kModel / "config.json")) {
-    finetune::require_latest_model(run);
-    return run / finetune::saved::kModel;
-  }
-  TORCH_CHECK(!finetune::holds_a_run(run), run.string(),
-              " holds no model, since its run has not finished; go on with `heddle-finetune ",
-              finetune::config_file_of(run).string(), " train.resume=true`");
-  TORCH_CHECK(fs::exists(run / "config.json"), run.string(), " holds no model; name the folder of a run or of a model");
-  return run;
-}
-
-finetune::ModelSource source_of(const fs::path& run) {
-  yaml::Node model;
-  model.set("pretrained", yaml::Node::of(model_folder_of(run).string()));
-  yaml::Node document;
-  document.set("model", model);
-  return finetune::ModelSource(document);
-}
-
 /// Python tokenizes or decodes the input into a folder, which goes when this does.
 class PreparedInput {
  public:
-  PreparedInput(const std::string& task, const finetune::ModelSource& source, nlohmann::json request) {
-    request.update({{"task", task}, {"model", source.folder().string()}, {"output", folder_.path()}});
+  PreparedInput(const std::string& task, const TrainedModel& trained, nlohmann::json request) {
+    request.update(
+        {{"task", task}, {"model", trained.tokenizer_folder(folder_.path()).string()}, {"output", folder_.path()}});
     finetune::run_preparation({{"predict", request}});
   }
 
@@ -56,28 +32,18 @@ class PreparedInput {
   TemporaryFolder folder_;
 };
 
-/// Loads a model that `build` makes, and sets it to evaluation. It computes in float32, as it was saved.
-template <typename Build>
-auto load_model(const finetune::ModelSource& source, const Request& request, Build build) {
-  const models::Footprint least = source.config().footprint(1);
-  if (request.device.is_cpu() || least.is_made_on_host) {
-    programs::require_memory(least.parameters * sizeof(float), "this model", "use a machine with more");
-  }
-  auto model = build(source.build_options(request.device, torch::kFloat));
-  model->load_pretrained(open_safetensors(source.folder()));
-  model->eval();
-  return model;
-}
-
 // Texts are cut where the run cut them. A model that has left its run takes all that it can.
-int64_t sequence_length_of(const fs::path& model, int64_t positions) {
-  const fs::path run =
-      (model.filename() == finetune::saved::kModel ? fs::absolute(model) : fs::canonical(model)).parent_path();
-  const fs::path file = finetune::config_file_of(run);
-  if (!finetune::holds_a_run(run) || !fs::exists(file)) return positions;
-  const yaml::Node document = yaml::load(file);
+int64_t sequence_length_of(const TrainedModel& trained, int64_t positions) {
+  const yaml::Node document = trained.run_config();
   const yaml::Node* const length = finetune::find_key(document, "data.sequence_length");
   return length != nullptr ? std::min(length->as_integer(), positions) : positions;
+}
+
+models::Head head_of(const TrainedModel& trained) {
+  if (trained.tuned_weights().empty()) return models::read_head(trained.source().json());
+  // Loading refuses weights that name no classes.
+  const auto classes = finetune::data_notes_of_tuned(trained.tuned_weights()).classes;
+  return {models::Head::Kind::kSingleLabel, classes.value_or(std::vector<std::string>{""})};
 }
 
 // Attention's time grows with the square of the positions in an image's code.
@@ -99,26 +65,18 @@ std::vector<fs::path> output_files(const nlohmann::json& images, const fs::path&
 
 }  // namespace
 
-const char* task_of(const fs::path& run) {
-  const std::string family = source_of(run).json().value("model_type", "");
-  if (std::ranges::count(models::families_of<models::ClassifierConfig>(), family) > 0) return "classification";
-  return std::ranges::count(models::families_of<models::AutoencoderConfig>(), family) > 0 ? "autoencoder"
-                                                                                          : "language_modelling";
-}
-
-void continue_prompt(const Request& request) {
-  finetune::ModelSource source = source_of(request.run);
-  const auto& config = source.read_config<models::LanguageModelConfig>();
-  models::GenerationOptions options = source.generation_options(request.temperature);
+void continue_prompt(TrainedModel& trained, const Request& request) {
+  const auto& config = trained.read_config<models::LanguageModelConfig>();
+  models::GenerationOptions options = trained.source().generation_options(request.temperature);
   options.max_tokens = request.max_tokens;
   options.top_k = request.top_k.value_or(options.top_k);
   options.top_p = request.top_p.value_or(options.top_p);
-  const PreparedInput input("language_modelling", source,
+  const PreparedInput input("language_modelling", trained,
                             {{"prompt", request.input},
                              {"chat", request.is_chat},
                              {"system", request.system ? nlohmann::json(*request.system) : nlohmann::json()}});
   const finetune::Vocabulary vocabulary(input.data());
-  const auto model = load_model(source, request, [&](const auto& how) { return config.build(how); });
+  const auto model = trained.load(request.device, [&](const auto& how) { return config.build(how); });
 
   // A character may be spread over several tokens, so text is shown only up to an ASCII one.
   std::string pending;
@@ -133,25 +91,24 @@ void continue_prompt(const Request& request) {
   show();
 }
 
-void label_texts(const Request& request) {
+void label_texts(TrainedModel& trained, const Request& request) {
   constexpr int64_t kBatchSize = 32;
-  finetune::ModelSource source = source_of(request.run);
-  const auto& config = source.read_config<models::ClassifierConfig>();
-  const models::Head head = models::read_head(source.json());
-  const PreparedInput input("classification", source,
+  const auto& config = trained.read_config<models::ClassifierConfig>();
+  const models::Head head = head_of(trained);
+  const PreparedInput input("classification", trained,
                             {{"path", request.input},
                              {"encoding", request.encoding},
                              {"text_column", request.text_column},
-                             {"sequence_length", sequence_length_of(source.folder(), config.positions)}});
+                             {"sequence_length", sequence_length_of(trained, config.positions)}});
   const auto model =
-      load_model(source, request, [&](const auto& options) { return config.build(std::ssize(head.labels), options); });
-  model->load_head(open_safetensors(source.folder()));
+      trained.load(request.device, [&](const auto& options) { return config.build(std::ssize(head.labels), options); });
+  if (trained.tuned_weights().empty()) model->load_head(open_safetensors(trained.source().folder()));
 
   const finetune::LabelledTexts texts(input.data());
   for (const torch::Tensor& rows : torch::arange(texts.size()).split(kBatchSize)) {
     const finetune::LabelledTexts::Batch batch = texts.batch(rows);
     const torch::Tensor logits = model->logits(batch.tokens.to(request.device), batch.is_real.to(request.device)).cpu();
-    TORCH_CHECK(logits.isfinite().all().item<bool>(), "the outputs of ", source.folder().string(), " are not finite");
+    TORCH_CHECK(logits.isfinite().all().item<bool>(), "the outputs of ", request.run.string(), " are not finite");
     const std::vector<std::string> openings = texts.openings(rows);
     for (int64_t i = 0; i < rows.size(0); ++i) {
       nlohmann::ordered_json line = head.prediction(logits[i]);
@@ -161,16 +118,15 @@ void label_texts(const Request& request) {
   }
 }
 
-void reconstruct_images(const Request& request) {
-  finetune::ModelSource source = source_of(request.run);
-  const auto& config = source.read_config<models::AutoencoderConfig>();
-  const PreparedInput input("autoencoder", source,
+void reconstruct_images(TrainedModel& trained, const Request& request) {
+  const auto& config = trained.read_config<models::AutoencoderConfig>();
+  const PreparedInput input("autoencoder", trained,
                             {{"path", request.input},
                              {"side_multiple", config.side_multiple()},
                              {"max_positions", max_code_positions(request.device)}});
   const nlohmann::json names = finetune::read_json(input.data().file("names.json"));
   const std::vector<fs::path> files = output_files(names, request.output);
-  const auto model = load_model(source, request, [&](const auto& options) { return config.build(options); });
+  const auto model = trained.load(request.device, [&](const auto& options) { return config.build(options); });
   const finetune::Images images(input.data());
   for (int64_t i = 0; i < images.size(); ++i) {
     const torch::Tensor padded = model->forward(finetune::Images::as_input(images[i].unsqueeze(0), request.device))[0];

@@ -2,7 +2,7 @@
 
 // What heddle-predict does with each kind of model. Results go to stdout.
 
-#include <ATen/Device.h>
+#include <heddle/examples/predict/trained_model.h>
 
 #include <filesystem>
 #include <optional>
@@ -29,11 +29,8 @@ struct Request {
   std::filesystem::path output = "reconstructions";
 };
 
-/// Returns the task that a run's model is for, as a config names it.
-const char* task_of(const std::filesystem::path& run);
-
-void continue_prompt(const Request& request);
-void label_texts(const Request& request);
-void reconstruct_images(const Request& request);
+void continue_prompt(TrainedModel& trained, const Request& request);
+void label_texts(TrainedModel& trained, const Request& request);
+void reconstruct_images(TrainedModel& trained, const Request& request);
 
 }  // namespace heddle::predict

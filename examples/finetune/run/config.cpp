@@ -14,12 +14,24 @@ bool is_device(const std::string& name) {
   return name == "auto" || name == "cpu" || name == "cuda" || numbered;
 }
 
+void describe_length(yaml::Fields& fields, TrainConfig& train) {
+  constexpr int kMaxEpochs = 1000000;
+  fields.optional("epochs", train.epochs);
+  fields.check(train.epochs.value_or(0) >= 0 && train.epochs.value_or(0) <= kMaxEpochs, "epochs",
+               "must be from 0 to " + std::to_string(kMaxEpochs));
+  std::optional<int64_t> steps = train.epochs ? std::nullopt : std::optional(train.steps);
+  fields.optional("steps", steps);
+  fields.check(steps.value_or(0) >= 0, "steps", "must be at least 0");
+  fields.check(!steps || !train.epochs, "epochs", "cannot be combined with train.steps; give one of them");
+  train.steps = steps.value_or(train.steps);
+}
+
 void describe_train(yaml::Fields& fields, TrainConfig& train) {
   const auto at_least = [&]<typename T>(const std::string& key, T& value, int lowest) {
     fields.optional(key, value);
     fields.check(value >= static_cast<T>(lowest), key, "must be at least " + std::to_string(lowest));
   };
-  at_least("steps", train.steps, 0);
+  describe_length(fields, train);
   constexpr int64_t kMaxItems = 1 << 20;
   for (const auto& [key, size] :
        {std::pair{"batch_size", &train.batch_size}, {"accumulation_steps", &train.accumulation_steps}}) {
@@ -28,9 +40,17 @@ void describe_train(yaml::Fields& fields, TrainConfig& train) {
   }
   at_least("learning_rate", train.learning_rate, 0);
   at_least("warmup_steps", train.warmup_steps, 0);
+  fields.choice("schedule", train.schedule, {"cosine", "linear", "constant"});
+  fields.optional("final_rate_ratio", train.final_rate_ratio);
+  fields.check(train.final_rate_ratio >= 0 && train.final_rate_ratio <= 1, "final_rate_ratio", "must be from 0 to 1");
+  fields.optional("betas", train.betas);
+  const auto is_beta = [](double beta) { return beta >= 0 && beta < 1; };
+  fields.check(train.betas.size() == 2 && std::ranges::all_of(train.betas, is_beta), "betas",
+               "must be two numbers in [0, 1), such as [0.9, 0.95]");
   at_least("weight_decay", train.weight_decay, 0);
   at_least("clip_norm", train.clip_norm, 0);
   fields.optional("freeze", train.freeze);
+  describe_path(fields, "initial_weights", train.initial_weights);
   at_least("seed", train.seed, 0);
   fields.optional("deterministic", train.deterministic);
   fields.optional("device", train.device);
@@ -47,6 +67,9 @@ void describe_train(yaml::Fields& fields, TrainConfig& train) {
   at_least("log_every", train.log_every, 1);
   at_least("eval_every", train.eval_every, 0);
   at_least("eval_batches", train.eval_batches, 1);
+  fields.choice("save", train.save, {"last", "best"});
+  fields.check(train.save == "last" || train.eval_every > 0 || train.epochs, "save",
+               "best chooses among the run's evaluations, so it needs train.eval_every or train.epochs");
   describe_path(fields, "output_dir", train.output_dir);
   fields.optional("overwrite", train.overwrite);
   at_least("checkpoint_every", train.checkpoint_every, 0);

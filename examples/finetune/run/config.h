@@ -1,6 +1,7 @@
 #pragma once
 
 #include <heddle/examples/finetune/tasks/task.h>
+#include <heddle/training/optimizer.h>
 
 #include <memory>
 #include <optional>
@@ -9,14 +10,19 @@ namespace heddle::finetune {
 
 /// The `train` section. docs/finetune.md explains each key.
 struct TrainConfig {
-  int64_t steps = 100;
+  int64_t steps = 100;  ///< With `epochs`, the run sets the steps once its data has loaded.
+  std::optional<double> epochs;
   int64_t batch_size = 8;
   int64_t accumulation_steps = 1;
   double learning_rate = 1e-4;
   int64_t warmup_steps = 0;
+  WarmupSchedule::Decay schedule = WarmupSchedule::Decay::kCosine;
+  double final_rate_ratio = 0.1;
+  std::vector<double> betas{0.9, 0.999};
   double weight_decay = 0.01;
   double clip_norm = 1.0;
   std::vector<std::string> freeze;
+  std::optional<std::string> initial_weights;
   int64_t seed = 0;
   bool deterministic = false;
   std::string device = "auto";
@@ -30,6 +36,7 @@ struct TrainConfig {
   int64_t log_every = 10;
   int64_t eval_every = 0;
   int64_t eval_batches = 16;
+  std::string save = "last";
   std::optional<std::string> output_dir;
   bool overwrite = false;
   int64_t checkpoint_every = 500;

@@ -22,7 +22,18 @@ std::vector<const char*> model_entries() {
   return names;
 }
 
-std::vector<const char*> adapter_entries() { return {kAdapterFiles.begin(), kAdapterFiles.end()}; }
+std::vector<const char*> adapter_entries() {
+  std::vector<const char*> names(kAdapterFiles.begin(), kAdapterFiles.end());
+  names.insert(names.end(), {saved::kModelScores, saved::kClasses});
+  return names;
+}
+
+FillFolder with_scores(const std::string& scores, const FillFolder& save) {
+  return [=](const fs::path& draft) {
+    save(draft);
+    write_file(draft / saved::kModelScores, scores);
+  };
+}
 
 fs::path choose(const TrainConfig& train, const std::string& name) {
   if (train.output_dir) return *train.output_dir;
@@ -114,9 +125,11 @@ std::optional<fs::path> RunFolder::checkpoint_to_resume(const TrainConfig& train
   return files.empty() ? std::nullopt : std::optional(files.rbegin()->second);
 }
 
-void RunFolder::prune_checkpoints(int64_t count) const {
+void RunFolder::prune_checkpoints(int64_t count, int64_t best_step) const {
   const std::vector<fs::path> files = checkpoints();
-  for (int64_t i = 0; i < std::ssize(files) - count; ++i) fs::remove(files[i]);
+  for (int64_t i = 0; i < std::ssize(files) - count; ++i) {
+    if (files[i] != checkpoint_at(best_step)) fs::remove(files[i]);
+  }
   for (const auto& [step, file] : numbered_entries(path_ / saved::kCheckpoints, "step-", ".safetensors.partial")) {
     fs::remove(file);
   }
@@ -125,6 +138,12 @@ void RunFolder::prune_checkpoints(int64_t count) const {
 bool RunFolder::has_as_model(const fs::path& folder) const {
   std::error_code absent;
   return fs::equivalent(folder, path_ / saved::kModel, absent);
+}
+
+bool RunFolder::has_as_tuned_weights(const fs::path& weights) const {
+  std::error_code absent;
+  return fs::equivalent(weights, path_ / saved::kAdapter, absent) ||
+         fs::equivalent(fs::canonical(weights).parent_path(), path_ / saved::kCheckpoints, absent);
 }
 
 void RunFolder::remove_earlier_run(const std::optional<fs::path>& origin) const {
@@ -137,14 +156,11 @@ void RunFolder::remove_earlier_run(const std::optional<fs::path>& origin) const 
 void RunFolder::write_config(const std::string& text) const { write_file(config_file_, text); }
 
 void RunFolder::write_model(const std::string& scores, const FillFolder& save) const {
-  replace_folder(path_ / saved::kModel, model_entries(), [&](const fs::path& draft) {
-    save(draft);
-    write_file(draft / saved::kModelScores, scores);
-  });
+  replace_folder(path_ / saved::kModel, model_entries(), with_scores(scores, save));
 }
 
-void RunFolder::write_adapter(const FillFolder& save) const {
-  replace_folder(path_ / saved::kAdapter, adapter_entries(), save);
+void RunFolder::write_adapter(const std::string& scores, const FillFolder& save) const {
+  replace_folder(path_ / saved::kAdapter, adapter_entries(), with_scores(scores, save));
 }
 
 }  // namespace heddle::finetune

@@ -28,9 +28,12 @@ class RunFolder {
   /// The list runs from the oldest to the latest.
   [[nodiscard]] std::vector<std::filesystem::path> checkpoints() const;
 
-  /// Removes all checkpoints but the `count` latest, and those that a killed run left half written.
-  void prune_checkpoints(int64_t count) const;
+  /// Removes all checkpoints but the `count` latest and that of `best_step`, and those that a killed run left half
+  /// written.
+  void prune_checkpoints(int64_t count, int64_t best_step = -1) const;
   [[nodiscard]] bool has_as_model(const std::filesystem::path& folder) const;
+  /// Whether `weights` are this folder's adapter or one of its checkpoints.
+  [[nodiscard]] bool has_as_tuned_weights(const std::filesystem::path& weights) const;
   /// Removes what an earlier run has written. Its model stays if it is `origin`, from which this run starts.
   void remove_earlier_run(const std::optional<std::filesystem::path>& origin) const;
 
@@ -39,7 +42,7 @@ class RunFolder {
   /// Has `save` write a model into a folder aside, and only then replaces the run's model with it. `scores` is the
   /// model's line of `held_out.jsonl`.
   void write_model(const std::string& scores, const FillFolder& save) const;
-  void write_adapter(const FillFolder& save) const;
+  void write_adapter(const std::string& scores, const FillFolder& save) const;
 
  private:
   std::filesystem::path path_;

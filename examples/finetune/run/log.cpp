@@ -9,6 +9,21 @@
 #include <nlohmann/json.hpp>
 
 namespace heddle::finetune {
+namespace {
+
+// Prints the scores after a heading, and returns them as JSON.
+nlohmann::ordered_json show_scores(const std::string& heading, int64_t step, const Scores& scores) {
+  nlohmann::ordered_json line{{"step", step}};
+  std::cout << heading << std::fixed << std::setprecision(4);
+  for (const auto& [name, value] : scores) {
+    line[name] = value;
+    std::cout << "  " << name << " " << value;
+  }
+  std::cout << '\n' << std::flush;
+  return line;
+}
+
+}  // namespace
 
 RunLog::RunLog(std::filesystem::path folder, int64_t first_step, int64_t total_steps, std::string unit)
     : folder_(std::move(folder)),
@@ -40,7 +55,7 @@ void RunLog::record_steps(const std::vector<StepRecord>& records, int64_t units,
   double mean_loss = 0;
   std::string lines;
   for (const StepRecord& record : records) {
-    nlohmann::ordered_json line{{"step", record.step}, {"loss", record.loss}};
+    nlohmann::ordered_json line{{"step", record.step}, {"epoch", record.epoch}, {"loss", record.loss}};
     for (const auto& [name, value] : record.metrics) line[name] = value;
     line["learning_rate"] = record.learning_rate;
     line[unit_ + "_per_second"] = speed;
@@ -51,26 +66,25 @@ void RunLog::record_steps(const std::vector<StepRecord>& records, int64_t units,
   append(saved::kMetrics, lines);
   const int64_t seconds_left =
       std::llround(elapsed.count() / count * static_cast<double>(total_steps_ - records.back().step));
-  std::cout << "step " << records.back().step << "/" << total_steps_ << "  loss " << std::fixed << std::setprecision(4)
-            << mean_loss << "  " << speed << " " << unit_ << "/s  " << seconds_left / 60 << ":" << std::setfill('0')
-            << std::setw(2) << seconds_left % 60 << " left\n"
+  std::cout << "step " << records.back().step << "/" << total_steps_ << "  epoch " << std::fixed << std::setprecision(2)
+            << records.back().epoch << "  loss " << std::setprecision(4) << mean_loss << "  " << speed << " " << unit_
+            << "/s  " << seconds_left / 60 << ":" << std::setfill('0') << std::setw(2) << seconds_left % 60 << " left\n"
             << std::flush;
 }
 
 std::string RunLog::record_scores(int64_t step, const Scores& scores) {
-  nlohmann::ordered_json line{{"step", step}};
   const std::string later = step < total_steps_ ? c10::str("held out, at step ", step, ":") : "held out, after: ";
-  std::cout << (held_out_.empty() ? "held out, before:" : later) << std::fixed << std::setprecision(4);
-  for (const auto& [name, value] : scores) {
-    line[name] = value;
-    std::cout << "  " << name << " " << value;
-  }
-  std::cout << '\n' << std::flush;
-  std::string text = line.dump() + "\n";
+  std::string text = show_scores(held_out_.empty() ? "held out, before:" : later, step, scores).dump() + "\n";
   append(saved::kHeldOut, text);
   held_out_.push_back({step, scores.at("loss")});
   plot();
   return text;
+}
+
+std::string RunLog::record_best(int64_t step, const Scores& scores, const std::string& last) {
+  nlohmann::ordered_json line = show_scores(c10::str("saving the best model, of step ", step, ":"), step, scores);
+  line["last"] = nlohmann::ordered_json::parse(last);
+  return line.dump() + "\n";
 }
 
 void RunLog::plot() const { write_file(folder_ / "loss.svg", plot_losses(training_, held_out_)); }

@@ -10,6 +10,7 @@ namespace heddle::finetune {
 
 struct StepRecord {
   int64_t step;  ///< counted from 1
+  double epoch;  ///< the passes over the data after the step
   double loss;
   Scores metrics;  ///< the gradient's norm, and the task's own
   double learning_rate;
@@ -24,6 +25,10 @@ class RunLog {
   void record_steps(const std::vector<StepRecord>& records, int64_t units, std::chrono::duration<double> elapsed);
   /// Returns the line that it adds to `held_out.jsonl`.
   std::string record_scores(int64_t step, const Scores& scores);
+
+  /// Announces that an earlier step's weights are saved, and returns their scores as a line of JSON. `last` is the last
+  /// step's line, which ties them to the run's end.
+  static std::string record_best(int64_t step, const Scores& scores, const std::string& last);
 
   void plot() const;
 

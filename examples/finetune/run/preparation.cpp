@@ -98,9 +98,10 @@ std::string prepare(yaml::Node document, const std::string& name) {
   RunConfig config(document);
   nlohmann::json request = request_for(config);
   request["provenance"] = provenance_of(document);
-  // A run that trained its own tokenizer resumes with that one, whatever has become of the text.
-  if (const auto checkpoint = RunFolder::checkpoint_to_resume(config.train, name);
-      checkpoint && text_at(config.resolved(), "data.tokenizer") == "bpe") {
+  // Weights that were trained with a run's own tokenizer go on with that one, whatever has become of the text.
+  std::optional<std::filesystem::path> checkpoint = RunFolder::checkpoint_to_resume(config.train, name);
+  if (!checkpoint) checkpoint = config.train.initial_weights;
+  if (checkpoint && text_at(config.resolved(), "data.tokenizer") == "bpe") {
     request["resumed_tokenizer"] = data_notes_of(*checkpoint).tokenizer.value_or("");
   }
   return run_preparation(request);

@@ -73,13 +73,6 @@ double held_out_fraction(const yaml::Node& config) {
   return text_at(config, "data.eval_path") ? 0 : find_key(config, "data.held_out")->as_number();
 }
 
-bool is_same_tokenizer(const std::string& one, const std::string& other) {
-  const auto parse = [](const std::string& text) {
-    return nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
-  };
-  return one == other || parse(one) == parse(other);
-}
-
 // It reads a few thousand places of each file, so that a large one takes no longer.
 std::string sample_of(const DataSource& data) {
   constexpr int64_t kPlaces = 4096;
@@ -96,6 +89,13 @@ std::string sample_of(const DataSource& data) {
 
 }  // namespace
 
+bool is_same_tokenizer(const std::string& one, const std::string& other) {
+  const auto parse = [](const std::string& text) {
+    return nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  };
+  return one == other || parse(one) == parse(other);
+}
+
 Metadata notes_of(RunConfig& config) {
   const DataNotes data = config.task->data_notes();
   // An order to overwrite is for one start alone.
@@ -103,6 +103,9 @@ Metadata notes_of(RunConfig& config) {
   saved_config.apply_override("train.overwrite=false");
   Metadata notes{{"config", saved_config.dump()},
                  {"architecture", config.task->model_source().config().to_json().dump()}};
+  if (const auto name = path_at(saved_config, "model.pretrained"); name && fs::is_directory(*name)) {
+    notes["pretrained"] = fs::absolute(config.task->model_source().folder()).string();
+  }
   if (data.tokenizer) notes["tokenizer"] = *data.tokenizer;
   if (data.tokenizer) notes["tokenizer_settings"] = config.task->model_source().tokenizer_settings();
   if (data.classes) notes["classes"] = nlohmann::json(*data.classes).dump();
@@ -131,9 +134,9 @@ DataNotes data_notes_of(const fs::path& checkpoint) try {
 }
 
 void require_same_config(RunConfig& config, const Ranks& ranks) {
-  constexpr std::array<std::string_view, 7> kLocal{"model.pretrained", "model.config",  "data.path",
-                                                   "data.eval_path",   "data.prepared", "train.output_dir",
-                                                   "train.device"};
+  constexpr std::array<std::string_view, 8> kLocal{"model.pretrained", "model.config",         "data.path",
+                                                   "data.eval_path",   "data.prepared",        "train.output_dir",
+                                                   "train.device",     "train.initial_weights"};
   const std::vector<std::string> texts = ranks.gather(config.resolved().dump());
   for (size_t rank = 1; rank < texts.size(); ++rank) {
     if (texts[rank] == texts[0]) continue;

@@ -7,6 +7,9 @@
 
 namespace heddle::finetune {
 
+/// Whether two texts of tokenizer.json hold the same JSON.
+bool is_same_tokenizer(const std::string& one, const std::string& other);
+
 /// Returns the notes for the checkpoints of a run whose task has loaded: its config, its architecture, its tokenizer
 /// and its classes.
 Metadata notes_of(RunConfig& config);

@@ -7,6 +7,7 @@
 #include <heddle/examples/finetune/run/signals.h>
 #include <heddle/examples/finetune/run/stop_vote.h>
 #include <heddle/examples/finetune/run/trainer.h>
+#include <heddle/examples/finetune/run/tuned_weights.h>
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/support/printable.h>
 #include <torch/torch.h>
@@ -18,6 +19,13 @@
 namespace heddle::finetune {
 namespace {
 
+constexpr const char* kBestStepNote = "best_step";
+
+DataNotes notes_of_start(const TrainConfig& train, const std::string& checkpoint) {
+  if (!checkpoint.empty()) return data_notes_of(checkpoint);
+  return train.initial_weights ? data_notes_of_tuned(*train.initial_weights) : DataNotes();
+}
+
 /// A run from its start, or its last checkpoint, to its end. Rank 0 alone has the folder and the log.
 class Run {
  public:
@@ -27,9 +35,10 @@ class Run {
         ranks_(ranks),
         folder_(ranks.rank() == 0 ? std::make_unique<RunFolder>(train_, name) : nullptr),
         latest_(find_latest_checkpoint()),
-        saved_data_(latest_.empty() ? DataNotes() : data_notes_of(latest_)),
+        saved_data_(notes_of_start(train_, latest_)),
         trainer_(config, ranks, latest_, saved_data_) {
     if (train_.resume) resume();
+    if (train_.epochs) config.train.steps = trainer_.last_step_of(*train_.epochs);
     saved_step_ = step();
     trainer_.progress.notes = notes_of(config);
     if (folder_) take_over_folder();
@@ -42,9 +51,9 @@ class Run {
     wait_for_rank_0();
     while (step() < train_.steps && !stops) {
       stops = take_steps();
-      if (log_ && is_due(train_.eval_every) && step() < train_.steps) log_->record_scores(step(), evaluate());
-      if (is_due(train_.eval_every)) wait_for_rank_0();
-      if (stops || step() == train_.steps || is_due(train_.checkpoint_every)) save();
+      const bool is_last = step() == train_.steps;
+      if (is_last ? saves_best() : is_evaluation_due()) score_step();
+      if (stops || is_last || best_step_ == step() || is_due(train_.checkpoint_every)) save();
     }
     if (step() < train_.steps && folder_) {
       std::cout << "Stopped and saved at step " << step() << ". To go on, add train.resume=true train.output_dir="
@@ -54,12 +63,17 @@ class Run {
   }
 
   void finish() {
+    const bool has_better = best_step_ > 0 && best_step_ < step();
     std::string logged_scores;
     if (folder_) {
       const Scores scores = evaluate();
       logged_scores = log_->record_scores(step(), scores);
-      TORCH_CHECK(std::isfinite(scores.at("loss")),
+      TORCH_CHECK(has_better || std::isfinite(scores.at("loss")),
                   "the held-out loss is not finite, so the model is not saved; try a lower train.learning_rate");
+    }
+    if (has_better) {
+      load_checkpoint(find_checkpoint(best_step_), trainer_.state());
+      if (folder_) logged_scores = RunLog::record_best(best_step_, evaluate(), logged_scores);
     }
     wait_for_rank_0();
     trainer_.with_master_weights([&] { trainer_.with_nothing_held([&] { save_results(logged_scores); }); });
@@ -74,6 +88,12 @@ class Run {
 
   [[nodiscard]] int64_t step() const { return trainer_.progress.step; }
   [[nodiscard]] bool is_due(int64_t period) const { return period > 0 && step() % period == 0; }
+  [[nodiscard]] bool saves_best() const { return train_.save == "best"; }
+
+  [[nodiscard]] bool is_evaluation_due() const {
+    if (train_.eval_every > 0 || !train_.epochs) return is_due(train_.eval_every);
+    return std::floor(trainer_.epoch_after(step())) > std::floor(trainer_.epoch_after(step() - 1));
+  }
 
   [[nodiscard]] std::vector<std::filesystem::path> checkpoints() const {
     return folder_ ? folder_->checkpoints() : std::vector<std::filesystem::path>();
@@ -84,6 +104,25 @@ class Run {
     if (!train_.resume) return "";
     const std::vector<std::filesystem::path> files = checkpoints();
     return ranks_.gather(files.empty() ? "" : files.back().string()).front();
+  }
+
+  /// Every rank gets rank 0's answer, which is empty if that step's checkpoint is gone.
+  [[nodiscard]] std::string find_checkpoint(int64_t number) const {
+    const bool is_there = folder_ && std::filesystem::exists(folder_->checkpoint_at(number));
+    return ranks_.gather(is_there ? folder_->checkpoint_at(number).string() : "").front();
+  }
+
+  /// Scores the best checkpoint so far again, since the held-out data may have changed.
+  void recall_best(int64_t number) {
+    const std::string file = find_checkpoint(number);
+    if (file.empty()) {
+      std::cout << "The best checkpoint, of step " << number << ", is gone, so the best of the later ones is saved\n";
+      return;
+    }
+    best_step_ = number;
+    load_checkpoint(file, trainer_.state());
+    if (folder_) best_loss_ = evaluate().at("loss");
+    load_checkpoint(latest_, trainer_.state());
   }
 
   void resume() {
@@ -99,9 +138,12 @@ class Run {
       throw std::runtime_error(
           c10::str(error.what(), "\nIf that file is at fault, remove it to resume from ", files.end()[-2].string()));
     }
-    TORCH_CHECK(step() <= train_.steps, "train.steps is ", train_.steps, ", but ", latest_, " is already past that");
+    TORCH_CHECK(train_.epochs || step() <= train_.steps, "train.steps is ", train_.steps, ", but ", latest_,
+                " is already past that");
     if (folder_) compare_with_checkpoint(config_, trainer_.progress.notes, saved_data_);
     std::cout << "Resuming from " << programs::printable(latest_) << '\n';
+    const Metadata& notes = trainer_.progress.notes;
+    if (saves_best() && notes.contains(kBestStepNote)) recall_best(std::stoll(notes.at(kBestStepNote)));
   }
 
   /// An earlier run in the folder stays whole until this one has shown that its model works.
@@ -110,6 +152,9 @@ class Run {
     TORCH_CHECK(!trainer_.model().lora || !source.is_at_hand() || !folder_->has_as_model(source.folder()),
                 "the merged model would replace model.pretrained, which the adapter of model.lora needs; name another "
                 "train.output_dir");
+    TORCH_CHECK(step() > 0 || !train_.initial_weights || !folder_->has_as_tuned_weights(*train_.initial_weights),
+                "the run would remove ", *train_.initial_weights,
+                ", which it starts from; name another train.output_dir");
     if (const auto name = path_at(config_.resolved(), "model.pretrained");
         name && step() == 0 && source.folder() == std::filesystem::path(*name) / saved::kModel) {
       require_latest_model(*name);
@@ -119,7 +164,8 @@ class Run {
     folder_->prune_checkpoints(std::numeric_limits<int>::max());
     log_ = std::make_unique<RunLog>(folder_->path(), step(), train_.steps, config_.task->unit());
     if (step() > 0 && step() == train_.steps) {
-      std::cout << "The run has taken all of its steps; to train it further, raise train.steps\n";
+      std::cout << "The run has taken all of its steps; to train it further, raise train."
+                << (train_.epochs ? "epochs" : "steps") << '\n';
       return;
     }
     folder_->write_config(trainer_.progress.notes["config"]);
@@ -139,7 +185,7 @@ class Run {
     do {
       results.push_back(trainer_.take_step(units));
       stops = stop_vote_.count(stop_signal() != 0);
-    } while (!stops && step() < train_.steps && !is_due(train_.log_every) && !is_due(train_.eval_every) &&
+    } while (!stops && step() < train_.steps && !is_due(train_.log_every) && !is_evaluation_due() &&
              !is_due(train_.checkpoint_every));
 
     const std::vector<StepRecord> records = records_of(results, first);
@@ -164,27 +210,46 @@ class Run {
     std::vector<StepRecord> records;
     for (const StepResult& result : results) {
       const int64_t number = first + std::ssize(records);
-      records.push_back({.step = number + 1, .loss = *next++, .learning_rate = trainer_.learning_rate(number)});
+      records.push_back({.step = number + 1,
+                         .epoch = trainer_.epoch_after(number + 1),
+                         .loss = *next++,
+                         .learning_rate = trainer_.learning_rate(number)});
       for (const auto& [name, metric] : result.metrics) records.back().metrics[name] = *next++;
     }
     return records;
   }
 
+  /// Logs the held-out scores, except at the last step, where `finish` does. All ranks learn if they are the best.
+  void score_step() {
+    bool is_best = false;
+    if (folder_) {
+      const Scores scores = evaluate();
+      if (step() < train_.steps) log_->record_scores(step(), scores);
+      is_best = saves_best() && scores.at("loss") < best_loss_;
+      if (is_best) best_loss_ = scores.at("loss");
+    }
+    if (ranks_.any(is_best)) best_step_ = step();
+  }
+
   void save() {
+    if (best_step_ > 0) trainer_.progress.notes[kBestStepNote] = std::to_string(best_step_);
     trainer_.with_nothing_held(
         [&] { save_checkpoint(folder_ ? folder_->checkpoint_at(step()) : "", trainer_.state(), trainer_.progress); });
     saved_step_ = step();
     wait_for_rank_0();
     if (!folder_) return;
-    folder_->prune_checkpoints(train_.keep_checkpoints);
+    folder_->prune_checkpoints(train_.keep_checkpoints, best_step_);
     log_->plot();
   }
 
   /// The model comes last, since its scores show that the run has finished.
   void save_results(const std::string& logged_scores) {
     if (trainer_.model().lora) {
-      folder_->write_adapter([&](const std::filesystem::path& draft) {
+      folder_->write_adapter(logged_scores, [&](const std::filesystem::path& draft) {
         config_.task->model_source().save_adapter(draft, trainer_.model());
+        if (const auto classes = config_.task->data_notes().classes) {
+          write_file(draft / saved::kClasses, nlohmann::json(*classes).dump() + "\n");
+        }
       });
     }
     folder_->write_model(logged_scores, [&](const std::filesystem::path& draft) { config_.task->save(draft); });
@@ -204,6 +269,8 @@ class Run {
   StopVote stop_vote_{ranks_};
   std::unique_ptr<RunLog> log_;
   int64_t saved_step_ = 0;
+  int64_t best_step_ = -1;  ///< Under `train.save: best`, the step with the lowest held-out loss so far.
+  double best_loss_ = std::numeric_limits<double>::infinity();
 };
 
 }  // namespace

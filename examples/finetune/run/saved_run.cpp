@@ -16,18 +16,18 @@ bool is_resolved(const yaml::Node& config) {
   return text_at(config, "data.prepared") && text_at(config, "train.keep_checkpoints");
 }
 
-bool has_model_of_step(const fs::path& run, int64_t step) {
-  const fs::path scores = run / saved::kModel / saved::kModelScores;
+bool is_result_of_step(const fs::path& result, const fs::path& run, int64_t step) {
+  const fs::path scores = result / saved::kModelScores;
   // Releases 0.1 and 0.2 wrote no scores. They saved the model after the checkpoint of their last step.
   if (!fs::exists(scores)) {
     const yaml::Node config = config_of_latest_checkpoint(run);
-    const yaml::Node* const steps = find_key(config, "train.steps");
-    return steps != nullptr && steps->as_integer() == step;
+    return text_at(config, "train.steps") && find_key(config, "train.steps")->as_integer() == step;
   }
   // A model whose scores are not in the log is an earlier run's, which this run started from.
   const fs::path log = run / saved::kHeldOut;
-  return read_json(scores).at("step") >= step &&
-         (!fs::exists(log) || read_text(log).find(read_text(scores)) != std::string::npos);
+  const auto own = nlohmann::ordered_json::parse(read_text(scores));
+  const nlohmann::ordered_json last = own.value("last", own);
+  return last.at("step") >= step && (!fs::exists(log) || read_text(log).find(last.dump()) != std::string::npos);
 }
 
 }  // namespace
@@ -96,14 +96,20 @@ yaml::Node config_of_latest_checkpoint(const fs::path& run) try {
   return {};
 }
 
+std::optional<fs::path> result_of(const fs::path& run) {
+  if (fs::exists(run / saved::kModel / "config.json")) return run / saved::kModel;
+  if (fs::exists(run / saved::kAdapter / "adapter_config.json")) return run / saved::kAdapter;
+  return std::nullopt;
+}
+
 void require_latest_model(const fs::path& run) {
   const NumberedPaths checkpoints = checkpoints_of(run);
   if (checkpoints.empty()) return;
   const int64_t step = checkpoints.rbegin()->first;
-  TORCH_CHECK(has_model_of_step(run, step), run.string(), " has trained to step ", step,
+  const fs::path result = result_of(run).value_or(run / saved::kModel);
+  TORCH_CHECK(is_result_of_step(result, run, step), run.string(), " has trained to step ", step,
               " since its model was saved; finish it with `heddle-finetune ", config_file_of(run).string(),
-              " train.resume=true train.steps=", step, "`, or name ", (run / saved::kModel).string(),
-              " to use the older model");
+              " train.resume=true train.steps=", step, "`, or name ", result.string(), " to use the older model");
 }
 
 }  // namespace heddle::finetune

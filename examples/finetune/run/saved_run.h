@@ -20,8 +20,10 @@ inline constexpr const char* kHeldOut = "held_out.jsonl";
 inline constexpr const char* kCheckpoints = "checkpoints";
 inline constexpr const char* kAdapter = "adapter";
 inline constexpr const char* kModel = "model";
-/// A file in the model's folder, with the model's own line of kHeldOut. It ties the model to a step of a run.
+/// A file in the model's and the adapter's folder, with their line of kHeldOut. It ties them to a step of a run.
 inline constexpr const char* kModelScores = "held_out.json";
+/// A file in a classifier's adapter, with the labels of its head's rows.
+inline constexpr const char* kClasses = "classes.json";
 }  // namespace saved
 
 using NumberedPaths = std::map<int64_t, std::filesystem::path>;
@@ -53,7 +55,10 @@ std::optional<std::filesystem::path> run_of_config(const std::filesystem::path& 
 /// Returns the config of a run's latest checkpoint, which is null if there is none that can be read.
 yaml::Node config_of_latest_checkpoint(const std::filesystem::path& run);
 
-/// Throws if a run has a checkpoint with later weights than those of its saved model.
+/// Returns the folder of a run's saved model, or else that of its adapter, if it has either.
+std::optional<std::filesystem::path> result_of(const std::filesystem::path& run);
+
+/// Throws if a run has trained on since it saved that result.
 void require_latest_model(const std::filesystem::path& run);
 
 }  // namespace heddle::finetune

@@ -1,5 +1,6 @@
 #include <c10/util/ScopeExit.h>
 #include <heddle/examples/finetune/run/trainer.h>
+#include <heddle/examples/finetune/run/tuned_weights.h>
 #include <torch/torch.h>
 
 #include <iostream>
@@ -17,9 +18,14 @@ models::Model& load_model(Task& task, const TrainConfig& train, const Ranks& ran
   torch::manual_seed(train.seed);
   const torch::ScalarType frozen_type =
       ranks.device().is_cuda() ? type_of(train.precision, ranks.device()) : torch::kFloat;
-  models::Model& model =
-      task.load({ranks, train.seed, frozen_type, train.activation_checkpointing,
-                 train.context_parallel ? std::optional(train.context_split) : std::nullopt, resumed, checkpoint});
+  const std::filesystem::path initial_weights = checkpoint.empty() ? train.initial_weights.value_or("") : "";
+  models::Model& model = task.load({ranks, train.seed, frozen_type, train.activation_checkpointing,
+                                    train.context_parallel ? std::optional(train.context_split) : std::nullopt, resumed,
+                                    checkpoint, initial_weights});
+  if (!initial_weights.empty()) {
+    require_tokenizer_of(initial_weights, task.data_notes().tokenizer.value_or(""));
+    load_tuned_weights(model, task.model_source().config(), initial_weights);
+  }
   // Each rank has its own dropout masks.
   constexpr uint64_t kSpread = 0x9E3779B97F4A7C15;
   if (ranks.rank() > 0) torch::manual_seed(train.seed + (kSpread * ranks.rank()));
@@ -54,7 +60,8 @@ std::vector<torch::optim::OptimizerParamGroup> groups_of(const torch::nn::Module
   for (const bool decays : {true, false}) {
     std::vector<torch::Tensor> parameters = model.parameters();
     std::erase_if(parameters, [&](const torch::Tensor& parameter) { return (parameter.dim() >= 2) != decays; });
-    const auto options = torch::optim::AdamWOptions(train.learning_rate).weight_decay(decays ? train.weight_decay : 0);
+    auto options = torch::optim::AdamWOptions(train.learning_rate).weight_decay(decays ? train.weight_decay : 0);
+    options.betas(std::tuple(train.betas[0], train.betas[1]));
     groups.emplace_back(parameters, std::make_unique<torch::optim::AdamWOptions>(options));
   }
   return groups;
@@ -68,8 +75,7 @@ Trainer::Trainer(RunConfig& config, Ranks ranks, const std::filesystem::path& ch
       ranks_(std::move(ranks)),
       type_(type_of(train_.precision, ranks_.device())),
       model_(load_model(task_, train_, ranks_, checkpoint, resumed)),
-      held_(hold_still(model_, train_.freeze)),
-      schedule_{train_.learning_rate, train_.warmup_steps, train_.steps, train_.learning_rate / 10} {
+      held_(hold_still(model_, train_.freeze)) {
   announce(model_, ranks_, type_);
   if (train_.shard_optimizer && ranks_.size() > 1) {
     // Adapters are too small for 16 bits to save anything.
@@ -84,6 +90,25 @@ Trainer::Trainer(RunConfig& config, Ranks ranks, const std::filesystem::path& ch
   // Several ranks gain more by sending their gradients during the backward pass.
   if (train_.cuda_graph && ranks_.device().is_cuda() && ranks_.size() == 1)
     captured_.emplace(model_.parameters(), std::bind_front(&Trainer::loss_of, this));
+}
+
+WarmupSchedule Trainer::schedule() const {
+  const double peak = train_.learning_rate;
+  return {peak, train_.warmup_steps, train_.steps, peak * train_.final_rate_ratio, train_.schedule};
+}
+
+int64_t Trainer::items_per_step() const {
+  return train_.accumulation_steps * train_.batch_size * (train_.context_parallel ? 1 : ranks_.size());
+}
+
+double Trainer::epoch_after(int64_t step) const {
+  const int64_t position = progress.data_position - ((progress.step - step) * items_per_step());
+  return static_cast<double>(position) / static_cast<double>(task_.items());
+}
+
+int64_t Trainer::last_step_of(double epochs) const {
+  const int64_t left = std::llround(epochs * static_cast<double>(task_.items())) - progress.data_position;
+  return progress.step + ((std::max<int64_t>(left, 0) + items_per_step() - 1) / items_per_step());
 }
 
 StepResult Trainer::loss_of(const Batch& batch) const {
@@ -133,8 +158,7 @@ StepResult Trainer::take_step(int64_t& units) {
   optimizer_->zero_grad();
   // Each micro-batch is weighted by its share of the step's targets, so the step does not depend on how it is cut. The
   // ranks' gradients are averaged.
-  const auto targets = static_cast<double>(
-      task_.count_targets(progress.data_position, train_.accumulation_steps * shards * train_.batch_size));
+  const auto targets = static_cast<double>(task_.count_targets(progress.data_position, items_per_step()));
   StepResult total;
   for (int64_t number = 1; number <= train_.accumulation_steps; ++number) {
     const int64_t first = progress.data_position + (shard * train_.batch_size);
@@ -152,7 +176,7 @@ StepResult Trainer::take_step(int64_t& units) {
     for (const auto& [name, metric] : result.metrics) add(total.metrics[name], metric);
   }
 
-  schedule_.apply(*optimizer_, progress.step++);
+  schedule().apply(*optimizer_, progress.step++);
   const double max_norm = train_.clip_norm > 0 ? train_.clip_norm : std::numeric_limits<float>::max();
   const torch::Tensor norm = clip_and_step(*optimizer_, max_norm, scales_loss() ? &scaler_ : nullptr);
   total.loss = ranks_.sum(total.loss) / ranks_.size();

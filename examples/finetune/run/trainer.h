@@ -36,7 +36,11 @@ class Trainer {
   /// only that may be left out of what is saved.
   void with_nothing_held(const std::function<void()>& action);
 
-  [[nodiscard]] double learning_rate(int64_t step) const { return schedule_.rate(step); }
+  [[nodiscard]] double learning_rate(int64_t step) const { return schedule().rate(step); }
+  /// Returns the passes over the data that the run has made after a step, which is the present one or a recent one.
+  [[nodiscard]] double epoch_after(int64_t step) const;
+  /// Returns the step at which the run will have made that many passes, from where it is now.
+  [[nodiscard]] int64_t last_step_of(double epochs) const;
   /// Under loss scaling, a step whose gradient overflows is skipped, and is no fault.
   [[nodiscard]] bool scales_loss() const { return type_ == torch::kHalf; }
   [[nodiscard]] TrainingState state() {
@@ -47,6 +51,9 @@ class Trainer {
   Progress progress;
 
  private:
+  [[nodiscard]] WarmupSchedule schedule() const;
+  /// The items that a step takes, on all ranks together.
+  [[nodiscard]] int64_t items_per_step() const;
   [[nodiscard]] StepResult loss_of(const Batch& batch) const;
   /// Adds the gradients of `factor` times a micro-batch's loss. The last of a step also averages over the ranks.
   StepResult backward(const Batch& batch, double factor, bool is_last);
@@ -60,7 +67,6 @@ class Trainer {
   std::optional<DataParallel> parallel_;  ///< empty when the optimizer is sharded
   std::unique_ptr<torch::optim::Optimizer> optimizer_;
   ShardedAdamW* sharded_ = nullptr;
-  WarmupSchedule schedule_;
   LossScaler scaler_;
   std::optional<CapturedStep> captured_;
 };

@@ -1,6 +1,5 @@
 #include <heddle/examples/finetune/tasks/classification.h>
 #include <heddle/examples/finetune/tasks/data_source.h>
-#include <heddle/examples/finetune/tasks/epochs.h>
 #include <heddle/examples/finetune/tasks/labelled_texts.h>
 #include <heddle/examples/finetune/tasks/split.h>
 #include <heddle/examples/support/printable.h>
@@ -62,11 +61,13 @@ class Classification : public Task {
                 config_.positions, " positions");
     model_source_.adopt_tokenizer(data_.file(""), /*is_models_own=*/true);
     texts_ = LabelledTexts(data_);
-    // A resumed run keeps its classes, even if its data has lost some of them.
+    // A run that goes on from tuned weights keeps their classes, even if its data has lost some of them.
     classes_ = setup.resumed.classes.value_or(texts_.labels());
     const std::string unknown = labels_not_among(texts_.labels(), classes_);
-    TORCH_CHECK(unknown.empty(), "train.resume: the checkpoint has no class for ", unknown,
-                "; to add classes, start another run with this one as model.pretrained");
+    TORCH_CHECK(unknown.empty(),
+                setup.checkpoint.empty() ? setup.initial_weights.string() : "train.resume: the checkpoint",
+                " has no class for ", unknown,
+                "; to add classes, start another run with this one's model/ as model.pretrained");
     const std::optional<DataSource> evaluation = data_.evaluation();
     scored_texts_ = evaluation ? LabelledTexts(*evaluation) : texts_;
     const std::string unseen = labels_not_among(scored_texts_.labels(), classes_);
@@ -214,7 +215,6 @@ class Classification : public Task {
   Split split_;
   torch::Tensor training_;  ///< row numbers
   torch::Tensor held_out_;
-  Epochs epochs_;
   std::shared_ptr<models::Classifier> model_;
 };
 

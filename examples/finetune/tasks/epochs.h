@@ -21,6 +21,8 @@ class Epochs {
   Epochs() = default;
   Epochs(int64_t items, int64_t seed) : items_(items), seed_(seed) {}
 
+  [[nodiscard]] int64_t items() const { return items_; }
+
   std::vector<int64_t> batch(int64_t first, int64_t count) {
     std::vector<int64_t> chosen;
     for (int64_t position = first; position < first + count; ++position) {

@@ -37,6 +37,15 @@ std::optional<std::string> path_at(const yaml::Node& document, const std::string
   return text ? std::optional(with_home_folder(*text)) : std::nullopt;
 }
 
+void set_key(yaml::Node& document, const std::string& key_path, const yaml::Node& value) {
+  const size_t dot = key_path.find('.');
+  if (dot == std::string::npos) return document.set(key_path, value);
+  const yaml::Node* const present = document.find(key_path.substr(0, dot));
+  yaml::Node section = present != nullptr ? *present : yaml::Node();
+  set_key(section, key_path.substr(dot + 1), value);
+  document.set(key_path.substr(0, dot), section);
+}
+
 void describe_path(yaml::Fields& fields, const std::string& key, std::optional<std::string>& path) {
   fields.optional(key, path);
   if (!path) return;

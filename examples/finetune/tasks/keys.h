@@ -21,7 +21,10 @@ std::optional<std::string> text_at(const yaml::Node& document, const std::string
 /// that alone after `key.path=`.
 std::optional<std::string> path_at(const yaml::Node& document, const std::string& key_path);
 
-/// Binds an optional key whose value is such a name.
+/// Sets the value at a key path, and makes the maps on the way.
+void set_key(yaml::Node& document, const std::string& key_path, const yaml::Node& value);
+
+/// Binds an optional key whose value is the name of a file, as `path_at` reads it.
 void describe_path(yaml::Fields& fields, const std::string& key, std::optional<std::string>& path);
 
 /// Converts YAML to JSON. Numbers and switches keep their types unless `all_text`.

@@ -1,9 +1,8 @@
-#include <heddle/examples/finetune/tasks/epochs.h>
 #include <heddle/examples/finetune/tasks/language_modelling.h>
 #include <heddle/examples/finetune/tasks/new_tokens.h>
+#include <heddle/examples/finetune/tasks/samples.h>
 #include <heddle/examples/finetune/tasks/token_rows.h>
 #include <heddle/examples/finetune/tasks/vocabulary.h>
-#include <heddle/examples/support/printable.h>
 #include <heddle/heddle.h>
 #include <torch/torch.h>
 
@@ -39,11 +38,12 @@ class LanguageModelling : public Task {
                 "rows of examples are packed, which block-sparse attention excludes; give the data as plain text");
     if (setup.sequence_split) split_sequences(setup.ranks, *setup.sequence_split);
     epochs_ = Epochs(rows_.training->size(), setup.seed);
+    sample_ = Sample(*rows_.held_out, vocabulary_, config_.positions);
     std::cout << rows_.summary << '\n';
 
     model_ = config_.build(model_source_.build_options(device_, setup.frozen_type));
     if (model_source_.is_pretrained()) model_->load_pretrained(open_safetensors(model_source_.folder()));
-    train_new_tokens(*model_, model_source_, data_, setup.checkpoint);
+    train_new_tokens(*model_, model_source_, data_, setup);
     model_->checkpoints_activations = setup.checkpoints_activations;
     return *model_;
   }
@@ -87,23 +87,10 @@ class LanguageModelling : public Task {
     return {{"loss", mean}, {"perplexity", std::exp(mean)}};
   }
 
-  std::string preview() override {
-    const models::Tokens question = held_out_question();
-    return question.empty() ? "" : c10::str("A held-out prompt:\n", shown(question), "\n", answer("before", question));
-  }
+  /// What fresh weights write is noise.
+  std::string preview() override { return model_source_.is_pretrained() ? sample_.before(*model_) : ""; }
 
-  std::string demonstrate(const std::filesystem::path& /*folder*/) override {
-    if (const models::Tokens question = held_out_question(); !question.empty()) {
-      return c10::str("The held-out prompt:\n", shown(question), "\n", answer("after", question));
-    }
-    constexpr int64_t kPrompt = 12;
-    const TokenBatch first = rows_.held_out->batch({0});
-    const int64_t own = first.lengths.empty() ? first.targets.numel() : first.lengths[0];
-    const models::Tokens prompt = tokens_in(first.tokens[0].slice(0, 0, std::min(kPrompt, own)));
-    const auto options = vocabulary_.limiting({.max_tokens = 40, .temperature = 1, .top_k = 20});
-    return c10::str("Sample, after a [held-out prompt]:\n[", shown(prompt), "]",
-                    shown(models::generate(*model_, {prompt}, options)[0]), "\n");
-  }
+  std::string demonstrate(const std::filesystem::path& /*folder*/) override { return sample_.after(*model_); }
 
   void save(const std::filesystem::path& folder) override {
     model_source_.save(folder, *model_, nlohmann::json::object());
@@ -205,23 +192,6 @@ class LanguageModelling : public Task {
                                  reduction);
   }
 
-  /// Returns what comes before the first token that counts in the first held-out example, if that is a prompt.
-  [[nodiscard]] models::Tokens held_out_question() const {
-    const TokenBatch first = rows_.held_out->batch({0});
-    const int64_t last = first.lengths.empty() ? 0 : first.places[0].item<int64_t>();
-    return last > 0 ? tokens_in(first.tokens[0].slice(0, 0, last + 1)) : models::Tokens();
-  }
-
-  std::string answer(const char* when, const models::Tokens& question) {
-    models::Tokens tokens = models::generate(*model_, {question}, vocabulary_.limiting({.max_tokens = 48}))[0];
-    if (vocabulary_.is_end(tokens.back())) tokens.pop_back();
-    return c10::str("The answer ", when, " training:\n", shown(tokens), "\n");
-  }
-
-  [[nodiscard]] std::string shown(const models::Tokens& tokens) const {
-    return programs::printable(vocabulary_.decode(tokens), "\n\t");
-  }
-
   const models::LanguageModelConfig& config_;
   DataSource data_;
   std::string builtin_ = "python_docs";
@@ -233,7 +203,7 @@ class LanguageModelling : public Task {
   Vocabulary vocabulary_;
   Split data_split_;
   TokenData rows_;
-  Epochs epochs_;
+  Sample sample_;
   Ranks ranks_;
   SequenceSplit split_;
   std::shared_ptr<models::LanguageModel> model_;

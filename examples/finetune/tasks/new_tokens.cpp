@@ -1,4 +1,5 @@
 #include <heddle/examples/finetune/tasks/new_tokens.h>
+#include <heddle/models/adapter_loading.h>
 #include <torch/torch.h>
 
 #include <iostream>
@@ -42,24 +43,29 @@ models::Tokens new_tokens_in(const DataSource& data, const models::LanguageModel
   return {found.begin(), found.end()};
 }
 
-models::Tokens tokens_trained_in(const std::filesystem::path& checkpoint) {
+}  // namespace
+
+models::Tokens tokens_trained_in(const std::filesystem::path& weights) {
+  if (std::filesystem::is_directory(weights)) return models::read_adapter_config(weights).tokens;
   const std::string prefix = c10::str("model/", models::LanguageModel::kTrainableTokens, ".");
   models::Tokens tokens;
-  for (const auto& [name, tensor] : open_safetensors(checkpoint)) {
+  for (const auto& [name, tensor] : open_safetensors(weights)) {
     if (name.starts_with(prefix)) tokens.push_back(std::stoll(name.substr(prefix.size())));
   }
   return tokens;
 }
 
-}  // namespace
-
 void train_new_tokens(models::LanguageModel& model, const ModelSource& source, const DataSource& data,
-                      const std::filesystem::path& checkpoint) {
+                      const Setup& setup) {
   if (!model.lora || !source.is_pretrained()) return;
-  const models::Tokens tokens = checkpoint.empty() ? new_tokens_in(data, model, source) : tokens_trained_in(checkpoint);
+  models::Tokens tokens =
+      setup.checkpoint.empty() ? new_tokens_in(data, model, source) : tokens_trained_in(setup.checkpoint);
+  if (!setup.initial_weights.empty())
+    std::ranges::copy(tokens_trained_in(setup.initial_weights), std::back_inserter(tokens));
   if (tokens.empty()) return;
   model.train_tokens(tokens);
-  std::cout << "The model has not learned the tokens " << c10::Join(", ", tokens)
+  std::cout << "The model has not learned the tokens "
+            << c10::Join(", ", model.trainable_tokens.begin()->second->tokens)
             << ", so their rows train beside the adapters\n";
 }
 

@@ -1,13 +1,17 @@
 #pragma once
 
 #include <heddle/examples/finetune/tasks/data_source.h>
-#include <heddle/examples/finetune/tasks/model_source.h>
+#include <heddle/examples/finetune/tasks/task.h>
 
 namespace heddle::finetune {
 
 /// Under LoRA, trains the rows of the special tokens that the data holds and the pretrained model has not learned, such
-/// as a base model's end of a turn. A run that resumes from a `checkpoint` trains the rows that it did before.
+/// as a base model's end of a turn. The rows that the initial weights have trained go on training. A run that resumes
+/// trains the rows that it did before.
 void train_new_tokens(models::LanguageModel& model, const ModelSource& source, const DataSource& data,
-                      const std::filesystem::path& checkpoint);
+                      const Setup& setup);
+
+/// Returns the tokens whose rows a checkpoint or an adapter has trained under LoRA.
+models::Tokens tokens_trained_in(const std::filesystem::path& weights);
 
 }  // namespace heddle::finetune

@@ -1,5 +1,4 @@
 #include <heddle/examples/finetune/tasks/data_source.h>
-#include <heddle/examples/finetune/tasks/epochs.h>
 #include <heddle/examples/finetune/tasks/images.h>
 #include <heddle/examples/finetune/tasks/png.h>
 #include <heddle/examples/finetune/tasks/reconstruction.h>
@@ -128,7 +127,6 @@ class Reconstruction : public Task {
   Split split_;
   torch::Tensor training_;  ///< the images' numbers
   torch::Tensor held_out_;
-  Epochs epochs_;
   std::shared_ptr<models::Autoencoder> model_;
 };
 

@@ -83,6 +83,8 @@ Split::Split(DataSource data, const DataNotes& resumed, const ModelSource& model
   } else if (resumed.config) {
     note_["released"] = true;
     released_data_ = prepared_data_of(yaml::parse(*resumed.config));
+  } else if (!resumed.earlier_run.empty()) {
+    pretrained_run_ = resumed.earlier_run;
   } else if (model.is_pretrained()) {
     pretrained_run_ = std::filesystem::canonical(model.folder()).parent_path();
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <heddle/examples/finetune/tasks/epochs.h>
 #include <heddle/examples/finetune/tasks/model_source.h>
 #include <heddle/training/batch.h>
 #include <heddle/training/ranks.h>
@@ -25,6 +26,7 @@ struct DataNotes {
   std::optional<std::string> tokenizer_settings;  ///< a digest of the tokenizer's settings and chat template
   std::optional<std::string> split;               ///< says which data is held out
   std::optional<std::string> config;              ///< a checkpoint's config.yaml
+  std::filesystem::path earlier_run;              ///< the run that `train.initial_weights` come from
 };
 
 /// How large the items of a batch are.
@@ -41,8 +43,9 @@ struct Setup {
   bool checkpoints_activations;
   /// Under context parallelism, where each rank takes a part of every item, this is `train.context_split`.
   std::optional<std::string> sequence_split;
-  const DataNotes& resumed;          ///< the notes of the checkpoint, if the run resumes
-  std::filesystem::path checkpoint;  ///< The run resumes from this file, unless it is empty.
+  const DataNotes& resumed;               ///< the notes of the checkpoint or of the initial weights
+  std::filesystem::path checkpoint;       ///< The run resumes from this file, unless it is empty.
+  std::filesystem::path initial_weights;  ///< an adapter or a checkpoint that the run will load and start from
 };
 
 /// Rounds a size up by less than an eighth, to one of few values.
@@ -73,6 +76,9 @@ class Task {
   [[nodiscard]] virtual Extent extent() const = 0;
   [[nodiscard]] virtual bool can_split_sequences() const { return false; }
 
+  /// The number of items in one pass over the training data. It is known once the task has loaded.
+  [[nodiscard]] int64_t items() const { return epochs_.items(); }
+
   /// Returns `count` items from `first` in the endless order of the data, which depends on the seed alone. The batch is
   /// on the host. For a GPU it is padded to one of few shapes, since each needs CUDA graphs. Adds its size to `units`.
   virtual Batch batch(int64_t first, int64_t count, int64_t& units) = 0;
@@ -101,6 +107,7 @@ class Task {
 
  protected:
   ModelSource model_source_;
+  Epochs epochs_;
 };
 
 }  // namespace heddle::finetune

@@ -6,16 +6,16 @@
 
 namespace heddle::finetune {
 
-/// What C++ knows of a tokenizer, from a prepared folder: each token's bytes, and the tokens that end a text.
+/// What C++ knows of a tokenizer, from a prepared folder: each token's bytes, and the tokens that open and end a text.
 class Vocabulary {
  public:
   Vocabulary() = default;
-  explicit Vocabulary(const DataSource& data) : pieces_(read_json(data.file("pieces.json")).get<decltype(pieces_)>()) {
-    // Release 0.1 wrote no such file.
-    if (std::filesystem::exists(data.file("ends.json")))
-      ends_ = read_json(data.file("ends.json")).get<models::Tokens>();
-  }
+  explicit Vocabulary(const DataSource& data)
+      : pieces_(read_json(data.file("pieces.json")).get<decltype(pieces_)>()),
+        leading_(listed_in(data.file("leading.json"))),
+        ends_(listed_in(data.file("ends.json"))) {}
 
+  [[nodiscard]] const models::Tokens& leading() const { return leading_; }
   [[nodiscard]] int64_t size() const { return std::ssize(pieces_); }
   [[nodiscard]] bool is_end(int64_t token) const { return std::ranges::count(ends_, token) > 0; }
 
@@ -33,7 +33,13 @@ class Vocabulary {
   }
 
  private:
+  /// Earlier releases did not write every file.
+  static models::Tokens listed_in(const std::filesystem::path& file) {
+    return std::filesystem::exists(file) ? read_json(file).get<models::Tokens>() : models::Tokens();
+  }
+
   std::vector<std::vector<uint8_t>> pieces_;
+  models::Tokens leading_;
   models::Tokens ends_;
 };
 

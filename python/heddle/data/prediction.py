@@ -1,6 +1,7 @@
 """Writes the input of a trained model into an empty folder, without the cache.
 
 Each request has `task`, `model` (a folder as a run saves it) and `output`. The functions below name its other keys.
+A request with the one key `fetch` asks instead for the folder of the model of that name, on which an adapter was tuned.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from heddle.data import source
 from heddle.data.chat.template import ChatTemplate
 from heddle.data.classifier import cut_to, write_texts
 from heddle.data.files import files_below
+from heddle.data.hub import fetch
 from heddle.data.messages import BadInputError, blaming
 from heddle.data.pixels import readable_images, write_images
 from heddle.data.rows import Chat
@@ -99,6 +101,8 @@ def write_pictures(request: Request, folder: Path) -> None:
 
 
 def write_input(request: Request) -> Path:
+    if "fetch" in request:
+        return fetch(request["fetch"])
     write = {"language_modelling": write_prompt, "classification": write_rows, "autoencoder": write_pictures}
     folder = Path(request["output"])
     with blaming(None):

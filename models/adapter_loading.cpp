@@ -1,0 +1,152 @@
+#include <heddle/models/adapter.h>
+#include <heddle/models/adapter_loading.h>
+#include <heddle/models/config_file.h>
+#include <heddle/models/settings.h>
+#include <torch/torch.h>
+
+#include <regex>
+#include <set>
+
+namespace heddle::models {
+namespace {
+
+constexpr const char* kAdapterConfigFile = "adapter_config.json";
+constexpr std::string_view kRowsSuffix = ".token_adapter.trainable_tokens_delta";
+
+// Returns an adapter's tensors, under the names that they have in the base model.
+LazyTensors open_adapter(const std::filesystem::path& folder) {
+  constexpr std::string_view kWrapper = "base_model.model.";
+  LazyTensors tensors;
+  for (const auto& [name, tensor] : open_safetensors(folder / "adapter_model.safetensors")) {
+    tensors[name.starts_with(kWrapper) ? name.substr(kWrapper.size()) : name] = tensor;
+  }
+  return tensors;
+}
+
+// Each of peft's many variants has a key that is null, false or empty while the variant is off.
+void refuse_variants(const nlohmann::json& config, const std::filesystem::path& file) {
+  // The known keys are read, or matter only in training, or show in the tensors' names.
+  static const std::set<std::string> kKnown{"auto_mapping",
+                                            "base_model_name_or_path",
+                                            "eva_config",
+                                            "exclude_modules",
+                                            "fan_in_fan_out",
+                                            "inference_mode",
+                                            "layers_pattern",
+                                            "layers_to_transform",
+                                            "lora_alpha",
+                                            "lora_dropout",
+                                            "megatron_core",
+                                            "modules_to_save",
+                                            "peft_version",
+                                            "qalora_group_size",
+                                            "r",
+                                            "target_modules",
+                                            "task_type",
+                                            "trainable_token_indices",
+                                            "use_rslora",
+                                            kOwnKey};
+  // Other ways to initialize, such as PiSSA, also change the base model's weights.
+  static const nlohmann::json kAllowed = nlohmann::json::parse(R"({"peft_type": ["LORA", "HEDDLE_LORA"],
+    "bias": ["none"], "init_lora_weights": [true, "gaussian", "eva", "orthogonal"]})");
+  for (const auto& entry : config.items()) {
+    const nlohmann::json& value = entry.value();
+    const nlohmann::json allowed = kAllowed.value(entry.key(), nlohmann::json::array());
+    TORCH_CHECK(kKnown.contains(entry.key()) || value.empty() || value == false ||
+                    std::find(allowed.begin(), allowed.end(), value) != allowed.end(),
+                file.string(), " has ", entry.key(), " = ", value.dump(), ", which is not implemented");
+  }
+}
+
+// A target is the part of a projection's name after its layer's number, such as "self_attn.q_proj".
+std::vector<std::string> targets_in(const LazyTensors& tensors) {
+  const std::regex matrix(R"((.*\.\d+\.)?(.*)\.lora_A\.weight)");
+  std::set<std::string> targets;
+  for (const auto& [name, tensor] : tensors) {
+    if (std::smatch match; std::regex_match(name, match, matrix)) targets.insert(match[2]);
+  }
+  return {targets.begin(), targets.end()};
+}
+
+// `indices` is null, a list, or a list for each table.
+Tokens tokens_listed(const nlohmann::json& indices, const std::filesystem::path& file) {
+  if (indices.empty()) return {};
+  if (!indices.is_object()) return indices.get<Tokens>();
+  for (const nlohmann::json& list : indices) {
+    TORCH_CHECK(list == indices.front(), file.string(),
+                " has other trainable_token_indices for each table, which is not implemented");
+  }
+  return indices.front().get<Tokens>();
+}
+
+// Replaces the rows of each table by a tensor for each token, under the name of the model's parameter.
+void split_token_rows(const Model& model, const Tokens& tokens, LazyTensors& tensors) {
+  for (const auto& [table, rows] : model.trainable_tokens) {
+    const auto saved = tensors.extract(c10::str(table.substr(0, table.rfind('.')), kRowsSuffix));
+    if (saved.empty()) continue;
+    const torch::Tensor values = saved.mapped().read();
+    TORCH_CHECK(values.dim() == 2 && values.size(0) == std::ssize(tokens), "the adapter's ", saved.key(), " is ",
+                values.sizes(), " for ", tokens.size(), " tokens");
+    const char* const owner = model.named_children()[LanguageModel::kTrainableTokens] == rows
+                                  ? LanguageModel::kTrainableTokens
+                                  : LanguageModel::kTrainableHead;
+    for (int64_t i = 0; i < values.size(0); ++i) tensors[c10::str(owner, ".", tokens[i])] = values[i];
+  }
+}
+
+}  // namespace
+
+bool is_adapter_folder(const std::filesystem::path& folder) {
+  return std::filesystem::exists(folder / kAdapterConfigFile) && !std::filesystem::exists(folder / "config.json");
+}
+
+AdapterConfig read_adapter_config(const std::filesystem::path& folder) {
+  const std::filesystem::path file = folder / kAdapterConfigFile;
+  const nlohmann::json json = read_config_file(file);
+  refuse_variants(json, file);
+  AdapterConfig config{.lora = LoraOptions(read_size(json, "r", 8))};
+  if (const nlohmann::json base = json.value("base_model_name_or_path", nlohmann::json()); base.is_string()) {
+    config.base = base.get<std::string>();
+  }
+  // Rank-stabilized LoRA divides alpha by the rank's square root.
+  const bool is_stabilized = read_flag(json, "use_rslora", false);
+  config.lora.alpha(read_real(json, "lora_alpha", 8) *
+                    (is_stabilized ? std::sqrt(static_cast<double>(config.lora.rank())) : 1));
+  config.lora.dropout(read_real(json, "lora_dropout", 0)).targets(targets_in(open_adapter(folder)));
+  config.tokens = tokens_listed(json.value("trainable_token_indices", nlohmann::json()), file);
+  config.settings = json.value(kOwnKey, nlohmann::json::object()).value("model", nlohmann::json::object());
+  config.settings.erase("tie_embeddings");  // `load_pretrained` unties them again, from the base model's tensors.
+  return config;
+}
+
+void load_adapter(Model& model, const std::filesystem::path& folder) {
+  const AdapterConfig config = read_adapter_config(folder);
+  TORCH_CHECK(model.lora && model.lora->rank() == config.lora.rank() &&
+                  model.lora->alpha_or_default() == config.lora.alpha_or_default(),
+              "the adapter ", folder.string(), " needs LoRA with rank ", config.lora.rank(), " and alpha ",
+              config.lora.alpha_or_default(), "; leave other values out of the config");
+  auto* const language = dynamic_cast<LanguageModel*>(&model);
+  if (language != nullptr && !config.tokens.empty() && model.trainable_tokens.empty()) {
+    language->train_tokens(config.tokens);
+  }
+  LazyTensors saved = open_adapter(folder);
+  split_token_rows(model, config.tokens, saved);
+
+  TensorMap trained;
+  for (const auto& parameter : model.named_parameters()) {
+    if (parameter->requires_grad() || is_adapter_weight(parameter.key())) trained[parameter.key()] = *parameter;
+  }
+  const TensorMap own = export_weights(trained, model.weight_rules);
+  const std::string misfit = "the adapter " + folder.string() + " does not fit the model: ";
+  for (const auto& [name, tensor] : own) {
+    TORCH_CHECK(saved.contains(name) || name.find(".lora_") == std::string::npos, misfit, "it lacks ", name);
+  }
+  for (const auto& [name, tensor] : saved) {
+    TORCH_CHECK(own.contains(name), misfit, "it has ", name, ", which does not train under this model's LoRA");
+    TORCH_CHECK(tensor.like.sizes() == own.at(name).sizes(), misfit, "its ", name, " is ", tensor.like.sizes(), " for ",
+                own.at(name).sizes());
+  }
+  for (const auto& [name, tensor] : saved) own.at(name).copy_(tensor.read());
+}
+
+}  // namespace heddle::models

@@ -1,0 +1,29 @@
+#pragma once
+
+// Reads the folder of a LoRA adapter, as `save_adapter` and peft write it.
+
+#include <heddle/models/model.h>
+
+#include <filesystem>
+
+namespace heddle::models {
+
+/// What an adapter's folder says about the model that it belongs to.
+struct AdapterConfig {
+  std::optional<std::string> base;  ///< the pretrained model's name or folder
+  LoraOptions lora;
+  Tokens tokens;            ///< the tokens whose rows it has trained, in the order of its tensors
+  nlohmann::json settings;  ///< the `model` keys in which it was trained otherwise than its base model is set up
+};
+
+/// Whether a folder holds an adapter, and no model beside it.
+bool is_adapter_folder(const std::filesystem::path& folder);
+
+/// Throws for any of peft's methods and options that plain LoRA does not compute, such as DoRA.
+AdapterConfig read_adapter_config(const std::filesystem::path& folder);
+
+/// Loads an adapter into a model that has its rank, alpha and targets. It comes after `load_pretrained`, and before the
+/// optimizer, since it may add the rows of tokens as parameters. Throws if the adapter does not fit.
+void load_adapter(Model& model, const std::filesystem::path& folder);
+
+}  // namespace heddle::models
