@@ -84,6 +84,18 @@ def selected(indices: Tensor, keys: int) -> Tensor:
     return places.new_zeros(*places.shape[:2], keys + 1, dtype=torch.bool).scatter(2, places, True)[:, None, :, :keys]
 
 
+def require_fit_for_packing(module: torch.nn.Module, mask: Tensor, same_example: Tensor) -> None:
+    """A layer's own mask gives each example what it gets alone only if it stays within them, or goes by distance."""
+    visible = mask > torch.finfo(mask.dtype).min if mask.is_floating_point() else mask
+    visible, same_example = torch.broadcast_tensors(visible, same_example)
+    is_unfit = (visible & ~same_example).any() & (visible[..., 1:, 1:] != visible[..., :-1, :-1]).any()
+    cause = "chooses its keys across packed examples"
+    if torch.compiler.is_compiling():
+        torch._assert_async(~is_unfit, f"heddle: a layer {cause}; pad the examples instead")
+    elif is_unfit:
+        raise refusal(module, cause, ", or pad the examples instead")
+
+
 def attend(
     module: torch.nn.Module,
     query: Tensor,
@@ -142,6 +154,8 @@ def attend(
         if indices.shape[:-1] != (batch, queries):
             raise refusal(module, f"passes `indices` of shape {tuple(indices.shape)}, not [B, Sq, k]")
         mask = joined(mask, selected(indices, keys))
+    if packing is not None and mask is not None and (known is None or mask is not known.visible):
+        require_fit_for_packing(module, mask, packing.as_mask(batch, queries))
     mask = joined(mask, position_bias)
 
     if packing is not None and mask is None and not output_attentions:

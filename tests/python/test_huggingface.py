@@ -201,6 +201,20 @@ def test_packing_that_cannot_be_followed_is_refused():
         torch.compile(llama, backend="eager")(**batch)
 
 
+def test_keys_that_a_layer_chooses_across_packed_examples_are_refused():
+    heads, starts = torch.randn(3, 1, 2, 4, 8), torch.tensor([0, 2, 4], dtype=torch.int32)
+    packed = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
+    causal = torch.ones(1, 1, 4, 4).tril().bool()
+    within = causal & torch.block_diag(*torch.ones(2, 2, 2)).bool()
+    expected = torch.nn.functional.scaled_dot_product_attention(*heads, within).transpose(1, 2)
+    for mask in (causal, within):
+        torch.testing.assert_close(huggingface.attend(None, *heads, mask, **packed)[0], expected)
+    indices = torch.tensor([[[0, 0], [0, 1], [0, 2], [1, 3]]])
+    for choice in ({"indices": indices}, {"attention_mask": huggingface.selected(indices, 4).float().log()}):
+        with pytest.raises(ValueError, match="chooses its keys across packed examples"):
+            huggingface.attend(None, *heads, **choice, **packed)
+
+
 def test_an_unknown_keyword_is_refused_unless_it_is_none():
     ours, theirs = both_models("llama", "cpu")
     tokens = torch.randint(3, 50, (1, 5))

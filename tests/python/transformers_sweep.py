@@ -33,7 +33,7 @@ CLASSES = {
 }
 # An integer in a config gets the size of the first pattern that matches its key.
 SIZES = {
-    r"vocab_size.*|.*_vocab_size": 128,
+    r"vocab_size.*|.*_vocab_size|.*_byte_group_vocab": 128,
     r"(pad|bos|eos|sep|cls|decoder_start)_token_id|pad_index": 1,
     r"sliding_window.*|window_size|local_attention|attention_chunk_size|attention_window.*|index_topk": 4,
     r".*(key_value|kv)_heads|multi_query_group_num": 2,
@@ -48,7 +48,7 @@ SIZES = {
     r".*experts_per_tok.*|moe_(top_?)?k|top_k_experts": 2,
     r".*experts": 4,
     r".*(hidden|embed|embedding|intermediate|ffn|inner|mlp|emb|projection)_(size|dim).*": 64,
-    r"d_(model|ff|inner|embed)|n_embd|dim": 64,
+    r"d_(model|ff|inner|embed)|n_embd|dim|adapter_(in_dim|input_size|out_dim)": 64,
     r"max_position_embeddings|n_positions": 256,
     r"(mamba_)?chunk_size": 8,
 }
@@ -73,7 +73,38 @@ RECIPES = [
 ]
 # Released models have these settings, which their default configs lack.
 SPARSE = {"sparse_attention_freq": [1, 0, 1, 0], "sparse_block_size": 2, "sparse_topk_blocks": 2}
+HYBRID = {"layers_block_type": ["linear_attention", "hybrid"] * 2, "use_mamba_kernels": False}
+HYBRID |= {"attention_hidden_size": 128, "attention_head_dim": 32}
+INDEXED = {"layer_types": ["sliding_attention", "indexed_attention"] * 2}
+INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 4, "compress_ratio": 2}
+ROTARY = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+SLIDING = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 16, "kv_lora_rank": 16, "head_dim": 16}
 FEATURES = {
+    "zamba": HYBRID,
+    "zamba2": HYBRID | {"use_mem_rope": True},
+    "dory": {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        **{"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    },
+    "blt": {"local_attention_window_len": 4, "use_cache": False},
+    "bailing_hybrid": {"num_key_value_heads": 4, "num_experts_per_token": 2, "num_expert_group": 1},
+    "cohere_compass_text": {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "rope_parameters": {"sliding_attention": ROTARY, "full_attention": None},
+    },
+    "dots3_note_text": INDEXED
+    | {"num_key_value_heads": 4}
+    | {f"swa_{key}": size for key, size in (SLIDING | {"qk_nope_head_dim": 8, "v_head_dim": 16}).items()},
+    "dots3_note_vision_encoder": {"mlp_layer_types": ["dense", "sparse"] * 2},
+    "kolibri1_1": INDEXED
+    | {
+        "num_key_value_heads": 1,
+        "index_compression": 2,
+        "index_pool_size": 8,
+        "index_num_local_tokens": 2,
+        "index_num_sink_tokens": 1,
+    },
+    "qwen4_exp_text": {f"indexer_{key}": size for key, size in INDEXER.items()},
     "gemma4_text": {"num_kv_shared_layers": 2, "global_head_dim": 32},
     "minimax_m3_vl_text": {"layer_types": None, "sparse_attention_config": SPARSE, "index_n_heads": 2},
     "gemma2": {"attn_logit_softcapping": 0.5},
@@ -105,7 +136,7 @@ def tiny_keys(default, recipe):
     layers = keys.get("num_hidden_layers")
     if layers and (types := default.to_dict().get("layer_types")):
         keys["layer_types"] = (list(dict.fromkeys(types)) * layers)[:layers]
-    return keys
+    return keys | FEATURES.get(default.model_type, {})
 
 
 def new_model(config, implementation):
@@ -198,9 +229,7 @@ def build_eager(name):
     errors = []
     for recipe in RECIPES:
         try:
-            config = hf.AutoConfig.for_model(
-                name, **tiny_keys(hf.AutoConfig.for_model(name), recipe) | FEATURES.get(name, {})
-            )
+            config = hf.AutoConfig.for_model(name, **tiny_keys(hf.AutoConfig.for_model(name), recipe))
             with torch.device("meta"):
                 assert new_model(config, "eager").num_parameters() < MAX_PARAMETERS, "too large"
             model = tiny_model(config, "eager")
