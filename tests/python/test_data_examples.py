@@ -162,6 +162,9 @@ def test_a_plain_file_beside_a_table_is_one_example_however_long(tmp_path, monke
 def test_generation_stops_at_each_end_token_that_the_model_names(tmp_path):
     (tmp_path / "text.txt").write_text("It is")
     model = write_model(tmp_path / "model", byte_level(), eos_token={"content": "</s>"})
+    for config in ('{"text_config": {"eos_token_id": 3}}', '{"eos_token_id": 3, "text_config": {"eos_token_id": 6}}'):
+        (model / "config.json").write_text(config)
+        assert json_in(prepared(tmp_path / "text.txt", model) / "ends.json") == [1, 3]
     (model / "config.json").write_text('{"eos_token_id": 3}')
     assert json_in(prepared(tmp_path / "text.txt", model) / "ends.json") == [1, 3]
     (model / "generation_config.json").write_text('{"eos_token_id": [6, 3]}')

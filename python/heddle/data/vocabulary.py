@@ -34,7 +34,9 @@ class Tokenized(NamedTuple):
 
 
 def ids_in(model: Path, file: str, key: str) -> list[int]:
-    value = settings_of(model, file).get(key)
+    """A model with a vision tower may name its tokens only in `text_config`."""
+    settings = settings_of(model, file)
+    value = settings[key] if settings.get(key) is not None else (settings.get("text_config") or {}).get(key)
     return [number for number in (value if isinstance(value, list) else [value]) if isinstance(number, int)]
 
 
