@@ -192,6 +192,8 @@ def test_each_format_keeps_a_texts_indentation(save, name):
         ("question,answer\na,b\nc, \n", ":3: this row has no 'answer'"),
         ("review,stars\nfine,3\n", ":1: no header names"),
         ("kind,body\ntext,hello\nimage,cat\n", ":2: this row names the columns, but those above it look like data"),
+        ("a,b\nprompt,completion\nr,s\n", ":2: this row names the columns"),
+        ("question,answer\na,b\n,c\n", ":3: this row has no 'question'"),
         ("a,b\nc,d\ne,f\nprompt,completion\nr,s\n", ":4: this row names the columns"),
     ],
 )
@@ -246,6 +248,9 @@ def test_json_rows_may_differ_in_kind(save):
     [
         ({"question": "a"}, "this row needs 'messages', or 'prompt' and 'completion', or 'text'; its keys are ['quest"),
         ({"prompt": "a", "completion": None}, "this row has no 'completion'"),
+        ({"prompt": None, "completion": "a"}, "this row has no 'prompt'"),
+        ({"prompt": float("nan"), "completion": CHAT[1:]}, "this row has no 'prompt'"),
+        ({"instruction": "", "input": None, "output": "a"}, "this row has no 'instruction'"),
         ({"prompt": "a", "completion": CHAT}, "'completion' must be one value"),
         ({"prompt": CHAT, "completion": CHAT[:1]}, "'completion' has no turn with the role 'assistant'"),
         ({"messages": CHAT[:1]}, "'messages' has no turn with the role 'assistant'"),
@@ -419,6 +424,8 @@ UNREADABLE = {
     "keys.jsonl": '{"body": "a"}\n',
     "keys.json": '[{"body": "a"}, {"body": "b"}]',
     "wrapped.json": json.dumps({"data": ROWS}),
+    "texts.json": '["a", "b"]',
+    "named.json": '{"texts": ["a", "b"]}',
     "columns.csv": "body,kind\na,b\n",
     "columns.parquet": as_parquet([{"body": "a"}]),
     "pointer.parquet": "version https://git-lfs.github.com/spec/v1\n",
@@ -462,6 +469,16 @@ def test_a_folder_of_shards_is_one_table(save, tmp_path, capsys):
     save("data/README.md", "About these rows")
     assert examples(tmp_path / "data") == EXAMPLES
     assert "README.md:1: no header" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suffix", ["", ".txt"])
+def test_a_part_of_a_table_is_not_skipped_for_lack_of_a_header(save, tmp_path, suffix):
+    save(f"data/part1{suffix}", as_csv(ROWS))
+    save(f"data/README{suffix}", "About these rows")
+    assert examples(tmp_path / "data") == EXAMPLES
+    save(f"data/part2{suffix}", "3,more,a\n")
+    with pytest.raises(BadInputError, match=rf"part2{suffix}:1: no header.*move it out"):
+        examples(tmp_path / "data")
 
 
 def test_a_source_without_text_is_an_error(save, tmp_path):

@@ -25,6 +25,8 @@ def read(tmp_path):
         'text,label\n"Café, ""noir""",a\ntea,1\n',
         '\ufeffText ; Label\r\n"Café, ""noir""";a\r\n;\r\ntea; 1',
         'sep=;\nMy survey\n\nid;label;text;;\n7;a;"Café, ""noir""";;\n8;1;tea;;\n',
+        'Reviews, March 2024\ntext,label\n"Café, ""noir""",a\ntea,1\n',
+        'Author,Ada\n\ntext,label\n"Café, ""noir""",a\ntea,1\n',
         'text\tlabel\nCafé, "noir"\ta\ntext\tlabel\ntea\t1\n',
         'text\tlabel\r\n"Café, ""noir"""\ta\r\ntea\t1\r\n'.encode("utf-16"),
         '{"text": "Cafe\\u0301, \\"noir\\"", "label": "a"}\n\n{"label": 1.0, "text": "tea", "id": 3}\n',
@@ -49,6 +51,8 @@ def test_a_legacy_encoding_must_be_named(read):
         ('text,label\nok,a\n"open,b\nnext,c\n', ":3: a quote in this row is not closed"),
         ("text,label\na,x\nb,y\nlabel,text\nx,c\n", ":4: this row is a header with other columns"),
         ("1,a,x,\n2,b,y,ok\n3,c,x,\nid,text,label,note\n4,d,y,\n5,e,x,\n", ":4: this row names the columns"),
+        ("a,x\ntext,label\nb,y\nc,x\n", ":2: this row names the columns"),
+        ('Survey\n"a, b",x\nc,y\ntext,label\nd,y\ne,x\n', ":4: this row names the columns"),
         ("review,stars\nfine,3\n", "set data.text_column and data.label_column"),
         ('{"text": "a", "label": 1}\n{"text": "b", "label": [1]}\n', ":2: 'label' must be one value"),
         ('{"text": "a", "label": 1}\n{"text": \n', ":2: not valid JSON"),
@@ -87,6 +91,11 @@ def test_two_spellings_of_a_label_are_refused(read, label):
         "label,text,comment\npos,Fine,ok\nneg,Late, and broken\n",
         "id,text,label,comment\n1,Fine,pos,\n2,It cost 1,000 dollars,neg\n3,Bad,neg,\n",
         "id, text, label, comment\n1, Fine, pos, ok\n2, Late, and broken, neg\n3, Bad, neg, sad\n",
+        'text,label\n"A ""fine"" one",pos\nLate, broken\nBad,neg\n',
+        "text,label,comment\nFine,pos,\nMore neg than, pos,neg\nBad,neg,\n",
+        "text,label,comment\nFine,pos,\nNice, too,pos\nBad,neg,\nWarm, too,pos\n",
+        'label,text,comment\npos,"Fine, really"\nneg,Late, and broken\n',
+        'label,text,comment\npos,A "fine" one,ok\nneg,Said "late", and broken\n',
     ],
 )
 def test_a_text_that_an_unquoted_delimiter_cuts_is_refused(read, content):
@@ -108,6 +117,9 @@ def test_a_text_that_an_unquoted_delimiter_cuts_is_refused(read, content):
         'id,label,text\n1,a,dull\n2,b,"Great film\n3,c,it was 12"\n',
         'label,text\nneg,"dull, slow"\npos,"Great film\nneg,it was 12"\n',
         'text\tlabel\ndull\tc\n"Great film\ta\nit was 12"\tb\n',
+        'label,text\nneg,"a ""dull"" one"\npos,"Great film\nneg,bad film\nneg,it was 12"\n',
+        'label,text\nneg,"a ""dull"" one"\npos,"Great film\nneg,it was 12"\npos,a "fine" one\n',
+        'label,text,note\nneg,"a ""dull"" one"\npos,"Great film,\nneg,it was 12",ok\n',
     ],
 )
 def test_stray_quotes_that_pair_up_across_rows_are_refused(read, content):
@@ -130,6 +142,9 @@ def test_stray_quotes_that_pair_up_across_rows_are_refused(read, content):
         "text,label\nfine, pos\nbad, neg\ngood, pos\n",
         "label,text\npos, fine\nneg,bad\npos,good\n",
         "text,label,predicted\na,pos,pos\nb,pos,neg\nc,neg,pos\n",
+        "text,label,predicted\na,pos,neg\nb,neg,pos\n",
+        'label,text,comment\npos,"Fine, really", see above\nneg,dull\n',
+        '"label","text"\n"pos","Great film\nneg,it was 12"\n"neg","dull"\n',
         "text,label,id\na, pos,1\nb,pos,2\nc,neg,3\n",
         "text,label,\na,pos,a note\nb,neg,\n",
     ],
@@ -157,9 +172,9 @@ def test_one_bad_quote_in_a_quoted_tsv_is_refused(read):
         read('text\tlabel\n"fine"\t"a"\n"cut off\tb\n', "data.tsv")
 
 
-def test_a_comment_that_opens_with_a_space_is_read_as_written_and_pointed_out(read, capsys):
+def test_a_comment_that_opens_with_a_space_is_read_as_a_writer_wrote_it(read, capsys):
     assert read('label,text,comment\npos,"Fine, really",ok\nneg,Late, see above\n')[1] == ("Late", "neg")
-    assert "data.csv:3: warning: if the text goes on" in capsys.readouterr().err
+    assert capsys.readouterr().err == ""
 
 
 def test_warnings_of_one_kind_are_cut_short(read, capsys):

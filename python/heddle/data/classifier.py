@@ -39,7 +39,7 @@ def renumber(file: Path, new_numbers: list[int]) -> None:
             array("i", (new_numbers[number] for number in array("i", block))).tofile(stream)
 
 
-def kept_end(text: str, tokenizer: Tokenizer) -> str:
+def shortened(text: str, tokenizer: Tokenizer) -> str:
     """Tokenizing takes hundreds of bytes a token, so a huge text first loses what is far past the tokenizer's limit."""
     limit = tokenizer.truncation or {}
     most = limit["max_length"] * CHARACTERS_PER_TOKEN
@@ -58,7 +58,7 @@ def write_texts(texts: Iterable[str], tokenizer: Tokenizer, folder: Path) -> Non
         (folder / "openings.bin").open("wb") as openings,
     ):
         for batch in batches_of(texts, len):
-            encodings = tokenizer.encode_batch([kept_end(text, tokenizer) for text in batch])
+            encodings = tokenizer.encode_batch([shortened(text, tokenizer) for text in batch])
             tokens.writelines(array("i", encoding.ids) for encoding in encodings)
             array("i", map(len, encodings)).tofile(lengths)
             openings.writelines(map(opening_of, batch))

@@ -17,7 +17,7 @@ DATA_SUFFIXES = (
     ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers", ".pdf", ".doc", ".docx", ".odt", ".pages", ".pptx", ".epub",
     ".zip", ".tar", ".tgz", ".7z", ".rar",
 )  # fmt: skip
-JSON_START = re.compile(r"(\[\s*)?\{")
+JSON_START = re.compile(r"""(\[\s*)?\{\s*["']""")
 
 
 def reader_of(file: DataFile) -> Reader:
@@ -39,7 +39,8 @@ def is_plain_text(file: DataFile, reader: Reader, columns: Columns) -> bool:
     if reader in (parquet.records, workbook.records) or file.suffix in (*JSON_SUFFIXES, *DATA_SUFFIXES):
         return False
     if reader is json_rows.records:
-        return file.suffix != "" and [TEXT_COLUMN] in columns.shapes and not json_rows.names_columns(file, columns)
+        may_be_text = file.suffix != "" and [TEXT_COLUMN] in columns.shapes
+        return may_be_text and not columns.shape_in(next(json_rows.objects(file))[1])
     # A pipe has no suffix. Prose may start with a column's name too, but has spaces after its commas.
     header = delimited.first_header(file, columns)
     return len(header) < 2 or any(cell.startswith(" ") for cell in header)

@@ -112,7 +112,7 @@ def holding_warnings() -> Iterator[dict[str, None]]:
 
 
 @contextlib.contextmanager
-def keeping_warnings(folder: Path) -> Iterator[None]:
+def saving_warnings(folder: Path) -> Iterator[None]:
     """Saves warnings beside the prepared files, so that a run which finds those in the cache shows them too."""
     with holding_warnings() as messages:
         yield

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from heddle.data import Config, source
 from heddle.data.held_out import hash_of
-from heddle.data.messages import BadInputError, keeping_warnings, warn
+from heddle.data.messages import BadInputError, saving_warnings, warn
 from heddle.data.readers.images import decode
 
 if TYPE_CHECKING:
@@ -68,6 +68,6 @@ def write_source(config: Config, folder: Path, holds_one_out: bool = False) -> N
 
 def write_pixels(config: Config, folder: Path) -> None:
     """Reads the run's images, and writes them into `folder`."""
-    with keeping_warnings(folder):
+    with saving_warnings(folder):
         write_source(config, folder, holds_one_out=source.for_eval(config) is None)
         source.write_eval(config, folder, write_source)

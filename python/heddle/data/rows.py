@@ -70,7 +70,7 @@ Row = Text | Completion | Chat | Instruction
 
 def columns_for(text_column: str) -> Columns:
     shapes = [[*shape] for shape in SHAPES] if text_column == TEXT_COLUMN else [[text_column]]
-    return Columns(shapes, optional=OPTIONAL_COLUMNS, keeps_spaces=True)
+    return Columns(shapes, optional=OPTIONAL_COLUMNS)
 
 
 def filled(record: Record, columns: Iterable[str]) -> dict[str, Any]:
@@ -150,6 +150,10 @@ def pair_of(record: Record, question: str, answer: str) -> Row | None:
         return None
     if not (answers_in_turns or answered.strip()):
         fault = f"this row has no '{answer}', so the model would learn to answer nothing"
+        raise BadInputError(f"{record.place}: {fault}; fill it in, or remove the row")
+    # Only a completion may follow an empty text, as a way to train on it alone. A null is a gap in any column.
+    if not (asks_in_turns or asked or (answer == "completion" and isinstance(record.cells[question], str))):
+        fault = f"this row has no '{question}', so the model would learn its '{answer}' without one"
         raise BadInputError(f"{record.place}: {fault}; fill it in, or remove the row")
 
     is_chat = asks_in_turns or answers_in_turns or filled(record, CHAT_COLUMNS)

@@ -1,6 +1,7 @@
 """A run's data: what is at `data.path`, or else the built-in data, and what is at `data.eval_path`."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ Item = TypeVar("Item")
 
 # Of the keys under `data`, these decide what is prepared from the source.
 KEYS = ("builtin", "encoding", "text_column", "label_column", "tokenizer", "image_size")
+ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e", re.IGNORECASE)
 
 
 def path_of(config: Config) -> Path:
@@ -85,7 +87,8 @@ def read_each_file(config: Config, read: Callable[[DataFile], Iterable[Item]]) -
     if not path.is_dir():
         yield from read(single_file(path, encoding))
         return
-    skipped = Warnings()
+    unusable: dict[DataFile, UnusableFileError] = {}
+    suffixes = {*formats.DATA_SUFFIXES}
     for file in (DataFile(name, name, encoding) for name in files_in(path, config)):
         try:
             if not file.path.exists():
@@ -93,12 +96,17 @@ def read_each_file(config: Config, read: Callable[[DataFile], Iterable[Item]]) -
             if not file.path.is_file():
                 raise UnusableFileError(f"{file}: it is not a regular file")
             yield from read(file)
+            suffixes.add(file.suffix)
         except EmptyFileError:
             continue
         except UnusableFileError as error:
-            if file.suffix in formats.DATA_SUFFIXES:
-                raise BadInputError(f"{error}. If it is not part of the data, move it out of {path}") from error
-            skipped.add(f"skipped {error}")
+            unusable[file] = error
+    skipped = Warnings()
+    for file, fault in unusable.items():
+        # A file with the data's own suffix may be a part without its header. JSON shows by itself what it is.
+        if file.suffix in suffixes - {".json"} and not ABOUT_THE_DATA.match(file.name.name):
+            raise BadInputError(f"{fault}. If it is not part of the data, move it out of {path}") from fault
+        skipped.add(f"skipped {fault}")
     skipped.report()
 
 

@@ -9,7 +9,7 @@ from heddle.data import Config, source
 from heddle.data.classifier import cut_to, write_labelled
 from heddle.data.examples import ExampleWriter
 from heddle.data.language import train_bpe, write_language
-from heddle.data.messages import keeping_warnings
+from heddle.data.messages import saving_warnings
 from heddle.data.vocabulary import TokenizerVocabulary, Vocabulary
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def write_tokens(config: Config, tokenizer: Tokenizer | None, folder: Path) -> N
 
     Without a tokenizer, a language model gets bytes, or a BPE that is trained here and saved as `tokenizer.json`.
     """
-    with keeping_warnings(folder):
+    with saving_warnings(folder):
         if config["task"] == "classification":
             assert tokenizer is not None, "a classifier always has its model's tokenizer"
             write_for_classifier(config, tokenizer, folder)

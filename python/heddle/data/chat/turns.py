@@ -108,7 +108,7 @@ class ChatSpeller:
     def span_in(self, text: str, turn: Turn) -> Span | None:
         return self.span_at(len(turn.prompt), text, turn.answer) if text.startswith(turn.prompt) else None
 
-    def keeps_prompts_tokens(self, text: str, start: int) -> bool:
+    def has_prompts_tokens(self, text: str, start: int) -> bool:
         """Whether the tokens before an answer are those that they are without it."""
         left = max(0, start - LONGEST_TOKEN)
         prompt, both = (self.template.vocabulary.ids_of(text[left:end]) for end in (start, start + LONGEST_TOKEN))
@@ -132,11 +132,11 @@ class ChatSpeller:
         for index, turn in reversed(turns.items()):
             last = examples[-1]
             span = self.span_in(last.text, turn) if last.is_joined else None
-            if span and self.keeps_prompts_tokens(last.text, span[0]):
+            if span and self.has_prompts_tokens(last.text, span[0]):
                 last.answers[index] = span
             else:
                 text, start = turn.prompt + turn.answer, len(turn.prompt)
-                examples.append(Example(text, {index: (start, len(text))}, self.keeps_prompts_tokens(text, start)))
+                examples.append(Example(text, {index: (start, len(text))}, self.has_prompts_tokens(text, start)))
         return [example for example in reversed(examples) if example.answers]
 
     def in_one_pass(self, chat: Chat, indices: list[int]) -> Example | None:
@@ -149,7 +149,7 @@ class ChatSpeller:
         first = previous = self.turn(chat, [*head, chat.messages[indices[0]]])
         span, answers = self.span_in(text, first), {}
         for index, following in itertools.zip_longest(indices, indices[1:]):
-            if not span or not self.keeps_prompts_tokens(text, span[0]):
+            if not span or not self.has_prompts_tokens(text, span[0]):
                 return None
             answers[index] = span
             if following is not None:

@@ -1,31 +1,24 @@
-"""Reads CSV and TSV, and refuses the rows that a stray quote or an unquoted delimiter has changed.
-
-Such a row is valid CSV, so only the rest of the table can tell it from one that a CSV writer wrote. A writer gives
-every row the same number of cells, quotes whatever needs it, and often ends rows with CRLF but a cell's lines with LF.
-"""
+"""Reads CSV and TSV, and refuses the rows that an unquoted delimiter has cut, or that stray quotes have joined."""
 
 import csv
-import functools
 import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from heddle.data.files import DataFile
-from heddle.data.messages import BadInputError, Warnings
+from heddle.data.messages import BadInputError
 from heddle.data.readers import text
 from heddle.data.readers.tables import TITLE_ROWS, Columns, Header, Record, no_header
 
 DELIMITERS = "\t,;|"
 NO_DELIMITER = text.INVALID  # In a table of one column, no character needs quotes.
-QUOTED = re.compile(r'("[^"]*")+')
+QUOTED_CELL = re.compile(rf'(?<![^{DELIMITERS}]) *("[^"]*")+')
+NOT_PROSE = r"(?! |\d{3} )"  # What may follow a delimiter, unlike the commas of "late, broken" and "1,000 dollars".
 
 csv.field_size_limit(2**31 - 1)
-
-
-class QuotingError(BadInputError):
-    """A row breaks the rules for quotes."""
 
 
 class Row(NamedTuple):
@@ -35,7 +28,7 @@ class Row(NamedTuple):
 
 
 class Table:
-    """A file whose header has been found."""
+    """A file whose header has been found. A cached property reads the file once, when a row first needs it."""
 
     def __init__(self, file: DataFile, columns: Columns) -> None:
         top = list(itertools.islice(text.lines(file), TITLE_ROWS))
@@ -44,20 +37,19 @@ class Table:
                 break
         else:
             raise no_header(f"{file}:1", "".join(top).strip().partition("\n")[0], columns)
-        above = [line.rstrip("\n").split(delimiter) for line in top[:titles]]
-        self.file, self.titles, self.header = file, titles, Header(f"{file}:{titles + 1}", names, columns, above)
-        self.delimiter = delimiter if len(names) > 1 else NO_DELIMITER
-        self.keeps_spaces = columns.keeps_spaces and not self.header.is_spaced
+        self.file, self.titles, self.delimiter = file, titles, delimiter if len(names) > 1 else NO_DELIMITER
+        self.is_spaced = any(names[1:]) and all(name.startswith(" ") for name in names[1:] if name)
+        self.split = re.compile(re.escape(self.delimiter) + ("" if self.is_spaced else NOT_PROSE)).split
+        self.header = Header(f"{file}:{titles + 1}", names, columns, self.split(top[titles - 1]) if titles else [])
         self.label_at = self.header.positions[columns.label] if columns.label else None
-        self.after_text = 1 + max(self.header.positions[name] for name in self.header.shape if name != columns.label)
+        self.text_at = max(self.header.positions[name] for name in self.header.shape if name != columns.label)
         self.is_quoted = self.delimiter not in ("\t", NO_DELIMITER) or self.follows_quoting()
 
     def rows(self, is_quoted: bool) -> Iterator[Row]:
-        """The header's row, and all below it."""
+        """The header's row, and all below it. A language model needs the spaces that open a cell, as in code."""
         lines, sources = (itertools.islice(text.lines(self.file, end), self.titles, None) for end in (None, ""))
-        quote, strips = '"' if is_quoted else None, not self.keeps_spaces
+        quote, strips, done = '"' if is_quoted else None, self.is_spaced or self.label_at is not None, 0
         reader = csv.reader(lines, delimiter=self.delimiter, quotechar=quote, skipinitialspace=strips, strict=True)
-        done = 0
         try:
             for cells in reader:
                 source = "".join(itertools.islice(sources, reader.line_num - done))
@@ -65,7 +57,7 @@ class Table:
                 done = reader.line_num
         except csv.Error as error:
             fault = f"a quote in this row is not closed, or not doubled ({error}); double it and quote its cell"
-            raise QuotingError(f"{self.file}:{self.titles + done + 1}: {fault}") from error
+            raise BadInputError(f"{self.file}:{self.titles + done + 1}: {fault}") from error
 
     def body(self) -> Iterator[Row]:
         return (row for row in itertools.islice(self.rows(self.is_quoted), 1, None) if self.header.is_data(*row[:2]))
@@ -74,9 +66,9 @@ class Table:
         """Spreadsheets quote TSV as they do CSV. Programs often write it raw, with quotes that are part of the text."""
         try:
             return all(self.rows(is_quoted=True))  # Only an error makes it anything but true.
-        except QuotingError:
+        except BadInputError:
             cells = (cell for row in self.rows(is_quoted=False) for cell in row.cells if cell.startswith('"'))
-            closed = Counter(bool(QUOTED.fullmatch(cell)) for cell in cells)
+            closed = Counter(bool(QUOTED_CELL.fullmatch(cell)) for cell in cells)
             if closed[True] >= (1 if self.file.suffix == ".csv" else closed[False]):
                 raise
             return False
@@ -84,72 +76,61 @@ class Table:
     def label_of(self, cells: list[str], shift: int = 0) -> str:
         return "" if self.label_at is None else "".join(cells[self.label_at + shift :][:1]).strip()
 
-    def is_prose(self, cell: str) -> bool:
-        """Whether a space opens a cell, as one follows a comma in prose."""
-        return cell.startswith(" ") and not cell.isspace() and not self.header.is_spaced and self.delimiter != "\t"
-
-    def spaces_in(self, row: Row) -> list[bool]:
-        """For each cell but the first, whether it is unquoted and opens as prose does."""
-        return [*map(self.is_prose, QUOTED.sub('"', row.source).split(self.delimiter)[1:])]
-
-    def goes_on(self, row: Row) -> bool:
-        """Whether the cell after the text opens as prose does."""
-        return any(self.spaces_in(row)[self.after_text - 1 : self.after_text])
-
-    def has_keys(self, lines: list[list[str]]) -> bool:
-        """Whether most lines have one of the table's labels, or each has a row number."""
-        numbers = {cells[0] for cells in lines if len(cells) == len(lines[0]) and not self.is_prose(cells[1])}
-        labelled = sum(self.label_of(cells) in self.labels for cells in lines)
-        return 2 * labelled > len(lines) or sum(map(str.isdecimal, numbers)) == len(lines)
-
-    def rows_in(self, row: Row) -> list[list[str]]:
-        """The cells of each line, if the row has several lines that end as it does and look like rows."""
-        end = row.source.removeprefix(row.source.rstrip("\r\n")) or "\n"
-        lines = [line.split(self.delimiter) for line in row.source.split(end) if line.strip()]
-        if len(lines) < 2 or min(map(len, lines)) < max(len(row.cells) - 1, 2) or '""' in row.source:
-            return []
-        widths = {sum(bool(cell.strip()) and not self.is_prose(cell) for cell in cells) for cells in lines}
-        is_even = widths == {sum(map(bool, row.cells))} and widths != {1}
-        needs_keys = len(lines) == 2 and len(self.labels) > 1 and self.delimiter != "\t"  # Two may be even by chance.
-        return lines if self.has_keys(lines) or (is_even and not needs_keys) else []
-
-    @functools.cached_property
+    @cached_property
     def labels(self) -> Counter[str]:
-        return Counter(label for row in self.body() if (label := self.label_of(row.cells)) and not self.goes_on(row))
+        return Counter(label for row in self.body() if (label := self.label_of(row.cells)))
 
-    @functools.cached_property
-    def habits(self) -> Counter[str]:
-        """Counts the rows that show how the file was written."""
-        counts: Counter[str] = Counter()
-        for row in self.body():
-            counts["uneven"] += len(row.cells) != len(self.header.names)
-            counts["quoted"] += f'{self.delimiter}"' in self.delimiter + row.source
-            counts["escaped"] += ('""' in row.source or "\n" in "".join(row.cells)) and not self.rows_in(row)
-            counts["spaced" if all(self.spaces_in(row)) else "unspaced"] += 1
-            counts["filled"] += any(row.cells[self.after_text :][:1]) and not self.goes_on(row)
-            if self.label_of(row.cells, 1) in self.labels:
-                counts["relabelled" if self.labels[self.label_of(row.cells)] > 1 else "shifted"] += 1
-        return counts
+    @cached_property
+    def is_written(self) -> bool:
+        """Whether the table has quotes, and is as a CSV writer leaves it: each row is whole, and no quote is bare."""
+        return any('"' in row.source for row in self.body()) and all(
+            len(row.cells) == len(self.header.names) and ('"' not in "".join(row.cells) or '""' in row.source)
+            for row in self.body()
+        )
+
+    @cached_property
+    def has_escapes(self) -> bool:
+        """Whether the header is quoted, or a cell holds a doubled quote, or lines that are not rows."""
+        escaped = (re.search('["\n]', "".join(row.cells)) and not self.rows_in(row) for row in self.body())
+        return '"' in next(self.rows(self.is_quoted)).source or any(escaped)
+
+    @cached_property
+    def has_prose_spaces(self) -> bool:
+        """Whether a space after a delimiter stands out, as it does not in a table that is typed with such spaces."""
+        unspaced = (re.search(f"{re.escape(self.delimiter)}[^ ]", row.source) for row in self.body())
+        return self.delimiter != "\t" and not self.is_spaced and any(unspaced)
+
+    @cached_property
+    def has_second_labels(self) -> bool:
+        """Whether the column after the labels holds labels too, as a model's predictions do."""
+        with_two = Counter(self.has_odd_label(row) for row in self.body() if self.label_of(row.cells, 1) in self.labels)
+        return with_two[False] > 0 or with_two.total() == self.labels.total()
+
+    def rows_in(self, row: Row) -> list[str]:
+        """The lines of a row, if most of them would be rows themselves. Excel ends only whole rows with CRLF."""
+        lines = [*filter(str.strip, row.source.split("\r\n" if row.source.endswith("\r\n") else "\n"))]
+        rows = (self.split(line.rstrip(self.delimiter)) for line in lines if self.delimiter in line)
+        fit = [self.text_at < len(cells) <= len(self.header.names) and sum(map(bool, cells)) > 1 for cells in rows]
+        return lines if 1 < len(fit) == len(lines) < 2 * sum(fit) and '""' not in row.source else []
 
     def is_joined(self, row: Row) -> bool:
-        """Whether two stray quotes have paired up. In a file whose writer escapes, only many keys show that."""
-        lines = self.rows_in(row)
-        return bool(lines) and (not self.habits["escaped"] or (len(lines) > 2 and self.has_keys(lines)))
+        labelled = [self.label_of(line.split(self.delimiter)) in self.labels for line in self.rows_in(row)]
+        return bool(labelled) and (sum(labelled) > 2 or not (self.is_written and self.has_escapes))
 
-    def seems_prose(self, row: Row) -> bool:
-        """Whether the text goes on after a delimiter and a space, in a file whose typist puts no spaces there."""
-        return self.goes_on(row) and self.habits["spaced"] <= self.habits["unspaced"]
+    def goes_on(self, row: Row) -> bool:
+        """Whether the text is unquoted, and a delimiter and a space follow it."""
+        cell, following, *_ = *QUOTED_CELL.sub('"', row.source).split(self.delimiter)[self.text_at :], "", ""
+        return cell != '"' and following.startswith(" ") and not following.isspace() and self.has_prose_spaces
+
+    def has_odd_label(self, row: Row) -> bool:
+        return self.labels[self.label_of(row.cells)] == 1 or self.goes_on(row)
 
     def is_cut(self, row: Row) -> bool:
-        """Whether a delimiter in a text has pushed the rest of the row into the next columns."""
         label, following = self.label_of(row.cells), self.label_of(row.cells, 1)
-        if not self.seems_prose(row):
-            is_stray = following not in ("", label) and self.labels[label] == 1 and not self.habits["relabelled"]
-            return is_stray and self.labels[following] >= (1 if self.habits["shifted"] == 1 else 2)
-        if self.label_at == self.after_text:
-            return label not in self.labels and (bool(following) or " " in label)
-        is_written = self.habits["escaped"] or (self.habits["quoted"] and self.habits["filled"])
-        return self.habits["uneven"] > 0 or not is_written
+        if following != label and following in self.labels and self.has_odd_label(row) and not self.has_second_labels:
+            return True
+        is_label_next = self.label_at == self.text_at + 1
+        return self.goes_on(row) and (self.labels[label] == 1 if is_label_next else not self.is_written)
 
 
 def first_header(file: DataFile, columns: Columns) -> list[str]:
@@ -160,7 +141,7 @@ def first_header(file: DataFile, columns: Columns) -> list[str]:
 
 def records(file: DataFile, columns: Columns) -> Iterator[Record]:
     table = Table(file, columns)
-    header, width, delimiter, doubts = table.header, len(table.header.names), table.delimiter, Warnings()
+    header, width, delimiter = table.header, len(table.header.names), table.delimiter
     for row in table.body():
         if "".join(row.cells[width:]).strip():
             fault = f"{len(row.cells)} cells under {width} columns; quote a text that holds {delimiter!r}"
@@ -171,9 +152,6 @@ def records(file: DataFile, columns: Columns) -> Iterator[Record]:
         elif table.is_cut(row):
             fault = f"a {delimiter!r} seems to have cut a text in two; quote the text, or correct the cell after it"
         else:
-            if table.label_at != table.after_text and table.seems_prose(row):
-                doubts.add(f"{row.place}: warning: if the text goes on after the {delimiter!r}, quote it")
             yield Record(row.place, header.wanted(row.cells))
             continue
         raise BadInputError(f"{row.place}: {fault}")
-    doubts.report()

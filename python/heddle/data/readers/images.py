@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_ASPECT = 4  # A longer panorama keeps its middle.
+MAX_ASPECT = 4  # A longer panorama is cropped to its middle.
 
 
 def decode(path: Path, shorter_side: int | None) -> Image:
-    """Upright, in RGB, and on white where it is transparent. Without a `shorter_side` it keeps its size."""
+    """Upright, in RGB, and on white where it is transparent. Without a `shorter_side` its size stays."""
     from PIL import Image, ImageOps
 
     if not path.is_file():

@@ -9,17 +9,10 @@ from typing import Any
 from heddle.data.files import DataFile
 from heddle.data.messages import BadInputError, UnusableFileError
 from heddle.data.readers import text
-from heddle.data.readers.tables import Columns, Record, column_name
+from heddle.data.readers.tables import Columns, Record
 
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 LONGEST_LITERAL = len("-Infinity")
-KEY = re.compile(r'"([^"]*)"\s*:')
-END_OF_ROW = re.compile(r"\},?\n")
-
-
-def names_columns(file: DataFile, columns: Columns) -> bool:
-    """Whether the first object has the columns, even if it is not valid JSON."""
-    return bool(columns.shape_in(KEY.findall(END_OF_ROW.split(text.opening(file), maxsplit=1)[0])))
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -34,9 +27,7 @@ class Cursor:
     def __init__(self, file: DataFile) -> None:
         self.chunks = text.chunks(file)
         self.decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
-        self.buffer = ""
-        self.index = 0
-        self.line = 1
+        self.buffer, self.index, self.line = "", 0, 1
 
     def move_to(self, index: int) -> None:
         self.line += self.buffer.count("\n", self.index, index)
@@ -61,14 +52,13 @@ class Cursor:
         while True:
             try:
                 value, end = self.decoder.raw_decode(self.buffer, self.index)
+                self.move_to(end)
+                return value
             except json.JSONDecodeError as error:
                 is_cut = error.msg.startswith("Unterminated") or error.pos + LONGEST_LITERAL > len(self.buffer)
                 line = self.line + self.buffer.count("\n", self.index, error.pos)
                 if not (is_cut and self.read_more()):
                     raise ValueError(f"{error.msg.removesuffix(' at')} on line {line}") from error
-            else:
-                self.move_to(end)
-                return value
 
 
 def objects(file: DataFile) -> Iterator[tuple[str, dict[str, object]]]:
@@ -80,35 +70,22 @@ def objects(file: DataFile) -> Iterator[tuple[str, dict[str, object]]]:
             cursor.move_to(cursor.index + 1)
             continue
         count += 1
-        # An array may stand on a single line.
-        place = f"{file}:{cursor.line}" + (f": row {count}" if is_in_array else "")
+        place = f"{file}:{cursor.line}" + (f": row {count}" if is_in_array else "")  # An array may be a single line.
         try:
             value = cursor.take_value()
         except (ValueError, RecursionError) as error:
             raise BadInputError(f"{place}: not valid JSON ({error})") from error
         if not isinstance(value, dict):
-            error_type = UnusableFileError if count == 1 and is_in_array else BadInputError
-            raise error_type(f"{place}: each row must be a JSON object, but this is {json.dumps(value)[:40]}")
+            raise BadInputError(f"{place}: each row must be a JSON object, but this is {json.dumps(value)[:40]}")
         yield place, value
     if is_in_array:
         raise BadInputError(f"{file}:{cursor.line}: the array is not closed; the file may be cut short")
 
 
-def is_table(value: object, columns: Columns) -> bool:
-    return isinstance(value, list) and any(isinstance(item, dict) and columns.shape_in(item) for item in value)
-
-
 def records(file: DataFile, columns: Columns) -> Iterator[Record]:
-    rows = objects(file)
-    for number, (place, row) in enumerate(rows):
-        fields = {column_name(key): value for key, value in row.items()}
-        # A table that joins several kinds of rows is saved with nulls in the columns that a row does not use.
-        shape = columns.shape_in(key for key in fields if fields[key] is not None) or columns.shape_in(fields)
-        if not shape:
+    for number, (place, row) in enumerate(rows := objects(file)):
+        if not columns.shape_in(row):
             fault = f"{place}: this row needs {columns}; its keys are {str(list(row))[:80]}. {columns.advice}"
-            # A lone object describes the data beside it, unless it wraps rows.
-            is_data = number > 0 or next(rows, None) or any(is_table(value, columns) for value in row.values())
-            raise BadInputError(fault) if is_data else UnusableFileError(fault)
-        if len(fields) < len(row) and sum(column_name(key) in shape for key in row) > len(shape):
-            raise BadInputError(f"{place}: two of the keys {str(list(row))[:80]} name the same column; remove one")
-        yield Record(place, {column: fields[column] for column in (*shape, *columns.optional) if column in fields})
+            is_lone = number == 0 and list not in map(type, row.values()) and next(rows, None) is None
+            raise (UnusableFileError if is_lone else BadInputError)(fault)  # A lone object describes a folder's data.
+        yield columns.record_of(place, row)

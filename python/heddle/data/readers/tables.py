@@ -11,8 +11,8 @@ TITLE_ROWS = 50  # A header stands within this many rows of the top.
 
 
 class Record(NamedTuple):
-    place: str  # It starts a message about this row, as "data.csv:7" does.
-    cells: dict[str, Any]  # These are the wanted columns' values, of whatever type the format gives them.
+    place: str  # The start of a message about the row, such as "data.csv:7".
+    cells: dict[str, Any]  # The wanted columns' values, of whatever type the format gives them.
 
     def text(self, column: str) -> str:
         return cell_text(self.place, column, self.cells[column])
@@ -29,7 +29,6 @@ class Columns:
     shapes: Sequence[Sequence[str]]  # A table needs all the columns of one shape, and the first that it has wins.
     optional: Sequence[str] = ()
     advice: str = "Name the column so, or set data.text_column"
-    keeps_spaces: bool = False  # Whether those that open a cell count, as code's indentation does.
     label: str | None = None  # The column whose values are classes.
 
     def __str__(self) -> str:
@@ -37,9 +36,17 @@ class Columns:
         return ", or ".join(" and ".join(f"'{column}'" for column in shape) for shape in self.shapes[:3])
 
     def shape_in(self, cells: Iterable[str]) -> Sequence[str]:
-        """The shape of a table with this header. It is empty if the table has none of them."""
+        """The shape of a table with this header, or nothing if it has none of the shapes."""
         names = set(map(column_name, cells))
         return next((shape for shape in self.shapes if names.issuperset(shape)), ())
+
+    def record_of(self, place: str, row: dict[str, Any]) -> Record:
+        """Takes a row that has a shape. Where a table joins several kinds of rows, each has nulls for the others."""
+        shape = self.shape_in(key for key in row if row[key] is not None) or self.shape_in(row)
+        cells = {column_name(key): value for key, value in row.items()}
+        if sum(column_name(key) in shape for key in row) > len(shape):
+            raise BadInputError(f"{place}: two of the keys {str(list(row))[:80]} name the same column; remove one")
+        return Record(place, {column: cells[column] for column in (*shape, *self.optional) if column in cells})
 
 
 def no_header(place: str, start: str, columns: Columns) -> BadInputError:
@@ -48,23 +55,16 @@ def no_header(place: str, start: str, columns: Columns) -> BadInputError:
 
 
 class Header:
-    def __init__(self, place: str, cells: Sequence[str], columns: Columns, above: Sequence[list[str]] = ()) -> None:
-        """`cells` name one of the shapes. `above` are the rows before them, which must be titles."""
-        self.names = [column_name(cell) for cell in cells]
-        self.is_spaced = any(cells[1:]) and all(cell.startswith(" ") for cell in cells[1:] if cell)
-        self.shape = columns.shape_in(cells)
-        wanted = [*self.shape, *(column for column in columns.optional if column in self.names)]
-        for column in wanted:
+    def __init__(self, place: str, cells: Sequence[str], columns: Columns, above: Sequence[str] = ()) -> None:
+        """`cells` name one of the shapes, and `above` is the row before them."""
+        self.names, self.shape = [column_name(cell) for cell in cells], columns.shape_in(cells)
+        self.positions = {key: self.names.index(key) for key in (*self.shape, *columns.optional) if key in self.names}
+        for column in self.positions:
             if self.names.count(column) != 1:
                 raise BadInputError(f"{place}: the header must name the column '{column}' once")
-        self.positions = {column: self.names.index(column) for column in wanted}
-        # A lone column's name may be a value in a table that lacks the column, and sorting may move a header down.
-        full = min(3, sum(map(bool, self.names)))  # A title seldom has so many cells.
-        if len(above) >= (1 if len(self.shape) == 1 else 3) and all(sum(map(bool, row)) >= full > 1 for row in above):
-            raise BadInputError(
-                f"{place}: this row names the columns, but those above it look like data; "
-                "move the header to the top, or put a blank line below the titles"
-            )
+        if sum(bool(cell.strip()) for cell in above) >= min(3, sum(map(bool, self.names))) > 1:
+            advice = "move the header to the top, or put a blank line below the titles"
+            raise BadInputError(f"{place}: this row names the columns, but those above it look like data; {advice}")
 
     def is_data(self, place: str, cells: Sequence[str]) -> bool:
         """A blank row is not, nor is the header, which files that were joined have again."""
@@ -78,7 +78,7 @@ class Header:
 
 
 def encodable(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which no tokenizer takes. The text keeps its length."""
+    """JSON can spell half of a surrogate pair, which no tokenizer takes. The length stays the same."""
     return text.encode(errors="replace").decode()
 
 

@@ -1,15 +1,14 @@
 """Decodes a file as text, with LF line ends."""
 
 import codecs
-import contextlib
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TextIO
 
 from heddle.data.files import DataFile
 from heddle.data.messages import BadInputError, EmptyFileError, UnusableFileError
 
-CHUNK = 1 << 16  # One read takes this many characters.
+CHUNK = 1 << 16  # The characters of one read.
 TEXT_SUFFIXES = (".txt", ".md", ".json")
 
 # UTF-32's marks come first, since one of them starts with UTF-16's.
@@ -18,8 +17,7 @@ BYTE_ORDER_MARKS = {
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
     (codecs.BOM_UTF8,): "utf-8-sig",
 }
-# These start a zip file (as most documents are), an old Office file, and a PDF.
-DOCUMENT_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF")
+DOCUMENT_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF")  # zip (as most documents are), old Office, PDF
 
 # Invalid bytes become a character that no valid text holds, so that the error can name their line.
 INVALID = "\udcff"
@@ -39,50 +37,38 @@ def encoding_of(file: DataFile) -> str:
     return f"{encoding}-le" if encoding in ("utf-16", "utf-32") else encoding
 
 
-@contextlib.contextmanager
-def open_text(file: DataFile, newline: str | None = None) -> Iterator[TextIO]:
+def decoded(file: DataFile, split: Callable[[TextIO], Iterable[str]], newline: str | None = None) -> Iterator[str]:
+    line, encoding = 1, encoding_of(file)
     with file.open() as stream:
-        yield io.TextIOWrapper(stream, encoding_of(file), errors="heddle", newline=newline)
-
-
-def checked(file: DataFile, pieces: Iterable[str]) -> Iterator[str]:
-    line = 1
-    for number, piece in enumerate(pieces):
-        if "\0" in piece:
-            line += piece.count("\n", 0, piece.index("\0"))
-            raise (BadInputError if number or file.suffix in TEXT_SUFFIXES else UnusableFileError)(
-                f"{file}:{line}: a NUL byte, so this is not text in {encoding_of(file)}, nor is it Parquet or .xlsx. "
-                "Remove the byte, unpack an archive, or name the encoding, such as data.encoding=utf-16"
-            )
-        if INVALID in piece:
-            line += piece.count("\n", 0, piece.index(INVALID))
-            raise BadInputError(
-                f"{file}:{line}: not valid {encoding_of(file)}; "
-                "save it as UTF-8, or name its encoding, such as data.encoding=cp1252"
-            )
-        line += piece.count("\n")
-        yield piece
+        for number, piece in enumerate(split(io.TextIOWrapper(stream, encoding, errors="heddle", newline=newline))):
+            if "\0" in piece:
+                line += piece.count("\n", 0, piece.index("\0"))
+                raise (BadInputError if number or file.suffix in TEXT_SUFFIXES else UnusableFileError)(
+                    f"{file}:{line}: a NUL byte, so this is not text in {encoding}, nor is it Parquet or .xlsx. "
+                    "Remove the byte, unpack an archive, or name the encoding, such as data.encoding=utf-16"
+                )
+            if INVALID in piece:
+                line += piece.count("\n", 0, piece.index(INVALID))
+                advice = "save it as UTF-8, or name its encoding, such as data.encoding=cp1252"
+                raise BadInputError(f"{file}:{line}: not valid {encoding}; {advice}")
+            line += piece.count("\n")
+            yield piece
 
 
 def chunks(file: DataFile) -> Iterator[str]:
-    with open_text(file) as stream:
-        yield from checked(file, iter(lambda: stream.read(CHUNK), ""))
+    return decoded(file, lambda stream: iter(lambda: stream.read(CHUNK), ""))
 
 
 def lines(file: DataFile, newline: str | None = None) -> Iterator[str]:
-    """As in `open`, an empty `newline` keeps the file's own line ends."""
-    with open_text(file, newline) as stream:
-        yield from checked(file, stream)
+    """As in `open`, an empty `newline` leaves the file's own line ends."""
+    return decoded(file, iter, newline)
 
 
 def opening(file: DataFile) -> str:
-    """The start of the text, after any white space. It refuses a file that holds no text."""
+    """The start of the text, after any white space. A file that holds no text is refused."""
     if file.head.startswith(DOCUMENT_SIGNATURES):
-        raise UnusableFileError(
-            f"{file} is a document, an archive, or an old or locked workbook; "
-            "unpack it, or save it as plain text or CSV"
-        )
-    for chunk in chunks(file):
-        if not chunk.isspace():
-            return chunk.lstrip()
+        advice = "unpack it, or save it as plain text or CSV"
+        raise UnusableFileError(f"{file} is a document, an archive, or an old or locked workbook; {advice}")
+    if start := next(filter(None, map(str.lstrip, chunks(file))), ""):
+        return start
     raise EmptyFileError(f"{file} is empty")

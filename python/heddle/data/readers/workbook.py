@@ -17,10 +17,9 @@ warnings.filterwarnings("ignore", module="openpyxl")
 def is_workbook(file: DataFile) -> bool:
     if not file.head.startswith(b"PK\x03\x04"):
         return False
-    if file.suffix in (".xlsx", ".xlsm"):
-        return True
     with file.open() as stream:
-        return zipfile.is_zipfile(stream) and "xl/workbook.xml" in zipfile.ZipFile(stream).namelist()
+        is_named = file.suffix in (".xlsx", ".xlsm")
+        return is_named or (zipfile.is_zipfile(stream) and "xl/workbook.xml" in zipfile.ZipFile(stream).namelist())
 
 
 def rows_of(sheet: Any) -> Any:
@@ -41,8 +40,8 @@ def find_table(file: DataFile, sheets: list[Any], columns: Columns) -> tuple[Any
         top = [texts_of(row) for row in itertools.islice(rows_of(sheet), TITLE_ROWS)]
         start = start or next((", ".join(cells) for cells in top if any(cells)), "")
         if number := next((number for number, cells in enumerate(top, 1) if columns.shape_in(cells)), 0):
-            place = f"{file}: sheet '{sheet.title}', row {number}"
-            tables.append((sheet, number, Header(place, top[number - 1], columns, top[: number - 1])))
+            place, above = f"{file}: sheet '{sheet.title}', row {number}", top[number - 2] if number > 1 else []
+            tables.append((sheet, number, Header(place, top[number - 1], columns, above)))
     tables = [table for table in tables if table[0].sheet_state == "visible"] or tables
     if not tables:
         raise no_header(str(file), start, columns)
@@ -64,17 +63,11 @@ def records(file: DataFile, columns: Columns) -> Iterator[Record]:
         rows = enumerate(zip(rows_of(sheet), rows_of(formulas[sheet.title]), strict=True), 1)
         for number, (row, typed) in itertools.islice(rows, skipped, None):
             place = f"{file}: sheet '{sheet.title}', row {number}"
-            for column, at in header.positions.items():
-                if at < len(row) and row[at].data_type == "e":
+            for column, at in (item for item in header.positions.items() if item[1] < len(row)):
+                if row[at].data_type == "e":
                     raise BadInputError(f"{place}: '{column}' is the error {row[at].value}; correct or remove the row")
-                if (
-                    at < len(row)
-                    and (typed[at].data_type, row[at].data_type) == ("f", "n")
-                    and row[at].value in unsaved
-                ):
-                    raise BadInputError(
-                        f"{place}: '{column}' is a formula with no saved value; "
-                        "open the file in a spreadsheet program and save it, or store the cell as text"
-                    )
+                if (typed[at].data_type, row[at].data_type) == ("f", "n") and row[at].value in unsaved:
+                    advice = "open the file in a spreadsheet program and save it, or store the cell as text"
+                    raise BadInputError(f"{place}: '{column}' is a formula with no saved value; {advice}")
             if header.is_data(place, cells := texts_of(row)):
                 yield Record(place, header.wanted(cells))
