@@ -34,8 +34,10 @@ at::Tensor linear_operator(const at::Tensor& input, const at::Tensor& weight, Op
 
 at::Tensor mlp_operator(const at::Tensor& input, const at::Tensor& expand_weight, OptionalTensor expand_bias,
                         const at::Tensor& contract_weight, OptionalTensor contract_bias, std::string_view activation,
-                        bool gated) {
-  return fused_mlp(input, {expand_weight, given(expand_bias)}, {contract_weight, given(contract_bias)},
+                        bool gated, OptionalTensor expand_lora_down, OptionalTensor expand_lora_up,
+                        OptionalTensor contract_lora_down, OptionalTensor contract_lora_up) {
+  return fused_mlp(input, {expand_weight, given(expand_bias), {given(expand_lora_down), given(expand_lora_up)}},
+                   {contract_weight, given(contract_bias), {given(contract_lora_down), given(contract_lora_up)}},
                    value_named<Activation>("fused_mlp: activation", activation, kActivationNames), gated);
 }
 
@@ -77,7 +79,8 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
 
   library.def(R"(fused_mlp(
       Tensor input, Tensor expand_weight, Tensor? expand_bias, Tensor contract_weight, Tensor? contract_bias, *,
-      str activation="gelu", bool gated=False
+      str activation="gelu", bool gated=False, Tensor? expand_lora_down=None, Tensor? expand_lora_up=None,
+      Tensor? contract_lora_down=None, Tensor? contract_lora_up=None
       ) -> Tensor)",
               mlp_operator);
 

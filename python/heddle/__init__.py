@@ -7,3 +7,4 @@ from heddle.native import CONFIGS as CONFIGS
 
 with contextlib.suppress(ImportError):  # transformers is optional
     import heddle.huggingface as huggingface  # noqa: F401
+    from heddle.acceleration import accelerate as accelerate

@@ -314,6 +314,10 @@ def fused_mlp(
     *,
     activation: str = "gelu",
     gated: bool = False,
+    expand_lora_down: Tensor | None = None,
+    expand_lora_up: Tensor | None = None,
+    contract_lora_down: Tensor | None = None,
+    contract_lora_up: Tensor | None = None,
 ) -> Tensor:
     """Returns `contract(activation(expand(input)))`. When `gated`, the first half of `expand`'s rows is the gate."""
 
