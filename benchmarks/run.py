@@ -17,7 +17,8 @@ import training_runs
 from cases import CPU_CASES, GPU_CASES
 from measure import FLEX, OURS, Result, measure
 
-BUILD = Path(os.environ.get("HEDDLE_BUILD_DIR", Path(__file__).parents[1] / "build"))
+ROOT = Path(__file__).parents[1]
+BUILD = Path(os.environ.get("HEDDLE_BUILD_DIR", ROOT / "build"))
 
 
 def memory_cell(result: Result) -> str:
@@ -63,6 +64,11 @@ def steps_table(options: argparse.Namespace) -> Iterator[str]:
     return steps.table(BUILD, options.only, options.peers)
 
 
+def trainer_table(_options: argparse.Namespace) -> Iterator[str]:
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "python")}
+    yield subprocess.check_output([sys.executable, ROOT / "benchmarks/trainer.py"], env=environment, text=True).rstrip()
+
+
 def training_table(options: argparse.Namespace) -> Iterator[str]:
     yield training_runs.HEADER
     yield from (training_runs.table_row(run, options.set) for run in training_runs.RUNS if options.only in run)
@@ -70,6 +76,7 @@ def training_table(options: argparse.Namespace) -> Iterator[str]:
 
 TABLES: dict[str, Callable[[argparse.Namespace], Iterator[str]]] = {
     "steps": steps_table,
+    "trainer": trainer_table,
     "bandwidth": partial(printed_by, "bandwidth"),
     "ranks": partial(printed_by, "ranks"),
     "gpu": gpu_table,
@@ -93,7 +100,7 @@ def main() -> None:
     tables = options.tables or ([*TABLES] if torch.cuda.is_available() else ["cxx", "cpu"])
     if unknown := set(tables) - TABLES.keys():
         parser.error(f"there is no table '{unknown.pop()}'; there are {', '.join(TABLES)}")
-    if (on_gpu := {"gpu", "delta", "steps", "bandwidth", "ranks"} & set(tables)) and not torch.cuda.is_available():
+    if (on_gpu := set(tables) - {"cxx", "cpu", "training"}) and not torch.cuda.is_available():
         parser.error(f"the {on_gpu.pop()} table needs a GPU")
     if options.chart and "gpu" not in tables:
         parser.error("--chart needs the gpu table")
