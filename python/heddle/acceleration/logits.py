@@ -57,7 +57,7 @@ class Recipe:
 class Logits(Tensor):
     recipe: Recipe
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def of(recipe: Recipe, dtype: torch.dtype) -> "Logits":
@@ -67,7 +67,7 @@ class Logits(Tensor):
         return logits
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, _types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, operator: Any, _types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
         if torch.Tag.inplace_view in operator.tags:
             raise RuntimeError(f"heddle.accelerate: logits cannot be reshaped in place, as {operator} would")
