@@ -7,6 +7,7 @@ namespace heddle {
 /// How a matrix's numbers are stored. A matrix in any format but kFloat is quantized: it has scales, and no gradient.
 enum class WeightFormat : uint8_t {
   kFloat,  ///< plain numbers of any float type
+  kNf4,    ///< QLoRA's 4-bit NormalFloat, with 8-bit scales for blocks of 64: 4.13 bits a number
 };
 
 }  // namespace heddle

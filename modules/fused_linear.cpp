@@ -2,10 +2,13 @@
 #include <heddle/modules/fused_linear.h>
 #include <torch/nn/modules/linear.h>
 
+#include <cmath>
 #include <ostream>
 
 namespace heddle {
 namespace {
+
+thread_local WeightFormat guarded_format = WeightFormat::kFloat;
 
 int64_t out_features_of(const FusedLinearOptions& options) {
   int64_t rows = 0;
@@ -24,6 +27,14 @@ torch::nn::Linear initial_linear(const FusedLinearOptions& options) {
   return linear;
 }
 
+// Returns a matrix as the layer stores it, on the layer's device.
+backends::gemm::Operand encoded_for(const FusedLinearImpl& layer, const at::Tensor& matrix) {
+  const std::array sizes{out_features_of(layer.options), layer.options.in_features()};
+  TORCH_CHECK_VALUE(matrix.sizes() == sizes, "FusedLinear: its weight is ", at::IntArrayRef(sizes), ", but got ",
+                    matrix.sizes());
+  return backends::gemm::encode(matrix.detach().to(layer.weight.device()), layer.options.format());
+}
+
 }  // namespace
 
 FusedLinearImpl::FusedLinearImpl(FusedLinearOptions settings) : options(std::move(settings)) {
@@ -35,10 +46,27 @@ void FusedLinearImpl::reset() {
   TORCH_CHECK_VALUE(
       options.in_features() > 0 && !options.parts().empty() && std::ranges::all_of(options.parts(), has_rows),
       "FusedLinear: it needs a positive in_features, and parts that each have rows");
+  if (guarded_format != WeightFormat::kFloat) return reset_to_zeros(guarded_format);
   const torch::nn::Linear initial = initial_linear(options);
   weight = register_parameter("weight", initial->weight);
   bias = register_parameter("bias", initial->bias, /*requires_grad=*/options.bias());
   quantize(std::exchange(options.format(), WeightFormat::kFloat));
+}
+
+void FusedLinearImpl::reset_to_zeros(WeightFormat format) {
+  const int64_t rows = out_features_of(options);
+  const auto shapes = backends::gemm::encode(at::empty({rows, options.in_features()}, at::kMeta), format);
+  const auto register_zeros = [&](const char* name, const at::Tensor& like) {
+    return register_parameter(name, at::zeros(like.sizes(), options.placement().dtype(like.scalar_type())),
+                              /*requires_grad=*/false);
+  };
+  const double bound = 1 / std::sqrt(options.in_features());  // torch::nn::Linear's
+  weight = register_zeros("weight", shapes.values);
+  bias = register_parameter(
+      "bias", options.bias() ? at::empty({rows}, options.placement()).uniform_(-bound, bound) : at::Tensor(),
+      /*requires_grad=*/options.bias());
+  scales = register_zeros("scales", shapes.scales);
+  options.format(format);
 }
 
 void FusedLinearImpl::quantize(WeightFormat format) {
@@ -47,8 +75,35 @@ void FusedLinearImpl::quantize(WeightFormat format) {
   if (!encoded.is_quantized()) return;
   weight.requires_grad_(false).mutable_grad().reset();
   weight.set_data(encoded.values);
-  scales = register_buffer("scales", encoded.scales);
+  scales = register_parameter("scales", encoded.scales, /*requires_grad=*/false);
   options.format(format);
+}
+
+at::Tensor FusedLinearImpl::float_weight() const {
+  const backends::gemm::Operand stored(weight.detach(), scales, options.format());
+  return stored.is_quantized() ? stored.to(at::kFloat) : stored.values;
+}
+
+void FusedLinearImpl::set_weight(const at::Tensor& matrix) const {
+  const backends::gemm::Operand encoded = encoded_for(*this, matrix);
+  weight.detach().copy_(encoded.values);
+  if (encoded.is_quantized()) scales.copy_(encoded.scales);
+}
+
+bool FusedLinearImpl::holds(const at::Tensor& matrix) const {
+  const backends::gemm::Operand encoded = encoded_for(*this, matrix);
+  return weight.equal(encoded.values.to(weight.scalar_type())) &&
+         (!encoded.is_quantized() || scales.equal(encoded.scales));
+}
+
+// LibTorch would take a saved tensor's bytes for those of the parameter's type.
+void FusedLinearImpl::load(torch::serialize::InputArchive& archive) {
+  at::Tensor saved_scales;
+  const bool is_saved_quantized = archive.try_read("scales", saved_scales);
+  TORCH_CHECK_VALUE(is_saved_quantized == scales.defined(), "FusedLinear: the saved weight is ",
+                    is_saved_quantized ? "quantized, but this one is not; quantize the layer before loading it"
+                                       : "not quantized, but this one is; quantize the layer after loading it");
+  Module::load(archive);
 }
 
 void FusedLinearImpl::pretty_print(std::ostream& stream) const {
@@ -73,6 +128,22 @@ at::Tensor FusedLinearImpl::forward(const at::Tensor& input) { return fused_line
 LinearWeights FusedLinearImpl::weights() const {
   const Lora& lora = adapters_.lora;
   return {weight, bias, lora ? lora->update_of(options.parts()) : LoraWeights(), scales, options.format()};
+}
+
+QuantizeGuard::QuantizeGuard(WeightFormat format) : previous_(std::exchange(guarded_format, format)) {}
+
+QuantizeGuard::~QuantizeGuard() { guarded_format = previous_; }
+
+std::map<std::string, const FusedLinearImpl*> quantized_layers(const torch::nn::Module& module) {
+  std::map<std::string, const FusedLinearImpl*> layers;
+  const auto add = [&](const std::string& prefix, const FusedLinearImpl* layer) {
+    if (layer != nullptr && layer->options.format() != WeightFormat::kFloat) layers[prefix] = layer;
+  };
+  add("", module.as<FusedLinear>());
+  for (const auto& child : module.named_modules("", /*include_self=*/false)) {
+    add(child.key() + ".", child.value()->as<FusedLinear>());
+  }
+  return layers;
 }
 
 Lora add_lora(const LoraOptions& options, const std::vector<FusedLinear>& layers) {

@@ -3,6 +3,8 @@
 #include <heddle/autograd/linear.h>
 #include <heddle/modules/lora.h>
 
+#include <map>
+
 namespace heddle {
 
 struct FusedLinearOptions {
@@ -38,6 +40,9 @@ class HEDDLE_API FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> 
   void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
   void to(torch::Dtype dtype, bool non_blocking = false) override;
 
+  /// What `torch::load` calls. Throws c10::ValueError if only one of the saved weight and this one is quantized.
+  void load(torch::serialize::InputArchive& archive) override;
+
   /// Maps [..., in_features] to [..., the sum of the parts' rows].
   at::Tensor forward(const at::Tensor& input);
 
@@ -47,12 +52,19 @@ class HEDDLE_API FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> 
   /// Replaces a float weight by its values in `format`. Throws c10::ValueError if it is quantized already.
   void quantize(WeightFormat format);
 
+  /// Returns the weight [out_features, in_features] without a gradient. A quantized one is decoded to float32.
+  [[nodiscard]] at::Tensor float_weight() const;
+  /// Overwrites the weight with a float matrix from any device, which is rounded or quantized as the weight is.
+  void set_weight(const at::Tensor& matrix) const;
+  /// Whether `set_weight(matrix)` would change nothing.
+  [[nodiscard]] bool holds(const at::Tensor& matrix) const;
+
   /// From now on the layer adds the updates that `lora` has for its parts. `add_lora` calls this.
   void use_adapters(const Lora& lora) { adapters_.lora = lora; }
 
   FusedLinearOptions options;
   at::Tensor weight;
-  at::Tensor scales;  ///< a buffer that only a quantized weight has
+  at::Tensor scales;  ///< a frozen parameter that only a quantized weight has
   at::Tensor bias;    ///< undefined when the option is off
 
  private:
@@ -66,10 +78,29 @@ class HEDDLE_API FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> 
     Lora lora{nullptr};
   };
 
+  void reset_to_zeros(WeightFormat format);
+
   Adapters adapters_;
 };
 
 TORCH_MODULE(FusedLinear);
+
+/// While a guard lives, each FusedLinear that its thread makes is quantized from the start, so that a large model never
+/// exists in floats. The weights are zeros until `load_weights` or `set_weight` fills them.
+class HEDDLE_API QuantizeGuard {
+ public:
+  explicit QuantizeGuard(WeightFormat format);
+  QuantizeGuard(const QuantizeGuard&) = delete;
+  QuantizeGuard& operator=(const QuantizeGuard&) = delete;
+  ~QuantizeGuard();
+
+ private:
+  WeightFormat previous_;
+};
+
+/// Returns the quantized layers among a module and all of its submodules, by the start of their parameters' names,
+/// such as "blocks.0.mlp.expand.".
+HEDDLE_API std::map<std::string, const FusedLinearImpl*> quantized_layers(const torch::nn::Module& module);
 
 /// Gives an adapter to each of the layers' parts that is among the options' targets. Returns the module that holds the
 /// adapters' parameters, which the layers' owner registers as `lora`. Throws c10::ValueError for an unknown target.

@@ -42,8 +42,8 @@ struct LoadReport {
 enum class Strictness : uint8_t { kStrict, kReport };
 
 /// Copies a checkpoint into a module's parameters and buffers, converting types. A matrix fits a 1 x 1 convolution, and
-/// the reverse. Throws std::runtime_error for a wrong shape, and when strict for any missing or unexpected name; the
-/// module is then unchanged.
+/// the reverse. A quantized FusedLinear takes a float matrix, and quantizes it. Throws std::runtime_error for a wrong
+/// shape, and when strict for any missing or unexpected name; the module is then unchanged.
 HEDDLE_API LoadReport load_weights(torch::nn::Module& module, const TensorMap& checkpoint,
                                    const WeightRules& rules = {}, Strictness strictness = Strictness::kStrict);
 
@@ -70,8 +70,15 @@ struct HEDDLE_API RenamedTensors {
 /// unchanged.
 HEDDLE_API std::string former_name(const torch::nn::Module& model, const std::string& name);
 
-/// Reverses `load_weights`: it returns views of the module's tensors under the checkpoint's names.
+/// Reverses `load_weights`: it returns views of the module's tensors under the checkpoint's names. A quantized weight
+/// and its scales have the module's own names, whatever the rules say.
 HEDDLE_API TensorMap export_weights(const torch::nn::Module& module, const WeightRules& rules = {});
+
+/// `export_weights` for other programs: each tensor is read onto the host, and a quantized weight as floats. Where a
+/// weight is still the rounded or quantized copy of one of the `originals`, that original is read in its place. The
+/// module must outlive the result.
+HEDDLE_API LazyTensors unrounded_weights(const torch::nn::Module& module, const WeightRules& rules = {},
+                                         const LazyTensors& originals = {});
 
 /// `export_weights` for any tensors that have the module's names, such as its gradients.
 HEDDLE_API TensorMap export_weights(const TensorMap& tensors, const WeightRules& rules);

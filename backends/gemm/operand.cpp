@@ -1,3 +1,4 @@
+#include <heddle/backends/gemm/nf4.h>
 #include <heddle/backends/gemm/operand.h>
 
 #include <array>
@@ -16,6 +17,7 @@ struct Codec {
 constexpr std::array kCodecs{
     Codec{1, [](const at::Tensor& matrix) { return Operand(matrix); },
           [](const Operand& operand, at::ScalarType type) { return operand.values.to(type); }},
+    Codec{2, encode_nf4, decode_nf4},
 };
 
 const Codec& codec_of(WeightFormat format) {

@@ -1,0 +1,22 @@
+#pragma once
+
+// The codec of WeightFormat::kNf4, which cuda/quantize/nf4_format.h describes. An operand's values are uint8
+// [rows, columns / 2], and its scales are the bytes of one `Maxima` for each group, uint8 [groups, 264]. Every device
+// gives the same bits.
+
+#include <heddle/backends/gemm/operand.h>
+
+namespace heddle::backends::gemm {
+
+/// Throws c10::ValueError unless `matrix` holds floats in an even number of columns.
+Operand encode_nf4(const at::Tensor& matrix);
+
+/// Throws c10::ValueError if the values or the scales have another type or shape than `encode_nf4` gives.
+at::Tensor decode_nf4(const Operand& operand, at::ScalarType type);
+
+/// The kernels, which write the second argument. Both are contiguous. They return false and write nothing if a size or
+/// an address is beyond them.
+bool encode_nf4_cuda(const at::Tensor& matrix, const Operand& operand);
+bool decode_nf4_cuda(const Operand& operand, const at::Tensor& matrix);
+
+}  // namespace heddle::backends::gemm
