@@ -31,12 +31,28 @@ bool is_token_row(const std::string& name) {
   return module_of(name) == LanguageModel::kTrainableTokens || module_of(name) == LanguageModel::kTrainableHead;
 }
 
-// The original serves only while it still rounds to the weight, since its file or the weight may have been changed.
-torch::Tensor unrounded(const Model& model, const std::string& name, const torch::Tensor& weight) {
-  const auto original = model.originals.find(name);
-  if (original == model.originals.end() || original->second.like.scalar_type() == weight.scalar_type()) return weight;
-  const torch::Tensor exact = original->second.read().to(weight.device());
-  return exact.to(weight.scalar_type()).equal(weight) ? exact : weight;
+// Returns a name as the model has it that `transformers` makes, where the text model may be one of several parts.
+std::string in_whole_model(const Model& model, const std::string& name) {
+  constexpr std::string_view kOwnPrefix = "model.";
+  return name.starts_with(kOwnPrefix) ? model.text_prefix + name.substr(kOwnPrefix.size()) : name;
+}
+
+// Returns the tensor `name` among `all`, with its adapter or its trained rows in it.
+torch::Tensor merged_weight(const Model& model, const LazyTensors& all, const std::string& name, at::ScalarType type) {
+  const torch::NoGradGuard no_grad;
+  torch::Tensor weight = all.at(name).read();
+  if (model.lora && name.ends_with(".weight") && all.contains(c10::str(module_of(name), kDown))) {
+    const torch::Tensor a = all.at(c10::str(module_of(name), kDown)).read();
+    const torch::Tensor b = all.at(c10::str(module_of(name), kUp)).read();
+    const double scale = model.lora->alpha_or_default() / static_cast<double>(model.lora->rank());
+    weight = weight.to(torch::kFloat, /*non_blocking=*/false, /*copy=*/true);
+    stores_inputs_first(model) ? weight.addmm_(a.t(), b.t(), 1, scale) : weight.addmm_(b, a, 1, scale);
+  }
+  const torch::Tensor rounded = weight.to(type);
+  TORCH_CHECK(type != torch::kHalf || rounded.isinf().equal(weight.isinf()), name,
+              " overflows float16; save the model in bfloat16 or float32");
+  const auto rows = model.trainable_tokens.find(name);
+  return rows == model.trainable_tokens.end() ? rounded : rows->second->written_into(rounded);
 }
 
 }  // namespace
@@ -48,6 +64,11 @@ void describe_lora(yaml::Fields& model, Config& config) {
     const std::string fault = fault_of_targets(config);
     fields.check(fault.empty(), "targets", fault);
   });
+  std::optional<std::string> format = config.quantize ? std::optional("nf4") : std::nullopt;
+  model.optional("quantize", format);
+  model.check(format.value_or("nf4") == "nf4", "quantize", "must be nf4, or null");
+  model.check(!format || config.lora, "quantize", "needs model.lora, since a quantized weight does not train");
+  config.quantize = format ? std::optional(WeightFormat::kNf4) : std::nullopt;
 }
 
 std::string fault_of_targets(const Config& config) {
@@ -78,29 +99,21 @@ bool is_adapter_weight(const std::string& name) {
   return name.ends_with(kDown) || name.ends_with(kUp) || is_token_row(name);
 }
 
-LazyTensors merged_weights(const Model& model) {
-  const TensorMap all = export_weights(model, model.weight_rules);
-  const double scale = model.lora ? model.lora->alpha_or_default() / static_cast<double>(model.lora->rank()) : 0;
+std::string peft_name(const Model& model, const std::string& name) {
+  return "base_model.model." + in_whole_model(model, name);
+}
+
+LazyTensors merged_weights(const Model& model, std::optional<at::ScalarType> type) {
+  const auto all = std::make_shared<const LazyTensors>(unrounded_weights(model, model.weight_rules, model.originals));
   LazyTensors merged;
-  for (const auto& entry : all) {
-    const auto& [name, weight] = entry;
+  for (const auto& [name, weight] : *all) {
     if (is_adapter_weight(name)) continue;
-    const std::string layer = module_of(name);
-    const bool is_adapted = name.ends_with(".weight") && all.contains(c10::str(layer, kDown));
-    torch::Tensor left = is_adapted ? all.at(c10::str(layer, kUp)) : torch::Tensor();
-    torch::Tensor right = is_adapted ? all.at(c10::str(layer, kDown)) : torch::Tensor();
-    if (is_adapted && stores_inputs_first(model)) std::tie(left, right) = std::pair(right.t(), left.t());
-    const torch::ScalarType type = weight.is_floating_point() ? torch::kFloat : weight.scalar_type();
-    const auto merge = [&model, entry, left, right, scale, type] {
-      const torch::NoGradGuard no_grad;
-      const torch::Tensor base = unrounded(model, entry.first, entry.second).to(type);
-      if (left.defined()) return base.addmm(left, right, 1, scale);
-      const auto rows = model.trainable_tokens.find(entry.first);
-      return rows == model.trainable_tokens.end() ? base : rows->second->written_into(base);
-    };
-    merged[name] = {weight.sizes(), type, merge};
+    const at::ScalarType saved =
+        weight.like.is_floating_point() ? type.value_or(model.form.type_of(name)) : weight.like.scalar_type();
+    merged[name] = {weight.like.sizes(), saved,
+                    [&model, all, key = name, saved] { return merged_weight(model, *all, key, saved); }};
   }
-  return merged;
+  return model.form.whole_with(merged);
 }
 
 void save_adapter(const Model& model, const std::filesystem::path& folder, const std::optional<std::string>& base,
@@ -115,10 +128,11 @@ void save_adapter(const Model& model, const std::filesystem::path& folder, const
   std::set<std::string> adapted;
   std::set<std::string> whole;  // These modules train as they are, as a classifier's head does.
   for (const auto& [name, tensor] : export_weights(trained, model.weight_rules)) {
-    tensors["base_model.model." + name] = tensor;
-    if (name.ends_with(kDown)) adapted.insert(name.substr(0, name.size() - kDown.size()));
+    tensors[peft_name(model, name)] = tensor;
+    if (name.ends_with(kDown)) adapted.insert(in_whole_model(model, name.substr(0, name.size() - kDown.size())));
+    if (is_adapter_weight(name)) continue;
     // peft always takes the whole of `classifier`, which has two layers in RoBERTa.
-    if (!is_adapter_weight(name)) whole.insert(name.starts_with("classifier.") ? "classifier" : module_of(name));
+    whole.insert(name.starts_with("classifier.") ? "classifier" : in_whole_model(model, module_of(name)));
   }
   const bool is_language_model = dynamic_cast<const LanguageModel*>(&model) != nullptr;
   nlohmann::json config{{"peft_type", settings.empty() ? "LORA" : "HEDDLE_LORA"},
@@ -134,8 +148,8 @@ void save_adapter(const Model& model, const std::filesystem::path& folder, const
                         {"inference_mode", true}};
   if (!settings.empty()) config[kOwnKey]["model"] = settings;
   for (const auto& [name, rows] : model.trainable_tokens) {
-    config["trainable_token_indices"][module_of(name)] = rows->tokens;
-    tensors["base_model.model." + module_of(name) + ".token_adapter.trainable_tokens_delta"] =
+    config["trainable_token_indices"][in_whole_model(model, module_of(name))] = rows->tokens;
+    tensors[peft_name(model, module_of(name) + ".token_adapter.trainable_tokens_delta")] =
         torch::stack(rows->parameters()).detach();
   }
   save_safetensors(tensors, folder / "adapter_model.safetensors");

@@ -143,13 +143,7 @@ class Gpt2 : public LanguageModel {
     norm_ = register_module("norm", gpt2_norm(config, NormType::kLayer));
     if (!config.ties_embeddings) head_ = register_parameter("head", torch::empty({config.vocab_size, width}));
     for (int64_t layer = 0; layer < config.layers; ++layer) blocks_->push_back(gpt2_block(config));
-    initialize(*this, config.initial_deviation);
-    // What the blocks add to the residual stream starts smaller in a deeper model.
-    for (const auto& parameter : named_parameters()) {
-      if (parameter.key().ends_with("out.weight") || parameter.key().ends_with("contract.weight")) {
-        parameter->detach().div_(std::sqrt(2.0 * static_cast<double>(config.layers)));
-      }
-    }
+    if (options.is_fresh) draw_weights(config);
     place(options);
   }
 
@@ -162,6 +156,17 @@ class Gpt2 : public LanguageModel {
   }
 
  private:
+  void draw_weights(const Gpt2Config& config) {
+    initialize(*this, config.initial_deviation);
+    // What the blocks add to the residual stream starts smaller in a deeper model.
+    for (const auto& module : named_modules("", /*include_self=*/false)) {
+      const auto* const layer = module.value()->as<FusedLinear>();
+      if (layer != nullptr && (module.key().ends_with(".out") || module.key().ends_with(".contract"))) {
+        layer->set_weight(layer->float_weight() / std::sqrt(2.0 * static_cast<double>(config.layers)));
+      }
+    }
+  }
+
   /// This takes the checkpoints of both GPT2Model and GPT2LMHeadModel.
   [[nodiscard]] LazyTensors in_current_form(const LazyTensors& checkpoint) override {
     LazyTensors renamed;

@@ -22,20 +22,29 @@ std::string added_by_option(const std::string& name) {
 bool read_nested(torch::serialize::InputArchive& archive, const std::string& name, torch::Tensor& tensor,
                  bool is_buffer) {
   const size_t dot = name.find('.');
-  if (dot == std::string::npos) return archive.try_read(name, tensor, is_buffer);
+  if (torch::Tensor saved; dot == std::string::npos) {
+    if (!archive.try_read(name, saved, is_buffer)) return false;
+    TORCH_CHECK(saved.is_floating_point() == tensor.is_floating_point(), "the saved model's ", name, " is ",
+                saved.scalar_type(), " for ", tensor.scalar_type(), "; was only one of the two models quantized?");
+    return archive.try_read(name, tensor, is_buffer);
+  }
   torch::serialize::InputArchive child;
   return archive.try_read(name.substr(0, dot), child) && read_nested(child, name.substr(dot + 1), tensor, is_buffer);
 }
 
 }  // namespace
 
-Model::Model(const Config& config) : weight_rules(config.weight_rules()), lora(config.lora) {
+Model::Model(const Config& config)
+    : weight_rules(config.weight_rules()), lora(config.lora), text_prefix(config.text_prefix) {
   const std::string fault = fault_of_targets(config);
   TORCH_CHECK_VALUE(fault.empty(), "lora: the target ", fault);
+  TORCH_CHECK_VALUE(lora || !config.quantize, "quantize needs lora, since a quantized weight does not train");
+  if (config.quantize) quantizing_ = std::make_unique<QuantizeGuard>(*config.quantize);
 }
 
 void Model::load_pretrained(const LazyTensors& checkpoint) {
-  LazyTensors tensors = in_current_form(checkpoint);
+  form = CheckpointForm(checkpoint);
+  LazyTensors tensors = in_current_form(CheckpointForm::text_model_of(checkpoint));
   std::set<std::string> present{""};
   for (const auto& [name, tensor] : tensors) present.insert(added_by_option(name));
   const auto is_new = [&](const std::string& name) { return !present.contains(added_by_option(name)); };
@@ -62,13 +71,15 @@ void Model::load(torch::serialize::InputArchive& archive) {
 }
 
 void Model::place(const BuildOptions& options, const std::vector<std::string>& trained) {
+  quantizing_.reset();
   if (lora) {
     freeze_all_but_lora(*this);
     for (const std::string& name : trained) {
       for (const torch::Tensor& parameter : named_children()[name]->parameters()) parameter.requires_grad_(true);
     }
     for (const torch::Tensor& parameter : parameters()) {
-      if (!parameter.requires_grad() && parameter.dim() >= 2) parameter.set_data(parameter.to(options.frozen_type));
+      const bool is_frozen_matrix = !parameter.requires_grad() && parameter.dim() >= 2;
+      if (is_frozen_matrix && parameter.is_floating_point()) parameter.set_data(parameter.to(options.frozen_type));
     }
   }
   to(options.device);

@@ -5,9 +5,10 @@
 
 #include <heddle/autograd/linear_cross_entropy.h>
 #include <heddle/core/yaml_fields.h>
+#include <heddle/models/checkpoint_form.h>
 #include <heddle/models/trainable_tokens.h>
 #include <heddle/modules/batch_layout.h>
-#include <heddle/modules/lora.h>
+#include <heddle/modules/fused_linear.h>
 #include <heddle/training/weights.h>
 #include <torch/nn/modules/embedding.h>
 
@@ -52,11 +53,16 @@ class Config {
 
   /// Its targets have peft's names: the ends of the projections' names in Hugging Face's model.
   std::optional<LoraOptions> lora;
+  /// Under LoRA, the format of the blocks' frozen matrices. Each is quantized as it is loaded or drawn.
+  std::optional<WeightFormat> quantize;
+  /// What stands for `model.` in the names of Hugging Face's modules, which differs in a model that also has a tower.
+  std::string text_prefix = "model.";
 };
 
 class Model : public torch::nn::Module, public RenamedTensors {
  public:
-  /// Throws c10::ValueError for a target of LoRA that is none of the family's projections.
+  /// Throws c10::ValueError for a target of LoRA that is none of the family's projections, and for `quantize` without
+  /// LoRA. With `quantize`, each FusedLinear that is made between this and `place` is quantized.
   explicit Model(const Config& config);
 
   /// Loads the tensors of a Hugging Face checkpoint, one at a time. Adapters stay as they are. So does what an option
@@ -69,7 +75,9 @@ class Model : public torch::nn::Module, public RenamedTensors {
 
   WeightRules weight_rules;
   std::optional<LoraOptions> lora;
-  /// Under LoRA, the pretrained model's tensors, of which the frozen weights may be 16-bit copies.
+  std::string text_prefix;
+  CheckpointForm form;
+  /// Under LoRA, the pretrained text model's tensors, of which the frozen weights may be 16-bit or quantized copies.
   LazyTensors originals;
   /// Under LoRA, the rows that train in frozen tables, by those tables' names in Hugging Face's model.
   std::map<std::string, std::shared_ptr<TrainableTokens>> trainable_tokens;
@@ -83,6 +91,9 @@ class Model : public torch::nn::Module, public RenamedTensors {
   /// A constructor ends with this. It moves the model to its device, and under LoRA freezes all but the adapters and
   /// the modules in `trained`.
   void place(const BuildOptions& options, const std::vector<std::string>& trained = {});
+
+ private:
+  std::unique_ptr<QuantizeGuard> quantizing_;
 };
 
 class LanguageModel : public Model {

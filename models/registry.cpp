@@ -1,3 +1,4 @@
+#include <heddle/models/multimodal.h>
 #include <heddle/models/registry.h>
 #include <heddle/models/settings.h>
 
@@ -39,7 +40,8 @@ std::vector<std::string> families_of() {
 }
 
 template <typename Kind>
-std::unique_ptr<Kind> read_config(const nlohmann::json& json) {
+std::unique_ptr<Kind> read_config(const nlohmann::json& given) {
+  const nlohmann::json json = text_config_of(given);
   const std::vector<std::string> model_types = families_of<Kind>();
   require_setting(json, "model_type", model_types);
   require_setting(json, "quantization_config", nlohmann::json::array({nullptr}));
@@ -48,6 +50,7 @@ std::unique_ptr<Kind> read_config(const nlohmann::json& json) {
   nlohmann::json typed = json;
   typed.emplace("model_type", model_types.front());
   std::unique_ptr<Config> config = family_of(typed["model_type"]).read(typed);
+  config->text_prefix = text_prefix_of(given);
   if (const nlohmann::json& own = typed[kOwnKey]; own.contains("model") && !own["model"].empty()) {
     yaml::read(yaml::parse(own["model"].dump(), "config.json"), [&](yaml::Fields& model) { config->describe(model); });
   }

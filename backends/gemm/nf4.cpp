@@ -25,7 +25,8 @@ int64_t count_nf4_groups(int64_t weights) { return cuda::ceil_div<int64_t>(weigh
 // The levels are filled in one by one, since a CUDA graph cannot capture a copy from the host.
 at::Tensor nf4_levels(at::Device device) {
   std::vector<at::Tensor> levels;
-  for (const float level : nf4::kLevels.values) levels.push_back(at::full({}, level, at::dtype(at::kFloat).device(device)));
+  for (const float level : nf4::kLevels.values)
+    levels.push_back(at::full({}, level, at::dtype(at::kFloat).device(device)));
   return at::stack(levels);
 }
 

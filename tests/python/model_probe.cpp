@@ -1,4 +1,4 @@
-// usage: model_probe language_model|generation|merged|classifier|spatial|copy MODEL_FOLDER INPUT OUTPUT
+// usage: model_probe language_model|generation|merged|classifier|spatial|copy|nf4 MODEL_FOLDER INPUT OUTPUT
 //
 // Runs a model on the tensors of INPUT and saves what the Python tests compare with transformers and diffusers.
 
@@ -132,6 +132,18 @@ TensorMap probe_copy(const nlohmann::json& /*json*/, const std::string& folder, 
   return load_safetensors(folder);
 }
 
+// Returns each matrix as NF4 decodes it, and its indices under NAME.weight.
+TensorMap probe_nf4(const nlohmann::json& /*json*/, const std::string& /*folder*/, const TensorMap& input) {
+  TensorMap output;
+  for (const auto& [name, matrix] : input) {
+    const FusedLinear layer(FusedLinearOptions(matrix.size(1), matrix.size(0)).format(WeightFormat::kNf4));
+    layer->set_weight(matrix);
+    output[name] = layer->float_weight();
+    output[name + ".weight"] = layer->weight;
+  }
+  return output;
+}
+
 }  // namespace
 }  // namespace heddle::models
 
@@ -143,7 +155,8 @@ int main(int count, char** values) try {
                               {"merged", models::probe_merged},
                               {"classifier", models::probe_classifier},
                               {"spatial", models::probe_spatial},
-                              {"copy", models::probe_copy}}
+                              {"copy", models::probe_copy},
+                              {"nf4", models::probe_nf4}}
                          .at(arguments.at(0));
   const nlohmann::json json = models::read_config_file(arguments.at(1) + "/config.json");
   heddle::save_safetensors(probe(json, arguments.at(1), heddle::load_safetensors(arguments.at(2))), arguments.at(3));

@@ -5,6 +5,7 @@
 #include <heddle/models/differences.h>
 #include <heddle/models/generation_config.h>
 #include <heddle/models/head.h>
+#include <heddle/models/multimodal.h>
 
 #include <algorithm>
 #include <iostream>
@@ -85,7 +86,7 @@ ModelSource::ModelSource(const yaml::Node& document)
     fs::path file = *config_file_;
     if (fs::is_directory(file)) file /= "config.json";
     config_file_ = file;
-    json_ = models::read_config_file(file);
+    json_ = models::text_config_of(models::read_config_file(file));  // Fresh weights have no towers.
   }
   tokenizer_kind_ = json_.value(kOwnKey, nlohmann::json::object()).value("tokenizer", tokenizer_kind_);
 }
@@ -213,7 +214,10 @@ void ModelSource::adopt_tokenizer(const fs::path& prepared, bool is_models_own) 
 }
 
 nlohmann::json ModelSource::generation_config() const {
-  return generation_config_ ? *generation_config_ : models::generation_config_in(json_);
+  if (generation_config_) return *generation_config_;
+  nlohmann::json generation = models::generation_config_in(models::text_config_of(json_));
+  generation.update(models::generation_config_in(json_));
+  return generation;
 }
 
 models::GenerationOptions ModelSource::generation_options(double temperature) const {
@@ -245,12 +249,13 @@ TextFiles ModelSource::text_files_to_save() const {
   return files;
 }
 
-void ModelSource::save(const fs::path& target, const models::Model& model, const nlohmann::json& additions) const {
-  const LazyTensors weights = models::merged_weights(model);
+void ModelSource::save(const fs::path& target, const models::Model& model, const nlohmann::json& additions,
+                       std::optional<at::ScalarType> type) const {
+  const LazyTensors weights = models::merged_weights(model, type);
   stream_safetensors(weights, target / "model.safetensors");
   for (const auto& [name, text] : text_files_to_save()) write_file(target / name, text);
 
-  nlohmann::json all = json_;
+  nlohmann::json all = models::text_config_of(json_);
   // An old alias in config.json could outrank a key of `to_json`, which writes again those that its family has.
   for (const char* outdated :
        {"torch_dtype", "num_labels", "_num_labels", "original_max_position_embeddings", "partial_rotary_factor",
@@ -261,13 +266,16 @@ void ModelSource::save(const fs::path& target, const models::Model& model, const
   if (tokenizer_kind_ != "pretrained") all["bos_token_id"] = all["eos_token_id"] = all["pad_token_id"] = nullptr;
   all.update(config_->to_json());
   all.update(additions);
-  all["dtype"] = "float32";
+  all["dtype"] = c10::getDtypeNames(type.value_or(model.form.type())).first;
   all[kOwnKey] = {{"model", as_json(models::settings_beyond_json(*config_))}, {"tokenizer", tokenizer_kind_}};
-  if (const nlohmann::json other = as_json(models::settings_that_differ(*config_, all)); !other.empty()) {
+  const nlohmann::json other = as_json(models::settings_that_differ(*config_, all));
+  // The checkpoint may have untied the tables.
+  if (models::CheckpointForm::text_model_of(weights).contains("lm_head.weight")) all["tie_word_embeddings"] = false;
+  all = models::with_text_config(json_, all);
+  if (!other.empty()) {
     models::seal(all);
     std::cout << "Hugging Face's model lacks " << other.dump() << ", so only Heddle loads the saved model\n";
   }
-  if (weights.contains("lm_head.weight")) all["tie_word_embeddings"] = false;  // The checkpoint may have untied them.
   write_file(target / "config.json", all.dump(2) + "\n");
 }
 

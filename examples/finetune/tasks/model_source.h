@@ -22,6 +22,9 @@ inline constexpr std::array kModelFiles{"tokenizer.json",
                                         "chat_template.json",
                                         "additional_chat_templates",
                                         "generation_config.json",
+                                        "preprocessor_config.json",
+                                        "processor_config.json",
+                                        "video_preprocessor_config.json",
                                         "model.safetensors",
                                         "config.json"};
 inline constexpr std::array kAdapterFiles{"adapter_model.safetensors", "adapter_config.json"};
@@ -87,8 +90,10 @@ class ModelSource {
   [[nodiscard]] models::GenerationOptions generation_options(double temperature) const;
 
   /// Writes the weights, the tokenizer's files and config.json, which is the pretrained model's with today's settings
-  /// and `additions` on top. The folder is sealed if `transformers` would compute another function from it.
-  void save(const std::filesystem::path& target, const models::Model& model, const nlohmann::json& additions) const;
+  /// and `additions` on top. The folder is sealed if `transformers` would compute another function from it. Without
+  /// a `type`, the weights have the pretrained model's.
+  void save(const std::filesystem::path& target, const models::Model& model, const nlohmann::json& additions,
+            std::optional<at::ScalarType> type = {}) const;
 
   /// Writes the adapter of a model that has LoRA. peft refuses it if the run has changed the base model's function.
   void save_adapter(const std::filesystem::path& target, const models::Model& model) const;

@@ -17,7 +17,8 @@ constexpr const char* kTemplatesFolder = "additional_chat_templates";
 }  // namespace
 
 TextFiles read_text_files(const fs::path& folder) {
-  std::vector<fs::path> names{"tokenizer.json", "generation_config.json", kAddedTokensFile};
+  std::vector<fs::path> names{"tokenizer.json",           "generation_config.json", kAddedTokensFile,
+                              "preprocessor_config.json", "processor_config.json",  "video_preprocessor_config.json"};
   names.insert(names.end(), kSettingsFiles.begin(), kSettingsFiles.end());
   if (fs::is_directory(folder / kTemplatesFolder)) {
     for (const fs::path& file : fs::directory_iterator(folder / kTemplatesFolder)) {

@@ -1,6 +1,7 @@
 #pragma once
 
-// The files of a model's folder that say how its text is tokenized, and how it is generated.
+// The files of a model's folder that say how its text is tokenized and generated, and how its towers' inputs are
+// prepared.
 
 #include <cstdint>
 #include <filesystem>

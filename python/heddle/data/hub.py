@@ -16,7 +16,8 @@ TEXT_FILES = (
     "additional_chat_templates/*.jinja",
     "generation_config.json",
 )
-SMALL_FILES = ("config.json", *TEXT_FILES)
+# A saved model also gets the files that say how the inputs of its towers are prepared.
+SMALL_FILES = ("config.json", *TEXT_FILES, "*processor_config.json")
 LOG_IN = "log in with `hf auth login` or HF_TOKEN"
 
 
