@@ -1,11 +1,8 @@
 #include <heddle/autograd/attention/options.h>
 #include <heddle/autograd/gated_delta_rule.h>
-#include <heddle/autograd/rotary.h>
 #include <heddle/autograd/support/fused_operation.h>
 #include <heddle/backends/delta/delta_rule.h>
 #include <torch/library.h>
-
-#include <cmath>
 
 namespace heddle {
 namespace {
@@ -34,16 +31,6 @@ at::Tensor checked_delta_floats(const autograd::Checks& check, std::string_view 
   check.same_device(name, tensor, "query", query);
   check(tensor.sym_sizes() == sizes, name, " must be ", meaning, ", which is ", sizes, ", but is ", tensor.sym_sizes());
   return tensor.to(accumulation_type(query));
-}
-
-/// The kernels divide by the lengths of Q and K in their other operands, where float16 would overflow for short ones.
-void normalize_ahead(DeltaRule::Call& call) {
-  const auto channels = static_cast<double>(call.key.size(3));
-  const at::Tensor weight = call.beta.new_full({call.key.size(3)}, 1 / std::sqrt(channels));
-  for (at::Tensor* heads : {&call.query, &call.key}) {
-    *heads = apply_rotary(*heads, {}, weight, DeltaRule::kNormEpsilon / channels);
-  }
-  call.normalize = false;
 }
 
 std::tuple<at::Tensor, at::Tensor> delta_rule_operator(const at::Tensor& query, const at::Tensor& key,
@@ -90,7 +77,6 @@ std::tuple<at::Tensor, at::Tensor> gated_delta_rule(const at::Tensor& query, con
     call.initial_state = checked_delta_floats(check, "initial_state", options.initial_state(),
                                               "[sequences, Hv, Dk, Dv]", call.state_sizes(), call.query);
   }
-  if (call.normalize && call.key.scalar_type() == at::kHalf && DeltaRule::suits_kernels(call)) normalize_ahead(call);
   const DeltaRule::Outputs outputs = kDeltaRule(call);
   return {outputs.output, outputs.final_state};
 }

@@ -7,43 +7,46 @@
 #include <heddle/modules/support/slots.h>
 #include <heddle/modules/transformer_block.h>
 
+#include <map>
+
 namespace heddle {
 namespace {
 
+std::map<std::string, modules::YamlModule>& yaml_modules() {
+  static std::map<std::string, modules::YamlModule> by_type;
+  return by_type;
+}
+
 template <typename... Modules>
-struct ModuleTable {
-  static torch::nn::AnyModule make(const yaml::Node& config) {
-    const std::string type = yaml::read_choice(config, "type", {decltype(Modules::options)::kType...});
-    torch::nn::AnyModule made;
-    const auto make_if_named = [&]<typename Module> {
-      using Options = decltype(Module::options);
-      if (type == Options::kType) {
-        made = torch::nn::AnyModule(std::make_shared<Module>(options_from_yaml<Options>(config)));
-      }
-    };
-    (make_if_named.template operator()<Modules>(), ...);
-    return made;
-  }
+bool add_yaml_modules() {
+  return (add_yaml_module<Modules>() && ...);
+}
 
-  static std::vector<BlockSlot> block_layers() {
-    std::vector<BlockSlot> layers;
-    const auto add_if_layer = [&]<typename Module> {
-      if constexpr (std::is_base_of_v<BlockLayer, Module>) layers.emplace_back(decltype(Module::options)());
-    };
-    (add_if_layer.template operator()<Modules>(), ...);
-    return layers;
-  }
-};
-
-// The modules that a YAML `type` can name. Those that are a BlockLayer also fit a block's slots.
-using YamlModules =
-    ModuleTable<FusedAttentionImpl, FusedAttentionWithLayerNormImpl, BlockSparseAttentionImpl, SpatialAttentionImpl,
-                FusedSoftmaxImpl, FusedNormImpl, FusedMlpImpl, TransformerBlockImpl, LinearCrossEntropyImpl>;
+const bool kBasicModulesAreInYaml =
+    add_yaml_modules<FusedAttentionImpl, FusedAttentionWithLayerNormImpl, BlockSparseAttentionImpl,
+                     SpatialAttentionImpl, FusedSoftmaxImpl, FusedNormImpl, FusedMlpImpl, TransformerBlockImpl,
+                     LinearCrossEntropyImpl>();
 
 }  // namespace
 
-torch::nn::AnyModule make_module(const yaml::Node& config) { return YamlModules::make(config); }
+void modules::add_yaml_module(const std::string& type, const YamlModule& module) {
+  const bool is_new = yaml_modules().emplace(type, module).second;
+  TORCH_CHECK_VALUE(is_new, "add_yaml_module: another module has the type ", type);
+}
 
-std::vector<BlockSlot> modules::known_block_layers() { return YamlModules::block_layers(); }
+torch::nn::AnyModule make_module(const yaml::Node& config) {
+  std::vector<std::string> types;
+  types.reserve(yaml_modules().size());
+  for (const auto& [type, module] : yaml_modules()) types.push_back(type);
+  return yaml_modules().at(yaml::read_choice(config, "type", types)).make(config);
+}
+
+std::vector<BlockSlot> modules::known_block_layers() {
+  std::vector<BlockSlot> layers;
+  for (const auto& [type, module] : yaml_modules()) {
+    if (module.default_slot != nullptr) layers.push_back(module.default_slot());
+  }
+  return layers;
+}
 
 }  // namespace heddle

@@ -4,7 +4,10 @@
 
 #include <heddle/core/api.h>
 #include <heddle/core/yaml_fields.h>
+#include <heddle/modules/block_layer.h>
 #include <torch/nn/modules/container/any.h>
+
+#include <optional>
 
 namespace heddle {
 
@@ -23,6 +26,34 @@ Options options_from_yaml(const yaml::Node& config) {
 template <typename Options>
 yaml::Node to_yaml(Options options) {
   return yaml::write([&](yaml::Fields& fields) { describe(fields, options); });
+}
+
+namespace modules {
+
+/// What YAML knows of a module. `add_yaml_module` fills it in.
+struct YamlModule {
+  torch::nn::AnyModule (*make)(const yaml::Node& config) = nullptr;
+  BlockSlot (*default_slot)() = nullptr;  ///< null unless the module is a BlockLayer
+};
+
+HEDDLE_API void add_yaml_module(const std::string& type, const YamlModule& module);
+
+}  // namespace modules
+
+/// Lets a YAML `type` name the module, in `make_module` and, if it is a BlockLayer, in a block's slots. The module has
+/// a `forward`, and a member `options` whose `kType` is that name. Throws c10::ValueError if the name is taken. It
+/// returns true, so that a constant in the module's source file can call it before any config is read:
+///
+///   const bool kExampleIsInYaml = heddle::add_yaml_module<ExampleImpl>();
+template <typename Module>
+bool add_yaml_module() {
+  using Options = decltype(Module::options);
+  modules::YamlModule module{[](const yaml::Node& config) {
+    return torch::nn::AnyModule(std::make_shared<Module>(options_from_yaml<Options>(config)));
+  }};
+  if constexpr (std::is_base_of_v<BlockLayer, Module>) module.default_slot = [] { return BlockSlot(Options()); };
+  modules::add_yaml_module(Options::kType, module);
+  return true;
 }
 
 }  // namespace heddle

@@ -6,7 +6,7 @@
 namespace heddle::backends {
 namespace {
 
-/// This is how a projection leaves heads, and takes their gradient.
+/// A projection leaves its heads inside the tokens, and takes their gradient in that layout.
 at::Tensor empty_with_heads_inside(const at::Tensor& like) {
   return like.defined() ? empty_contiguous(like.transpose(1, 2)).transpose(1, 2) : like;
 }
@@ -31,14 +31,13 @@ double DeltaRule::Call::query_scale() const {
 }
 
 DeltaRule::Outputs DeltaRule::empty_outputs(const Call& call) {
-  Outputs outputs{empty_with_heads_inside(call.value), call.beta.new_empty_symint(call.state_sizes())};
-  if (has_delta_kernel_sizes(call)) {
-    const c10::SymInt slots =
-        cuda::delta::slots_for(call.value.sym_size(2), call.sequences(), call.cu_seqlens.defined());
-    outputs.records =
-        call.value.new_empty_symint({slots, call.value.sym_size(1), cuda::delta::kRecordBytes}, at::kByte);
-  }
-  return outputs;
+  return {empty_with_heads_inside(call.value), call.beta.new_empty_symint(call.state_sizes()), empty_records(call)};
+}
+
+at::Tensor DeltaRule::empty_records(const Call& call) {
+  if (!has_delta_kernel_sizes(call)) return {};
+  const c10::SymInt slots = cuda::delta::slots_for(call.value.sym_size(2), call.sequences(), call.cu_seqlens.defined());
+  return call.value.new_empty_symint({slots, call.value.sym_size(1), cuda::delta::kRecordBytes}, at::kByte);
 }
 
 DeltaRule::Inputs DeltaRule::empty_gradients(const Inputs& wanted, const Outputs& /*incoming*/) {

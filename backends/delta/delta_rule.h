@@ -29,9 +29,9 @@ struct DeltaRule : GpuOperation<DeltaRule> {
   };
 
   struct Outputs {
-    at::Tensor output;  ///< [B, H, S, D], laid out in memory as [B, S, H, D]
-    at::Tensor final_state;
-    at::Tensor records;  ///< what the kernels save of each chunk
+    at::Tensor output;       ///< [B, H, S, D], laid out in memory as [B, S, H, D]
+    at::Tensor final_state;  ///< Inside another operation it may be left out, or be the initial state's own tensor.
+    at::Tensor records;      ///< what the kernels save of each chunk
 
     HEDDLE_FIELDS(output, final_state, records)
   };
@@ -47,6 +47,7 @@ struct DeltaRule : GpuOperation<DeltaRule> {
                                  const Inputs& wanted);
 
   static Outputs empty_outputs(const Call& call);
+  static at::Tensor empty_records(const Call& call);
   static Inputs empty_gradients(const Inputs& wanted, const Outputs& incoming);
   static void forget_unread(Inputs& /*inputs*/, Outputs& outputs) { outputs = {.records = outputs.records}; }
 

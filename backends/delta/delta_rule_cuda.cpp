@@ -1,6 +1,9 @@
 #include <heddle/backends/delta/delta_rule.h>
+#include <heddle/backends/rotary/rotary.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 #include <heddle/cuda/delta/launch.h>
+
+#include <cmath>
 
 namespace heddle::backends {
 namespace {
@@ -23,11 +26,29 @@ cuda::delta::Tensors views_of(const DeltaRule::Inputs& tensors) {
           heads_view(tensors.log_decay.unsqueeze(3)), heads_view(tensors.beta.unsqueeze(3))};
 }
 
+/// The kernels divide by the lengths of Q and K in their other operands, where float16 would overflow for short ones.
+bool normalizes_ahead(const DeltaRule::Call& call) { return call.normalize && call.key.scalar_type() == at::kHalf; }
+
+/// Returns the QK-norm that brings heads to length 1.
+Rotary::Call unit_length_norm(const at::Tensor& heads) {
+  const auto channels = static_cast<double>(heads.size(3));
+  return {{heads, heads.new_full({heads.size(3)}, 1 / std::sqrt(channels), at::kFloat)},
+          {.epsilon = DeltaRule::kNormEpsilon / channels}};
+}
+
+at::Tensor query_or_key_operand(const DeltaRule::Call& call, const at::Tensor& heads) {
+  if (!normalizes_ahead(call)) return with_aligned_rows(heads);
+  const Rotary::Call norm = unit_length_norm(heads);
+  const Rotary::Outputs unit = Rotary::empty_outputs(norm);
+  Rotary::forward(norm, unit);
+  return unit.output;
+}
+
 /// A call's inputs as the kernels read them.
 struct DeltaOperands {
   DeltaOperands(const DeltaRule::Call& call, const at::Tensor& records)
-      : inputs{with_aligned_rows(call.query),
-               with_aligned_rows(call.key),
+      : inputs{query_or_key_operand(call, call.query),
+               query_or_key_operand(call, call.key),
                with_aligned_rows(call.value),
                call.log_decay,
                call.beta,
@@ -35,7 +56,7 @@ struct DeltaOperands {
         params{.type = element_type(call.key),
                .inputs = views_of(inputs),
                .scale = static_cast<float>(call.query_scale()),
-               .normalizes = call.normalize,
+               .normalizes = call.normalize && !normalizes_ahead(call),
                .norm_epsilon = DeltaRule::kNormEpsilon,
                .sequences = static_cast<int>(call.sequences().expect_int()),
                .cu_seqlens = address_of<int32_t>(call.cu_seqlens),
@@ -75,6 +96,11 @@ void DeltaRule::backward_cuda(const Call& call, const Outputs& outputs, const Ou
                         {operands.params, heads_view(grad_output), address_of<float>(grad_final_state),
                          views_of(targets), address_of<float>(gradients.initial_state), workspace.get()},
                         scope.stream());
+  if (!normalizes_ahead(call)) return;
+  for (const auto& [heads, gradient] : {std::pair{call.query, gradients.query}, {call.key, gradients.key}}) {
+    if (!gradient.defined()) continue;
+    Rotary::backward(unit_length_norm(heads), Rotary::Outputs{}, Rotary::Outputs{gradient}, Rotary::Inputs{gradient});
+  }
 }
 
 }  // namespace heddle::backends

@@ -6,7 +6,7 @@
 
 namespace heddle::modules {
 
-/// Returns the default options of each module that YAML can put in a block's slot. factory.cpp lists the modules.
+/// Returns the default options of each module that YAML can put in a block's slot. `add_yaml_module` adds one.
 std::vector<BlockSlot> known_block_layers();
 
 }  // namespace heddle::modules

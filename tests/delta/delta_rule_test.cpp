@@ -1,31 +1,9 @@
 #include <heddle/backends/runtime/kernels.h>
+#include <heddle/tests/delta/definition.h>
 #include <heddle/tests/support/operation_suite.h>
 
 namespace heddle::testing {
 namespace {
-
-/// The definition, one token at a time and in the heads' type. `x` has Q, K, V, the two gates and perhaps a state.
-Tensors by_tokens(const Tensors& x, std::optional<double> scale = {}, bool normalize = true) {
-  const Tensor& v = x[2];
-  const auto prepared = [&](const Tensor& heads) {
-    const Tensor wide = heads.to(torch::promote_types(heads.scalar_type(), torch::kFloat));
-    const Tensor unit = normalize ? wide * (wide.square().sum(-1, true) + 1e-6).rsqrt() : wide;
-    return unit.to(v.scalar_type()).repeat_interleave(v.size(1) / heads.size(1), 1);
-  };
-  const Tensors queries = (prepared(x[0]) * scale.value_or(1 / std::sqrt(x[0].size(3)))).split(1, 2);
-  const Tensors keys = prepared(x[1]).split(1, 2);
-  const Tensors values = v.split(1, 2);
-  const Tensors decays = x[3].exp().to(v.scalar_type()).unsqueeze(3).split(1, 2);
-  const Tensors betas = x[4].to(v.scalar_type()).unsqueeze(3).split(1, 2);
-  Tensor state = x.size() > 5 ? x[5].to(v.scalar_type()) : v.new_zeros({v.size(0), v.size(1), x[0].size(3), v.size(3)});
-  Tensors rows{v.slice(2, 0, 0)};
-  for (int64_t t = 0; t < v.size(2); ++t) {
-    state = state * decays[t];
-    state = state + (keys[t].mT() * (betas[t] * (values[t] - keys[t].matmul(state))));
-    rows.push_back(queries[t].matmul(state));
-  }
-  return {torch::cat(rows, 2), state.to(torch::promote_types(v.scalar_type(), torch::kFloat))};
-}
 
 /// Each packed sequence alone, and zeros for the tokens past them.
 Tensors by_sequences(const Tensors& x, const std::vector<int64_t>& bounds) {

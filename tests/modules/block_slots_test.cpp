@@ -14,7 +14,11 @@ struct RunningSumOptions {
   TORCH_ARG(int64_t, embed_dim) = 0;
 };
 
-void describe(yaml::Fields& fields, RunningSumOptions& options) { fields.optional("embed_dim", options.embed_dim()); }
+void describe(yaml::Fields& fields, RunningSumOptions& options) {
+  std::string type = RunningSumOptions::kType;
+  fields.choice("type", type, {type});
+  fields.optional("embed_dim", options.embed_dim());
+}
 
 /// A recurrent token mixer: each token gets a projection of the sum of the tokens up to it.
 class RunningSum : public torch::nn::Cloneable<RunningSum>, public BlockLayer {
@@ -23,7 +27,9 @@ class RunningSum : public torch::nn::Cloneable<RunningSum>, public BlockLayer {
 
   void reset() override { out = register_module("out", FusedLinear(options.embed_dim(), options.embed_dim())); }
 
-  Tensor forward_in_block(const Tensor& input, const BatchLayout& batch) override {
+  Tensor forward_in_block(const Tensor& input, const BatchLayout& batch) override { return forward(input, batch); }
+
+  Tensor forward(const Tensor& input, const BatchLayout& batch) {
     if (!batch.cache) return out(input.cumsum(1));
     return out(batch.cache->extend<State>(this, [&](State& state) {
       Tensor sums = input.cumsum(1) + state.sum;
@@ -40,6 +46,8 @@ class RunningSum : public torch::nn::Cloneable<RunningSum>, public BlockLayer {
     Tensor sum = torch::zeros({});
   };
 };
+
+const bool kRunningSumIsInYaml = add_yaml_module<RunningSum>();
 
 TEST(BlockSlots, TakeAMixerOfTheCallersOwnThatDecodesFromTheCache) {
   const torch::NoGradGuard no_grad;
@@ -67,8 +75,15 @@ TEST(BlockSlots, AreFilledByTheirTypeInYaml) {
   const TransformerBlock block(options_from_yaml<TransformerBlockOptions>(to_yaml(options)));
   EXPECT_NE(block->attention->as<FusedMlp>(), nullptr);
   EXPECT_EQ(block->named_parameters()["mlp.out.weight"].sizes(), at::IntArrayRef({8, 8}));
-  EXPECT_FAILS("unknown value 'FusedNorm' (valid: FusedAttention, FusedMlp)",
+  EXPECT_FAILS("unknown value 'FusedNorm' (valid: FusedAttention, FusedMlp, GatedDeltaNet, RunningSum)",
                make_module(yaml::parse("{type: TransformerBlock, attention: {type: FusedNorm, embed_dim: 8}}")));
+}
+
+TEST(BlockSlots, TakeTheCallersOwnTypeInYaml) {
+  const auto block = make_module(yaml::parse("{type: TransformerBlock, attention: {type: RunningSum, embed_dim: 8}}"));
+  EXPECT_NE(block.get<TransformerBlock>()->attention->as<RunningSum>(), nullptr);
+  EXPECT_EQ(make_module(yaml::parse("{type: RunningSum, embed_dim: 6}")).get<RunningSum>().options.embed_dim(), 6);
+  EXPECT_FAILS("another module has the type RunningSum", add_yaml_module<RunningSum>());
 }
 
 }  // namespace
