@@ -39,8 +39,10 @@ at::Tensor fused_mlp(const at::Tensor& input, const LinearWeights& expand, const
   sizes.back() = gated ? rows / 2 : rows;
   const backends::Linear::Layer second =
       checked_linear(check, "contract.", cast.new_empty({}).expand_symint(sizes), contract);
-  return kMlp({{cast, first, second}, {static_cast<int64_t>(kernel_function(check, activation)), gated}})
-      .contracted.output;
+  backends::Mlp::Call call{{cast, first, second}, {static_cast<int64_t>(kernel_function(check, activation)), gated}};
+  call.expand.float8.is_on = call.contract.float8.is_on = first.float8.is_on && second.float8.is_on;
+  call.contract.float8.scales_rows = true;
+  return kMlp(call).contracted.output;
 }
 
 }  // namespace heddle

@@ -1,6 +1,7 @@
 #include <ATen/SequenceNumber.h>
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
+#include <heddle/autograd/support/autocast.h>
 #include <heddle/autograd/support/function.h>
 #include <heddle/training/activation_checkpoint.h>
 #include <heddle/training/support/random_state.h>
@@ -31,6 +32,7 @@ class Conditions {
 
   void restore() const {
     c10::impl::_force_tls_local_dispatch_key_set(keys_);
+    autograd::set_uses_float8(uses_float8_);
     for (size_t i = 0; i < devices_.size(); ++i) {
       training::set_random_state(devices_[i], random_states_[i]);
       at::autocast::set_autocast_dtype(devices_[i].type(), autocast_types_[i]);
@@ -40,6 +42,7 @@ class Conditions {
  private:
   std::vector<at::Device> devices_;
   c10::impl::LocalDispatchKeySet keys_;
+  bool uses_float8_ = autograd::uses_float8();
   Tensors random_states_;
   std::vector<at::ScalarType> autocast_types_;
 };

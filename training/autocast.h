@@ -8,9 +8,12 @@ namespace heddle {
 
 /// Python's `torch.autocast` for this thread, while it lives: matrix products and attention run in `type`, and the
 /// weights stay as they are. float32 turns autocast off. Let it end before the backward pass and the optimizer's step.
+///
+/// at::kFloat8_e4m3fn is bfloat16, with the GEMMs of Heddle's linear layers in FP8 where that is faster, in both passes.
+/// The CPU emulates that rounding in every layer. On a GPU before Ada, a layer's call throws c10::ValueError.
 class HEDDLE_API AutocastGuard {
  public:
-  /// Throws c10::ValueError unless `type` is bfloat16, float16 or float32.
+  /// Throws c10::ValueError unless `type` is bfloat16, float16, float32 or float8_e4m3fn.
   AutocastGuard(c10::DeviceType device, c10::ScalarType type);
   AutocastGuard(const AutocastGuard&) = delete;
   AutocastGuard& operator=(const AutocastGuard&) = delete;
@@ -20,6 +23,7 @@ class HEDDLE_API AutocastGuard {
   c10::DeviceType device_;
   bool was_enabled_;
   c10::ScalarType previous_type_;
+  bool used_float8_;
 };
 
 }  // namespace heddle

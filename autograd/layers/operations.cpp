@@ -28,6 +28,17 @@ backends::gemm::Operand checked_operand(const Checks& check, const std::string& 
   return matrix;
 }
 
+// The CPU emulates FP8 in every layer, whatever its size.
+backends::Linear::Float8 checked_float8(const Checks& check, const at::Tensor& like, const backends::Linear::Layer& layer) {
+  if (!uses_float8() || like.scalar_type() != at::kBFloat16 || like.numel() == 0 || layer.out_features() == 0) return {};
+  const std::string lack = backends::gemm::lack_of_float8(like.device());
+  check(lack.empty(), lack);
+  const int64_t width = like.size(-1);
+  return {.is_on = like.is_cpu() ||
+                   backends::gemm::gains_from_float8(like.numel() / width, width, layer.out_features().expect_int()),
+          .trains_weight = layer.weight.values.requires_grad() && c10::GradMode::is_enabled()};
+}
+
 }  // namespace
 
 backends::Norm::Call checked_norm(const Checks& check, const std::string& prefix, const backends::Norm::Inputs& inputs,
@@ -48,6 +59,7 @@ backends::Linear::Layer checked_linear(const Checks& check, const std::string& p
   const auto& [weight, bias, lora, scales, format] = weights;
   backends::Linear::Layer layer{
       checked_operand(check, prefix + "weight", {weight, scales, format}, like, like.sym_size(-1))};
+  layer.float8 = checked_float8(check, like, layer);
   if (bias.defined()) {
     layer.bias = checked_weight(check, prefix + "bias", bias, prefix + "weight", like);
     check.float_vector(prefix + "bias", layer.bias, layer.out_features(), prefix + "weight", weight);

@@ -19,7 +19,7 @@ backends::Norm::Call checked_norm(const Checks& check, const std::string& prefix
 backends::Norm::Outputs run_norm(const backends::Norm::Call& call);
 
 /// `like` has the shape, the type and the device of the layer's input. This casts the weights as `checked_weight` does,
-/// and draws the mask of LoRA's dropout.
+/// decides on FP8, and draws the mask of LoRA's dropout.
 backends::Linear::Layer checked_linear(const Checks& check, const std::string& prefix, const at::Tensor& like,
                                        const LinearWeights& weights);
 at::Tensor run_linear(const at::Tensor& input, const backends::Linear::Layer& layer);

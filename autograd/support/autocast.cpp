@@ -2,6 +2,14 @@
 #include <heddle/autograd/support/autocast.h>
 
 namespace heddle::autograd {
+namespace {
+
+thread_local bool is_float8_on = false;
+
+}  // namespace
+
+bool uses_float8() { return is_float8_on; }
+void set_uses_float8(bool is_on) { is_float8_on = is_on; }
 
 at::ScalarType autocast_type(const at::Tensor& tensor) {
   const at::DeviceType device = tensor.device().type();
@@ -19,9 +27,8 @@ at::Tensor checked_weight(const Checks& check, std::string_view name, const at::
                           std::string_view input_name, const at::Tensor& input) {
   check.floats(name, weight);
   check.same_device(name, weight, input_name, input);
-  const bool trains = weight.requires_grad() && at::GradMode::is_enabled();
-  if (trains && weight.scalar_type() == at::kFloat && autocast_type(weight) == input.scalar_type()) return weight;
-  at::Tensor cast = autocast(weight);
+  if (weight.scalar_type() == at::kFloat && autocast_type(weight) == input.scalar_type()) return weight;
+  at::Tensor cast = weight.to(autocast_type(weight));
   check.same_kind(name, cast, input_name, input);
   return cast;
 }

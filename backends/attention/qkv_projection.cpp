@@ -56,9 +56,10 @@ QkvProjection::Outputs QkvProjection::empty_outputs(const Call& call) {
   return {Linear::empty_outputs(qkv_linear(call, normed)), normed};
 }
 
-void QkvProjection::forget_unread(Inputs& /*inputs*/, Outputs& outputs) {
+void QkvProjection::forget_unread(Inputs& inputs, Outputs& outputs) {
   outputs.projected.output.reset();
   if (outputs.normed.rounded_output.defined()) outputs.normed.output.reset();
+  if (!inputs.norm_weight.defined()) Linear::forget_unread_input(inputs.layer, inputs.input);
 }
 
 QkvProjection::Inputs QkvProjection::empty_gradients(const Inputs& wanted, const Outputs& incoming) {

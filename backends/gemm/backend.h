@@ -21,6 +21,10 @@ struct Backend {
 bool multiply_in_cublas_lt(const Operand& left, const Operand& right, const at::Tensor& result,
                            const Epilogue& epilogue);
 
+/// Takes FP8 operands that are dense along the summed axis. Only `left` may have a scale for each row.
+bool multiply_float8_in_cublas_lt(const Operand& left, const Operand& right, const at::Tensor& result,
+                                  const Epilogue& epilogue);
+
 /// Takes every GEMM of float operands.
 bool multiply_in_aten(const Operand& left, const Operand& right, const at::Tensor& result, const Epilogue& epilogue);
 

@@ -1,5 +1,7 @@
 // cuBLASLt's matrices are column-major, so it is asked for the transposed result: right^T @ left^T.
 
+#include <ATen/ops/addcmul.h>
+#include <ATen/ops/mul.h>
 #include <cublasLt.h>
 #include <heddle/backends/gemm/backend.h>
 #include <heddle/backends/runtime/kernels.h>
@@ -28,6 +30,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Pointer>, cublasStatus_t (*)
 
 cudaDataType_t data_type(const at::Tensor& tensor) {
   if (tensor.scalar_type() == at::kFloat) return CUDA_R_32F;
+  if (tensor.element_size() == 1) return tensor.scalar_type() == at::kFloat8_e4m3fn ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
   return tensor.scalar_type() == at::kHalf ? CUDA_R_16F : CUDA_R_16BF;
 }
 
@@ -78,9 +81,23 @@ class Matmul {
     }
   }
 
+  /// Gives FP8 operands their scales: one each, or one for each row of the result and one for each column. The forward
+  /// GEMM, which is the one without a gradient in E5M2, may round its partial sums.
+  void scale(const at::Tensor& of_left, const at::Tensor& of_right) {
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, address_of(of_right));
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, address_of(of_left));
+    set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(a_.rows.scalar_type() == b_.rows.scalar_type()));
+    scales_rows_ = of_left.defined() && of_left.dim() > 0;
+#if CUBLAS_VERSION >= 120900
+    for (const auto mode : {CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_DESC_B_SCALE_MODE}) {
+      if (scales_rows_) set(mode, int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F});
+    }
+#endif
+  }
+
   /// Returns all that the choice of an algorithm depends on.
   [[nodiscard]] std::vector<int64_t> key() const {
-    std::vector<int64_t> key{alignment(), bias_.defined(), before_gelu_.defined(), beta_ != 0};
+    std::vector<int64_t> key{alignment(), bias_.defined(), before_gelu_.defined(), beta_ != 0, scales_rows_};
     for (const Stored* matrix : {&a_, &b_, &c_, &d_}) {
       const at::Tensor& rows = matrix->rows;
       key.insert(key.end(), {matrix->is_transposed, data_type(rows), rows.size(0), rows.size(1), rows.stride(0)});
@@ -142,6 +159,7 @@ class Matmul {
   at::Tensor bias_;
   float alpha_;
   float beta_;
+  bool scales_rows_ = false;
   Owned<cublasLtMatmulDesc_t> description_{nullptr, HEDDLE_LT(cublasLtMatmulDescDestroy)};
 };
 
@@ -167,18 +185,55 @@ class DeviceState {
   std::map<std::vector<int64_t>, std::optional<cublasLtMatmulHeuristicResult_t>> choices_;
 };
 
+bool run_matmul(const Matmul& matmul, const at::Tensor& result) {
+  static std::array<DeviceState, C10_COMPILE_TIME_MAX_GPUS> devices;
+  const LaunchScope scope(result);
+  return devices.at(result.get_device()).run(matmul, scope.stream());
+}
+
+bool suits_cublas_lt(const Operand& left, const Operand& right, const at::Tensor& result) {
+  return result.scalar_type() != at::kDouble && suits_kernels(left.values) && right.values.numel() > 0 &&
+         HEDDLE_LT(cublasLtMatmul) != nullptr && has_dense_rows(result);
+}
+
+// Only Hopper has scales for rows, and only since cuBLAS 12.9.
+bool takes_row_scales(at::Device device) {
+  constexpr int kFirstVersion = 120900;
+  return CUBLAS_VERSION >= kFirstVersion && HEDDLE_LT(cublasLtGetVersion)() >= kFirstVersion && runs_hopper_kernels(device);
+}
+
 }  // namespace
 
 bool multiply_in_cublas_lt(const Operand& left, const Operand& right, const at::Tensor& result,
                            const Epilogue& epilogue) {
-  static std::array<DeviceState, C10_COMPILE_TIME_MAX_GPUS> devices;
-  const bool suits = left.values.element_size() == 2 && result.scalar_type() != at::kDouble &&
-                     suits_kernels(left.values) && right.values.numel() > 0;
-  if (!suits || HEDDLE_LT(cublasLtMatmul) == nullptr || !has_dense_rows(result)) return false;
+  if (left.values.element_size() != 2 || !suits_cublas_lt(left, right, result)) return false;
   if (epilogue.gelu.defined() && result.size(1) % 8 != 0) return false;  // The auxiliary output must be aligned.
-  const LaunchScope scope(result);
   const Matmul matmul(left.to(left.values.scalar_type()), right.to(right.values.scalar_type()), result, epilogue);
-  return devices.at(result.get_device()).run(matmul, scope.stream());
+  return run_matmul(matmul, result);
+}
+
+bool multiply_float8_in_cublas_lt(const Operand& left, const Operand& right, const at::Tensor& result,
+                                  const Epilogue& epilogue) {
+  if (left.is_transposed || !right.is_transposed || !suits_cublas_lt(left, right, result)) return false;
+  const auto multiply_scaled = [&](const at::Tensor& of_left, const at::Tensor& of_right, const at::Tensor& target,
+                                   const Epilogue& after) {
+    Matmul matmul(left.values, right.values.t(), target, after);
+    matmul.scale(of_left, of_right);
+    return run_matmul(matmul, target);
+  };
+  if (!left.scales.defined() || left.scales.dim() == 0) return multiply_scaled(left.scales, right.scales, result, epilogue);
+  if (takes_row_scales(result.device()) &&
+      multiply_scaled(left.scales, right.scales.expand({result.size(1)}).contiguous(), result, epilogue)) {
+    return true;
+  }
+  // The rows are scaled in a second pass.
+  const at::Tensor product = result.new_empty(result.sizes());
+  if (!multiply_scaled({}, right.scales, product, {.factor = epilogue.factor})) return false;
+  at::Tensor out = result;
+  epilogue.addend.defined() ? at::addcmul_out(out, epilogue.addend, product, left.scales)
+                            : at::mul_out(out, product, left.scales);
+  if (epilogue.bias.defined()) out.add_(epilogue.bias);
+  return true;
 }
 
 #undef HEDDLE_CALL_LT

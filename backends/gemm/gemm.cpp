@@ -13,6 +13,7 @@ using enum EpilogueFeature;
 constexpr std::array kGemmBackends{
 #ifdef HEDDLE_WITH_CUBLAS_LT
     Backend{{WeightFormat::kFloat}, {kFactor, kBias, kAddend, kGelu}, multiply_in_cublas_lt},
+    Backend{{WeightFormat::kFloat8}, {kFactor, kBias, kAddend}, multiply_float8_in_cublas_lt},
 #endif
     Backend{{WeightFormat::kFloat}, {kFactor, kBias, kAddend, kGelu}, multiply_in_aten},
 };

@@ -6,19 +6,15 @@
 namespace heddle::backends {
 namespace {
 
-at::Tensor as_matrix(const at::Tensor& tokens) {
-  return tokens.defined() ? with_rank(tokens, 2).flatten(0, -2) : tokens;
-}
-
 at::Tensor in_input_type(const Linear::Call& call, const at::Tensor& tensor) {
   return tensor.defined() ? tensor.to(call.input.scalar_type()) : tensor;
 }
 
-at::Tensor adapter_input(const Linear::Call& call) {
-  return call.layer.dropout_mask.defined() ? call.input * call.layer.dropout_mask : call.input;
+at::Tensor adapter_input(const Linear::Layer& layer, const at::Tensor& input) {
+  return layer.dropout_mask.defined() ? input * layer.dropout_mask : input;
 }
 
-/// A layer's matrices as its GEMMs read them.
+/// A layer's matrices as its 16-bit GEMMs read them.
 struct LinearOperands {
   LinearOperands(const Linear::Layer& layer, const Linear::Outputs& outputs)
       : weight(outputs.rounded_weight.defined() ? outputs.rounded_weight : layer.weight),
@@ -30,14 +26,39 @@ struct LinearOperands {
   gemm::Operand lora_b;
 };
 
+at::Tensor float_weight(const Linear::Layer& layer) {
+  return layer.weight.is_quantized() ? layer.weight.to(at::kBFloat16) : layer.weight.values;
+}
+
+// Returns the FP8 operand of a forward GEMM, and writes `transposed` if that is defined.
+gemm::Operand to_float8(const at::Tensor& matrix, const gemm::Float8Matrix& transposed, bool scales_rows = false) {
+  const gemm::Float8Matrix plain = gemm::empty_float8(matrix, gemm::kFloat8, scales_rows);
+  gemm::quantize(matrix, {plain, transposed});
+  return plain.operand();
+}
+
+// Returns the weight [N, E] for the input's gradient.
+gemm::Operand float8_weight_for_backward(const Linear::Layer& layer, gemm::Float8Matrix transposed) {
+  if (!transposed.values.defined()) {
+    const at::Tensor weight = float_weight(layer);
+    transposed = gemm::empty_transposed_float8(weight, gemm::kFloat8);
+    gemm::quantize(weight, {.transposed = transposed});
+  }
+  // Only an emulated GEMM can have an N that was padded.
+  transposed.values = transposed.values.narrow_symint(1, 0, layer.out_features());
+  return transposed.operand().t();
+}
+
 }  // namespace
 
 Linear::Outputs Linear::compose(const Call& call) {
   const Layer& layer = call.layer;
+  TORCH_CHECK_NOT_IMPLEMENTED(!layer.float8.is_on,
+                              "a linear layer in FP8 has no second derivative and no forward mode; use bfloat16");
   const at::Tensor output =
       at::linear(call.input, layer.weight.to(call.input.scalar_type()), in_input_type(call, layer.bias));
   if (!layer.lora_a.defined()) return {output};
-  const at::Tensor low_rank = at::linear(adapter_input(call), in_input_type(call, layer.lora_a));
+  const at::Tensor low_rank = at::linear(adapter_input(layer, call.input), in_input_type(call, layer.lora_a));
   return {output + at::linear(low_rank, in_input_type(call, layer.lora_b))};
 }
 
@@ -52,57 +73,127 @@ Linear::Outputs Linear::empty_outputs(const Call& call) {
   const auto rounded = [&](const at::Tensor& master) {
     return master.defined() && master.scalar_type() != type ? empty_contiguous(master, type) : at::Tensor();
   };
-  return {tokens_of(layer.out_features()), layer.lora_a.defined() ? tokens_of(layer.lora_a.sym_size(0)) : at::Tensor(),
-          layer.weight.is_quantized() ? at::Tensor() : rounded(layer.weight.values), rounded(layer.lora_a),
-          rounded(layer.lora_b)};
+  Outputs outputs{
+      tokens_of(layer.out_features()), layer.lora_a.defined() ? tokens_of(layer.lora_a.sym_size(0)) : at::Tensor(),
+      layer.weight.is_quantized() || layer.float8.is_on ? at::Tensor() : rounded(layer.weight.values),
+      rounded(layer.lora_a), rounded(layer.lora_b)};
+  if (layer.float8.is_on && layer.float8.trains_weight) {
+    outputs.transposed_weight = gemm::empty_transposed_float8(layer.weight.values, gemm::kFloat8);
+    outputs.transposed_input = gemm::empty_transposed_float8(as_matrix(call.input), gemm::kFloat8, layer.float8.scales_rows);
+  }
+  return outputs;
+}
+
+void Linear::forget_unread_input(const Layer& layer, at::Tensor& input) {
+  if (layer.float8.is_on && !layer.lora_a.defined()) input = input.new_empty({}).expand_as(input);
+}
+
+void Linear::forget_unread(Inputs& inputs, Outputs& outputs) {
+  forget_unread_input(inputs.layer, inputs.input);
+  outputs.output.reset();
+}
+
+int64_t Linear::workspace_bytes(const Layer& layer, int64_t tokens, int64_t element_size, bool is_backward) {
+  const int64_t width = layer.in_features().expect_int();
+  const int64_t rows = layer.out_features().expect_int();
+  const int64_t decoded = layer.weight.is_quantized() ? rows * width * element_size : 0;
+  if (!layer.float8.is_on) return decoded;
+  if (!is_backward) return decoded + ((tokens + rows) * width);
+  return layer.float8.trains_weight ? 2 * tokens * rows : decoded + ((tokens + width) * rows);
 }
 
 // In both passes LoRA's product comes first. The large GEMM then adds it in its epilogue, where reading it is free.
-void Linear::forward(const Call& call, const Outputs& outputs, const at::Tensor& gelu) {
+void Linear::forward(const Call& call, const Outputs& outputs, const Fusion& fusion) {
   const Layer& layer = call.layer;
   if (outputs.rounded_weight.defined()) outputs.rounded_weight.copy_(layer.weight.values);
   if (outputs.rounded_lora_a.defined()) outputs.rounded_lora_a.copy_(layer.lora_a);
   if (outputs.rounded_lora_b.defined()) outputs.rounded_lora_b.copy_(layer.lora_b);
-  const LinearOperands operands(layer, outputs);
+  LinearOperands operands(layer, outputs);
+  gemm::Operand input = as_matrix(call.input);
+  if (layer.float8.is_on) {
+    input = fusion.float8_input.values.defined()
+                ? fusion.float8_input.operand()
+                : to_float8(input.values, outputs.transposed_input, layer.float8.scales_rows);
+    operands.weight = to_float8(float_weight(layer), outputs.transposed_weight);
+  }
   const at::Tensor output = as_matrix(outputs.output);
-  gemm::Epilogue epilogue{.bias = in_input_type(call, layer.bias), .gelu = as_matrix(gelu)};
+  gemm::Epilogue epilogue{.bias = in_input_type(call, layer.bias), .gelu = as_matrix(fusion.gelu)};
   if (layer.lora_a.defined()) {
-    gemm::multiply(as_matrix(adapter_input(call)), operands.lora_a.t(), as_matrix(outputs.low_rank));
+    gemm::multiply(as_matrix(adapter_input(layer, call.input)), operands.lora_a.t(), as_matrix(outputs.low_rank));
     gemm::multiply(as_matrix(outputs.low_rank), operands.lora_b.t(), output);
     epilogue.addend = output;
   }
-  gemm::multiply(as_matrix(call.input), operands.weight.t(), output, epilogue);
+  gemm::multiply(input, operands.weight.t(), output, epilogue);
 }
 
 void Linear::backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients,
                       const Inputs& addends) {
-  const Layer& layer = call.layer;
-  const Layer& wanted = gradients.layer;
-  const LinearOperands operands(layer, outputs);
-  const at::Tensor gradient = as_matrix(incoming.output).contiguous();
-  if (wanted.bias.defined()) gemm::sum_rows(gradient, wanted.bias);
-  if (wanted.weight.values.defined()) {
-    gemm::multiply(gradient.t(), as_matrix(call.input), wanted.weight.values, {.addend = addends.layer.weight.values});
-  }
-  if (wanted.lora_b.defined()) gemm::multiply(gradient.t(), as_matrix(outputs.low_rank), wanted.lora_b);
-  at::Tensor grad_low_rank;
-  if (layer.lora_a.defined() && (wanted.lora_a.defined() || gradients.input.defined())) {
-    grad_low_rank = gradient.new_empty({gradient.size(0), layer.lora_a.size(0)});
-    gemm::multiply(gradient, operands.lora_b, grad_low_rank);
-  }
-  if (wanted.lora_a.defined()) gemm::multiply(grad_low_rank.t(), as_matrix(adapter_input(call)), wanted.lora_a);
-  if (!gradients.input.defined()) return;
+  const LinearBackward pass(call.layer, outputs, gradients, incoming.output);
+  pass.write_weight_gradients(call.input, addends.layer);
+  pass.write_input_gradient(addends.input);
+}
 
-  const at::Tensor grad_input = as_matrix(gradients.input);
-  gemm::Epilogue epilogue{.addend = as_matrix(addends.input)};
-  if (layer.lora_a.defined()) {
-    const bool is_dropped = layer.dropout_mask.defined();
-    gemm::multiply(grad_low_rank, operands.lora_a, grad_input, is_dropped ? gemm::Epilogue() : epilogue);
-    if (is_dropped) grad_input.mul_(as_matrix(layer.dropout_mask));
+gemm::Float8Copies LinearBackward::empty_float8_copies(const at::Tensor& gradient, const Linear::Inputs& gradients) {
+  gemm::Float8Copies copies;
+  if (gradients.input.defined()) copies.plain = gemm::empty_float8(as_matrix(gradient), gemm::kFloat8Gradient);
+  if (gradients.layer.weight.values.defined()) {
+    copies.transposed = gemm::empty_transposed_float8(as_matrix(gradient), gemm::kFloat8Gradient);
+  }
+  return copies;
+}
+
+LinearBackward::LinearBackward(Linear::Layer layer, Linear::Outputs outputs, Linear::Inputs gradients,
+                               const at::Tensor& gradient, const std::optional<gemm::Float8Copies>& quantized)
+    : layer_(std::move(layer)),
+      outputs_(std::move(outputs)),
+      gradients_(std::move(gradients)),
+      gradient_(gradient.defined() ? as_matrix(gradient).contiguous() : gradient) {
+  const Linear::Layer& wanted = gradients_.layer;
+  if (quantized) {
+    float8_gradient_ = *quantized;
+  } else if (layer_.float8.is_on) {
+    // The weight's gradient sums over the tokens, so its GEMM cannot take a scale for each. The gradient takes them.
+    const at::Tensor of_tokens = layer_.float8.scales_rows ? outputs_.transposed_input.scales : at::Tensor();
+    float8_gradient_ = empty_float8_copies(gradient_, gradients_);
+    gemm::quantize(gradient_, float8_gradient_, {.row_factors = of_tokens, .row_sum = wanted.bias});
+  } else if (wanted.bias.defined()) {
+    gemm::sum_rows(gradient_, wanted.bias);
+  }
+  if (wanted.lora_b.defined()) gemm::multiply(gradient_.t(), as_matrix(outputs_.low_rank), wanted.lora_b);
+  if (layer_.lora_a.defined() && (wanted.lora_a.defined() || gradients_.input.defined())) {
+    grad_low_rank_ = gradient_.new_empty({gradient_.size(0), layer_.lora_a.size(0)});
+    gemm::multiply(gradient_, LinearOperands(layer_, outputs_).lora_b, grad_low_rank_);
+  }
+}
+
+void LinearBackward::write_input_gradient(const at::Tensor& addend) const {
+  if (!gradients_.input.defined()) return;
+  const LinearOperands operands(layer_, outputs_);
+  const at::Tensor grad_input = as_matrix(gradients_.input);
+  const gemm::Operand weight =
+      layer_.float8.is_on ? float8_weight_for_backward(layer_, outputs_.transposed_weight) : operands.weight;
+  gemm::Epilogue epilogue{.addend = as_matrix(addend)};
+  if (layer_.lora_a.defined()) {
+    const bool is_dropped = layer_.dropout_mask.defined();
+    gemm::multiply(grad_low_rank_, operands.lora_a, grad_input, is_dropped ? gemm::Epilogue() : epilogue);
+    if (is_dropped) grad_input.mul_(as_matrix(layer_.dropout_mask));
     if (is_dropped && epilogue.addend.defined()) grad_input.add_(epilogue.addend);
     epilogue.addend = grad_input;
   }
-  gemm::multiply(gradient, operands.weight, grad_input, epilogue);
+  gemm::multiply(layer_.float8.is_on ? float8_gradient_.plain.operand() : gradient_, weight, grad_input, epilogue);
+}
+
+void LinearBackward::write_weight_gradients(const at::Tensor& input, const Linear::Layer& addends,
+                                            const at::Tensor& transposed_input) const {
+  const Linear::Layer& wanted = gradients_.layer;
+  if (wanted.lora_a.defined()) gemm::multiply(grad_low_rank_.t(), as_matrix(adapter_input(layer_, input)), wanted.lora_a);
+  if (!wanted.weight.values.defined()) return;
+  const gemm::Epilogue epilogue{.addend = addends.weight.values};
+  if (!layer_.float8.is_on) return gemm::multiply(gradient_.t(), as_matrix(input), wanted.weight.values, epilogue);
+  gemm::Float8Matrix saved = outputs_.transposed_input;
+  if (transposed_input.defined()) saved.values = transposed_input;
+  if (layer_.float8.scales_rows) saved.scales.reset();
+  gemm::multiply(float8_gradient_.transposed.operand(), saved.operand().t(), wanted.weight.values, epilogue);
 }
 
 }  // namespace heddle::backends

@@ -4,14 +4,28 @@
 //
 // Under autocast, a float32 master weight is rounded to the input's type in the forward pass. That copy is an output
 // which autograd saves for the backward pass. Nothing else holds it, so it cannot go stale.
+//
+// In FP8 the three large GEMMs read quantized operands, and the bias and LoRA stay in 16 bits. A weight that trains is
+// saved transposed in FP8, as the input is. A frozen one is quantized again in the backward pass, which holds no memory.
 
-#include <heddle/backends/gemm/operand.h>
+#include <heddle/backends/gemm/float8.h>
 #include <heddle/backends/runtime/operation.h>
+
+#include <optional>
 
 namespace heddle::backends {
 
 /// `input @ weight^T + bias + (input * dropout_mask) @ lora_a^T @ lora_b^T`.
 struct Linear : Operation {
+  struct Float8 {
+    bool is_on = false;  ///< for an input in bfloat16
+    /// Whether each token's input has a scale of its own, so that an outlier costs the other tokens no digits.
+    bool scales_rows = false;
+    bool trains_weight = false;
+
+    HEDDLE_FIELDS(is_on, scales_rows, trains_weight)
+  };
+
   /// A whole layer, as one member of an operation's Inputs. A float tensor has the input's type, or is a float32
   /// master weight and gets its gradient in float32. All but the weight are optional.
   struct Layer {
@@ -20,8 +34,9 @@ struct Linear : Operation {
     at::Tensor lora_a;        ///< [R, E]
     at::Tensor lora_b;        ///< [N, R], with LoRA's scale and its dropout's in it
     at::Tensor dropout_mask;  ///< LoRA's: bool in the input's shape, true where an entry stays
+    Float8 float8;
 
-    HEDDLE_FIELDS(weight, bias, lora_a, lora_b, dropout_mask)
+    HEDDLE_FIELDS(weight, bias, lora_a, lora_b, dropout_mask, float8)
 
     [[nodiscard]] c10::SymInt out_features() const { return weight.size(0); }
     [[nodiscard]] c10::SymInt in_features() const { return weight.size(1); }
@@ -47,8 +62,18 @@ struct Linear : Operation {
     at::Tensor rounded_weight;
     at::Tensor rounded_lora_a;
     at::Tensor rounded_lora_b;
+    /// The operands of the backward pass in FP8, where the weight trains.
+    gemm::Float8Matrix transposed_weight;
+    gemm::Float8Matrix transposed_input;
 
-    HEDDLE_FIELDS(output, low_rank, rounded_weight, rounded_lora_a, rounded_lora_b)
+    HEDDLE_FIELDS(output, low_rank, rounded_weight, rounded_lora_a, rounded_lora_b, transposed_weight, transposed_input)
+  };
+
+  /// What an operation around the layer shares with its forward pass. Each member is optional.
+  struct Fusion {
+    at::Tensor gelu;  ///< the GEMM epilogue's second output; it cannot be combined with LoRA or FP8
+    /// The input in FP8, from the kernel that computed it. Only LoRA then reads the call's input.
+    gemm::Float8Matrix float8_input;
   };
 
   struct Call : Inputs, Settings {};
@@ -57,14 +82,44 @@ struct Linear : Operation {
   static Outputs compose(const Call& call);
 
   static Outputs empty_outputs(const Call& call);
-  static void forget_unread(Inputs& /*inputs*/, Outputs& outputs) { outputs.output.reset(); }
+  /// Replaces a layer's input by a stand-in of its shape, if the backward pass reads its FP8 copy alone.
+  static void forget_unread_input(const Layer& layer, at::Tensor& input);
+  static void forget_unread(Inputs& inputs, Outputs& outputs);
   static auto accumulated(Inputs& inputs) { return std::array{&inputs.layer.weight.values}; }
 
-  /// `gelu` is the GEMM epilogue's second output. It cannot be combined with LoRA.
-  static void forward(const Call& call, const Outputs& outputs, const at::Tensor& gelu = {});
+  /// Returns the most bytes of temporaries that a layer's pass holds at once on a GPU: a decoded weight and FP8 copies.
+  static int64_t workspace_bytes(const Layer& layer, int64_t tokens, int64_t element_size, bool is_backward);
+
+  static void forward(const Call& call, const Outputs& outputs, const Fusion& fusion = {});
   /// `addends` may also have one for the input's gradient, in that gradient's type.
   static void backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients,
                        const Inputs& addends = {});
+};
+
+/// A linear layer's backward pass in its two halves, which an operation around it may run in either order.
+class LinearBackward {
+ public:
+  /// Writes the gradients of the bias and of LoRA's B. `gradient` is the output's, and `quantized` has its FP8 copies
+  /// where the caller's kernel has made them. Then only LoRA needs `gradient`, and no bias is wanted.
+  LinearBackward(Linear::Layer layer, Linear::Outputs outputs, Linear::Inputs gradients, const at::Tensor& gradient,
+                 const std::optional<gemm::Float8Copies>& quantized = {});
+
+  /// Returns those FP8 copies of an output's gradient that the wanted `gradients` need.
+  static gemm::Float8Copies empty_float8_copies(const at::Tensor& gradient, const Linear::Inputs& gradients);
+
+  void write_input_gradient(const at::Tensor& addend = {}) const;
+  /// Writes the gradients of the weight and of LoRA's A. `transposed_input` has the input's FP8 values, if only their
+  /// scales were saved.
+  void write_weight_gradients(const at::Tensor& input, const Linear::Layer& addends,
+                              const at::Tensor& transposed_input = {}) const;
+
+ private:
+  Linear::Layer layer_;
+  Linear::Outputs outputs_;
+  Linear::Inputs gradients_;
+  at::Tensor gradient_;
+  gemm::Float8Copies float8_gradient_;
+  at::Tensor grad_low_rank_;
 };
 
 }  // namespace heddle::backends

@@ -1,25 +1,11 @@
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/gelu.h>
 #include <heddle/backends/mlp/mlp.h>
 #include <heddle/cuda/mlp/activation.h>
 
+#include <algorithm>
+#include <utility>
+
 namespace heddle::backends {
 namespace {
-
-at::Tensor activation_of(const at::Tensor& x, int64_t function) {
-  using enum cuda::mlp::Function;
-  switch (static_cast<cuda::mlp::Function>(function)) {
-    case kGelu:
-      return at::gelu(x);
-    case kGeluTanh:
-      return at::gelu(x, "tanh");
-    case kRelu:
-      return x.relu();
-    case kSilu:
-      return x * x.sigmoid();  // The gradient of at::silu is rounded differently under create_graph.
-  }
-  C10_THROW_ERROR(ValueError, c10::str("fused_mlp: there is no activation ", function));
-}
 
 Linear::Call expansion(const Mlp::Call& call) { return {{call.input, call.expand}}; }
 
@@ -30,60 +16,101 @@ at::Tensor like_activated(const Mlp::Call& call, const at::Tensor& hidden) {
   return hidden.narrow_symint(-1, 0, call.contract.in_features());
 }
 
+/// Whether a layer's GEMMs read its input, and its output's gradient, as plain floats.
+bool reads_floats(const Linear::Layer& layer) { return !layer.float8.is_on || layer.lora_a.defined(); }
+
+bool activates_in_epilogue(const Mlp::Call& call) {
+  return static_cast<cuda::mlp::Function>(call.function) == cuda::mlp::Function::kGeluTanh && !call.is_gated &&
+         !call.expand.lora_a.defined() && !call.expand.float8.is_on && call.input.element_size() == 2;
+}
+
+// Returns the forms of the activation that the second layer's `wanted` gradients read, but that were not saved.
+mlp::Activated activation_to_recompute(const Mlp::Call& call, const Mlp::Outputs& outputs, const Linear::Layer& wanted,
+                                       const at::Tensor& grad_activated) {
+  if (!call.contract.float8.is_on) {
+    const bool is_read = wanted.weight.values.defined() || wanted.lora_a.defined();
+    return {is_read && !outputs.activated.defined() ? grad_activated : at::Tensor()};
+  }
+  mlp::Activated activated{wanted.lora_a.defined() ? empty_contiguous(grad_activated) : at::Tensor()};
+  if (wanted.weight.values.defined()) {
+    activated.float8 = {gemm::empty_transposed_float8(as_matrix(grad_activated), gemm::kFloat8).values,
+                        outputs.contracted.transposed_input.scales};
+  }
+  return activated;
+}
+
 }  // namespace
 
 Mlp::Outputs Mlp::compose(const Call& call) {
-  const at::Tensor hidden = Linear::compose(expansion(call)).output;
-  const std::vector<at::Tensor> parts = call.is_gated ? hidden.chunk(2, -1) : std::vector{hidden};
-  const at::Tensor activated = activation_of(parts[0], call.function);
-  return {Linear::compose(contraction(call, call.is_gated ? activated * parts[1] : activated))};
+  return {Linear::compose(contraction(call, mlp::compose(call, Linear::compose(expansion(call)).output)))};
 }
 
 Mlp::Outputs Mlp::empty_outputs(const Call& call) {
   const Linear::Outputs expanded = Linear::empty_outputs(expansion(call));
   const at::Tensor activated = like_activated(call, expanded.output);
-  return {Linear::empty_outputs(contraction(call, activated)), expanded,
-          call.is_gated ? at::Tensor() : empty_contiguous(activated)};
+  Linear::Outputs contracted = Linear::empty_outputs(contraction(call, activated));
+  contracted.transposed_input.values.reset();
+  return {contracted, expanded, call.is_gated || call.contract.float8.is_on ? at::Tensor() : empty_contiguous(activated)};
 }
 
 void Mlp::forget_unread(Inputs& inputs, Outputs& outputs) {
+  Linear::forget_unread_input(inputs.expand, inputs.input);
   outputs.contracted.output.reset();
   if (!inputs.contract.weight.values.requires_grad()) outputs.activated.reset();
 }
 
+int64_t Mlp::workspace_bytes(const Call& call, bool is_backward) {
+  const int64_t tokens = call.input.numel() / std::max<int64_t>(call.input.size(-1), 1);
+  const int64_t element = call.input.element_size();
+  const Linear::Float8& float8 = call.contract.float8;
+  const int64_t activation = tokens * call.contract.in_features().expect_int();
+  const int64_t of_first = Linear::workspace_bytes(call.expand, tokens, element, is_backward);
+  const int64_t of_second = Linear::workspace_bytes(call.contract, tokens, element, is_backward);
+  const int64_t floats = reads_floats(call.contract) ? activation * element : 0;
+  if (!is_backward) return std::max(of_first, (call.is_gated || float8.is_on ? floats : 0) + of_second);
+  const int64_t hidden = tokens * call.expand.out_features().expect_int();
+  const int64_t grad_hidden = reads_floats(call.expand) ? hidden * element : 0;
+  const int64_t in_float8 = float8.is_on ? floats + hidden + (float8.trains_weight ? activation + hidden : 0) : 0;
+  return grad_hidden + std::max(of_first, (activation * element) + in_float8 + of_second);
+}
+
 void Mlp::forward(const Call& call, const Outputs& outputs) {
-  const at::Tensor activated =
-      call.is_gated ? empty_contiguous(like_activated(call, outputs.expanded.output)) : outputs.activated;
-  const bool is_epilogue = static_cast<cuda::mlp::Function>(call.function) == cuda::mlp::Function::kGeluTanh &&
-                           !call.is_gated && !call.expand.lora_a.defined() && call.input.element_size() == 2;
-  Linear::forward(expansion(call), outputs.expanded, is_epilogue ? activated : at::Tensor());
-  if constexpr (kWithCuda) {
-    if (!is_epilogue) activate_cuda(call, outputs.expanded.output, activated);
+  const at::Tensor shape = like_activated(call, outputs.expanded.output);
+  const bool is_epilogue = activates_in_epilogue(call);
+  Linear::forward(expansion(call), outputs.expanded, {.gelu = is_epilogue ? outputs.activated : at::Tensor()});
+  mlp::Activated activated{outputs.activated};
+  if (!activated.floats.defined() && reads_floats(call.contract)) activated.floats = empty_contiguous(shape);
+  if (call.contract.float8.is_on) {
+    activated.float8 = gemm::empty_float8(as_matrix(shape), gemm::kFloat8, /*scales_rows=*/true);
+    if (call.contract.float8.trains_weight) activated.float8.scales = outputs.contracted.transposed_input.scales;
   }
-  Linear::forward(contraction(call, activated), outputs.contracted);
+  if (!is_epilogue) mlp::activate(call, outputs.expanded.output, activated);
+  Linear::forward(contraction(call, activated.floats.defined() ? activated.floats : shape), outputs.contracted,
+                  {.float8_input = activated.float8});
 }
 
 void Mlp::backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients,
                    const Inputs& addends) {
   const at::Tensor& hidden = outputs.expanded.output;
-  const at::Tensor grad_hidden = empty_contiguous(hidden);
-  {
-    // An activation that was not saved takes its gradient's place, once that has been read.
-    const at::Tensor buffer = empty_contiguous(like_activated(call, hidden));
-    const Linear::Call second = contraction(call, outputs.activated.defined() ? outputs.activated : buffer);
-    Linear::backward(second, outputs.contracted, incoming.contracted, {buffer});
-    const bool trains_second = gradients.contract.has_any();
-    const bool recomputes = trains_second && !outputs.activated.defined();
-    if constexpr (kWithCuda)
-      activate_cuda(call, hidden, recomputes ? buffer : at::Tensor(), buffer, grad_hidden, gradients.expand.bias);
-    if (trains_second) {
-      Linear::backward(second, outputs.contracted, incoming.contracted, {{}, gradients.contract},
-                       {{}, addends.contract});
-    }
-  }
   Linear::Inputs of_first{gradients.input, gradients.expand};
-  of_first.layer.bias.reset();
-  Linear::backward(expansion(call), outputs.expanded, {grad_hidden}, of_first, {{}, addends.expand});
+  mlp::HiddenGradient grad_hidden{.row_sum = std::exchange(of_first.layer.bias, {})};
+  {
+    const at::Tensor grad_activated = empty_contiguous(like_activated(call, hidden));
+    const LinearBackward second(call.contract, outputs.contracted, {grad_activated, gradients.contract},
+                                incoming.contracted.output);
+    second.write_input_gradient();
+    if (call.expand.float8.is_on) grad_hidden.float8 = LinearBackward::empty_float8_copies(hidden, of_first);
+    if (reads_floats(call.expand) || (call.is_gated && grad_hidden.row_sum.defined())) {
+      grad_hidden.floats = empty_contiguous(hidden);
+    }
+    const mlp::Activated again = activation_to_recompute(call, outputs, gradients.contract, grad_activated);
+    mlp::activate_backward(call, hidden, grad_activated, again, grad_hidden);
+    second.write_weight_gradients(again.floats.defined() ? again.floats : outputs.activated, addends.contract,
+                                  again.float8.values);
+  }
+  const LinearBackward first(call.expand, outputs.expanded, of_first, grad_hidden.floats, grad_hidden.float8);
+  first.write_weight_gradients(call.input, addends.expand);
+  first.write_input_gradient();
 }
 
 }  // namespace heddle::backends

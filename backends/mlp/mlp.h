@@ -1,11 +1,13 @@
 #pragma once
 
 #include <heddle/backends/linear/linear.h>
+#include <heddle/backends/mlp/activation.h>
 
 namespace heddle::backends {
 
 /// A linear layer, an activation function and another linear layer. The first layer's output is saved for the backward
 /// pass. The activation is saved too where it has no gate and a weight needs it, and is otherwise recomputed.
+/// Either both layers are in FP8 or neither is. `contract` then has a scale for each token, since pretrained models have their largest outliers there.
 struct Mlp : Operation {
   struct Inputs {
     at::Tensor input;
@@ -15,12 +17,7 @@ struct Mlp : Operation {
     HEDDLE_FIELDS(input, expand, contract)
   };
 
-  struct Settings {
-    int64_t function = 0;  ///< a cuda::mlp::Function
-    bool is_gated = false;
-
-    HEDDLE_FIELDS(function, is_gated)
-  };
+  using Settings = mlp::Settings;
 
   struct Outputs {
     Linear::Outputs contracted;
@@ -32,7 +29,7 @@ struct Mlp : Operation {
 
   struct Call : Inputs, Settings {};
 
-  static bool is_fused(const Call& call) { return kWithCuda && suits_kernels(call.input); }
+  static bool is_fused(const Call& /*call*/) { return true; }
   static Outputs compose(const Call& call);
 
   static Outputs empty_outputs(const Call& call);
@@ -41,16 +38,12 @@ struct Mlp : Operation {
     return std::array{&inputs.expand.weight.values, &inputs.contract.weight.values};
   }
 
+  /// Returns the most bytes of temporaries that a pass holds at once on a GPU.
+  static int64_t workspace_bytes(const Call& call, bool is_backward);
+
   static void forward(const Call& call, const Outputs& outputs);
   static void backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients,
                        const Inputs& addends = {});
-
- private:
-  /// Writes `activated` if it is defined. Given the gradient of that, it also writes `grad_hidden`, and the sum of its
-  /// rows if `grad_bias` is defined.
-  static void activate_cuda(const Call& call, const at::Tensor& hidden, const at::Tensor& activated,
-                            const at::Tensor& grad_activated = {}, const at::Tensor& grad_hidden = {},
-                            const at::Tensor& grad_bias = {});
 };
 
 }  // namespace heddle::backends

@@ -17,6 +17,11 @@ inline at::Tensor with_rank(at::Tensor tensor, int64_t rank) {
   return tensor;
 }
 
+/// Returns tokens [..., E] as [T, E]. An undefined tensor stays undefined.
+inline at::Tensor as_matrix(const at::Tensor& tokens) {
+  return tokens.defined() ? with_rank(tokens, 2).flatten(0, -2) : tokens;
+}
+
 /// Returns an uninitialized, contiguous tensor of the same shape. An undefined tensor stays undefined.
 inline at::Tensor empty_contiguous(const at::Tensor& like, std::optional<at::ScalarType> type = {}) {
   return like.defined() ? like.new_empty_symint(like.sym_sizes(), type.value_or(like.scalar_type())) : like;

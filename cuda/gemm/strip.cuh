@@ -5,7 +5,7 @@
 
 namespace heddle::cuda::gemm {
 
-/// This is a thread's place in a block that sums some columns over one part of a matrix's rows. `kLanes` threads lie
+/// A thread's place in a block that sums some columns over one part of a matrix's rows. `kLanes` threads lie
 /// side by side, each with a vector.
 template <int kThreads, int kLanes, int kVectorSize>
 struct Strip {
@@ -18,10 +18,10 @@ struct Strip {
     return {ceil_div(rows, part_rows) * ceil_div<int64_t>(width, kColumns), kThreads};
   }
 
-  HEDDLE_DEVICE Strip(int64_t rows, int64_t all_columns, int64_t part_rows) : width(all_columns) {
+  HEDDLE_DEVICE Strip(int64_t rows, int64_t all_columns, int64_t part_rows, int block = block_index()) : width(all_columns) {
     const auto strips = static_cast<int>(ceil_div<int64_t>(width, kColumns));
-    part = block_index() / strips;
-    first_column = int64_t{block_index() % strips} * kColumns;
+    part = block / strips;
+    first_column = int64_t{block % strips} * kColumns;
     column = first_column + (thread_index() % kLanes * kSize);
     first_row = (part * part_rows) + (thread_index() / kLanes);
     end_row = column < width ? min((part + 1) * part_rows, rows) : 0;

@@ -4,6 +4,7 @@
 // [gate, up], and gives f(gate) * up. No size is 0.
 
 #include <cuda_runtime_api.h>
+#include <heddle/cuda/float8/launch.h>
 #include <heddle/cuda/mlp/activation.h>
 #include <heddle/cuda/runtime/element_type.h>
 
@@ -26,5 +27,20 @@ struct Params {
 };
 
 void activate(const Params& params, cudaStream_t stream);
+
+/// The activation in E4M3, with a scale for each row.
+struct Float8Activation {
+  void* values = nullptr;  ///< [rows, width] in forward, and [width, padded(rows)] in backward, where it is optional
+  float* row_scales = nullptr;  ///< written by forward, and read by backward
+};
+
+/// The FP8 kernels read bfloat16, and take a width that is a multiple of float8::kAlignment, up to kMaxFloat8Width.
+/// They write `params.output` and `params.grad_input` only where those are set, and neither may replace an input.
+void activate_to_float8(const Params& params, const Float8Activation& activation, cudaStream_t stream);
+
+/// `gradient` is the input's, in E5M2. Its `partial_sums` take the place of those of `params`, and cannot be
+/// combined with a gate.
+void activate_backward_to_float8(const Params& params, const Float8Activation& activation,
+                                 const float8::Copies& gradient, cudaStream_t stream);
 
 }  // namespace heddle::cuda::mlp

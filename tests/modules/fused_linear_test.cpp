@@ -81,6 +81,16 @@ TEST_P(LinearLayers, SeeEveryChangeOfAWeightEvenInsideOneAutocastGuard) {
   }
 }
 
+TEST_P(LinearLayers, SeeAChangeOfAWeightWithoutGradientsToo) {
+  const Tensor x = tokens();
+  const torch::NoGradGuard no_grad;
+  const AutocastGuard autocast(GetParam().device, GetParam().type);
+  const Tensor before = block_(x);
+  qkv_weight().data().mul_(3);
+  EXPECT_FALSE(block_(x).equal(before));
+  EXPECT_TRUE(block_(x).equal(block_->clone()->as<TransformerBlock>()->forward(x)));
+}
+
 TEST_P(LinearLayers, RoundAWeightOnceForBothPasses) {
   if (GetParam().type == torch::kFloat) GTEST_SKIP() << kDoesNotApply << "nothing is rounded";
   const Tensor x = tokens().requires_grad_();

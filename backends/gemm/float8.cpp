@@ -1,0 +1,132 @@
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <heddle/backends/gemm/float8.h>
+#include <heddle/backends/gemm/gemm.h>
+#include <heddle/backends/runtime/kernels.h>
+#include <heddle/cuda/float8/recipe.h>
+
+#include <algorithm>
+#include <iterator>
+
+namespace heddle::backends::gemm {
+namespace {
+
+namespace recipe = cuda::float8;
+
+constexpr int kFirstWithFloat8 = 89;
+
+at::Tensor empty_scales(const at::Tensor& matrix, bool scales_rows) {
+  return scales_rows ? matrix.new_empty_symint({matrix.sym_size(0), 1}, at::kFloat) : matrix.new_empty({}, at::kFloat);
+}
+
+// Returns the least scales that bring float32 magnitudes below the type's limit.
+at::Tensor scales_for(const at::Tensor& magnitudes, recipe::Type type) {
+  constexpr int32_t kExponentBits = 0x7F800000;
+  const at::Tensor powers_of_two = magnitudes.view(at::kInt).bitwise_and(kExponentBits).view(at::kFloat);
+  return (powers_of_two * (2 / recipe::limit(type))).clamp_min(recipe::kLeastScale);
+}
+
+at::Tensor scale_of_matrix(const at::Tensor& row_maxima, recipe::Type type) {
+  const at::Tensor of_sample = scales_for(row_maxima.slice(0, 0, std::nullopt, recipe::kSampleStride).amax(), type);
+  return scales_for(row_maxima.amax(), type).maximum(of_sample * recipe::headroom(type));
+}
+
+bool suits_quantize_kernels(const at::Tensor& matrix, const Float8Matrix& copy) {
+  constexpr uintptr_t kAlignedBytes = 32;
+  const at::ScalarType type = matrix.scalar_type();
+  return suits_kernels(matrix) && lack_of_float8(matrix.device()).empty() && copy.scales.dim() == 0 &&
+         (type == at::kBFloat16 || (type == at::kFloat && copy.values.scalar_type() == kFloat8)) &&
+         matrix.size(1) % recipe::kAlignment == 0 &&
+         reinterpret_cast<uintptr_t>(matrix.const_data_ptr()) % kAlignedBytes == 0;
+}
+
+const Float8Matrix& either_of(const Float8Copies& copies) {
+  return copies.plain.values.defined() ? copies.plain : copies.transposed;
+}
+
+}  // namespace
+
+Float8Matrix empty_float8(const at::Tensor& matrix, at::ScalarType type, bool scales_rows) {
+  return {matrix.new_empty_symint(matrix.sym_sizes(), type), empty_scales(matrix, scales_rows)};
+}
+
+Float8Matrix empty_transposed_float8(const at::Tensor& matrix, at::ScalarType type, bool scales_rows) {
+  return {matrix.new_empty_symint({matrix.sym_size(1), recipe::padded(matrix.sym_size(0))}, type),
+          empty_scales(matrix, scales_rows)};
+}
+
+void quantize(const at::Tensor& matrix, const Float8Copies& copies, const GradientExtras& extras) {
+  if (!either_of(copies).values.defined()) {
+    if (extras.row_sum.defined()) sum_rows(matrix, extras.row_sum);
+    return;
+  }
+  if constexpr (kWithCuda) {
+    const at::Tensor dense = matrix.contiguous();
+    if (suits_quantize_kernels(dense, either_of(copies))) return quantize_cuda(dense, copies, extras);
+  }
+  compose_quantize(matrix, copies, extras);
+}
+
+void compose_quantize(const at::Tensor& matrix, const Float8Copies& copies, const GradientExtras& extras) {
+  const auto& [plain, transposed] = copies;
+  const Float8Matrix& either = either_of(copies);
+  const recipe::Type type = either.values.scalar_type() == kFloat8 ? recipe::Type::kE4m3 : recipe::Type::kE5m2;
+  at::Tensor floats = matrix.to(at::kFloat);
+  const at::Tensor row_maxima = floats.abs().amax(1, /*keepdim=*/true);
+  at::Tensor scales = either.scales.dim() > 0 ? scales_for(row_maxima, type) : scale_of_matrix(row_maxima, type);
+  if (extras.row_sum.defined()) sum_rows(matrix, extras.row_sum);
+  if (plain.values.defined()) {
+    plain.values.copy_(floats / scales);
+    plain.scales.copy_(scales);
+  }
+  if (!transposed.values.defined()) return;
+  if (extras.row_factors.defined()) {
+    floats = floats * extras.row_factors;
+    scales = scales * extras.row_factors.amax();
+  }
+  transposed.values.copy_(at::constant_pad_nd((floats / scales).t(), {0, transposed.values.size(1) - matrix.size(0)}));
+  transposed.scales.copy_(scales);
+}
+
+Operand encode_float8(const at::Tensor& matrix) {
+  const Float8Matrix encoded = empty_float8(matrix, kFloat8);
+  if (!matrix.is_meta()) quantize(matrix, {encoded});
+  return encoded.operand();
+}
+
+// The scales are powers of two, so the product is exact in bfloat16 too. Float16 lacks their range.
+at::Tensor decode_float8(const Operand& operand, at::ScalarType type) {
+  const at::Tensor values = operand.values.to(type == at::kHalf ? at::kFloat : type);
+  return (operand.scales.defined() ? values.mul_(operand.scales) : values).to(type);
+}
+
+// A GEMM saves time in proportion to the product of its sizes, and quantizing takes time in proportion to the areas of
+// its three matrices. So the harmonic sum of the sizes decides.
+bool gains_from_float8(int64_t tokens, int64_t in_features, int64_t out_features) {
+  constexpr double kBreakEven = 370;
+  const auto inverse = [](int64_t size) { return 1 / static_cast<double>(size); };
+  return in_features % recipe::kAlignment == 0 && out_features % recipe::kAlignment == 0 && tokens > 0 &&
+         kBreakEven * (inverse(tokens) + inverse(in_features) + inverse(out_features)) < 1;
+}
+
+std::string lack_of_float8(int capability, at::ArrayRef<int> built) {
+  if (capability < kFirstWithFloat8) {
+    return c10::str("FP8 needs a GPU of compute capability 8.9 (Ada) or later, and this one has ", capability / 10, ".",
+                    capability % 10, "; use bfloat16");
+  }
+  std::vector<int> with_float8;
+  std::ranges::copy_if(built, std::back_inserter(with_float8), [](int code) { return code >= kFirstWithFloat8; });
+  return lack_of_kernels(capability, with_float8);
+}
+
+std::string lack_of_float8(at::Device device) {
+  if (!device.is_cuda()) return "";
+  if (std::string lack = lack_of_kernels(device); !lack.empty()) return lack;
+#ifdef HEDDLE_WITH_CUBLAS_LT
+  return lack_of_float8(compute_capability_cuda(device), {HEDDLE_BUILT_CAPABILITIES});
+#else
+  return "FP8 needs cuBLASLt, and this build was made without its header; install cuBLAS's headers and rebuild";
+#endif
+}
+
+}  // namespace heddle::backends::gemm

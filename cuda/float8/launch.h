@@ -1,0 +1,39 @@
+#pragma once
+
+// The kernels that round a matrix to FP8, as recipe.h says. They need compute capability 8.9. Every array is contiguous
+// and aligned to 32 bytes, and no size is 0.
+
+#include <cuda_runtime_api.h>
+#include <heddle/cuda/float8/recipe.h>
+#include <heddle/cuda/runtime/element_type.h>
+
+namespace heddle::cuda::float8 {
+
+inline constexpr int64_t kTileSide = 128;
+inline constexpr int kSampleBlocks = 128;
+
+/// The scratch memory through which the launches for one matrix pass on what they have seen.
+struct alignas(16) Maxima {
+  float of_sample[kSampleBlocks];       ///< the largest magnitude that each block of the sample has read
+  float of_row_factors[kSampleBlocks];  ///< the same for the row factors, or 1 without any
+  float needed_scale;                   ///< 0, unless a number was too large for the sample's scale
+};
+
+/// The FP8 copies of one [rows, width] matrix. Each copy is optional, and comes with its scale.
+struct Copies {
+  Type type = Type::kE4m3;
+  int64_t rows = 0;
+  int64_t width = 0;  ///< a multiple of kAlignment
+  void* plain = nullptr;
+  float* plain_scale = nullptr;
+  void* transposed = nullptr;  ///< [width, padded(rows)]
+  float* transposed_scale = nullptr;
+  const float* row_factors = nullptr;  ///< [rows], optional: powers of two that multiply the transposed copy's rows
+  float* partial_sums = nullptr;       ///< optional: the sum of each kTileSide rows, [ceil(rows / kTileSide), width]
+  Maxima* maxima = nullptr;
+};
+
+/// `type` is bfloat16, or for E4M3 also float32. Only E5M2 takes row factors and gives partial sums.
+void quantize(ElementType type, const void* matrix, const Copies& copies, cudaStream_t stream);
+
+}  // namespace heddle::cuda::float8

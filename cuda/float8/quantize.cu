@@ -1,0 +1,38 @@
+#include <heddle/cuda/float8/cast.cuh>
+
+namespace heddle::cuda::float8 {
+namespace {
+
+/// The Source of a matrix that lies in memory.
+template <typename T, Type kCopyType>
+struct Stored {
+  static constexpr Type kType = kCopyType;
+  static constexpr int kBlocksPerSm = 3;
+  static constexpr int kParts = 1;
+  static constexpr bool kHasByproduct = false;
+  using Loaded = Vector<T, kVector>;
+
+  [[nodiscard]] HEDDLE_DEVICE Loaded load(int64_t row, int64_t column) const {
+    return load_vector<T, kVector>(matrix + (row * width) + column);
+  }
+  [[nodiscard]] HEDDLE_DEVICE Computed<1> compute(const Loaded& loaded) const { return {{convert<float>(loaded)}}; }
+  HEDDLE_DEVICE void finish(int64_t /*row*/, int64_t /*column*/, const Computed<1>& /*computed*/) const {}
+
+  const T* matrix;
+  int64_t width;
+};
+
+template <typename T, Type kType>
+void quantize_as(const void* matrix, const Copies& copies, cudaStream_t stream) {
+  cast(Stored<T, kType>{static_cast<const T*>(matrix), copies.width}, copies, {}, stream);
+}
+
+}  // namespace
+
+void quantize(ElementType type, const void* matrix, const Copies& copies, cudaStream_t stream) {
+  if (copies.type == Type::kE5m2) return quantize_as<__nv_bfloat16, Type::kE5m2>(matrix, copies, stream);
+  type == ElementType::kFloat32 ? quantize_as<float, Type::kE4m3>(matrix, copies, stream)
+                                : quantize_as<__nv_bfloat16, Type::kE4m3>(matrix, copies, stream);
+}
+
+}  // namespace heddle::cuda::float8

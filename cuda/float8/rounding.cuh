@@ -1,0 +1,61 @@
+#pragma once
+
+// Scales, and the rounding of vectors to FP8.
+
+#include <heddle/cuda/float8/recipe.h>
+#include <heddle/cuda/ptx/warp/math.cuh>
+
+namespace heddle::cuda::float8 {
+
+inline constexpr int kVector = 8;
+using Floats = Vector<float, kVector>;
+
+/// Returns the least scale that brings a magnitude below the type's limit. Infinity gets an infinite one, so that an
+/// overflow reaches the GEMM's result although the conversion saturates.
+HEDDLE_DEVICE float scale_for(float magnitude, Type type) {
+  constexpr uint32_t kExponentBits = 0x7F800000;
+  return fmaxf(__uint_as_float(__float_as_uint(magnitude) & kExponentBits) * (2 / limit(type)), kLeastScale);
+}
+
+/// Returns the inverse of a scale by negating its exponent.
+HEDDLE_DEVICE float inverse_of(float scale) { return __uint_as_float((2 * __float_as_uint(1.F)) - __float_as_uint(scale)); }
+
+HEDDLE_DEVICE float largest_magnitude(const Floats& floats, float so_far) {
+#pragma unroll
+  for (const float value : floats.values) so_far = fmaxf(so_far, fabsf(value));
+  return so_far;
+}
+
+/// Gives each thread of a block the largest of their magnitudes. A kernel's calls need different `kCall`s.
+template <int kThreads, int kCall = 0>
+HEDDLE_DEVICE float largest_in_block(float magnitude) {
+  __shared__ float by_warp[kThreads / kWarpSize];
+  magnitude = max_over_lanes(magnitude, kWarpSize);
+  if (lane_index() == 0) by_warp[thread_index() / kWarpSize] = magnitude;
+  __syncthreads();
+  return max_over_lanes(by_warp[lane_index() % (kThreads / kWarpSize)], kThreads / kWarpSize);
+}
+
+template <Type kType>
+HEDDLE_DEVICE uint32_t round_pair([[maybe_unused]] float low, [[maybe_unused]] float high) {
+  uint16_t pair = 0;
+#if __CUDA_ARCH__ >= 890
+  if constexpr (kType == Type::kE4m3) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+#else
+  __trap();
+#endif
+  return pair;
+}
+
+/// Returns the FP8 bytes of `floats` times `factor`.
+template <Type kType>
+HEDDLE_DEVICE uint2 round_vector(const Floats& floats, float factor) {
+  const auto pair = [&](int i) { return round_pair<kType>(floats.values[i] * factor, floats.values[i + 1] * factor); };
+  return {pair(0) | (pair(2) << 16U), pair(4) | (pair(6) << 16U)};
+}
+
+}  // namespace heddle::cuda::float8

@@ -1,0 +1,270 @@
+// FP8: the rounding of a matrix, the kernels against their twins, and the layers against their formulas.
+
+#include <heddle/backends/gemm/float8.h>
+#include <heddle/backends/mlp/activation.h>
+#include <heddle/backends/runtime/kernels.h>
+#include <heddle/tests/support/targets.h>
+
+namespace heddle::testing {
+namespace {
+
+namespace gemm = backends::gemm;
+
+double relative_error(const Tensor& actual, const Tensor& expected) {
+  return ((actual.to(torch::kDouble) - expected).norm() / expected.to(torch::kDouble).norm()).item<double>();
+}
+
+gemm::Float8Copies empty_copies(const Tensor& matrix, torch::ScalarType type, bool scales_rows = false) {
+  gemm::Float8Copies copies{gemm::empty_float8(matrix, type, scales_rows),
+                            gemm::empty_transposed_float8(matrix, type, scales_rows)};
+  for (const Tensor& values : {copies.plain.values, copies.transposed.values}) values.view(torch::kByte).fill_(0x7F);
+  return copies;
+}
+
+void expect_same_bytes(const gemm::Float8Matrix& actual, const gemm::Float8Matrix& expected) {
+  EXPECT_TRUE(actual.scales.equal(expected.scales));
+  EXPECT_TRUE(actual.values.view(torch::kByte).equal(expected.values.view(torch::kByte)));
+}
+
+class Float8 : public OnTarget {
+ protected:
+  void SetUp() override {
+    OnTarget::SetUp();
+    if (IsSkipped()) return;
+    if (const std::string lack = gemm::lack_of_float8(GetParam().device); !lack.empty()) GTEST_SKIP() << kDoesNotApply << lack;
+  }
+
+  [[nodiscard]] static bool is_gpu() { return GetParam().device == torch::kCUDA; }
+  [[nodiscard]] static Tensor normal(at::IntArrayRef sizes) { return torch::randn(sizes, GetParam().options()); }
+  [[nodiscard]] static Tensor master(at::IntArrayRef sizes) {
+    return (torch::randn(sizes, GetParam().device) / std::sqrt(sizes.back())).requires_grad_();
+  }
+
+  static Evaluation run(torch::ScalarType type, const TensorFunction& function, const Tensors& inputs, Tensors incoming = {}) {
+    const auto guarded = [&](const Tensors& given) {
+      const AutocastGuard autocast(GetParam().device, type);
+      return function(given);
+    };
+    return evaluate(guarded, inputs, std::move(incoming));
+  }
+
+  /// Rounds to a type under one scale that fits the largest number, and returns float64.
+  static Tensor rounded(const Tensor& tensor, torch::ScalarType type) {
+    const Tensor scale = tensor.detach().abs().max().to(torch::kFloat).log2().ceil().exp2() / 64;
+    return (tensor.detach().to(torch::kFloat) / scale).to(type).to(torch::kDouble) * scale;
+  }
+
+  // A GPU takes FP8 only where the layer is large enough to gain.
+  int64_t tokens_ = is_gpu() ? 1203 : 37;
+  int64_t width_ = is_gpu() ? 1168 : 24;
+  int64_t hidden_ = is_gpu() ? 1552 : 40;
+};
+
+INSTANTIATE_TEST_SUITE_P(Every, Float8, ::testing::Values(Target{torch::kCPU, torch::kBFloat16}, Target{torch::kCUDA, torch::kBFloat16}),
+                         target_name);
+
+TEST_P(Float8, RoundsEachNumberToItsNearestAndNeverSaturates) {
+  for (const auto& [type, precision] : {std::pair{gemm::kFloat8, 1. / 16}, {gemm::kFloat8Gradient, 1. / 8}}) {
+    for (const double outlier : {1., 1e3}) {
+      const Tensor matrix = (normal({70, 48}).abs() + 1) * normal({70, 48}).sign() * 1e-5;
+      matrix[33][5].mul_(outlier);  // The sample of rows misses it.
+      const gemm::Float8Copies copies = empty_copies(matrix, type);
+      gemm::quantize(matrix, copies);
+      const Tensor decoded = copies.plain.operand().to(torch::kFloat);
+      EXPECT_LE((decoded / matrix - 1).abs().max().item<double>(), precision);
+      EXPECT_TRUE(copies.transposed.operand().to(torch::kFloat).equal(torch::constant_pad_nd(decoded.t(), {0, 10})));
+    }
+  }
+}
+
+TEST_P(Float8, QuantizesAsTheTwinDoes) {
+  if (!is_gpu()) GTEST_SKIP() << kDoesNotApply << "the CPU runs the twin";
+  for (const auto& [rows, width] : {std::pair{1, 16}, {130, 144}, {517, 400}, {4200, 2064}}) {
+    for (const double outlier : {0., 1., 3e3}) {
+      SCOPED_TRACE(c10::str(rows, " x ", width, " with ", outlier));
+      const Tensor floats = torch::randn({rows, width}, GetParam().device) * (outlier > 0 ? 1 : 0);
+      floats[rows - 1][width - 1].fill_(outlier);
+      const Tensor factors = torch::randint(-9, 3, {rows, 1}, floats.options()).exp2();
+      for (const auto& [matrix, type, row_factors] :
+           {std::tuple{floats, gemm::kFloat8, Tensor()}, {floats.to(torch::kBFloat16), gemm::kFloat8, {}},
+            {floats.to(torch::kBFloat16), gemm::kFloat8Gradient, {}}, {floats.to(torch::kBFloat16), gemm::kFloat8Gradient, factors}}) {
+        const gemm::Float8Copies actual = empty_copies(matrix, type);
+        const gemm::Float8Copies expected = empty_copies(matrix, type);
+        const Tensor sum = type == gemm::kFloat8 ? Tensor() : floats.new_empty({width});
+        gemm::quantize(matrix, actual, {row_factors, sum});
+        gemm::compose_quantize(matrix, expected, {row_factors});
+        expect_same_bytes(actual.plain, expected.plain);
+        expect_same_bytes(actual.transposed, expected.transposed);
+        EXPECT_TRUE(!sum.defined() || sum.allclose(matrix.sum(0, false, torch::kFloat), 1e-5, 1e-3));
+      }
+    }
+  }
+}
+
+TEST_P(Float8, TheActivationWritesWhatQuantizingItsFloatsWould) {
+  for (const int64_t function : {0, 1, 2, 3}) {
+    for (const bool is_gated : {false, true}) {
+      SCOPED_TRACE(c10::str("function ", function, is_gated ? ", gated" : ""));
+      const backends::mlp::Settings settings{function, is_gated};
+      const int64_t width = function == 3 && is_gpu() ? 3344 : 144;
+      const Tensor hidden = normal({139, is_gated ? 2 * width : width});
+      const Tensor gradient = normal({139, width});
+      if (function % 2 == 1) gradient[7].mul_(1e4);  // The sample of rows misses it.
+      const backends::mlp::Activated reference{torch::empty_like(gradient)};
+      const backends::mlp::HiddenGradient grad_reference{torch::empty_like(hidden)};
+      activate_backward(settings, hidden, gradient, reference, grad_reference);
+
+      const gemm::Float8Copies activated = empty_copies(gradient, gemm::kFloat8, /*scales_rows=*/true);
+      const backends::mlp::Activated forward{torch::empty_like(gradient), activated.plain};
+      const backends::mlp::Activated again{torch::empty_like(gradient), {activated.transposed.values, activated.plain.scales}};
+      const gemm::Float8Copies copies = empty_copies(hidden, gemm::kFloat8Gradient);
+      const backends::mlp::HiddenGradient grad_hidden{torch::empty_like(hidden), copies,
+                                                      hidden.new_empty({hidden.size(1)}, torch::kFloat)};
+      activate(settings, hidden, forward);
+      activate_backward(settings, hidden, gradient, again, grad_hidden);
+      EXPECT_TRUE(forward.floats.equal(again.floats));
+      EXPECT_LT(relative_error(forward.floats, reference.floats), 1e-3);
+      EXPECT_LT(relative_error(grad_hidden.floats, grad_reference.floats), 1e-3);
+      EXPECT_LT(relative_error(grad_hidden.row_sum, grad_hidden.floats.sum(0, false, torch::kDouble)), 1e-5);
+
+      gemm::Float8Copies expected = empty_copies(gradient, gemm::kFloat8, /*scales_rows=*/true);
+      gemm::compose_quantize(forward.floats, expected);
+      expect_same_bytes(forward.float8, expected.plain);
+      expect_same_bytes(again.float8, expected.transposed);
+      expected = empty_copies(hidden, gemm::kFloat8Gradient);
+      gemm::compose_quantize(grad_hidden.floats, expected);
+      expect_same_bytes(copies.plain, expected.plain);
+      expect_same_bytes(copies.transposed, expected.transposed);
+    }
+  }
+}
+
+TEST_P(Float8, ALinearLayerMultipliesTheRoundedOperandsInBothPasses) {
+  const Tensors x{normal({tokens_, width_}).requires_grad_(), master({hidden_, width_}), master({hidden_})};
+  const Tensor gradient = normal({tokens_, hidden_});
+  const Evaluation actual =
+      run(gemm::kFloat8, [](const Tensors& in) { return Tensors{fused_linear(in[0], {in[1], in[2]})}; }, x, {gradient});
+  const Tensor input = rounded(x[0], gemm::kFloat8);
+  const Tensor weight = rounded(x[1], gemm::kFloat8);
+  const Tensor incoming = rounded(gradient, gemm::kFloat8Gradient);
+  // Rounding to FP8 moves each result by 0.04 or more.
+  EXPECT_LT(relative_error(actual.outputs[0], input.mm(weight.t()) + x[2]), 4e-3);
+  EXPECT_LT(relative_error(actual.gradients[0], incoming.mm(weight)), 4e-3);
+  EXPECT_LT(relative_error(actual.gradients[1], incoming.t().mm(input)), 2e-3);
+  EXPECT_LT(relative_error(actual.gradients[2], gradient.sum(0, false, torch::kDouble)), 1e-5);
+}
+
+TEST_P(Float8, AnMlpStaysNearBfloat16WithAdaptersAndWithoutScalesForRows) {
+  for (const bool gated : {false, true}) {
+    for (const bool has_lora : {false, true}) {
+      SCOPED_TRACE(c10::str(gated ? "gated" : "plain", has_lora ? " with LoRA" : ""));
+      const int64_t rows = gated ? 2 * hidden_ : hidden_;
+      const Tensors x{normal({tokens_, width_}).requires_grad_(), master({rows, width_}).requires_grad_(!has_lora), master({rows}),
+                      master({width_, hidden_}).requires_grad_(!has_lora), master({width_})};
+      Tensors all = x;
+      if (has_lora) all.insert(all.end(), {master({8, width_}), master({rows, 8}), master({8, hidden_}), master({width_, 8})});
+      const auto mlp = [&](Tensors in) {
+        in.resize(9);
+        return Tensors{fused_mlp(in[0], {in[1], in[2], {in[5], in[6]}}, {in[3], in[4], {in[7], in[8]}}, Activation::kGeluTanh, gated)};
+      };
+      const Evaluation expected = run(torch::kBFloat16, mlp, all);
+      const Evaluation actual = run(gemm::kFloat8, mlp, all);
+      EXPECT_GT(relative_error(actual.outputs[0], expected.outputs[0]), 0.01);
+      EXPECT_LT(relative_error(actual.outputs[0], expected.outputs[0]), 0.1);
+      for (size_t i = 0; i < expected.gradients.size(); ++i) {
+        EXPECT_LT(relative_error(actual.gradients[i], expected.gradients[i]), 0.15) << i;
+      }
+      expect_identical(run(gemm::kFloat8, mlp, all), actual);
+      const backends::WithoutHopper as_on_ada;
+      EXPECT_LT(relative_error(run(gemm::kFloat8, mlp, all).outputs[0], actual.outputs[0]), 6e-3);
+    }
+  }
+}
+
+TEST_P(Float8, AnOutlierInTheActivationCostsTheOtherTokensNothing) {
+  // One channel of one token is a million times the rest, and the output does not read it.
+  const Tensors x{normal({tokens_, width_}), master({hidden_, width_}), master({width_, hidden_})};
+  x[0].select(1, 0).zero_()[3].fill_(64);
+  x[1].detach().select(1, 0).zero_()[0].fill_(8);
+  x[2].detach().select(1, 0).zero_();
+  const auto mlp = [](const Tensors& in) {
+    return Tensors{fused_mlp(in[0], {torch::cat({in[1], in[1]})}, {in[2]}, Activation::kSilu, /*gated=*/true)};
+  };
+  const Evaluation expected = run(torch::kBFloat16, mlp, x);
+  const Evaluation actual = run(gemm::kFloat8, mlp, x);
+  EXPECT_LT(relative_error(actual.outputs[0].slice(0, 4), expected.outputs[0].slice(0, 4)), 0.12);
+  const auto of_other_channels = [](const Evaluation& result) { return result.gradients.back().slice(1, 1); };
+  EXPECT_LT(relative_error(of_other_channels(actual), of_other_channels(expected)), 0.25);
+}
+
+TEST_P(Float8, ZerosAndOutliersGiveFiniteGradientsAndAnOverflowShows) {
+  const auto mlp = [](const Tensors& in) { return Tensors{fused_mlp(in[0], {in[1]}, {in[2]}, Activation::kSilu, true)}; };
+  for (size_t which = 0; which < 4; ++which) {
+    for (const double outlier : {0., 1e4, std::numeric_limits<double>::infinity()}) {
+      SCOPED_TRACE(c10::str("tensor ", which, " with ", outlier));
+      const Tensors x{normal({tokens_, width_}).requires_grad_(), master({2 * hidden_, width_}), master({width_, hidden_}),
+                      normal({tokens_, width_})};
+      (outlier == 0 ? x[which].detach() : x[which].detach()[5][2]).mul_(outlier);
+      const Evaluation result = run(gemm::kFloat8, mlp, {x[0], x[1], x[2]}, {x[3]});
+      const auto is_finite = [](const Tensor& tensor) { return tensor.isfinite().all().item<bool>(); };
+      EXPECT_EQ(std::ranges::all_of(result.gradients, is_finite), std::isfinite(outlier));
+    }
+  }
+}
+
+TEST_P(Float8, ABlockSavesNoFloatInputAndAddsUpAndRecomputesAsInOnePass) {
+  const Deterministic deterministic;
+  const int64_t width = is_gpu() ? 1280 : 32;
+  TransformerBlock block(TransformerBlockOptions(FusedAttentionOptions(width, width / 16).causal(true)).dropout(0.1));
+  block->to(GetParam().device);
+  const Tensor x = torch::randn({1, tokens_, width}, GetParam().device).requires_grad_();
+  const auto backward = [&](const std::function<Tensor(const Tensor&)>& function) {
+    torch::manual_seed(1);
+    const Tensor loss = [&] {
+      const AutocastGuard autocast(GetParam().device, gemm::kFloat8);
+      return function(x).square().sum();
+    }();
+    loss.backward();
+  };
+  const auto whole = [&](const Tensor& input) { return block(input); };
+  backward(whole);
+  Tensors once;
+  for (const Tensor& parameter : block->parameters()) once.push_back(parameter.grad().clone());
+  backward(whole);
+  backward([&](const Tensor& input) { return checkpoint_activations(whole, input); });
+  for (size_t i = 0; i < once.size(); ++i) EXPECT_LT(relative_error(block->parameters()[i].grad(), 3 * once[i]), 1e-5);
+
+  const AutocastGuard autocast(GetParam().device, gemm::kFloat8);
+  Tensor input = normal({tokens_, width});
+  const c10::weak_intrusive_ptr<c10::StorageImpl> storage = input.storage().getWeakStorageImpl();
+  const Tensor output = block->mlp->as<FusedMlp>()->forward(std::exchange(input, {}));
+  EXPECT_TRUE(storage.expired() && output.requires_grad());
+}
+
+TEST(Float8Rules, NarrowLayersStayInBfloat16AndOldCardsAreRefused) {
+  EXPECT_TRUE(gemm::gains_from_float8(16384, 1024, 1024));
+  EXPECT_FALSE(gemm::gains_from_float8(16384, 256, 4096));
+  EXPECT_FALSE(gemm::gains_from_float8(64, 4096, 4096));
+  EXPECT_FALSE(gemm::gains_from_float8(16384, 4096, 4104));
+  EXPECT_EQ(gemm::lack_of_float8(89, {80, 89}), "");
+  EXPECT_NE(gemm::lack_of_float8(86, {86}).find("needs a GPU of compute capability 8.9"), std::string::npos);
+  EXPECT_NE(gemm::lack_of_float8(89, {80, 90}).find("HEDDLE_CUDA_ARCHS=89"), std::string::npos);
+}
+
+TEST(Float8Rules, AnInnerGuardTurnsItOffAndASecondDerivativeIsRefused) {
+  FusedLinear layer(16, 16);
+  const Tensor x = torch::randn({4, 16}).requires_grad_();
+  const auto in = [&](torch::ScalarType type) {
+    const AutocastGuard autocast(torch::kCPU, type);
+    return layer(x);
+  };
+  const Tensor plain = in(torch::kBFloat16);
+  const AutocastGuard outer(torch::kCPU, gemm::kFloat8);
+  EXPECT_TRUE(in(torch::kBFloat16).equal(plain));
+  EXPECT_FALSE(layer(x).equal(plain));
+  const Tensor first = torch::autograd::grad({layer(x).square().sum()}, {x}, {}, true, /*create_graph=*/true)[0];
+  EXPECT_FAILS("FP8 has no second derivative", first.sum().backward());
+}
+
+}  // namespace
+}  // namespace heddle::testing
