@@ -1,5 +1,6 @@
 #include <ATen/autocast_mode.h>
 #include <heddle/autograd/support/autocast.h>
+#include <heddle/backends/gemm/float8.h>
 #include <heddle/training/autocast.h>
 
 namespace heddle {
@@ -26,6 +27,11 @@ AutocastGuard::~AutocastGuard() {
   at::autocast::set_autocast_enabled(device_, was_enabled_);
   at::autocast::set_autocast_dtype(device_, previous_type_);
   autograd::set_uses_float8(used_float8_);
+}
+
+void require_float8(c10::Device device) {
+  const std::string lack = backends::gemm::lack_of_float8(device);
+  TORCH_CHECK_VALUE(lack.empty(), lack);
 }
 
 }  // namespace heddle

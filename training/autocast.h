@@ -1,6 +1,6 @@
 #pragma once
 
-#include <c10/core/DeviceType.h>
+#include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
 #include <heddle/core/api.h>
 
@@ -25,5 +25,8 @@ class HEDDLE_API AutocastGuard {
   c10::ScalarType previous_type_;
   bool used_float8_;
 };
+
+/// Throws c10::ValueError with the reason, unless the device runs or emulates FP8.
+HEDDLE_API void require_float8(c10::Device device);
 
 }  // namespace heddle

@@ -55,7 +55,7 @@ void describe_train(yaml::Fields& fields, TrainConfig& train) {
   fields.optional("deterministic", train.deterministic);
   fields.optional("device", train.device);
   fields.check(is_device(train.device), "device", "must be auto, cpu, cuda or cuda:N");
-  fields.choice("precision", train.precision, {"auto", "float32", "bfloat16", "float16"});
+  fields.choice("precision", train.precision, {"auto", "float32", "bfloat16", "float16", "float8"});
   fields.optional("activation_checkpointing", train.activation_checkpointing);
   fields.optional("context_parallel", train.context_parallel);
   fields.choice("context_split", train.context_split, {"auto", "all_to_all", "ring"});

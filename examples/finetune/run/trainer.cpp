@@ -10,7 +10,7 @@ namespace {
 
 torch::ScalarType type_of(const std::string& precision, torch::Device device) {
   if (precision == "float16") return torch::kHalf;
-  return precision == "bfloat16" || (precision == "auto" && device.is_cuda()) ? torch::kBFloat16 : torch::kFloat;
+  return precision == "float32" || (precision == "auto" && !device.is_cuda()) ? torch::kFloat : torch::kBFloat16;
 }
 
 models::Model& load_model(Task& task, const TrainConfig& train, const Ranks& ranks,
@@ -76,7 +76,7 @@ Trainer::Trainer(RunConfig& config, Ranks ranks, const std::filesystem::path& ch
       type_(type_of(train_.precision, ranks_.device())),
       model_(load_model(task_, train_, ranks_, checkpoint, resumed)),
       held_(hold_still(model_, train_.freeze)) {
-  announce(model_, ranks_, type_);
+  announce(model_, ranks_, type_of_steps());
   if (train_.shard_optimizer && ranks_.size() > 1) {
     // Adapters are too small for 16 bits to save anything.
     const torch::ScalarType weight_type = ranks_.device().is_cuda() && !model_.lora ? type_ : torch::kFloat;
@@ -112,7 +112,7 @@ int64_t Trainer::last_step_of(double epochs) const {
 }
 
 StepResult Trainer::loss_of(const Batch& batch) const {
-  const AutocastGuard autocast(ranks_.device().type(), type_);
+  const AutocastGuard autocast(ranks_.device().type(), type_of_steps());
   return task_.loss(batch);
 }
 
