@@ -29,8 +29,9 @@ backends::gemm::Operand checked_operand(const Checks& check, const std::string& 
 }
 
 // The CPU emulates FP8 in every layer, whatever its size.
-backends::Linear::Float8 checked_float8(const Checks& check, const at::Tensor& like, const backends::Linear::Layer& layer) {
-  if (!uses_float8() || like.scalar_type() != at::kBFloat16 || like.numel() == 0 || layer.out_features() == 0) return {};
+backends::Float8Use checked_float8(const Checks& check, const at::Tensor& like, const backends::Linear::Layer& layer) {
+  if (!uses_float8() || like.scalar_type() != at::kBFloat16 || like.numel() == 0 || layer.out_features() == 0)
+    return {};
   const std::string lack = backends::gemm::lack_of_float8(like.device());
   check(lack.empty(), lack);
   const int64_t width = like.size(-1);

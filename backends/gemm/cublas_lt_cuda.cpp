@@ -199,7 +199,8 @@ bool suits_cublas_lt(const Operand& left, const Operand& right, const at::Tensor
 // Only Hopper has scales for rows, and only since cuBLAS 12.9.
 bool takes_row_scales(at::Device device) {
   constexpr int kFirstVersion = 120900;
-  return CUBLAS_VERSION >= kFirstVersion && HEDDLE_LT(cublasLtGetVersion)() >= kFirstVersion && runs_hopper_kernels(device);
+  return CUBLAS_VERSION >= kFirstVersion && HEDDLE_LT(cublasLtGetVersion)() >= kFirstVersion &&
+         runs_hopper_kernels(device);
 }
 
 }  // namespace
@@ -221,7 +222,8 @@ bool multiply_float8_in_cublas_lt(const Operand& left, const Operand& right, con
     matmul.scale(of_left, of_right);
     return run_matmul(matmul, target);
   };
-  if (!left.scales.defined() || left.scales.dim() == 0) return multiply_scaled(left.scales, right.scales, result, epilogue);
+  if (!left.scales.defined() || left.scales.dim() == 0)
+    return multiply_scaled(left.scales, right.scales, result, epilogue);
   if (takes_row_scales(result.device()) &&
       multiply_scaled(left.scales, right.scales.expand({result.size(1)}).contiguous(), result, epilogue)) {
     return true;

@@ -8,7 +8,8 @@ Float8Launch::Float8Launch(const at::Tensor& matrix, const Float8Copies& targets
     : maxima_(scratch<cuda::float8::Maxima>(1)), row_sum_(extras.row_sum) {
   const auto& [plain, transposed] = targets;
   if (row_sum_.defined()) {
-    partial_sums_ = matrix.new_empty({cuda::ceil_div(matrix.size(0), cuda::float8::kTileSide), matrix.size(1)}, at::kFloat);
+    partial_sums_ =
+        matrix.new_empty({cuda::ceil_div(matrix.size(0), cuda::float8::kTileSide), matrix.size(1)}, at::kFloat);
   }
   const at::Tensor& either = plain.values.defined() ? plain.values : transposed.values;
   const bool is_gradient = !either.defined() || either.scalar_type() == kFloat8Gradient;

@@ -1,3 +1,4 @@
+#include <heddle/backends/gemm/float8.h>
 #include <heddle/backends/gemm/nf4.h>
 #include <heddle/backends/gemm/operand.h>
 
@@ -18,6 +19,7 @@ constexpr std::array kCodecs{
     Codec{1, [](const at::Tensor& matrix) { return Operand(matrix); },
           [](const Operand& operand, at::ScalarType type) { return operand.values.to(type); }},
     Codec{2, encode_nf4, decode_nf4},
+    Codec{1, encode_float8, decode_float8},
 };
 
 const Codec& codec_of(WeightFormat format) {

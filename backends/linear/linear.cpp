@@ -73,13 +73,14 @@ Linear::Outputs Linear::empty_outputs(const Call& call) {
   const auto rounded = [&](const at::Tensor& master) {
     return master.defined() && master.scalar_type() != type ? empty_contiguous(master, type) : at::Tensor();
   };
-  Outputs outputs{
-      tokens_of(layer.out_features()), layer.lora_a.defined() ? tokens_of(layer.lora_a.sym_size(0)) : at::Tensor(),
-      layer.weight.is_quantized() || layer.float8.is_on ? at::Tensor() : rounded(layer.weight.values),
-      rounded(layer.lora_a), rounded(layer.lora_b)};
+  Outputs outputs{tokens_of(layer.out_features()),
+                  layer.lora_a.defined() ? tokens_of(layer.lora_a.sym_size(0)) : at::Tensor(),
+                  layer.weight.is_quantized() || layer.float8.is_on ? at::Tensor() : rounded(layer.weight.values),
+                  rounded(layer.lora_a), rounded(layer.lora_b)};
   if (layer.float8.is_on && layer.float8.trains_weight) {
     outputs.transposed_weight = gemm::empty_transposed_float8(layer.weight.values, gemm::kFloat8);
-    outputs.transposed_input = gemm::empty_transposed_float8(as_matrix(call.input), gemm::kFloat8, layer.float8.scales_rows);
+    outputs.transposed_input =
+        gemm::empty_transposed_float8(as_matrix(call.input), gemm::kFloat8, layer.float8.scales_rows);
   }
   return outputs;
 }
@@ -186,7 +187,8 @@ void LinearBackward::write_input_gradient(const at::Tensor& addend) const {
 void LinearBackward::write_weight_gradients(const at::Tensor& input, const Linear::Layer& addends,
                                             const at::Tensor& transposed_input) const {
   const Linear::Layer& wanted = gradients_.layer;
-  if (wanted.lora_a.defined()) gemm::multiply(grad_low_rank_.t(), as_matrix(adapter_input(layer_, input)), wanted.lora_a);
+  if (wanted.lora_a.defined())
+    gemm::multiply(grad_low_rank_.t(), as_matrix(adapter_input(layer_, input)), wanted.lora_a);
   if (!wanted.weight.values.defined()) return;
   const gemm::Epilogue epilogue{.addend = addends.weight.values};
   if (!layer_.float8.is_on) return gemm::multiply(gradient_.t(), as_matrix(input), wanted.weight.values, epilogue);

@@ -6,7 +6,8 @@
 // which autograd saves for the backward pass. Nothing else holds it, so it cannot go stale.
 //
 // In FP8 the three large GEMMs read quantized operands, and the bias and LoRA stay in 16 bits. A weight that trains is
-// saved transposed in FP8, as the input is. A frozen one is quantized again in the backward pass, which holds no memory.
+// saved transposed in FP8, as the input is. A frozen one is quantized again in the backward pass, which holds no
+// memory.
 
 #include <heddle/backends/gemm/float8.h>
 #include <heddle/backends/runtime/operation.h>
@@ -15,17 +16,18 @@
 
 namespace heddle::backends {
 
+/// How a linear layer uses FP8.
+struct Float8Use {
+  bool is_on = false;  ///< for an input in bfloat16
+  /// Whether each token's input has a scale of its own, so that an outlier costs the other tokens no digits.
+  bool scales_rows = false;
+  bool trains_weight = false;
+
+  HEDDLE_FIELDS(is_on, scales_rows, trains_weight)
+};
+
 /// `input @ weight^T + bias + (input * dropout_mask) @ lora_a^T @ lora_b^T`.
 struct Linear : Operation {
-  struct Float8 {
-    bool is_on = false;  ///< for an input in bfloat16
-    /// Whether each token's input has a scale of its own, so that an outlier costs the other tokens no digits.
-    bool scales_rows = false;
-    bool trains_weight = false;
-
-    HEDDLE_FIELDS(is_on, scales_rows, trains_weight)
-  };
-
   /// A whole layer, as one member of an operation's Inputs. A float tensor has the input's type, or is a float32
   /// master weight and gets its gradient in float32. All but the weight are optional.
   struct Layer {
@@ -34,7 +36,7 @@ struct Linear : Operation {
     at::Tensor lora_a;        ///< [R, E]
     at::Tensor lora_b;        ///< [N, R], with LoRA's scale and its dropout's in it
     at::Tensor dropout_mask;  ///< LoRA's: bool in the input's shape, true where an entry stays
-    Float8 float8;
+    Float8Use float8;
 
     HEDDLE_FIELDS(weight, bias, lora_a, lora_b, dropout_mask, float8)
 

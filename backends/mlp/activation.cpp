@@ -85,7 +85,8 @@ void activate_backward(const Settings& settings, const at::Tensor& hidden, const
   if (!activated.floats.defined() && !activated.float8.values.defined()) return;
   const at::Tensor result = rounded_activation(settings, hidden);
   if (activated.floats.defined()) activated.floats.copy_(result);
-  gemm::quantize(as_matrix(result), {.transposed = {activated.float8.values, empty_contiguous(activated.float8.scales)}});
+  gemm::quantize(as_matrix(result),
+                 {.transposed = {activated.float8.values, empty_contiguous(activated.float8.scales)}});
 }
 
 }  // namespace heddle::backends::mlp

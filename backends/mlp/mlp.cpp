@@ -50,7 +50,8 @@ Mlp::Outputs Mlp::empty_outputs(const Call& call) {
   const at::Tensor activated = like_activated(call, expanded.output);
   Linear::Outputs contracted = Linear::empty_outputs(contraction(call, activated));
   contracted.transposed_input.values.reset();
-  return {contracted, expanded, call.is_gated || call.contract.float8.is_on ? at::Tensor() : empty_contiguous(activated)};
+  return {contracted, expanded,
+          call.is_gated || call.contract.float8.is_on ? at::Tensor() : empty_contiguous(activated)};
 }
 
 void Mlp::forget_unread(Inputs& inputs, Outputs& outputs) {
@@ -62,7 +63,7 @@ void Mlp::forget_unread(Inputs& inputs, Outputs& outputs) {
 int64_t Mlp::workspace_bytes(const Call& call, bool is_backward) {
   const int64_t tokens = call.input.numel() / std::max<int64_t>(call.input.size(-1), 1);
   const int64_t element = call.input.element_size();
-  const Linear::Float8& float8 = call.contract.float8;
+  const Float8Use& float8 = call.contract.float8;
   const int64_t activation = tokens * call.contract.in_features().expect_int();
   const int64_t of_first = Linear::workspace_bytes(call.expand, tokens, element, is_backward);
   const int64_t of_second = Linear::workspace_bytes(call.contract, tokens, element, is_backward);

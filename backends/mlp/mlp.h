@@ -7,7 +7,8 @@ namespace heddle::backends {
 
 /// A linear layer, an activation function and another linear layer. The first layer's output is saved for the backward
 /// pass. The activation is saved too where it has no gate and a weight needs it, and is otherwise recomputed.
-/// Either both layers are in FP8 or neither is. `contract` then has a scale for each token, since pretrained models have their largest outliers there.
+/// Either both layers are in FP8 or neither is. `contract` then has a scale for each token, since pretrained models
+/// have their largest outliers there.
 struct Mlp : Operation {
   struct Inputs {
     at::Tensor input;

@@ -76,7 +76,10 @@ class TileCast {
   using Place = gemm::Strip<kThreads, kLanesPerRow, kVector>;
 
   HEDDLE_DEVICE TileCast(const Source& source, const Copies& copies, const Byproduct& byproduct, int tile)
-      : source_(source), copies_(copies), byproduct_(byproduct), place_(copies.rows, copies.width / kParts, kTileSide, tile) {}
+      : source_(source),
+        copies_(copies),
+        byproduct_(byproduct),
+        place_(copies.rows, copies.width / kParts, kTileSide, tile) {}
 
   /// Returns the largest magnitude that the thread has met. `factor` and `transposed_factor` are inverse scales.
   HEDDLE_DEVICE float run(float factor, float transposed_factor) {
@@ -173,8 +176,10 @@ class TileCast {
 
 /// Writes the scales, and rounds one tile. Returns the largest magnitude that the thread has met.
 template <typename Source>
-HEDDLE_DEVICE float cast_tile(const Source& source, const Copies& copies, const Byproduct& byproduct, int tile, float scale) {
-  const float transposed_scale = copies.row_factors != nullptr ? scale * largest_of(copies.maxima->of_row_factors) : scale;
+HEDDLE_DEVICE float cast_tile(const Source& source, const Copies& copies, const Byproduct& byproduct, int tile,
+                              float scale) {
+  const float transposed_scale =
+      copies.row_factors != nullptr ? scale * largest_of(copies.maxima->of_row_factors) : scale;
   if (tile == 0 && thread_index() == 0) {
     if (copies.plain != nullptr) *copies.plain_scale = scale;
     if (copies.transposed != nullptr) *copies.transposed_scale = transposed_scale;
@@ -216,7 +221,8 @@ void cast(const Source& source, const Copies& copies, const Byproduct& byproduct
   grid = {tiles, kThreads, Tile::kTransposers * sizeof(Transposer), 1, true};
   launch("the FP8 cast", cast_kernel<Source>, grid, stream, source, copies, byproduct);
   grid.blocks = std::min<int64_t>(tiles, 2 * sm_count());
-  launch("the repeated FP8 cast", repeat_kernel<Source>, grid, stream, source, copies, byproduct, static_cast<int>(tiles));
+  launch("the repeated FP8 cast", repeat_kernel<Source>, grid, stream, source, copies, byproduct,
+         static_cast<int>(tiles));
 }
 
 }  // namespace heddle::cuda::float8

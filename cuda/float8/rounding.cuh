@@ -18,7 +18,9 @@ HEDDLE_DEVICE float scale_for(float magnitude, Type type) {
 }
 
 /// Returns the inverse of a scale by negating its exponent.
-HEDDLE_DEVICE float inverse_of(float scale) { return __uint_as_float((2 * __float_as_uint(1.F)) - __float_as_uint(scale)); }
+HEDDLE_DEVICE float inverse_of(float scale) {
+  return __uint_as_float((2 * __float_as_uint(1.F)) - __float_as_uint(scale));
+}
 
 HEDDLE_DEVICE float largest_magnitude(const Floats& floats, float so_far) {
 #pragma unroll

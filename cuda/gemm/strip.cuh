@@ -18,7 +18,8 @@ struct Strip {
     return {ceil_div(rows, part_rows) * ceil_div<int64_t>(width, kColumns), kThreads};
   }
 
-  HEDDLE_DEVICE Strip(int64_t rows, int64_t all_columns, int64_t part_rows, int block = block_index()) : width(all_columns) {
+  HEDDLE_DEVICE Strip(int64_t rows, int64_t all_columns, int64_t part_rows, int block = block_index())
+      : width(all_columns) {
     const auto strips = static_cast<int>(ceil_div<int64_t>(width, kColumns));
     part = block / strips;
     first_column = int64_t{block % strips} * kColumns;

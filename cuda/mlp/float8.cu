@@ -51,8 +51,8 @@ __global__ void __launch_bounds__(kRowThreads)
     for (int i = 0; i < kVectorsInFlight; ++i) {
       const int column = first + (i * kStride);
       if (column >= width) continue;
-      const Floats output =
-          as_stored(activated<kVector>(params.function, kIsGated, convert<float>(x[i]), convert<float>(up[i]), {}).output);
+      const Floats output = as_stored(
+          activated<kVector>(params.function, kIsGated, convert<float>(x[i]), convert<float>(up[i]), {}).output);
       largest = float8::largest_magnitude(output, largest);
       store_floats<__nv_bfloat16>(held_row, column, output);
       if (params.output != nullptr) store_floats<__nv_bfloat16>(params.output, start + column, output);
@@ -62,7 +62,8 @@ __global__ void __launch_bounds__(kRowThreads)
   if (thread_index() == 0) activation.row_scales[block_index()] = scale;
   for (int column = thread_index() * kVector; column < width; column += kStride) {
     *reinterpret_cast<uint2*>(static_cast<uint8_t*>(activation.values) + start + column) =
-        float8::round_vector<float8::Type::kE4m3>(convert<float>(load_stored(held_row, column)), float8::inverse_of(scale));
+        float8::round_vector<float8::Type::kE4m3>(convert<float>(load_stored(held_row, column)),
+                                                  float8::inverse_of(scale));
   }
 }
 
@@ -101,7 +102,8 @@ struct InputGradient {
     if (params.grad_input == nullptr) return;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      store_floats<__nv_bfloat16>(params.grad_input, (((row * kParts) + part) * params.width) + column, computed.parts[part]);
+      store_floats<__nv_bfloat16>(params.grad_input, (((row * kParts) + part) * params.width) + column,
+                                  computed.parts[part]);
     }
   }
 

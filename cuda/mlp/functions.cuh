@@ -26,7 +26,8 @@ HEDDLE_DEVICE Weight weight_of(float x) {
   if constexpr (kFunction == Function::kGelu) {
     return {0.5F * (1 + erff(x * kHalfSqrt2)), kInverseSqrt2Pi * fast_exp(-0.5F * x * x)};
   } else if constexpr (kFunction == Function::kGeluTanh) {  // (1 + tanh(u)) / 2 is sigmoid(2 u).
-    return sigmoid_of(4 * kInverseSqrt2Pi * x * (1 + (kCubic * x * x)), 4 * kInverseSqrt2Pi * (1 + (3 * kCubic * x * x)));
+    return sigmoid_of(4 * kInverseSqrt2Pi * x * (1 + (kCubic * x * x)),
+                      4 * kInverseSqrt2Pi * (1 + (3 * kCubic * x * x)));
   } else if constexpr (kFunction == Function::kRelu) {
     return {x > 0 ? 1.F : 0.F, 0};
   } else {
@@ -43,8 +44,8 @@ struct Activated {
 };
 
 template <Function kFunction, int kSize>
-HEDDLE_DEVICE Activated<kSize> activated_by(bool is_gated, const Vector<float, kSize>& x, const Vector<float, kSize>& up,
-                                            const Vector<float, kSize>& gradient) {
+HEDDLE_DEVICE Activated<kSize> activated_by(bool is_gated, const Vector<float, kSize>& x,
+                                            const Vector<float, kSize>& up, const Vector<float, kSize>& gradient) {
   Activated<kSize> result;
 #pragma unroll
   for (int i = 0; i < kSize; ++i) {

@@ -31,7 +31,8 @@ class Float8 : public OnTarget {
   void SetUp() override {
     OnTarget::SetUp();
     if (IsSkipped()) return;
-    if (const std::string lack = gemm::lack_of_float8(GetParam().device); !lack.empty()) GTEST_SKIP() << kDoesNotApply << lack;
+    if (const std::string lack = gemm::lack_of_float8(GetParam().device); !lack.empty())
+      GTEST_SKIP() << kDoesNotApply << lack;
   }
 
   [[nodiscard]] static bool is_gpu() { return GetParam().device == torch::kCUDA; }
@@ -40,7 +41,8 @@ class Float8 : public OnTarget {
     return (torch::randn(sizes, GetParam().device) / std::sqrt(sizes.back())).requires_grad_();
   }
 
-  static Evaluation run(torch::ScalarType type, const TensorFunction& function, const Tensors& inputs, Tensors incoming = {}) {
+  static Evaluation run(torch::ScalarType type, const TensorFunction& function, const Tensors& inputs,
+                        Tensors incoming = {}) {
     const auto guarded = [&](const Tensors& given) {
       const AutocastGuard autocast(GetParam().device, type);
       return function(given);
@@ -60,7 +62,9 @@ class Float8 : public OnTarget {
   int64_t hidden_ = is_gpu() ? 1552 : 40;
 };
 
-INSTANTIATE_TEST_SUITE_P(Every, Float8, ::testing::Values(Target{torch::kCPU, torch::kBFloat16}, Target{torch::kCUDA, torch::kBFloat16}),
+INSTANTIATE_TEST_SUITE_P(Every, Float8,
+                         ::testing::Values(Target{torch::kCPU, torch::kBFloat16},
+                                           Target{torch::kCUDA, torch::kBFloat16}),
                          target_name);
 
 TEST_P(Float8, RoundsEachNumberToItsNearestAndNeverSaturates) {
@@ -85,9 +89,10 @@ TEST_P(Float8, QuantizesAsTheTwinDoes) {
       const Tensor floats = torch::randn({rows, width}, GetParam().device) * (outlier > 0 ? 1 : 0);
       floats[rows - 1][width - 1].fill_(outlier);
       const Tensor factors = torch::randint(-9, 3, {rows, 1}, floats.options()).exp2();
-      for (const auto& [matrix, type, row_factors] :
-           {std::tuple{floats, gemm::kFloat8, Tensor()}, {floats.to(torch::kBFloat16), gemm::kFloat8, {}},
-            {floats.to(torch::kBFloat16), gemm::kFloat8Gradient, {}}, {floats.to(torch::kBFloat16), gemm::kFloat8Gradient, factors}}) {
+      for (const auto& [matrix, type, row_factors] : {std::tuple{floats, gemm::kFloat8, Tensor()},
+                                                      {floats.to(torch::kBFloat16), gemm::kFloat8, {}},
+                                                      {floats.to(torch::kBFloat16), gemm::kFloat8Gradient, {}},
+                                                      {floats.to(torch::kBFloat16), gemm::kFloat8Gradient, factors}}) {
         const gemm::Float8Copies actual = empty_copies(matrix, type);
         const gemm::Float8Copies expected = empty_copies(matrix, type);
         const Tensor sum = type == gemm::kFloat8 ? Tensor() : floats.new_empty({width});
@@ -116,7 +121,8 @@ TEST_P(Float8, TheActivationWritesWhatQuantizingItsFloatsWould) {
 
       const gemm::Float8Copies activated = empty_copies(gradient, gemm::kFloat8, /*scales_rows=*/true);
       const backends::mlp::Activated forward{torch::empty_like(gradient), activated.plain};
-      const backends::mlp::Activated again{torch::empty_like(gradient), {activated.transposed.values, activated.plain.scales}};
+      const backends::mlp::Activated again{torch::empty_like(gradient),
+                                           {activated.transposed.values, activated.plain.scales}};
       const gemm::Float8Copies copies = empty_copies(hidden, gemm::kFloat8Gradient);
       const backends::mlp::HiddenGradient grad_hidden{torch::empty_like(hidden), copies,
                                                       hidden.new_empty({hidden.size(1)}, torch::kFloat)};
@@ -159,13 +165,15 @@ TEST_P(Float8, AnMlpStaysNearBfloat16WithAdaptersAndWithoutScalesForRows) {
     for (const bool has_lora : {false, true}) {
       SCOPED_TRACE(c10::str(gated ? "gated" : "plain", has_lora ? " with LoRA" : ""));
       const int64_t rows = gated ? 2 * hidden_ : hidden_;
-      const Tensors x{normal({tokens_, width_}).requires_grad_(), master({rows, width_}).requires_grad_(!has_lora), master({rows}),
-                      master({width_, hidden_}).requires_grad_(!has_lora), master({width_})};
+      const Tensors x{normal({tokens_, width_}).requires_grad_(), master({rows, width_}).requires_grad_(!has_lora),
+                      master({rows}), master({width_, hidden_}).requires_grad_(!has_lora), master({width_})};
       Tensors all = x;
-      if (has_lora) all.insert(all.end(), {master({8, width_}), master({rows, 8}), master({8, hidden_}), master({width_, 8})});
+      if (has_lora)
+        all.insert(all.end(), {master({8, width_}), master({rows, 8}), master({8, hidden_}), master({width_, 8})});
       const auto mlp = [&](Tensors in) {
         in.resize(9);
-        return Tensors{fused_mlp(in[0], {in[1], in[2], {in[5], in[6]}}, {in[3], in[4], {in[7], in[8]}}, Activation::kGeluTanh, gated)};
+        return Tensors{fused_mlp(in[0], {in[1], in[2], {in[5], in[6]}}, {in[3], in[4], {in[7], in[8]}},
+                                 Activation::kGeluTanh, gated)};
       };
       const Evaluation expected = run(torch::kBFloat16, mlp, all);
       const Evaluation actual = run(gemm::kFloat8, mlp, all);
@@ -198,12 +206,14 @@ TEST_P(Float8, AnOutlierInTheActivationCostsTheOtherTokensNothing) {
 }
 
 TEST_P(Float8, ZerosAndOutliersGiveFiniteGradientsAndAnOverflowShows) {
-  const auto mlp = [](const Tensors& in) { return Tensors{fused_mlp(in[0], {in[1]}, {in[2]}, Activation::kSilu, true)}; };
+  const auto mlp = [](const Tensors& in) {
+    return Tensors{fused_mlp(in[0], {in[1]}, {in[2]}, Activation::kSilu, true)};
+  };
   for (size_t which = 0; which < 4; ++which) {
     for (const double outlier : {0., 1e4, std::numeric_limits<double>::infinity()}) {
       SCOPED_TRACE(c10::str("tensor ", which, " with ", outlier));
-      const Tensors x{normal({tokens_, width_}).requires_grad_(), master({2 * hidden_, width_}), master({width_, hidden_}),
-                      normal({tokens_, width_})};
+      const Tensors x{normal({tokens_, width_}).requires_grad_(), master({2 * hidden_, width_}),
+                      master({width_, hidden_}), normal({tokens_, width_})};
       (outlier == 0 ? x[which].detach() : x[which].detach()[5][2]).mul_(outlier);
       const Evaluation result = run(gemm::kFloat8, mlp, {x[0], x[1], x[2]}, {x[3]});
       const auto is_finite = [](const Tensor& tensor) { return tensor.isfinite().all().item<bool>(); };

@@ -52,7 +52,9 @@ class Trainer {
 
  private:
   /// In FP8, a run still evaluates and samples in bfloat16, as the saved model will.
-  [[nodiscard]] torch::ScalarType type_of_steps() const { return train_.precision == "float8" ? at::kFloat8_e4m3fn : type_; }
+  [[nodiscard]] torch::ScalarType type_of_steps() const {
+    return train_.precision == "float8" ? at::kFloat8_e4m3fn : type_;
+  }
   [[nodiscard]] WarmupSchedule schedule() const;
   /// The items that a step takes, on all ranks together.
   [[nodiscard]] int64_t items_per_step() const;
