@@ -70,7 +70,7 @@ INSTANTIATE_TEST_SUITE_P(Every, Float8,
 TEST_P(Float8, RoundsEachNumberToItsNearestAndNeverSaturates) {
   for (const auto& [type, precision] : {std::pair{gemm::kFloat8, 1. / 16}, {gemm::kFloat8Gradient, 1. / 8}}) {
     for (const double outlier : {1., 1e3}) {
-      const Tensor matrix = (normal({70, 48}).abs() + 1) * normal({70, 48}).sign() * 1e-5;
+      const Tensor matrix = (normal({70, 48}).abs() + 1).copysign(normal({70, 48})) * 1e-5;
       matrix[33][5].mul_(outlier);  // The sample of rows misses it.
       const gemm::Float8Copies copies = empty_copies(matrix, type);
       gemm::quantize(matrix, copies);
