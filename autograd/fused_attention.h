@@ -38,11 +38,20 @@ struct FusedAttentionFuncOptions : FunctionOptions<FusedAttentionFuncOptions> {
   /// LoRA's update of `qkv_weight`.
   TORCH_ARG(LoraWeights, lora);
 
+  /// Whether each head's rows of Q are followed by as many of a gate, by whose sigmoid its context is multiplied.
+  TORCH_ARG(bool, output_gate) = false;
+  /// Whether the weight has no rows of V, and the values are K as it is before QK-norm and the rotation.
+  TORCH_ARG(bool, keys_as_values) = false;
+  /// Whether each head of V goes through an RMSNorm that has no weight, with `qk_norm_eps`.
+  TORCH_ARG(bool, value_norm) = false;
+
   /// [D]: the weights of RMSNorms over each head of Q and of K, before they are rotated.
   TORCH_ARG(at::Tensor, query_norm_weight);
   TORCH_ARG(at::Tensor, key_norm_weight);
   TORCH_ARG(NormType, qk_norm_type) = NormType::kRms;
   TORCH_ARG(double, qk_norm_eps) = 1e-6;
+  /// Whether each of those norms is over all heads together. Their weights are then [H * D] and [Hkv * D].
+  TORCH_ARG(bool, qk_norm_across_heads) = false;
   /// The tables by which Q and K are rotated. They cannot be combined with a memory.
   TORCH_ARG(RotaryTables, rotary);
 

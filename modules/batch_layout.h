@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 namespace heddle {
@@ -29,6 +30,16 @@ struct HEDDLE_API SequenceSplit {
   /// divide its length.
   [[nodiscard]] at::Tensor own(const at::Tensor& whole, int64_t axis) const;
 };
+
+/// The keys and values that an attention module offers to later ones.
+struct LayerKeys {
+  at::Tensor key;  ///< [B, Hkv, S, D], normalized and rotated
+  at::Tensor value;
+  const void* layer = nullptr;  ///< identifies the module in a KV cache
+};
+
+/// By the names that the modules' options `share_keys` and `keys_from` give.
+using SharedKeys = std::map<std::string, LayerKeys>;
 
 class CacheExtension;
 
@@ -55,6 +66,9 @@ struct HEDDLE_API BatchLayout {
   std::map<std::string, at::Tensor> tensors;
   /// A cache through which the layers share the prepass of their `keep`.
   std::optional<KeepCache> keep_cache;
+  /// Where modules with `share_keys` put their keys and values, and those with `keys_from` find them. Each forward
+  /// pass needs a map of its own, and so does a function under `checkpoint_activations`.
+  std::shared_ptr<SharedKeys> shared_keys;
 
   /// Returns the layout of sequences of these lengths, end to end. Throws c10::ValueError for a negative one.
   static BatchLayout packed(const std::vector<int64_t>& lengths, at::Device device = at::kCPU);

@@ -25,13 +25,17 @@ void register_projections(Module& module) {
     const FusedLinear layer(FusedLinearOptions(inputs, parts).bias(bias).placement(options.placement()));
     return layers.emplace_back(module.register_module(name, layer));
   };
-  if (const std::optional<int64_t> memory_dim = options.memory_dim()) {
-    module.q = linear("q", width, {{"q", queries}}, options.bias());
-    module.kv = linear("kv", *memory_dim, {{"k", keys}, {"v", keys}}, options.bias());
+  const LinearPart of_queries{"q", options.output_gate() ? 2 * queries : queries};
+  std::vector<LinearPart> parts{{"k", keys}, {"v", keys}};
+  if (options.keys_as_values()) parts.pop_back();
+  if (const std::optional<int64_t> memory_dim = options.memory_dim(); memory_dim || options.keys_from()) {
+    module.q = linear("q", width, {of_queries}, options.bias());
+    if (memory_dim) module.kv = linear("kv", *memory_dim, parts, options.bias());
   } else if (lora && std::ranges::count(lora->targets().value_or(std::vector<std::string>()), "qkv") > 0) {
-    module.qkv = linear("qkv", width, {{"qkv", queries + (2 * keys)}}, options.bias());
+    module.qkv = linear("qkv", width, {{"qkv", of_queries.rows + (std::ssize(parts) * keys)}}, options.bias());
   } else {
-    module.qkv = linear("qkv", width, {{"q", queries}, {"k", keys}, {"v", keys}}, options.bias());
+    parts.insert(parts.begin(), of_queries);
+    module.qkv = linear("qkv", width, parts, options.bias());
   }
   if (options.output_projection()) {
     module.out = linear("out", queries, {{"out", width}}, options.output_bias().value_or(options.bias()));
@@ -49,9 +53,13 @@ void register_members(Module& module) {
     module.tensors[name] = module.register_parameter("tensor_" + name, torch::zeros(shape));
   }
   if (const std::optional<NormType>& type = options.qk_norm()) {
-    const auto norm = FusedNormOptions(head_dim_of(options)).norm_type(*type).eps(options.qk_norm_eps());
-    module.q_norm = module.register_module("q_norm", FusedNorm(norm));
-    module.k_norm = module.register_module("k_norm", FusedNorm(norm));
+    const auto norm = [&](const char* name, int64_t heads) {
+      const int64_t width = head_dim_of(options) * (options.qk_norm_across_heads() ? heads : 1);
+      return module.register_module(name,
+                                    FusedNorm(FusedNormOptions(width).norm_type(*type).eps(options.qk_norm_eps())));
+    };
+    module.q_norm = norm("q_norm", options.num_heads());
+    if (!options.keys_from()) module.k_norm = norm("k_norm", options.num_kv_heads().value_or(options.num_heads()));
   }
   if (const std::optional<RotaryOptions>& rotary = options.rotary()) {
     module.rotary = module.register_module("rotary", RotaryEmbedding(head_dim_of(options), *rotary));
@@ -86,7 +94,8 @@ class ModuleCall {
     for (const auto& [name, tensor] : members_.tensors) options_.tensor(name, tensor);
     for (const auto& [name, tensor] : batch.tensors) options_.tensor(name, tensor);
     if (batch.keep_cache) options_.keep_cache(batch.keep_cache);
-    add_weights();
+    add_projections(module.options.projections());
+    add_shared_keys(module.options.projections(), batch.shared_keys.get());
 
     // A flat input's mask says how long its sequences are.
     const at::Tensor& mask = arguments_.mask;
@@ -121,11 +130,31 @@ class ModuleCall {
     return outputs;
   }
 
-  void add_weights() {
+  void add_projections(const modules::ProjectionSettings& settings) {
+    options_.output_gate(settings.output_gate).keys_as_values(settings.keys_as_values).value_norm(settings.value_norm);
+    options_.qk_norm_across_heads(settings.qk_norm_across_heads).qk_norm_eps(settings.qk_norm_eps);
     if (members_.kv) options_.memory_weights(members_.kv->weights());
+    if (members_.k_norm) options_.key_norm_weight(members_.k_norm->weight);
     if (!members_.q_norm) return;
-    options_.query_norm_weight(members_.q_norm->weight).key_norm_weight(members_.k_norm->weight);
+    options_.query_norm_weight(members_.q_norm->weight);
     options_.qk_norm_type(members_.q_norm->options.norm_type()).qk_norm_eps(members_.q_norm->options.eps());
+  }
+
+  void add_shared_keys(const modules::ProjectionSettings& settings, SharedKeys* shared) {
+    check_(shared != nullptr || (!settings.share_keys && !settings.keys_from),
+           "share_keys and keys_from need a BatchLayout that has `shared_keys`");
+    if (const std::optional<std::string>& name = settings.share_keys) {
+      arguments_.share_keys = [shared, own = *name, layer = &members_](const at::Tensor& key, const at::Tensor& value) {
+        (*shared)[own] = {key, value, layer};
+      };
+    } else if (const std::optional<std::string>& source = settings.keys_from) {
+      const auto earlier = shared->find(*source);
+      check_(earlier != shared->end() && earlier->second.key.defined(), "keys_from is '", *source,
+             "', but no earlier module has that as its share_keys");
+      arguments_.earlier_key = earlier->second.key;
+      arguments_.earlier_value = earlier->second.value;
+      earlier_layer_ = earlier->second.layer;
+    }
   }
 
   void add_rotary(const BatchLayout& batch, at::IntArrayRef tokens, at::Device device) {
@@ -159,6 +188,13 @@ class ModuleCall {
       check_(!arguments_.mask.defined() && !memory.defined(), "with a KV cache, `sparse` excludes a mask and a memory");
       arguments_.mask = modules::mask_of_new_tokens(cache, layout, options_.block_size());
     }
+    if (earlier_layer_ != nullptr) {
+      arguments_.attend = [&cache, earlier = earlier_layer_](const at::Tensor& query, const auto& /*key*/,
+                                                             const auto& /*value*/, const auto&... rest) {
+        return modules::attend_to_cached_keys(cache, earlier, query, rest...);
+      };
+      return;
+    }
     if (memory.defined() && modules::has_cached_memory(cache, layer)) options_.memory(memory.slice(-2, 0, 0));
     arguments_.attend = std::bind_front(memory.defined() ? modules::attend_to_cached_memory : modules::attend_to_cache,
                                         std::cref(cache), layer);
@@ -173,6 +209,7 @@ class ModuleCall {
   FusedAttentionFuncOptions options_;
   autograd::Checks check_;
   AttentionMembers& members_;
+  const void* earlier_layer_ = nullptr;  ///< the module that `keys_from` names
 };
 
 }  // namespace

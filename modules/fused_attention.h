@@ -32,11 +32,17 @@ struct ProjectionSettings {
   bool bias = true;
   bool output_projection = false;
   std::optional<bool> output_bias;
+  bool output_gate = false;
+  bool keys_as_values = false;
+  std::optional<std::string> share_keys;
+  std::optional<std::string> keys_from;
   bool alibi = false;
   bool sinks = false;
   TensorShapes tensors;
   std::optional<NormType> qk_norm;
   double qk_norm_eps = 1e-6;
+  bool qk_norm_across_heads = false;
+  bool value_norm = false;
   std::optional<RotaryOptions> rotary;
   std::optional<BlockSparseAttentionOptions> sparse;
   std::optional<LoraOptions> lora;
@@ -66,6 +72,14 @@ class ProjectionOptions : public ModuleOptions<Self> {  // NOLINT(bugprone-crtp-
   HEDDLE_ARG(bool, output_projection, settings_.output_projection)
   /// Whether `out` has a bias. The default is `bias`.
   HEDDLE_ARG(std::optional<bool>, output_bias, settings_.output_bias)
+  /// Whether each head's rows of Q are followed by as many of a gate, by whose sigmoid its context is multiplied.
+  HEDDLE_ARG(bool, output_gate, settings_.output_gate)
+  /// Whether the projection has no rows of V, and the values are K as it is before QK-norm and the rotation.
+  HEDDLE_ARG(bool, keys_as_values, settings_.keys_as_values)
+  /// The name under which the module puts its keys and values into `BatchLayout::shared_keys`.
+  HEDDLE_ARG(std::optional<std::string>, share_keys, settings_.share_keys)
+  /// The `share_keys` of an earlier module, whose keys and values this one reads. It then has `q` in place of `qkv`.
+  HEDDLE_ARG(std::optional<std::string>, keys_from, settings_.keys_from)
   /// Whether the module has the submodule `alibi`, whose slopes lower the scores of distant keys.
   HEDDLE_ARG(bool, alibi, settings_.alibi)
   /// Whether the module has the parameter `sinks`: a logit for each head, which starts at 0.
@@ -75,6 +89,10 @@ class ProjectionOptions : public ModuleOptions<Self> {  // NOLINT(bugprone-crtp-
   /// The type of the RMSNorms `q_norm` and `k_norm` over each head, which come before the rotation.
   HEDDLE_ARG(std::optional<NormType>, qk_norm, settings_.qk_norm)
   HEDDLE_ARG(double, qk_norm_eps, settings_.qk_norm_eps)
+  /// Whether `q_norm` and `k_norm` are each over all heads together.
+  HEDDLE_ARG(bool, qk_norm_across_heads, settings_.qk_norm_across_heads)
+  /// Whether each head of V goes through an RMSNorm that has no weight, with `qk_norm_eps`.
+  HEDDLE_ARG(bool, value_norm, settings_.value_norm)
   HEDDLE_ARG(std::optional<RotaryOptions>, rotary, settings_.rotary)
   /// A block pattern and its block size.
   HEDDLE_ARG(std::optional<BlockSparseAttentionOptions>, sparse, settings_.sparse)
@@ -122,7 +140,7 @@ HEDDLE_API void describe(yaml::Fields& fields, FusedAttentionWithLayerNormOption
 /// The members of FusedAttention and FusedAttentionWithLayerNorm. A member whose option is off is empty.
 struct AttentionMembers {
   FusedLinear qkv{nullptr};  ///< the rows of Q, then K, then V
-  FusedLinear q{nullptr};    ///< the Q projection, used instead of `qkv` when `memory_dim` is set
+  FusedLinear q{nullptr};    ///< the Q projection, used instead of `qkv` when `memory_dim` or `keys_from` is set
   FusedLinear kv{nullptr};   ///< the K and V projections, used instead of `qkv` when `memory_dim` is set
   FusedLinear out{nullptr};
   FusedNorm q_norm{nullptr};

@@ -23,6 +23,31 @@ void describe_projections(yaml::Fields& fields, Options& options) {
   fields.optional("output_projection", options.output_projection());
   fields.optional("output_bias", options.output_bias());
   fields.check(options.output_projection() || !options.output_bias(), "output_bias", "needs output_projection");
+  fields.optional("output_gate", options.output_gate());
+}
+
+template <typename Options>
+void describe_head_norms(yaml::Fields& fields, Options& options) {
+  fields.choice("qk_norm", options.qk_norm(), autograd::kNormNames);
+  fields.check(options.qk_norm() != NormType::kLayer, "qk_norm", "must be rms, zero_centered_rms or null");
+  fields.optional("qk_norm_eps", options.qk_norm_eps());
+  fields.check(options.qk_norm_eps() >= 0, "qk_norm_eps", "must not be negative");
+  fields.optional("qk_norm_across_heads", options.qk_norm_across_heads());
+  fields.check(options.qk_norm() || !options.qk_norm_across_heads(), "qk_norm_across_heads", "needs qk_norm");
+  fields.optional("value_norm", options.value_norm());
+}
+
+template <typename Options>
+void describe_key_sharing(yaml::Fields& fields, Options& options) {
+  fields.optional("keys_as_values", options.keys_as_values());
+  fields.optional("share_keys", options.share_keys());
+  fields.check(!options.share_keys() || !options.memory_dim(), "share_keys", "cannot be combined with memory_dim");
+  fields.optional("keys_from", options.keys_from());
+  const bool makes_keys =
+      options.memory_dim() || options.value_norm() || options.keys_as_values() || options.share_keys();
+  fields.check(!options.keys_from() || !makes_keys, "keys_from",
+               "takes an earlier module's keys and values as they are, so it cannot be combined with memory_dim, "
+               "value_norm, keys_as_values or share_keys");
 }
 
 std::vector<int64_t> read_shape(const yaml::Node& list) {
@@ -59,10 +84,8 @@ void describe_attention(yaml::Fields& fields, Options& options) {
   fields.optional("alibi", options.alibi());
   fields.optional("sinks", options.sinks());
   describe_tensors(fields, options.tensors());
-  fields.choice("qk_norm", options.qk_norm(), autograd::kNormNames);
-  fields.check(options.qk_norm() != NormType::kLayer, "qk_norm", "must be rms, zero_centered_rms or null");
-  fields.optional("qk_norm_eps", options.qk_norm_eps());
-  fields.check(options.qk_norm_eps() >= 0, "qk_norm_eps", "must not be negative");
+  describe_head_norms(fields, options);
+  describe_key_sharing(fields, options);
   fields.optional_section("rotary", options.rotary());
   fields.check(!options.rotary() || !options.memory_dim(), "rotary", "is for self-attention, and excludes memory_dim");
   fields.optional_section("sparse", options.sparse(), describe_layout);

@@ -25,6 +25,8 @@ void FusedMlpImpl::reset() {
   };
   std::vector<LinearPart> parts{{"up", hidden}};
   if (options.gated()) parts.insert(parts.begin(), LinearPart{"gate", hidden});
+  const auto targets = options.lora().value_or(LoraOptions()).targets().value_or(std::vector<std::string>());
+  if (options.gated() && std::ranges::count(targets, "gate_up") > 0) parts = {{"gate_up", 2 * hidden}};
   expand = linear("expand", {width, parts});
   contract = linear("contract", {hidden, width, "down"});
   if (const std::optional<LoraOptions>& lora = options.lora())

@@ -24,7 +24,8 @@ struct FusedMlpOptions {
   /// Makes it SwiGLU or GeGLU, as in `fused_mlp`.
   TORCH_ARG(bool, gated) = false;
   TORCH_ARG(bool, bias) = true;
-  /// LoRA, whose targets are `gate` (when gated), `up` and `down`.
+  /// LoRA, whose targets are `gate` (when gated), `up` and `down`. The target `gate_up` has one adapter for the first
+  /// two.
   TORCH_ARG(std::optional<LoraOptions>, lora);
   /// The device and the type in which the projections are made, so that a large model needs no copy. It is no YAML key.
   TORCH_ARG(at::TensorOptions, placement);

@@ -9,6 +9,7 @@ void describe(yaml::Fields& fields, FusedNormOptions& options) {
   modules::describe_type(fields, FusedNormOptions::kType);
   modules::describe_size(fields, "embed_dim", options.embed_dim());
   modules::describe_norm(fields, options.norm_type(), options.eps());
+  fields.optional("bias", options.bias());
 }
 
 FusedNormImpl::FusedNormImpl(FusedNormOptions settings) : options(settings) { FusedNormImpl::reset(); }
@@ -17,7 +18,9 @@ void FusedNormImpl::reset() {
   modules::validate(options);
   const double start = options.norm_type() == NormType::kZeroCenteredRms ? 0 : 1;
   weight = register_parameter("weight", torch::full({options.embed_dim()}, start));
-  if (options.norm_type() == NormType::kLayer) bias = register_parameter("bias", torch::zeros({options.embed_dim()}));
+  if (options.norm_type() == NormType::kLayer && options.bias()) {
+    bias = register_parameter("bias", torch::zeros({options.embed_dim()}));
+  }
 }
 
 void FusedNormImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }

@@ -17,6 +17,8 @@ struct FusedNormOptions {
   TORCH_ARG(int64_t, embed_dim) = 0;
   TORCH_ARG(NormType, norm_type) = NormType::kLayer;
   TORCH_ARG(double, eps) = 1e-5;
+  /// Whether LayerNorm has a bias. RMSNorm never has one.
+  TORCH_ARG(bool, bias) = true;
 };
 
 /// Binds the options to YAML keys of the same names.
@@ -41,7 +43,7 @@ class HEDDLE_API FusedNormImpl : public torch::nn::Cloneable<FusedNormImpl> {
 
   FusedNormOptions options;
   at::Tensor weight;
-  at::Tensor bias;  ///< undefined in RMSNorm
+  at::Tensor bias;  ///< undefined in RMSNorm, and when the option is off
 };
 
 TORCH_MODULE(FusedNorm);

@@ -1,3 +1,4 @@
+#include <heddle/modules/kv_cache.h>
 #include <heddle/modules/rotary_embedding.h>
 #include <heddle/modules/support/options.h>
 #include <torch/types.h>
@@ -42,6 +43,9 @@ at::Tensor scaled_frequencies(const RotaryOptions& options, int64_t channels) {
   switch (options.scaling()) {
     case RotaryScaling::kLinear:
       return plain / options.factor();
+    case RotaryScaling::kProportional:
+      plain.slice(0, static_cast<int64_t>(options.fraction() * static_cast<double>(channels) / 2)).zero_();
+      return plain / options.factor();
     case RotaryScaling::kYarn:
       return stretched(yarn_share_stretched(options, channels));
     case RotaryScaling::kLlama3:
@@ -64,6 +68,24 @@ double table_factor(const RotaryOptions& options) {
   return options.attention_factor().value_or(std::sqrt(1 + (growth / std::log(options.original_positions()))));
 }
 
+at::Tensor longest_length(const at::Tensor& positions) {
+  return positions.numel() > 0 ? positions.max() + 1 : positions.new_zeros({});
+}
+
+// Returns the length of each token's sequence, for sequences that lie end to end and each count from 0.
+at::Tensor lengths_of_sequences(const at::Tensor& positions) {
+  const at::Tensor flat = positions.flatten();
+  const at::Tensor first_tokens = at::arange(flat.size(0), flat.options()) - flat;
+  return flat.scatter_reduce(0, first_tokens, flat + 1, "amax").gather(0, first_tokens).view_as(positions);
+}
+
+// Returns [B, 1]: each sequence's length with its new tokens, but not their padding.
+at::Tensor lengths_in_cache(const CacheExtension& cache) {
+  const at::Tensor before = cache.slots.slice(1, 0, 1);
+  if (std::ranges::min(cache.real) == cache.slots.size(1)) return before + cache.slots.size(1);
+  return before + at::tensor(cache.real).to(before.device()).unsqueeze(1);
+}
+
 }  // namespace
 
 void describe(yaml::Fields& fields, RotaryOptions& options) {
@@ -76,16 +98,18 @@ void describe(yaml::Fields& fields, RotaryOptions& options) {
   fields.optional("fraction", options.fraction());
   fields.check(options.fraction() > 0 && options.fraction() <= 1, "fraction", "must be in (0, 1]");
   fields.optional("interleaved", options.interleaved());
-  fields.choice("scaling", options.scaling(), {"none", "linear", "dynamic", "yarn", "longrope", "llama3"});
+  fields.choice("scaling", options.scaling(),
+                {"none", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional"});
   const RotaryScaling scaling = options.scaling();
   if (scaling == kNone && fields.has("scaling") && !fields.has("factor")) options.factor(1);
   positive("factor", options.factor());
   fields.check(scaling != kNone || options.factor() == 1, "factor", "needs a scaling");
-  if (scaling == kNone || scaling == kLinear) return;
+  if (scaling == kNone || scaling == kLinear || scaling == kProportional) return;
 
   fields.optional("original_positions", options.original_positions());
   fields.check(options.original_positions() > 1, "original_positions",
                "must be the length of the model's first training");
+  if (scaling == kDynamic || scaling == kLongRope) fields.optional("per_sequence", options.per_sequence());
   if (scaling == kYarn || scaling == kLongRope) fields.optional("attention_factor", options.attention_factor());
   if (scaling == kYarn) {
     fields.check(options.theta() > 1, "theta", "must be above 1 under yarn");
@@ -113,9 +137,10 @@ RotaryEmbeddingImpl::RotaryEmbeddingImpl(int64_t head_dim, RotaryOptions setting
 
 void RotaryEmbeddingImpl::reset() {
   modules::validate(options);
-  const auto channels = static_cast<int64_t>(static_cast<double>(head_dim_) * options.fraction());
-  TORCH_CHECK_VALUE(channels > 0 && channels % 2 == 0, "RotaryEmbedding: it rotates pairs, but a fraction of ",
-                    options.fraction(), " of a head of ", head_dim_, " is ", channels, " channels");
+  const double paired = options.scaling() == RotaryScaling::kProportional ? 1 : options.fraction();
+  const auto channels = static_cast<int64_t>(static_cast<double>(head_dim_) * paired);
+  TORCH_CHECK_VALUE(channels > 0 && channels % 2 == 0, "RotaryEmbedding: it rotates pairs, but a fraction of ", paired,
+                    " of a head of ", head_dim_, " is ", channels, " channels");
   TORCH_CHECK_VALUE(
       options.scaling() != RotaryScaling::kLongRope ||
           (std::ssize(options.short_factor()) == channels / 2 && std::ssize(options.long_factor()) == channels / 2),
@@ -135,11 +160,15 @@ void RotaryEmbeddingImpl::to(torch::Device device, bool non_blocking) {
   frequencies_ = frequencies_.to(device, non_blocking);
 }
 
+bool RotaryEmbeddingImpl::depends_on_length() const {
+  return options.scaling() == RotaryScaling::kDynamic || options.scaling() == RotaryScaling::kLongRope;
+}
+
 // The length stays on the device, so that the host does not wait for it.
-at::Tensor RotaryEmbeddingImpl::frequencies_for(const at::Tensor& positions) const {
+at::Tensor RotaryEmbeddingImpl::frequencies_for(const at::Tensor& positions, const at::Tensor& lengths) const {
   at::Tensor frequencies = frequencies_.to(positions.device());
-  if (options.scaling() != RotaryScaling::kDynamic && options.scaling() != RotaryScaling::kLongRope) return frequencies;
-  const at::Tensor length = positions.numel() > 0 ? positions.max() + 1 : positions.new_zeros({});
+  if (!depends_on_length()) return frequencies;
+  const at::Tensor length = lengths.defined() ? lengths.unsqueeze(-1) : longest_length(positions);
   const int64_t original = options.original_positions();
   if (options.scaling() == RotaryScaling::kLongRope)
     return at::where(length > original, frequencies[1], frequencies[0]);
@@ -152,15 +181,24 @@ at::Tensor RotaryEmbeddingImpl::frequencies_for(const at::Tensor& positions) con
 RotaryTables RotaryEmbeddingImpl::forward(const at::Tensor& positions) const {
   TORCH_CHECK_VALUE(positions.defined() && (positions.dim() == 1 || positions.dim() == 2),
                     "RotaryEmbedding: positions must be [S] or [B, S], but are ", positions.sizes());
-  const at::Tensor angles = positions.to(at::kFloat).unsqueeze(-1) * frequencies_for(positions);
+  return tables_at(positions, {});
+}
+
+RotaryTables RotaryEmbeddingImpl::tables_at(const at::Tensor& positions, const at::Tensor& lengths) const {
+  const at::Tensor angles = positions.to(at::kFloat).unsqueeze(-1) * frequencies_for(positions, lengths);
   const double factor = table_factor(options);
   const auto scaled = [&](const at::Tensor& table) { return factor == 1 ? table : table * factor; };
   return {scaled(angles.cos()), scaled(angles.sin()), options.interleaved()};
 }
 
 RotaryTables RotaryEmbeddingImpl::tables_of(const BatchLayout& batch, at::IntArrayRef tokens, at::Device device) const {
-  if (batch.positions.defined()) return forward(batch.positions);
-  const RotaryTables whole = forward(batch.whole_positions_of(tokens, device));
+  const bool is_per_sequence = options.per_sequence() && depends_on_length();
+  if (batch.positions.defined()) {
+    return is_per_sequence && batch.cache ? tables_at(batch.positions, lengths_in_cache(*batch.cache))
+                                          : forward(batch.positions);
+  }
+  const at::Tensor positions = batch.whole_positions_of(tokens, device);
+  const RotaryTables whole = tables_at(positions, is_per_sequence ? lengths_of_sequences(positions) : at::Tensor());
   return {batch.split.own(whole.cos, -2), batch.split.own(whole.sin, -2), whole.interleaved};
 }
 

@@ -10,22 +10,27 @@
 namespace heddle {
 
 /// The ways to stretch rotary positions past the length that a model was trained on, as `transformers` defines them.
-enum class RotaryScaling : uint8_t { kNone, kLinear, kDynamic, kYarn, kLongRope, kLlama3 };
+/// kProportional is kLinear with another meaning of `fraction`.
+enum class RotaryScaling : uint8_t { kNone, kLinear, kDynamic, kYarn, kLongRope, kLlama3, kProportional };
 
 /// With d rotated channels, pair n turns by theta^(-2n / d) for each position.
 struct RotaryOptions {
   static constexpr const char* kType = "RotaryEmbedding";
 
   TORCH_ARG(double, theta) = 10000;
-  /// The part of a head's channels that is rotated.
+  /// The part of a head's channels that is rotated. Under kProportional, d is the whole head, and this part of its
+  /// pairs turns.
   TORCH_ARG(double, fraction) = 1;
   /// Whether pair n is the channels (2n, 2n + 1), and not (n, n + d / 2).
   TORCH_ARG(bool, interleaved) = false;
 
   TORCH_ARG(RotaryScaling, scaling) = RotaryScaling::kNone;
   TORCH_ARG(double, factor) = 1;
-  /// The length that the model was first trained on. Every scaling but kLinear needs it.
+  /// The length that the model was first trained on. Every scaling but kLinear and kProportional needs it.
   TORCH_ARG(int64_t, original_positions) = 0;
+  /// Under kDynamic and kLongRope, whether each packed or cached sequence has the frequencies of its own length, as if
+  /// alone.
+  TORCH_ARG(bool, per_sequence) = false;
   /// A multiplier of cos and sin under kYarn and kLongRope. The default follows from `factor`.
   TORCH_ARG(std::optional<double>, attention_factor);
   /// `beta_fast`, `beta_slow` and `truncate` are the parameters of kYarn.
@@ -38,6 +43,9 @@ struct RotaryOptions {
   /// `low_freq_factor` and `high_freq_factor` are the parameters of kLlama3.
   TORCH_ARG(double, low_freq_factor) = 1;
   TORCH_ARG(double, high_freq_factor) = 4;
+
+ public:
+  bool operator==(const RotaryOptions&) const = default;
 };
 
 /// Binds the options to YAML keys of the same names. A scaling has only its own keys.
@@ -61,11 +69,17 @@ class HEDDLE_API RotaryEmbeddingImpl : public torch::nn::Cloneable<RotaryEmbeddi
   [[nodiscard]] RotaryTables forward(const at::Tensor& positions) const;
   /// Returns the tables of a batch's tokens, [S] or [B, S]. All parts of a split sequence get the same frequencies.
   [[nodiscard]] RotaryTables tables_of(const BatchLayout& batch, at::IntArrayRef tokens, at::Device device) const;
+  [[nodiscard]] bool has_tables_of(const RotaryEmbeddingImpl& other) const {
+    return head_dim_ == other.head_dim_ && options == other.options;
+  }
 
   RotaryOptions options;
 
  private:
-  [[nodiscard]] at::Tensor frequencies_for(const at::Tensor& positions) const;
+  [[nodiscard]] bool depends_on_length() const;
+  /// `lengths` has that of each position's sequence. Where it is undefined, all have the longest one.
+  [[nodiscard]] at::Tensor frequencies_for(const at::Tensor& positions, const at::Tensor& lengths) const;
+  [[nodiscard]] RotaryTables tables_at(const at::Tensor& positions, const at::Tensor& lengths) const;
 
   int64_t head_dim_;
   at::Tensor frequencies_;  ///< [pairs], or under kLongRope [2, pairs]

@@ -68,7 +68,9 @@ void describe(yaml::Fields& fields, TransformerBlockOptions& options) {
                           });
   describe_slot(fields, "mlp", options, options.mlp_slot());
   modules::describe_norm(fields, options.norm_type(), options.eps());
-  fields.choice("norm_placement", options.norm_placement(), {"pre", "post", "sandwich"});
+  fields.optional("norm_bias", options.norm_bias());
+  fields.choice("norm_placement", options.norm_placement(), {"pre", "post", "sandwich", "output"});
+  fields.optional("attention_norm", options.attention_norm());
   modules::describe_dropout(fields, options.dropout());
   fields.optional("attention_output_dropout", options.attention_output_dropout());
   const double rate = options.attention_output_dropout().value_or(0);
@@ -93,10 +95,16 @@ void TransformerBlockImpl::reset() {
 }
 
 TransformerBlockImpl::Norms TransformerBlockImpl::register_norms(const std::string& layer) {
-  const auto norm =
-      FusedNormOptions(options.attention_slot().embed_dim()).norm_type(options.norm_type()).eps(options.eps());
-  Norms norms{register_module(layer + "_norm", FusedNorm(norm))};
-  if (options.norm_placement() == NormPlacement::kSandwich) {
+  const auto norm = FusedNormOptions(options.attention_slot().embed_dim())
+                        .norm_type(options.norm_type())
+                        .eps(options.eps())
+                        .bias(options.norm_bias());
+  const NormPlacement placement = options.norm_placement();
+  Norms norms;
+  if (placement != NormPlacement::kOutput && (layer != "attention" || options.attention_norm())) {
+    norms.main = register_module(layer + "_norm", FusedNorm(norm));
+  }
+  if (placement == NormPlacement::kSandwich || placement == NormPlacement::kOutput) {
     norms.of_output = register_module(layer + "_output_norm", FusedNorm(norm));
   }
   return norms;
@@ -107,11 +115,12 @@ void TransformerBlockImpl::pretty_print(std::ostream& stream) const { modules::p
 void TransformerBlockImpl::add_layer(Residual& residual, Norms& norms, double dropout,
                                      const std::function<at::Tensor(const at::Tensor&)>& layer) const {
   const bool is_post = options.norm_placement() == NormPlacement::kPost;
-  if (is_post && residual.update.defined()) residual = {residual.sum()};
-  at::Tensor update = layer(is_post ? residual.layer_input() : norms.main->forward_to_projection(residual));
+  const bool is_pre = norms.main && !is_post;
+  if (!is_pre && residual.update.defined()) residual = {residual.sum()};
+  at::Tensor update = layer(is_pre ? norms.main->forward_to_projection(residual) : residual.layer_input());
   if (norms.of_output) update = norms.of_output->forward(update);
   residual = {residual.stream, update, is_training() ? dropout : 0};
-  if (is_post) residual = norms.main->forward_residual(residual);
+  if (norms.main && is_post) residual = norms.main->forward_residual(residual);
 }
 
 at::Tensor TransformerBlockImpl::forward(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory,

@@ -12,6 +12,7 @@ enum class NormPlacement : uint8_t {
   kPre,       ///< x + f(norm(x)), as in GPT-2 and Llama
   kPost,      ///< norm(x + f(x)), as in BERT
   kSandwich,  ///< x + norm(f(norm(x))), as in Gemma
+  kOutput,    ///< x + norm(f(x)), as in Olmo
 };
 
 struct TransformerBlockOptions {
@@ -29,7 +30,11 @@ struct TransformerBlockOptions {
   TORCH_ARG(BlockSlot, mlp_slot) = FusedMlpOptions();
   TORCH_ARG(NormType, norm_type) = NormType::kLayer;
   TORCH_ARG(double, eps) = 1e-5;
+  /// Whether LayerNorm has a bias.
+  TORCH_ARG(bool, norm_bias) = true;
   TORCH_ARG(NormPlacement, norm_placement) = NormPlacement::kPre;
+  /// Whether the token mixer has the norm `attention_norm`. ModernBERT's first block has none.
+  TORCH_ARG(bool, attention_norm) = true;
   /// The dropout rate of each layer's output, in training mode.
   TORCH_ARG(double, dropout) = 0;
   /// The dropout rate of the token mixer's output, where it differs from `dropout`, as in DistilBERT.
@@ -73,8 +78,8 @@ struct TransformerBlockOptions {
 HEDDLE_API void describe(yaml::Fields& fields, TransformerBlockOptions& options);
 
 /// A layer that mixes tokens, optionally cross-attention, and a feed-forward layer, each with its norm and its residual
-/// connection. A layer NAME has the norm `NAME_norm`, and under kSandwich also `NAME_output_norm`. Bad options throw
-/// c10::ValueError.
+/// connection. A layer NAME has the norm `NAME_norm`, under kOutput `NAME_output_norm`, and under kSandwich both. Bad
+/// options throw c10::ValueError.
 class HEDDLE_API TransformerBlockImpl : public torch::nn::Cloneable<TransformerBlockImpl> {
  public:
   explicit TransformerBlockImpl(TransformerBlockOptions settings);
@@ -102,7 +107,7 @@ class HEDDLE_API TransformerBlockImpl : public torch::nn::Cloneable<TransformerB
  private:
   struct Norms {
     FusedNorm main{nullptr};
-    FusedNorm of_output{nullptr};  ///< only under kSandwich
+    FusedNorm of_output{nullptr};  ///< only under kSandwich and kOutput
   };
 
   Norms register_norms(const std::string& layer);

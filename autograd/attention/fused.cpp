@@ -3,20 +3,24 @@
 #include <heddle/autograd/attention/fused.h>
 #include <heddle/autograd/attention/mask_forms.h>
 #include <heddle/autograd/attention/run.h>
+#include <heddle/autograd/attention/separate_heads.h>
 #include <heddle/autograd/layers/operations.h>
 #include <heddle/autograd/support/fused_operation.h>
 #include <heddle/backends/attention/qkv_attention.h>
 #include <heddle/backends/attention/qkv_projection.h>
+#include <heddle/backends/gate/gate.h>
 #include <heddle/core/attention/heads.h>
 
 namespace heddle::autograd {
 namespace {
 
 using backends::QkvAttention;
+using backends::QkvLayout;
 using backends::QkvProjection;
 
 const FusedOperation<QkvProjection> kQkvProjection("_qkv_projection_forward", "_qkv_projection_backward");
 const FusedOperation<QkvAttention> kQkvAttention("_fused_attention_forward", "_fused_attention_backward");
+const FusedOperation<backends::Gate> kGate("_gate_forward", "_gate_backward");
 
 /// The checked calls of the nodes. Attention's gets its `qkv` and `kv` once the projections have run.
 struct FusedCalls {
@@ -60,8 +64,9 @@ std::array<LinearWeights, 2> split_rows(const LinearWeights& all, const c10::Sym
 // `like` has the shape and the type that the input has when it is projected.
 void add_projections(const Checks& check, const at::Tensor& like, LinearWeights of_input,
                      const FusedAttentionFuncOptions& options, FusedCalls& calls) {
-  const int64_t heads = calls.projection.heads;
-  const int64_t key_heads = calls.projection.key_heads;
+  const QkvLayout& packing = calls.attention.packing;
+  const int64_t heads = packing.heads;
+  const int64_t key_heads = packing.key_heads;
   check(heads > 0, "num_heads must be positive, but is ", heads);
   check(key_heads > 0 && heads % key_heads == 0, "num_kv_heads must divide num_heads = ", heads, ", but is ",
         key_heads);
@@ -73,10 +78,12 @@ void add_projections(const Checks& check, const at::Tensor& like, LinearWeights 
   is_float ? check.floats("qkv_weight", weight) : check.defined("qkv_weight", weight);
   check(weight.dim() == 2 && (!is_float || weight.sym_size(1) == like.sym_size(2)),
         "qkv_weight must be [(H + 2 * Hkv) * D, E] with E = ", like.sym_size(2), ", but is ", weight.sym_sizes());
-  const int64_t all_heads = is_packed ? heads + (2 * key_heads) : heads;
+  const int64_t all_heads = packing.query_width() + (is_packed ? packing.key_width() : 0);
   check(weight.sym_size(0) > 0 && weight.sym_size(0) % all_heads == 0, "qkv_weight's ", weight.sym_size(0),
-        " rows do not divide into ", heads, " query heads",
-        is_packed ? c10::str(" and twice ", key_heads, " key heads") : "");
+        " rows do not divide into ", heads, " query heads", packing.is_gated ? " with their gates" : "",
+        is_packed && packing.key_parts > 0
+            ? c10::str(packing.key_parts == 2 ? " and twice " : " and ", key_heads, " key heads")
+            : "");
   calls.head_dim = weight.sym_size(0) / all_heads;
 
   if (options.memory().defined()) {
@@ -91,25 +98,29 @@ void add_projections(const Checks& check, const at::Tensor& like, LinearWeights 
       check(is_float, "a quantized qkv_weight cannot be cut into Q and KV for a memory; set memory_dim");
       if (of_input.bias.defined())
         check.float_vector("qkv_bias", of_input.bias, weight.sym_size(0), "qkv_weight", weight);
-      std::tie(of_input, of_memory) = std::tuple_cat(split_rows(of_input, heads * calls.head_dim));
+      std::tie(of_input, of_memory) = std::tuple_cat(split_rows(of_input, packing.query_width() * calls.head_dim));
     }
     calls.of_memory = {memory, checked_linear(check, is_packed ? "qkv_" : "memory_weights.", memory, of_memory)};
-    check(of_memory.weight.sym_size(0) == 2 * key_heads * calls.head_dim,
-          "memory_weights.weight must have 2 * Hkv * D = ", 2 * key_heads * calls.head_dim, " rows, but is ",
+    check(of_memory.weight.sym_size(0) == packing.key_width() * calls.head_dim, "memory_weights.weight must have ",
+          packing.key_parts, " * Hkv * D = ", packing.key_width() * calls.head_dim, " rows, but is ",
           of_memory.weight.sym_sizes());
   }
   calls.projection.layer = checked_linear(check, "qkv_", like, of_input);
 }
 
-// `query` stands in for Q. With QK-norm, the attention node rotates, in the same pass. Otherwise the projection does.
+// `query` stands in for Q. The projection rotates Q and K in place, unless QK-norm comes first, gates lie between them
+// or K is also V. Then `qk_norm` does.
 void add_rotary(const Checks& check, const at::Tensor& query, const FusedAttentionFuncOptions& options,
                 FusedCalls& calls) {
   QkvAttention::Call& call = calls.attention;
+  const QkvLayout& packing = call.packing;
   call.query_norm = options.query_norm_weight();
   call.key_norm = options.key_norm_weight();
   if (call.query_norm.defined() || call.key_norm.defined()) {
-    check.float_vector("query_norm_weight", call.query_norm, query.sym_size(3), "input", query);
-    check.float_vector("key_norm_weight", call.key_norm, query.sym_size(3), "input", query);
+    const auto width = [&](int64_t heads) { return query.sym_size(3) * (options.qk_norm_across_heads() ? heads : 1); };
+    check.float_vector("query_norm_weight", call.query_norm, width(packing.heads), "input", query);
+    if (packing.key_parts > 0)
+      check.float_vector("key_norm_weight", call.key_norm, width(packing.key_heads), "input", query);
   }
   RotaryTables tables = options.rotary();
   check(!tables.cos.defined() || !calls.has_memory(),
@@ -117,27 +128,30 @@ void add_rotary(const Checks& check, const at::Tensor& query, const FusedAttenti
   for (at::Tensor* table : {&tables.cos, &tables.sin}) {
     if (options.cu_seqlens().defined() && table->defined() && table->dim() == 3) *table = table->flatten(0, 1);
   }
-  (call.query_norm.defined() ? call.qk_norm : calls.projection.rotary) =
+  const bool is_in_place = !call.query_norm.defined() && !packing.is_gated && packing.key_parts == 2;
+  (is_in_place ? calls.projection.rotary : call.qk_norm) =
       checked_rotary(check, query, tables, options.qk_norm_type(), options.qk_norm_eps());
 }
 
-// Attention is checked and planned on stand-ins that have the sizes of Q and K.
-void add_attention(const Checks& check, const at::Tensor& query, const at::Tensor& key, const at::Tensor& mask,
-                   const FusedAttentionFuncOptions& options, FusedCalls& calls) {
+AttentionCall checked_attention(const Checks& check, const backends::QkvHeads& heads, const at::Tensor& mask,
+                                const FusedAttentionFuncOptions& options) {
   const bool is_packed = options.cu_seqlens().defined();
-  check(!is_packed ||
-            (!mask.defined() && !options.key_lengths().defined() && !calls.has_memory() && !options.layout().defined()),
+  check(!is_packed || (!mask.defined() && !options.key_lengths().defined() && !options.memory().defined() &&
+                       !options.layout().defined()),
         "packed sequences exclude a mask, key_lengths, a memory and a block layout");
-  CheckedCall checked{check_merged_heads(check, query, key, key, mask, options.shared(), /*enable_gqa=*/true),
-                      {query.sym_size(0), query.sym_size(1)}};
+  CheckedCall checked{
+      check_merged_heads(check, heads.query, heads.key, heads.value, mask, options.shared(), /*enable_gqa=*/true),
+      {heads.query.sym_size(0), heads.query.sym_size(1)}};
   if (options.layout().defined()) add_layout(check, options.layout(), options.block_size(), checked);
   if (is_packed) {
     check(options.max_seqlen() > 0, "cu_seqlens needs a positive max_seqlen, but it is ", options.max_seqlen());
     add_packing(check, options.cu_seqlens(), options.cu_seqlens(), options.max_seqlen(), options.max_seqlen(),
                 checked.call);
   }
-  const AttentionCall attention = plan_attention(check, checked.call);
-  QkvAttention::Call& call = calls.attention;
+  return checked.call;
+}
+
+void add_attention(const AttentionCall& attention, QkvAttention::Call& call) {
   call.mask = attention.mask;
   call.sinks = attention.sinks;
   call.tables = attention.tables;
@@ -153,12 +167,16 @@ void clear_hidden_memory(const at::Tensor& key_lengths, at::Tensor& memory) {
 
 FusedCalls checked_calls(const Checks& check, const FusedAttentionArguments& arguments,
                          const FusedAttentionFuncOptions& options) {
-  const auto& [input, qkv, heads, mask, norm_weight, norm_bias, attend] = arguments;
+  const auto& [input, qkv, heads, mask, norm_weight, norm_bias, attend, earlier_key, earlier_value, share_keys] =
+      arguments;
   check.floats("input", input);
   const int64_t key_heads = options.num_kv_heads().value_or(heads);
   const at::Tensor tokens = as_batch(check, norm_weight.defined() ? input : autocast(input), mask, options);
-  FusedCalls calls{.projection = {{tokens, norm_weight, norm_bias}, {heads, key_heads}},
-                   .attention = {{}, {heads, key_heads}}};
+  check(!options.memory().defined() || (!earlier_key.defined() && !share_keys),
+        "keys that layers share cannot come from a memory");
+  const int64_t own_key_parts = options.keys_as_values() ? 1 : 2;
+  const QkvLayout packing{heads, key_heads, options.output_gate(), earlier_key.defined() ? 0 : own_key_parts};
+  FusedCalls calls{.projection = {{tokens, norm_weight, norm_bias}, {heads, key_heads}}, .attention = {{}, {packing}}};
   if (norm_weight.defined()) {
     const auto norm = checked_norm(check, "norm_", {tokens, norm_weight, norm_bias}, options.norm_type(), options.eps(),
                                    /*rounds=*/true);
@@ -178,23 +196,31 @@ FusedCalls checked_calls(const Checks& check, const FusedAttentionArguments& arg
           "a KV cache or context parallelism excludes packed sequences and a block layout");
     return calls;
   }
-  add_attention(check, query, stand_in(calls.has_memory() ? calls.of_memory.input : tokens, key_heads), mask, options,
-                calls);
+  if (!needs_separate_heads(arguments, options)) {
+    // Attention is checked and planned on stand-ins that have the sizes of Q and K.
+    const at::Tensor key = stand_in(calls.has_memory() ? calls.of_memory.input : tokens, key_heads);
+    add_attention(plan_attention(check, checked_attention(check, {query, key, key}, mask, options)), calls.attention);
+  }
   clear_hidden_memory(options.key_lengths(), calls.of_memory.input);
   return calls;
 }
 
-// Returns the context, from the caller's function in place of the attention node.
-at::Tensor attend_elsewhere(const QkvAttention::Call& call, const FusedAttentionArguments& arguments,
-                            const SharedOptions& options) {
-  AttentionInputs heads = call.heads_of(call.qkv, call.kv);
-  if (call.query_norm.defined()) {
-    heads.query = run_rotary({{heads.query, call.query_norm}, call.qk_norm}).output;
-    heads.key = run_rotary({{heads.key, call.key_norm}, call.qk_norm}).output;
-  }
+// Computes what the attention node does, in a node for each operation.
+QkvAttention::Outputs attend_to_separate_heads(const Checks& check, const QkvAttention::Call& call,
+                                               const FusedAttentionArguments& arguments,
+                                               const FusedAttentionFuncOptions& options) {
+  const backends::QkvHeads heads = separate_heads(check, call, arguments, options);
+  if (arguments.share_keys) arguments.share_keys(heads.key, heads.value);
   const at::Tensor& mask = arguments.mask;
-  return merge_heads(arguments.attend(heads.query, heads.key, heads.value,
-                                      mask.defined() && mask.dim() == 3 ? mask.unsqueeze(1) : mask, options));
+  AttentionResult result;
+  if (arguments.attend) {
+    result.output = arguments.attend(heads.query, heads.key, heads.value,
+                                     mask.defined() && mask.dim() == 3 ? mask.unsqueeze(1) : mask, options.shared());
+  } else {
+    result = run_attention(check, checked_attention(check, heads, mask, options));
+  }
+  if (heads.gate.defined()) result.output = kGate({{result.output, heads.gate}}).output;
+  return {merge_heads(result.output), result.probabilities, result.dropout_mask};
 }
 
 }  // namespace
@@ -205,9 +231,9 @@ FusedAttentionOutputs run_fused_attention(const Checks& check, const FusedAttent
   const QkvProjection::Outputs projected = kQkvProjection(calls.projection);
   calls.attention.qkv = projected.projected.output;
   if (calls.has_memory()) calls.attention.kv = run_linear(calls.of_memory.input, calls.of_memory.layer);
-  const QkvAttention::Outputs outputs =
-      arguments.attend ? QkvAttention::Outputs{attend_elsewhere(calls.attention, arguments, options.shared())}
-                       : kQkvAttention(calls.attention);
+  const QkvAttention::Outputs outputs = needs_separate_heads(arguments, options)
+                                            ? attend_to_separate_heads(check, calls.attention, arguments, options)
+                                            : kQkvAttention(calls.attention);
 
   const at::Tensor& input = arguments.input;
   const auto shaped_as_input = [&](const at::Tensor& result) {

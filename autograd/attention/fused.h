@@ -1,7 +1,8 @@
 #pragma once
 
 // The fused attention, for its public functions and its modules. It is two autograd nodes: the projection, which gives
-// packed Q, K and V, and attention on those.
+// packed Q, K and V, and attention on those. A KV cache, context parallelism and the options that change K or V need
+// the heads as tensors of their own, so there each operation after the projection is a node.
 
 #include <heddle/autograd/fused_attention.h>
 #include <heddle/autograd/support/checks.h>
@@ -23,6 +24,11 @@ struct FusedAttentionArguments {
   at::Tensor norm_bias;
   /// When set, it runs in place of the attention node, as a KV cache and context parallelism do.
   AttendFunction attend;
+  /// [B, Hkv, S, D]: an earlier layer's K and V, as its `share_keys` got them. `qkv` then has only the rows of Q.
+  at::Tensor earlier_key;
+  at::Tensor earlier_value;
+  /// When set, it gets K and V as attention reads them.
+  std::function<void(const at::Tensor& key, const at::Tensor& value)> share_keys;
 };
 
 FusedAttentionOutputs run_fused_attention(const Checks& check, const FusedAttentionArguments& arguments,

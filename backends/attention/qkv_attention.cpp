@@ -1,4 +1,5 @@
 #include <heddle/backends/attention/qkv_attention.h>
+#include <heddle/backends/gate/gate.h>
 #include <heddle/core/attention/heads.h>
 
 namespace heddle::backends {
@@ -6,11 +7,12 @@ namespace {
 
 /// The calls that QkvAttention is made of.
 struct QkvCalls {
-  explicit QkvCalls(const QkvAttention::Call& whole) : call(whole), heads(whole.heads_of(whole.qkv, whole.kv)) {}
+  explicit QkvCalls(const QkvAttention::Call& whole) : call(whole), heads(whole.packing.split(whole.qkv, whole.kv)) {}
 
-  [[nodiscard]] bool has_qk_norm() const { return call.query_norm.defined(); }
+  [[nodiscard]] bool has_qk_norm() const { return query_norm().is_needed(); }
   [[nodiscard]] Rotary::Call query_norm() const { return {{heads.query, call.query_norm}, call.qk_norm}; }
   [[nodiscard]] Rotary::Call key_norm() const { return {{heads.key, call.key_norm}, call.qk_norm}; }
+  [[nodiscard]] Gate::Call gate(const at::Tensor& ungated) const { return {{ungated, heads.gate}}; }
 
   [[nodiscard]] AttentionCall attention(const QkvAttention::Outputs& outputs) const {
     return {{has_qk_norm() ? outputs.normed_query : heads.query, has_qk_norm() ? outputs.normed_key : heads.key,
@@ -19,25 +21,35 @@ struct QkvCalls {
   }
 
   const QkvAttention::Call& call;
-  AttentionInputs heads;
+  QkvHeads heads;
 };
 
-c10::SymInt packed_head_dim(const QkvAttention::Call& call) {
-  return call.qkv.sym_size(2) / (call.kv.defined() ? call.heads : call.heads + (2 * call.key_heads));
+// `context` is attention's own output, or the gradient of that.
+AttentionResult attention_outputs(const QkvAttention::Outputs& outputs, const at::Tensor& context, int64_t heads) {
+  return {context.defined() ? split_heads(context, heads) : context, outputs.row_stats, outputs.probabilities,
+          outputs.dropout_mask};
 }
 
 AttentionResult attention_outputs(const QkvAttention::Outputs& outputs, int64_t heads) {
-  return {outputs.context.defined() ? split_heads(outputs.context, heads) : at::Tensor(), outputs.row_stats,
-          outputs.probabilities, outputs.dropout_mask};
+  return attention_outputs(outputs, outputs.ungated.defined() ? outputs.ungated : outputs.context, heads);
+}
+
+// Writes the gate's gradient, and returns that of attention's own output.
+at::Tensor gate_backward(const QkvCalls& calls, const at::Tensor& ungated, const at::Tensor& grad_context,
+                         const at::Tensor& grad_gate) {
+  if (!grad_context.defined()) {
+    grad_gate.zero_();
+    return {};
+  }
+  const int64_t heads = calls.call.packing.heads;
+  at::Tensor grad_ungated = empty_contiguous(ungated);
+  Gate::backward(calls.gate(split_heads(ungated, heads)), Gate::Outputs{},
+                 Gate::Outputs{split_heads(grad_context, heads)},
+                 Gate::Inputs{split_heads(grad_ungated, heads), grad_gate});
+  return grad_ungated;
 }
 
 }  // namespace
-
-AttentionInputs QkvAttention::Call::heads_of(const at::Tensor& of_input, const at::Tensor& of_memory) const {
-  const at::Tensor first = split_heads(of_input, of_memory.defined() ? heads : heads + (2 * key_heads));
-  const at::Tensor last = of_memory.defined() ? split_heads(of_memory, 2 * key_heads) : first;
-  return {first.slice(1, 0, heads), last.slice(1, -2 * key_heads, -key_heads), last.slice(1, -key_heads)};
-}
 
 QkvAttention::Outputs QkvAttention::compose(const Call& call) {
   const QkvCalls calls(call);
@@ -47,17 +59,22 @@ QkvAttention::Outputs QkvAttention::compose(const Call& call) {
     normed.normed_key = Rotary::compose(calls.key_norm()).output;
   }
   const AttentionResult result = Attention::compose(calls.attention(normed));
-  return {merge_heads(result.output), result.probabilities, result.dropout_mask};
+  const at::Tensor output = call.packing.is_gated ? Gate::compose(calls.gate(result.output)).output : result.output;
+  return {merge_heads(output), result.probabilities, result.dropout_mask};
 }
 
 QkvAttention::Outputs QkvAttention::empty_outputs(const Call& call) {
   const c10::SymInt batch = call.qkv.sym_size(0);
   const c10::SymInt queries = call.qkv.sym_size(1);
-  const at::Tensor context = call.qkv.new_empty_symint({batch, queries, call.heads * packed_head_dim(call)});
-  const AttentionResult result = Attention::empty_outputs(call.attention, context, {batch, call.heads, queries},
+  const QkvLayout& packing = call.packing;
+  const c10::SymInt head_dim =
+      call.qkv.sym_size(2) / (packing.query_width() + (call.kv.defined() ? 0 : packing.key_width()));
+  const at::Tensor context = call.qkv.new_empty_symint({batch, queries, packing.heads * head_dim});
+  const AttentionResult result = Attention::empty_outputs(call.attention, context, {batch, packing.heads, queries},
                                                           (call.kv.defined() ? call.kv : call.qkv).sym_size(1));
   Outputs outputs{context, result.probabilities, result.dropout_mask, result.row_stats};
-  if (call.query_norm.defined()) {
+  if (packing.is_gated) outputs.ungated = empty_contiguous(context);
+  if (call.query_norm.defined() || call.qk_norm.cos.defined()) {
     const QkvCalls calls(call);
     outputs.normed_query = Rotary::empty_outputs(calls.query_norm()).output;
     outputs.normed_key = Rotary::empty_outputs(calls.key_norm()).output;
@@ -71,23 +88,26 @@ void QkvAttention::forward(const Call& call, const Outputs& outputs) {
     Rotary::forward(calls.query_norm(), Rotary::Outputs{outputs.normed_query});
     Rotary::forward(calls.key_norm(), Rotary::Outputs{outputs.normed_key});
   }
-  Attention::forward(calls.attention(outputs), attention_outputs(outputs, call.heads));
+  const AttentionResult result = attention_outputs(outputs, call.packing.heads);
+  Attention::forward(calls.attention(outputs), result);
+  if (!call.packing.is_gated) return;
+  Gate::forward(calls.gate(result.output), Gate::Outputs{split_heads(outputs.context, call.packing.heads)});
 }
 
 void QkvAttention::backward(const Call& call, const Outputs& outputs, const Outputs& incoming,
                             const Inputs& gradients) {
   const QkvCalls calls(call);
   // QK-norm's weights need dQ and dK even where the projection wants neither.
-  AttentionInputs packed = call.heads_of(gradients.qkv.defined() ? gradients.qkv : empty_contiguous(call.qkv),
-                                         gradients.kv.defined() ? gradients.kv : empty_contiguous(call.kv));
+  const QkvHeads parts = call.packing.split(gradients.qkv.defined() ? gradients.qkv : empty_contiguous(call.qkv),
+                                            gradients.kv.defined() ? gradients.kv : empty_contiguous(call.kv));
+  AttentionInputs packed{parts.query, parts.key, parts.value, gradients.mask, gradients.sinks, gradients.tables};
   const bool needs_keys = (call.kv.defined() ? gradients.kv : gradients.qkv).defined();
   if (!gradients.qkv.defined() && !gradients.query_norm.defined()) packed.query.reset();
   if (!needs_keys && !gradients.key_norm.defined()) packed.key = packed.value = at::Tensor();
-  packed.mask = gradients.mask;
-  packed.sinks = gradients.sinks;
-  packed.tables = gradients.tables;
-  Attention::backward(calls.attention(outputs), attention_outputs(outputs, call.heads),
-                      attention_outputs(incoming, call.heads), packed);
+  const at::Tensor grad_output =
+      call.packing.is_gated ? gate_backward(calls, outputs.ungated, incoming.context, parts.gate) : incoming.context;
+  Attention::backward(calls.attention(outputs), attention_outputs(outputs, call.packing.heads),
+                      attention_outputs(incoming, grad_output, call.packing.heads), packed);
   if (!calls.has_qk_norm()) return;
 
   const auto in_place = [](const Rotary::Call& norm, const at::Tensor& gradient, const at::Tensor& grad_weight) {

@@ -1,15 +1,16 @@
 #pragma once
 
 #include <heddle/backends/attention/attention.h>
+#include <heddle/backends/attention/qkv_layout.h>
 #include <heddle/backends/rotary/rotary.h>
 
 namespace heddle::backends {
 
-/// Attention on packed Q, K and V, after an optional QK-norm. The backward pass writes dQ, dK and dV straight into one
-/// packed gradient, and differentiates QK-norm there in place.
+/// Attention on packed Q, K and V, between an optional QK-norm and an optional output gate. The backward pass writes
+/// dQ, dK, dV and the gate's gradient straight into one packed gradient, and differentiates QK-norm there in place.
 struct QkvAttention : Operation {
   struct Inputs {
-    at::Tensor qkv;         ///< [B, S, (H + 2 * Hkv) * D], or Q alone when `kv` is set
+    at::Tensor qkv;         ///< [B, S, channels] as `packing` says, without K and V when `kv` is set
     at::Tensor kv;          ///< [B, Sk, 2 * Hkv * D], in cross-attention
     at::Tensor query_norm;  ///< [D]: QK-norm's weight for Q
     at::Tensor key_norm;    ///< [D]; defined exactly when `query_norm` is
@@ -21,12 +22,11 @@ struct QkvAttention : Operation {
   };
 
   struct Settings {
-    int64_t heads = 0;
-    int64_t key_heads = 0;
-    Rotary::Settings qk_norm;  ///< QK-norm, and the rotation that follows it in the same pass
+    QkvLayout packing;
+    Rotary::Settings qk_norm;  ///< QK-norm and the rotation, which are one pass; either may be off
     AttentionSettings attention;
 
-    HEDDLE_FIELDS(heads, key_heads, qk_norm, attention)
+    HEDDLE_FIELDS(packing, qk_norm, attention)
   };
 
   struct Outputs {
@@ -34,16 +34,14 @@ struct QkvAttention : Operation {
     at::Tensor probabilities;  ///< `probabilities`, `dropout_mask` and `row_stats` are as in AttentionResult.
     at::Tensor dropout_mask;
     at::Tensor row_stats;
-    at::Tensor normed_query;  ///< Q after QK-norm, for the backward pass
+    at::Tensor normed_query;  ///< Q after `qk_norm`, for the backward pass
     at::Tensor normed_key;
+    at::Tensor ungated;  ///< the context before the gate, likewise
 
-    HEDDLE_FIELDS(context, probabilities, dropout_mask, row_stats, normed_query, normed_key)
+    HEDDLE_FIELDS(context, probabilities, dropout_mask, row_stats, normed_query, normed_key, ungated)
   };
 
-  struct Call : Inputs, Settings {
-    /// Returns Q, K and V as [B, heads, S, D] views of `qkv` and `kv`, or of their gradients.
-    [[nodiscard]] AttentionInputs heads_of(const at::Tensor& of_input, const at::Tensor& of_memory) const;
-  };
+  struct Call : Inputs, Settings {};
 
   static bool is_fused(const Call& call) { return Attention::is_fused(call.attention); }
   static Outputs compose(const Call& call);

@@ -1,12 +1,11 @@
 #include <heddle/backends/gemm/gemm.h>
 #include <heddle/backends/rotary/rotary.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
+#include <heddle/core/attention/heads.h>
 #include <heddle/cuda/rotary/launch.h>
 
 namespace heddle::backends {
 namespace {
-
-at::Tensor with_dense_rows(const at::Tensor& heads) { return heads.stride(3) == 1 ? heads : heads.contiguous(); }
 
 /// A call's inputs as the kernels read them.
 struct RotaryOperands {

@@ -20,6 +20,13 @@ void require_no_gradient(const at::Tensor& query, const at::Tensor& key, const a
                     "KvCache: it has no gradient; run the model under torch::NoGradGuard");
 }
 
+void check_cached_options(const CacheExtension& cache, const SharedOptions& options) {
+  const autograd::Checks check("KvCache");
+  check(!options.key_lengths.defined(), "it has the lengths itself, so the layout takes no key_lengths");
+  check(std::ranges::min(cache.real) == cache.slots.size(1) || options.is_causal,
+        "only a causal module hides the padding of the new tokens");
+}
+
 }  // namespace
 
 at::Tensor mask_of_new_tokens(const CacheExtension& cache, const at::Tensor& layout, int64_t block_size) {
@@ -39,9 +46,7 @@ at::Tensor attend_to_cache(const CacheExtension& cache, const void* layer, const
   check(key.size(0) == slots.size(0) && key.size(2) == slots.size(1), "it was extended by [B, S] = ", slots.sizes(),
         ", but the input has [", key.size(0), ", ", key.size(2), "] tokens");
   check.same_device("the input", key, "the cache", slots);
-  check(!options.key_lengths.defined(), "it has the lengths itself, so the layout takes no key_lengths");
-  check(std::ranges::min(cache.real) == slots.size(1) || options.is_causal,
-        "only a causal module hides the padding of the new tokens");
+  check_cached_options(cache, options);
   return cache.extend<KeysAndValues>(layer, [&](KeysAndValues& own) {
     if (own.extensions == 0) {
       own.keys = key.new_empty({key.size(0), key.size(1), cache.capacity, key.size(3)});
@@ -51,10 +56,19 @@ at::Tensor attend_to_cache(const CacheExtension& cache, const void* layer, const
     const at::Tensor places = slots.unsqueeze(1).unsqueeze(3).expand_as(key);
     own.keys.scatter_(2, places, key);
     own.values.scatter_(2, places, value);
-    return attention(
-        query, own.keys, own.values, mask,
-        AttentionOptions().shared(options).enable_gqa(true).bottom_right(true).key_lengths(cache.key_lengths));
+    return attend_to_cached_keys(cache, layer, query, mask, options);
   });
+}
+
+at::Tensor attend_to_cached_keys(const CacheExtension& cache, const void* layer, const at::Tensor& query,
+                                 const at::Tensor& mask, const SharedOptions& options) {
+  const auto& entry = cache.entry<KeysAndValues>(cache.index_of(layer));
+  TORCH_CHECK_VALUE(entry.keys.defined(), "KvCache: the module that `keys_from` names has not been given this cache");
+  require_no_gradient(query, entry.keys, entry.values);
+  check_cached_options(cache, options);
+  return attention(
+      query, entry.keys, entry.values, mask,
+      AttentionOptions().shared(options).enable_gqa(true).bottom_right(true).key_lengths(cache.key_lengths));
 }
 
 bool has_cached_memory(const CacheExtension& cache, const void* layer) {

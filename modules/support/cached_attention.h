@@ -14,6 +14,10 @@ at::Tensor attend_to_cache(const CacheExtension& cache, const void* layer, const
                            const at::Tensor& key, const at::Tensor& value, const at::Tensor& mask,
                            const SharedOptions& options);
 
+/// Attends to the keys and values of a `layer` that has added its new ones already.
+at::Tensor attend_to_cached_keys(const CacheExtension& cache, const void* layer, const at::Tensor& query,
+                                 const at::Tensor& mask, const SharedOptions& options);
+
 bool has_cached_memory(const CacheExtension& cache, const void* layer);
 
 /// Attends to the keys and values that the layer gave at its first call.

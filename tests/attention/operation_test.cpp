@@ -68,6 +68,29 @@ struct RotatedAttentionCase {
   }
 };
 
+/// The output gate, inside the attention node or, with the norm on V, as a node of its own.
+template <bool kNormalizesValues>
+struct GatedAttentionCase {
+  static Tensors inputs(const Target& target) { return leaves_of(target, {{2, 5, 8}, {24, 8}}); }
+
+  static Tensors ours(const Tensors& x) {
+    const auto options = FusedAttentionFuncOptions().num_kv_heads(1).output_gate(true).value_norm(kNormalizesValues);
+    return {fused_attention(x[0], x[1], {}, 2, {}, options)};
+  }
+
+  static Tensors formula(const Tensors& x) {
+    const Tensor heads = torch::linear(x[0], x[1]).unflatten(2, {6, 4}).transpose(1, 2);
+    const Tensor value =
+        kNormalizesValues ? rms_formula(heads.slice(1, 5), heads.new_ones({4}), 1e-6) : heads.slice(1, 5);
+    const Tensor output = attention_formula(heads.slice(1, 0, 4, 2), heads.slice(1, 4, 5), value, {}, {}, {})[0];
+    return {(output * heads.slice(1, 1, 4, 2).sigmoid()).transpose(1, 2).flatten(2)};
+  }
+};
+
+INSTANTIATE_TYPED_TEST_SUITE_P(Cpu_GatedAttention, FusedOperationTest, OnCpu<GatedAttentionCase<false>>);
+INSTANTIATE_TYPED_TEST_SUITE_P(Cuda_GatedAttention, FusedOperationTest, OnCuda<GatedAttentionCase<false>>);
+INSTANTIATE_TYPED_TEST_SUITE_P(Cpu_SeparateHeads, FusedOperationTest, OnCpu<GatedAttentionCase<true>>);
+INSTANTIATE_TYPED_TEST_SUITE_P(Cuda_SeparateHeads, FusedOperationTest, OnCuda<GatedAttentionCase<true>>);
 INSTANTIATE_TYPED_TEST_SUITE_P(Cpu_RotatedAttention, FusedOperationTest, OnCpu<RotatedAttentionCase<false>>);
 INSTANTIATE_TYPED_TEST_SUITE_P(Cuda_RotatedAttention, FusedOperationTest, OnCuda<RotatedAttentionCase<false>>);
 INSTANTIATE_TYPED_TEST_SUITE_P(Cpu_NormedAttention, FusedOperationTest, OnCpu<RotatedAttentionCase<true>>);

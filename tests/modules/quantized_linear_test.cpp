@@ -135,7 +135,7 @@ TEST_P(QuantizedBlock, IsClonedCastAndSavedWithItsBits) {
   torch::save(quantized_, file);
   TransformerBlock loaded = make_block(WeightFormat::kNf4);
   torch::load(loaded, file);
-  const TransformerBlock filled = make_block(WeightFormat::kNf4);
+  TransformerBlock filled = make_block(WeightFormat::kNf4);
   const WeightRules rules{{"attention.qkv", {"q", "k", "v"}}};
   load_weights(*filled, export_weights(*quantized_, rules), rules);
 
