@@ -2,6 +2,7 @@
 // first token, as Hugging Face's models for sequence classification.
 
 #include <heddle/heddle.h>
+#include <heddle/models/head.h>
 #include <heddle/models/layers.h>
 #include <heddle/models/registry.h>
 #include <heddle/models/settings.h>
@@ -210,16 +211,7 @@ class Bert : public Classifier {
     return {config_.head() + ".weight", config_.head() + ".bias"};
   }
 
-  void load_head(const LazyTensors& checkpoint) override {
-    const TensorMap own = export_weights(*this, weight_rules);
-    // Without the pooler, the head would read that of a fresh model.
-    const bool has_pooler = checkpoint.contains(config_.pooler() + ".weight");
-    for (const std::string& name : head_names()) {
-      TORCH_CHECK(has_pooler && checkpoint.contains(name) && checkpoint.at(name).like.sizes() == own.at(name).sizes(),
-                  "the model has no head for its ", own.at(name).size(0), " classes; train it as a classifier first");
-      own.at(name).copy_(checkpoint.at(name).read());
-    }
-  }
+  void load_head(const LazyTensors& checkpoint) override { copy_head(*this, checkpoint, config_.pooler() + ".weight"); }
 
  private:
   /// This takes the family's model for any task, and leaves that task's layers out. The pooler may be missing, and then

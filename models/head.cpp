@@ -50,4 +50,14 @@ Head read_head(const nlohmann::json& config) {
   return head;
 }
 
+void copy_head(const Classifier& model, const LazyTensors& checkpoint, const std::string& pooler) {
+  const TensorMap own = export_weights(model, model.weight_rules);
+  for (const std::string& name : model.head_names()) {
+    TORCH_CHECK(checkpoint.contains(pooler) && checkpoint.contains(name) &&
+                    checkpoint.at(name).like.sizes() == own.at(name).sizes(),
+                "the model has no head for its ", own.at(name).size(0), " classes; train it as a classifier first");
+    own.at(name).copy_(checkpoint.at(name).read());
+  }
+}
+
 }  // namespace heddle::models

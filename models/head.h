@@ -2,7 +2,7 @@
 
 // What a classifier's outputs mean.
 
-#include <ATen/core/Tensor.h>
+#include <heddle/models/model.h>
 
 #include <nlohmann/json.hpp>
 #include <string>
@@ -26,5 +26,9 @@ std::vector<std::string> labels_in(const nlohmann::json& config);
 
 /// Reads a config.json as `transformers` does. Throws unless it is that of a model that classifies whole texts.
 Head read_head(const nlohmann::json& config);
+
+/// Copies a classifier's `head_names` from a checkpoint. Throws unless that has them for as many classes, and has the
+/// tensor `pooler` of the layer before them, without which the head would read a fresh layer.
+void copy_head(const Classifier& model, const LazyTensors& checkpoint, const std::string& pooler);
 
 }  // namespace heddle::models

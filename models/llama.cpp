@@ -1,79 +1,56 @@
-// Llama (Touvron et al., 2023) and its relatives, with the names of Hugging Face's LlamaForCausalLM in their
-// checkpoints.
+// Llama (Touvron et al., 2023), and the families that differ from it only in their settings: Mistral, Qwen2 and Qwen3.
 
-#include <heddle/heddle.h>
-#include <heddle/models/layers.h>
-#include <heddle/models/llama_config.h>
-#include <torch/torch.h>
+#include <heddle/models/decoder_config.h>
+#include <heddle/models/registry.h>
+#include <heddle/models/settings.h>
 
 namespace heddle::models {
 namespace {
 
-class Llama : public LanguageModel {
- public:
-  Llama(const LlamaConfig& config, const BuildOptions& options) : LanguageModel(config), config_(config) {
-    positions = config.positions;
-    logit_softcap_ = config.logit_softcap;
-    // The matrices are made where they stay, so that a large model needs no float32 copy in the host's memory.
-    const auto placement = torch::dtype(config.lora ? options.frozen_type : torch::kFloat).device(options.device);
-    const int64_t width = config.block.attention().embed_dim();
-    const auto table = [&] { return torch::empty({config.vocab_size, width}, placement); };
-    tokens_ = register_module(
-        "tokens", torch::nn::Embedding(torch::nn::EmbeddingOptions(config.vocab_size, width)._weight(table())));
-    if (config.padding_token && *config.padding_token < config.vocab_size)
-      tokens_->options.padding_idx(config.padding_token);
-    blocks_ = register_module("blocks", torch::nn::ModuleList());
-    for (int64_t layer = 0; layer < config.layers; ++layer) {
-      TransformerBlockOptions block = config.block_of(layer);
-      block.attention().placement(placement);
-      block.mlp().placement(placement);
-      blocks_->push_back(TransformerBlock(block));
-    }
-    norm_ = register_module(
-        "norm", FusedNorm(FusedNormOptions(width).norm_type(config.block.norm_type()).eps(config.block.eps())));
-    if (!config.ties_embeddings) head_ = register_parameter("head", table());
-    if (options.is_fresh) initialize(*this, config.initial_deviation);
-    place(options);
-  }
+constexpr DecoderFamily kLlama{.architecture = "LlamaForCausalLM",
+                               .fixed = R"({"sliding_window": null, "layer_types": null})"};
+constexpr DecoderFamily kMistral{
+    .architecture = "MistralForCausalLM",
+    .defaults = R"({"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072,
+                    "sliding_window": 4096})",
+    .fixed = R"({"attention_bias": false, "mlp_bias": false, "layer_types": null})"};
+constexpr DecoderFamily kQwen2{
+    .architecture = "Qwen2ForCausalLM",
+    .defaults = R"({"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
+                    "max_position_embeddings": 32768, "sliding_window": 4096})",
+    .fixed = R"({"attention_bias": true, "mlp_bias": false})"};
+constexpr DecoderFamily kQwen3{
+    .architecture = "Qwen3ForCausalLM",
+    .defaults = R"({"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32, "head_dim": 128,
+                    "max_position_embeddings": 32768, "sliding_window": 4096})",
+    .fixed = R"({"mlp_bias": false})"};
 
-  torch::Tensor hidden_states(const torch::Tensor& tokens, const BatchLayout& batch) override {
-    Residual x{as_residual(embed(tokens))};
-    if (config_.embedding_scale() != 1) x.stream = x.stream * config_.embedding_scale();
-    // Each kind of layer has its rotary tables made once.
-    std::map<bool, BatchLayout> layouts;
-    for (int64_t layer = 0; layer < config_.layers; ++layer) {
-      const TransformerBlock block(blocks_->ptr<TransformerBlockImpl>(layer));
-      const auto [entry, is_new] = layouts.try_emplace(config_.slides(layer), batch);
-      if (const RotaryEmbedding& rotary = block->attention->as<FusedAttention>()->rotary;
-          is_new && rotary && !batch.rotary.cos.defined()) {
-        entry->second.rotary = rotary->tables_of(batch, tokens.sizes(), tokens.device());
-      }
-      x = run_transformer_block(checkpoints_activations, block.ptr(), x, entry->second);
-    }
-    return norm_->forward_to_projection(x);
+struct LlamaConfig : DecoderConfig {
+  explicit LlamaConfig(const nlohmann::json& json)
+      : DecoderConfig(json, json.at("model_type") == "mistral" ? kMistral : kLlama) {
+    read_rotary(1e4);
+    read_window(LayerPattern({true}));
   }
+};
 
- private:
-  /// This also takes the checkpoint of a model without its head.
-  [[nodiscard]] LazyTensors in_current_form(const LazyTensors& checkpoint) override {
-    LazyTensors renamed;
-    for (const auto& [name, tensor] : checkpoint) {
-      if (name.ends_with("rotary_emb.inv_freq")) continue;  // Older checkpoints hold the frequencies.
-      renamed[name.starts_with("model.") || name.starts_with("lm_head.") ? name : "model." + name] = tensor;
+struct QwenConfig : DecoderConfig {
+  explicit QwenConfig(const nlohmann::json& json)
+      : DecoderConfig(json, json.at("model_type") == "qwen2" ? kQwen2 : kQwen3) {
+    if (json.at("model_type") == "qwen2") {
+      block.attention().output_bias(false);
+    } else {
+      block.attention().qk_norm(NormType::kRms).qk_norm_eps(block.eps());
     }
-    tie_head(renamed);
-    return renamed;
+    read_rotary(1e4);
+    if (!read_flag(settings_, "use_sliding_window", false)) settings_["sliding_window"] = nullptr;
+    read_window(LayerPattern({!settings_["sliding_window"].is_null()},
+                             read_setting<int64_t>(settings_, "max_window_layers").value_or(28)));
   }
-
-  LlamaConfig config_;
-  torch::nn::ModuleList blocks_{nullptr};
-  FusedNorm norm_{nullptr};
 };
 
 }  // namespace
 
-std::shared_ptr<LanguageModel> LlamaConfig::build(const BuildOptions& options) const {
-  return std::make_shared<Llama>(*this, options);
-}
+std::unique_ptr<Config> read_llama_config(const nlohmann::json& json) { return std::make_unique<LlamaConfig>(json); }
+std::unique_ptr<Config> read_qwen_config(const nlohmann::json& json) { return std::make_unique<QwenConfig>(json); }
 
 }  // namespace heddle::models

@@ -24,7 +24,14 @@ yaml::Node default_settings_of(const Config& config);
 // Each family's file defines one of these.
 std::unique_ptr<Config> read_gpt2_config(const nlohmann::json& json);
 std::unique_ptr<Config> read_llama_config(const nlohmann::json& json);
+std::unique_ptr<Config> read_qwen_config(const nlohmann::json& json);
+std::unique_ptr<Config> read_gemma_config(const nlohmann::json& json);
+std::unique_ptr<Config> read_gemma4_config(const nlohmann::json& json);
+std::unique_ptr<Config> read_smollm3_config(const nlohmann::json& json);
+std::unique_ptr<Config> read_phi3_config(const nlohmann::json& json);
+std::unique_ptr<Config> read_olmo3_config(const nlohmann::json& json);
 std::unique_ptr<Config> read_bert_config(const nlohmann::json& json);
+std::unique_ptr<Config> read_modernbert_config(const nlohmann::json& json);
 std::unique_ptr<Config> read_conv_autoencoder_config(const nlohmann::json& json);
 
 }  // namespace heddle::models

@@ -1,3 +1,4 @@
+#include <heddle/models/layer_pattern.h>
 #include <heddle/models/rotary_settings.h>
 #include <heddle/models/settings.h>
 
@@ -7,9 +8,10 @@ namespace heddle::models {
 namespace {
 
 constexpr const char* kOriginalKey = "original_max_position_embeddings";
+constexpr const char* kFractionKey = "partial_rotary_factor";
 
 // These are in the order of RotaryScaling.
-const std::vector<std::string> kRopeTypes{"default", "linear", "dynamic", "yarn", "longrope", "llama3"};
+const std::vector<std::string> kRopeTypes{"default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional"};
 
 // DeepSeek's configs give YaRN's factor on cos and sin as a quotient.
 std::optional<double> attention_factor_of(const nlohmann::json& parameters, double factor) {
@@ -24,7 +26,8 @@ std::optional<double> attention_factor_of(const nlohmann::json& parameters, doub
 
 }  // namespace
 
-RotaryOptions read_rotary(nlohmann::json parameters, const nlohmann::json& config, double default_theta) {
+RotaryOptions read_rope_parameters(nlohmann::json parameters, const nlohmann::json& config, double default_theta,
+                                   bool rotates_fraction) {
   if (parameters.is_null()) parameters = nlohmann::json::object();
   TORCH_CHECK(parameters.is_object(), "the pretrained model's rope_parameters must be an object, but is ",
               parameters.dump());
@@ -35,11 +38,14 @@ RotaryOptions read_rotary(nlohmann::json parameters, const nlohmann::json& confi
   options.theta(read_real(parameters, "rope_theta", default_theta));
   options.scaling(static_cast<RotaryScaling>(std::ranges::find(kRopeTypes, parameters["rope_type"].get<std::string>()) -
                                              kRopeTypes.begin()));
+  const nlohmann::json& has_fraction = parameters.contains(kFractionKey) ? parameters : config;
+  const bool is_proportional = options.scaling() == RotaryScaling::kProportional;
+  if (rotates_fraction || is_proportional) options.fraction(read_real(has_fraction, kFractionKey, 1));
+  if (is_proportional) return options.factor(read_real(parameters, "factor", 1));
   if (options.scaling() == RotaryScaling::kNone) return options;
 
-  // The families of `transformers` that are built here rotate whole heads. With a scaling, they fail on any other part.
-  require_setting(parameters.contains("partial_rotary_factor") ? parameters : config, "partial_rotary_factor",
-                  {1, nullptr});
+  // With a scaling, a family of `transformers` that rotates whole heads fails on any other part.
+  if (!rotates_fraction) require_setting(has_fraction, kFractionKey, {1, nullptr});
   const int64_t positions = read_size(config, "max_position_embeddings", 0);
   const int64_t original = options.scaling() == RotaryScaling::kDynamic
                                ? positions
@@ -56,12 +62,28 @@ RotaryOptions read_rotary(nlohmann::json parameters, const nlohmann::json& confi
   return options;
 }
 
-nlohmann::json rotary_to_json(const RotaryOptions& options) {
+RotaryOptions read_rope_of_layers(nlohmann::json config, const std::string& layer_type, const nlohmann::json& changes,
+                                  double default_theta) {
+  const nlohmann::json all = config.value("rope_parameters", nlohmann::json());
+  TORCH_CHECK(all.empty() || all.contains(LayerPattern::kFull) || all.contains(LayerPattern::kSliding),
+              "the pretrained model's rope_parameters must have full_attention and sliding_attention");
+  nlohmann::json own = all.contains(layer_type) ? all[layer_type] : nlohmann::json();
+  if (changes.is_object()) own.update(changes);
+  // `transformers` ignores these two keys where each type of layer has its own parameters.
+  config.erase(kOriginalKey);
+  if (own.is_object()) own.erase("truncate");
+  return read_rope_parameters(own, config, default_theta);
+}
+
+nlohmann::json rope_parameters_of(const RotaryOptions& options, bool rotates_fraction) {
   nlohmann::json parameters{{"rope_type", kRopeTypes.at(static_cast<size_t>(options.scaling()))},
                             {"rope_theta", options.theta()}};
+  const bool is_proportional = options.scaling() == RotaryScaling::kProportional;
+  if (rotates_fraction || is_proportional) parameters[kFractionKey] = options.fraction();
   if (options.scaling() == RotaryScaling::kNone) return parameters;
   parameters["factor"] = options.factor();
-  if (options.scaling() == RotaryScaling::kLinear || options.scaling() == RotaryScaling::kDynamic) return parameters;
+  if (is_proportional || options.scaling() == RotaryScaling::kLinear || options.scaling() == RotaryScaling::kDynamic)
+    return parameters;
   parameters[kOriginalKey] = options.original_positions();
   if (options.scaling() == RotaryScaling::kLlama3) {
     parameters.update(

@@ -49,6 +49,11 @@ inline int64_t read_size(const nlohmann::json& config, const std::string& key, i
   return read_optional_size(config, key, limit).value_or(otherwise);
 }
 
+/// Reads a size that may also be 0.
+inline int64_t read_count(const nlohmann::json& config, const std::string& key, int64_t otherwise) {
+  return read_setting<double>(config, key) == 0 ? 0 : read_size(config, key, otherwise);
+}
+
 inline double read_real(const nlohmann::json& config, const std::string& key, double otherwise) {
   return read_setting<double>(config, key).value_or(otherwise);
 }
@@ -69,6 +74,11 @@ inline Activation read_activation(const nlohmann::json& config, const std::strin
   require_setting(config, key, names);
   return functions.at(config[key]);
 }
+
+inline nlohmann::json or_null(const auto& value) { return value ? nlohmann::json(*value) : nlohmann::json(); }
+
+/// Bounds one side of attention's window, which is unbounded while it is negative.
+inline void limit_window(int64_t& side, int64_t keys) { side = side < 0 ? keys : std::min(side, keys); }
 
 inline void check_size(yaml::Fields& fields, const std::string& key, int64_t value, int64_t limit = kMaxSize) {
   fields.check(value > 0 && value <= limit, key, "must be positive, and at most " + std::to_string(limit));
@@ -118,14 +128,16 @@ void describe_attention(yaml::Fields& model, Options& options) {
                  causal ? "must be true in a language model" : "must be false in an encoder");
     fields.check(options.output_projection(), "output_projection", "must be true in this model");
     fields.check(!options.memory_dim(), "memory_dim", "must be null in this model, which has no cross-attention");
+    fields.check(!options.share_keys(), "share_keys", "must be null here; the family says which layers share keys");
+    fields.check(!options.keys_from(), "keys_from", "must be null here; the family says which layers share keys");
     fields.check(!options.lora(), "lora", "must be null here; set model.lora");
   });
 }
 
 /// Returns `others`, and the key paths of the attention options that shape its weights.
 inline std::vector<std::string> with_attention_shapes(std::vector<std::string> others) {
-  for (const std::string key :
-       {"embed_dim", "num_heads", "num_kv_heads", "head_dim", "bias", "output_bias", "qk_norm"}) {
+  for (const std::string key : {"embed_dim", "num_heads", "num_kv_heads", "head_dim", "bias", "output_bias",
+                                "output_gate", "qk_norm", "qk_norm_across_heads", "keys_as_values"}) {
     others.push_back("attention." + key);
   }
   return others;

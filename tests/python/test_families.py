@@ -8,6 +8,9 @@ import torch
 import transformers as hf
 from torch.nn import functional
 
+from test_tuning import TUNING, examples_in, exports_of, mean_loss, prepared_by, write_run
+from tiny_runs import losses_of, write_gpt2
+
 SIZES = {"vocab_size": 70, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3}
 SIZES |= {"num_attention_heads": 4, "initializer_range": 0.2, "max_position_embeddings": 64}
 HEADS = {"num_key_value_heads": 2, "head_dim": 16}
@@ -15,6 +18,16 @@ SCALED = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 3
 SLIDING = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 2.5}
 LONG = SCALED | {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.0, 2.0, 3.0, 4.0]}
+GEMMA4 = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3, "sliding_window": 4}
+GEMMA4 |= {
+    "global_head_dim": 32,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 4.0,
+}
+GEMMA4 |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 70, "initializer_range": 0.1}
+PHI3 = {"pad_token_id": 3, "partial_rotary_factor": 0.5}
+PHI3 |= {"rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.3], "long_factor": [1.5, 4.0]}}
 DECODERS = {
     "llama": HEADS | {"attention_bias": True, "mlp_bias": True, "pad_token_id": 3, "rope_parameters": LLAMA3},
     "llama, tied with yarn": {"tie_word_embeddings": True, "rope_parameters": SCALED | {"rope_type": "yarn"}},
@@ -25,10 +38,25 @@ DECODERS = {
     "qwen3": HEADS | SLIDING | {"attention_bias": True, "rms_norm_eps": 1e-2},
     "gemma2": HEADS | {"sliding_window": 4, "query_pre_attn_scalar": 9},
     "gemma3_text": HEADS | {"sliding_window": 4, "query_pre_attn_scalar": 9, "sliding_window_pattern": 3},
+    "gemma4_text": HEADS | GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "attention_bias": True},
+    "gemma4_text, plain": HEADS | {"hidden_size_per_layer_input": 0, "global_head_dim": 16, "sliding_window": 4},
+    "smollm3": HEADS
+    | {"no_rope_layers": [1, 0, 1], "use_sliding_window": True, "sliding_window": 5, "pad_token_id": 3},
+    "phi3": PHI3 | {"num_key_value_heads": 2, "sliding_window": 7, "original_max_position_embeddings": 16},
+    "olmo3": HEADS | {"num_hidden_layers": 4, "sliding_window": 4, "attention_bias": True},
     "gpt2": {"activation_function": "gelu"},
 }
+DECODERS["olmo3"] |= {"rope_scaling": SCALED | {"rope_type": "yarn", "attention_factor": 1.2}}
 DECODERS["gemma2"] |= {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0}
 DECODERS["gemma3_text"] |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 50.0}
+ENCODERS = {
+    "bert": {"layer_norm_eps": 1e-3},
+    "roberta": {"layer_norm_eps": 1e-3},
+    "distilbert": {"hidden_dim": 48, "activation": "relu"},
+    "modernbert": {"pad_token_id": 1, "local_attention": 6, "local_rope_theta": 50.0, "classifier_pooling": "mean"},
+    "modernbert, biased": {"pad_token_id": 1, "local_attention": 8, "global_attn_every_n_layers": 2},
+}
+ENCODERS["modernbert, biased"] |= dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True)
 LENGTHS = [23, 2, 19]
 
 
@@ -40,6 +68,9 @@ def saved(kind, folder, family, settings):
     for parameter in model.parameters():
         if parameter.dim() == 1:
             parameter.data += torch.randn_like(parameter) / 4
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     model.save_pretrained(folder, max_shard_size="40KB")
     return model
 
@@ -77,7 +108,11 @@ def test_a_decoder_has_the_logits_and_gradients_of_transformers(probe, tmp_path,
     mask = torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
 
     def run(model):
-        logits = model(tokens.to(device), attention_mask=mask.to(device)).logits[mask]
+        # These two take their angles from the batch's longest sequence. Otherwise a packed sequence is as if alone.
+        if layout == "padded" or family in ("llama, longrope", "llama, dynamic"):
+            logits = model(tokens.to(device), attention_mask=mask.to(device)).logits[mask]
+        else:
+            logits = torch.cat([model(tokens[n, None, :end].to(device)).logits[0] for n, end in enumerate(LENGTHS)])
         return functional.cross_entropy(logits.float(), targets[mask].to(device)), logits
 
     if layout == "padded":
@@ -89,7 +124,9 @@ def test_a_decoder_has_the_logits_and_gradients_of_transformers(probe, tmp_path,
     assert_matches(ours, model, run, device)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gemma3_text", "gpt2"])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen3", "gemma2", "gemma3_text", "gemma4_text", "smollm3", "phi3", "olmo3", "gpt2"]
+)
 def test_greedy_generation_from_the_cache_gives_the_tokens_of_transformers(probe, tmp_path, family):
     model = saved(hf.AutoModelForCausalLM, tmp_path, family, DECODERS[family])
     prompts = [torch.randint(4, 70, (1, length)) for length in LENGTHS]
@@ -159,10 +196,9 @@ def test_the_library_refuses_what_it_would_leave_out(probe, capfd, tmp_path, kin
     assert cause in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert"])
+@pytest.mark.parametrize("family", ENCODERS)
 def test_an_encoder_has_the_logits_and_gradients_of_transformers(probe, tmp_path, device, family):
-    settings = {"hidden_dim": 48, "activation": "relu"} if family == "distilbert" else {"layer_norm_eps": 1e-3}
-    model = saved(hf.AutoModelForSequenceClassification, tmp_path, family, settings)
+    model = saved(hf.AutoModelForSequenceClassification, tmp_path, family, ENCODERS[family])
     mask = torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
     tokens = torch.randint(2, 70, mask.shape).masked_fill(~mask, model.config.pad_token_id)
 
@@ -173,11 +209,27 @@ def test_an_encoder_has_the_logits_and_gradients_of_transformers(probe, tmp_path
     assert_matches(probe("classifier", tmp_path, tokens=tokens, mask=mask, **on(device)), model, run, device)
 
 
+@pytest.mark.parametrize("family", ["gemma4_text", "smollm3", "phi3", "olmo3"])
+def test_a_decoders_exports_give_the_runs_last_loss(program, tmp_path, family):
+    write_gpt2(tmp_path / "base")
+    for name in ("model.safetensors", "generation_config.json"):
+        (tmp_path / "base" / name).unlink()
+    vocabulary = {"vocab_size": 280, "vocab_size_per_layer_input": 280, "eos_token_id": 0}
+    saved(hf.AutoModelForCausalLM, tmp_path / "base", family, DECODERS[family] | vocabulary)
+    write_run(tmp_path, {"pretrained": "base", "lora": {"rank": 2}})
+    program(*TUNING)
+    losses = losses_of(tmp_path / "run")
+    assert losses[-1] < losses[0] - 0.01
+    examples = examples_in(prepared_by(program, tmp_path, "run.yaml") / "eval")
+    for model in exports_of(tmp_path / "run", tmp_path / "base"):
+        assert mean_loss(model.eval(), examples).item() == pytest.approx(losses[-1], abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("setting", "cause"),
     [
         ({"hidden_act": "mish"}, 'hidden_act is "mish"'),
-        ({"rope_parameters": {"rope_type": "proportional"}}, 'rope_type is "proportional"'),
+        ({"rope_parameters": {"rope_type": "axial"}}, 'rope_type is "axial"'),
         ({"rope_scaling": {"type": "linear", "factor": 2}, "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000, but must be an integer from 1 to 4096"),
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),
@@ -187,6 +239,14 @@ def test_an_encoder_has_the_logits_and_gradients_of_transformers(probe, tmp_path
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 3}, "layer_types"),
         ({"model_type": "mixtral"}, 'model_type is "mixtral"'),
+        ({"model_type": "qwen3_moe", "num_experts": 8}, "num_experts is 8: it is a mixture of experts"),
+        ({"model_type": "gemma4", "text_config": {"enable_moe_block": True}}, "it is a mixture of experts"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ({"model_type": "gemma4_text", "per_layer_config": {"0": {"skip": ["mlp"]}}}, "per_layer_config has"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 1}, "a layer of each type before the last"),
+        ({"per_layer_config": {"0": {"head_dim": 4}}}, "per_layer_config"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers must have an entry for each"),
+        ({"model_type": "olmo3", "clip_qkv": 8}, "clip_qkv"),
     ],
 )
 def test_a_setting_that_is_not_implemented_is_refused_by_name(program, tmp_path, setting, cause):
