@@ -21,11 +21,11 @@ def model_activations() -> list[Inputs]:
     model = transformers.GPT2Model.from_pretrained(MODEL).eval()
     layers: list[Inputs] = []
 
-    def keep(_module: object, _inputs: object, packed: Tensor) -> None:
+    def record(_module: object, _inputs: object, packed: Tensor) -> None:
         layers.append([*packed.bfloat16().unflatten(2, (3, model.config.n_head, -1)).permute(2, 0, 3, 1, 4)])
 
     for block in model.h:
-        block.attn.c_attn.register_forward_hook(keep)
+        block.attn.c_attn.register_forward_hook(record)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     with torch.no_grad():
         model(**tokenizer(pydoc_data.topics.topics["types"], max_length=TOKENS, truncation=True, return_tensors="pt"))
@@ -34,12 +34,12 @@ def model_activations() -> list[Inputs]:
 
 def random_cases() -> dict[str, Inputs]:
     q, k, v = torch.randn(3, 1, 4, 2048, 128, dtype=torch.bfloat16)
-    kept = torch.ones(2048, 128, dtype=torch.bfloat16)
-    kept[512:768] = kept[:, 8:24] = 0
+    nonzero = torch.ones(2048, 128, dtype=torch.bfloat16)
+    nonzero[512:768] = nonzero[:, 8:24] = 0
     return {
         "normal values": [q, k, v],
         "keys with offsets of 30 standard deviations": [q, k + 30 * torch.randn_like(k[:, :, :1]), v],
-        "channels and blocks of zeros": [q * kept, k * kept, v * kept],
+        "channels and blocks of zeros": [q * nonzero, k * nonzero, v * nonzero],
     }
 
 
@@ -67,12 +67,12 @@ def table_row(name: str, inputs: Inputs, causal: bool) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--library", type=Path, default=Path(__file__).parents[1] / "build/libheddle.so")
-    parser.add_argument("--activations", type=Path, help="a file that keeps them, for a GPU machine without the hub")
+    parser.add_argument("--activations", type=Path, help="a file that holds them, for a GPU machine without the hub")
     arguments = parser.parse_args()
-    kept = arguments.activations
-    layers = torch.load(kept) if kept and kept.exists() else model_activations()
-    if kept and not kept.exists():
-        torch.save(layers, kept)
+    saved = arguments.activations
+    layers = torch.load(saved) if saved and saved.exists() else model_activations()
+    if saved and not saved.exists():
+        torch.save(layers, saved)
     if not torch.cuda.is_available():
         parser.error("the comparison needs a Hopper GPU")
     torch.ops.load_library(arguments.library)

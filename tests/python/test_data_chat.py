@@ -139,13 +139,13 @@ def test_the_assistants_turns_count_with_their_end_tokens(prepare, template, mak
     assert json_in(folder / "ends.json") == sorted({1, SPECIAL.index(end)})
 
 
-@pytest.mark.parametrize(("closing", "kept"), [("\n", "\n"), ("<|stop|>\n", "")])
-def test_the_end_token_ends_an_answer_where_the_template_ends_it_with_plain_text(prepare, closing, kept):
+@pytest.mark.parametrize(("closing", "left"), [("\n", "\n"), ("<|stop|>\n", "")])
+def test_the_end_token_ends_an_answer_where_the_template_ends_it_with_plain_text(prepare, closing, left):
     folder = prepare(PLAIN.replace("'\n'", f"'{closing}'"), {"messages": chat(*"abcd")})
     asked = f"user:\na{closing}assistant:\n"
     assert examples_in(folder) == [
-        f"{asked}{{b{kept}</s>}}",
-        f"{asked}b{closing}user:\nc{closing}assistant:\n{{d{kept}</s>}}",
+        f"{asked}{{b{left}</s>}}",
+        f"{asked}b{closing}user:\nc{closing}assistant:\n{{d{left}</s>}}",
     ]
     assert json_in(folder / "ends.json") == [1]
 

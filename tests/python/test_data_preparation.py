@@ -108,12 +108,12 @@ def test_a_classifiers_files_agree_row_by_row_and_its_classes_are_sorted(write, 
     )
 
 
-@pytest.mark.parametrize(("side", "kept"), [("right", slice(8)), ("left", slice(-8, None))])
-def test_a_classifier_counts_the_texts_that_it_cuts(write, tmp_path, capsys, tokenizer, side, kept):
+@pytest.mark.parametrize(("side", "part"), [("right", slice(8)), ("left", slice(-8, None))])
+def test_a_classifier_counts_the_texts_that_it_cuts(write, tmp_path, capsys, tokenizer, side, part):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/tokenizer_config.json").write_text(json.dumps({"truncation_side": side}))
     texts = ["warp", prose(20).strip(), prose(2000).strip()]
-    expected = [token for text in texts for token in tokenizer.encode(text).ids[kept]]
+    expected = [token for text in texts for token in tokenizer.encode(text).ids[part]]
     content = json.dumps([{"text": text, "label": number} for number, text in enumerate(texts)])
     assert write("rows.json", content, tokenizer, "classification") == expected
     show_warnings(tmp_path)

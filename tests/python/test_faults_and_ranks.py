@@ -97,8 +97,8 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(start, tmp_path,
         assert process.wait() == -signal.SIGKILL
     assert "Resuming from" in finish(start(*settings, "train.output_dir=broken é", "train.resume=true"))[0]
     assert_same_run(tmp_path / "broken é", tmp_path / "unbroken")
-    kept = sorted(file.name for file in (tmp_path / "broken é/checkpoints").iterdir())
-    assert kept == ["step-148.safetensors", "step-150.safetensors"]
+    left = sorted(file.name for file in (tmp_path / "broken é/checkpoints").iterdir())
+    assert left == ["step-148.safetensors", "step-150.safetensors"]
 
 
 @pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 1), (signal.SIGTERM, 2)])
