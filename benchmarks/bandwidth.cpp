@@ -5,6 +5,7 @@
 #include <heddle/cuda/mlp/launch.h>
 #include <heddle/cuda/norm/launch.h>
 #include <heddle/cuda/optimizer/launch.h>
+#include <heddle/cuda/quantize/nf4.h>
 #include <heddle/cuda/rotary/launch.h>
 #include <heddle/cuda/runtime/error.h>
 
@@ -225,14 +226,24 @@ void time_optimizer(Bench& bench, const Model& model) {
   bench.time("AdamW", model, 28 * size * matrices, [&] { optimizer::update(parameters, {.epsilon = 1e-8F}, nullptr); });
 }
 
+void time_nf4(Bench& bench, const Model& model) {
+  const int64_t count = int64_t{model.width} * model.mlp_width * (model.is_gpt2 ? 1 : 2);  // the MLP's first matrix
+  const int64_t groups = count / nf4::kGroupSize;
+  const nf4::Matrix matrix{kComputeType, count, bench.array<uint16_t>(count),
+                           bench.array<uint32_t>(count / nf4::kWeightsPerWord), bench.array<nf4::Maxima>(groups)};
+  const int64_t bytes = (2 * count) + (count / 2) + (groups * static_cast<int64_t>(sizeof(nf4::Maxima)));
+  bench.time("NF4, encoding", model, bytes, [&] { nf4::encode(matrix, nullptr); });
+  bench.time("NF4, decoding", model, bytes, [&] { nf4::decode(matrix, nullptr); });
+}
+
 }  // namespace
 }  // namespace heddle::cuda
 
 int main() try {
   namespace cuda = heddle::cuda;
   cuda::Bench bench;
-  for (const auto time :
-       {cuda::time_norm, cuda::time_activation, cuda::time_rotary, cuda::time_loss, cuda::time_optimizer}) {
+  for (const auto time : {cuda::time_norm, cuda::time_activation, cuda::time_rotary, cuda::time_loss,
+                          cuda::time_optimizer, cuda::time_nf4}) {
     for (const cuda::Model& model : cuda::kModels) {
       time(bench, model);
       bench.free_all();

@@ -37,6 +37,10 @@ std::string in_whole_model(const Model& model, const std::string& name) {
   return name.starts_with(kOwnPrefix) ? model.text_prefix + name.substr(kOwnPrefix.size()) : name;
 }
 
+std::string peft_name(const Model& model, const std::string& name) {
+  return "base_model.model." + in_whole_model(model, name);
+}
+
 // Returns the tensor `name` among `all`, with its adapter or its trained rows in it.
 torch::Tensor merged_weight(const Model& model, const LazyTensors& all, const std::string& name, at::ScalarType type) {
   const torch::NoGradGuard no_grad;
@@ -97,10 +101,6 @@ std::optional<LoraOptions> lora_under(const Config& config, const std::string& p
 
 bool is_adapter_weight(const std::string& name) {
   return name.ends_with(kDown) || name.ends_with(kUp) || is_token_row(name);
-}
-
-std::string peft_name(const Model& model, const std::string& name) {
-  return "base_model.model." + in_whole_model(model, name);
 }
 
 LazyTensors merged_weights(const Model& model, std::optional<at::ScalarType> type) {

@@ -21,9 +21,6 @@ std::optional<LoraOptions> lora_under(const Config& config, const std::string& p
 /// Whether a parameter is an adapter's matrix or a trainable token's row. It takes our name or Hugging Face's.
 bool is_adapter_weight(const std::string& name);
 
-/// Returns the key in peft's file of a tensor that has this name in `weight_rules`.
-std::string peft_name(const Model& model, const std::string& name);
-
 /// Returns the tensors of the pretrained model's checkpoint, with the adapters merged into them. Each is made on the
 /// host when it is read. Where a frozen weight is a rounded or quantized copy, the pretrained one is read again. Sums
 /// are taken in float32, and then rounded to `type`, or without one to each tensor's pretrained type. A tower's tensors

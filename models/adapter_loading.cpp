@@ -129,7 +129,10 @@ void load_adapter(Model& model, const std::filesystem::path& folder) {
   if (language != nullptr && !config.tokens.empty() && model.trainable_tokens.empty()) {
     language->train_tokens(config.tokens);
   }
-  LazyTensors saved = open_adapter(folder);
+  const LazyTensors whole = open_adapter(folder);
+  LazyTensors saved = CheckpointForm::text_model_of(whole);
+  TORCH_CHECK(saved.size() == whole.size(), "the adapter ", folder.string(),
+              " also adapts a tower, but Heddle has only the text model");
   split_token_rows(model, config.tokens, saved);
 
   TensorMap trained;

@@ -123,6 +123,7 @@ def test_a_classifiers_head_trains_beside_a_4_bit_encoder(program, tmp_path):
 
 def test_the_host_never_holds_the_model_in_16_bits(build, tmp_path, offline):
     sizes = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 2048, "num_attention_heads": 2}
+    sizes |= {"max_position_embeddings": 4}  # The sample at the run's end stops there.
     (tmp_path / "text.txt").write_text("Warp and weft. " * 20)
 
     def peak_and_weights(layers):

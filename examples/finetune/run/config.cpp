@@ -70,6 +70,8 @@ void describe_train(yaml::Fields& fields, TrainConfig& train) {
   fields.choice("save", train.save, {"last", "best"});
   fields.check(train.save == "last" || train.eval_every > 0 || train.epochs, "save",
                "best chooses among the run's evaluations, so it needs train.eval_every or train.epochs");
+  fields.choice("save_dtype", train.save_dtype, {"auto", "float32", "bfloat16", "float16"});
+  fields.optional("merge", train.merge);
   describe_path(fields, "output_dir", train.output_dir);
   fields.optional("overwrite", train.overwrite);
   at_least("checkpoint_every", train.checkpoint_every, 0);
@@ -114,6 +116,8 @@ void RunConfig::describe(yaml::Fields& root) {
     describe_train(fields, train);
     fields.check(!train.context_parallel || task->can_split_sequences(), "context_parallel",
                  "is for language modelling alone, whose sequences are long");
+    fields.check(train.merge || !root.has("model") || task->model_source().config().lora, "merge",
+                 "false needs model.lora, since a run without adapters would save nothing");
   });
 }
 

@@ -37,6 +37,8 @@ struct TrainConfig {
   int64_t eval_every = 0;
   int64_t eval_batches = 16;
   std::string save = "last";
+  std::string save_dtype = "auto";
+  bool merge = true;
   std::optional<std::string> output_dir;
   bool overwrite = false;
   int64_t checkpoint_every = 500;

@@ -2,6 +2,7 @@
 #include <heddle/core/files.h>
 #include <heddle/examples/finetune/run/folder.h>
 #include <heddle/examples/finetune/run/saved_run.h>
+#include <heddle/examples/finetune/tasks/keys.h>
 #include <sys/file.h>
 #include <unistd.h>
 
@@ -157,6 +158,12 @@ void RunFolder::write_config(const std::string& text) const { write_file(config_
 
 void RunFolder::write_model(const std::string& scores, const FillFolder& save) const {
   replace_folder(path_ / saved::kModel, model_entries(), with_scores(scores, save));
+}
+
+void RunFolder::remove_outdated_model(const std::string& scores, const std::optional<fs::path>& origin) const {
+  const fs::path file = path_ / saved::kModel / saved::kModelScores;
+  if ((fs::exists(file) && read_text(file) == scores) || (origin && has_as_model(*origin))) return;
+  clear_folder(path_ / saved::kModel, model_entries());
 }
 
 void RunFolder::write_adapter(const std::string& scores, const FillFolder& save) const {

@@ -96,6 +96,14 @@ bool is_same_tokenizer(const std::string& one, const std::string& other) {
   return one == other || parse(one) == parse(other);
 }
 
+void require_same_format(const models::Config& model, const yaml::Node& saved_config) {
+  const std::optional<std::string> before = text_at(saved_config, "model.quantize");
+  TORCH_CHECK(before.has_value() == model.quantize.has_value(),
+              "model.quantize has changed since the checkpoint, whose adapters were trained with ",
+              before.value_or("null"),
+              "; put it back, or start another run with that run's adapter as model.pretrained");
+}
+
 Metadata notes_of(RunConfig& config) {
   const DataNotes data = config.task->data_notes();
   // An order to overwrite is for one start alone.

@@ -10,6 +10,9 @@ namespace heddle::finetune {
 /// Whether two texts of tokenizer.json hold the same JSON.
 bool is_same_tokenizer(const std::string& one, const std::string& other);
 
+/// Throws unless `model.quantize` is as in a checkpoint's config. Otherwise loading would blame the base model.
+void require_same_format(const models::Config& model, const yaml::Node& saved_config);
+
 /// Returns the notes for the checkpoints of a run whose task has loaded: its config, its architecture, its tokenizer
 /// and its classes.
 Metadata notes_of(RunConfig& config);

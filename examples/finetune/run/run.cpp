@@ -26,6 +26,13 @@ DataNotes notes_of_start(const TrainConfig& train, const std::string& checkpoint
   return train.initial_weights ? data_notes_of_tuned(*train.initial_weights) : DataNotes();
 }
 
+std::optional<at::ScalarType> saved_type_of(const TrainConfig& train) {
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf}) {
+    if (train.save_dtype == c10::getDtypeNames(type).first) return type;
+  }
+  return std::nullopt;
+}
+
 /// A run from its start, or its last checkpoint, to its end. Rank 0 alone has the folder and the log.
 class Run {
  public:
@@ -130,6 +137,8 @@ class Run {
       std::cout << "There is no checkpoint yet, so the run starts at its first step\n";
       return;
     }
+    if (saved_data_.config)
+      require_same_format(config_.task->model_source().config(), yaml::parse(*saved_data_.config));
     try {
       trainer_.progress = load_checkpoint(latest_, trainer_.state());
     } catch (const std::runtime_error& error) {
@@ -251,8 +260,10 @@ class Run {
           write_file(draft / saved::kClasses, nlohmann::json(*classes).dump() + "\n");
         }
       });
+      if (!train_.merge) return folder_->remove_outdated_model(logged_scores, config_.task->model_source().origin());
     }
-    folder_->write_model(logged_scores, [&](const std::filesystem::path& draft) { config_.task->save(draft); });
+    folder_->write_model(logged_scores,
+                         [&](const std::filesystem::path& draft) { config_.task->save(draft, saved_type_of(train_)); });
   }
 
   Scores evaluate() {

@@ -48,6 +48,11 @@ void announce(const torch::nn::Module& model, const Ranks& ranks, torch::ScalarT
     all += parameter.numel();
     if (!parameter.requires_grad()) frozen += parameter.numel();
   }
+  // A quantized layer's parameters are bytes, so its weights are counted in their place.
+  for (const auto& [prefix, layer] : quantized_layers(model)) {
+    const int64_t weights = layer->weight.size(0) * layer->options.in_features();
+    for (int64_t* count : {&all, &frozen}) *count += weights - layer->weight.numel() - layer->scales.numel();
+  }
   TORCH_CHECK(frozen < all, "train.freeze leaves no parameter to train");
   std::cout << all << " parameters" << (frozen > 0 ? c10::str(" (", frozen, " frozen)") : "") << " on "
             << (ranks.size() > 1 ? c10::str(ranks.size(), " x ", ranks.device().type()) : ranks.device().str())

@@ -73,6 +73,7 @@ void require_settings_of_checkpoint(models::Config& config, const fs::path& file
   };
   TORCH_CHECK(scale_of(lora) == scale_of(config.lora), "model.lora: ", file.string(), " was trained with rank ",
               scale_of(lora).first, " and alpha ", scale_of(lora).second, "; leave other values out of the config");
+  require_same_format(config, saved_config);
   const yaml::Node settings = models::settings_of(config);
   for (const std::string& key : config.fixed_keys()) {
     const yaml::Node* const before = find_key(saved_config, "model." + key);

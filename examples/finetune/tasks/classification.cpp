@@ -153,14 +153,14 @@ class Classification : public Task {
     return text;
   }
 
-  void save(const std::filesystem::path& folder) override {
+  void save(const std::filesystem::path& folder, std::optional<at::ScalarType> type) override {
     // transformers chooses its loss by `problem_type`, which the pretrained model may have set for another task.
     nlohmann::json description{{"problem_type", "single_label_classification"}};
     for (size_t i = 0; i < classes_.size(); ++i) {
       description["id2label"][std::to_string(i)] = classes_[i];
       description["label2id"][classes_[i]] = i;
     }
-    model_source_.save(folder, *model_, description);
+    model_source_.save(folder, *model_, description, type);
   }
 
  private:

@@ -92,8 +92,8 @@ class LanguageModelling : public Task {
 
   std::string demonstrate(const std::filesystem::path& /*folder*/) override { return sample_.after(*model_); }
 
-  void save(const std::filesystem::path& folder) override {
-    model_source_.save(folder, *model_, nlohmann::json::object());
+  void save(const std::filesystem::path& folder, std::optional<at::ScalarType> type) override {
+    model_source_.save(folder, *model_, nlohmann::json::object(), type);
   }
 
  private:

@@ -93,7 +93,7 @@ class ModelSource {
   /// and `additions` on top. The folder is sealed if `transformers` would compute another function from it. Without
   /// a `type`, the weights have the pretrained model's.
   void save(const std::filesystem::path& target, const models::Model& model, const nlohmann::json& additions,
-            std::optional<at::ScalarType> type = {}) const;
+            std::optional<at::ScalarType> type) const;
 
   /// Writes the adapter of a model that has LoRA. peft refuses it if the run has changed the base model's function.
   void save_adapter(const std::filesystem::path& target, const models::Model& model) const;

@@ -91,8 +91,8 @@ class Reconstruction : public Task {
     return "Held-out images, each beside its reconstruction: " + programs::printable(file) + "\n";
   }
 
-  void save(const std::filesystem::path& folder) override {
-    model_source_.save(folder, *model_, nlohmann::json::object());
+  void save(const std::filesystem::path& folder, std::optional<at::ScalarType> type) override {
+    model_source_.save(folder, *model_, nlohmann::json::object(), type);
   }
 
  private:

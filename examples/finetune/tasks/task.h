@@ -102,8 +102,9 @@ class Task {
   /// Returns a few lines that show what the model does. Files that they mention go to the run's `folder`.
   virtual std::string demonstrate(const std::filesystem::path& folder) = 0;
 
-  /// Writes the model, with any adapter merged into it, as a folder that `model.pretrained` takes.
-  virtual void save(const std::filesystem::path& folder) = 0;
+  /// Writes the model, with any adapter merged into it, as a folder that `model.pretrained` takes. Without a `type`,
+  /// the weights have the pretrained model's.
+  virtual void save(const std::filesystem::path& folder, std::optional<at::ScalarType> type) = 0;
 
  protected:
   ModelSource model_source_;
