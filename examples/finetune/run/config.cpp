@@ -116,8 +116,6 @@ void RunConfig::describe(yaml::Fields& root) {
     describe_train(fields, train);
     fields.check(!train.context_parallel || task->can_split_sequences(), "context_parallel",
                  "is for language modelling alone, whose sequences are long");
-    fields.check(train.merge || !root.has("model") || task->model_source().config().lora, "merge",
-                 "false needs model.lora, since a run without adapters would save nothing");
   });
 }
 

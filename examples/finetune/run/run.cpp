@@ -288,6 +288,8 @@ class Run {
 
 int train(RunConfig& config, const std::string& name) try {
   catch_output_signals();
+  TORCH_CHECK(config.train.merge || config.task->model_source().config().lora,
+              "train.merge=false needs model.lora, since a run without adapters would save nothing");
   if (config.train.deterministic) {
     setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0);
     at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
