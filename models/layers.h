@@ -38,7 +38,7 @@ inline void initialize(torch::nn::Module& module, double deviation) {
     const bool has_own_start =
         is_adapter_weight(parameter.key()) || parameter.key().find(".tensor_") != std::string::npos;
     if (parameter->dim() >= 2 && parameter->is_floating_point() && !has_own_start) parameter->normal_(0, deviation);
-    if (parameter.key().ends_with("bias")) parameter->zero_();
+    if (parameter.key().ends_with(".bias")) parameter->zero_();
   }
   for (const auto& [prefix, layer] : quantized_layers(module)) {
     const std::array sizes{layer->weight.size(0), layer->options.in_features()};

@@ -22,6 +22,7 @@ constexpr std::array kFamilies{
     Family{"mistral", read_llama_config},
     Family{"qwen2", read_qwen_config},
     Family{"qwen3", read_qwen_config},
+    Family{"qwen3_5_text", read_qwen3_5_config},
     Family{"gemma2", read_gemma_config},
     Family{"gemma3_text", read_gemma_config},
     Family{"gemma4_text", read_gemma4_config},

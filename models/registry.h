@@ -25,6 +25,7 @@ yaml::Node default_settings_of(const Config& config);
 std::unique_ptr<Config> read_gpt2_config(const nlohmann::json& json);
 std::unique_ptr<Config> read_llama_config(const nlohmann::json& json);
 std::unique_ptr<Config> read_qwen_config(const nlohmann::json& json);
+std::unique_ptr<Config> read_qwen3_5_config(const nlohmann::json& json);
 std::unique_ptr<Config> read_gemma_config(const nlohmann::json& json);
 std::unique_ptr<Config> read_gemma4_config(const nlohmann::json& json);
 std::unique_ptr<Config> read_smollm3_config(const nlohmann::json& json);

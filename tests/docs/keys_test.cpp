@@ -92,6 +92,7 @@ TEST(Manual, HasTheKeysOfEachRotaryScaling) {
 TEST(Manual, HasEachModulesKeys) {
   expect_agreement(documented("modules.md", "FusedAttention and FusedAttentionWithLayerNorm"),
                    module_keys<FusedAttentionOptions, FusedAttentionWithLayerNormOptions>());
+  expect_agreement(documented("modules.md", "GatedDeltaNet"), module_keys_without_dropout<GatedDeltaNetOptions>());
   expect_agreement(documented("modules.md", "FusedMlp"), module_keys_without_dropout<FusedMlpOptions>());
   expect_agreement(documented("modules.md", "FusedNorm"), module_keys_without_dropout<FusedNormOptions>());
   expect_agreement(documented("modules.md", "LinearCrossEntropy"),
@@ -140,7 +141,7 @@ TEST(Manual, HasEachTasksKeys) {
   Defaults text = section("train");
   text.merge(section("model"));
   text.merge(section("data"));
-  expect_agreement(text, run_keys({"task: language_modelling", "model: {family: llama}",
+  expect_agreement(text, run_keys({"task: language_modelling", "model: {family: qwen3_5_text}",
                                    "{task: classification, model: {pretrained: a/b}}"}));
   Defaults images = section("train");
   images.merge(documented("finetune.md", "Image autoencoders"));

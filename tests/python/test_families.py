@@ -28,6 +28,14 @@ GEMMA4 |= {
 GEMMA4 |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 70, "initializer_range": 0.1}
 PHI3 = {"pad_token_id": 3, "partial_rotary_factor": 0.5}
 PHI3 |= {"rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.3], "long_factor": [1.5, 4.0]}}
+QWEN3_5 = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "rms_norm_eps": 1e-3}
+QWEN3_5 |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+QWEN3_5 |= {"rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}}
 DECODERS = {
     "llama": HEADS | {"attention_bias": True, "mlp_bias": True, "pad_token_id": 3, "rope_parameters": LLAMA3},
     "llama, tied with yarn": {"tie_word_embeddings": True, "rope_parameters": SCALED | {"rope_type": "yarn"}},
@@ -36,6 +44,8 @@ DECODERS = {
     "mistral": HEADS | {"sliding_window": 6, "rope_parameters": {"rope_type": "linear", "factor": 3.0}},
     "qwen2": SLIDING | {"num_key_value_heads": 1, "tie_word_embeddings": True},
     "qwen3": HEADS | SLIDING | {"attention_bias": True, "rms_norm_eps": 1e-2},
+    "qwen3_5_text": HEADS | QWEN3_5 | {"attention_bias": True},
+    "qwen3_5_text, odd": HEADS | QWEN3_5 | {"layer_types": None, "full_attention_interval": 3, "rope_parameters": None},
     "gemma2": HEADS | {"sliding_window": 4, "query_pre_attn_scalar": 9},
     "gemma3_text": HEADS | {"sliding_window": 4, "query_pre_attn_scalar": 9, "sliding_window_pattern": 3},
     "gemma4_text": HEADS | GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "attention_bias": True},
@@ -46,6 +56,7 @@ DECODERS = {
     "olmo3": HEADS | {"num_hidden_layers": 4, "sliding_window": 4, "attention_bias": True},
     "gpt2": {"activation_function": "gelu"},
 }
+DECODERS["qwen3_5_text, odd"] |= {"linear_conv_kernel_dim": 3, "linear_value_head_dim": 5, "tie_word_embeddings": True}
 DECODERS["olmo3"] |= {"rope_scaling": SCALED | {"rope_type": "yarn", "attention_factor": 1.2}}
 DECODERS["gemma2"] |= {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0}
 DECODERS["gemma3_text"] |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 50.0}
@@ -68,6 +79,9 @@ def saved(kind, folder, family, settings):
     for parameter in model.parameters():
         if parameter.dim() == 1:
             parameter.data += torch.randn_like(parameter) / 4
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # At its first values, a head forgets within a token.
+            parameter.data.uniform_(-5, 0)
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)
@@ -125,7 +139,8 @@ def test_a_decoder_has_the_logits_and_gradients_of_transformers(probe, tmp_path,
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "qwen3", "gemma2", "gemma3_text", "gemma4_text", "smollm3", "phi3", "olmo3", "gpt2"]
+    "family",
+    ["llama", "qwen3", "qwen3_5_text", "gemma2", "gemma3_text", "gemma4_text", "smollm3", "phi3", "olmo3", "gpt2"],
 )
 def test_greedy_generation_from_the_cache_gives_the_tokens_of_transformers(probe, tmp_path, family):
     model = saved(hf.AutoModelForCausalLM, tmp_path, family, DECODERS[family])
@@ -209,7 +224,7 @@ def test_an_encoder_has_the_logits_and_gradients_of_transformers(probe, tmp_path
     assert_matches(probe("classifier", tmp_path, tokens=tokens, mask=mask, **on(device)), model, run, device)
 
 
-@pytest.mark.parametrize("family", ["gemma4_text", "smollm3", "phi3", "olmo3"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "smollm3", "phi3", "olmo3"])
 def test_a_decoders_exports_give_the_runs_last_loss(program, tmp_path, family):
     write_gpt2(tmp_path / "base")
     for name in ("model.safetensors", "generation_config.json"):
@@ -240,6 +255,9 @@ def test_a_decoders_exports_give_the_runs_last_loss(program, tmp_path, family):
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 3}, "layer_types"),
         ({"model_type": "mixtral"}, 'model_type is "mixtral"'),
         ({"model_type": "qwen3_moe", "num_experts": 8}, "num_experts is 8: it is a mixture of experts"),
+        ({"model_type": "qwen3_5_moe", "text_config": {"num_experts": 256}}, "it is a mixture of experts"),
+        ({"model_type": "qwen3_5_text", "hidden_act": "gelu"}, 'hidden_act is "gelu"'),
+        ({"model_type": "qwen3_5_text", "linear_num_key_heads": 3}, "must divide num_heads = 32"),
         ({"model_type": "gemma4", "text_config": {"enable_moe_block": True}}, "it is a mixture of experts"),
         ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ({"model_type": "gemma4_text", "per_layer_config": {"0": {"skip": ["mlp"]}}}, "per_layer_config has"),
