@@ -1,4 +1,5 @@
 #include <heddle/autograd/attention/arguments.h>
+#include <heddle/autograd/attention/block_choice.h>
 #include <heddle/autograd/attention/run.h>
 #include <heddle/autograd/block_sparse.h>
 #include <heddle/backends/attention/aten/scores.h>
@@ -14,6 +15,10 @@ at::Tensor block_sparse_attention(const at::Tensor& query, const at::Tensor& key
       autograd::check_and_cast(check, query, key, value, mask, options.shared(), /*enable_gqa=*/true);
   autograd::add_layout(check, layout, block_size, checked);
   return checked.restore(autograd::run_attention(check, checked.call).output);
+}
+
+at::Tensor top_k_layout(const at::Tensor& query, const at::Tensor& key, int64_t block_size, int64_t k, bool is_causal) {
+  return choose_blocks(autograd::Checks("top_k_layout"), query, key, {block_size, k, is_causal});
 }
 
 at::Tensor layout_from_mask(const at::Tensor& mask, int64_t block_size) {

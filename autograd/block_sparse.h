@@ -28,6 +28,15 @@ HEDDLE_API at::Tensor block_sparse_attention(const at::Tensor& query, const at::
                                              const std::optional<at::Tensor>& mask = {},
                                              const BlockSparseAttentionFuncOptions& options = {});
 
+/// Returns the bool layout [B, H, Sq / block_size, Sk / block_size], rounded up, that keeps in each row the `k` blocks
+/// whose mean key scores highest against the row's mean query. Of equal scores the first wins. `key` may have fewer
+/// heads than `query`. The layout has no gradient, and on a GPU the host does not wait for it.
+///
+/// With `is_causal`, a row keeps its own block among the `k` and no later one. The row's first query then stands for
+/// the mean, so that the choice reads no token that any of its queries may not see.
+HEDDLE_API at::Tensor top_k_layout(const at::Tensor& query, const at::Tensor& key, int64_t block_size, int64_t k,
+                                   bool is_causal = false);
+
 /// Returns the bool layout that has each block in which a bool or float `mask` [..., Sq, Sk] shows any score. Pass the
 /// mask too, to hide the rest of those blocks.
 HEDDLE_API at::Tensor layout_from_mask(const at::Tensor& mask, int64_t block_size);

@@ -184,6 +184,10 @@ void add(const Literal& rule, const Request& request, at::Tensor& layout) {
   add_given(checked("layout", rule.layout, request, request.rows(), request.columns()), request, layout);
 }
 
+void add(const TopK& /*rule*/, const Request& /*request*/, at::Tensor& /*layout*/) {
+  C10_THROW_ERROR(ValueError, "BlockPattern: top_k chooses its blocks from Q and K, so sizes alone give no layout");
+}
+
 void add(const BlockPattern& pattern, Request request, at::Tensor& layout);
 
 void add(const Union& rule, const Request& request, at::Tensor& layout) {
@@ -222,4 +226,11 @@ bool heddle::BlockPattern::serves_any_length() const {
     return std::ranges::all_of(members->patterns, &BlockPattern::serves_any_length);
   }
   return !std::holds_alternative<patterns::Literal>(rule) && !std::holds_alternative<patterns::TokenMask>(rule);
+}
+
+bool heddle::BlockPattern::depends_on_input() const {
+  if (const auto* members = std::get_if<patterns::Union>(&rule)) {
+    return std::ranges::any_of(members->patterns, &BlockPattern::depends_on_input);
+  }
+  return std::holds_alternative<patterns::TopK>(rule);
 }

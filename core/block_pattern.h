@@ -110,6 +110,14 @@ struct Literal {
   bool operator==(const Literal& other) const { return layout.is_same(other.layout); }
 };
 
+/// The `k` blocks of each row that `top_k_layout` chooses from Q and K, anew in every call.
+struct TopK {
+  static constexpr const char* kType = "top_k";
+  int64_t k = 16;
+
+  bool operator==(const TopK&) const = default;
+};
+
 /// The blocks that any member has. Members take on its `unidirectional` and `different_layout_per_head`, and add its
 /// seed to theirs.
 struct Union {
@@ -120,7 +128,7 @@ struct Union {
 };
 
 using Rule = std::variant<Dense, SlidingWindow, Strided, Fixed, Variable, BigBird, Longformer, Neighborhood, TokenMask,
-                          Literal, Union>;
+                          Literal, Union, TopK>;
 
 }  // namespace patterns
 
@@ -137,11 +145,15 @@ struct HEDDLE_API BlockPattern {
   int64_t seed = 0;
 
   /// The bool layout on the CPU, for that many heads and tokens: [heads or 1, query blocks, key blocks], after a batch
-  /// axis if a given tensor has one. Throws c10::ValueError for bad values, or lengths that the rule does not serve.
+  /// axis if a given tensor has one. Throws c10::ValueError for bad values, for lengths that the rule does not serve,
+  /// and for a pattern that depends on the input.
   [[nodiscard]] at::Tensor layout(int64_t heads, int64_t queries, int64_t keys, int64_t block_size) const;
 
   /// Whether the pattern has a layout for every length, which a Literal or a TokenMask has not.
   [[nodiscard]] bool serves_any_length() const;
+
+  /// Whether the pattern is a TopK, or has one among its members.
+  [[nodiscard]] bool depends_on_input() const;
 
   /// Tensors are compared by identity, not by their values.
   bool operator==(const BlockPattern&) const = default;

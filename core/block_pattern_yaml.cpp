@@ -141,6 +141,8 @@ void describe_rule(yaml::Fields& fields, TokenMask& rule) { describe_grid(fields
 
 void describe_rule(yaml::Fields& fields, Literal& rule) { describe_grid(fields, "layout", rule.layout); }
 
+void describe_rule(yaml::Fields& fields, TopK& rule) { count(fields, "k", rule.k, 1); }
+
 void describe_rule(yaml::Fields& fields, Union& rule) {
   std::vector<yaml::Node> nodes(rule.patterns.size());
   const auto description = [&](size_t i) {

@@ -70,6 +70,11 @@ struct HEDDLE_API BatchLayout {
   /// pass needs a map of its own, and so does a function under `checkpoint_activations`.
   std::shared_ptr<SharedKeys> shared_keys;
 
+  /// A layout as in `block_sparse_attention`, used instead of a module's `sparse`. It covers the whole of split
+  /// sequences, and the whole capacity of a KV cache.
+  at::Tensor block_layout;
+  int64_t block_size = 0;  ///< of `block_layout`: 16, 32, 64 or 128
+
   /// Returns the layout of sequences of these lengths, end to end. Throws c10::ValueError for a negative one.
   static BatchLayout packed(const std::vector<int64_t>& lengths, at::Device device = at::kCPU);
 

@@ -1,4 +1,6 @@
+#include <ATen/TensorOperators.h>
 #include <c10/core/InferenceMode.h>
+#include <heddle/autograd/attention/block_choice.h>
 #include <heddle/autograd/attention/prepass.h>
 #include <heddle/autograd/block_sparse.h>
 #include <heddle/autograd/support/checks.h>
@@ -24,6 +26,26 @@ void add_versions(const BlockPattern& pattern, std::vector<int64_t>& key) {
   } else if (const auto* members = std::get_if<patterns::Union>(&pattern.rule)) {
     for (const BlockPattern& member : members->patterns) add_versions(member, key);
   }
+}
+
+bool hides_later_keys(const SharedOptions& call) { return call.is_causal || call.window_right == 0; }
+
+/// Appends a pattern's top_k rules to `choices`, and returns the rest of it, if there is any.
+std::optional<BlockPattern> without_top_k(BlockPattern pattern, autograd::BlockChoice choice,
+                                          std::vector<autograd::BlockChoice>& choices) {
+  choice.is_causal |= pattern.unidirectional;
+  if (const auto* top_k = std::get_if<patterns::TopK>(&pattern.rule)) {
+    choice.k = top_k->k;
+    choices.push_back(std::move(choice));
+    return std::nullopt;
+  }
+  if (auto* members = std::get_if<patterns::Union>(&pattern.rule)) {
+    for (const BlockPattern& member : std::exchange(members->patterns, {})) {
+      if (auto rest = without_top_k(member, choice, choices)) members->patterns.push_back(std::move(*rest));
+    }
+    if (members->patterns.empty()) return std::nullopt;
+  }
+  return pattern;
 }
 
 }  // namespace
@@ -87,15 +109,55 @@ at::Tensor BlockSparseAttentionImpl::layout_for(int64_t heads, int64_t queries, 
 
 at::Tensor BlockSparseAttentionImpl::layout_for(int64_t heads, int64_t queries, int64_t keys, at::Device device,
                                                 const SharedOptions& call) {
+  return cached_layout(options.pattern(), heads, queries, keys, device, call);
+}
+
+at::Tensor BlockSparseAttentionImpl::layout_for(const at::Tensor& query, const at::Tensor& key,
+                                                const at::Tensor& mask) {
+  return layout_for(query, key, mask, options.shared());
+}
+
+at::Tensor BlockSparseAttentionImpl::layout_for(const at::Tensor& query, const at::Tensor& key, const at::Tensor& mask,
+                                                const SharedOptions& call) {
+  const autograd::Checks check(BlockSparseAttentionOptions::kType);
+  for (const auto& [name, tensor] : {std::pair{"query", query}, {"key", key}}) {
+    check.floats(name, tensor);
+    check(tensor.dim() >= 3, name, " must be [B, H, S, D], but is ", tensor.sym_sizes());
+  }
+  const auto drawn = [&](const BlockPattern& pattern) {
+    return cached_layout(pattern, query.size(-3), query.size(-2), key.size(-2), query.device(), call);
+  };
+  if (!options.pattern().depends_on_input()) return drawn(options.pattern());
+
+  const bool is_causal = hides_later_keys(call);
+  check(call.window_left < 0 && (is_causal || call.window_right < 0),
+        "top_k would choose blocks that window_left or window_right hides; use a union with a sliding_window");
+  check(!is_causal || !call.bottom_right || (query.size(-2) == key.size(-2) && !call.key_lengths.defined()),
+        "a causal top_k lines the first query up with the first key, so with bottom_right it needs as many queries as "
+        "keys, and no key_lengths");
+  std::vector<autograd::BlockChoice> choices;
+  const std::optional<BlockPattern> rest = without_top_k(
+      options.pattern(),
+      {.block_size = options.block_size(), .is_causal = is_causal, .mask = mask, .key_lengths = call.key_lengths},
+      choices);
+  at::Tensor blocks = rest ? drawn(*rest) : at::Tensor();
+  for (const autograd::BlockChoice& choice : choices) {
+    const at::Tensor chosen = choose_blocks(check, query, key, choice);
+    blocks = blocks.defined() ? blocks | chosen : chosen;
+  }
+  return blocks;
+}
+
+at::Tensor BlockSparseAttentionImpl::cached_layout(BlockPattern pattern, int64_t heads, int64_t queries, int64_t keys,
+                                                   at::Device device, const SharedOptions& call) {
   const autograd::Checks check(BlockSparseAttentionOptions::kType);
   const int64_t size = options.block_size();
-  BlockPattern pattern = options.pattern();
   const bool is_given = layout.defined() && pattern == cache_->buffered;
   std::vector wanted =
       is_given ? std::vector{size, autograd::version_of(layout)} : std::vector{size, heads, queries, keys};
   if (!is_given) {
     // A bidirectional row's blocks depend on how many rows follow it, which a causal output must not.
-    pattern.unidirectional |= (call.is_causal || call.window_right == 0) && (!call.bottom_right || queries == keys);
+    pattern.unidirectional |= hides_later_keys(call) && (!call.bottom_right || queries == keys);
     add_versions(pattern, wanted);
   }
   const std::scoped_lock lock(cache_->mutex);
@@ -127,13 +189,7 @@ at::Tensor BlockSparseAttentionImpl::layout_for(int64_t heads, int64_t queries, 
 
 at::Tensor BlockSparseAttentionImpl::forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                              const at::Tensor& mask) {
-  const autograd::Checks check(BlockSparseAttentionOptions::kType);
-  for (const auto& [name, tensor] : {std::pair{"query", query}, {"key", key}}) {
-    check.floats(name, tensor);
-    check(tensor.dim() >= 3, name, " must be [B, H, S, D], but is ", tensor.sym_sizes());
-  }
-  const at::Tensor blocks = layout_for(query.size(-3), query.size(-2), key.size(-2), query.device());
-  return block_sparse_attention(query, key, value, blocks, options.block_size(), mask,
+  return block_sparse_attention(query, key, value, layout_for(query, key, mask), options.block_size(), mask,
                                 modules::call_options<BlockSparseAttentionFuncOptions>(*this));
 }
 

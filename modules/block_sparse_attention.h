@@ -59,10 +59,15 @@ class HEDDLE_API BlockSparseAttentionImpl : public torch::nn::Cloneable<BlockSpa
                      const at::Tensor& mask = {});
 
   /// Returns the layout that the module uses for so many heads and tokens. A literal one stays on its own device.
+  /// Throws c10::ValueError if the pattern depends on the input.
   at::Tensor layout_for(int64_t heads, int64_t queries, int64_t keys, at::Device device);
   /// Returns the layout for a call with other options than the module's. If they are causal, and line the first query
   /// up with the first key, the pattern is unidirectional.
   at::Tensor layout_for(int64_t heads, int64_t queries, int64_t keys, at::Device device, const SharedOptions& call);
+  /// Returns the layout that the module uses for these arguments of `forward`, under any pattern.
+  at::Tensor layout_for(const at::Tensor& query, const at::Tensor& key, const at::Tensor& mask = {});
+  at::Tensor layout_for(const at::Tensor& query, const at::Tensor& key, const at::Tensor& mask,
+                        const SharedOptions& call);
 
   BlockSparseAttentionOptions options;
   /// A bool buffer if the pattern is a literal, and otherwise undefined. It is saved, and may be changed in place. It
@@ -74,6 +79,9 @@ class HEDDLE_API BlockSparseAttentionImpl : public torch::nn::Cloneable<BlockSpa
 
  private:
   struct Cache;
+
+  at::Tensor cached_layout(BlockPattern pattern, int64_t heads, int64_t queries, int64_t keys, at::Device device,
+                           const SharedOptions& call);
 
   std::shared_ptr<Cache> cache_;
 };

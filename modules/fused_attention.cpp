@@ -1,4 +1,5 @@
 #include <heddle/autograd/attention/fused.h>
+#include <heddle/autograd/block_sparse.h>
 #include <heddle/modules/factory.h>
 #include <heddle/modules/fused_attention.h>
 #include <heddle/modules/support/cached_attention.h>
@@ -102,7 +103,11 @@ class ModuleCall {
     const bool is_flat = input.dim() == 2 && !batch.cu_seqlens.defined() && mask.defined() && mask.dim() == 4;
     const at::IntArrayRef tokens = is_flat ? mask.sizes().slice(3) : input.sizes().slice(0, input.dim() - 1);
     add_rotary(batch, tokens, input.device());
-    if (members_.sparse) add_layout(batch, module.options.num_heads(), tokens.back(), input.device());
+    if (batch.block_layout.defined()) {
+      options_.layout(batch.block_layout).block_size(batch.block_size);
+    } else if (members_.sparse) {
+      add_pattern(batch, module.options.num_heads(), tokens.back(), input.device());
+    }
     if (batch.cache) add_cache(*batch.cache);
     if (batch.split.attend) add_split(batch.split);
   }
@@ -120,8 +125,13 @@ class ModuleCall {
   }
 
   [[nodiscard]] FusedAttentionOutputs run_with_weights() const {
-    return projected(
-        run_fused_attention_with_weights(check_, arguments_, FusedAttentionFuncOptions(options_).backend("auto")));
+    autograd::FusedAttentionArguments arguments = arguments_;
+    FusedAttentionFuncOptions options = options_;
+    if (chooser_ != nullptr && !has_cache_) {
+      options.layout(chosen_layout());
+      arguments.attend = nullptr;
+    }
+    return projected(run_fused_attention_with_weights(check_, arguments, options.backend("auto")));
   }
 
  private:
@@ -168,7 +178,7 @@ class ModuleCall {
     }
   }
 
-  void add_layout(const BatchLayout& batch, int64_t heads, int64_t tokens, at::Device device) {
+  void add_pattern(const BatchLayout& batch, int64_t heads, int64_t tokens, at::Device device) {
     const at::Tensor& memory = options_.memory();
     const int64_t queries = batch.cache ? batch.cache->capacity : tokens * batch.split.parts;
     const int64_t keys = memory.defined() ? memory.size(-2) * batch.split.parts : queries;
@@ -177,27 +187,62 @@ class ModuleCall {
         !options_.bottom_right() || queries == keys || !sparse.pattern().serves_any_length(),
         "`sparse` counts its rows from the first key, so with bottom_right it needs as many queries as keys, but has ",
         queries, " and ", keys, "; decode with a KvCache");
-    options_.layout(members_.sparse->layout_for(heads, queries, keys, device, options_.shared()));
     options_.block_size(sparse.block_size());
+    if (sparse.pattern().depends_on_input()) return add_choice(batch);
+    options_.layout(members_.sparse->layout_for(heads, queries, keys, device, options_.shared()));
+  }
+
+  void add_choice(const BatchLayout& batch) {
+    check_(!batch.cu_seqlens.defined(), "packed sequences exclude `sparse`");
+    check_(!batch.split.attend, "top_k needs all of a sequence's keys, so it excludes context parallelism");
+    check_(!batch.cache || (options_.is_causal() && options_.window_left() < 0),
+           "with a KV cache, top_k needs `causal` and no window_left");
+    chooser_ = members_.sparse.get();
+    if (batch.cache) return;
+    arguments_.attend = [chooser = chooser_](const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                             const at::Tensor& mask, const SharedOptions& options) {
+      return block_sparse_attention(query, key, value, chooser->layout_for(query, key, mask, options),
+                                    chooser->options.block_size(), mask,
+                                    BlockSparseAttentionFuncOptions().shared(options));
+    };
+  }
+
+  /// Runs the call as far as Q and K, and returns the layout that the pattern chooses from those.
+  [[nodiscard]] at::Tensor chosen_layout() const {
+    const at::NoGradGuard no_grad;
+    at::Tensor layout;
+    autograd::FusedAttentionArguments choosing = arguments_;
+    choosing.attend = [&](const at::Tensor& query, const at::Tensor& key, const at::Tensor& /*value*/,
+                          const auto&... rest) {
+      layout = chooser_->layout_for(query, key, rest...);
+      return query;
+    };
+    run_fused_attention(check_, choosing, options_);
+    return layout;
   }
 
   void add_cache(const CacheExtension& cache) {
     const void* const layer = &members_;
     const at::Tensor memory = options_.memory();
-    if (const at::Tensor layout = std::exchange(options_.layout(), {}); layout.defined()) {
-      check_(!arguments_.mask.defined() && !memory.defined(), "with a KV cache, `sparse` excludes a mask and a memory");
-      arguments_.mask = modules::mask_of_new_tokens(cache, layout, options_.block_size());
-    }
+    const at::Tensor layout = std::exchange(options_.layout(), {});
+    check_((!layout.defined() && chooser_ == nullptr) || (!arguments_.mask.defined() && !memory.defined()),
+           "with a KV cache, `sparse` excludes a mask and a memory");
+    if (layout.defined()) arguments_.mask = modules::mask_of_new_tokens(cache, layout, options_.block_size());
+    has_cache_ = true;
     if (earlier_layer_ != nullptr) {
-      arguments_.attend = [&cache, earlier = earlier_layer_](const at::Tensor& query, const auto& /*key*/,
-                                                             const auto& /*value*/, const auto&... rest) {
-        return modules::attend_to_cached_keys(cache, earlier, query, rest...);
+      arguments_.attend = [&cache, earlier = earlier_layer_, chooser = chooser_](
+                              const at::Tensor& query, const auto& /*key*/, const auto& /*value*/,
+                              const auto&... rest) {
+        return modules::attend_to_cached_keys(cache, earlier, chooser, query, rest...);
       };
       return;
     }
-    if (memory.defined() && modules::has_cached_memory(cache, layer)) options_.memory(memory.slice(-2, 0, 0));
-    arguments_.attend = std::bind_front(memory.defined() ? modules::attend_to_cached_memory : modules::attend_to_cache,
-                                        std::cref(cache), layer);
+    if (!memory.defined()) {
+      arguments_.attend = std::bind_front(modules::attend_to_cache, std::cref(cache), layer, chooser_);
+      return;
+    }
+    if (modules::has_cached_memory(cache, layer)) options_.memory(memory.slice(-2, 0, 0));
+    arguments_.attend = std::bind_front(modules::attend_to_cached_memory, std::cref(cache), layer);
   }
 
   void add_split(const SequenceSplit& split) {
@@ -209,7 +254,9 @@ class ModuleCall {
   FusedAttentionFuncOptions options_;
   autograd::Checks check_;
   AttentionMembers& members_;
-  const void* earlier_layer_ = nullptr;  ///< the module that `keys_from` names
+  const void* earlier_layer_ = nullptr;          ///< the module that `keys_from` names
+  BlockSparseAttentionImpl* chooser_ = nullptr;  ///< `sparse`, if its pattern depends on the input
+  bool has_cache_ = false;
 };
 
 }  // namespace
