@@ -1,11 +1,15 @@
+#include <heddle/autograd/layers/modulation.h>
 #include <heddle/autograd/layers/operations.h>
 #include <heddle/autograd/norm.h>
 
 namespace heddle {
 
+at::Tensor fused_norm(const at::Tensor& input, const NormWeights& norm) {
+  return autograd::run_norm(modulated_norm(autograd::Checks("fused_norm"), input, norm, /*rounds=*/false)).output;
+}
+
 at::Tensor fused_layer_norm(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias, double eps) {
   const autograd::Checks check("fused_layer_norm");
-  check.defined("bias", bias);
   return autograd::run_norm(checked_norm(check, "", {input, weight, bias}, NormType::kLayer, eps, /*rounds=*/false))
       .output;
 }

@@ -1,4 +1,5 @@
 #include <ATen/ops/dropout.h>
+#include <heddle/autograd/layers/modulation.h>
 #include <heddle/autograd/layers/operations.h>
 #include <heddle/autograd/residual_norm.h>
 #include <heddle/autograd/support/fused_operation.h>
@@ -13,18 +14,20 @@ using backends::ResidualNorm;
 
 const FusedOperation<ResidualNorm> kResidualNorm("_residual_norm_forward", "_residual_norm_backward");
 
-// Returns a call that has the stream, the update and its dropout. On the CPU, LibTorch draws a mask faster.
+// Returns a call that has the stream, the update, its dropout and its gate. On the CPU, LibTorch draws a mask faster.
 ResidualNorm::Call checked_sum(const Checks& check, const Residual& residual) {
-  const auto& [stream, update, dropout_p, rounded_stream] = residual;
+  const auto& [stream, update, dropout_p, rounded_stream, gate] = residual;
   check.floats("stream", stream);
   check(stream.dim() > 0, "stream must be [..., E], but has no axes");
   check.probability("dropout_p", dropout_p);
   ResidualNorm::Call call{{{stream}, update}};
+  check(update.defined() || !gate.defined(), "gate multiplies the update, but there is none");
   if (!update.defined()) return call;
   check.floats("update", update);
   check.same_device("update", update, "stream", stream);
   check(update.sym_sizes() == stream.sym_sizes(), "update must be ", stream.sym_sizes(), ", as stream is, but is ",
         update.sym_sizes());
+  call.gate = per_sample(check, "gate", gate, stream);
   if (dropout_p > 0 && stream.is_cuda()) {
     call.dropout_p = dropout_p;
     call.dropout_seed = backends::draw_dropout_seed(stream.device());
@@ -40,20 +43,27 @@ bool adds_in_one_pass(const ResidualNorm::Call& call) {
   return at::promote_types(stream, update) == stream && update == call.of_norm.rounded_type.value_or(update);
 }
 
+// Without a gate, LibTorch's addition is one pass too, and passes its gradient on without a copy.
+at::Tensor sum_alone(ResidualNorm::Call call) {
+  if (!call.update.defined()) return call.norm.input;
+  call.norm = {call.norm.input};
+  call.of_norm = {.subtracts_mean = false};
+  call.normalizes = false;
+  return call.gate.defined() && adds_in_one_pass(call) ? kResidualNorm(call).sum : ResidualNorm::add(call);
+}
+
 }  // namespace
 }  // namespace autograd
 
 at::Tensor Residual::sum() const {
-  const backends::ResidualNorm::Call call = autograd::checked_sum(autograd::Checks("Residual::sum"), *this);
-  return update.defined() ? backends::ResidualNorm::add(call) : stream;
+  return autograd::sum_alone(autograd::checked_sum(autograd::Checks("Residual::sum"), *this));
 }
 
 ResidualNormOutputs fused_residual_norm(const Residual& residual, const NormWeights& norm, NormedForms forms) {
   const autograd::Checks check("fused_residual_norm");
   backends::ResidualNorm::Call call = autograd::checked_sum(check, residual);
   const auto norm_of = [&](const at::Tensor& input) {
-    backends::Norm::Call checked =
-        checked_norm(check, "", {input, norm.weight, norm.bias}, norm.type, norm.eps, forms != NormedForms::kPlain);
+    backends::Norm::Call checked = modulated_norm(check, input, norm, forms != NormedForms::kPlain);
     checked.is_only_rounded = forms == NormedForms::kForProjection && checked.rounded_type.has_value();
     return checked;
   };
@@ -65,7 +75,7 @@ ResidualNormOutputs fused_residual_norm(const Residual& residual, const NormWeig
   if (call.update.defined() && autograd::adds_in_one_pass(call)) {
     outputs = autograd::kResidualNorm(call);
   } else {
-    outputs.sum = call.update.defined() ? backends::ResidualNorm::add(call) : residual.stream;
+    outputs.sum = autograd::sum_alone(call);
     outputs.normed = autograd::run_norm(norm_of(outputs.sum));
   }
   const auto& [normed, rounded, stats] = outputs.normed;

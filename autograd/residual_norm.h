@@ -12,20 +12,15 @@ struct HEDDLE_API Residual {
   double dropout_p = 0;  ///< the update's dropout rate, which applies whenever it is not 0
   /// A copy of the stream in autocast's type, which a post-norm writes for the next projection.
   at::Tensor rounded_stream;
+  /// The update's factor for each sample, as in adaLN-Zero. It is optional, and shaped as NormWeights::scale.
+  at::Tensor gate;
 
-  /// Returns `stream + dropout(update)`, in a pass of its own. Each call draws another mask.
+  /// Returns `stream + gate * dropout(update)`, in a pass of its own. Each call draws another mask.
   [[nodiscard]] at::Tensor sum() const;
   /// Returns what a layer without a norm before it reads: `rounded_stream` if no update is pending, or else the sum.
   [[nodiscard]] at::Tensor layer_input() const {
     return rounded_stream.defined() && !update.defined() ? rounded_stream : sum();
   }
-};
-
-struct NormWeights {
-  at::Tensor weight;  ///< [E]
-  at::Tensor bias;    ///< [E], optional
-  NormType type = NormType::kLayer;
-  double eps = 1e-5;
 };
 
 /// Which forms of the normalized sum a call writes.
@@ -37,8 +32,8 @@ struct ResidualNormOutputs {
   at::Tensor for_projection;  ///< the normalized sum, in the type that autocast gives a projection's input
 };
 
-/// Applies dropout to the update, adds it to the stream and normalizes the sum, as one autograd node and on a GPU in
-/// one pass. A call that is wrong throws c10::ValueError.
+/// Applies dropout and the gate to the update, adds it to the stream and normalizes the sum, as one autograd node and
+/// on a GPU in one pass. A call that is wrong throws c10::ValueError.
 HEDDLE_API ResidualNormOutputs fused_residual_norm(const Residual& residual, const NormWeights& norm,
                                                    NormedForms forms = NormedForms::kPlain);
 

@@ -1,3 +1,4 @@
+#include <heddle/autograd/layers/modulation.h>
 #include <heddle/autograd/layers/operations.h>
 #include <heddle/modules/fused_norm.h>
 #include <heddle/modules/support/options.h>
@@ -10,12 +11,14 @@ void describe(yaml::Fields& fields, FusedNormOptions& options) {
   modules::describe_size(fields, "embed_dim", options.embed_dim());
   modules::describe_norm(fields, options.norm_type(), options.eps());
   fields.optional("bias", options.bias());
+  fields.optional("elementwise_affine", options.elementwise_affine());
 }
 
 FusedNormImpl::FusedNormImpl(FusedNormOptions settings) : options(settings) { FusedNormImpl::reset(); }
 
 void FusedNormImpl::reset() {
   modules::validate(options);
+  if (!options.elementwise_affine()) return;
   const double start = options.norm_type() == NormType::kZeroCenteredRms ? 0 : 1;
   weight = register_parameter("weight", torch::full({options.embed_dim()}, start));
   if (options.norm_type() == NormType::kLayer && options.bias()) {
@@ -26,22 +29,22 @@ void FusedNormImpl::reset() {
 void FusedNormImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
 
 // NOLINTNEXTLINE(readability-make-member-function-const): AnyModule takes no const `forward`
-at::Tensor FusedNormImpl::forward(const at::Tensor& input) {
-  return autograd::run_norm(checked_norm(autograd::Checks(FusedNormOptions::kType), "", {input, weight, bias},
-                                         options.norm_type(), options.eps(), /*rounds=*/false))
-      .output;
+at::Tensor FusedNormImpl::forward(const at::Tensor& input, const at::Tensor& scale, const at::Tensor& shift) {
+  const autograd::Checks check(FusedNormOptions::kType);
+  return autograd::run_norm(modulated_norm(check, input, weights_with(scale, shift), /*rounds=*/false)).output;
 }
 
-at::Tensor FusedNormImpl::forward_to_projection(Residual& residual) const {
+at::Tensor FusedNormImpl::forward_to_projection(Residual& residual, const at::Tensor& scale,
+                                                const at::Tensor& shift) const {
   const ResidualNormOutputs outputs =
-      fused_residual_norm(residual, {weight, bias, options.norm_type(), options.eps()}, NormedForms::kForProjection);
+      fused_residual_norm(residual, weights_with(scale, shift), NormedForms::kForProjection);
   residual = {outputs.sum};
   return outputs.for_projection;
 }
 
-Residual FusedNormImpl::forward_residual(const Residual& residual) const {
-  const ResidualNormOutputs outputs =
-      fused_residual_norm(residual, {weight, bias, options.norm_type(), options.eps()}, NormedForms::kBoth);
+Residual FusedNormImpl::forward_residual(const Residual& residual, const at::Tensor& scale,
+                                         const at::Tensor& shift) const {
+  const ResidualNormOutputs outputs = fused_residual_norm(residual, weights_with(scale, shift), NormedForms::kBoth);
   return {.stream = outputs.normed, .rounded_stream = outputs.for_projection};
 }
 

@@ -4,6 +4,8 @@
 #include <heddle/core/yaml_fields.h>
 #include <torch/arg.h>
 #include <torch/nn/cloneable.h>
+#include <torch/nn/modules/common.h>
+#include <torch/nn/modules/container/any_value.h>
 #include <torch/nn/pimpl.h>
 
 namespace heddle {
@@ -19,6 +21,8 @@ struct FusedNormOptions {
   TORCH_ARG(double, eps) = 1e-5;
   /// Whether LayerNorm has a bias. RMSNorm never has one.
   TORCH_ARG(bool, bias) = true;
+  /// Whether the norm has a weight, and so can have a bias.
+  TORCH_ARG(bool, elementwise_affine) = true;
 };
 
 /// Binds the options to YAML keys of the same names.
@@ -33,17 +37,28 @@ class HEDDLE_API FusedNormImpl : public torch::nn::Cloneable<FusedNormImpl> {
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
-  /// The result has the input's shape and type, under autocast too.
-  at::Tensor forward(const at::Tensor& input);
+  /// The result has the input's shape and type, under autocast too. Here and below, `scale` and `shift` are as in
+  /// NormWeights.
+  at::Tensor forward(const at::Tensor& input, const at::Tensor& scale = {}, const at::Tensor& shift = {});
   /// For a norm before a layer. In one pass it adds the residual's update to its stream, and returns the normalized sum
   /// in the type that autocast gives a projection's input.
-  [[nodiscard]] at::Tensor forward_to_projection(Residual& residual) const;
+  [[nodiscard]] at::Tensor forward_to_projection(Residual& residual, const at::Tensor& scale = {},
+                                                 const at::Tensor& shift = {}) const;
   /// For a norm after a layer. In one pass it makes the normalized sum the stream, and writes its `rounded_stream`.
-  [[nodiscard]] Residual forward_residual(const Residual& residual) const;
+  [[nodiscard]] Residual forward_residual(const Residual& residual, const at::Tensor& scale = {},
+                                          const at::Tensor& shift = {}) const;
 
   FusedNormOptions options;
-  at::Tensor weight;
-  at::Tensor bias;  ///< undefined in RMSNorm, and when the option is off
+  at::Tensor weight;  ///< undefined without `elementwise_affine`
+  at::Tensor bias;    ///< undefined in RMSNorm, and when the option is off
+
+ protected:
+  FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())}, {2, torch::nn::AnyValue(at::Tensor())})
+
+ private:
+  [[nodiscard]] NormWeights weights_with(const at::Tensor& scale, const at::Tensor& shift) const {
+    return {weight, bias, options.norm_type(), options.eps(), scale, shift};
+  }
 };
 
 TORCH_MODULE(FusedNorm);

@@ -57,6 +57,14 @@ at::Tensor run_slot(torch::nn::Module& layer, const at::Tensor& input, const Bat
 
 }  // namespace
 
+BlockModulation BlockModulation::of_chunks(const at::Tensor& chunks) {
+  constexpr int64_t kCount = 6;
+  TORCH_CHECK_VALUE(chunks.dim() == 2 ? chunks.size(1) % kCount == 0 : chunks.dim() == 3 && chunks.size(1) == kCount,
+                    "BlockModulation: chunks must be [B, 6 * E] or [B, 6, E], but is ", chunks.sizes());
+  const std::vector<at::Tensor> parts = chunks.chunk(kCount, 1);
+  return {.attention = {parts[0], parts[1], parts[2]}, .mlp = {parts[3], parts[4], parts[5]}};
+}
+
 void describe(yaml::Fields& fields, TransformerBlockOptions& options) {
   modules::describe_type(fields, TransformerBlockOptions::kType);
   describe_slot(fields, "attention", options, options.attention_slot());
@@ -69,6 +77,7 @@ void describe(yaml::Fields& fields, TransformerBlockOptions& options) {
   describe_slot(fields, "mlp", options, options.mlp_slot());
   modules::describe_norm(fields, options.norm_type(), options.eps());
   fields.optional("norm_bias", options.norm_bias());
+  fields.optional("elementwise_affine", options.elementwise_affine());
   fields.choice("norm_placement", options.norm_placement(), {"pre", "post", "sandwich", "output"});
   fields.optional("attention_norm", options.attention_norm());
   modules::describe_dropout(fields, options.dropout());
@@ -98,7 +107,8 @@ TransformerBlockImpl::Norms TransformerBlockImpl::register_norms(const std::stri
   const auto norm = FusedNormOptions(options.attention_slot().embed_dim())
                         .norm_type(options.norm_type())
                         .eps(options.eps())
-                        .bias(options.norm_bias());
+                        .bias(options.norm_bias())
+                        .elementwise_affine(options.elementwise_affine());
   const NormPlacement placement = options.norm_placement();
   Norms norms;
   if (placement != NormPlacement::kOutput && (layer != "attention" || options.attention_norm())) {
@@ -112,15 +122,20 @@ TransformerBlockImpl::Norms TransformerBlockImpl::register_norms(const std::stri
 
 void TransformerBlockImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
 
-void TransformerBlockImpl::add_layer(Residual& residual, Norms& norms, double dropout,
+void TransformerBlockImpl::add_layer(Residual& residual, Norms& norms, const Modulation& modulation, double dropout,
                                      const std::function<at::Tensor(const at::Tensor&)>& layer) const {
+  const auto& [shift, scale, gate] = modulation;
+  TORCH_CHECK_VALUE(norms.main || (!scale.defined() && !shift.defined()),
+                    "TransformerBlock: a layer has a scale or a shift, but norm_placement or attention_norm leaves it "
+                    "no norm for them");
   const bool is_post = options.norm_placement() == NormPlacement::kPost;
   const bool is_pre = norms.main && !is_post;
   if (!is_pre && residual.update.defined()) residual = {residual.sum()};
-  at::Tensor update = layer(is_pre ? norms.main->forward_to_projection(residual) : residual.layer_input());
+  at::Tensor update =
+      layer(is_pre ? norms.main->forward_to_projection(residual, scale, shift) : residual.layer_input());
   if (norms.of_output) update = norms.of_output->forward(update);
-  residual = {residual.stream, update, is_training() ? dropout : 0};
-  if (norms.main && is_post) residual = norms.main->forward_residual(residual);
+  residual = {.stream = residual.stream, .update = update, .dropout_p = is_training() ? dropout : 0, .gate = gate};
+  if (norms.main && is_post) residual = norms.main->forward_residual(residual, scale, shift);
 }
 
 at::Tensor TransformerBlockImpl::forward(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory,
@@ -130,6 +145,15 @@ at::Tensor TransformerBlockImpl::forward(const at::Tensor& input, const at::Tens
 
 Residual TransformerBlockImpl::forward_residual(Residual residual, const at::Tensor& mask, const at::Tensor& memory,
                                                 const BatchLayout& batch, const at::Tensor& memory_mask) {
+  return forward_modulated(std::move(residual), {}, mask, memory, batch, memory_mask);
+}
+
+Residual TransformerBlockImpl::forward_modulated(Residual residual, const BlockModulation& modulation,
+                                                 const at::Tensor& mask, const at::Tensor& memory,
+                                                 const BatchLayout& batch, const at::Tensor& memory_mask) {
+  const auto& [shift, scale, gate] = modulation.cross_attention;
+  TORCH_CHECK_VALUE(cross_attention || (!shift.defined() && !scale.defined() && !gate.defined()),
+                    "TransformerBlock: it has no cross_attention to modulate");
   TORCH_CHECK_VALUE(memory.defined() == !cross_attention.is_empty() && (memory.defined() || !memory_mask.defined()),
                     "TransformerBlock: ",
                     cross_attention ? "its cross_attention needs a memory"
@@ -138,15 +162,18 @@ Residual TransformerBlockImpl::forward_residual(Residual residual, const at::Ten
                     "TransformerBlock: both the call and its BatchLayout have a mask");
   BatchLayout masked = batch;
   if (mask.defined()) masked.mask = mask;
-  add_layer(residual, attention_norms_, options.attention_output_dropout().value_or(options.dropout()),
+  add_layer(residual, attention_norms_, modulation.attention,
+            options.attention_output_dropout().value_or(options.dropout()),
             [&](const at::Tensor& in) { return run_slot(*attention, in, masked); });
   if (cross_attention) {
     TORCH_CHECK_VALUE(!batch.cu_seqlens.defined(), "TransformerBlock: cross_attention excludes packed sequences");
-    add_layer(residual, cross_attention_norms_, options.dropout(), [&](const at::Tensor& in) {
-      return cross_attention->forward(in, memory_mask, memory, {.cache = batch.cache});
-    });
+    add_layer(residual, cross_attention_norms_, modulation.cross_attention, options.dropout(),
+              [&](const at::Tensor& in) {
+                return cross_attention->forward(in, memory_mask, memory, {.cache = batch.cache});
+              });
   }
-  add_layer(residual, mlp_norms_, options.dropout(), [&](const at::Tensor& in) { return run_slot(*mlp, in, masked); });
+  add_layer(residual, mlp_norms_, modulation.mlp, options.dropout(),
+            [&](const at::Tensor& in) { return run_slot(*mlp, in, masked); });
   return residual;
 }
 

@@ -15,6 +15,24 @@ enum class NormPlacement : uint8_t {
   kOutput,    ///< x + norm(f(x)), as in Olmo
 };
 
+/// Adaptive LayerNorm (adaLN-Zero) around a layer f: `x + gate * f(norm(x) * (1 + scale) + shift)`. Each tensor is
+/// optional, and is [B, E] or [B, 1, E] with a row for each sample.
+struct Modulation {
+  at::Tensor shift;
+  at::Tensor scale;
+  at::Tensor gate;
+};
+
+struct HEDDLE_API BlockModulation {
+  Modulation attention;
+  Modulation cross_attention;
+  Modulation mlp;
+
+  /// Cuts [B, 6 * E] or [B, 6, E] as DiT and PixArt do: into attention's shift, scale and gate, and then the MLP's.
+  /// Throws c10::ValueError for another shape.
+  static BlockModulation of_chunks(const at::Tensor& chunks);
+};
+
 struct TransformerBlockOptions {
   static constexpr const char* kType = "TransformerBlock";
 
@@ -32,6 +50,8 @@ struct TransformerBlockOptions {
   TORCH_ARG(double, eps) = 1e-5;
   /// Whether LayerNorm has a bias.
   TORCH_ARG(bool, norm_bias) = true;
+  /// Whether the norms have parameters. Those of a diffusion transformer have none.
+  TORCH_ARG(bool, elementwise_affine) = true;
   TORCH_ARG(NormPlacement, norm_placement) = NormPlacement::kPre;
   /// Whether the token mixer has the norm `attention_norm`. ModernBERT's first block has none.
   TORCH_ARG(bool, attention_norm) = true;
@@ -94,6 +114,10 @@ class HEDDLE_API TransformerBlockImpl : public torch::nn::Cloneable<TransformerB
   /// memory.
   [[nodiscard]] Residual forward_residual(Residual residual, const at::Tensor& mask = {}, const at::Tensor& memory = {},
                                           const BatchLayout& batch = {}, const at::Tensor& memory_mask = {});
+  /// `forward_residual` for a diffusion transformer. A layer's scale and shift go to its `NAME_norm`.
+  [[nodiscard]] Residual forward_modulated(Residual residual, const BlockModulation& modulation,
+                                           const at::Tensor& mask = {}, const at::Tensor& memory = {},
+                                           const BatchLayout& batch = {}, const at::Tensor& memory_mask = {});
 
   TransformerBlockOptions options;
   std::shared_ptr<torch::nn::Module> attention;  ///< the token mixer; `attention->as<FusedAttention>()` gives its type
@@ -111,7 +135,7 @@ class HEDDLE_API TransformerBlockImpl : public torch::nn::Cloneable<TransformerB
   };
 
   Norms register_norms(const std::string& layer);
-  void add_layer(Residual& residual, Norms& norms, double dropout,
+  void add_layer(Residual& residual, Norms& norms, const Modulation& modulation, double dropout,
                  const std::function<at::Tensor(const at::Tensor&)>& layer) const;
 
   Norms attention_norms_;

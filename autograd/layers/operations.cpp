@@ -47,10 +47,10 @@ backends::Norm::Call checked_norm(const Checks& check, const std::string& prefix
   const auto& [input, weight, bias] = inputs;
   check.floats("input", input);
   check(input.dim() > 0, "input must be [..., E], but has no axes");
-  check.float_vector(prefix + "weight", weight, input.sym_size(-1), "input", input);
+  if (weight.defined()) check.float_vector(prefix + "weight", weight, input.sym_size(-1), "input", input);
   if (bias.defined()) check.float_vector(prefix + "bias", bias, input.sym_size(-1), "input", input);
   check.epsilon("eps", eps);
-  backends::Norm::Call call{inputs, {eps, type == NormType::kLayer, weight_offset_of(type)}};
+  backends::Norm::Call call{inputs, {eps, type == NormType::kLayer, weight.defined() ? weight_offset_of(type) : 1}};
   if (rounds && autocast_type(input) != input.scalar_type()) call.rounded_type = autocast_type(input);
   return call;
 }

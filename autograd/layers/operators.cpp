@@ -41,12 +41,21 @@ at::Tensor mlp_operator(const at::Tensor& input, const at::Tensor& expand_weight
                    value_named<Activation>("fused_mlp: activation", activation, kActivationNames), gated);
 }
 
+at::Tensor norm_operator(const at::Tensor& input, OptionalTensor weight, OptionalTensor bias, double eps,
+                         std::string_view norm_type, OptionalTensor scale, OptionalTensor shift) {
+  const auto type = value_named<NormType>("fused_norm: norm_type", norm_type, kNormNames);
+  return fused_norm(input, {given(weight), given(bias), type, eps, given(scale), given(shift)});
+}
+
 std::tuple<at::Tensor, at::Tensor> residual_norm_operator(const at::Tensor& stream, const at::Tensor& update,
                                                           const at::Tensor& weight, OptionalTensor bias,
-                                                          double dropout_p, double eps, std::string_view norm_type) {
+                                                          double dropout_p, double eps, std::string_view norm_type,
+                                                          OptionalTensor scale, OptionalTensor shift,
+                                                          OptionalTensor gate) {
   const auto type = value_named<NormType>("fused_residual_norm: norm_type", norm_type, kNormNames);
   const ResidualNormOutputs outputs =
-      fused_residual_norm({stream, update, dropout_p}, {weight, given(bias), type, eps});
+      fused_residual_norm({.stream = stream, .update = update, .dropout_p = dropout_p, .gate = given(gate)},
+                          {weight, given(bias), type, eps, given(scale), given(shift)});
   return {outputs.sum, outputs.normed};
 }
 
@@ -64,6 +73,12 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
 
   library.def("fused_rms_norm(Tensor input, Tensor weight, float eps=1e-06, *, bool zero_centered=False) -> Tensor",
               fused_rms_norm);
+
+  library.def(R"(fused_norm(
+      Tensor input, Tensor? weight=None, Tensor? bias=None, float eps=1e-05, *, str norm_type="layer",
+      Tensor? scale=None, Tensor? shift=None
+      ) -> Tensor)",
+              norm_operator);
 
   library.def(R"(apply_rotary(
       Tensor input, Tensor? cos, Tensor? sin, bool interleaved=False, *, Tensor? norm_weight=None, float eps=1e-06,
@@ -86,7 +101,7 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
 
   library.def(R"(fused_residual_norm(
       Tensor stream, Tensor update, Tensor weight, Tensor? bias=None, float dropout_p=0.0, float eps=1e-05, *,
-      str norm_type="layer"
+      str norm_type="layer", Tensor? scale=None, Tensor? shift=None, Tensor? gate=None
       ) -> (Tensor, Tensor))",
               residual_norm_operator);
 

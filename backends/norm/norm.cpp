@@ -11,7 +11,9 @@ namespace {
 // has its exact mean and a large offset costs no digits.
 Norm::Inputs widened(const Norm::Call& call) {
   const at::ScalarType type = accumulation_type(call.input);
-  Norm::Inputs wide{call.input.to(type), call.weight.to(type), call.bias.defined() ? call.bias.to(type) : call.bias};
+  const at::Tensor weight =
+      call.weight.defined() ? call.weight.to(type) : call.input.new_zeros_symint({call.input.sym_size(-1)}, type);
+  Norm::Inputs wide{call.input.to(type), weight, call.bias.defined() ? call.bias.to(type) : call.bias};
   if (call.subtracts_mean) wide.input = wide.input - wide.input.detach().slice(-1, 0, 1);
   if (call.weight_offset != 0) wide.weight = wide.weight + call.weight_offset;
   return wide;
@@ -21,29 +23,42 @@ at::Tensor inverse_rms(const at::Tensor& input, double epsilon) {
   return (input.square().mean(-1, /*keepdim=*/true) + epsilon).rsqrt();
 }
 
-Norm::Inputs differentiate_rms(const Norm::Inputs& wide, double epsilon, const at::Tensor& gradient,
-                               const Norm::Inputs& wanted) {
-  const at::Tensor inverse = inverse_rms(wide.input, epsilon);
-  const at::Tensor normalized = wide.input * inverse;
+// LibTorch's own LayerNorm is faster than the formula, but takes no parameters for each sample.
+bool is_plain_layer_norm(const Norm::Inputs& wide, const Norm::Settings& settings) {
+  return settings.subtracts_mean && wide.weight.dim() == 1 && (!wide.bias.defined() || wide.bias.dim() == 1);
+}
+
+at::Tensor centered(const at::Tensor& rows, const Norm::Settings& settings) {
+  return settings.subtracts_mean ? rows - rows.mean(-1, /*keepdim=*/true) : rows;
+}
+
+Norm::Inputs differentiate_norm(const Norm::Inputs& wide, const Norm::Settings& settings, const at::Tensor& gradient,
+                                const Norm::Inputs& wanted) {
+  const at::Tensor input = centered(wide.input, settings);
+  const at::Tensor inverse = inverse_rms(input, settings.epsilon);
+  const at::Tensor normalized = input * inverse;
   Norm::Inputs gradients;
   if (wanted.input.defined()) {
     const at::Tensor scaled = gradient * wide.weight;
-    gradients.input = (scaled - normalized * (scaled * normalized).mean(-1, /*keepdim=*/true)) * inverse;
+    gradients.input =
+        (centered(scaled, settings) - normalized * (scaled * normalized).mean(-1, /*keepdim=*/true)) * inverse;
   }
   if (wanted.weight.defined()) gradients.weight = (gradient * normalized).sum_to_size_symint(wide.weight.sym_sizes());
-  if (wanted.bias.defined()) gradients.bias = gradient.sum_to_size_symint(wide.weight.sym_sizes());
+  if (wanted.bias.defined()) gradients.bias = gradient.sum_to_size_symint(wide.bias.sym_sizes());
   return gradients;
 }
 
 }  // namespace
 
 Norm::Outputs Norm::compose(const Call& call) {
-  const auto [input, weight, bias] = widened(call);
+  const Inputs wide = widened(call);
+  const auto& [input, weight, bias] = wide;
   at::Tensor output;
-  if (call.subtracts_mean) {
+  if (is_plain_layer_norm(wide, call)) {
     output = std::get<0>(at::native_layer_norm_symint(input, weight.sym_sizes(), weight, bias, call.epsilon));
   } else {
-    output = input * inverse_rms(input, call.epsilon) * weight;
+    output = centered(input, call);
+    output = output * inverse_rms(output, call.epsilon) * weight;
     if (bias.defined()) output = output + bias;
   }
   return {call.is_only_rounded ? at::Tensor() : output.to(call.input.scalar_type()),
@@ -54,7 +69,7 @@ Norm::Inputs Norm::compose_backward(const Call& call, const Outputs& /*outputs*/
                                     const Inputs& wanted) {
   const Inputs wide = widened(call);
   const at::Tensor gradient = total(incoming).to(wide.input.scalar_type());
-  if (!call.subtracts_mean) return differentiate_rms(wide, call.epsilon, gradient, wanted);
+  if (!is_plain_layer_norm(wide, call)) return differentiate_norm(wide, call, gradient, wanted);
   const c10::SymIntArrayRef width = wide.weight.sym_sizes();
   const auto [output, mean, inverse_deviation] =
       at::native_layer_norm_symint(wide.input.detach(), width, {}, {}, call.epsilon);

@@ -8,8 +8,8 @@ namespace heddle::backends {
 struct Norm : GpuOperation<Norm> {
   struct Inputs {
     at::Tensor input;   ///< [..., E]
-    at::Tensor weight;  ///< [E], any float type
-    at::Tensor bias;    ///< likewise, and optional
+    at::Tensor weight;  ///< optional, of any float type: [E], or [B or 1, 1, ..., E] with a row for each sample
+    at::Tensor bias;    ///< as `weight`
 
     HEDDLE_FIELDS(input, weight, bias)
   };
@@ -17,7 +17,7 @@ struct Norm : GpuOperation<Norm> {
   struct Settings {
     double epsilon = 0;
     bool subtracts_mean = true;                  ///< false in RMSNorm
-    double weight_offset = 0;                    ///< is added to the weight
+    double weight_offset = 0;                    ///< is added to the weight, and stands alone without one
     std::optional<at::ScalarType> rounded_type;  ///< asks for `rounded_output`
     bool is_only_rounded = false;                ///< leaves out `output`
 

@@ -3,19 +3,46 @@
 #include <heddle/backends/runtime/kernels_cuda.h>
 #include <heddle/cuda/norm/launch.h>
 
+#include <algorithm>
+
 namespace heddle::backends {
 namespace {
 
 at::Tensor dense(const at::Tensor& tensor) { return tensor.defined() ? tensor.contiguous() : tensor; }
 
-/// A call's inputs as the kernels read them: contiguous, with both parameters in the input's type or in float32.
+// Sums the blocks' parts of a parameter's gradient, over the samples too if they share the parameter.
+void sum_parts(const at::Tensor& parts, const at::Tensor& gradient) {
+  if (!parts.defined()) return;
+  gradient.dim() == 1 ? gemm::sum_rows(parts, gradient)
+                      : gemm::sum_rows(parts.view({-1, gradient.numel()}), gradient.view(-1));
+}
+
+// Returns how many samples have parameters of their own, or 0 if the call is one for the kernels without any.
+int64_t count_samples(const ResidualNorm::Call& call) {
+  int64_t samples = call.gate.defined() ? 1 : 0;
+  for (const at::Tensor* parameter : {&call.norm.weight, &call.norm.bias, &call.gate}) {
+    if (parameter->defined() && parameter->dim() > 1) samples = std::max(samples, parameter->size(0));
+  }
+  return samples;
+}
+
+/// A call's inputs as the kernels read them: contiguous, with all parameters in the input's type or in float32.
 struct NormOperands {
   /// `rows` stands in the input's place.
-  NormOperands(const ResidualNorm::Call& given, const at::Tensor& rows) : call(given), input(rows.contiguous()) {
-    const at::ScalarType type = input.scalar_type();
-    const auto& [unused, gains, bias] = call.norm;
-    const bool match = gains.scalar_type() == type && (!bias.defined() || bias.scalar_type() == type);
-    weight = gains.to(match ? type : at::kFloat).contiguous();
+  NormOperands(const ResidualNorm::Call& given, const at::Tensor& rows)
+      : call(given), input(rows.contiguous()), samples(count_samples(given)) {
+    const auto matches = [&](const at::Tensor& tensor) {
+      return !tensor.defined() || tensor.scalar_type() == input.scalar_type();
+    };
+    if (samples == 0 && matches(call.norm.weight) && matches(call.norm.bias)) parameter_type = input.scalar_type();
+    weight = readable(call.norm.weight);
+    gate = readable(call.gate);
+  }
+
+  [[nodiscard]] at::Tensor readable(const at::Tensor& parameter) const {
+    if (!parameter.defined()) return parameter;
+    const at::Tensor typed = parameter.to(parameter_type);
+    return (samples > 0 ? typed.reshape({-1, input.size(-1)}).expand({samples, -1}) : typed).contiguous();
   }
 
   /// The kernels pair a float32 input with any 16-bit type, and a 16-bit one only with its own.
@@ -24,18 +51,20 @@ struct NormOperands {
   }
 
   [[nodiscard]] cuda::norm::Problem problem(const at::Tensor& stats, const at::Tensor& rounded) const {
-    return {.rows = static_cast<int>(stats.size(0)),
+    return {.rows = static_cast<int>(input.numel() / input.size(-1)),
             .width = static_cast<int>(input.size(-1)),
             .type = element_type(input),
             .rounded_type = element_type(call.update.defined() ? call.update
                                          : rounded.defined()   ? rounded
                                                                : input),
-            .parameter_type = element_type(weight),
+            .parameter_type = parameter_type == at::kFloat ? cuda::ElementType::kFloat32 : element_type(input),
             .subtracts_mean = call.of_norm.subtracts_mean,
             .weight_offset = static_cast<float>(call.of_norm.weight_offset),
             .input = address_of(input),
             .weight = address_of(weight),
             .stats = address_of<cuda::norm::RowStats>(stats),
+            .samples = static_cast<int>(samples),
+            .gate = address_of<float>(gate),
             .seed = address_of<int64_t>(call.dropout_seed),
             .threshold = cuda::dropout::Threshold::for_rate(call.dropout_p),
             .keep_scale = static_cast<float>(cuda::dropout::keep_scale(call.dropout_p))};
@@ -43,7 +72,10 @@ struct NormOperands {
 
   const ResidualNorm::Call& call;
   at::Tensor input;
+  int64_t samples;
+  at::ScalarType parameter_type = at::kFloat;
   at::Tensor weight;
+  at::Tensor gate;
 };
 
 }  // namespace
@@ -53,10 +85,10 @@ void ResidualNorm::forward_cuda(const Call& call, const Outputs& outputs) {
   const NormOperands operands(call, call.norm.input);
   const auto& [output, rounded_output, stats] = outputs.normed;
   const at::Tensor update = dense(call.update);
-  const at::Tensor bias =
-      call.norm.bias.defined() ? dense(call.norm.bias.to(operands.weight.scalar_type())) : at::Tensor();
+  const at::Tensor bias = operands.readable(call.norm.bias);
   const at::Tensor rounded = operands.pairs_with(rounded_output) ? rounded_output : at::Tensor();
-  const at::Tensor wide = rounded.defined() || output.defined() ? output : empty_contiguous(operands.input);
+  const at::Tensor wide =
+      rounded_output.defined() && !rounded.defined() && !output.defined() ? empty_contiguous(operands.input) : output;
   cuda::norm::ForwardParams params{operands.problem(stats, rounded)};
   params.update = address_of(update);
   params.bias = address_of(bias);
@@ -70,20 +102,24 @@ void ResidualNorm::forward_cuda(const Call& call, const Outputs& outputs) {
 
 void ResidualNorm::backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming,
                                  const Inputs& gradients) {
-  const LaunchScope scope(outputs.sum);
-  const NormOperands operands(call, outputs.sum);
+  const at::Tensor grad_sum = dense(incoming.sum);
+  const NormOperands operands(call, call.normalizes ? outputs.sum : grad_sum);
+  const LaunchScope scope(operands.input);
   const at::ScalarType type = operands.input.scalar_type();
   const at::Tensor wide = dense(incoming.normed.output);
   at::Tensor rounded = dense(incoming.normed.rounded_output);
   if (rounded.defined() && !operands.pairs_with(rounded)) rounded = rounded.to(type);
-  const at::Tensor grad_sum = dense(incoming.sum);
-  const at::Tensor& stats = outputs.normed.stats;
-  cuda::norm::BackwardParams params{operands.problem(stats, rounded)};
+  const at::Tensor update = gradients.gate.defined() ? dense(call.update) : at::Tensor();
+  cuda::norm::BackwardParams params{operands.problem(outputs.normed.stats, rounded)};
   const auto parts_of = [&](const at::Tensor& gradient) {
-    return gradient.defined() ? stats.new_empty({cuda::norm::backward_blocks(params), params.width}) : gradient;
+    return gradient.defined() ? gradient.new_empty({cuda::norm::backward_blocks(params), params.width}, at::kFloat)
+                              : gradient;
   };
   const at::Tensor weight_sums = parts_of(gradients.norm.weight);
   const at::Tensor bias_sums = parts_of(gradients.norm.bias);
+  const at::Tensor gate_sums = parts_of(gradients.gate);
+  if (!call.normalizes) params.input = nullptr;
+  params.update = address_of(update);
   params.grad_output = address_of(wide);
   params.grad_rounded_output = address_of(rounded);
   params.grad_sum = address_of(grad_sum);
@@ -91,9 +127,11 @@ void ResidualNorm::backward_cuda(const Call& call, const Outputs& outputs, const
   params.grad_update = address_of(gradients.update);
   params.weight_sums = address_of<float>(weight_sums);
   params.bias_sums = address_of<float>(bias_sums);
+  params.gate_sums = address_of<float>(gate_sums);
   cuda::norm::backward(params, scope.stream());
-  if (weight_sums.defined()) gemm::sum_rows(weight_sums, gradients.norm.weight);
-  if (bias_sums.defined()) gemm::sum_rows(bias_sums, gradients.norm.bias);
+  sum_parts(weight_sums, gradients.norm.weight);
+  sum_parts(bias_sums, gradients.norm.bias);
+  sum_parts(gate_sums, gradients.gate);
 }
 
 void Norm::forward_cuda(const Call& call, const Outputs& outputs) {

@@ -13,15 +13,28 @@ at::Tensor after_dropout(const ResidualNorm::Call& call, const at::Tensor& value
   return apply_dropout(values.to(accumulation_type(values)), mask.view_symint(values.sym_sizes()), call.dropout_p);
 }
 
+at::Tensor wide_product(const at::Tensor& left, const at::Tensor& right) {
+  return left.to(accumulation_type(left)) * right;
+}
+
+// Applies the gate to the update, or to its gradient.
+at::Tensor after_gate(const ResidualNorm::Call& call, const at::Tensor& values) {
+  return call.gate.defined() ? wide_product(values, call.gate) : values;
+}
+
+// Returns a tensor of the same shape and type that takes no memory.
+at::Tensor unread(const at::Tensor& tensor) { return tensor.new_empty({}).expand_as(tensor); }
+
 }  // namespace
 
 at::Tensor ResidualNorm::add(const Call& call) {
-  return (call.norm.input + after_dropout(call, call.update))
+  return (call.norm.input + after_gate(call, after_dropout(call, call.update)))
       .to(at::promote_types(call.norm.input.scalar_type(), call.update.scalar_type()));
 }
 
 ResidualNorm::Outputs ResidualNorm::compose(const Call& call) {
   const at::Tensor sum = add(call);
+  if (!call.normalizes) return {sum};
   return {sum, Norm::compose({{sum, call.norm.weight, call.norm.bias}, call.of_norm})};
 }
 
@@ -33,12 +46,18 @@ ResidualNorm::Inputs ResidualNorm::compose_backward(const Call& call, const Outp
                                             incoming.normed, {outputs.sum, wanted.norm.weight, wanted.norm.bias});
     if (incoming.sum.defined()) gradients.norm.input = gradients.norm.input + incoming.sum;
   }
-  if (wanted.update.defined()) gradients.update = after_dropout(call, gradients.norm.input);
+  if (!wanted.update.defined() && !wanted.gate.defined()) return gradients;
+  const at::Tensor of_product = after_dropout(call, gradients.norm.input);
+  if (wanted.update.defined()) gradients.update = after_gate(call, of_product);
+  if (wanted.gate.defined()) {
+    gradients.gate = wide_product(of_product, call.update).sum_to_size_symint(call.gate.sym_sizes());
+  }
   return gradients;
 }
 
 ResidualNorm::Outputs ResidualNorm::empty_outputs(const Call& call) {
-  return {empty_contiguous(call.norm.input), Norm::empty_outputs({call.norm, call.of_norm})};
+  return {empty_contiguous(call.norm.input),
+          call.normalizes ? Norm::empty_outputs({call.norm, call.of_norm}) : Norm::Outputs{}};
 }
 
 ResidualNorm::Inputs ResidualNorm::empty_gradients(Inputs wanted, const Outputs& incoming) {
@@ -47,8 +66,9 @@ ResidualNorm::Inputs ResidualNorm::empty_gradients(Inputs wanted, const Outputs&
 }
 
 void ResidualNorm::forget_unread(Inputs& inputs, Outputs& outputs) {
-  inputs.norm.input = outputs.sum;
-  inputs.update = inputs.update.new_empty({}).expand_as(inputs.update);
+  if (!outputs.normed.stats.defined()) outputs.sum = at::Tensor();
+  inputs.norm.input = outputs.sum.defined() ? outputs.sum : unread(inputs.norm.input);
+  if (!inputs.gate.defined()) inputs.update = unread(inputs.update);
   Norm::forget_unread(inputs.norm, outputs.normed);
 }
 

@@ -4,21 +4,24 @@
 
 namespace heddle::backends {
 
-/// Adds an update to a residual stream, after dropout, and normalizes the sum. The backward pass saves only that sum.
+/// Adds an update to a residual stream, after dropout and a gate, and normalizes the sum. The backward pass saves only
+/// that sum, and the update if there is a gate.
 struct ResidualNorm : GpuOperation<ResidualNorm> {
   struct Inputs {
     Norm::Inputs norm;  ///< the norm's weights, and the residual stream as its input
     at::Tensor update;  ///< in `rounded_type` if that is set; else the stream's type, or 16 bits for a float32 one
+    at::Tensor gate;    ///< optional, and shaped as the norm's weight
 
-    HEDDLE_FIELDS(norm, update)
+    HEDDLE_FIELDS(norm, update, gate)
   };
 
   struct Settings {
     Norm::Settings of_norm;
     double dropout_p = 0;
     at::Tensor dropout_seed;  ///< undefined without dropout
+    bool normalizes = true;   ///< false where a call with a gate asks for the sum alone
 
-    HEDDLE_FIELDS(of_norm, dropout_p, dropout_seed)
+    HEDDLE_FIELDS(of_norm, dropout_p, dropout_seed, normalizes)
   };
 
   struct Outputs {

@@ -1,7 +1,7 @@
 #pragma once
 
 // These kernels run LayerNorm or RMSNorm over the rows of a contiguous [rows, width] matrix, in float32 arithmetic. In
-// the same pass they can first add an update to the rows, after dropout. No size is 0.
+// the same pass they can first add an update to the rows, after dropout and a gate. No size is 0.
 
 #include <cuda_runtime_api.h>
 #include <heddle/cuda/dropout/bits.h>
@@ -29,8 +29,14 @@ struct Problem {
   bool subtracts_mean = true;                          ///< false in RMSNorm, whose mean counts as 0
   float weight_offset = 0;                             ///< is added to the weight
   const void* input = nullptr;
-  const void* weight = nullptr;
+  const void* weight = nullptr;  ///< optional
   RowStats* stats = nullptr;
+
+  /// Unless this is 0, the rows are that many samples of equal length, and each has parameters of its own, as in adaLN:
+  /// the weight, the bias and the gate are float32 [samples, width]. Null `stats` then asks for the sum alone.
+  int samples = 0;
+  const float* gate = nullptr;   ///< multiplies the update; optional
+  const void* update = nullptr;  ///< optional; backward reads it only for the gate's gradient
 
   const int64_t* seed = nullptr;  ///< dropout's seed; null where the update has no dropout
   dropout::Threshold threshold;
@@ -38,8 +44,7 @@ struct Problem {
 };
 
 struct ForwardParams : Problem {
-  const void* update = nullptr;  ///< optional
-  const void* bias = nullptr;    ///< optional
+  const void* bias = nullptr;  ///< optional
   float epsilon = 0;
   void* sum = nullptr;             ///< is written when there is an update
   void* output = nullptr;          ///< optional when `rounded_output` is set
@@ -53,9 +58,11 @@ struct BackwardParams : Problem {
   const void* grad_sum = nullptr;
   void* grad_input = nullptr;
   void* grad_update = nullptr;
-  /// Parts of the parameters' gradients, each [backward_blocks(problem), width], for the caller to sum.
+  /// Parts of the parameters' gradients, each [backward_blocks(problem), width], for the caller to sum. The
+  /// samples take turns along the first axis.
   float* weight_sums = nullptr;
   float* bias_sums = nullptr;
+  float* gate_sums = nullptr;
 };
 
 void forward(const ForwardParams& params, cudaStream_t stream);

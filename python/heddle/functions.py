@@ -27,6 +27,7 @@ __all__ = [
     "fused_layer_norm",
     "fused_linear",
     "fused_mlp",
+    "fused_norm",
     "fused_residual_norm",
     "fused_rms_norm",
     "gated_delta_rule",
@@ -36,6 +37,7 @@ __all__ = [
     "softmax",
     "softmax_dropout",
     "spatial_attention",
+    "top_k_layout",
 ]
 
 Arguments = ParamSpec("Arguments")
@@ -163,9 +165,18 @@ def block_sparse_attention(
     is_causal: bool = False,
     *,
     attn_mask: Tensor | None = None,
+    score: str | None = None,
+    keep: str | None = None,
+    names: list[str] | None = None,
+    tensors: list[Tensor] | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
     """Computes only the blocks that `layout` [H, query blocks, key blocks] keeps."""
+
+
+@operator
+def top_k_layout(query: Tensor, key: Tensor, block_size: int, k: int, *, is_causal: bool = False) -> Tensor:
+    """Returns the layout with each row's `k` blocks whose mean key scores highest against the row's mean query."""
 
 
 @operator
@@ -264,17 +275,34 @@ def fused_rms_norm(input: Tensor, weight: Tensor, eps: float = 1e-6, *, zero_cen
 
 
 @operator
+def fused_norm(
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    norm_type: str = "layer",
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+) -> Tensor:
+    """Returns `norm(input) * (1 + scale) + shift`, where `scale` and `shift` are [B, E], as in adaLN."""
+
+
+@operator
 def fused_residual_norm(
     stream: Tensor,
     update: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     bias: Tensor | None = None,
     dropout_p: float = 0.0,
     eps: float = 1e-5,
     *,
     norm_type: str = "layer",
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    gate: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns `stream + dropout(update)`, and its norm."""
+    """Returns `stream + gate * dropout(update)`, and its `fused_norm`. `gate` is [B, E]."""
 
 
 @operator

@@ -213,5 +213,39 @@ TEST(NewOptions, AreRefusedWithTheirCause) {
   EXPECT_FAILS("a projection of their own, but no memory", make("memory_dim: 4").forward(x));
 }
 
+TEST(ModulatedBlocks, PassTheirLastGateOnToTheNextNorm) {
+  torch::manual_seed(0);
+  const auto options = TransformerBlockOptions(FusedAttentionOptions(8, 2)).cross_attention(FusedAttentionOptions());
+  TransformerBlock block(options);
+  const Tensor x = torch::randn({2, 5, 8});
+  const Tensor memory = torch::randn({2, 3, 8});
+  BlockModulation modulation = BlockModulation::of_chunks(torch::randn({2, 6, 8}));
+  modulation.cross_attention.gate = torch::randn({2, 8});
+  const auto layer = [&](const Tensor& stream, const Modulation& own, const auto& function) {
+    Tensor normed = torch::layer_norm(stream, {8});
+    if (own.scale.defined()) normed = (normed * (1 + own.scale)) + own.shift;
+    return stream + (own.gate.reshape({2, 1, 8}) * function(normed));
+  };
+  Tensor expected = x;
+  Residual residual{x};
+  for (int depth = 0; depth < 2; ++depth) {
+    residual = block->forward_modulated(residual, modulation, {}, memory);
+    expected = layer(expected, modulation.attention,
+                     [&](const Tensor& in) { return block->attention->as<FusedAttention>()->forward(in); });
+    expected = layer(expected, modulation.cross_attention,
+                     [&](const Tensor& in) { return block->cross_attention->forward(in, {}, memory); });
+    expected =
+        layer(expected, modulation.mlp, [&](const Tensor& in) { return block->mlp->as<FusedMlp>()->forward(in); });
+  }
+  EXPECT_TRUE(residual.sum().allclose(expected, 1e-4, 1e-5));
+
+  EXPECT_FAILS("chunks must be [B, 6 * E] or [B, 6, E], but is [2, 5, 8]", BlockModulation::of_chunks(x));
+  EXPECT_FAILS(
+      "it has no cross_attention to modulate",
+      TransformerBlock(TransformerBlockOptions(FusedAttentionOptions(8, 2)))->forward_modulated({x}, modulation));
+  EXPECT_FAILS("leaves it no norm for them", TransformerBlock(TransformerBlockOptions(options).attention_norm(false))
+                                                 ->forward_modulated({x}, modulation, {}, memory));
+}
+
 }  // namespace
 }  // namespace heddle::testing

@@ -1,4 +1,5 @@
-// usage: model_probe language_model|generation|merged|classifier|spatial|copy|nf4 MODEL_FOLDER INPUT OUTPUT
+// usage: model_probe language_model|generation|merged|classifier|spatial|modulated_block|copy|nf4 MODEL_FOLDER INPUT
+// OUTPUT
 //
 // Runs a model on the tensors of INPUT and saves what the Python tests compare with transformers and diffusers.
 
@@ -128,6 +129,21 @@ TensorMap probe_spatial(const nlohmann::json& json, const std::string& folder, c
   return output;
 }
 
+TensorMap probe_modulated_block(const nlohmann::json& json, const std::string& folder, const TensorMap& input) {
+  const torch::Device device(json.at("device").get<std::string>());
+  TransformerBlock block(options_from_yaml<TransformerBlockOptions>(yaml::parse(json.at("options").dump())));
+  block->to(device, input.at("tokens").scalar_type());
+  const TensorMap weights = load_safetensors(folder);
+  for (const auto& parameter : block->named_parameters()) parameter->detach().copy_(weights.at(parameter.key()));
+  const torch::Tensor tokens = input.at("tokens").to(device).requires_grad_();
+  const torch::Tensor modulation = input.at("modulation").to(device).requires_grad_();
+  const torch::Tensor result = block->forward_modulated({tokens}, BlockModulation::of_chunks(modulation)).sum();
+  result.backward(input.at("gradient").to(device));
+  TensorMap output{{"output", result}, {"tokens", tokens.grad()}, {"modulation", modulation.grad()}};
+  for (const auto& parameter : block->named_parameters()) output[parameter.key()] = parameter->grad();
+  return output;
+}
+
 TensorMap probe_copy(const nlohmann::json& /*json*/, const std::string& folder, const TensorMap& /*input*/) {
   return load_safetensors(folder);
 }
@@ -155,6 +171,7 @@ int main(int count, char** values) try {
                               {"merged", models::probe_merged},
                               {"classifier", models::probe_classifier},
                               {"spatial", models::probe_spatial},
+                              {"modulated_block", models::probe_modulated_block},
                               {"copy", models::probe_copy},
                               {"nf4", models::probe_nf4}}
                          .at(arguments.at(0));

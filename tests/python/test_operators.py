@@ -43,7 +43,11 @@ def calls(device, grow=0, dtype=None):
         "apply_rotary": ((heads[0], angles.cos(), angles.sin(), True), {"norm_weight": leaf(size)}),
         "fused_linear": ((inputs, *projection[:2]), {"lora_down": leaf(4, width), "lora_up": leaf(6 * size, 4)}),
         "fused_mlp": ((inputs, *projection[:2], leaf(width, 3 * size), None), {"activation": "silu", "gated": True}),
-        "fused_residual_norm": ((inputs, leaf(*inputs.shape), leaf(width)), {"norm_type": "rms"}),
+        "fused_norm": ((inputs, leaf(width)), {"scale": leaf(batch, width), "shift": leaf(batch, 1, width)}),
+        "fused_residual_norm": (
+            (inputs, leaf(*inputs.shape), None),
+            {"norm_type": "rms", "scale": leaf(batch, width), "gate": leaf(batch, width)},
+        ),
         "linear_cross_entropy": ((inputs, leaf(keys, width), torch.randint(9, (batch, queries), device=device)), {}),
         "gated_delta_rule": (
             (leaf(1, 2, packed, size), leaf(1, 2, packed, size), leaf(1, 4, packed, size + 8), *gates),
@@ -123,7 +127,8 @@ def assert_same(actual, expected):
 
 def test_every_public_operator_is_tested(heddle):
     names = [name.removeprefix("heddle::") for name in torch._C._dispatch_get_all_op_names() if "heddle::" in name]
-    assert {name for name in names if not name.startswith("_")} == set(calls("cpu"))
+    without_gradient = {"top_k_layout"}  # test_top_k.py has it.
+    assert {name for name in names if not name.startswith("_")} == set(calls("cpu")) | without_gradient
 
 
 @pytest.mark.parametrize("name", [name for name in calls("cpu") if "attention" in name])
