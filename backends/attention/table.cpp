@@ -10,6 +10,8 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
+#include <set>
 
 namespace heddle::backends {
 namespace {
@@ -112,6 +114,21 @@ std::vector<const Backend*> look_up(std::string_view names) {
   return backends;
 }
 
+// Warns once for each reason. A GPU that the build has no kernels for gets its warning from `flash`.
+void warn_of_slow_fallback(std::string_view function, const AttentionCall& call, const Selection& selection) {
+  const auto fused = std::ranges::find_if(selection.passed_over, [](const auto& one) { return one.first == "flash"; });
+  if (fused == selection.passed_over.end() || selection.backend->name != kAutomatic.back() ||
+      call.backend.find("auto") == std::string::npos || !flash::runs_on(call.query.device())) {
+    return;
+  }
+  static std::mutex mutex;
+  static std::set<std::string> given;
+  if (const std::scoped_lock lock(mutex); !given.insert(fused->second).second) return;
+  TORCH_WARN("heddle: ", function, " runs on the backend \"chunked\", which is many times slower, ",
+             "since \"flash\" cannot run this call: ", fused->second,
+             ". Set backend to \"flash,chunked\" to accept this without a warning.");
+}
+
 }  // namespace
 
 Refusal refuse_features(const AttentionCall& call, Features supported) {
@@ -156,7 +173,10 @@ Selection select(std::string_view function, const AttentionCall& call) {
 
 const Backend& require(std::string_view function, const AttentionCall& call) {
   const Selection selection = select(function, call);
-  if (selection.backend != nullptr) return *selection.backend;
+  if (selection.backend != nullptr) {
+    if (call.query.is_cuda()) warn_of_slow_fallback(function, call, selection);
+    return *selection.backend;
+  }
   std::string reasons;
   for (const auto& [name, reason] : selection.passed_over) {
     reasons.append("\n  ").append(name).append(": ").append(reason);

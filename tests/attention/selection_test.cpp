@@ -74,6 +74,29 @@ TEST_F(SelectionCuda, AutoTakesFlashWhereItCan) {
   EXPECT_EQ(explained(target_.randn({1, 1, 4, 64}).to(torch::kDouble)).backend, "chunked");
 }
 
+class Warnings : public c10::WarningHandler {
+ public:
+  void process(const c10::Warning& warning) override { messages.push_back(warning.msg()); }
+
+  std::vector<std::string> messages;
+};
+
+TEST_F(SelectionCuda, AutoWarnsOnceThatItFallsToChunked) {
+  Warnings warnings;
+  const c10::WarningUtils::WarningHandlerGuard guard(&warnings);
+  const auto run = [&](int64_t head_dim, const char* backend) {
+    const Tensor x = target_.randn({1, 1, 4, head_dim});
+    attention(x, x, x, {}, AttentionOptions().backend(backend));
+  };
+  run(64, "auto");
+  run(777, "flash,chunked");
+  EXPECT_TRUE(warnings.messages.empty());
+  run(777, "auto");
+  run(777, "auto");
+  ASSERT_EQ(warnings.messages.size(), 1);
+  EXPECT_NE(warnings.messages[0].find("head sizes up to 512, and this one is 777"), std::string::npos);
+}
+
 TEST_F(SelectionCuda, WideHeadsHaveAPathWithoutHopper) {
   const backends::WithoutHopper other_gpu;
   AttentionCase call({torch::kCUDA, torch::kBFloat16}, {.heads = 1, .queries = 400, .head_dim = 512});
