@@ -138,7 +138,8 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
   define(library, R"(block_sparse_attention(
       Tensor query, Tensor key, Tensor value, Tensor layout, int block_size, float dropout_p=0.0, bool is_causal=False,
       *, float? scale=None, Tensor? attn_mask=None, str backend="auto", bool bottom_right=False, int window_left=-1,
-      int window_right=-1, float softcap=0.0, Tensor? key_lengths=None, Tensor? alibi_slopes=None, Tensor? sinks=None
+      int window_right=-1, float softcap=0.0, Tensor? key_lengths=None, Tensor? alibi_slopes=None, Tensor? sinks=None,
+      str? score=None, str? keep=None, str[]? names=None, Tensor[]? tensors=None
       ) -> Tensor)",
          block_sparse);
 

@@ -26,7 +26,7 @@ struct Interception : kernels::CompiledKernels {
 using Launcher = std::function<void(const kernels::BackwardParams&, cudaStream_t)>;
 
 nvrtc::Request request_of(const Launcher& launcher, int capability, const std::string& score, const std::string& keep,
-                          int head_dim = 64) {
+                          int head_dim = 64, bool has_aligned_strips = false) {
   using enum expression::Type;
   const expression::Source source{
       score,
@@ -39,10 +39,20 @@ nvrtc::Request request_of(const Launcher& launcher, int capability, const std::s
   try {
     launcher(params, nullptr);
   } catch (const Interception::Asked& name) {
-    return backends::flash::ExpressionKernels({.source = source.to_string(), .sums_tables = true}, capability)
+    return backends::flash::ExpressionKernels(
+               {.source = source.to_string(), .has_aligned_strips = has_aligned_strips, .sums_tables = true},
+               capability)
         .request_for(name);
   }
   throw std::logic_error("the launcher asked for no kernel");
+}
+
+/// Returns a launcher that sees a block layout.
+Launcher under_a_layout(Launcher launcher) {
+  return [launcher = std::move(launcher)](kernels::BackwardParams params, cudaStream_t stream) {
+    params.layout.blocks.data = &params;
+    launcher(params, stream);
+  };
 }
 
 class GeneratedKernels : public ::testing::Test {
@@ -69,7 +79,22 @@ TEST_F(GeneratedKernels, CompileForAmpere) {
       {kernels::summarize_keep, sm80::forward, sm80::main_backward, sm80::query_gradient, sm80::bias_gradient}, 80);
 }
 
+TEST_F(GeneratedKernels, CompileForAmpereUnderALayout) {
+  expect_each_to_compile({under_a_layout(kernels::sm80::forward), under_a_layout(kernels::sm80::main_backward)}, 80);
+}
+
 #ifdef HEDDLE_WITH_HOPPER
+TEST_F(GeneratedKernels, SumALayoutsGateOnceForEachStripWithoutSpills) {
+  for (const Launcher& launcher : {Launcher(kernels::forward), Launcher(kernels::main_backward)}) {
+    const nvrtc::Request request = request_of(under_a_layout(launcher), 90, "s + table[i // 64, j // 64]", "", 128,
+                                              /*has_aligned_strips=*/true);
+    EXPECT_EQ(request.replacement.find("Axis::kBoth"), std::string::npos);
+    const std::string log = nvrtc::compile(request).log;
+    EXPECT_NE(log.find(" 0 bytes spill stores"), std::string::npos) << log;
+    EXPECT_EQ(log.find("wgmma"), std::string::npos) << log;
+  }
+}
+
 TEST_F(GeneratedKernels, CompileForHopper) {
   expect_each_to_compile({kernels::forward, kernels::main_backward, kernels::query_gradient, kernels::bias_gradient},
                          90);

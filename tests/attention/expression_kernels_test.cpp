@@ -15,6 +15,7 @@ struct ExpressionCase {
   bool is_packed = false;
   bool has_bias = false;
   bool learns_tables_alone = false;
+  int64_t block_size = 0;  ///< of a layout, unless it is 0
 
   /// Query, key, value, three tables and a bias.
   [[nodiscard]] Tensors inputs(const Target& target) const {
@@ -32,12 +33,23 @@ struct ExpressionCase {
     return all;
   }
 
+  /// Keeps three blocks in five, and others in each head.
+  [[nodiscard]] Tensor layout() const {
+    const int64_t rows = (queries + block_size - 1) / block_size;
+    const int64_t columns = (keys + block_size - 1) / block_size;
+    return (torch::arange(4 * rows * columns).square() % 101 % 5 < 3).view({4, rows, columns});
+  }
+
   [[nodiscard]] TensorFunction on(const std::string& backend) const {
     return [this, backend](const Tensors& x) {
       const torch::Device device = x[0].device();
       auto own = AttentionOptions(options).backend(backend).enable_gqa(true);
       own.tensor("table", x[3]).tensor("rows", x[4]).tensor("gain", x[5]);
       own.tensor("counts", torch::tensor({70, -7}).to(device)).tensor("flags", torch::arange(200, device) % 3 > 0);
+      if (block_size > 0) {
+        const auto sparse = BlockSparseAttentionFuncOptions().shared(own.shared());
+        return Tensors{block_sparse_attention(x[0], x[1], x[2], layout().to(device), block_size, x[6], sparse)};
+      }
       if (!is_packed) return Tensors{attention(x[0], x[1], x[2], x[6], own)};
       const auto tokens = [&](size_t n) { return x[n].transpose(1, 2).flatten(0, 1); };
       const auto starts = [&](int64_t length) {
@@ -147,6 +159,27 @@ TEST_P(ExpressionKernels, GiveABiasItsGradient) {
   ExpressionCase{.options = scoring("s * gain").keep("j < 2 * i").dropout_p(0.2), .has_bias = true}.check(GetParam());
 }
 
+TEST_P(ExpressionKernels, LearnAGateForEachBlockOfALayout) {
+  ExpressionCase{
+      .options = scoring("s + log(sigmoid(table[h, i // 64 * 6 + j // 64]))"), .head_dim = 128, .block_size = 64}
+      .check(GetParam());
+}
+
+TEST_P(ExpressionKernels, LearnAGateOfALayoutWhoseQueriesAreShifted) {
+  for (const int64_t keys : {330, 342}) {  // Only the second shift is a multiple of 16.
+    ExpressionCase{
+        .options = scoring("s * table[h, (i // 32 + 3 * (j // 16)) % 41]").bottom_right(true).is_causal(true),
+        .keys = keys,
+        .block_size = 32}
+        .check(GetParam());
+  }
+}
+
+TEST_P(ExpressionKernels, ApplyTheSoftCapAndAlibiUnderALayout) {
+  const auto options = AttentionOptions().softcap(2).alibi_slopes(torch::linspace(0, 0.1, 4).to(GetParam().device));
+  ExpressionCase{.options = options, .block_size = 16}.check(GetParam());
+}
+
 TEST_P(ExpressionKernels, LeaveNoNanFromWhatIsHiddenOrPastTheEnd) {
   // Autograd has no answer for these, but it has for the same with absolute values.
   const Tensors inputs = ExpressionCase().inputs(GetParam());
@@ -205,11 +238,13 @@ TEST_P(ExpressionKernels, LeaveToChunkedWhatTheyCannotTake) {
 
 class RandomExpressionKernels : public OnTarget {
  protected:
-  static void check(unsigned seed) {
+  static void check(unsigned seed, int64_t block_size = 0) {
     const Target& target = GetParam();
     RandomExpressions random(seed + (100 * target.backend.size()) + static_cast<unsigned>(target.type));
-    ExpressionCase call{
-        .head_dim = std::array{40, 80, 160}.at(random.below(3)), .is_packed = seed % 3 == 0, .has_bias = seed % 3 == 1};
+    ExpressionCase call{.head_dim = std::array{40, 80, 160}.at(random.below(3)),
+                        .is_packed = seed % 3 == 0,
+                        .has_bias = seed % 3 == 1,
+                        .block_size = block_size};
     call.options.is_causal(random.below(3) == 0).bottom_right(random.below(2) == 0).dropout_p(0.3 * random.below(2));
     call.options.softcap(2 * random.below(2)).window_left((100 * random.below(3)) - 1).score("s + " + random.real(2));
     if (seed % 2 == 0) call.options.keep(random.condition(1));
@@ -228,6 +263,14 @@ TEST_P(RandomExpressionKernels, AgreeWithAutogradBesideABias) {
 }
 TEST_P(RandomExpressionKernels, AgreeWithAutogradBesideKeyLengths) {
   for (const unsigned seed : {2, 5}) check(seed);
+}
+TEST_P(RandomExpressionKernels, AgreeWithAutogradUnderALayoutOfSmallBlocks) {
+  check(/*seed=*/7, /*block_size=*/16);
+  check(/*seed=*/8, /*block_size=*/32);
+}
+TEST_P(RandomExpressionKernels, AgreeWithAutogradUnderALayoutOfLargeBlocks) {
+  check(/*seed=*/10, /*block_size=*/64);
+  check(/*seed=*/11, /*block_size=*/128);
 }
 
 }  // namespace

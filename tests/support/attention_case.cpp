@@ -12,12 +12,9 @@ double scale_of(const AttentionOptions& options, const Tensor& query) {
 bool must_be_refused(const AttentionCase& call) {
   const Target& target = call.target;
   const Tensor& query = call.query;
-  const bool is_capped = call.options.softcap() != 0;
-  const bool has_extras = is_capped || call.with_lse || call.options.sinks().defined();
+  const bool has_extras = call.options.softcap() != 0 || call.with_lse || call.options.sinks().defined();
   if (target.is_flash()) {
-    const bool is_sparse = call.layout.defined();
-    return std::max(query.size(3), call.value.size(3)) > (is_sparse ? 256 : target.widest_head()) ||
-           (is_sparse && (is_capped || call.options.alibi_slopes().defined()));
+    return std::max(query.size(3), call.value.size(3)) > (call.layout.defined() ? 256 : target.widest_head());
   }
   if (target.backend.starts_with("sdpa")) {
     return has_extras || query.numel() * call.value.numel() == 0 ||

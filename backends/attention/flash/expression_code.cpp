@@ -1,6 +1,7 @@
 #include <c10/util/StringUtil.h>
 #include <heddle/backends/attention/flash/expression_code.h>
 #include <heddle/cuda/attention/expressions/params.h>
+#include <heddle/cuda/attention/prepass/block_lists.h>
 
 #include <algorithm>
 #include <array>
@@ -25,8 +26,12 @@ const char* type_name(Type type) { return std::array{"bool", "int", "float"}.at(
 class CodeWriter {
  public:
   /// `graph` is the program's own, with the derivatives after it.
-  CodeWriter(const expression::Program& program, const Graph& graph, std::vector<int> first_numbers, bool is_float32)
-      : graph_(graph), first_numbers_(std::move(first_numbers)), is_exact_(graph.size(), is_float32) {
+  CodeWriter(const expression::Program& program, const Graph& graph, std::vector<int> first_numbers,
+             const Specialization& specialization)
+      : graph_(graph),
+        first_numbers_(std::move(first_numbers)),
+        has_aligned_strips_(specialization.has_aligned_strips),
+        is_exact_(graph.size(), specialization.is_float32) {
     // A comparison or a rounding turns an error in the last place into a jump, so what it reads is exact.
     if (program.keep) is_exact_[*program.keep] = true;
     for (NodeId id = program.graph.size() - 1; id >= 0; --id) {
@@ -42,6 +47,7 @@ class CodeWriter {
   /// Chooses the terms of `results` that a warp's lanes share: the largest costly ones that depend on one axis.
   void share_terms(const std::vector<NodeId>& results) {
     std::ignore = graph_.needed_for(results, [&](NodeId id) {
+      if (std::ranges::count(terms_, id) > 0) return true;
       if (terms_.size() < cuda::attention::Expressions::kMaxSharedTerms && is_worth_sharing(id)) terms_.push_back(id);
       return std::ranges::count(terms_, id) > 0;
     });
@@ -57,7 +63,11 @@ class CodeWriter {
 
   /// Returns the name of the Axis that some nodes depend on.
   [[nodiscard]] std::string_view axis(const std::vector<NodeId>& nodes) const {
-    const std::vector<bool> used = needed(nodes);
+    return is_uniform_in_strip(nodes) ? "kNone" : axis_of(needed(nodes));
+  }
+
+ private:
+  [[nodiscard]] std::string_view axis_of(const std::vector<bool>& used) const {
     std::set<std::string_view> axes;
     for (NodeId id = 0; id < graph_.size(); ++id) {
       if (!used[id]) continue;
@@ -70,11 +80,23 @@ class CodeWriter {
     return axes.size() == 1 ? *axes.begin() : "kBoth";
   }
 
- private:
+  /// Returns whether some nodes depend on the position, but only through the numbers of blocks that hold whole strips.
+  [[nodiscard]] bool is_uniform_in_strip(const std::vector<NodeId>& nodes) const {
+    const auto is_block_number = [&](NodeId id) {
+      if (graph_[id].op != Op::kFloorDivide || graph_[id].type != Type::kInteger) return false;
+      const Op position = graph_[graph_[id].operands[0]].op;
+      const Node& size = graph_[graph_[id].operands[1]];
+      return (position == Op::kQuery || position == Op::kKey) && size.op == Op::kConstant && size.number > 0 &&
+             static_cast<int>(size.number) % cuda::attention::kStrip == 0;
+    };
+    return has_aligned_strips_ && axis_of(needed(nodes)) != "kNone" &&
+           axis_of(graph_.needed_for(nodes, is_block_number)) == "kNone";
+  }
+
   /// A term must save more than the shuffle that brings it.
   [[nodiscard]] bool is_worth_sharing(NodeId term) const {
     constexpr int kFewestNodes = 5;
-    if (graph_[term].type != Type::kReal || axis({term}) == "kNone" || axis({term}) == "kBoth") return false;
+    if (graph_[term].type != Type::kReal || axis_of(needed({term})) == "kNone" || axis({term}) == "kBoth") return false;
     return graph_[term].op == Op::kLoad || std::ranges::count(needed({term}), true) >= kFewestNodes;
   }
 
@@ -188,6 +210,7 @@ class CodeWriter {
 
   const Graph& graph_;
   std::vector<int> first_numbers_;
+  bool has_aligned_strips_;
   std::vector<bool> is_exact_;
   std::vector<NodeId> terms_;
 };
@@ -212,8 +235,11 @@ std::string generate_code(const Specialization& specialization) {
   gradients.erase(input);
   if (!specialization.sums_tables) gradients.clear();
 
-  CodeWriter writer(program, graph, first_numbers(source), specialization.is_float32);
+  CodeWriter writer(program, graph, first_numbers(source), specialization);
   writer.share_terms({score});
+  if (specialization.has_aligned_strips) {
+    for (const auto& [load, gradient] : gradients) writer.share_terms({gradient});
+  }
   std::ostringstream code;
   code << "#pragma once\n#include <heddle/cuda/attention/expressions/operations.cuh>\n"
        << "namespace heddle::cuda::attention {\nstruct Generated {\n";

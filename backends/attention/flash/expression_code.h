@@ -12,6 +12,9 @@ struct Specialization {
   std::string source;  ///< an expression::Source
   bool is_float32 = false;
   bool has_other_rules = false;  ///< a soft cap, ALiBi or a bias
+  /// Whether the kernels take 16 by 16 scores at a time, whose `i` and `j` start at multiples of 16. A read such as
+  /// `gate[i // 64, j // 64]` is then one number.
+  bool has_aligned_strips = false;
   bool sums_tables = false;
   bool sums_exactly = false;
 

@@ -10,14 +10,18 @@ constexpr bool kWithNvrtc = true;
 constexpr bool kWithNvrtc = false;
 #endif
 
+bool needs_compiled_kernels(const AttentionCall& call) {
+  return call.expressions.are_given() || (call.layout.defined() && (call.softcap != 0 || call.alibi_slopes.defined()));
+}
+
 Refusal refuse_expressions(const AttentionCall& call) {
   // The compiler gets a copy of each node for each of a lane's 64 scores.
   constexpr int kMaxNodes = 64;
   constexpr int kMaxNumbers = cuda::attention::Expressions::kMaxNumbers;
-  if (!call.expressions.are_given()) return std::nullopt;
+  if (!needs_compiled_kernels(call)) return std::nullopt;
   std::string lack = "the build found no nvrtc.h";
   if constexpr (kWithNvrtc) lack = nvrtc::lack();
-  if (!lack.empty()) return "it takes no expressions, since " + lack;
+  if (!lack.empty()) return "it takes no expressions, and no soft cap or ALiBi with a layout, since " + lack;
   const auto source = expression::Source::from_string(call.expressions.source);
   if (const int nodes = expression::compile(source).graph.size(); nodes > kMaxNodes) {
     return c10::str("it takes expressions of up to ", kMaxNodes, " distinct terms, and these have ", nodes);
@@ -55,7 +59,8 @@ nvrtc::Request ExpressionKernels::request_for(const cuda::attention::KernelName&
   const std::string kernel =
       c10::str("heddle::cuda::attention::", name.function, '<', c10::demangle(name.argument->name()), '>');
   return {.code = c10::str(
-              "#include <heddle/cuda/attention/", name.header, ">\n",
+              "#include <heddle/cuda/attention/expressions/gathered.cuh>\n", "#include <heddle/cuda/attention/",
+              name.header, ">\n",
               "template <typename First, typename... Others> First first_parameter(void (*)(First, Others...));\n",
               "static_assert(sizeof(first_parameter(", kernel, ")) == ", name.first_parameter_bytes, ");\n"),
           .kernel = kernel,

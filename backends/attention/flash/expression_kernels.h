@@ -12,7 +12,11 @@
 
 namespace heddle::backends::flash {
 
-/// Says why the fused kernels cannot take a call's expressions. It reads sizes as symbols.
+/// Whether a call takes kernels that are compiled at run time: for its expressions, or for a layout together with the
+/// soft cap or ALiBi.
+bool needs_compiled_kernels(const AttentionCall& call);
+
+/// Says why such kernels cannot take a call that needs them. It reads sizes as symbols.
 Refusal refuse_expressions(const AttentionCall& call);
 
 class ExpressionKernels : public cuda::attention::CompiledKernels {

@@ -27,6 +27,12 @@ void describe_tables(const expression::Source& source, c10::SymIntArrayRef sizes
   }
 }
 
+// Whether `i` counts from a multiple of a strip in every sequence.
+bool has_aligned_shift(const AttentionCall& call) {
+  return !call.band.bottom_right ||
+         (!call.key_lengths.defined() && (call.key.size(2) - call.query.size(2)) % kernels::kStrip == 0);
+}
+
 // It runs the prepass unless the call has its result.
 at::Tensor add_keep_summary(const AttentionCall& call, const ExpressionKernels& compiled,
                             kernels::ForwardParams& params) {
@@ -52,11 +58,12 @@ at::Tensor add_keep_summary(const AttentionCall& call, const ExpressionKernels& 
 ExpressionOperands::ExpressionOperands(const AttentionCall& call, kernels::ForwardParams& params,
                                        at::Tensor grad_tables)
     : grad_tables_(std::move(grad_tables)) {
-  if (!call.expressions.are_given()) return;
+  if (!needs_compiled_kernels(call)) return;
   Specialization specialization{
       .source = call.expressions.source,
       .is_float32 = params.type == cuda::ElementType::kFloat32,
-      .has_other_rules = call.softcap != 0 || call.alibi_slopes.defined() || params.scores.bias.data != nullptr};
+      .has_other_rules = call.softcap != 0 || call.alibi_slopes.defined() || params.scores.bias.data != nullptr,
+      .has_aligned_strips = call.layout.defined() && has_aligned_shift(call)};
   const int capability = compute_capability_cuda(call.query.device());
   ExpressionKernels& compiled = ExpressionKernels::of(specialization, capability);
   if (call.tables.defined()) reals_ = call.tables.contiguous();

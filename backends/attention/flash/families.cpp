@@ -56,7 +56,7 @@ const Family* general_family(Instructions instructions, const AttentionCall& cal
 Refusal refuse_families(Instructions instructions, const AttentionCall& call) {
   if (general_family(instructions, call) != nullptr) return std::nullopt;
   if (call.layout.defined()) {
-    if (Refusal lack = refuse_features(call, kSparseFeatures | kFloat32)) return *lack + " beside a block layout";
+    if (Refusal lack = refuse_features(call, kCompiledFeatures | kFloat32)) return *lack + " beside a block layout";
   }
   const c10::SymInt head_dim = widest_head(call);
   if (head_dim > kMaxHeadDim)

@@ -25,7 +25,7 @@ inline constexpr Features kDenseFeatures =
     kSharedFeatures | Features{Feature::kSoftcap, Feature::kAlibi, Feature::kPacking, Feature::kOrigin};
 inline constexpr Features kSparseFeatures = kSharedFeatures | Features{Feature::kLayout};
 inline constexpr Features kCompiledFeatures =
-    (kDenseFeatures - Features{Feature::kOrigin}) | Features{Feature::kExpressions};
+    (kDenseFeatures - Features{Feature::kOrigin}) | Features{Feature::kExpressions, Feature::kLayout};
 
 /// Some family has each of these.
 inline constexpr Features kFeatures =
