@@ -85,13 +85,14 @@ target_link_options(heddle PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,A
                                    "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 set_property(TARGET heddle APPEND PROPERTY LINK_DEPENDS "${PROJECT_SOURCE_DIR}/cmake/exports.map")
 
-# Whole models, which are made of the public modules alone. They are built for whoever links them, and are not installed.
+# Whole models, which are made of the public modules alone. Their installed headers need no JSON library.
 heddle_glob(sources models/*.cpp)
-add_library(heddle_models STATIC EXCLUDE_FROM_ALL ${sources})
+add_library(heddle_models STATIC ${sources})
 add_library(heddle::models ALIAS heddle_models)
+set_target_properties(heddle_models PROPERTIES EXPORT_NAME models)
 heddle_apply_conventions(heddle_models)
 heddle_precompile_torch(heddle_models)
-target_link_libraries(heddle_models PUBLIC heddle::heddle nlohmann_json::nlohmann_json)
+target_link_libraries(heddle_models PUBLIC heddle::heddle $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 if(HEDDLE_BUILD_EXAMPLES)
   add_subdirectory(examples)

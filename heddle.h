@@ -36,6 +36,7 @@
 #include <heddle/modules/fused_mlp.h>
 #include <heddle/modules/fused_norm.h>
 #include <heddle/modules/fused_softmax.h>
+#include <heddle/modules/gated_delta_net.h>
 #include <heddle/modules/kv_cache.h>
 #include <heddle/modules/linear_cross_entropy.h>
 #include <heddle/modules/lora.h>
@@ -45,6 +46,7 @@
 #include <heddle/training/activation_checkpoint.h>
 #include <heddle/training/autocast.h>
 #include <heddle/training/batch.h>
+#include <heddle/training/captured_call.h>
 #include <heddle/training/captured_step.h>
 #include <heddle/training/checkpoint.h>
 #include <heddle/training/context_parallel.h>

@@ -8,6 +8,11 @@ if(TARGET heddle_kernels)
   heddle_apply_conventions(bandwidth)
   target_link_libraries(bandwidth PRIVATE heddle_kernels)
 
+  add_executable(generation generation.cpp)
+  heddle_apply_conventions(generation)
+  heddle_precompile_torch(generation)
+  target_link_libraries(generation PRIVATE heddle::models)
+
   add_executable(ranks ranks.cpp)
   heddle_apply_conventions(ranks)
   heddle_precompile_torch(ranks)

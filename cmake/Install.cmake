@@ -1,15 +1,15 @@
-# `cmake --install` and `cpack`: the library, its public headers and the package that find_package(heddle) reads.
+# `cmake --install` and `cpack`: the libraries, their public headers and the package that find_package(heddle) reads.
 include(CMakePackageConfigHelpers)
 
-# Private dependencies are linked into the shared library, so the package exports no target but this one.
-install(TARGETS heddle EXPORT heddle-targets)
+# Private dependencies are linked into the shared library, so the package exports no targets but these.
+install(TARGETS heddle heddle_models EXPORT heddle-targets)
 set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/heddle")
 install(EXPORT heddle-targets NAMESPACE heddle:: DESTINATION "${package_dir}")
 
-# The public headers are those that heddle.h lists.
+# The public headers are those that heddle.h lists, and those of the whole models.
 file(STRINGS heddle.h public_headers REGEX "^#include <heddle/")
 list(TRANSFORM public_headers REPLACE "^#include <heddle/(.*)>.*" "\\1")
-foreach(header heddle.h ${public_headers})
+foreach(header heddle.h ${public_headers} models/causal_lm.h models/generation_options.h models/tokens.h)
   get_filename_component(folder "${header}" DIRECTORY)
   install(FILES "${header}" DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/heddle/${folder}")
 endforeach()

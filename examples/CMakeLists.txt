@@ -27,10 +27,14 @@ heddle_add_program(heddle-predict "${sources}" heddle_finetune)
 heddle_add_program(heddle-draw-layout draw_layout/main.cpp heddle::heddle)
 heddle_precompile_torch(heddle-predict)
 
+# own_loop/ is also a project of its own.
 add_executable(heddle-own-loop own_loop/main.cpp)
-heddle_apply_conventions(heddle-own-loop)
-heddle_precompile_torch(heddle-own-loop)
-target_link_libraries(heddle-own-loop PRIVATE heddle::models)
+add_executable(heddle-dpo own_loop/dpo.cpp)
+foreach(target heddle-own-loop heddle-dpo)
+  heddle_apply_conventions(${target})
+  heddle_precompile_torch(${target})
+  target_link_libraries(${target} PRIVATE heddle::models)
+endforeach()
 
 # The consumer project is built on its own. This target, which nothing builds, lets the linter see its source.
 add_executable(heddle_consumer EXCLUDE_FROM_ALL consumer/train.cpp)

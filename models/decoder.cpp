@@ -9,7 +9,8 @@ namespace heddle::models {
 
 Decoder::Decoder(const DecoderConfig& config, const BuildOptions& options)
     : LanguageModel(config),
-      placement_(torch::dtype(config.lora ? options.frozen_type : torch::kFloat).device(options.device)),
+      placement_(
+          torch::dtype(config.lora || options.is_frozen ? options.frozen_type : torch::kFloat).device(options.device)),
       padding_token_(config.padding_token),
       embedding_scale_(config.scales_embeddings ? std::sqrt(config.width()) : 1) {
   positions = config.positions;

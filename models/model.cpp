@@ -77,10 +77,11 @@ void Model::place(const BuildOptions& options, const std::vector<std::string>& t
     for (const std::string& name : trained) {
       for (const torch::Tensor& parameter : named_children()[name]->parameters()) parameter.requires_grad_(true);
     }
-    for (const torch::Tensor& parameter : parameters()) {
-      const bool is_frozen_matrix = !parameter.requires_grad() && parameter.dim() >= 2;
-      if (is_frozen_matrix && parameter.is_floating_point()) parameter.set_data(parameter.to(options.frozen_type));
-    }
+  }
+  for (const torch::Tensor& parameter : parameters()) {
+    if (options.is_frozen && !lora) parameter.requires_grad_(false);
+    const bool is_frozen_matrix = !parameter.requires_grad() && parameter.dim() >= 2;
+    if (is_frozen_matrix && parameter.is_floating_point()) parameter.set_data(parameter.to(options.frozen_type));
   }
   to(options.device);
 }
@@ -126,8 +127,8 @@ torch::Tensor LanguageModel::embed(const torch::Tensor& tokens) const {
                                functional::EmbeddingFuncOptions().padding_idx(tokens_->options.padding_idx()));
 }
 
-torch::Tensor LanguageModel::logits(const torch::Tensor& hidden) const {
-  const torch::Tensor raw = fused_linear(hidden, {output_weight()});
+torch::Tensor LanguageModel::logits(const torch::Tensor& hidden, const torch::Tensor& head) const {
+  const torch::Tensor raw = fused_linear(hidden, {head.defined() ? head : output_weight()});
   return logit_softcap_ != 0 ? (raw / logit_softcap_).tanh() * logit_softcap_ : raw;
 }
 

@@ -30,8 +30,9 @@ struct Footprint {
 
 struct BuildOptions {
   at::Device device = at::kCPU;
-  at::ScalarType frozen_type = at::kFloat;  ///< Under LoRA, the frozen matrices have this type.
+  at::ScalarType frozen_type = at::kFloat;  ///< The frozen matrices have this type.
   bool is_fresh = true;                     ///< Otherwise `load_pretrained` follows, so initial weights do not matter.
+  bool is_frozen = false;  ///< Whether the model is only for inference, so that it is frozen even without LoRA.
 };
 
 /// A family's settings. They start as a Hugging Face config.json has them, and a run's YAML may change them.
@@ -107,8 +108,8 @@ class LanguageModel : public Model {
 
   /// Maps tokens [B, S] to the last hidden states [B, S, E].
   virtual at::Tensor hidden_states(const at::Tensor& tokens, const BatchLayout& batch) = 0;
-  /// Maps hidden states [..., E] to logits [..., vocab_size].
-  [[nodiscard]] at::Tensor logits(const at::Tensor& hidden) const;
+  /// Maps hidden states [..., E] to logits [..., vocab_size]. `head` is a copy of `output_weight()`, if given.
+  [[nodiscard]] at::Tensor logits(const at::Tensor& hidden, const at::Tensor& head = {}) const;
   /// The cross-entropy of `targets` [...], given their hidden states. Those that are kIgnored do not count.
   [[nodiscard]] at::Tensor cross_entropy(const at::Tensor& hidden, const at::Tensor& targets,
                                          Reduction reduction = Reduction::kMean) const;

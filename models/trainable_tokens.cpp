@@ -14,6 +14,7 @@ TrainableTokens::TrainableTokens(const torch::Tensor& table, Tokens numbers) : t
 
 // Slices need no indices on the device, so a CUDA graph can capture this.
 torch::Tensor TrainableTokens::written_into(const torch::Tensor& table) const {
+  if (!is_enabled) return table;
   const std::vector<torch::Tensor> rows = parameters();
   std::vector<torch::Tensor> pieces;
   int64_t next = 0;

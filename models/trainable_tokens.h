@@ -3,14 +3,10 @@
 // LoRA freezes the embedding and the output layer, so a token that the pretrained model never saw cannot be learned.
 // peft's remedy, which this follows, is to train those tokens' rows.
 
+#include <heddle/models/tokens.h>
 #include <torch/nn/module.h>
 
-#include <cstdint>
-#include <vector>
-
 namespace heddle::models {
-
-using Tokens = std::vector<int64_t>;
 
 /// Float32 parameters that replace some rows of a frozen table [V, E]. Each is named by its token's number.
 class TrainableTokens : public torch::nn::Module {
@@ -21,7 +17,8 @@ class TrainableTokens : public torch::nn::Module {
   /// Returns a copy of the table, of its type and on its device, that has the trained rows.
   [[nodiscard]] at::Tensor written_into(const at::Tensor& table) const;
 
-  Tokens tokens;  ///< ascending, as `parameters()` has their rows
+  Tokens tokens;           ///< ascending, as `parameters()` has their rows
+  bool is_enabled = true;  ///< Without it, `written_into` leaves the table as it is.
 };
 
 /// Returns those of `candidates` whose rows in a table [V, E] look untrained. Such a row is nearly zero, or nearly

@@ -1,3 +1,4 @@
+#include <heddle/autograd/support/autocast.h>
 #include <heddle/backends/gemm/operand.h>
 #include <heddle/modules/fused_linear.h>
 #include <torch/nn/modules/linear.h>
@@ -126,13 +127,31 @@ void FusedLinearImpl::to(torch::Dtype dtype, bool non_blocking) {
 at::Tensor FusedLinearImpl::forward(const at::Tensor& input) { return fused_linear(input, weights()); }
 
 LinearWeights FusedLinearImpl::weights() const {
+  if (const auto fixed = fixed_.lock()) return *fixed;
   const Lora& lora = adapters_.lora;
-  return {weight, bias, lora ? lora->update_of(options.parts()) : LoraWeights(), scales, options.format()};
+  return {weight, bias, lora && lora->is_enabled ? lora->update_of(options.parts()) : LoraWeights(), scales,
+          options.format()};
 }
 
 QuantizeGuard::QuantizeGuard(WeightFormat format) : previous_(std::exchange(guarded_format, format)) {}
 
 QuantizeGuard::~QuantizeGuard() { guarded_format = previous_; }
+
+FixedWeightsGuard::FixedWeightsGuard(torch::nn::Module& module) {
+  const auto fix = [&](torch::nn::Module& part) {
+    FusedLinearImpl* const layer = part.as<FusedLinear>();
+    if (layer == nullptr || !layer->fixed_.expired()) return;
+    LinearWeights weights = layer->weights();
+    std::vector matrices{&weights.bias, &weights.lora.down, &weights.lora.up};
+    if (weights.format == WeightFormat::kFloat) matrices.push_back(&weights.weight);
+    for (at::Tensor* matrix : matrices) {
+      if (matrix->defined()) *matrix = matrix->to(autograd::autocast_type(*matrix));
+    }
+    layer->fixed_ = weights_.emplace_back(std::make_shared<const LinearWeights>(std::move(weights)));
+  };
+  fix(module);
+  for (const auto& part : module.modules(/*include_self=*/false)) fix(*part);
+}
 
 std::map<std::string, const FusedLinearImpl*> quantized_layers(const torch::nn::Module& module) {
   std::map<std::string, const FusedLinearImpl*> layers;

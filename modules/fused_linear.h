@@ -68,6 +68,8 @@ class HEDDLE_API FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> 
   at::Tensor bias;    ///< undefined when the option is off
 
  private:
+  friend class FixedWeightsGuard;
+
   /// `clone` makes a module's layers and adapters anew, and then assigns a copy of the original to each of them. The
   /// link between the new ones survives that assignment.
   struct Adapters {
@@ -81,6 +83,8 @@ class HEDDLE_API FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> 
   void reset_to_zeros(WeightFormat format);
 
   Adapters adapters_;
+  /// What `weights` returns while a FixedWeightsGuard owns it.
+  std::weak_ptr<const LinearWeights> fixed_;
 };
 
 TORCH_MODULE(FusedLinear);
@@ -96,6 +100,18 @@ class HEDDLE_API QuantizeGuard {
 
  private:
   WeightFormat previous_;
+};
+
+/// While a guard lives, a module's FusedLinear layers have their weights cast to autocast's type and their adapters
+/// assembled once, which many small calls, as in decoding, would repeat. The weights must not change meanwhile, and the
+/// guard turns gradients off.
+class HEDDLE_API FixedWeightsGuard {
+ public:
+  explicit FixedWeightsGuard(torch::nn::Module& module);
+
+ private:
+  c10::NoGradGuard no_grad_;
+  std::vector<std::shared_ptr<const LinearWeights>> weights_;
 };
 
 /// Returns the quantized layers among a module and all of its submodules, by the start of their parameters' names,

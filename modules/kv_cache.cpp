@@ -23,6 +23,7 @@ KvCache::KvCache(int64_t batch_size, int64_t capacity, at::Device device) : devi
 
 BatchLayout KvCache::extend(int64_t tokens, const std::vector<int64_t>& real) {
   const autograd::Checks check("KvCache");
+  check(!latest_.is_repeated_, "after extend_at, it no longer knows the lengths to extend");
   const int64_t longest = std::ranges::max(lengths_);
   check(tokens > 0, "extend needs at least one token, but got ", tokens);
   check(tokens <= latest_.capacity - longest, "its capacity is ", latest_.capacity, " tokens, which ", tokens,
@@ -40,8 +41,22 @@ BatchLayout KvCache::extend(int64_t tokens, const std::vector<int64_t>& real) {
   return {.positions = latest_.slots, .cache = std::make_shared<CacheExtension>(latest_)};
 }
 
+BatchLayout KvCache::extend_at(const at::Tensor& positions) {
+  const autograd::Checks check("KvCache");
+  check.defined("positions", positions);
+  check(positions.scalar_type() == at::kLong && positions.sizes() == at::IntArrayRef{std::ssize(lengths_), 1},
+        "positions must be int64 [", lengths_.size(), ", 1], but are ", positions.scalar_type(), " ",
+        positions.sizes());
+  latest_.slots = positions;
+  latest_.key_lengths = (positions.squeeze(1) + 1).to(at::kInt);
+  latest_.real.assign(lengths_.size(), 1);
+  latest_.is_repeated_ = true;
+  return {.positions = positions, .cache = std::make_shared<CacheExtension>(latest_)};
+}
+
 void KvCache::truncate(const std::vector<int64_t>& lengths) {
   const autograd::Checks check("KvCache");
+  check(!latest_.is_repeated_, "after extend_at, it no longer knows the lengths to truncate");
   check(std::ranges::equal(lengths, lengths_, [](int64_t left, int64_t all) { return 0 <= left && left <= all; }),
         "it cannot truncate the lengths ", at::IntArrayRef(lengths_), " to ", at::IntArrayRef(lengths));
   for (const CacheExtension::Layer& layer : *latest_.layers_) {

@@ -33,7 +33,7 @@ class HEDDLE_API CacheExtension {
   template <typename Entry, typename AddTokens>
   [[nodiscard]] at::Tensor extend(const void* layer, AddTokens add_tokens) const {
     auto& own = entry<Entry>(index_of(layer));
-    TORCH_CHECK_VALUE(own.extensions == number_ - 1,
+    TORCH_CHECK_VALUE(is_repeated_ || own.extensions == number_ - 1,
                       "KvCache: a module must be given each of its layouts once, in their order");
     at::Tensor result = add_tokens(own);
     ++own.extensions;
@@ -55,6 +55,7 @@ class HEDDLE_API CacheExtension {
 
   std::shared_ptr<std::vector<Layer>> layers_ = std::make_shared<std::vector<Layer>>();  ///< shared by all extensions
   int64_t number_ = 0;
+  bool is_repeated_ = false;  ///< whether the caller counts the tokens, since a CUDA graph may repeat the extension
 };
 
 /// Stores what the layers need of earlier tokens, for every module that is given its layouts. Sequences may have
@@ -77,6 +78,11 @@ class HEDDLE_API KvCache {
   /// only the first `real[b]` of sequence b count; the rest are padding, which needs causal modules. A mask has
   /// `capacity` columns. Cross-attention projects its memory at its first call, and stores the result.
   BatchLayout extend(int64_t tokens, const std::vector<int64_t>& real = {});
+
+  /// Returns the layout of one more token of each sequence, at `positions`: int64 [B, 1] on the device, and each below
+  /// the capacity. It reads nothing on the host, so a CUDA graph can replay it. From then on only the caller knows the
+  /// lengths, so `extend` and `truncate` throw.
+  BatchLayout extend_at(const at::Tensor& positions);
 
   /// Forgets each sequence's tokens past these lengths, such as those of a draft that was rejected.
   void truncate(const std::vector<int64_t>& lengths);

@@ -56,6 +56,7 @@ class HEDDLE_API LoraImpl : public torch::nn::Cloneable<LoraImpl> {
   [[nodiscard]] LoraWeights update_of(const std::vector<LinearPart>& parts) const;
 
   LoraOptions options;
+  bool is_enabled = true;  ///< Without it, the layers compute as if they had no adapters.
 
  private:
   std::vector<Projection> projections_;

@@ -11,6 +11,12 @@ if(TARGET heddle_kernels)
   target_link_libraries(heddle_test_support PUBLIC CUDA::cudart "${HEDDLE_TORCH_ROOT}/lib/libtorch_cuda.so")
 endif()
 
+macro(heddle_add_gpu_test folder)
+  add_test(NAME ${folder}.gpu COMMAND test_${folder} --gtest_brief=1 --gtest_filter=*Cuda*)
+  set_tests_properties(${folder}.gpu PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  . 0 tests" RESOURCE_LOCK gpu)
+  string(APPEND gpu_programs "test_${folder}\n")
+endmacro()
+
 foreach(folder core dropout attention softmax norm rotary mlp loss delta modules training)
   set(target test_${folder})
   heddle_glob(sources ${folder}/*.cpp)
@@ -28,9 +34,7 @@ foreach(folder core dropout attention softmax norm rotary mlp loss delta modules
   if(NOT folder MATCHES "core|dropout")
     heddle_precompile_torch(${target})
     target_link_libraries(${target} PRIVATE heddle_test_support)
-    add_test(NAME ${folder}.gpu COMMAND ${target} --gtest_brief=1 --gtest_filter=*Cuda*)
-    set_tests_properties(${folder}.gpu PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  . 0 tests" RESOURCE_LOCK gpu)
-    string(APPEND gpu_programs "${target}\n")
+    heddle_add_gpu_test(${folder})
   endif()
 endforeach()
 
@@ -38,8 +42,7 @@ if(TARGET heddle_hopper_kernels)
   target_compile_definitions(test_attention PRIVATE HEDDLE_WITH_HOPPER)
 endif()
 
-# scripts/test-gpu reads this list, and its own tests run it on the stand-in.
-file(GENERATE OUTPUT gpu_programs.txt CONTENT "${gpu_programs}")
+# The tests of scripts/test-gpu run it on this stand-in.
 add_executable(gpu_stand_in gpu/stand_in.cpp)
 heddle_apply_conventions(gpu_stand_in)
 target_link_libraries(gpu_stand_in PRIVATE GTest::gtest_main)
@@ -64,17 +67,22 @@ if(TARGET heddle_finetune)
   target_link_libraries(test_docs PRIVATE heddle_test_support heddle_finetune GTest::gtest_main)
   add_test(NAME docs COMMAND test_docs --gtest_brief=1 WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
 
-  add_executable(test_models models/former_names_test.cpp)
+  heddle_glob(sources models/*.cpp)
+  add_executable(test_models ${sources})
   heddle_apply_conventions(test_models)
   heddle_precompile_torch(test_models)
-  target_link_libraries(test_models PRIVATE heddle_models GTest::gtest_main)
-  add_test(NAME models COMMAND test_models --gtest_brief=1)
+  target_link_libraries(test_models PRIVATE heddle_models heddle_test_support GTest::gtest_main)
+  add_test(NAME models COMMAND test_models --gtest_brief=1 --gtest_filter=-*Cuda*)
+  heddle_add_gpu_test(models)
 
   add_executable(model_probe python/model_probe.cpp)
   heddle_apply_conventions(model_probe)
   heddle_precompile_torch(model_probe)
   target_link_libraries(model_probe PRIVATE heddle_models)
 endif()
+
+# scripts/test-gpu reads this list.
+file(GENERATE OUTPUT gpu_programs.txt CONTENT "${gpu_programs}")
 
 if(HEDDLE_TORCH_CUDART_DIR) # Without a driver, NVRTC is not loaded by way of LibTorch, and misses its second library.
   set_tests_properties(attention PROPERTIES ENVIRONMENT_MODIFICATION "LD_LIBRARY_PATH=path_list_append:${HEDDLE_TORCH_CUDART_DIR}")

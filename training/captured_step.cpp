@@ -11,13 +11,13 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>
-#include <c10/core/Event.h>
-#include <c10/core/StreamGuard.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 #include <heddle/backends/runtime/graph.h>
 #include <heddle/backends/runtime/kernels.h>
 #include <heddle/training/captured_step.h>
 #include <heddle/training/support/model_snapshot.h>
+#include <heddle/training/support/side_stream.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <map>
@@ -83,12 +83,6 @@ StepResult detached(const StepResult& result) { return with_each_tensor(result, 
 
 StepResult cloned(const StepResult& result) {
   return with_each_tensor(result, [](const at::Tensor& tensor) { return tensor.clone(); });
-}
-
-void wait_for(const c10::Stream& waiting, const c10::Stream& awaited) {
-  c10::Event event(awaited.device_type());
-  event.record(awaited);
-  event.block(waiting);
 }
 
 }  // namespace
@@ -228,14 +222,8 @@ class CapturedStep::State {
 
   /// Runs `work` on the stream of the captures, in order with the current one.
   void run_aside(const std::function<void()>& work) {
-    const c10::impl::VirtualGuardImpl streams(device().type());
-    const c10::Stream current = streams.getStream(device());
-    if (!side_stream_) side_stream_ = streams.getStreamFromGlobalPool(device());
-    const c10::Stream side = *side_stream_;
-    wait_for(side, current);
-    const auto join = c10::make_scope_exit([&] { wait_for(current, side); });
-    const c10::StreamGuard aside(side);
-    work();
+    if (!side_stream_) side_stream_ = c10::impl::VirtualGuardImpl(device().type()).getStreamFromGlobalPool(device());
+    training::run_on_stream(*side_stream_, work);
   }
 
   /// The first call loads libraries and fills caches, which a capture cannot. On the side stream, its activations share

@@ -1,10 +1,9 @@
-#include <heddle/examples/finetune/run/preparation.h>
 #include <heddle/examples/finetune/tasks/images.h>
+#include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/finetune/tasks/labelled_texts.h>
 #include <heddle/examples/finetune/tasks/png.h>
-#include <heddle/examples/finetune/tasks/vocabulary.h>
 #include <heddle/examples/predict/predictions.h>
-#include <heddle/examples/predict/temporary_folder.h>
+#include <heddle/examples/predict/prepared_input.h>
 #include <heddle/examples/support/printable.h>
 #include <heddle/heddle.h>
 #include <heddle/models/head.h>
@@ -16,21 +15,6 @@ namespace heddle::predict {
 namespace {
 
 namespace fs = std::filesystem;
-
-/// Python tokenizes or decodes the input into a folder, which goes when this does.
-class PreparedInput {
- public:
-  PreparedInput(const std::string& task, const TrainedModel& trained, nlohmann::json request) {
-    request.update(
-        {{"task", task}, {"model", trained.tokenizer_folder(folder_.path()).string()}, {"output", folder_.path()}});
-    finetune::run_preparation({{"predict", request}});
-  }
-
-  [[nodiscard]] finetune::DataSource data() const { return finetune::DataSource(folder_.path()); }
-
- private:
-  TemporaryFolder folder_;
-};
 
 // Texts are cut where the run cut them. A model that has left its run takes all that it can.
 int64_t sequence_length_of(const TrainedModel& trained, int64_t positions) {
@@ -65,41 +49,14 @@ std::vector<fs::path> output_files(const nlohmann::json& images, const fs::path&
 
 }  // namespace
 
-void continue_prompt(TrainedModel& trained, const Request& request) {
-  const auto& config = trained.read_config<models::LanguageModelConfig>();
-  models::GenerationOptions options = trained.source().generation_options(request.temperature);
-  options.max_tokens = request.max_tokens;
-  options.top_k = request.top_k.value_or(options.top_k);
-  options.top_p = request.top_p.value_or(options.top_p);
-  const PreparedInput input("language_modelling", trained,
-                            {{"prompt", request.input},
-                             {"chat", request.is_chat},
-                             {"system", request.system ? nlohmann::json(*request.system) : nlohmann::json()}});
-  const finetune::Vocabulary vocabulary(input.data());
-  const auto model = trained.load(request.device, [&](const auto& how) { return config.build(how); });
-
-  // A character may be spread over several tokens, so text is shown only up to an ASCII one.
-  std::string pending;
-  const auto show = [&] { programs::print_result(programs::printable(std::exchange(pending, ""), "\n\t")); };
-  options.on_token = [&](size_t /*prompt*/, int64_t token) {
-    if (!vocabulary.is_end(token)) pending += vocabulary.decode({token});
-    if (!pending.empty() && isascii(pending.back()) != 0) show();
-  };
-  models::generate(*model, {finetune::tokens_in(input.data().map("tokens.bin", torch::kInt))},
-                   vocabulary.limiting(options));
-  pending += '\n';
-  show();
-}
-
 void label_texts(TrainedModel& trained, const Request& request) {
   constexpr int64_t kBatchSize = 32;
   const auto& config = trained.read_config<models::ClassifierConfig>();
   const models::Head head = head_of(trained);
-  const PreparedInput input("classification", trained,
-                            {{"path", request.input},
-                             {"encoding", request.encoding},
-                             {"text_column", request.text_column},
-                             {"sequence_length", sequence_length_of(trained, config.positions)}});
+  const PreparedInput input(trained, {{"path", request.input},
+                                      {"encoding", request.encoding},
+                                      {"text_column", request.text_column},
+                                      {"sequence_length", sequence_length_of(trained, config.positions)}});
   const auto model =
       trained.load(request.device, [&](const auto& options) { return config.build(std::ssize(head.labels), options); });
   if (trained.tuned_weights().empty()) model->load_head(open_safetensors(trained.source().folder()));
@@ -120,10 +77,9 @@ void label_texts(TrainedModel& trained, const Request& request) {
 
 void reconstruct_images(TrainedModel& trained, const Request& request) {
   const auto& config = trained.read_config<models::AutoencoderConfig>();
-  const PreparedInput input("autoencoder", trained,
-                            {{"path", request.input},
-                             {"side_multiple", config.side_multiple()},
-                             {"max_positions", max_code_positions(request.device)}});
+  const PreparedInput input(trained, {{"path", request.input},
+                                      {"side_multiple", config.side_multiple()},
+                                      {"max_positions", max_code_positions(request.device)}});
   const nlohmann::json names = finetune::read_json(input.data().file("names.json"));
   const std::vector<fs::path> files = output_files(names, request.output);
   const auto model = trained.load(request.device, [&](const auto& options) { return config.build(options); });

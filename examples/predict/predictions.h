@@ -16,6 +16,9 @@ struct Request {
   std::string input;
   at::Device device = at::kCPU;
 
+  std::optional<std::string> prompts;  ///< a file of prompts, in place of `input`
+  int64_t batch_size = 64;
+  std::string precision = "auto";
   bool is_chat = false;
   std::optional<std::string> system;
   int64_t max_tokens = 128;
@@ -29,7 +32,7 @@ struct Request {
   std::filesystem::path output = "reconstructions";
 };
 
-void continue_prompt(TrainedModel& trained, const Request& request);
+void complete_prompts(TrainedModel& trained, const Request& request);
 void label_texts(TrainedModel& trained, const Request& request);
 void reconstruct_images(TrainedModel& trained, const Request& request);
 

@@ -45,6 +45,32 @@ TEST_P(Cache, DecodesRaggedSequencesAsOneCallOnEachDoes) {
   }
 }
 
+TEST_P(Cache, DecodesFromAGraphAtPositionsOnTheDevice) {
+  FusedAttention module = make("causal: true, rotary: {}, lora: {rank: 8}");
+  for (const Tensor& parameter : module->parameters()) parameter.normal_(0, 0.1);
+  const Tensor text = GetParam().randn({2, 12, 64});
+  const Tensor whole = module(text);
+  KvCache cache(2, 12, GetParam().device);
+  const FixedWeightsGuard fixed(*module);
+  module->forward(text.slice(1, 0, 7), {}, {}, cache.extend(7, {2, 7}));
+  const Tensor positions = torch::tensor({{1}, {6}}).to(GetParam().device);
+  const auto latest_of = [&](const Tensor& all) { return all.take_along_dim(positions.unsqueeze(2), 1); };
+  const Tensor output = latest_of(text);
+  int runs_on_host = 0;
+  CapturedCall step(GetParam().device, [&] {
+    ++runs_on_host;
+    positions.add_(1);
+    output.copy_(module->forward(latest_of(text), {}, {}, cache.extend_at(positions)));
+  });
+  for (int i = 0; i < 5; ++i) {
+    step();
+    expect_near(output, latest_of(whole));
+  }
+  EXPECT_EQ(positions[1].item<int64_t>(), 11);
+  EXPECT_EQ(runs_on_host, GetParam().device == torch::kCUDA ? 2 : 5);
+  EXPECT_THROW(cache.extend(1), c10::ValueError);
+}
+
 TEST_P(Cache, ProjectsAMemoryOnce) {
   FusedAttention module = make("memory_dim: 24");
   const Tensor text = GetParam().randn({2, 2, 64});

@@ -1,5 +1,8 @@
 """The input that a trained model gets for a prompt, a file of texts, or images."""
 
+import itertools
+import json
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -25,6 +28,21 @@ def spell(predict):
         pieces = json_in(folder / "pieces.json")
         text = b"".join(bytes(pieces[token]) for token in integers(folder / "tokens.bin")).decode()
         return text, json_in(folder / "ends.json")
+
+    return run
+
+
+@pytest.fixture
+def ask(predict, tmp_path):
+    def run(name, content, **options):
+        template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|eot|>{% endfor %}"
+        write_model(tmp_path / "model", byte_level(), chat_template=template)
+        (tmp_path / name).write_text(content)
+        keys = {"path": name, "encoding": "utf-8", "text_column": "text", "chat": False, "system": None}
+        folder = predict("language_modelling", **keys | options)
+        pieces = json_in(folder / "pieces.json")
+        spelt = (bytes(pieces[token]) for token in integers(folder / "tokens.bin"))
+        return [b"".join(itertools.islice(spelt, row["length"])).decode() for row in json_in(folder / "prompts.json")]
 
     return run
 
@@ -115,3 +133,41 @@ def test_images_keep_their_size_and_repeat_their_edges(predict, tmp_path, capsys
     assert json_in(predict("autoencoder", path="photos/a.png", side_multiple="4") / "names.json") == names[:1]
     with pytest.raises(BadInputError, match="holds no image that can be read"):
         predict("autoencoder", path="photos/notes.txt", side_multiple=4)
+
+
+ASKED = [{"role": "user", "content": "Why?"}]
+TOLD = "system:Be brief.<|eot|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "expected"),
+    [
+        ("lines.txt", "Why?\n\n  Well, how?\n", {}, ["Why?", "  Well, how?"]),
+        ("list.json", json.dumps(["Why?", ASKED]), {}, ["Why?", "user:Why?<|eot|>assistant:"]),
+        ("table.csv", "id,prompt,completion\n1,Why?,So.\n", {}, ["Why?"]),
+        ("table.csv", "ask,text\nWhy?,no\n", {"text_column": "Ask"}, ["Why?"]),
+        ("table.csv", "system,question\nBe brief.,Why?\n", {"chat": True}, [f"{TOLD}user:Why?<|eot|>assistant:"]),
+        ("alpaca.jsonl", '{"instruction": "Add.", "input": "1 2"}', {}, ["user:Add.\n\n1 2<|eot|>assistant:"]),
+        (
+            "chats.jsonl",
+            json.dumps({"messages": [*ASKED, {"role": "assistant", "content": "So."}]}),
+            {"system": "Be brief."},
+            [f"{TOLD}user:Why?<|eot|>assistant:"],
+        ),
+    ],
+)
+def test_each_row_of_a_file_is_asked_as_it_would_be_trained_on(ask, name, content, options, expected):
+    assert ask(name, content, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"prompt": "Why?"}\n{"prompt": " "}', "rows.jsonl:2: this row has no 'prompt'"),
+        ('{"query": "Why?"}\n{"query": "How?"}', "rows.jsonl:1: this row needs"),
+        (json.dumps({"messages": ASKED, "tools": [{"name": "clock"}]}), "leaves out all or part of the tools"),
+    ],
+)
+def test_a_row_that_cannot_be_asked_whole_is_refused(ask, content, message):
+    with pytest.raises(BadInputError, match=message):
+        ask("rows.jsonl", content)

@@ -169,6 +169,23 @@ def test_greedy_text_under_bigbird_does_not_depend_on_its_length(program, predic
     assert long.startswith(short[:-1])
 
 
+def test_a_file_of_prompts_gets_the_texts_of_transformers_in_its_order(predict, tmp_path):
+    write_gpt2(tmp_path / "gpt2", initializer_range=1.0, n_positions=16)
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "gpt2/tokenizer.json"))
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "gpt2")
+    model.generation_config.suppress_tokens = [*range(len(tokenizer), 280)]  # The tokenizer lacks these.
+    prompts = ["Thread 1 crosses thread", "wool", "Thread 6"]
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    lines = predict("gpt2", "--prompts=prompts.txt", "--batch-size=2", "--max-tokens=6").split("\n")[:-1]
+    for prompt, line in zip(prompts, lines, strict=True):
+        tokens = tokenizer.encode(prompt)
+        text = tokenizer.decode(model.generate(torch.tensor([tokens]), max_new_tokens=6)[0, len(tokens) :])
+        assert json.loads(line) == {"prompt": prompt, "completion": text, "finish_reason": "length"}
+    (tmp_path / "prompts.txt").write_text(f"wool\n{'silk ' * 9}")
+    assert "prompts.txt:2: the prompt has" in predict("gpt2", "--prompts=prompts.txt", status=1)
+    assert "usage" in predict("gpt2", "wool", "--prompts=prompts.txt", status=2)
+
+
 def test_a_billion_layers_are_refused(predict, tmp_path):
     file = shutil.copytree(RELEASED / "llama", tmp_path / "llama") / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"num_hidden_layers": 10**9}))

@@ -53,11 +53,11 @@ def lines_of(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
-def kept_of(now, recorded):
+def recorded_part(now, recorded):
     """A map may have gained keys, which are left out here."""
     if not isinstance(now, dict) or not isinstance(recorded, dict):
         return now
-    return {key: kept_of(now[key], recorded[key]) for key in recorded if key in now}
+    return {key: recorded_part(now[key], recorded[key]) for key in recorded if key in now}
 
 
 def reached_from(root, header):
@@ -70,7 +70,8 @@ def test_each_installed_header_compiles_alone(prefix, call, tmp_path):
     """One compilation checks all. It reads other libraries' headers once, and Heddle's once for each header, into a
     namespace of that header's own."""
     root = prefix / "include/heddle"
-    texts = {header: (root / header).read_text() for header in reached_from(root, "heddle.h")}
+    headers = [*reached_from(root, "heddle.h"), *reached_from(root, "models/causal_lm.h")]
+    texts = {header: (root / header).read_text() for header in headers}
     lines = [*dict.fromkeys(re.findall(r"^#include <(?!heddle/).*>", "\n".join(texts.values()), re.MULTILINE))]
     for number, header in enumerate(texts):
         lines.append(f"#define heddle heddle_{number}")
@@ -128,7 +129,7 @@ def test_run_configs_keep_their_keys_and_defaults(interface, build, call, runs):
         for text in (given, printed):
             (runs / "config.yaml").write_text(text)
             now = yaml.safe_load(call(build / "heddle-finetune", "config.yaml", "--print-config", folder=runs))
-            assert kept_of(now, recorded) == recorded
+            assert recorded_part(now, recorded) == recorded
 
 
 @pytest.mark.parametrize("data", ["both", "prepared alone", "source alone"])
@@ -143,7 +144,7 @@ def test_a_run_resumes_and_takes_the_steps_that_its_release_took(release, build,
     assert "Resuming from" in call(build / "heddle-finetune", f"{name}/config.yaml", *settings, folder=runs)
     recorded = json.loads((release / "resumed.json").read_text())[name]
     for now, step in zip(lines_of(runs / name / "metrics.jsonl"), recorded, strict=True):
-        assert kept_of(now, step) == pytest.approx(step, rel=1e-4)
+        assert recorded_part(now, step) == pytest.approx(step, rel=1e-4)
 
 
 @pytest.mark.parametrize("inside", ["", "/model"])

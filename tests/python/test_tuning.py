@@ -1,7 +1,6 @@
 """Runs on rows of examples, with LoRA, and what uses their results."""
 
 import json
-import subprocess
 
 import peft
 import pytest
@@ -216,18 +215,6 @@ def test_an_autoencoder_reconstructs_an_image_at_its_own_size(program, predict, 
     assert predict("run", "photos") == "reconstructions/red.jpg.png\n"
     assert image.open(tmp_path / "reconstructions/red.jpg.png").size == (21, 18)
     assert "exists already" in predict("run", "photos/red.jpg", status=1)
-
-
-def test_the_short_program_trains_generates_and_saves(build, tmp_path, offline):
-    write_decoder(tmp_path / "base", "mistral")
-    (tmp_path / "tokens.bin").write_bytes((torch.arange(999, dtype=torch.int32) % 9).numpy().tobytes())
-    command = [build / "examples/heddle-own-loop", "base", "tokens.bin", "adapter"]
-    *losses, tokens = subprocess.check_output(command, cwd=tmp_path, env=offline, text=True).splitlines()
-    assert float(losses[-1].split()[1]) < float(losses[0].split()[1]) and len(tokens.split()) == 17
-    model = peft.PeftModel.from_pretrained(
-        hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tmp_path / "adapter"
-    )
-    assert all(one.abs().sum() > 0 for name, one in model.named_parameters() if "lora_B" in name)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])

@@ -2,48 +2,23 @@
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/finetune/tasks/text_files.h>
 
-#include <array>
-
 namespace heddle::finetune {
-namespace {
-
-namespace fs = std::filesystem;
-
-constexpr std::array kSettingsFiles{"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-                                    "chat_template.json"};
-constexpr const char* kAddedTokensFile = "added_tokens.json";
-constexpr const char* kTemplatesFolder = "additional_chat_templates";
-
-}  // namespace
-
-TextFiles read_text_files(const fs::path& folder) {
-  std::vector<fs::path> names{"tokenizer.json",           "generation_config.json", kAddedTokensFile,
-                              "preprocessor_config.json", "processor_config.json",  "video_preprocessor_config.json"};
-  names.insert(names.end(), kSettingsFiles.begin(), kSettingsFiles.end());
-  if (fs::is_directory(folder / kTemplatesFolder)) {
-    for (const fs::path& file : fs::directory_iterator(folder / kTemplatesFolder)) {
-      if (file.extension() == ".jinja") names.push_back(kTemplatesFolder / file.filename());
-    }
-  }
-  TextFiles files;
-  for (const fs::path& name : names) {
-    if (fs::exists(folder / name)) files[name] = read_text(folder / name);
-  }
-  return files;
-}
 
 std::string tokenizer_settings_of(const TextFiles& files, bool as_in_0_2) {
   std::string all;
-  for (const char* name : kSettingsFiles) {
+  for (const char* name : models::kTokenizerSettingsFiles) {
     if (files.contains(name)) all += name + files.at(name);
   }
   for (const auto& [name, text] : files) {
-    if (!as_in_0_2 && (name == kAddedTokensFile || name.starts_with(kTemplatesFolder))) all += name + text;
+    if (!as_in_0_2 && (name == models::kAddedTokensFile || name.starts_with(models::kTemplatesFolder)))
+      all += name + text;
   }
   return c10::sha1(all).str();
 }
 
-std::string tokenizer_settings_in(const fs::path& folder) { return tokenizer_settings_of(read_text_files(folder)); }
+std::string tokenizer_settings_in(const std::filesystem::path& folder) {
+  return tokenizer_settings_of(read_text_files(folder));
+}
 
 std::vector<int64_t> added_tokens_in(const TextFiles& files) {
   const auto parse = [&](const char* name) {
@@ -54,7 +29,7 @@ std::vector<int64_t> added_tokens_in(const TextFiles& files) {
   std::vector<int64_t> tokens;
   for (const nlohmann::json& token : tokenizer["added_tokens"]) tokens.push_back(token.at("id"));
   for (const auto& entry : settings["added_tokens_decoder"].items()) tokens.push_back(std::stoll(entry.key()));
-  for (const nlohmann::json& id : parse(kAddedTokensFile)) tokens.push_back(id);
+  for (const nlohmann::json& id : parse(models::kAddedTokensFile)) tokens.push_back(id);
   return tokens;
 }
 

@@ -1,20 +1,18 @@
 #pragma once
 
-// The files of a model's folder that say how its text is tokenized and generated, and how its towers' inputs are
-// prepared.
+// What a run needs to know of a model's tokenizer, from its files.
+
+#include <heddle/models/text_files.h>
 
 #include <cstdint>
 #include <filesystem>
-#include <map>
 #include <string>
 #include <vector>
 
 namespace heddle::finetune {
 
-/// The files' texts, by their paths within the folder.
-using TextFiles = std::map<std::string, std::string>;
-
-TextFiles read_text_files(const std::filesystem::path& folder);
+using models::read_text_files;
+using models::TextFiles;
 
 /// Returns a digest of what decides, beside tokenizer.json, how a model tokenizes a text or a chat. `as_in_0_2` leaves
 /// out the files that release 0.2 did not read, as its checkpoints' digests do.

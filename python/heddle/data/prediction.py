@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from heddle.data import source
-from heddle.data.chat.template import ChatTemplate
 from heddle.data.classifier import cut_to, write_texts
 from heddle.data.files import files_below
 from heddle.data.hub import fetch
 from heddle.data.messages import BadInputError, blaming
 from heddle.data.pixels import readable_images, write_images
-from heddle.data.rows import Chat
+from heddle.data.prompts import Prompt, PromptSpeller, prompt_of, records_in, text_of
 from heddle.data.tokenizer import pretrained_tokenizer, require_tokenizers
 from heddle.data.vocabulary import TokenizerVocabulary, Vocabulary
 
@@ -29,26 +28,28 @@ if TYPE_CHECKING:
 Request = dict[str, Any]
 
 
-def write_prompt(request: Request, folder: Path) -> None:
-    """Takes `prompt`, `chat` and `system`."""
-    model, prompt = Path(request["model"]), request["prompt"]
-    vocabulary, turn_ends = Vocabulary(), []
+def write_prompts(request: Request, folder: Path) -> None:
+    """Takes `chat`, `system`, and either `prompt` or `path`, `encoding` and `text_column`."""
+    model, vocabulary = Path(request["model"]), Vocabulary()
     if (model / "tokenizer.json").exists():
         require_tokenizers()
         vocabulary = TokenizerVocabulary(pretrained_tokenizer(model), model)
-    if request.get("chat"):
-        turns = {"system": request.get("system"), "user": prompt}
-        chat = Chat(str(model), [{"role": role, "content": text} for role, text in turns.items() if text is not None])
-        template = ChatTemplate(model, vocabulary, chat.place)
-        ids = next(vocabulary.tokenize([template.render(chat, chat.messages, asks=True)])).ids
-        turn_ends = [] if template.turn_end is None else [template.turn_end]
+    prompts: Iterable[tuple[str, Prompt]]
+    if "path" in request:
+        records = source.read_each_file({"data": request}, lambda file: records_in(file, request["text_column"]))
+        prompts = ((record.place, prompt_of(record, request["chat"])) for record in records)
     else:
-        ids = vocabulary.opened(next(vocabulary.tokenize([prompt])).ids)
-    ids = ids or [token for token in (vocabulary.start, vocabulary.end) if token is not None][:1]
-    if not ids:
-        raise BadInputError("the prompt is empty, and this model has no token that starts a text")
-    (folder / "tokens.bin").write_bytes(array("i", ids))
-    vocabulary.save(folder, turn_ends)
+        prompts = [(str(model), request["prompt"])]
+    speller, rows = PromptSpeller(vocabulary, model, request["chat"], request["system"]), []
+    with (folder / "tokens.bin").open("wb") as tokens:
+        for place, prompt in prompts:
+            ids = speller.tokens(prompt, place)
+            array("i", ids).tofile(tokens)
+            rows.append({"place": place, "text": text_of(prompt), "length": len(ids)})
+    if not rows:
+        raise BadInputError(f"{request['path']} holds no prompt")
+    (folder / "prompts.json").write_text(json.dumps(rows, ensure_ascii=False), "utf-8", errors="replace")
+    vocabulary.save(folder, speller.turn_ends())
 
 
 def write_rows(request: Request, folder: Path) -> None:
@@ -103,7 +104,7 @@ def write_pictures(request: Request, folder: Path) -> None:
 def write_input(request: Request) -> Path:
     if "fetch" in request:
         return fetch(request["fetch"])
-    write = {"language_modelling": write_prompt, "classification": write_rows, "autoencoder": write_pictures}
+    write = {"language_modelling": write_prompts, "classification": write_rows, "autoencoder": write_pictures}
     folder = Path(request["output"])
     with blaming(None):
         write[request["task"]](request, folder)

@@ -1,0 +1,92 @@
+#include <heddle/models/adapter.h>
+#include <heddle/models/causal_lm.h>
+#include <heddle/models/registry.h>
+#include <heddle/tests/support/files.h>
+#include <heddle/tests/support/targets.h>
+
+namespace heddle::testing {
+namespace {
+
+using models::CausalLM;
+using models::CausalLMOptions;
+
+class WholeModel : public OnTarget {
+ protected:
+  /// Writes a small Llama that ends a text with any of its tokens, and returns the options that load it.
+  CausalLMOptions base() {
+    const nlohmann::json json = nlohmann::json::parse(R"({"model_type": "llama", "num_hidden_layers": 1,
+      "hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 32, "vocab_size": 8, "initializer_range": 0.1,
+      "eos_token_id": [0, 1, 2, 3, 4, 5, 6, 7]})");
+    const auto fresh = models::read_config<models::LanguageModelConfig>(json)->build({});
+    stream_safetensors(models::merged_weights(*fresh), folder_ / "base/model.safetensors");
+    write_file(folder_ / "base/config.json", json.dump());
+    write_file(folder_ / "base/chat_template.jinja", "{{ messages }}");
+    return at(folder_ / "base");
+  }
+
+  static CausalLMOptions at(const std::filesystem::path& folder) {
+    return CausalLMOptions(folder).device(GetParam().device).precision(GetParam().type);
+  }
+
+  static CausalLM tuned(CausalLMOptions options) {
+    CausalLM model(options.lora(LoraOptions(/*rank=*/2).targets(std::vector<std::string>{"v_proj", "up_proj"})));
+    for (const Tensor& parameter : model->parameters()) {
+      if (parameter.requires_grad()) parameter.detach().normal_(0, 0.2);
+    }
+    return model;
+  }
+
+  static bool is_near(const Tensor& actual, const Tensor& expected) {
+    return actual.allclose(expected, 0, GetParam().type == torch::kFloat ? 1e-5 : 5e-2);
+  }
+
+  TemporaryFolder folder_;
+  Tensor tokens_ = torch::arange(18).square().remainder(7).view({2, 9});
+};
+
+INSTANTIATE_TEST_SUITE_P(Every, WholeModel,
+                         ::testing::Values(Target{torch::kCPU, torch::kFloat}, Target{torch::kCUDA, torch::kBFloat16}),
+                         target_name);
+
+TEST_P(WholeModel, GivesTheLogProbabilitiesOfItsLogits) {
+  CausalLM model(base());
+  const Tensor is_target = torch::arange(18).view({2, 9}) % 3 != 1;
+  const Tensor all = model(tokens_).cpu().to(torch::kFloat).log_softmax(2).slice(1, 0, -1);
+  const Tensor expected = all.gather(2, tokens_.slice(1, 1).unsqueeze(2)).squeeze(2) * is_target.slice(1, 1);
+  EXPECT_TRUE(is_near(model->log_probabilities(tokens_, is_target).cpu(), torch::constant_pad_nd(expected, {1, 0})));
+  EXPECT_TRUE(is_near(model->loss(tokens_, is_target).cpu(), -expected.sum() / is_target.slice(1, 1).sum()));
+  EXPECT_FAILS("is_target must be bool", model->loss(tokens_, is_target.slice(1, 1)));
+  EXPECT_EQ(model->generate({{1, 2}})[0].size(), 1);
+}
+
+TEST_P(WholeModel, IsItsBaseWhileItsAdapterIsOff) {
+  const CausalLMOptions options = base();
+  CausalLM model = tuned(options);
+  const Tensor adapted = model(tokens_);
+  {
+    const models::AdapterOffGuard outer(model);
+    {
+      const models::AdapterOffGuard inner(model);
+    }
+    EXPECT_TRUE(is_near(model(tokens_), CausalLM(options)(tokens_)));
+    EXPECT_FALSE(is_near(model(tokens_), adapted));
+  }
+  EXPECT_TRUE(model(tokens_).equal(adapted));
+}
+
+TEST_P(WholeModel, LoadsAgainFromItsAdapterAndFromItsMergedModel) {
+  CausalLMOptions options = base();
+  CausalLM model = tuned(options);
+  model->save_adapter(folder_ / "adapter");
+  model->save_model(folder_ / "merged");
+  EXPECT_TRUE(CausalLM(options.adapter(folder_ / "adapter"))(tokens_).equal(model(tokens_)));
+  EXPECT_TRUE(is_near(CausalLM(at(folder_ / "merged"))(tokens_), model(tokens_)));
+  EXPECT_EQ(read_file(folder_ / "merged/chat_template.jinja", 99), "{{ messages }}");
+  EXPECT_FAILS("needs LoRA with rank 2", CausalLM(options.lora(LoraOptions(/*rank=*/4))));
+  EXPECT_FAILS("holds an adapter", CausalLM(at(folder_ / "adapter")));
+  EXPECT_FAILS("which the adapter needs", model->save_model(folder_ / "base"));
+  EXPECT_FAILS("holds a model", model->save_adapter(folder_ / "base"));
+}
+
+}  // namespace
+}  // namespace heddle::testing
