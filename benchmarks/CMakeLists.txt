@@ -8,6 +8,11 @@ if(TARGET heddle_kernels)
   heddle_apply_conventions(bandwidth)
   target_link_libraries(bandwidth PRIVATE heddle_kernels)
 
+  add_executable(diffusion diffusion.cpp)
+  heddle_apply_conventions(diffusion)
+  heddle_precompile_torch(diffusion)
+  target_link_libraries(diffusion PRIVATE heddle::heddle CUDA::cudart "${HEDDLE_TORCH_ROOT}/lib/libtorch_cuda.so")
+
   add_executable(generation generation.cpp)
   heddle_apply_conventions(generation)
   heddle_precompile_torch(generation)

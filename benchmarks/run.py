@@ -78,6 +78,7 @@ TABLES: dict[str, Callable[[argparse.Namespace], Iterator[str]]] = {
     "steps": steps_table,
     "trainer": trainer_table,
     "bandwidth": partial(printed_by, "bandwidth"),
+    "diffusion": partial(printed_by, "diffusion"),
     "ranks": partial(printed_by, "ranks"),
     "gpu": gpu_table,
     "delta": lambda options: delta_rule.table(options.only, options.repeats),
