@@ -43,6 +43,7 @@
 #include <heddle/modules/rotary_embedding.h>
 #include <heddle/modules/spatial_attention.h>
 #include <heddle/modules/transformer_block.h>
+#include <heddle/training/activation_budget.h>
 #include <heddle/training/activation_checkpoint.h>
 #include <heddle/training/autocast.h>
 #include <heddle/training/batch.h>
@@ -51,7 +52,9 @@
 #include <heddle/training/checkpoint.h>
 #include <heddle/training/context_parallel.h>
 #include <heddle/training/data_parallel.h>
+#include <heddle/training/dry_run.h>
 #include <heddle/training/freeze.h>
+#include <heddle/training/gpu_memory.h>
 #include <heddle/training/gradcheck.h>
 #include <heddle/training/loss_plot.h>
 #include <heddle/training/loss_scaler.h>

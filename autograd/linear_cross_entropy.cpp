@@ -1,5 +1,6 @@
 #include <ATen/TensorOperators.h>
 #include <heddle/autograd/linear_cross_entropy.h>
+#include <heddle/autograd/saved/ledger.h>
 #include <heddle/autograd/support/checks.h>
 #include <heddle/autograd/support/fused_operation.h>
 #include <heddle/backends/loss/linear_cross_entropy.h>
@@ -34,9 +35,10 @@ at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weigh
   const bool records = at::GradMode::is_enabled();
   const at::Tensor numbers = target.to(at::kLong).flatten();
   const at::Tensor loss =
-      kLinearCrossEntropy({{rows, classes},
-                           {numbers, options.ignore_index(), options.softcap(), options.reduction() != Reduction::kNone,
-                            records && rows.requires_grad(), records && classes.requires_grad()}})
+      kLinearCrossEntropy(
+          {{rows, classes},
+           {numbers, options.ignore_index(), options.softcap(), options.reduction() != Reduction::kNone,
+            records && rows.requires_grad(), records && classes.requires_grad(), autograd::Ledger::piece_bytes()}})
           .loss;
   if (options.reduction() == Reduction::kNone) return loss.view_symint(tokens);
   return options.reduction() == Reduction::kSum ? loss : loss / (numbers != options.ignore_index()).sum().clamp_min(1);

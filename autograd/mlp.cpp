@@ -1,5 +1,7 @@
+#include <ATen/ops/cat.h>
 #include <heddle/autograd/layers/operations.h>
 #include <heddle/autograd/mlp.h>
+#include <heddle/autograd/saved/recipes.h>
 #include <heddle/autograd/support/fused_operation.h>
 #include <heddle/backends/mlp/mlp.h>
 #include <heddle/cuda/mlp/activation.h>
@@ -7,7 +9,38 @@
 namespace heddle {
 namespace {
 
-const autograd::FusedOperation<backends::Mlp> kMlp("_mlp_forward", "_mlp_backward");
+// The second GEMM never runs again. So the residual stream after an MLP is saved, and recomputation starts from there.
+void offer_mlp(const backends::Mlp::Call& call, const backends::Mlp::Outputs& outputs) {
+  autograd::offer_linear({{call.input, call.expand}}, outputs.expanded);
+  autograd::offer_weight_copies(call.contract, outputs.contracted);
+  autograd::Ledger::current()->offer_to_drop(outputs.activated);
+}
+
+const autograd::FusedOperation<backends::Mlp> kMlp("_mlp_forward", "_mlp_backward", offer_mlp);
+
+// Under an ActivationBudget, each piece of the tokens is a node of its own, whose hidden tensor is restored alone.
+at::Tensor run_mlp_in_pieces(const backends::Mlp::Call& call) {
+  const int64_t most_bytes = autograd::Ledger::piece_bytes();
+  if (most_bytes == 0 || call.input.numel() == 0) return kMlp(call).contracted.output;
+  constexpr int64_t kTile = 128;
+  constexpr int64_t kMostPieces = 32;  // A piece's hidden tensor is then far smaller than the MLP's whole input.
+  const int64_t rows = call.input.numel() / call.input.size(-1);
+  const int64_t bytes = rows * call.expand.out_features().expect_int() * call.input.element_size();
+  const int64_t pieces = std::min(1 + ((bytes - 1) / most_bytes), kMostPieces);
+  const int64_t height = (rows + (pieces * kTile) - 1) / (pieces * kTile) * kTile;
+  if (height >= rows) return kMlp(call).contracted.output;
+
+  std::vector<at::Tensor> outputs;
+  for (const at::Tensor& input : call.input.flatten(0, -2).split(height)) {
+    backends::Mlp::Call piece = call;
+    piece.input = input;
+    for (at::Tensor* mask : {&piece.expand.dropout_mask, &piece.contract.dropout_mask}) {
+      if (mask->defined()) *mask = mask->flatten(0, -2).narrow(0, std::ssize(outputs) * height, input.size(0));
+    }
+    outputs.push_back(kMlp(piece).contracted.output);
+  }
+  return at::cat(outputs).unflatten(0, call.input.sizes().slice(0, call.input.dim() - 1));
+}
 
 cuda::mlp::Function kernel_function(const autograd::Checks& check, Activation activation) {
   switch (activation) {
@@ -42,7 +75,7 @@ at::Tensor fused_mlp(const at::Tensor& input, const LinearWeights& expand, const
   backends::Mlp::Call call{{cast, first, second}, {static_cast<int64_t>(kernel_function(check, activation)), gated}};
   call.expand.float8.is_on = call.contract.float8.is_on = first.float8.is_on && second.float8.is_on;
   call.contract.float8.scales_rows = true;
-  return kMlp(call).contracted.output;
+  return run_mlp_in_pieces(call);
 }
 
 }  // namespace heddle

@@ -2,6 +2,7 @@
 #include <heddle/autograd/layers/modulation.h>
 #include <heddle/autograd/layers/operations.h>
 #include <heddle/autograd/residual_norm.h>
+#include <heddle/autograd/saved/recipes.h>
 #include <heddle/autograd/support/fused_operation.h>
 #include <heddle/backends/dropout/dropout.h>
 #include <heddle/backends/norm/residual_norm.h>
@@ -12,7 +13,14 @@ namespace {
 
 using backends::ResidualNorm;
 
-const FusedOperation<ResidualNorm> kResidualNorm("_residual_norm_forward", "_residual_norm_backward");
+// The norm can always be recomputed from the sum, and the sum only where its update can.
+void offer_residual_norm(const ResidualNorm::Call& call, const ResidualNorm::Outputs& outputs) {
+  offer_norm({{outputs.sum, call.norm.weight, call.norm.bias}, call.of_norm}, outputs.normed);
+  offer_elementwise<ResidualNorm>(call, {outputs.sum, {outputs.normed.output, outputs.normed.rounded_output}});
+}
+
+const FusedOperation<ResidualNorm> kResidualNorm("_residual_norm_forward", "_residual_norm_backward",
+                                                 offer_residual_norm);
 
 // Returns a call that has the stream, the update, its dropout and its gate. On the CPU, LibTorch draws a mask faster.
 ResidualNorm::Call checked_sum(const Checks& check, const Residual& residual) {
@@ -28,7 +36,7 @@ ResidualNorm::Call checked_sum(const Checks& check, const Residual& residual) {
   check(update.sym_sizes() == stream.sym_sizes(), "update must be ", stream.sym_sizes(), ", as stream is, but is ",
         update.sym_sizes());
   call.gate = per_sample(check, "gate", gate, stream);
-  if (dropout_p > 0 && stream.is_cuda()) {
+  if (dropout_p > 0 && (stream.is_cuda() || is_dry_run_for_gpu())) {
     call.dropout_p = dropout_p;
     call.dropout_seed = backends::draw_dropout_seed(stream.device());
   } else {

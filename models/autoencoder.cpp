@@ -138,8 +138,8 @@ class ConvAutoencoder : public Autoencoder {
     torch::Tensor x = (2 * images) - 1;
     for (nn::Sequential* half : {&encoder_, &decoder_}) {
       for (nn::AnyModule& layer : **half) {
-        x = run_block(
-            checkpoints_activations, [&layer](const torch::Tensor& input) { return layer.forward(input); }, x);
+        const auto run = [&layer](const torch::Tensor& input) { return layer.forward(input); };
+        x = checkpoints_activations ? checkpoint_activations(run, x) : run(x);
       }
     }
     return (x.to(torch::kFloat) + 1) / 2;

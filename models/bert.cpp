@@ -194,7 +194,7 @@ class Bert : public Classifier {
     x = x + positions_->weight.narrow(0, config_.position_rows - config_.positions, tokens.size(1));
     Residual state{torch::dropout(norm_(x), config_.dropout, is_training())};
     const BatchLayout batch{.mask = PreparedMask(padding_mask(attention_mask)).tensor()};
-    for (const auto& block : *blocks_) state = run_transformer_block(checkpoints_activations, block, state, batch);
+    for (const auto& block : *blocks_) state = block->as<TransformerBlock>()->forward_residual(state, {}, {}, batch);
     return state.stream;
   }
 

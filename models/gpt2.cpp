@@ -151,7 +151,7 @@ class Gpt2 : public LanguageModel {
     const torch::Tensor embedded =
         as_residual(embed(tokens)) + positions_(batch.positions_of(tokens.sizes(), tokens.device()));
     Residual x{torch::dropout(embedded, embedding_dropout_, is_training())};
-    for (const auto& block : *blocks_) x = run_transformer_block(checkpoints_activations, block, x, batch);
+    for (const auto& block : *blocks_) x = block->as<TransformerBlock>()->forward_residual(x, {}, {}, batch);
     return norm_->forward_to_projection(x);
   }
 

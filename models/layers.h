@@ -8,23 +8,6 @@
 
 namespace heddle::models {
 
-/// Returns `block(x)`, which the backward pass runs again if `is_checkpointed`.
-inline torch::Tensor run_block(bool is_checkpointed, const std::function<torch::Tensor(const torch::Tensor&)>& block,
-                               const torch::Tensor& x) {
-  return is_checkpointed ? checkpoint_activations(block, x) : block(x);
-}
-
-/// Runs a TransformerBlock, which the backward pass runs again if `is_checkpointed`. A checkpoint saves only the sum of
-/// the residual stream and its update.
-inline Residual run_transformer_block(bool is_checkpointed, const std::shared_ptr<torch::nn::Module>& block,
-                                      const Residual& x, const BatchLayout& batch) {
-  if (!is_checkpointed) return block->as<TransformerBlock>()->forward_residual(x, {}, {}, batch);
-  const auto whole = [block, batch](const torch::Tensor& stream) {
-    return block->as<TransformerBlock>()->forward(stream, {}, {}, batch);
-  };
-  return {checkpoint_activations(whole, x.sum())};
-}
-
 /// Frozen embeddings may have 16 bits, but under autocast the residual stream is float32.
 inline torch::Tensor as_residual(const torch::Tensor& embedded) {
   return at::autocast::is_autocast_enabled(embedded.device().type()) ? embedded.to(torch::kFloat) : embedded;

@@ -82,7 +82,7 @@ class Model : public torch::nn::Module, public RenamedTensors {
   LazyTensors originals;
   /// Under LoRA, the rows that train in frozen tables, by those tables' names in Hugging Face's model.
   std::map<std::string, std::shared_ptr<TrainableTokens>> trainable_tokens;
-  /// Whether the backward pass runs each block again, so that its activations need not be saved.
+  /// Whether the backward pass runs again the layers that no ActivationBudget reaches, such as convolutions.
   bool checkpoints_activations = false;
 
  protected:

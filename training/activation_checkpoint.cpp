@@ -3,11 +3,13 @@
 #include <c10/util/ScopeExit.h>
 #include <heddle/autograd/support/autocast.h>
 #include <heddle/autograd/support/function.h>
+#include <heddle/autograd/support/gradient_sums.h>
 #include <heddle/training/activation_checkpoint.h>
 #include <heddle/training/support/random_state.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
+#include <numeric>
 #include <span>
 #include <unordered_set>
 
@@ -103,6 +105,17 @@ Tensors parameters_of(const Tensors& outputs, const Tensors& inputs, uint64_t fi
   return parameters;
 }
 
+// A gradient reaches the first run's leaves only from a tensor that has left the function other than as an output.
+void refuse_gradients_for(const Tensors& leaves) {
+  for (const at::Tensor& leaf : leaves) {
+    if (!leaf.requires_grad()) continue;
+    leaf.register_hook([](const at::Tensor& /*gradient*/) {
+      TORCH_CHECK_VALUE(false, "checkpoint_activations: the loss depends on a tensor that the function has stored ",
+                        "instead of returning it; make that tensor an output");
+    });
+  }
+}
+
 /// Its inputs are the function's, then the parameters.
 struct ReplayPasses {
   struct Call {
@@ -137,6 +150,10 @@ struct ReplayPasses {
     const Presence roots(state.incoming);
     const Presence wanted(leaves);
     if (roots.compact(outputs).empty()) return Tensors(leaves.size());
+    std::vector<size_t> parameters(leaves.size() - replay->input_count);
+    std::iota(parameters.begin(), parameters.end(), replay->input_count);
+    const autograd::GradientSums sums(state, parameters);
+    const autograd::GradientSums::Loan loan(sums);
     return wanted.spread(torch::autograd::grad(roots.compact(outputs), wanted.compact(leaves),
                                                roots.compact(state.incoming),
                                                /*retain_graph=*/false, /*create_graph=*/false, /*allow_unused=*/true));
@@ -154,6 +171,8 @@ Tensors checkpoint_activations(const TensorFunction& function, const Tensors& in
   const uint64_t first_node = at::sequence_number::peek();
   call.outputs = call.replay->run(leaves);
   std::ranges::copy(parameters_of(call.outputs, leaves, first_node), std::back_inserter(call.inputs));
+
+  refuse_gradients_for(leaves);
 
   Tensors outputs = autograd::Function<ReplayPasses>::run(call.inputs, call);
   for (size_t i = 0; i < outputs.size(); ++i) {

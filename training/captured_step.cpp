@@ -229,6 +229,7 @@ class CapturedStep::State {
   /// The first call loads libraries and fills caches, which a capture cannot. On the side stream, its activations share
   /// no block of memory with the optimizer's state, so they can all be given back.
   StepResult warm_up(const Batch& batch) {
+    empty_cache();  // The side stream cannot use what another has cached.
     const Batch placed = batch.to(device());
     StepResult result;
     run_aside([&] { result = run_on_one_stream(placed); });

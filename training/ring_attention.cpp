@@ -51,7 +51,7 @@ struct RingPasses {
       for (const ring::Block& block : given.first->blocks(turn)) sum.add(block, keys_and_values);
     });
     const AttentionResult result = sum.result();
-    context.save_for_backward({own.query, own.key, own.value, own.sinks, result.output, result.row_stats});
+    autograd::save_activations(context, {own.query, own.key, own.value, own.sinks, result.output, result.row_stats});
     context.saved_data["call"] = c10::IValue::make_capsule(given.first);
     return {result.output};
   }

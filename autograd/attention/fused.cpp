@@ -5,6 +5,7 @@
 #include <heddle/autograd/attention/run.h>
 #include <heddle/autograd/attention/separate_heads.h>
 #include <heddle/autograd/layers/operations.h>
+#include <heddle/autograd/saved/recipes.h>
 #include <heddle/autograd/support/fused_operation.h>
 #include <heddle/backends/attention/qkv_attention.h>
 #include <heddle/backends/attention/qkv_projection.h>
@@ -18,9 +19,27 @@ using backends::QkvAttention;
 using backends::QkvLayout;
 using backends::QkvProjection;
 
-const FusedOperation<QkvProjection> kQkvProjection("_qkv_projection_forward", "_qkv_projection_backward");
-const FusedOperation<QkvAttention> kQkvAttention("_fused_attention_forward", "_fused_attention_backward");
-const FusedOperation<backends::Gate> kGate("_gate_forward", "_gate_backward");
+void offer_qkv_projection(const QkvProjection::Call& call, const QkvProjection::Outputs& outputs) {
+  if (call.norm_weight.defined())
+    offer_norm({{call.input, call.norm_weight, call.norm_bias}, call.norm}, outputs.normed);
+  offer_weight_copies(call.layer, outputs.projected);
+  offer_results<QkvProjection, Cost::kGemm>(call, {worth_a_gemm(outputs.projected)});
+}
+
+void offer_qkv_attention(const QkvAttention::Call& call, const QkvAttention::Outputs& outputs) {
+  if (outputs.normed_query.defined()) {
+    const backends::QkvHeads heads = call.packing.split(call.qkv, call.kv);
+    offer_elementwise<backends::Rotary>({{heads.query, call.query_norm}, call.qk_norm}, {outputs.normed_query});
+    offer_elementwise<backends::Rotary>({{heads.key, call.key_norm}, call.qk_norm}, {outputs.normed_key});
+  }
+  offer_results<QkvAttention, Cost::kAttention>(call, outputs);
+}
+
+const FusedOperation<QkvProjection> kQkvProjection("_qkv_projection_forward", "_qkv_projection_backward",
+                                                   offer_qkv_projection);
+const FusedOperation<QkvAttention> kQkvAttention("_fused_attention_forward", "_fused_attention_backward",
+                                                 offer_qkv_attention);
+const FusedOperation<backends::Gate> kGate("_gate_forward", "_gate_backward", offer_elementwise<backends::Gate>);
 
 /// The checked calls of the nodes. Attention's gets its `qkv` and `kv` once the projections have run.
 struct FusedCalls {

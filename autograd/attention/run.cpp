@@ -2,6 +2,7 @@
 #include <ATen/TracerMode.h>
 #include <heddle/autograd/attention/prepass.h>
 #include <heddle/autograd/attention/run.h>
+#include <heddle/autograd/saved/recipes.h>
 #include <heddle/autograd/support/fused_operation.h>
 #include <heddle/backends/attention/attention.h>
 #include <heddle/backends/dropout/dropout.h>
@@ -9,7 +10,8 @@
 namespace heddle::autograd {
 namespace {
 
-const FusedOperation<backends::Attention> kAttention("_attention_forward", "_attention_backward");
+const FusedOperation<backends::Attention> kAttention("_attention_forward", "_attention_backward",
+                                                     offer_results<backends::Attention, Cost::kAttention>);
 
 // A tracer or a transform would not see the prepass of a `keep`. Under those, each pass runs its own.
 bool is_eager(const AttentionCall& call) {
@@ -22,6 +24,8 @@ bool is_eager(const AttentionCall& call) {
 
 AttentionCall plan_attention(const Checks& check, AttentionCall call) {
   const NoAutocast no_autocast;
+  // A backend that needs a GPU saves what the others do.
+  if (is_dry_run_for_gpu() && backends::select(check.function(), call).backend == nullptr) call.backend = "auto";
   const backends::Backend& backend = backends::require(check.function(), call);
   call.backend = backend.name;
   if (call.dropout_p > 0) call.dropout_seed = backends::draw_dropout_seed(call.query.device());

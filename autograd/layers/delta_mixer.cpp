@@ -1,10 +1,13 @@
 #include <heddle/autograd/layers/delta_mixer.h>
+#include <heddle/autograd/saved/recipes.h>
 #include <heddle/autograd/support/fused_operation.h>
 
 namespace heddle::autograd {
 namespace {
 
-const FusedOperation<backends::DeltaMixer> kDeltaMixer("_delta_mixer_forward", "_delta_mixer_backward");
+// The mixer's time grows with the tokens as that of a projection does, and it saves as much.
+const FusedOperation<backends::DeltaMixer> kDeltaMixer("_delta_mixer_forward", "_delta_mixer_backward",
+                                                       offer_results<backends::DeltaMixer, Cost::kGemm>);
 
 }  // namespace
 

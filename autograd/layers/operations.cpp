@@ -1,13 +1,15 @@
 #include <c10/core/GradMode.h>
 #include <heddle/autograd/layers/operations.h>
+#include <heddle/autograd/saved/recipes.h>
 #include <heddle/autograd/support/fused_operation.h>
 
 namespace heddle::autograd {
 namespace {
 
-const FusedOperation<backends::Norm> kNorm("_norm_forward", "_norm_backward");
-const FusedOperation<backends::Linear> kLinear("_linear_forward", "_linear_backward");
-const FusedOperation<backends::Rotary> kRotary("_rotary_forward", "_rotary_backward");
+const FusedOperation<backends::Norm> kNorm("_norm_forward", "_norm_backward", offer_norm);
+const FusedOperation<backends::Linear> kLinear("_linear_forward", "_linear_backward", offer_linear);
+const FusedOperation<backends::Rotary> kRotary("_rotary_forward", "_rotary_backward",
+                                               offer_elementwise<backends::Rotary>);
 
 double weight_offset_of(NormType type) { return type == NormType::kZeroCenteredRms ? 1 : 0; }
 
@@ -35,7 +37,7 @@ backends::Float8Use checked_float8(const Checks& check, const at::Tensor& like, 
   const std::string lack = backends::gemm::lack_of_float8(like.device());
   check(lack.empty(), lack);
   const int64_t width = like.size(-1);
-  return {.is_on = like.is_cpu() ||
+  return {.is_on = (like.is_cpu() && !is_dry_run_for_gpu()) ||
                    backends::gemm::gains_from_float8(like.numel() / width, width, layer.out_features().expect_int()),
           .trains_weight = layer.weight.values.requires_grad() && c10::GradMode::is_enabled()};
 }

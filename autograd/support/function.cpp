@@ -1,6 +1,13 @@
+#include <heddle/autograd/saved/ledger.h>
 #include <heddle/autograd/support/function.h>
 
 namespace heddle::autograd {
+
+void save_activations(Context& context, const Tensors& tensors) {
+  context.save_for_backward(Ledger::current() != nullptr ? Ledger::current()->save(tensors) : tensors);
+}
+
+Tensors saved_in(const Context& context) { return Ledger::restore_saved(context.get_saved_variables()); }
 
 Presence::Presence(const Tensors& tensors) {
   for (const at::Tensor& tensor : tensors) defined_.push_back(tensor.defined());

@@ -25,6 +25,12 @@ struct Backward {
   std::vector<size_t> edges;  ///< by input: the number of its edge from `node`, if it is defined
 };
 
+/// `save_for_backward`, under this thread's ActivationBudget if it has one.
+void save_activations(Context& context, const Tensors& tensors);
+
+/// Returns what a forward pass has saved, in either way.
+Tensors saved_in(const Context& context);
+
 /// Which tensors of a list are defined.
 class Presence {
  public:
@@ -71,8 +77,7 @@ class Function : public torch::autograd::Function<Function<Passes>> {
   static Tensors backward(Context* context, const Tensors& incoming) {
     const NoAutocast no_autocast;
     const Presence present(context->saved_data["inputs"]);
-    Backward state{
-        *context, context->get_saved_variables(), {}, Presence(context->saved_data["outputs"]).spread(incoming)};
+    Backward state{*context, saved_in(*context), {}, Presence(context->saved_data["outputs"]).spread(incoming)};
     size_t edge = 0;
     for (const bool defined : present.defined()) {
       state.edges.push_back(edge);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <heddle/autograd/support/autocast.h>
+#include <heddle/autograd/support/dry_run.h>
 #include <heddle/autograd/support/operator_pair.h>
 #include <heddle/backends/runtime/operation.h>
 
@@ -18,8 +19,12 @@ class FusedOperation {
   using Outputs = Op::Outputs;
   using Call = Op::Call;
 
-  FusedOperation(const char* forward_name, const char* backward_name)
-      : operators_({.forward_name = forward_name,
+  /// Offers to recompute a call's results under an ActivationBudget (see autograd/saved/recipes.h).
+  using Offer = void (*)(const Call&, const Outputs&);
+
+  FusedOperation(const char* forward_name, const char* backward_name, Offer offer = nullptr)
+      : offer_(offer),
+        operators_({.forward_name = forward_name,
                     .backward_name = backward_name,
                     .arguments = schema_arguments<Inputs, Settings>(),
                     .outputs = schema_arguments<Outputs>(),
@@ -37,8 +42,11 @@ class FusedOperation {
     const NoAutocast no_autocast;
     Stack arguments;
     push_fields<Inputs, Settings>(arguments, call, call);
-    if (!Op::is_fused(call) || OperatorPair::needs_composition(arguments)) return Op::compose(call);
-    return read_outputs(operators_.forward(std::move(arguments)));
+    const bool is_fused = Op::is_fused(call) || is_dry_run_for_gpu();
+    if (!is_fused || OperatorPair::needs_composition(arguments)) return Op::compose(call);
+    Outputs outputs = read_outputs(operators_.forward(std::move(arguments)));
+    if (offer_ != nullptr && OperatorPair::is_under_budget()) offer_(call, outputs);
+    return outputs;
   }
 
  private:
@@ -104,15 +112,18 @@ class FusedOperation {
 
   static Stack forward(const Stack& arguments, bool compute) {
     const Call call = read_call(arguments);
-    const Outputs outputs = Op::empty_outputs(call);
-    if (compute) Op::forward(call, outputs);
-    return as_results(outputs);
+    return as_results(compute ? run_forward<Op>(call) : Op::empty_outputs(call));
+  }
+
+  static void run_backward(const Backward& given, const Inputs& gradients, const auto&... addends) {
+    if (is_dry_run()) return touch_workspace<Op>(given.call, given.incoming);
+    Op::backward(given.call, given.outputs, given.incoming, gradients, addends...);
   }
 
   static Stack backward(const Stack& arguments, bool compute) {
     const Backward given(arguments);
     const Inputs gradients = Op::empty_gradients(given.wanted, given.incoming);
-    if (compute) Op::backward(given.call, given.outputs, given.incoming, gradients);
+    if (compute) run_backward(given, gradients);
     return as_results(gradients);
   }
 
@@ -133,7 +144,7 @@ class FusedOperation {
       Inputs addends;
       for_each_sum(gradients, assign);
       for_each_sum(addends, assign);
-      Op::backward(given.call, given.outputs, given.incoming, gradients, addends);
+      run_backward(given, gradients, addends);
       return as_results(returned);
     }
     return {};
@@ -159,6 +170,7 @@ class FusedOperation {
     return saved;
   }
 
+  Offer offer_;
   OperatorPair operators_;
 };
 

@@ -11,6 +11,13 @@ namespace {
 using torch::autograd::AccumulateGrad;
 using torch::autograd::Node;
 
+thread_local const GradientSums* lent_sums = nullptr;
+
+bool is_lent(const at::Tensor& sum) {
+  const auto is_it = [&](const at::Tensor& lent) { return lent.is_same(sum); };
+  return lent_sums != nullptr && sum.defined() && std::ranges::any_of(lent_sums->tensors(), is_it);
+}
+
 /// Reaches the mutex under which a node runs, which threads that share a parameter rely on.
 struct NodeMutex : Node {
   static std::mutex& of(Node& node) { return node.*&NodeMutex::mutex_; }
@@ -49,6 +56,10 @@ GradientSums::GradientSums(const Backward& state, const std::vector<size_t>& can
   for (const size_t input : candidates) {
     if (!state.needed[input]) continue;
     auto* const accumulator = dynamic_cast<AccumulateGrad*>(state.node->next_edge(state.edges[input]).function.get());
+    if (accumulator != nullptr && is_lent(accumulator->variable.grad())) {
+      sums_[input] = accumulator->variable.grad();
+      continue;
+    }
     // Autograd orders two streams only where a gradient passes between them.
     if (accumulator == nullptr || accumulator->stream() != state.node->stream() || !will_run(*accumulator) ||
         has_hooks_that_need_the_gradient(*accumulator)) {
@@ -63,5 +74,10 @@ GradientSums::GradientSums(const Backward& state, const std::vector<size_t>& can
     locks_.push_back(std::move(lock));
   }
 }
+
+bool GradientSums::has_any() const { return std::ranges::any_of(sums_, &at::Tensor::defined); }
+
+GradientSums::Loan::Loan(const GradientSums& sums) : outer_(std::exchange(lent_sums, &sums)) {}
+GradientSums::Loan::~Loan() { lent_sums = outer_; }
 
 }  // namespace heddle::autograd

@@ -16,7 +16,20 @@ class GradientSums {
   /// `candidates` are the numbers of the inputs whose gradients the operation can add to a sum.
   GradientSums(const Backward& state, const std::vector<size_t>& candidates);
 
-  [[nodiscard]] bool has_any() const { return !locks_.empty(); }
+  /// While a Loan lives, the nodes that this thread runs may add to these sums too. A node lends them to the backward
+  /// pass that it runs inside itself, which cannot reach the weights' accumulators.
+  class Loan {
+   public:
+    explicit Loan(const GradientSums& sums);
+    Loan(const Loan&) = delete;
+    Loan& operator=(const Loan&) = delete;
+    ~Loan();
+
+   private:
+    const GradientSums* outer_;
+  };
+
+  [[nodiscard]] bool has_any() const;
   /// By input; undefined where autograd must get the gradient itself.
   [[nodiscard]] const Tensors& tensors() const { return sums_; }
 

@@ -2,6 +2,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/functorch/DynamicLayer.h>
 #include <c10/util/ScopeExit.h>
+#include <heddle/autograd/saved/ledger.h>
 #include <heddle/autograd/support/gradient_sums.h>
 #include <heddle/autograd/support/operator_pair.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -90,7 +91,7 @@ struct OperatorPair::Passes {
     const Definition& definition = record.pair.definition_;
     const bool is_forward = record.pass == Pass::kForward;
     Stack saved = is_forward ? definition.saved_part(record.arguments, record.results) : record.arguments;
-    context.save_for_backward(tensors_of(saved));
+    is_forward ? save_activations(context, tensors_of(saved)) : context.save_for_backward(tensors_of(saved));
     std::ranges::replace_if(saved, &IValue::isTensor, IValue());
     context.saved_data["constants"] = c10::ivalue::Tuple::create(std::move(saved));
     context.saved_data["operator"] = definition.forward_name;
@@ -168,8 +169,11 @@ bool OperatorPair::needs_composition(const Stack& arguments) {
   return count(TransformType::Jvp) > 0 || count(TransformType::Grad) > 1 || std::ranges::any_of(arguments, has_tangent);
 }
 
+bool OperatorPair::is_under_budget() { return Ledger::recording() != nullptr; }
+
 Stack OperatorPair::run_and_record(Pass pass, const Stack& arguments) const {
   const bool is_forward = pass == Pass::kForward;
+  if (Ledger* const ledger = Ledger::recording(); ledger != nullptr && is_forward) ledger->make_room();
   Stack results = arguments;
   {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;

@@ -47,6 +47,8 @@ class OperatorPair {
 
   /// Whether a call must go through its composition, because forward-mode or nested derivatives are being taken.
   static bool needs_composition(const Stack& arguments);
+  /// Whether this thread's nodes save their tensors under an ActivationBudget.
+  static bool is_under_budget();
 
  private:
   enum class Pass : uint8_t { kForward, kBackward };

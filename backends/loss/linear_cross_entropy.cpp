@@ -34,9 +34,12 @@ at::Tensor empty_grad_weight(const LossCall& call) {
 }
 
 // Each chunk reads the weight twice and adds to its gradient, so it needs some thousand rows to keep a GPU busy.
-int64_t chunk_rows(int64_t rows, int64_t classes, bool on_gpu) {
+int64_t chunk_rows(const LossCall& call, int64_t classes, bool on_gpu) {
   constexpr int64_t kTile = 128;
-  const int64_t most = std::max((on_gpu ? 1 << 29 : 1 << 24) / classes, kTile);
+  const int64_t rows = call.input.size(0);
+  int64_t logits = on_gpu ? 1 << 29 : 1 << 24;
+  if (call.max_chunk_bytes > 0) logits = std::min(logits, call.max_chunk_bytes / call.input.element_size());
+  const int64_t most = std::max(logits / classes, kTile);
   const int64_t wanted = std::min(std::max((rows + 3) / 4, 4 * kTile), most);
   const int64_t chunks = (rows + wanted - 1) / wanted;
   return std::min((rows + (chunks * kTile) - 1) / (chunks * kTile) * kTile, rows);
@@ -85,7 +88,7 @@ void sweep_all_rows(const LossCall& call, const LossSweep& sweep) {
   const bool lifts =
       call.input.scalar_type() == at::kHalf && gemm::sums_in_float32(call.input) && !sweep.row_scales.defined();
   const double scale = lifts ? 1 << 14 : 1;
-  const int64_t height = chunk_rows(rows, columns, call.input.is_cuda());
+  const int64_t height = chunk_rows(call, columns, call.input.is_cuda());
   const at::Tensor buffer = call.input.new_empty({height, columns});
   for (int64_t first = 0; first < rows; first += height) {
     const auto own = [&](const at::Tensor& all) { return all.defined() ? all.slice(0, first, first + height) : all; };
@@ -165,6 +168,18 @@ LinearCrossEntropy::Outputs LinearCrossEntropy::empty_outputs(const Call& call) 
   return {call.input.new_empty({}, type),
           call.expects_input_gradient ? empty_contiguous(call.input, type) : at::Tensor(),
           call.expects_weight_gradient ? empty_grad_weight(call) : at::Tensor()};
+}
+
+int64_t LinearCrossEntropy::workspace_bytes(const Call& call, bool is_backward) {
+  if ((is_backward && call.is_summed) || call.input.size(0) == 0) return 0;
+  const int64_t columns = padded_classes(call).expect_int();
+  const int64_t weights = columns * call.input.size(1);
+  const bool copies_weight = columns != call.weight.size(0) || call.weight.scalar_type() != call.input.scalar_type();
+  // The rows that count may be gathered, with their gradient.
+  const int64_t in_input_type =
+      (chunk_rows(call, columns, /*on_gpu=*/true) * columns) + (copies_weight ? weights : 0) + call.input.numel();
+  const int64_t in_float32 = call.input.numel() + (is_backward ? call.input.numel() + weights : 0);
+  return (in_input_type * call.input.element_size()) + (in_float32 * int64_t{sizeof(float)});
 }
 
 void LinearCrossEntropy::forward(const Call& call, const Outputs& outputs) {

@@ -21,8 +21,10 @@ struct LinearCrossEntropy : Operation {
     bool is_summed = false;
     bool expects_input_gradient = false;   ///< whether forward also computes the sum's gradient for the input
     bool expects_weight_gradient = false;  ///< whether it does for the weight
+    int64_t max_chunk_bytes = 0;           ///< a bound on a chunk's logits; 0 is none
 
-    HEDDLE_FIELDS(target, ignore_index, softcap, is_summed, expects_input_gradient, expects_weight_gradient)
+    HEDDLE_FIELDS(target, ignore_index, softcap, is_summed, expects_input_gradient, expects_weight_gradient,
+                  max_chunk_bytes)
   };
 
   /// The loss and the gradients have the accumulation type.
@@ -43,6 +45,7 @@ struct LinearCrossEntropy : Operation {
   static Outputs empty_outputs(const Call& call);
   static void forget_unread(Inputs& /*inputs*/, Outputs& outputs) { outputs.loss.reset(); }
   static auto accumulated(Inputs& inputs) { return std::array{&inputs.weight}; }
+  static int64_t workspace_bytes(const Call& call, bool is_backward);
 
   static void forward(const Call& call, const Outputs& outputs);
   static void backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients,

@@ -21,6 +21,9 @@
 // An operation whose GEMMs can add a weight's gradient to the sum of earlier micro-batches has two more things:
 // `accumulated(Inputs&)` returns pointers to those weights, and `backward` ends with `const Inputs& addends = {}`.
 // Where an addend is defined, it is the gradient's own tensor, and is added to instead of overwritten.
+//
+// An operation with large temporaries has `int64_t workspace_bytes(const Call&, bool is_backward)`, the most that a
+// pass holds at once on a GPU. A dry run otherwise assumes a float32 copy of the largest incoming gradient.
 
 #include <heddle/backends/runtime/kernels.h>
 #include <heddle/core/support/fields.h>
@@ -65,6 +68,9 @@ concept HasComposedBackward = requires { Op::compose_backward; };
 
 template <typename Op>
 concept AccumulatesGradients = requires { Op::accumulated; };
+
+template <typename Op>
+concept HasWorkspace = requires(const Op::Call& call) { Op::workspace_bytes(call, true); };
 
 /// An operation that has kernels for the GPU. Its composition serves the CPU and float64.
 template <typename Op>

@@ -1,5 +1,6 @@
 #include <heddle/examples/finetune/run/folder.h>
 #include <heddle/examples/finetune/run/launch.h>
+#include <heddle/examples/finetune/run/memory_report.h>
 #include <heddle/examples/finetune/run/preparation.h>
 #include <heddle/examples/finetune/run/provenance.h>
 #include <heddle/examples/finetune/run/run.h>
@@ -17,16 +18,17 @@ namespace finetune = heddle::finetune;
 namespace yaml = heddle::yaml;
 
 constexpr const char* kUsage =
-    R"(usage: heddle-finetune CONFIG [key.path=value ...] [--gpus=N] [--print-config | --prepare-only]
+    R"(usage: heddle-finetune CONFIG [key.path=value ...] [--gpus=N] [--print-config | --plan | --prepare-only]
 
 Trains the model that the YAML file CONFIG describes. Each key.path=value replaces one of its values.
 --gpus=N prepares the data, and then starts a rank on each of N GPUs of this machine, with torchrun.
 --fallback=OTHER trains the config OTHER in place of CONFIG if that one's model cannot be downloaded.
 --print-config prints the config with every default filled in, and stops.
+--plan prints the memory that the run will take, and how it will fit, and stops. It reads no weights.
 --prepare-only fetches the model and prepares the data, prints the key.path=value that names the result, and stops.
 )";
 
-enum class Goal : uint8_t { kTrain, kPrintConfig, kPrepare };
+enum class Goal : uint8_t { kTrain, kPrintConfig, kPlan, kPrepare };
 
 bool is_assigned(const std::string& key, const std::vector<std::string>& overrides) {
   return std::ranges::any_of(overrides,
@@ -104,6 +106,12 @@ yaml::Node printed_config(const yaml::Node& document) try {
   return resolved;
 }
 
+// The longest example sets a language model's length, unless the config does, and a classifier's in any case.
+bool plans_without_data(const yaml::Node& document) {
+  const std::string task = finetune::text_at(document, "task").value_or("language_modelling");
+  return task == "autoencoder" || (task == "language_modelling" && finetune::text_at(document, "data.sequence_length"));
+}
+
 int carry_out(Goal goal, int ranks, const std::filesystem::path& file, std::vector<std::string> overrides) {
   const yaml::Node as_saved = yaml::load(file);
   if (as_saved.kind() == yaml::Node::Kind::kNull) throw std::runtime_error(file.string() + " is empty");
@@ -128,17 +136,31 @@ int carry_out(Goal goal, int ranks, const std::filesystem::path& file, std::vect
     return 0;
   }
   if (goal == Goal::kPrepare || !uses_prepared_data(document, is_binding)) {
-    const std::string assignment = "data.prepared=" + finetune::prepare(document, name);
-    if (goal == Goal::kPrepare) {
-      heddle::programs::print_result(assignment + '\n');
-      return 0;
+    document.apply_override("data.prepared=null");
+    if (goal == Goal::kPlan && plans_without_data(document)) {
+      document = finetune::with_hub_config(document);
+    } else {
+      document.apply_override("data.prepared=" + finetune::prepare(document, name));
     }
-    document.apply_override(assignment);
   }
   finetune::RunConfig config(document);
+  if (goal == Goal::kPlan) {
+    const finetune::MemoryLimit limit = finetune::memory_limit_to_plan_for(config.train, ranks);
+    heddle::programs::print_result(finetune::details_of(finetune::plan_memory(config, limit)));
+    return 0;
+  }
+  if (finetune::lacks_weights(document)) {
+    if (goal == Goal::kTrain) finetune::require_room(config, ranks);
+    finetune::fetch_weights(document);
+  }
+  const std::string prepared = "data.prepared=" + finetune::path_at(document, "data.prepared").value_or("null");
+  if (goal == Goal::kPrepare) {
+    heddle::programs::print_result(prepared + '\n');
+    return 0;
+  }
   if (ranks == 1) return finetune::train(config, name);
   overrides.insert(overrides.begin(), file.string());
-  overrides.push_back("data.prepared=" + finetune::path_at(document, "data.prepared").value_or("null"));
+  overrides.push_back(prepared);
   finetune::launch_ranks(ranks, overrides);
 }
 
@@ -163,11 +185,13 @@ int main(int count, char** arguments) try {
   app.add_option("--gpus", gpus)->take_last();
   app.add_option("--fallback", fallback);
   const CLI::Option* const print = app.add_flag("--print-config");
+  const CLI::Option* const plan = app.add_flag("--plan");
   const CLI::Option* const prepare = app.add_flag("--prepare-only");
   return heddle::programs::run_program(app, kUsage, count, arguments, [&] {
     Goal goal = Goal::kTrain;
     for (const CLI::Option* given : app.parse_order()) {
       if (given == print) goal = Goal::kPrintConfig;
+      if (given == plan) goal = Goal::kPlan;
       if (given == prepare) goal = Goal::kPrepare;
     }
     const int ranks = finetune::parse_rank_count(gpus);

@@ -77,6 +77,16 @@ def test_a_model_is_fetched_once(hub):
     assert not hub.fetched
 
 
+def test_a_plan_and_a_refusal_for_memory_fetch_no_weights(hub):
+    assert "nothing is recomputed" in hub.run("--plan", "data.sequence_length=null", status=0)
+    assert "tokenizer.json" in hub.fetched
+    huge = ("data.sequence_length=1024", "train.batch_size=1e6")
+    assert "lower train.batch_size" in hub.run(*huge, status=1)
+    assert "model.safetensors" not in hub.fetched
+    hub.run("data.sequence_length=null", status=0)
+    assert "model.safetensors" in hub.fetched
+
+
 def test_added_tokens_and_further_templates_are_fetched_and_saved(hub, tmp_path):
     files = {"added_tokens.json": b"{}", "additional_chat_templates/tool_use.jinja": b"{{ tools }}"}
     hub.files |= files

@@ -129,7 +129,10 @@ def test_run_configs_keep_their_keys_and_defaults(interface, build, call, runs):
         for text in (given, printed):
             (runs / "config.yaml").write_text(text)
             now = yaml.safe_load(call(build / "heddle-finetune", "config.yaml", "--print-config", folder=runs))
-            assert recorded_part(now, recorded) == recorded
+            expected = recorded
+            if text == given:  # The changelog has the upgrade step for this default.
+                expected = recorded | {"train": recorded["train"] | {"activation_checkpointing": "auto"}}
+            assert recorded_part(now, expected) == expected
 
 
 @pytest.mark.parametrize("data", ["both", "prepared alone", "source alone"])

@@ -111,6 +111,9 @@ TEST(CheckpointActivations, RefusesATensorThatWouldLoseItsGradient) {
   const Tensor outside = leaf.exp();
   EXPECT_FAILS("uses a result of ExpBackward0 that was computed outside it",
                checkpoint_activations([&](const Tensor& x) { return x * outside; }, leaf));
+  Tensor stored;
+  checkpoint_activations([&](const Tensor& x) { return stored = x * 2; }, leaf);
+  EXPECT_FAILS("make that tensor an output", stored.sum().backward());
 }
 
 TEST(Freeze, TakesSubmodulesAndPatternsOrNothing) {

@@ -26,6 +26,22 @@ void describe_length(yaml::Fields& fields, TrainConfig& train) {
   train.steps = steps.value_or(train.steps);
 }
 
+void describe_memory(yaml::Fields& fields, TrainConfig& train) {
+  constexpr int kMaxGibibytes = 1 << 20;
+  fields.optional("memory_gib", train.memory_gib);
+  fields.check(train.memory_gib.value_or(1) > 0 && train.memory_gib.value_or(1) <= kMaxGibibytes, "memory_gib",
+               "must be positive, and at most " + std::to_string(kMaxGibibytes));
+  Checkpointing& mode = train.activation_checkpointing;
+  yaml::Node given = yaml::parse(std::array{"auto", "true", "false"}.at(static_cast<size_t>(mode)));
+  fields.optional("activation_checkpointing", given);
+  try {
+    using enum Checkpointing;
+    mode = given.as_string() == "auto" ? kAuto : (given.as_bool() ? kAlways : kNever);
+  } catch (const yaml::Error&) {
+    fields.check(false, "activation_checkpointing", "must be auto, true or false");
+  }
+}
+
 void describe_train(yaml::Fields& fields, TrainConfig& train) {
   const auto at_least = [&]<typename T>(const std::string& key, T& value, int lowest) {
     fields.optional(key, value);
@@ -56,7 +72,7 @@ void describe_train(yaml::Fields& fields, TrainConfig& train) {
   fields.optional("device", train.device);
   fields.check(is_device(train.device), "device", "must be auto, cpu, cuda or cuda:N");
   fields.choice("precision", train.precision, {"auto", "float32", "bfloat16", "float16", "float8"});
-  fields.optional("activation_checkpointing", train.activation_checkpointing);
+  describe_memory(fields, train);
   fields.optional("context_parallel", train.context_parallel);
   fields.choice("context_split", train.context_split, {"auto", "all_to_all", "ring"});
   fields.optional("shard_optimizer", train.shard_optimizer);
@@ -80,6 +96,19 @@ void describe_train(yaml::Fields& fields, TrainConfig& train) {
 }
 
 }  // namespace
+
+at::ScalarType TrainConfig::compute_type(c10::DeviceType on) const {
+  if (precision == "float16") return at::kHalf;
+  return precision == "float32" || (precision == "auto" && on == at::kCPU) ? at::kFloat : at::kBFloat16;
+}
+
+at::ScalarType TrainConfig::step_type(c10::DeviceType on) const {
+  return precision == "float8" ? at::kFloat8_e4m3fn : compute_type(on);
+}
+
+at::ScalarType TrainConfig::frozen_type(c10::DeviceType on) const {
+  return on == at::kCPU ? at::kFloat : compute_type(on);
+}
 
 at::Device choose_device(const std::string& name, const std::string& key) {
   TORCH_CHECK(is_device(name), key, " must be auto, cpu, cuda or cuda:N");

@@ -8,6 +8,9 @@
 
 namespace heddle::finetune {
 
+/// The values of `train.activation_checkpointing`: auto, true and false.
+enum class Checkpointing : uint8_t { kAuto, kAlways, kNever };
+
 /// The `train` section. docs/finetune.md explains each key.
 struct TrainConfig {
   int64_t steps = 100;  ///< With `epochs`, the run sets the steps once its data has loaded.
@@ -27,7 +30,8 @@ struct TrainConfig {
   bool deterministic = false;
   std::string device = "auto";
   std::string precision = "auto";
-  bool activation_checkpointing = false;
+  std::optional<double> memory_gib;
+  Checkpointing activation_checkpointing = Checkpointing::kAuto;
   bool context_parallel = false;
   std::string context_split = "auto";
   bool shard_optimizer = false;
@@ -44,6 +48,14 @@ struct TrainConfig {
   int64_t checkpoint_every = 500;
   int64_t keep_checkpoints = 2;
   bool resume = false;
+
+  [[nodiscard]] bool takes_steps() const { return epochs ? *epochs > 0 : steps > 0; }
+  /// The type that the model computes in, as `precision` has it on this device. For float8 that is bfloat16.
+  [[nodiscard]] at::ScalarType compute_type(c10::DeviceType on) const;
+  /// The type of a training step's AutocastGuard, which may also be FP8. A run evaluates as its saved model will.
+  [[nodiscard]] at::ScalarType step_type(c10::DeviceType on) const;
+  /// The type of the matrices that have no master weights beside them, as LoRA's frozen ones.
+  [[nodiscard]] at::ScalarType frozen_type(c10::DeviceType on) const;
 };
 
 /// Returns the device that `auto`, `cpu`, `cuda` or `cuda:N` stands for. Its errors name `key`.

@@ -1,55 +1,169 @@
 #include <heddle/examples/finetune/run/memory.h>
+#include <heddle/examples/finetune/run/memory_report.h>
 #include <heddle/examples/support/memory.h>
+#include <heddle/training/autocast.h>
+#include <heddle/training/gpu_memory.h>
+
+#include <cstdlib>
+#include <numeric>
 
 namespace heddle::finetune {
 namespace {
 
-models::Footprint footprint_of(const Task& task) {
-  return task.model_source().config().footprint(static_cast<double>(task.extent().least));
+constexpr int64_t kMebibyte = int64_t{1} << 20;
+
+// What a GPU holds beside LibTorch's allocator: the CUDA context with the kernels' code, and NCCL's buffers.
+int64_t bytes_beside_allocator(const MemoryLimit& limit) {
+  constexpr int64_t kContext = 768 * kMebibyte;
+  constexpr int64_t kNccl = 768 * kMebibyte;
+  return limit.device == at::kCUDA ? kContext + (limit.ranks > 1 ? kNccl : 0) : 0;
 }
 
-std::string batch_advice(const RunConfig& config) {
-  const TrainConfig& train = config.train;
-  return c10::str(
-      "lower ", train.batch_size > 1 ? "train.batch_size (and raise train.accumulation_steps to match) or " : "",
-      config.task->extent().key, train.activation_checkpointing ? "" : ", or set train.activation_checkpointing=true");
+// Returns one of the numbers that torchrun gives its processes.
+int64_t launcher_number(const char* name, int64_t otherwise) {
+  const char* const text = std::getenv(name);
+  return text != nullptr ? std::strtoll(text, nullptr, 10) : otherwise;
 }
 
-// A pretrained model's sizes are fixed, and LoRA is of use only on a pretrained model.
-std::string model_advice(const RunConfig& config) {
-  const ModelSource& source = config.task->model_source();
-  if (!source.is_pretrained()) return "lower " + footprint_of(*config.task).size_keys;
-  const bool could_use_lora = !source.config().lora && config.task_name != "autoencoder";
-  return c10::str(could_use_lora ? "set model.lora, or " : "", "take a smaller model.pretrained");
+int64_t ranks_on_this_machine(int64_t ranks) {
+  return std::clamp<int64_t>(launcher_number("LOCAL_WORLD_SIZE", ranks), 1, ranks);
+}
+
+class Planner {
+ public:
+  Planner(const RunConfig& config, const MemoryLimit& limit)
+      : config_(config), limit_(limit), rehearsal_(config, limit.device, limit.ranks, limit.bytes) {}
+
+  /// Returns the fastest plan that fits, or else the smallest.
+  MemoryPlan best(Checkpointing mode) {
+    if (mode == Checkpointing::kAlways) return in_largest_pieces({.offloads = false, .recomputes_attention = true});
+    MemoryPlan saving_all = plan_under(std::nullopt);
+    if (mode == Checkpointing::kNever || fits(saving_all)) return saving_all;
+    const bool offloads = limit_.device == at::kCUDA;
+    MemoryPlan plan = with_largest_budget(in_largest_pieces({.offloads = offloads}));
+    // Pinned memory cannot be swapped out, and the rest of the machine needs some.
+    const bool spares_host = static_cast<double>(plan.host_bytes) <= 0.75 * programs::physical_memory();
+    if (offloads ? spares_host : fits(plan)) return plan;
+    return with_largest_budget(in_largest_pieces({.offloads = offloads, .recomputes_attention = true}));
+  }
+
+  [[nodiscard]] bool fits(const MemoryPlan& plan) const { return plan.bytes <= limit_.bytes; }
+
+ private:
+  /// Adds the libraries' workspaces, and the gaps that the allocator leaves between activations.
+  [[nodiscard]] int64_t held_for(int64_t tensors) const {
+    constexpr int64_t kWorkspaces = 128 * kMebibyte;
+    constexpr int64_t kBytesPerGap = 16;
+    const int64_t activations = std::max<int64_t>(tensors - rehearsal_.state().total(), 0);
+    // The host's memory also serves the rest of the machine.
+    if (limit_.device != at::kCUDA) return tensors + (activations / 4);
+    return tensors + (activations / kBytesPerGap) + kWorkspaces + bytes_beside_allocator(limit_);
+  }
+
+  /// A model is built on the host, or streamed through it, and is saved a tensor at a time, unless it is sharded.
+  [[nodiscard]] int64_t host_bytes_for(const ActivationSavings& savings) const {
+    if (limit_.device != at::kCUDA) return 0;
+    constexpr int64_t kProcess = 2048 * kMebibyte;
+    const StateBytes& state = rehearsal_.state();
+    const models::Footprint model = config_.task->model_source().config().footprint(1);
+    const int64_t building = model.is_made_on_host ? std::llround(model.parameters * sizeof(float)) : 0;
+    const int64_t saving = std::max(2 * state.largest_tensor, state.as_built > state.weights ? state.as_built : 0);
+    return (ranks_on_this_machine(limit_.ranks) * (kProcess + std::max(building, savings.offloaded))) + saving;
+  }
+
+  MemoryPlan plan_under(const std::optional<ActivationBudgetOptions>& budget) {
+    const PeakBytes peak = rehearsal_.peak_under(budget);
+    // A step that fills the GPU is long enough to hide the host's work, so it does without a graph and that one's pool.
+    // Several ranks gain more by sending their gradients during the backward pass.
+    const bool is_tight = budget && config_.train.activation_checkpointing == Checkpointing::kAuto;
+    const bool uses_graph = config_.train.cuda_graph && limit_.device == at::kCUDA && limit_.ranks == 1 && !is_tight &&
+                            held_for(peak.with_graph) <= limit_.bytes;
+    return {limit_,
+            budget,
+            uses_graph,
+            held_for(uses_graph ? peak.with_graph : peak.eager),
+            host_bytes_for(peak.savings),
+            rehearsal_.state(),
+            peak.savings};
+  }
+
+  MemoryPlan in_largest_pieces(ActivationBudgetOptions budget) {
+    constexpr int64_t kLeastPiece = 16 * kMebibyte;
+    constexpr int64_t kPiecesAtOnce = 4;  // The MLP's backward pass holds no more, so smaller pieces save no more.
+    for (;; budget.piece_bytes /= 2) {
+      MemoryPlan plan = plan_under(budget);
+      if (fits(plan) || budget.piece_bytes <= kLeastPiece ||
+          plan.bytes - limit_.bytes > kPiecesAtOnce * budget.piece_bytes)
+        return plan;
+    }
+  }
+
+  /// Raises a plan's budget from 0, by bisection.
+  MemoryPlan with_largest_budget(MemoryPlan plan) {
+    constexpr int64_t kPartsOfLimit = 128;
+    ActivationBudgetOptions budget = plan.budget.value_or(ActivationBudgetOptions());
+    int64_t enough = 0;
+    int64_t too_much = fits(plan) ? limit_.bytes - plan.state.weights - plan.state.optimizer : 0;
+    while (too_much - enough > limit_.bytes / kPartsOfLimit) {
+      budget.bytes = std::midpoint(enough, too_much);
+      const MemoryPlan candidate = plan_under(budget);
+      (fits(candidate) ? enough : too_much) = budget.bytes;
+      if (fits(candidate)) plan = candidate;
+    }
+    return plan;
+  }
+
+  const RunConfig& config_;
+  MemoryLimit limit_;
+  Rehearsal rehearsal_;
+};
+
+MemoryLimit given_limit(double gibibytes, int64_t ranks) {
+  return {at::kCUDA, std::llround(gibibytes * 1024 * kMebibyte), ranks, /*is_given=*/true};
 }
 
 }  // namespace
 
-void require_room(const RunConfig& config, at::Device device) {
-  const TrainConfig& train = config.train;
-  const models::Footprint least = footprint_of(*config.task);
-  const bool trains_here = device.is_cpu() && train.steps > 0;
-  const bool trains_all =
-      trains_here && train.freeze.empty() && !train.shard_optimizer && !config.task->model_source().config().lora;
-  if (!device.is_cpu() && !least.is_made_on_host) return;
-  // A float32 weight that trains has a gradient and AdamW's two moments beside it.
-  programs::require_memory(least.parameters * sizeof(float) * (trains_all ? 4 : 1), "this model", model_advice(config));
-  if (!trains_here || train.context_parallel) return;
-  const bool saves_all = trains_all && !train.activation_checkpointing;
-  const double numbers = least.activations + (saves_all ? least.saved_activations : 0);
-  const double bytes = train.precision.ends_with("16") ? 2 : sizeof(float);
-  programs::require_memory(static_cast<double>(train.batch_size) * numbers * bytes, "a batch", batch_advice(config));
+MemoryLimit memory_limit_on(at::Device device, const TrainConfig& train, int64_t ranks) {
+  if (device.is_cpu()) return {at::kCPU, std::llround(programs::memory_limit()) / ranks_on_this_machine(ranks), ranks};
+  if (train.precision == "float8") require_float8(device);
+  const std::optional<int64_t> free = free_gpu_memory(device);
+  TORCH_CHECK(free || !train.memory_gib, "train.memory_gib needs a build with the CUDA toolkit, which can enforce it");
+  constexpr int64_t kUnknown = int64_t{1} << 40;
+  const MemoryLimit of_card{at::kCUDA, free.value_or(kUnknown), ranks};
+  return train.memory_gib ? std::ranges::min(given_limit(*train.memory_gib, ranks), of_card, {}, &MemoryLimit::bytes)
+                          : of_card;
 }
 
-void explain_out_of_memory(const RunConfig& config, const std::exception& error) {
-  // LibTorch's CPU allocator throws a plain c10::Error, and so does a CUDA call.
-  const std::string message = error.what();
-  const bool on_gpu = message.find("out of memory") != std::string::npos && message.find("CUDA") != std::string::npos;
-  const bool on_host =
-      message.find("can't allocate memory") != std::string::npos || message.find("std::bad_alloc") != std::string::npos;
-  if (!on_gpu && !on_host) return;
-  throw std::runtime_error(c10::str("the ", on_gpu ? "GPU" : "machine", " is out of memory; ", batch_advice(config),
-                                    "; if that is not enough, ", model_advice(config)));
+MemoryLimit memory_limit_to_plan_for(const TrainConfig& train, int64_t ranks) {
+  if (train.memory_gib && train.device != "cpu") return given_limit(*train.memory_gib, ranks);
+  return memory_limit_on(choose_device(train.device, "train.device"), train, ranks);
+}
+
+MemoryPlan plan_memory(const RunConfig& config, const MemoryLimit& limit) {
+  const Checkpointing mode = config.train.activation_checkpointing;
+  Planner planner(config, limit);
+  const MemoryPlan plan = planner.best(mode);
+  if (!planner.fits(plan)) {
+    const MemoryPlan least = mode == Checkpointing::kAuto ? plan : planner.best(Checkpointing::kAuto);
+    refuse_for_memory(config, plan, /*auto_fits=*/planner.fits(least));
+  }
+  require_host_memory(config, plan);
+  return plan;
+}
+
+void require_room(const RunConfig& config, int64_t ranks) {
+  at::Device device = choose_device(config.train.device, "train.device");
+  if (device.is_cuda() && !device.has_index()) {
+    device = choose_device(c10::str("cuda:", launcher_number("LOCAL_RANK", 0)), "the GPU of LOCAL_RANK");
+  }
+  plan_memory(config, memory_limit_on(device, config.train, std::max(ranks, launcher_number("WORLD_SIZE", 1))));
+}
+
+void enforce_limit(const MemoryPlan& plan, at::Device device) {
+  const MemoryLimit& limit = plan.limit;
+  limit_gpu_memory(device,
+                   limit.is_given ? limit.bytes - bytes_beside_allocator(limit) : std::numeric_limits<int64_t>::max());
 }
 
 }  // namespace heddle::finetune

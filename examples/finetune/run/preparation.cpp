@@ -107,4 +107,13 @@ std::string prepare(yaml::Node document, const std::string& name) {
   return run_preparation(request);
 }
 
+bool lacks_weights(const yaml::Node& document) {
+  const std::filesystem::path prepared = path_at(document, "data.prepared").value_or("");
+  return std::filesystem::exists(prepared / "weights_wanted") && find_pretrained(document) == prepared / "model";
+}
+
+void fetch_weights(const yaml::Node& document) {
+  run_preparation({{"weights_for", path_at(document, "data.prepared").value_or("")}});
+}
+
 }  // namespace heddle::finetune

@@ -26,6 +26,13 @@ yaml::Node with_hub_config(yaml::Node document);
 
 /// Returns the folder with the data for a run's config, whatever its `data.prepared` says. `name` is as in `train`.
 /// Throws PreparationFailed, yaml::Error, or std::runtime_error when the script cannot be started.
+/// A model on the hub comes without its weights.
 std::string prepare(yaml::Node document, const std::string& name);
+
+/// Whether the weights of a run's pretrained model are yet to be fetched for its `data.prepared`.
+bool lacks_weights(const yaml::Node& document);
+
+/// Fetches those weights. It throws as `prepare` does.
+void fetch_weights(const yaml::Node& document);
 
 }  // namespace heddle::finetune

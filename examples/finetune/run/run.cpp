@@ -1,6 +1,6 @@
 #include <heddle/examples/finetune/run/folder.h>
 #include <heddle/examples/finetune/run/log.h>
-#include <heddle/examples/finetune/run/memory.h>
+#include <heddle/examples/finetune/run/memory_report.h>
 #include <heddle/examples/finetune/run/resuming.h>
 #include <heddle/examples/finetune/run/run.h>
 #include <heddle/examples/finetune/run/saved_run.h>
@@ -36,14 +36,14 @@ std::optional<at::ScalarType> saved_type_of(const TrainConfig& train) {
 /// A run from its start, or its last checkpoint, to its end. Rank 0 alone has the folder and the log.
 class Run {
  public:
-  Run(RunConfig& config, const Ranks& ranks, const std::string& name)
+  Run(RunConfig& config, const Ranks& ranks, const MemoryPlan& plan, const std::string& name)
       : config_(config),
         train_(config.train),
         ranks_(ranks),
         folder_(ranks.rank() == 0 ? std::make_unique<RunFolder>(train_, name) : nullptr),
         latest_(find_latest_checkpoint()),
         saved_data_(notes_of_start(train_, latest_)),
-        trainer_(config, ranks, latest_, saved_data_) {
+        trainer_(config, ranks, plan, latest_, saved_data_) {
     if (train_.resume) resume();
     if (train_.epochs) config.train.steps = trainer_.last_step_of(*train_.epochs);
     saved_step_ = step();
@@ -85,7 +85,7 @@ class Run {
     wait_for_rank_0();
     trainer_.with_master_weights([&] { trainer_.with_nothing_held([&] { save_results(logged_scores); }); });
     if (!folder_) return;
-    std::cout << trainer_.in_eval_mode([&] { return config_.task->demonstrate(folder_->path()); }) << "\nSaved to "
+    std::cout << trainer_.sample([&] { return config_.task->demonstrate(folder_->path()); }) << "\nSaved to "
               << programs::printable(folder_->path()) << '\n';
   }
 
@@ -180,7 +180,7 @@ class Run {
     folder_->write_config(trainer_.progress.notes["config"]);
     if (step() > 0) return;
     log_->record_scores(0, scores);
-    std::cout << trainer_.in_eval_mode([&] { return config_.task->preview(); }) << std::flush;
+    std::cout << trainer_.sample([&] { return config_.task->preview(); }) << std::flush;
   }
 
   /// Goes on until a report or a checkpoint is due, since reading the losses makes the host wait for the GPU. Returns
@@ -295,12 +295,13 @@ int train(RunConfig& config, const std::string& name) try {
     at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   }
   const torch::Device device = choose_device(config.train.device, "train.device");
-  require_room(config, device);
   const Ranks ranks = Ranks::from_environment(device, std::chrono::seconds(config.train.timeout_seconds));
   require_same_config(config, ranks);
   require_same_data(config, ranks);
   if (ranks.rank() > 0) std::cout.setstate(std::ios::failbit);
-  Run run(config, ranks, name);
+  const MemoryPlan plan = plan_memory(config, memory_limit_on(ranks.device(), config.train, ranks.size()));
+  enforce_limit(plan, ranks.device());
+  Run run(config, ranks, plan, name);
   constexpr int kSignalled = 128;
   if (!run.train()) return kSignalled + (stop_signal() != 0 ? stop_signal() : SIGTERM);
   run.finish();

@@ -1,4 +1,5 @@
 #include <c10/util/ScopeExit.h>
+#include <heddle/examples/finetune/run/memory_report.h>
 #include <heddle/examples/finetune/run/trainer.h>
 #include <heddle/examples/finetune/run/tuned_weights.h>
 #include <torch/torch.h>
@@ -8,18 +9,11 @@
 namespace heddle::finetune {
 namespace {
 
-torch::ScalarType type_of(const std::string& precision, torch::Device device) {
-  if (precision == "float16") return torch::kHalf;
-  return precision == "float32" || (precision == "auto" && !device.is_cuda()) ? torch::kFloat : torch::kBFloat16;
-}
-
 models::Model& load_model(Task& task, const TrainConfig& train, const Ranks& ranks,
                           const std::filesystem::path& checkpoint, const DataNotes& resumed) {
   torch::manual_seed(train.seed);
-  const torch::ScalarType frozen_type =
-      ranks.device().is_cuda() ? type_of(train.precision, ranks.device()) : torch::kFloat;
   const std::filesystem::path initial_weights = checkpoint.empty() ? train.initial_weights.value_or("") : "";
-  models::Model& model = task.load({ranks, train.seed, frozen_type, train.activation_checkpointing,
+  models::Model& model = task.load({ranks, train.seed, train.frozen_type(ranks.device().type()),
                                     train.context_parallel ? std::optional(train.context_split) : std::nullopt, resumed,
                                     checkpoint, initial_weights});
   if (!initial_weights.empty()) {
@@ -74,14 +68,20 @@ std::vector<torch::optim::OptimizerParamGroup> groups_of(const torch::nn::Module
 
 }  // namespace
 
-Trainer::Trainer(RunConfig& config, Ranks ranks, const std::filesystem::path& checkpoint, const DataNotes& resumed)
+Trainer::Trainer(RunConfig& config, Ranks ranks, const MemoryPlan& plan, const std::filesystem::path& checkpoint,
+                 const DataNotes& resumed)
     : train_(config.train),
       task_(*config.task),
       ranks_(std::move(ranks)),
-      type_(type_of(train_.precision, ranks_.device())),
+      type_(train_.compute_type(ranks_.device().type())),
       model_(load_model(task_, train_, ranks_, checkpoint, resumed)),
       held_(hold_still(model_, train_.freeze)) {
-  announce(model_, ranks_, type_of_steps());
+  announce(model_, ranks_, train_.step_type(ranks_.device().type()));
+  // Only the weights show whether rows of the embedding must train, which takes memory.
+  const MemoryPlan chosen = model_.trainable_tokens.empty() ? plan : plan_memory(config, plan.limit);
+  if (chosen.budget || ranks_.device().is_cuda()) std::cout << summary_of(chosen);
+  if (chosen.budget) budget_.emplace(ranks_.device(), *chosen.budget);
+  model_.checkpoints_activations = budget_.has_value();
   if (train_.shard_optimizer && ranks_.size() > 1) {
     // Adapters are too small for 16 bits to save anything.
     const torch::ScalarType weight_type = ranks_.device().is_cuda() && !model_.lora ? type_ : torch::kFloat;
@@ -92,9 +92,7 @@ Trainer::Trainer(RunConfig& config, Ranks ranks, const std::filesystem::path& ch
   }
   parallel_.emplace(model_, ranks_);
   optimizer_ = std::make_unique<FusedAdamW>(groups_of(model_, train_));
-  // Several ranks gain more by sending their gradients during the backward pass.
-  if (train_.cuda_graph && ranks_.device().is_cuda() && ranks_.size() == 1)
-    captured_.emplace(model_.parameters(), std::bind_front(&Trainer::loss_of, this));
+  if (chosen.uses_graph) captured_.emplace(model_.parameters(), std::bind_front(&Trainer::loss_of, this));
 }
 
 WarmupSchedule Trainer::schedule() const {
@@ -116,8 +114,20 @@ int64_t Trainer::last_step_of(double epochs) const {
   return progress.step + ((std::max<int64_t>(left, 0) + items_per_step() - 1) / items_per_step());
 }
 
-StepResult Trainer::loss_of(const Batch& batch) const {
-  const AutocastGuard autocast(ranks_.device().type(), type_of_steps());
+std::unique_ptr<ActivationBudget::Guard> Trainer::budget_guard() {
+  return budget_ ? std::make_unique<ActivationBudget::Guard>(*budget_) : nullptr;
+}
+
+// A long prompt's KV cache is no part of the plan.
+std::string Trainer::sample(const std::function<std::string()>& action) try {
+  return in_eval_mode(action);
+} catch (const c10::OutOfMemoryError&) {
+  return "The sample is left out, since the GPU has no room for it\n";
+}
+
+StepResult Trainer::loss_of(const Batch& batch) {
+  const AutocastGuard autocast(ranks_.device().type(), train_.step_type(ranks_.device().type()));
+  const auto under_budget = budget_guard();
   return task_.loss(batch);
 }
 

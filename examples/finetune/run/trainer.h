@@ -1,6 +1,6 @@
 #pragma once
 
-#include <heddle/examples/finetune/run/config.h>
+#include <heddle/examples/finetune/run/memory.h>
 #include <heddle/heddle.h>
 
 namespace heddle::finetune {
@@ -11,7 +11,8 @@ inline constexpr const char* kGradientNorm = "gradient_norm";
 class Trainer {
  public:
   /// `checkpoint` is the file that will be loaded, or empty, and `resumed` is what that notes about its data.
-  Trainer(RunConfig& config, Ranks ranks, const std::filesystem::path& checkpoint, const DataNotes& resumed);
+  Trainer(RunConfig& config, Ranks ranks, const MemoryPlan& plan, const std::filesystem::path& checkpoint,
+          const DataNotes& resumed);
 
   /// Returns the loss and the task's metrics over all ranks, and the metric kGradientNorm. It waits for the GPU only
   /// in float16. Adds the size of the items to `units`, taking the other ranks' to be as large as its own.
@@ -24,9 +25,13 @@ class Trainer {
     if (captured_) captured_->release();
     const torch::NoGradGuard no_grad;
     const AutocastGuard autocast(ranks_.device().type(), type_);
+    const auto in_pieces = budget_guard();
     model_.eval();
     return action();
   }
+
+  /// Returns the text that `action` makes in eval mode, or a note if the GPU has no room for that.
+  std::string sample(const std::function<std::string()>& action);
 
   /// Every rank calls this, and rank 0 runs `action` while the model has its float32 master weights. Those of a sharded
   /// optimizer are then on the host.
@@ -51,14 +56,12 @@ class Trainer {
   Progress progress;
 
  private:
-  /// In FP8, a run still evaluates and samples in bfloat16, as the saved model will.
-  [[nodiscard]] torch::ScalarType type_of_steps() const {
-    return train_.precision == "float8" ? at::kFloat8_e4m3fn : type_;
-  }
   [[nodiscard]] WarmupSchedule schedule() const;
   /// The items that a step takes, on all ranks together.
   [[nodiscard]] int64_t items_per_step() const;
-  [[nodiscard]] StepResult loss_of(const Batch& batch) const;
+  /// Returns null where every activation is saved.
+  [[nodiscard]] std::unique_ptr<ActivationBudget::Guard> budget_guard();
+  [[nodiscard]] StepResult loss_of(const Batch& batch);
   /// Adds the gradients of `factor` times a micro-batch's loss. The last of a step also averages over the ranks.
   StepResult backward(const Batch& batch, double factor, bool is_last);
 
@@ -72,6 +75,7 @@ class Trainer {
   std::unique_ptr<torch::optim::Optimizer> optimizer_;
   ShardedAdamW* sharded_ = nullptr;
   LossScaler scaler_;
+  std::optional<ActivationBudget> budget_;
   std::optional<CapturedStep> captured_;
 };
 

@@ -89,21 +89,30 @@ class Classification : public Task {
       model_->load_pretrained(checkpoint);
       if (!setup.resumed.classes) adopt_head(checkpoint);
     }
-    model_->checkpoints_activations = setup.checkpoints_activations;
     return *model_;
   }
 
   [[nodiscard]] DataNotes data_notes() const override {
     return {.tokenizer = model_source_.tokenizer(), .classes = classes_, .split = split_.note()};
   }
-  [[nodiscard]] Extent extent() const override { return {"data.sequence_length", 1}; }
+
+  [[nodiscard]] StandIn stand_in(const models::BuildOptions& options, int64_t batch_size,
+                                 int64_t /*parts*/) const override {
+    const LabelledTexts texts(data_);
+    const std::shared_ptr<models::Classifier> model = config_.build(std::ssize(texts.labels()), options);
+    const auto loss_at = [model, batch_size, positions = config_.positions](int64_t length) {
+      const torch::Tensor tokens = torch::zeros({batch_size, std::min(length, positions)}, torch::kLong);
+      return model->logits(tokens, tokens == 0).sum();
+    };
+    return {model, std::bind_front(loss_at, padded_size(texts.longest(), kLeastMultiple)),
+            std::bind_front(loss_at, LabelledTexts(data_.evaluation().value_or(data_)).longest())};
+  }
 
   Batch batch(int64_t first, int64_t count, int64_t& tokens) override {
     const LabelledTexts::Batch batch = texts_.batch(training_.index({torch::tensor(epochs_.batch(first, count))}));
     tokens += batch.is_real.sum().item<int64_t>();
     const int64_t longest = batch.tokens.size(1);
-    const int64_t padded =
-        device_.is_cuda() ? std::min(padded_size(longest, /*least_multiple=*/16), config_.positions) : 0;
+    const int64_t padded = device_.is_cuda() ? std::min(padded_size(longest, kLeastMultiple), config_.positions) : 0;
     const auto pad = [&](const torch::Tensor& rows) {
       return torch::constant_pad_nd(rows, {0, std::max(padded, longest) - longest});
     };
@@ -165,6 +174,7 @@ class Classification : public Task {
 
  private:
   static constexpr int64_t kBuiltinLength = 128;
+  static constexpr int64_t kLeastMultiple = 16;  ///< of a padded batch's length
 
   torch::Tensor logits(const LabelledTexts::Batch& batch) {
     return model_

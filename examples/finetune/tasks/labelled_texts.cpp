@@ -3,6 +3,7 @@
 #include <torch/torch.h>
 
 #include <numeric>
+#include <span>
 
 namespace heddle::finetune {
 
@@ -19,6 +20,10 @@ LabelledTexts::LabelledTexts(const DataSource& data)
   }
   TORCH_CHECK(start == tokens_.size(0) && (labels_.empty() || size() == label_of_row_.size(0)),
               "the prepared files in ", data.file("").string(), " do not agree with each other; remove that folder");
+}
+
+int64_t LabelledTexts::longest() const {
+  return size() > 0 ? std::ranges::max(std::span(lengths_.const_data_ptr<int32_t>(), size())) : 0;
 }
 
 int64_t LabelledTexts::tokens_between(int64_t first_row, int64_t end_row) const {

@@ -20,6 +20,8 @@ class LabelledTexts {
   explicit LabelledTexts(const DataSource& data);
 
   [[nodiscard]] int64_t size() const { return lengths_.size(0); }
+  /// The tokens of the longest text.
+  [[nodiscard]] int64_t longest() const;
   /// The distinct labels are in sorted order.
   [[nodiscard]] const std::vector<std::string>& labels() const { return labels_; }
   /// `rows` is a vector of row numbers.

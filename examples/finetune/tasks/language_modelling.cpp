@@ -44,16 +44,25 @@ class LanguageModelling : public Task {
     model_ = config_.build(model_source_.build_options(device_, setup.frozen_type));
     if (model_source_.is_pretrained()) model_->load_pretrained(open_safetensors(model_source_.folder()));
     train_new_tokens(*model_, model_source_, data_, setup);
-    model_->checkpoints_activations = setup.checkpoints_activations;
     return *model_;
   }
 
   [[nodiscard]] DataNotes data_notes() const override {
     return {.tokenizer = model_source_.tokenizer(), .split = data_split_.note()};
   }
-  [[nodiscard]] Extent extent() const override {
-    return {"data.sequence_length", std::min(length_, config_.positions)};
+
+  [[nodiscard]] StandIn stand_in(const models::BuildOptions& options, int64_t batch_size,
+                                 int64_t parts) const override {
+    const std::shared_ptr<models::LanguageModel> model = config_.build(options);
+    if (model_ && !model_->trainable_tokens.empty()) model->train_tokens({0});
+    const auto loss_at = [=](int64_t length) {
+      const torch::Tensor tokens = torch::zeros({batch_size, length}, torch::kLong);
+      return model->cross_entropy(model->hidden_states(tokens, {}), tokens);
+    };
+    const int64_t length = std::min(given_length_ ? *given_length_ : fitting_length(data_), config_.positions);
+    return {model, std::bind_front(loss_at, (length + parts - 1) / parts), std::bind_front(loss_at, length)};
   }
+
   [[nodiscard]] bool can_split_sequences() const override { return true; }
 
   int64_t count_targets(int64_t first, int64_t count) override {

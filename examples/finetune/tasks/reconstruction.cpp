@@ -47,7 +47,6 @@ class Reconstruction : public Task {
 
     model_ = config_.build(model_source_.build_options(device_, setup.frozen_type));
     if (model_source_.is_pretrained()) model_->load_pretrained(open_safetensors(model_source_.folder()));
-    model_->checkpoints_activations = setup.checkpoints_activations;
     return *model_;
   }
 
@@ -66,8 +65,18 @@ class Reconstruction : public Task {
   }
 
   [[nodiscard]] DataNotes data_notes() const override { return {.split = split_.note()}; }
-  [[nodiscard]] Extent extent() const override { return {"data.crop_size", crop_size_}; }
+  [[nodiscard]] std::string size_key() const override { return "data.crop_size"; }
   [[nodiscard]] std::string unit() const override { return "images"; }
+
+  [[nodiscard]] StandIn stand_in(const models::BuildOptions& options, int64_t batch_size,
+                                 int64_t /*parts*/) const override {
+    const std::shared_ptr<models::Autoencoder> model = config_.build(options);
+    const auto loss_of = [model](int64_t count, int64_t side) {
+      const torch::Tensor images = torch::zeros({count, 3, side, side});
+      return torch::mse_loss(model->forward(images), images);
+    };
+    return {model, std::bind_front(loss_of, batch_size, crop_size_), std::bind_front(loss_of, 1, image_size_)};
+  }
 
   Scores evaluate(int64_t batch_size, int64_t batches) override {
     const int64_t count = data_.scored_of(held_out_.size(0), batch_size, batches);

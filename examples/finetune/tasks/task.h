@@ -29,10 +29,11 @@ struct DataNotes {
   std::filesystem::path earlier_run;              ///< the run that `train.initial_weights` come from
 };
 
-/// How large the items of a batch are.
-struct Extent {
-  std::string key;  ///< the key of the config that sets the size
-  int64_t least;    ///< the tokens or the side of the smallest item
+/// A task's model without its weights or its data, on which a run measures its memory in a DryRun.
+struct StandIn {
+  std::shared_ptr<models::Model> model;
+  std::function<at::Tensor()> loss;      ///< returns the loss of one rank's largest batch
+  std::function<at::Tensor()> evaluate;  ///< runs the largest held-out batch
 };
 
 /// How a run wants its task to train.
@@ -40,7 +41,6 @@ struct Setup {
   const Ranks& ranks;  ///< the run's ranks, and this one's device
   int64_t seed;
   at::ScalarType frozen_type;  ///< Under LoRA, the frozen matrices have this type.
-  bool checkpoints_activations;
   /// Under context parallelism, where each rank takes a part of every item, this is `train.context_split`.
   std::optional<std::string> sequence_split;
   const DataNotes& resumed;               ///< the notes of the checkpoint or of the initial weights
@@ -73,7 +73,11 @@ class Task {
   [[nodiscard]] const ModelSource& model_source() const { return model_source_; }
   /// What the run's checkpoints note about its data. It is known once the task has loaded.
   [[nodiscard]] virtual DataNotes data_notes() const { return {}; }
-  [[nodiscard]] virtual Extent extent() const = 0;
+  /// Needs no `load`, and reads no weights. Under context parallelism, a rank trains on one of `parts` of each item.
+  [[nodiscard]] virtual StandIn stand_in(const models::BuildOptions& options, int64_t batch_size,
+                                         int64_t parts) const = 0;
+  /// The key of the config that sets the size of an item.
+  [[nodiscard]] virtual std::string size_key() const { return "data.sequence_length"; }
   [[nodiscard]] virtual bool can_split_sequences() const { return false; }
 
   /// The number of items in one pass over the training data. It is known once the task has loaded.

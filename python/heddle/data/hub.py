@@ -18,6 +18,7 @@ TEXT_FILES = (
 )
 # A saved model also gets the files that say how the inputs of its towers are prepared.
 SMALL_FILES = ("config.json", *TEXT_FILES, "*processor_config.json")
+WEIGHT_FILES = "model*.safetensors*"
 LOG_IN = "log in with `hf auth login` or HF_TOKEN"
 
 
@@ -33,11 +34,11 @@ def text_files_in(folder: Path) -> list[str]:
     return [str(file.relative_to(folder)) for pattern in TEXT_FILES for file in sorted(folder.glob(pattern))]
 
 
-def download(name: str, patterns: list[str]) -> Path:
+def download(name: str, patterns: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns, revision=revision))
     except errors.GatedRepoError as error:
         advice = f"{LOG_IN}, and accept its terms on its page on the hub"
         raise BadInputError(f"model.pretrained: {name} is a gated model; {advice}") from error
@@ -51,11 +52,11 @@ def download(name: str, patterns: list[str]) -> Path:
         sys.exit(UNREACHABLE)
 
 
-def fetch_files(name: str, needed: str, *optional: str) -> Path:
+def fetch_files(name: str, needed: str, *optional: str, revision: str | None = None) -> Path:
     """Returns the model's folder, once it holds the files that match these patterns."""
     folder = local_model(name)
     if not folder.is_dir():
-        folder = download(name, [needed, *optional])
+        folder = download(name, [needed, *optional], revision)
     if not any(folder.glob(needed)):
         raise BadInputError(f"model.pretrained: {name} has no {needed.replace('*', '')}")
     return folder.resolve()
@@ -65,8 +66,14 @@ def fetch_config(name: str) -> Path:
     return fetch_files(name, "config.json")
 
 
-def fetch(name: str, with_tokenizer: bool = True) -> Path:
+def fetch(name: str, with_tokenizer: bool = True, with_weights: bool = True) -> Path:
     """The weights come last, so that a model without the rest costs no long download."""
     if with_tokenizer:
         fetch_files(name, "tokenizer.json", *SMALL_FILES)
-    return fetch_files(name, "model*.safetensors*", *SMALL_FILES)
+    return fetch_files(name, WEIGHT_FILES if with_weights else "config.json", *SMALL_FILES)
+
+
+def fetch_weights(name: str, snapshot: Path) -> None:
+    """Adds the weights to the folder that `fetch` has returned, which is named after its commit on the hub."""
+    if fetch_files(name, WEIGHT_FILES, revision=snapshot.name) != snapshot:
+        raise BadInputError(f"the hub's cache has moved since the data was prepared from {snapshot}; put it back")

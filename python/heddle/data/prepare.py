@@ -10,6 +10,9 @@ those beside `model.config`. The request may have three keys beside the config's
 
 A request with the one key `predict` asks for a trained model's input instead, which `prediction.py` describes.
 
+A model on the hub comes without its weights, so that a run which cannot start costs no long download. The folder then
+has the file `weights_wanted`, until a request with the one key `weights_for` names it.
+
 When a package is missing and HEDDLE_INSTALLER names a command, that command installs it, and this file starts again.
 Its arguments are the packages that have been installed in that way.
 """
@@ -32,7 +35,7 @@ if __name__ == "__main__":
 
 from heddle.data import Config, source
 from heddle.data.cache import cached, folder_for
-from heddle.data.hub import fetch, fetch_config, local_model, text_files_in
+from heddle.data.hub import fetch, fetch_config, fetch_weights, local_model, text_files_in
 from heddle.data.messages import UNREACHABLE, BadInputError, package_of, report_missing, say, show_warnings
 from heddle.data.pixels import write_pixels
 from heddle.data.prediction import write_input
@@ -94,7 +97,10 @@ def prepare_tokens(config: Config) -> Path:
         if not reads_bytes:
             require_tokenizers()
         if name is not None:
-            model.symlink_to(fetch(name, with_tokenizer=not reads_bytes))
+            is_local = local_model(name).is_dir()
+            model.symlink_to(fetch(name, with_tokenizer=not reads_bytes, with_weights=is_local))
+            if not is_local:
+                (folder / "weights_wanted").write_text(name)
         elif fresh_files:
             for file, content in fresh_files.items():
                 (model / file).parent.mkdir(parents=True, exist_ok=True)
@@ -114,7 +120,16 @@ def prepare_tokens(config: Config) -> Path:
     return cached_with_provenance(config, (key, resumed) if is_other else key, fill)
 
 
+def with_weights(folder: Path) -> Path:
+    with contextlib.suppress(FileNotFoundError):  # The weights are there, or another rank has just fetched them.
+        fetch_weights((folder / "weights_wanted").read_text(), (folder / "model").resolve())
+        (folder / "weights_wanted").unlink()
+    return folder
+
+
 def prepare(config: Config) -> Path:
+    if "weights_for" in config:
+        return with_weights(Path(config["weights_for"]))
     if "predict" in config:
         return write_input(config["predict"])
     name = config["model"]["pretrained"]
