@@ -1,5 +1,4 @@
-// usage: model_probe language_model|generation|merged|classifier|spatial|modulated_block|copy|nf4 MODEL_FOLDER INPUT
-// OUTPUT
+// usage: model_probe KIND MODEL_FOLDER INPUT OUTPUT, where `main` lists the kinds
 //
 // Runs a model on the tensors of INPUT and saves what the Python tests compare with transformers and diffusers.
 
@@ -160,6 +159,20 @@ TensorMap probe_nf4(const nlohmann::json& /*json*/, const std::string& /*folder*
   return output;
 }
 
+// Returns a quantized model's logits, its decoded weights, and under merged.NAME those that it would save.
+TensorMap probe_quantized(const nlohmann::json& json, const std::string& folder, const TensorMap& input) {
+  const auto config = read_config<LanguageModelConfig>(json);
+  config->lora = LoraOptions(/*rank=*/1);
+  config->quantize = WeightFormat::kNf4;
+  const auto model = config->build({.is_fresh = false});
+  model->load_pretrained(open_safetensors(folder));
+  model->eval();
+  TensorMap output{{"logits", model->logits(model->hidden_states(input.at("tokens"), {}))}};
+  for (const auto& [name, tensor] : unrounded_weights(*model, model->weight_rules)) output[name] = tensor.read();
+  for (const auto& [name, tensor] : merged_weights(*model)) output["merged." + name] = tensor.read();
+  return output;
+}
+
 }  // namespace
 }  // namespace heddle::models
 
@@ -173,7 +186,8 @@ int main(int count, char** values) try {
                               {"spatial", models::probe_spatial},
                               {"modulated_block", models::probe_modulated_block},
                               {"copy", models::probe_copy},
-                              {"nf4", models::probe_nf4}}
+                              {"nf4", models::probe_nf4},
+                              {"quantized", models::probe_quantized}}
                          .at(arguments.at(0));
   const nlohmann::json json = models::read_config_file(arguments.at(1) + "/config.json");
   heddle::save_safetensors(probe(json, arguments.at(1), heddle::load_safetensors(arguments.at(2))), arguments.at(3));

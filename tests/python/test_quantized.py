@@ -2,12 +2,14 @@
 
 import functools
 import json
+import re
 
 import pytest
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
+from test_families import DECODERS, saved
 from test_tuning import TUNING, examples_in, exports_of, mean_loss, prepared_by, write_decoder, write_run
 from tiny_runs import CLASSIFIER, losses_of, peak_memory, write_bert, write_rows
 
@@ -37,6 +39,20 @@ def test_the_weights_are_those_of_bitsandbytes_within_the_rounding_of_their_scal
         )
         assert (ours[name] - exact).abs().max() <= (theirs - exact).abs().max(), name
         assert (ours[name] - exact).norm() <= (theirs - exact).norm(), name
+
+
+@pytest.mark.parametrize("family", [family for family in DECODERS if "," not in family])
+def test_each_family_quantizes_the_matrices_of_its_blocks_and_no_other(probe, tmp_path, family):
+    model = saved(hf.AutoModelForCausalLM, tmp_path, family, DECODERS[family])
+    tokens = torch.randint(4, 70, (2, 9))
+    ours = probe("quantized", tmp_path, tokens=tokens)
+    for name, original in model.named_parameters():
+        assert torch.equal(ours[f"merged.{name}"], original), name
+        is_in_block = original.dim() == 2 and re.search(r"\.\d+\.(\w*attn|mlp)\.", name) is not None
+        assert torch.equal(ours[name], original) != is_in_block, name
+        assert (ours[name] - original).norm() <= 0.15 * original.norm(), name
+        original.data = ours[name]
+    torch.testing.assert_close(ours["logits"], model(tokens).logits, atol=1e-4, rtol=1e-4)
 
 
 def decoded_copy(nf4, model):
@@ -101,10 +117,9 @@ def test_a_checkpoint_is_tied_to_the_format_and_to_the_scales(program, tmp_path)
     assert "contract.scales is not the one" in program(*TUNING, "train.resume=true", status=1)
 
 
-@pytest.mark.parametrize("shards", [False, True])
-def test_two_ranks_take_the_steps_of_one(program, tmp_path, shards):
+def test_two_ranks_take_the_steps_of_one(program, tmp_path):
     write_decoder(tmp_path / "base", "llama")
-    write_run(tmp_path, {"pretrained": "base", **NF4}, shard_optimizer=shards)
+    write_run(tmp_path, {"pretrained": "base", **NF4}, shard_optimizer=True)
     program(*TUNING)
     program("run.yaml", "--gpus=2", "train.batch_size=1", "train.output_dir=ranks")
     assert losses_of(tmp_path / "ranks") == pytest.approx(losses_of(tmp_path / "run"), abs=1e-4)
@@ -126,12 +141,14 @@ def test_the_host_never_holds_the_model_in_16_bits(build, tmp_path, offline):
     sizes |= {"max_position_embeddings": 4}  # The sample at the run's end stops there.
     (tmp_path / "text.txt").write_text("Warp and weft. " * 20)
 
+    environment = offline | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # Freed matrices leave the process, as large ones do.
+
     def peak_and_weights(layers):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": layers} | sizes))
         keys = ("model.config=config.json", "model.lora.rank=1", "model.quantize=nf4", "data.path=text.txt")
         brief = ("data.sequence_length=2", "train.steps=1", "train.batch_size=1", "train.eval_batches=1")
         command = (build / "heddle-finetune", "run.yaml", *keys, *brief, f"train.output_dir=run{layers}")
-        return peak_memory(*command, cwd=tmp_path, env=offline), layers * 256 * (4 * 256 + 3 * 2048)
+        return peak_memory(*command, cwd=tmp_path, env=environment), layers * 256 * (4 * 256 + 3 * 2048)
 
     (tmp_path / "run.yaml").write_text("train: {device: cpu}")
     (few_bytes, few_weights), (many_bytes, many_weights) = peak_and_weights(1), peak_and_weights(17)

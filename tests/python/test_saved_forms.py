@@ -18,6 +18,21 @@ TEXT_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_
 TOWER_SIZES = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 WITH_TOWERS = {
     "gemma3": {"text_config": TEXT_SIZES, "vision_config": TOWER_SIZES | {"image_size": 32}, "mm_tokens_per_image": 4},
+    "gemma4": {
+        "text_config": TEXT_SIZES | {"global_head_dim": 8, "hidden_size_per_layer_input": 0},
+        "vision_config": TOWER_SIZES | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+    },
+    "qwen3_5": {
+        "text_config": TEXT_SIZES
+        | {
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,
+            "linear_key_head_dim": 8,
+            "linear_value_head_dim": 8,
+        },
+        "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 16},
+    },
 }
 
 
@@ -85,8 +100,7 @@ def write_with_towers(folder, family):
     return weights
 
 
-@pytest.mark.parametrize("family", WITH_TOWERS)
-@pytest.mark.parametrize("lora", [None, LORA])
+@pytest.mark.parametrize(("family", "lora"), [("gemma3", None), *((family, LORA) for family in WITH_TOWERS)])
 def test_the_text_model_trains_and_the_towers_are_saved_unchanged(program, tmp_path, family, lora):
     base, run = tmp_path / "base", tmp_path / "run"
     before = write_with_towers(base, family)
