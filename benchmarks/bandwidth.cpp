@@ -124,8 +124,11 @@ void time_norm(Bench& bench, const Model& model) {
                               .input = bench.array<float>(size),
                               .weight = bench.array<float>(model.width),
                               .stats = bench.array<norm::RowStats>(kTokens)};
-  norm::ForwardParams forward{problem, bench.array<uint16_t>(size), model.is_gpt2 ? problem.weight : nullptr, 1e-5F,
-                              bench.array<float>(size)};
+  norm::ForwardParams forward{problem};
+  forward.update = bench.array<uint16_t>(size);
+  forward.bias = model.is_gpt2 ? problem.weight : nullptr;
+  forward.epsilon = 1e-5F;
+  forward.sum = bench.array<float>(size);
   forward.rounded_output = bench.array<uint16_t>(size);
   bench.time("residual and norm", model, 12 * size, [&] { norm::forward(forward, nullptr); });
 
