@@ -39,14 +39,17 @@ struct ModernBertConfig : ClassifierConfig {
         .activation(read_activation(json, "hidden_activation", Activation::kGelu));
 
     const nlohmann::json scaling = json.value("rope_scaling", nlohmann::json());
+    const double theta = read_real(json, "global_rope_theta", 16e4);
     block.attention()
         .embed_dim(read_size(json, "hidden_size", 768))
         .num_heads(read_size(json, "num_attention_heads", 12))
         .bias(read_flag(json, "attention_bias", false))
         .dropout(read_real(json, "attention_dropout", 0))
-        .rotary(read_rope_of_layers(json, LayerPattern::kFull, scaling, read_real(json, "global_rope_theta", 16e4)))
+        .rotary(read_rope_of_layers(json, LayerPattern::kFull, scaling, theta))
         .output_projection(true);
-    band_rotary = read_rope_of_layers(json, LayerPattern::kSliding, scaling, read_real(json, "local_rope_theta", 1e4));
+    // In early configs, a null stands for the full layers' theta.
+    const double band_theta = read_real(json, "local_rope_theta", json.contains("local_rope_theta") ? theta : 1e4);
+    band_rotary = read_rope_of_layers(json, LayerPattern::kSliding, scaling, band_theta);
     reach = read_count(json, "sliding_window", read_size(json, "local_attention", 128) / 2);
     banded = LayerPattern::read(json, LayerPattern::kSliding, layers,
                                 LayerPattern::all_but(0, read_size(json, "global_attn_every_n_layers", 3)));

@@ -8,8 +8,8 @@ import torch
 import transformers as hf
 from torch.nn import functional
 
-from test_tuning import TUNING, examples_in, exports_of, mean_loss, prepared_by, write_run
-from tiny_runs import losses_of, write_gpt2
+from test_tuning import TUNING, examples_in, exports_of, prepared_by, write_run
+from tiny_runs import CLASSIFIER, WORDS, losses_of, write_bert, write_gpt2, write_rows
 
 SIZES = {"vocab_size": 70, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3}
 SIZES |= {"num_attention_heads": 4, "initializer_range": 0.2, "max_position_embeddings": 64}
@@ -237,7 +237,21 @@ def test_a_decoders_exports_give_the_runs_last_loss(program, tmp_path, family):
     assert losses[-1] < losses[0] - 0.01
     examples = examples_in(prepared_by(program, tmp_path, "run.yaml") / "eval")
     for model in exports_of(tmp_path / "run", tmp_path / "base"):
-        assert mean_loss(model.eval(), examples).item() == pytest.approx(losses[-1], abs=1e-4)
+        # Each example runs alone, since padding would give Phi-3 the angles of a longer one.
+        logits = torch.cat([model.eval()(tokens[None, :-1]).logits[0] for tokens, _ in examples])
+        loss = functional.cross_entropy(logits, torch.cat([labels[1:] for _, labels in examples]))
+        assert loss.item() == pytest.approx(losses[-1], abs=1e-4)
+
+
+def test_modernberts_exports_give_the_runs_last_loss(program, tmp_path):
+    write_bert(tmp_path / "bert", hf.ModernBertForMaskedLM, pad_token_id=0)
+    write_rows(tmp_path / "rows.csv", ["a", "b"])
+    (tmp_path / "eval.csv").write_text("text,label\nred silk,b\n")
+    program(*CLASSIFIER, "model.lora.rank=2", "data.eval_path=eval.csv", "train.learning_rate=0.05", *TUNING[1:])
+    tokens = torch.tensor([[WORDS.index(word) for word in ("[CLS]", "red", "silk", "[SEP]")]])
+    for model in exports_of(tmp_path / "run", tmp_path / "bert", hf.AutoModelForSequenceClassification):
+        loss = functional.cross_entropy(model.eval()(tokens).logits, torch.tensor([1]))
+        assert loss.item() == pytest.approx(losses_of(tmp_path / "run")[-1], abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def write_rows(file, labels, count=24):
 def write_bert(folder, kind=hf.BertModel, **settings):
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-    kind(hf.BertConfig(vocab_size=len(WORDS), **sizes, **settings)).save_pretrained(folder)
+    kind(kind.config_class(vocab_size=len(WORDS), **sizes, **settings)).save_pretrained(folder)
     tokenizer = tokenizers.BertWordPieceTokenizer({word: number for number, word in enumerate(WORDS)})
     tokenizer.save(str(folder / "tokenizer.json"))
 
