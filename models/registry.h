@@ -11,7 +11,7 @@ namespace heddle::models {
 /// AutoencoderConfig or any Config. An empty object gives the defaults of that kind's first family. Throws for a family
 /// or a setting that is not implemented, and for a size past its limit.
 template <typename Kind>
-std::unique_ptr<Kind> read_config(const nlohmann::json& json);
+std::unique_ptr<Kind> read_config(const nlohmann::json& given);
 
 /// Returns the `model_type` of each family of a kind.
 template <typename Kind>

@@ -103,6 +103,24 @@ TEST_P(AttentionVariants, HaveTheOutputsAndGradientsOfTheirFormulas) {
   }
 }
 
+TEST_P(AttentionVariants, HaveTheSameGradientsWhenRecomputed) {
+  const Deterministic deterministic;
+  for (const std::vector<std::string>& variant : kVariants) {
+    SCOPED_TRACE(variant[0]);
+    std::vector<FusedAttention> stack = make_stack(variant);
+    Tensors inputs{GetParam().randn({2, 150, 32}).requires_grad_()};
+    for (const FusedAttention& layer : stack) std::ranges::copy(layer->parameters(), std::back_inserter(inputs));
+    ActivationBudget budget(GetParam().device, {.offloads = false, .recomputes_attention = true});
+    const auto recomputed = [&](const Tensors& given) {
+      const ActivationBudget::Guard guard(budget);
+      return Tensors{run(stack, given[0])};
+    };
+    expect_identical(evaluate(recomputed, inputs),
+                     evaluate([&](const Tensors& given) { return Tensors{run(stack, given[0])}; }, inputs));
+    EXPECT_GT(budget.savings().attention, 0);
+  }
+}
+
 TEST_P(AttentionVariants, GiveTheSameWhenPackedAndFromACache) {
   const torch::NoGradGuard no_grad;
   for (const std::vector<std::string>& variant : kVariants) {
@@ -142,6 +160,11 @@ TEST(KeysOfAnEarlierLayer, AreRefusedWhereTheyDoNotFit) {
   make("share_keys: a, num_kv_heads: 1")->forward(x, {}, {}, batch);
   EXPECT_FAILS("keys must be [B, Hkv, S, D] = [1, 2, 3, 4], but are [1, 1, 3, 4]",
                make("keys_from: a")->forward(x, {}, {}, batch));
+
+  FusedAttention first = make("share_keys: a");
+  const Tensor hidden = checkpoint_activations(
+      [&](const Tensor& input) { return first->forward(input, {}, {}, batch); }, x.clone().requires_grad_());
+  EXPECT_FAILS("make that tensor an output", make("keys_from: a")->forward(hidden, {}, {}, batch).sum().backward());
 }
 
 }  // namespace
