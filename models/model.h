@@ -152,6 +152,8 @@ struct LanguageModelConfig : Config {
   [[nodiscard]] virtual int64_t heads() const = 0;
   /// Block-sparse attention excludes packed sequences.
   [[nodiscard]] virtual bool is_sparse() const = 0;
+  /// Whether a layer carries a state along the sequence, which excludes context parallelism.
+  [[nodiscard]] virtual bool is_recurrent() const { return false; }
 
   int64_t vocab_size = 0;
   bool ties_embeddings = true;

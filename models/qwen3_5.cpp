@@ -95,14 +95,20 @@ class Qwen35Config : public DecoderConfig {
     Footprint least = DecoderConfig::footprint(tokens);
     const double attention = blocks_footprint(block.attention(), /*layers=*/1, /*mlp_width=*/0, tokens).parameters;
     const double linear = static_cast<double>(width()) * static_cast<double>(sizes_.qkv() + (2 * sizes_.values()));
-    for (int64_t layer = 0; layer < layers; ++layer) {
-      if (linear_layers_.contains(layer)) least.parameters += linear - attention;
-    }
+    least.parameters += static_cast<double>(count_linear_layers()) * (linear - attention);
     least.size_keys.insert(0, "model.linear_attention, ");
     return least;
   }
 
+  [[nodiscard]] bool is_recurrent() const override { return count_linear_layers() > 0; }
+
  private:
+  [[nodiscard]] int64_t count_linear_layers() const {
+    int64_t count = 0;
+    for (int64_t layer = 0; layer < layers; ++layer) count += linear_layers_.contains(layer) ? 1 : 0;
+    return count;
+  }
+
   [[nodiscard]] BlockSlot mixer_of(int64_t layer, const std::optional<LoraOptions>& adapters,
                                    const at::TensorOptions& placement) const override {
     if (!linear_layers_.contains(layer)) return DecoderConfig::mixer_of(layer, adapters, placement);

@@ -1,5 +1,5 @@
 #include <heddle/backends/delta/delta_rule.h>
-#include <heddle/cuda/delta/limits.h>
+#include <heddle/cuda/delta/workspace.h>
 
 #include <cmath>
 
@@ -44,6 +44,23 @@ DeltaRule::Inputs DeltaRule::empty_gradients(const Inputs& wanted, const Outputs
   return {empty_with_heads_inside(wanted.query), empty_with_heads_inside(wanted.key),
           empty_with_heads_inside(wanted.value), empty_contiguous(wanted.log_decay),
           empty_contiguous(wanted.beta),         empty_contiguous(wanted.initial_state)};
+}
+
+int64_t DeltaRule::workspace_bytes(const Call& call, bool is_backward) {
+  using cuda::delta::kChunk;
+  const int64_t slots =
+      cuda::delta::slots_for(call.value.size(2), call.sequences().expect_int(), call.cu_seqlens.defined());
+  const int64_t heads = call.value.size(1);
+  const int64_t keys = call.key.size(3);
+  const int64_t values = call.value.size(3);
+  if (has_delta_kernel_sizes(call)) {
+    const int64_t unit_heads = call.normalizes_ahead() ? 2 * call.key.numel() * call.key.element_size() : 0;
+    return unit_heads + (is_backward ? cuda::delta::workspace_bytes(slots, heads, values) : 0);
+  }
+  // An estimate of the composition's matrices for each chunk: states, those of a row for each token, and those of
+  // pairs.
+  const int64_t numbers = (3 * keys * values) + (6 * (keys + values + (2 * kChunk)) * kChunk);
+  return (is_backward ? 2 : 1) * slots * heads * numbers * call.beta.element_size();
 }
 
 bool DeltaRule::suits_kernels(const Call& call) {

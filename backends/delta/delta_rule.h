@@ -40,6 +40,9 @@ struct DeltaRule : GpuOperation<DeltaRule> {
     [[nodiscard]] c10::SymInt sequences() const;
     [[nodiscard]] std::vector<c10::SymInt> state_sizes() const;
     [[nodiscard]] double query_scale() const;
+    /// The kernels divide by the lengths of Q and K in their other operands, where float16 would overflow for short
+    /// ones. In that type, Q and K are therefore normalized first.
+    [[nodiscard]] bool normalizes_ahead() const { return normalize && key.scalar_type() == at::kHalf; }
   };
 
   static Outputs compose(const Call& call);
@@ -50,6 +53,7 @@ struct DeltaRule : GpuOperation<DeltaRule> {
   static at::Tensor empty_records(const Call& call);
   static Inputs empty_gradients(const Inputs& wanted, const Outputs& incoming);
   static void forget_unread(Inputs& /*inputs*/, Outputs& outputs) { outputs = {.records = outputs.records}; }
+  static int64_t workspace_bytes(const Call& call, bool is_backward);
 
   static bool suits_kernels(const Call& call);
   static void forward_cuda(const Call& call, const Outputs& outputs);

@@ -26,9 +26,6 @@ cuda::delta::Tensors views_of(const DeltaRule::Inputs& tensors) {
           heads_view(tensors.log_decay.unsqueeze(3)), heads_view(tensors.beta.unsqueeze(3))};
 }
 
-/// The kernels divide by the lengths of Q and K in their other operands, where float16 would overflow for short ones.
-bool normalizes_ahead(const DeltaRule::Call& call) { return call.normalize && call.key.scalar_type() == at::kHalf; }
-
 /// Returns the QK-norm that brings heads to length 1.
 Rotary::Call unit_length_norm(const at::Tensor& heads) {
   const auto channels = static_cast<double>(heads.size(3));
@@ -37,7 +34,7 @@ Rotary::Call unit_length_norm(const at::Tensor& heads) {
 }
 
 at::Tensor query_or_key_operand(const DeltaRule::Call& call, const at::Tensor& heads) {
-  if (!normalizes_ahead(call)) return with_aligned_rows(heads);
+  if (!call.normalizes_ahead()) return with_aligned_rows(heads);
   const Rotary::Call norm = unit_length_norm(heads);
   const Rotary::Outputs unit = Rotary::empty_outputs(norm);
   Rotary::forward(norm, unit);
@@ -56,7 +53,7 @@ struct DeltaOperands {
         params{.type = element_type(call.key),
                .inputs = views_of(inputs),
                .scale = static_cast<float>(call.query_scale()),
-               .normalizes = call.normalize && !normalizes_ahead(call),
+               .normalizes = call.normalize && !call.normalizes_ahead(),
                .norm_epsilon = DeltaRule::kNormEpsilon,
                .sequences = static_cast<int>(call.sequences().expect_int()),
                .cu_seqlens = address_of<int32_t>(call.cu_seqlens),
@@ -96,7 +93,7 @@ void DeltaRule::backward_cuda(const Call& call, const Outputs& outputs, const Ou
                         {operands.params, heads_view(grad_output), address_of<float>(grad_final_state),
                          views_of(targets), address_of<float>(gradients.initial_state), workspace.get()},
                         scope.stream());
-  if (!normalizes_ahead(call)) return;
+  if (!call.normalizes_ahead()) return;
   for (const auto& [heads, gradient] : {std::pair{call.query, gradients.query}, {call.key, gradients.key}}) {
     if (!gradient.defined()) continue;
     Rotary::backward(unit_length_norm(heads), Rotary::Outputs{}, Rotary::Outputs{gradient}, Rotary::Inputs{gradient});

@@ -1,5 +1,6 @@
 // The kernels of each pass in their order, and the one that fills the tokens which no packed sequence owns.
 
+#include <heddle/cuda/delta/workspace.h>
 #include <heddle/cuda/delta/chunks.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
 
@@ -57,8 +58,8 @@ void forward(const Kernels& kernels, const ForwardParams& params, cudaStream_t s
 }
 
 int64_t workspace_bytes(const Params& params) {
-  return int64_t{sizeof(Slice<__half, kScanChannels>)} * slots_of(params) * params.inputs.value.heads *
-         scans_per_head(params);
+  static_assert(kWorkspaceChannels == kScanChannels && kWorkspaceSliceBytes == sizeof(Slice<__half, kScanChannels>));
+  return workspace_bytes(slots_of(params), params.inputs.value.heads, params.inputs.value.columns);
 }
 
 void backward(const Kernels& kernels, const BackwardParams& params, cudaStream_t stream) {

@@ -1,4 +1,3 @@
-#include <heddle/modules/gated_delta_net.h>
 #include <heddle/tests/delta/definition.h>
 
 namespace heddle::testing {
@@ -77,16 +76,23 @@ TEST_P(DeltaNet, DecodesPromptsOfDifferentLengthsFromTheCache) {
     const auto decode = [&](const Tensor& x) {
       KvCache cache(3, 80, x.device());
       Tensor outputs = torch::zeros_like(x);
-      for (const std::vector<int64_t>& real : {std::vector<int64_t>{70, 2, 0}, {1, 1, 1}, {1, 5, 2}, {1, 1, 1}}) {
+      for (const std::vector<int64_t>& real : {std::vector<int64_t>{70, 2, 0}, {1, 1, 1}, {1, 5, 2}}) {
         const std::vector<int64_t> before = cache.lengths();
         const Tensor tokens = torch::full({3, std::ranges::max(real), 24}, NAN, x.options());
         for (int row = 0; row < 3; ++row) tokens[row].slice(0, 0, real[row]) = x[row].narrow(0, before[row], real[row]);
         const Tensor latest = net(tokens, cache.extend(tokens.size(1), real));
         for (int row = 0; row < 3; ++row) outputs[row].narrow(0, before[row], tokens.size(1)) = latest[row];
       }
+      const Tensor positions = torch::tensor(cache.lengths(), x.device()).unsqueeze(1);
+      CapturedCall step(x.device(), [&] {
+        const Tensor places = positions.unsqueeze(2).expand({3, 1, 24});
+        outputs.scatter_(1, places, net(x.gather(1, places), cache.extend_at(positions)));
+        positions.add_(1);
+      });
+      for (int replay = 0; replay < 4; ++replay) step();
       return outputs;
     };
-    expect_alone(net, decode, GetParam().randn({3, 76, 24}), {73, 9, 4});
+    expect_alone(net, decode, GetParam().randn({3, 76, 24}), {76, 12, 7});
   }
 }
 

@@ -283,9 +283,19 @@ def test_ranks_whose_data_differs_are_refused(start, tmp_path):
     assert "must have the same data, but rank 1's" in "".join(finish(ranks, status=1))
 
 
-def test_context_parallelism_refuses_an_expression_before_it_writes(start, tmp_path):
-    ranks = start("train.context_parallel=true", "model.attention.score=2 * s", "train.output_dir=run", ranks=2)
-    assert "but model.attention.score is set" in "".join(finish(ranks, status=1))
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (["model.attention.score=2 * s"], "but model.attention.score is set"),
+        (
+            ["model.family=qwen3_5_text", "model.attention.type=FusedAttention", "model.attention.num_kv_heads=1"],
+            "train.context_parallel is not implemented for recurrent layers",
+        ),
+    ],
+)
+def test_context_parallelism_refuses_what_it_lacks_before_it_writes(start, tmp_path, settings, cause):
+    ranks = start("train.context_parallel=true", *settings, "train.output_dir=run", ranks=2)
+    assert cause in "".join(finish(ranks, status=1))
     assert not any(tmp_path.glob("run/*"))
 
 

@@ -50,6 +50,12 @@ class MixerCalls {
     return {heads_of(outputs), {.cu_seqlens = call_.cu_seqlens}};
   }
 
+  /// Returns a call with the sizes and the types of the rule's, before there are any outputs.
+  [[nodiscard]] DeltaRule::Call rule_sizes() const {
+    const at::Tensor gate = call_.a_log.expand_symint({call_.ba.sym_size(0), call_.ba.sym_size(1), -1});
+    return rule({.convolved = qkv_in(call_.qkvz), .log_decay = gate, .beta = gate});
+  }
+
   [[nodiscard]] GatedNorm::Call norm(const at::Tensor& context, const at::Tensor& qkvz) const {
     return {{as_token_rows(context), z_in(as_token_rows(qkvz)), call_.norm.contiguous()}, call_.epsilon};
   }
@@ -88,13 +94,18 @@ DeltaMixer::Outputs DeltaMixer::empty_outputs(const Call& call) {
   };
   const c10::SymInt heads = call.a_log.sym_size(0);
   const c10::SymInt values = heads * call.norm.sym_size(0);
-  Outputs outputs{.output = tokens_of(call.qkvz, values),
-                  .convolved = tokens_of(call.qkvz, call.convolution.sym_size(0)),
-                  .log_decay = tokens_of(call.a_log, heads),
-                  .beta = tokens_of(call.a_log, heads),
-                  .context = tokens_of(call.qkvz, values)};
-  outputs.records = DeltaRule::empty_records(MixerCalls(call).rule(outputs));
-  return outputs;
+  return {.output = tokens_of(call.qkvz, values),
+          .convolved = tokens_of(call.qkvz, call.convolution.sym_size(0)),
+          .log_decay = tokens_of(call.a_log, heads),
+          .beta = tokens_of(call.a_log, heads),
+          .context = tokens_of(call.qkvz, values),
+          .records = DeltaRule::empty_records(MixerCalls(call).rule_sizes())};
+}
+
+int64_t DeltaMixer::workspace_bytes(const Call& call, bool is_backward) {
+  // The gradients between the parts have the sizes of the parts' results, and together about that of the input.
+  const int64_t gradients = is_backward ? call.qkvz.numel() * call.qkvz.element_size() : 0;
+  return gradients + DeltaRule::workspace_bytes(MixerCalls(call).rule_sizes(), is_backward);
 }
 
 void DeltaMixer::forward(const Call& call, const Outputs& outputs) {
@@ -130,7 +141,7 @@ void DeltaMixer::backward(const Call& call, const Outputs& outputs, const Output
 }
 
 DeltaMixer::Carry DeltaMixer::first_carry(const Call& call) {
-  const DeltaRule::Call rule = MixerCalls(call).rule(empty_outputs(call));
+  const DeltaRule::Call rule = MixerCalls(call).rule_sizes();
   return {call.qkvz.new_zeros({call.qkvz.size(0), call.convolution.size(2) - 1, call.convolution.size(0)}),
           rule.beta.new_zeros_symint(rule.state_sizes())};
 }

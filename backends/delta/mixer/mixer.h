@@ -53,6 +53,7 @@ struct DeltaMixer : Operation {
 
   static Outputs empty_outputs(const Call& call);
   static void forget_unread(Inputs& /*inputs*/, Outputs& outputs) { outputs.output.reset(); }
+  static int64_t workspace_bytes(const Call& call, bool is_backward);
 
   static void forward(const Call& call, const Outputs& outputs);
   static void backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients);

@@ -144,6 +144,9 @@ class LanguageModelling : public Task {
 
   /// The all-to-all moves less, so `auto` takes the ring only where that cannot serve.
   void split_sequences(const Ranks& ranks, const std::string& kind) {
+    TORCH_CHECK(
+        ranks.size() == 1 || !config_.is_recurrent(),
+        "train.context_parallel is not implemented for recurrent layers, such as this model's linear attention");
     const bool divides_heads = config_.heads() % ranks.size() == 0;
     const bool is_ring =
         kind == "ring" || (kind == "auto" && !config_.is_sparse() && (rows_.is_packed || !divides_heads));
