@@ -11,6 +11,9 @@ struct LoraWeights {
   at::Tensor down;       ///< A, [R, E]
   at::Tensor up;         ///< B times alpha / rank, [N, R]
   double dropout_p = 0;  ///< in [0, 1); a function applies it whenever it is not 0
+  /// Promises that `up` is zero outside this many blocks of one shape along its diagonal, as stacked adapters make it.
+  /// A function may then skip the rest, and give it a gradient of 0.
+  int64_t blocks = 1;
 };
 
 /// A whole linear layer, as the fused functions take it. `FusedLinear::weights` returns a module's.

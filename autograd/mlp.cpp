@@ -3,7 +3,7 @@
 #include <heddle/autograd/mlp.h>
 #include <heddle/autograd/saved/recipes.h>
 #include <heddle/autograd/support/fused_operation.h>
-#include <heddle/backends/mlp/mlp.h>
+#include <heddle/backends/mlp/adapters.h>
 #include <heddle/cuda/mlp/activation.h>
 
 namespace heddle {
@@ -75,6 +75,7 @@ at::Tensor fused_mlp(const at::Tensor& input, const LinearWeights& expand, const
   backends::Mlp::Call call{{cast, first, second}, {static_cast<int64_t>(kernel_function(check, activation)), gated}};
   call.expand.float8.is_on = call.contract.float8.is_on = first.float8.is_on && second.float8.is_on;
   call.contract.float8.scales_rows = true;
+  call.expand.defers_update = expand.lora.blocks == 2 && backends::mlp::fuses_adapters(call);
   return run_mlp_in_pieces(call);
 }
 

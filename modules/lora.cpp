@@ -58,8 +58,9 @@ LoraWeights LoraImpl::update_of(const std::vector<LinearPart>& parts) const {
   }
   if (all_a.empty()) return {};
   const double scale = options.alpha_or_default() / static_cast<double>(options.rank());
+  const auto is_like_first = [&](const at::Tensor& b) { return b.sizes() == all_b[0].sizes(); };
   return {all_a.size() == 1 ? all_a[0] : at::cat(all_a), (all_b.size() == 1 ? all_b[0] : at::block_diag(all_b)) * scale,
-          is_training() ? options.dropout() : 0};
+          is_training() ? options.dropout() : 0, std::ranges::all_of(all_b, is_like_first) ? std::ssize(all_b) : 1};
 }
 
 void freeze_all_but_lora(torch::nn::Module& model) {

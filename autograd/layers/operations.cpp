@@ -76,6 +76,8 @@ backends::Linear::Layer checked_linear(const Checks& check, const std::string& p
   layer.lora_b = checked_b(lora.up);
   check(layer.lora_b.sym_size(0) == layer.out_features(), prefix, "lora.up must have the weight's ",
         layer.out_features(), " rows, but is ", lora.up.sym_sizes());
+  check(lora.blocks > 0 && layer.lora_b.sym_size(0) % lora.blocks == 0 && layer.lora_b.sym_size(1) % lora.blocks == 0,
+        prefix, "lora.blocks must divide both sizes of lora.up, ", lora.up.sym_sizes(), ", but is ", lora.blocks);
   check(lora.dropout_p >= 0 && lora.dropout_p < 1, prefix, "lora.dropout_p must be in [0, 1), but is ", lora.dropout_p);
   if (lora.dropout_p > 0) {
     layer.dropout_mask = empty_contiguous(like, at::kBool).bernoulli_(1 - lora.dropout_p);

@@ -31,17 +31,22 @@ at::Tensor scale_of_matrix(const at::Tensor& row_maxima, recipe::Type type) {
   return scales_for(row_maxima.amax(), type).maximum(of_sample * recipe::headroom(type));
 }
 
-bool suits_quantize_kernels(const at::Tensor& matrix, const Float8Matrix& copy) {
-  constexpr uintptr_t kAlignedBytes = 32;
-  const at::ScalarType type = matrix.scalar_type();
-  return suits_kernels(matrix) && lack_of_float8(matrix.device()).empty() && copy.scales.dim() == 0 &&
-         (type == at::kBFloat16 || (type == at::kFloat && copy.values.scalar_type() == kFloat8)) &&
-         matrix.size(1) % recipe::kAlignment == 0 &&
-         reinterpret_cast<uintptr_t>(matrix.const_data_ptr()) % kAlignedBytes == 0;
-}
-
 const Float8Matrix& either_of(const Float8Copies& copies) {
   return copies.plain.values.defined() ? copies.plain : copies.transposed;
+}
+
+bool suits_quantize_kernels(const at::Tensor& matrix, const Float8Copies& copies) {
+  constexpr uintptr_t kAlignedBytes = 32;
+  const Float8Matrix& copy = either_of(copies);
+  const bool scales_rows = copy.scales.dim() > 0;
+  const bool is_gradient = copy.values.scalar_type() == kFloat8Gradient;
+  if (scales_rows && (is_gradient || copies.transposed.values.defined() || matrix.size(1) > recipe::kMaxRowWidth))
+    return false;
+  const at::ScalarType type = matrix.scalar_type();
+  return suits_kernels(matrix) && lack_of_float8(matrix.device()).empty() &&
+         (type == at::kBFloat16 || (type == at::kFloat && !is_gradient && !scales_rows)) &&
+         matrix.size(1) % recipe::kAlignment == 0 &&
+         reinterpret_cast<uintptr_t>(matrix.const_data_ptr()) % kAlignedBytes == 0;
 }
 
 }  // namespace
@@ -62,7 +67,7 @@ void quantize(const at::Tensor& matrix, const Float8Copies& copies, const Gradie
   }
   if constexpr (kWithCuda) {
     const at::Tensor dense = matrix.contiguous();
-    if (suits_quantize_kernels(dense, either_of(copies))) return quantize_cuda(dense, copies, extras);
+    if (suits_quantize_kernels(dense, copies)) return quantize_cuda(dense, copies, extras);
   }
   compose_quantize(matrix, copies, extras);
 }

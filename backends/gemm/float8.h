@@ -44,7 +44,7 @@ void quantize(const at::Tensor& matrix, const Float8Copies& copies, const Gradie
 /// `quantize` in ATen, for every device and size.
 void compose_quantize(const at::Tensor& matrix, const Float8Copies& copies, const GradientExtras& extras = {});
 
-/// The kernels of `quantize`, for one scale and a contiguous, aligned matrix in bfloat16 or float32.
+/// The kernels of `quantize`, for a contiguous, aligned matrix in bfloat16 or float32.
 void quantize_cuda(const at::Tensor& matrix, const Float8Copies& copies, const GradientExtras& extras);
 
 /// The codec of WeightFormat::kFloat8.

@@ -31,6 +31,10 @@ void Float8Launch::sum_parts() const {
 
 void quantize_cuda(const at::Tensor& matrix, const Float8Copies& copies, const GradientExtras& extras) {
   const LaunchScope scope(matrix);
+  if (const Float8Matrix& plain = copies.plain; plain.values.defined() && plain.scales.dim() > 0) {
+    return cuda::float8::quantize_rows(address_of(matrix), matrix.size(0), matrix.size(1), address_of(plain.values),
+                                       address_of<float>(plain.scales), scope.stream());
+  }
   const Float8Launch launch(matrix, copies, extras);
   cuda::float8::quantize(element_type(matrix), address_of(matrix), launch.copies, scope.stream());
   launch.sum_parts();

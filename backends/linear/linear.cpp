@@ -104,7 +104,7 @@ int64_t Linear::workspace_bytes(const Layer& layer, int64_t tokens, int64_t elem
 }
 
 // In both passes LoRA's product comes first. The large GEMM then adds it in its epilogue, where reading it is free.
-void Linear::forward(const Call& call, const Outputs& outputs, const Fusion& fusion) {
+void Linear::forward(const Call& call, const Outputs& outputs, const ForwardFusion& fusion) {
   const Layer& layer = call.layer;
   if (outputs.rounded_weight.defined()) outputs.rounded_weight.copy_(layer.weight.values);
   if (outputs.rounded_lora_a.defined()) outputs.rounded_lora_a.copy_(layer.lora_a);
@@ -119,8 +119,10 @@ void Linear::forward(const Call& call, const Outputs& outputs, const Fusion& fus
   }
   const at::Tensor output = as_matrix(outputs.output);
   gemm::Epilogue epilogue{.bias = in_input_type(call, layer.bias), .gelu = as_matrix(fusion.gelu)};
-  if (layer.lora_a.defined()) {
+  if (layer.lora_a.defined() && !fusion.has_low_rank) {
     gemm::multiply(as_matrix(adapter_input(layer, call.input)), operands.lora_a.t(), as_matrix(outputs.low_rank));
+  }
+  if (layer.lora_a.defined() && !layer.defers_update) {
     gemm::multiply(as_matrix(outputs.low_rank), operands.lora_b.t(), output);
     epilogue.addend = output;
   }
@@ -144,14 +146,15 @@ gemm::Float8Copies LinearBackward::empty_float8_copies(const at::Tensor& gradien
 }
 
 LinearBackward::LinearBackward(Linear::Layer layer, Linear::Outputs outputs, Linear::Inputs gradients,
-                               const at::Tensor& gradient, const std::optional<gemm::Float8Copies>& quantized)
+                               const at::Tensor& gradient, const BackwardFusion& fusion)
     : layer_(std::move(layer)),
       outputs_(std::move(outputs)),
       gradients_(std::move(gradients)),
-      gradient_(gradient.defined() ? as_matrix(gradient).contiguous() : gradient) {
+      gradient_(gradient.defined() ? as_matrix(gradient).contiguous() : gradient),
+      grad_low_rank_(fusion.grad_low_rank) {
   const Linear::Layer& wanted = gradients_.layer;
-  if (quantized) {
-    float8_gradient_ = *quantized;
+  if (fusion.quantized) {
+    float8_gradient_ = *fusion.quantized;
   } else if (layer_.float8.is_on) {
     // The weight's gradient sums over the tokens, so its GEMM cannot take a scale for each. The gradient takes them.
     const at::Tensor of_tokens = layer_.float8.scales_rows ? outputs_.transposed_input.scales : at::Tensor();
@@ -161,20 +164,20 @@ LinearBackward::LinearBackward(Linear::Layer layer, Linear::Outputs outputs, Lin
     gemm::sum_rows(gradient_, wanted.bias);
   }
   if (wanted.lora_b.defined()) gemm::multiply(gradient_.t(), as_matrix(outputs_.low_rank), wanted.lora_b);
-  if (layer_.lora_a.defined() && (wanted.lora_a.defined() || gradients_.input.defined())) {
+  if (layer_.lora_a.defined() && !grad_low_rank_.defined() && (wanted.lora_a.defined() || gradients_.input.defined())) {
     grad_low_rank_ = gradient_.new_empty({gradient_.size(0), layer_.lora_a.size(0)});
     gemm::multiply(gradient_, LinearOperands(layer_, outputs_).lora_b, grad_low_rank_);
   }
 }
 
-void LinearBackward::write_input_gradient(const at::Tensor& addend) const {
+void LinearBackward::write_input_gradient(const at::Tensor& addend, bool adds_update) const {
   if (!gradients_.input.defined()) return;
   const LinearOperands operands(layer_, outputs_);
   const at::Tensor grad_input = as_matrix(gradients_.input);
   const gemm::Operand weight =
       layer_.float8.is_on ? float8_weight_for_backward(layer_, outputs_.transposed_weight) : operands.weight;
   gemm::Epilogue epilogue{.addend = as_matrix(addend)};
-  if (layer_.lora_a.defined()) {
+  if (layer_.lora_a.defined() && adds_update) {
     const bool is_dropped = layer_.dropout_mask.defined();
     gemm::multiply(grad_low_rank_, operands.lora_a, grad_input, is_dropped ? gemm::Epilogue() : epilogue);
     if (is_dropped) grad_input.mul_(as_matrix(layer_.dropout_mask));

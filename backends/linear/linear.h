@@ -26,27 +26,38 @@ struct Float8Use {
   HEDDLE_FIELDS(is_on, scales_rows, trains_weight)
 };
 
+/// A whole layer, as one member of an operation's Inputs. A float tensor has the input's type, or is a float32
+/// master weight and gets its gradient in float32. All but the weight are optional.
+struct LinearLayer {
+  gemm::Operand weight;     ///< [N, E]
+  at::Tensor bias;          ///< [N]
+  at::Tensor lora_a;        ///< [R, E]
+  at::Tensor lora_b;        ///< [N, R], with LoRA's scale and its dropout's in it
+  at::Tensor dropout_mask;  ///< LoRA's: bool in the input's shape, true where an entry stays
+  Float8Use float8;
+  bool defers_update = false;  ///< Whether `forward` leaves `low_rank @ lora_b^T` for the operation around it to add.
+
+  HEDDLE_FIELDS(weight, bias, lora_a, lora_b, dropout_mask, float8, defers_update)
+
+  [[nodiscard]] c10::SymInt out_features() const { return weight.size(0); }
+  [[nodiscard]] c10::SymInt in_features() const { return weight.size(1); }
+  /// For a layer that holds gradients: whether any is wanted.
+  [[nodiscard]] bool has_any() const {
+    return weight.values.defined() || bias.defined() || lora_a.defined() || lora_b.defined();
+  }
+};
+
+/// What an operation around a linear layer shares with its forward pass. Each member is optional.
+struct ForwardFusion {
+  at::Tensor gelu;  ///< the GEMM epilogue's second output; it cannot be combined with LoRA or FP8
+  /// The input in FP8, from the kernel that computed it. Only LoRA then reads the call's input.
+  gemm::Float8Matrix float8_input;
+  bool has_low_rank = false;  ///< whether that kernel has written `low_rank`
+};
+
 /// `input @ weight^T + bias + (input * dropout_mask) @ lora_a^T @ lora_b^T`.
 struct Linear : Operation {
-  /// A whole layer, as one member of an operation's Inputs. A float tensor has the input's type, or is a float32
-  /// master weight and gets its gradient in float32. All but the weight are optional.
-  struct Layer {
-    gemm::Operand weight;     ///< [N, E]
-    at::Tensor bias;          ///< [N]
-    at::Tensor lora_a;        ///< [R, E]
-    at::Tensor lora_b;        ///< [N, R], with LoRA's scale and its dropout's in it
-    at::Tensor dropout_mask;  ///< LoRA's: bool in the input's shape, true where an entry stays
-    Float8Use float8;
-
-    HEDDLE_FIELDS(weight, bias, lora_a, lora_b, dropout_mask, float8)
-
-    [[nodiscard]] c10::SymInt out_features() const { return weight.size(0); }
-    [[nodiscard]] c10::SymInt in_features() const { return weight.size(1); }
-    /// For a Layer that holds gradients: whether any is wanted.
-    [[nodiscard]] bool has_any() const {
-      return weight.values.defined() || bias.defined() || lora_a.defined() || lora_b.defined();
-    }
-  };
+  using Layer = LinearLayer;
 
   struct Inputs {
     at::Tensor input;  ///< [..., E]
@@ -71,13 +82,6 @@ struct Linear : Operation {
     HEDDLE_FIELDS(output, low_rank, rounded_weight, rounded_lora_a, rounded_lora_b, transposed_weight, transposed_input)
   };
 
-  /// What an operation around the layer shares with its forward pass. Each member is optional.
-  struct Fusion {
-    at::Tensor gelu;  ///< the GEMM epilogue's second output; it cannot be combined with LoRA or FP8
-    /// The input in FP8, from the kernel that computed it. Only LoRA then reads the call's input.
-    gemm::Float8Matrix float8_input;
-  };
-
   struct Call : Inputs, Settings {};
 
   static bool is_fused(const Call& /*call*/) { return true; }
@@ -92,24 +96,34 @@ struct Linear : Operation {
   /// Returns the most bytes of temporaries that a layer's pass holds at once on a GPU: a decoded weight and FP8 copies.
   static int64_t workspace_bytes(const Layer& layer, int64_t tokens, int64_t element_size, bool is_backward);
 
-  static void forward(const Call& call, const Outputs& outputs, const Fusion& fusion = {});
+  static void forward(const Call& call, const Outputs& outputs, const ForwardFusion& fusion = {});
   /// `addends` may also have one for the input's gradient, in that gradient's type.
   static void backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients,
                        const Inputs& addends = {});
 };
 
+/// What the kernel that computed a linear layer's incoming gradient has also made of it. Each member is optional.
+struct BackwardFusion {
+  /// The gradient's FP8 copies. With them only LoRA needs the gradient itself, and no bias's gradient may be wanted.
+  std::optional<gemm::Float8Copies> quantized;
+  at::Tensor grad_low_rank;
+};
+
 /// A linear layer's backward pass in its two halves, which an operation around it may run in either order.
 class LinearBackward {
  public:
-  /// Writes the gradients of the bias and of LoRA's B. `gradient` is the output's, and `quantized` has its FP8 copies
-  /// where the caller's kernel has made them. Then only LoRA needs `gradient`, and no bias is wanted.
+  /// Writes the gradients of the bias and of LoRA's B. `gradient` is the output's.
   LinearBackward(Linear::Layer layer, Linear::Outputs outputs, Linear::Inputs gradients, const at::Tensor& gradient,
-                 const std::optional<gemm::Float8Copies>& quantized = {});
+                 const BackwardFusion& fusion = {});
 
   /// Returns those FP8 copies of an output's gradient that the wanted `gradients` need.
   static gemm::Float8Copies empty_float8_copies(const at::Tensor& gradient, const Linear::Inputs& gradients);
 
-  void write_input_gradient(const at::Tensor& addend = {}) const;
+  /// The gradient of `low_rank`, as [T, R].
+  [[nodiscard]] const at::Tensor& grad_low_rank() const { return grad_low_rank_; }
+
+  /// Without `adds_update`, the caller adds LoRA's part of the gradient, `grad_low_rank() @ lora_a`.
+  void write_input_gradient(const at::Tensor& addend = {}, bool adds_update = true) const;
   /// Writes the gradients of the weight and of LoRA's A. `transposed_input` has the input's FP8 values, if only their
   /// scales were saved.
   void write_weight_gradients(const at::Tensor& input, const Linear::Layer& addends,

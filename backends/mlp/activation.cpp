@@ -7,6 +7,7 @@
 #include <heddle/backends/mlp/activation.h>
 #include <heddle/backends/runtime/kernels.h>
 #include <heddle/core/support/tensors.h>
+#include <heddle/cuda/float8/recipe.h>
 #include <heddle/cuda/mlp/activation.h>
 
 namespace heddle::backends::mlp {
@@ -50,7 +51,7 @@ at::Tensor rounded_gradient(const Settings& settings, const at::Tensor& hidden, 
 
 bool suits_activation_kernels(const Settings& settings, const at::Tensor& hidden, bool is_float8) {
   const int64_t width = hidden.size(-1) / (settings.is_gated ? 2 : 1);
-  return suits_kernels(hidden) && (!is_float8 || width <= cuda::mlp::kMaxFloat8Width);
+  return suits_kernels(hidden) && (!is_float8 || width <= cuda::float8::kMaxRowWidth);
 }
 
 }  // namespace

@@ -1,3 +1,4 @@
+#include <heddle/backends/mlp/adapters.h>
 #include <heddle/backends/mlp/mlp.h>
 #include <heddle/cuda/mlp/activation.h>
 
@@ -76,6 +77,9 @@ int64_t Mlp::workspace_bytes(const Call& call, bool is_backward) {
 }
 
 void Mlp::forward(const Call& call, const Outputs& outputs) {
+  if constexpr (kWithCuda) {
+    if (call.expand.defers_update) return mlp::forward_with_adapters_cuda(call, outputs);
+  }
   const at::Tensor shape = like_activated(call, outputs.expanded.output);
   const bool is_epilogue = activates_in_epilogue(call);
   Linear::forward(expansion(call), outputs.expanded, {.gelu = is_epilogue ? outputs.activated : at::Tensor()});
@@ -92,6 +96,10 @@ void Mlp::forward(const Call& call, const Outputs& outputs) {
 
 void Mlp::backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients,
                    const Inputs& addends) {
+  if constexpr (kWithCuda) {
+    if (call.expand.defers_update)
+      return mlp::backward_with_adapters_cuda(call, outputs, incoming.contracted.output, gradients);
+  }
   const at::Tensor& hidden = outputs.expanded.output;
   Linear::Inputs of_first{gradients.input, gradients.expand};
   mlp::HiddenGradient grad_hidden{.row_sum = std::exchange(of_first.layer.bias, {})};
@@ -109,7 +117,7 @@ void Mlp::backward(const Call& call, const Outputs& outputs, const Outputs& inco
     second.write_weight_gradients(again.floats.defined() ? again.floats : outputs.activated, addends.contract,
                                   again.float8.values);
   }
-  const LinearBackward first(call.expand, outputs.expanded, of_first, grad_hidden.floats, grad_hidden.float8);
+  const LinearBackward first(call.expand, outputs.expanded, of_first, grad_hidden.floats, {grad_hidden.float8});
   first.write_weight_gradients(call.input, addends.expand);
   first.write_input_gradient();
 }

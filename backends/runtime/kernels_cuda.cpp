@@ -20,6 +20,7 @@ CudaVersions versions_cuda() {
 int compute_capability_cuda(at::Device device) {
   // Every call of an operator asks, so the answers are kept.
   static std::array<std::atomic<int>, C10_COMPILE_TIME_MAX_GPUS> known;
+  if (!device.has_index()) device.set_index(c10::cuda::current_device());
   std::atomic<int>& capability = known.at(device.index());
   const auto attribute = [&](cudaDeviceAttr which) {
     int value = 0;

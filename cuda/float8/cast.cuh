@@ -12,6 +12,7 @@
 //   kHasByproduct  whether it also computes a part's worth of another matrix, whose rows have known scales; it
 //                  cannot be combined with row factors
 //   Loaded load(row, column), Computed<kParts> compute(Loaded), and finish(row, column, Computed) for its own stores
+//   prefetch(row, column), which asks the cache for what kPrefetchedColumns columns will load
 
 #include <heddle/cuda/float8/transposer.cuh>
 #include <heddle/cuda/gemm/strip.cuh>
@@ -20,12 +21,6 @@
 
 namespace heddle::cuda::float8 {
 
-template <int kParts>
-struct Computed {
-  Floats parts[kParts];
-  Floats byproduct;
-};
-
 /// Where a Source's byproduct goes, in E4M3. Without `transposed` it is dropped.
 struct Byproduct {
   void* transposed = nullptr;
@@ -33,6 +28,9 @@ struct Byproduct {
 };
 
 inline constexpr int kSampleThreads = 512;
+inline constexpr int kPrefetchedColumns = 64;  ///< a cache line of 16-bit numbers
+
+HEDDLE_DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
 template <typename Source>
 __global__ void __launch_bounds__(kSampleThreads)
@@ -80,6 +78,13 @@ class TileCast {
         copies_(copies),
         byproduct_(byproduct),
         place_(copies.rows, copies.width / kParts, kTileSide, tile) {}
+
+  /// Has the cache fetch the whole tile, of which the registers can await only a few rows at a time.
+  HEDDLE_DEVICE void prefetch() const {
+    const int64_t row = (place_.part * kTileSide) + (thread_index() / 2);
+    const int64_t column = place_.first_column + (thread_index() % 2 * kPrefetchedColumns);
+    if (row < copies_.rows && column < place_.width) source_.prefetch(row, column);
+  }
 
   /// Returns the largest magnitude that the thread has met. `factor` and `transposed_factor` are inverse scales.
   HEDDLE_DEVICE float run(float factor, float transposed_factor) {
@@ -192,6 +197,7 @@ __global__ void __launch_bounds__(kThreads, Source::kBlocksPerSm)
     cast_kernel(const __grid_constant__ Source source, const __grid_constant__ Copies copies,
                 const __grid_constant__ Byproduct byproduct) {
   wait_for_earlier_kernels();
+  TileCast<Source>(source, copies, byproduct, block_index()).prefetch();
   const float scale = scale_for(largest_of(copies.maxima->of_sample), Source::kType) * headroom(Source::kType);
   const float needed = scale_for(cast_tile(source, copies, byproduct, block_index(), scale), Source::kType);
   // Positive floats are ordered as their bits are.

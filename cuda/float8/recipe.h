@@ -17,8 +17,9 @@ enum class Type : uint8_t {
   kE5m2,  ///< for gradients, which need the wider range
 };
 
-inline constexpr int kSampleStride = 32;  ///< The sample has the rows 0, 32, 64 and so on.
-inline constexpr int kAlignment = 16;     ///< An FP8 GEMM sums over a multiple of this many numbers.
+inline constexpr int kSampleStride = 32;        ///< The sample has the rows 0, 32, 64 and so on.
+inline constexpr int kAlignment = 16;           ///< An FP8 GEMM sums over a multiple of this many numbers.
+inline constexpr int64_t kMaxRowWidth = 49152;  ///< The kernels hold a row that has its own scale in shared memory.
 /// The floor of every scale. A matrix of zeros needs one, and the product of two is still a normal float32.
 inline constexpr float kLeastScale = 0x1p-60F;
 

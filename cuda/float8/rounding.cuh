@@ -10,6 +10,13 @@ namespace heddle::cuda::float8 {
 inline constexpr int kVector = 8;
 using Floats = Vector<float, kVector>;
 
+/// What a Source computes at once.
+template <int kParts>
+struct Computed {
+  Floats parts[kParts];
+  Floats byproduct;
+};
+
 /// Returns the least scale that brings a magnitude below the type's limit. Infinity gets an infinite one, so that an
 /// overflow reaches the GEMM's result although the conversion saturates.
 HEDDLE_DEVICE float scale_for(float magnitude, Type type) {

@@ -1,4 +1,5 @@
 // A block takes a strip of columns. A matrix of many rows is also cut across, and a second launch sums the parts.
+// In a matrix of few, long rows, a thread takes whole columns.
 
 #include <heddle/cuda/gemm/launch.h>
 #include <heddle/cuda/runtime/portable.h>
@@ -12,6 +13,8 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kMostUncutRows = 2048;
+constexpr int kColumnThreads = 128;
+constexpr int kLongRowRatio = 256;
 constexpr int kBlocksPerSm = 3;
 constexpr int kLeastPartRows = 128;  // They give each thread eight loads.
 
@@ -25,6 +28,31 @@ HEDDLE_DEVICE Vector<float, kSize> stream_floats(const void* array, int64_t inde
   return convert<float>(vector);
 }
 
+template <int kSize>
+HEDDLE_DEVICE void store_sums(const RowSum& problem, int64_t index, const Vector<float, kSize>& sums) {
+  if (problem.sum_type == ElementType::kFloat32) return store_floats<float>(problem.sum, index, sums);
+  problem.sum_type == ElementType::kFloat16 ? store_floats<__half>(problem.sum, index, sums)
+                                            : store_floats<__nv_bfloat16>(problem.sum, index, sums);
+}
+
+__global__ void __launch_bounds__(kColumnThreads) sum_columns_kernel(const RowSum problem) {
+  const int64_t column = 4 * ((int64_t{block_index()} * kColumnThreads) + thread_index());
+  if (column >= problem.width) return;
+  Vector<float, 4> sums{};
+#pragma unroll 8
+  for (int64_t row = 0; row < problem.rows; ++row) {
+    const auto values = stream_floats<float, 4>(problem.matrix, (row * problem.width) + column);
+    for (int i = 0; i < 4; ++i) sums.values[i] += values.values[i];
+  }
+  store_sums(problem, column, sums);
+}
+
+bool has_few_long_rows(const RowSum& problem) {
+  const auto addresses = reinterpret_cast<uintptr_t>(problem.matrix) | reinterpret_cast<uintptr_t>(problem.sum);
+  return problem.type == ElementType::kFloat32 && problem.width >= kLongRowRatio * problem.rows &&
+         problem.width % 4 == 0 && addresses % 16 == 0;
+}
+
 /// Part p of the rows gives row p of `problem.sum`.
 template <typename T, typename Block>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sum_rows_kernel(const RowSum problem, int64_t part_rows) {
@@ -36,10 +64,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sum_rows_kernel(const 
     for (int i = 0; i < Block::kSize; ++i) sums.values[i] += values.values[i];
   }
   block.reduce(sums, [&](int64_t column, Vector<float, 1> sum) {
-    const int64_t index = (block.part * problem.width) + column;
-    if (problem.sum_type == ElementType::kFloat32) return store_floats<float>(problem.sum, index, sum);
-    problem.sum_type == ElementType::kFloat16 ? store_floats<__half>(problem.sum, index, sum)
-                                              : store_floats<__nv_bfloat16>(problem.sum, index, sum);
+    store_sums(problem, (block.part * problem.width) + column, sum);
   });
 }
 
@@ -75,6 +100,10 @@ int64_t scratch_floats(const RowSum& problem) {
 }
 
 void sum_rows(const RowSum& problem, float* scratch, cudaStream_t stream) {
+  if (has_few_long_rows(problem)) {
+    const Grid grid{ceil_div<int64_t>(problem.width, 4 * kColumnThreads), kColumnThreads};
+    return launch("the sum of rows", sum_columns_kernel, grid, stream, problem);
+  }
   const int64_t parts = count_parts(problem);
   if (parts == 1) return sum_parts<false>(problem, stream);
   sum_parts<true>({problem.type, ElementType::kFloat32, problem.rows, problem.width, problem.matrix, scratch}, stream);

@@ -3,6 +3,7 @@
 
 #include <heddle/cuda/mlp/launch.h>
 #include <heddle/cuda/float8/cast.cuh>
+#include <heddle/cuda/float8/rows.cuh>
 #include <heddle/cuda/mlp/functions.cuh>
 
 namespace heddle::cuda::mlp {
@@ -11,9 +12,6 @@ namespace {
 using float8::Floats;
 using float8::kVector;
 using Stored = Vector<__nv_bfloat16, kVector>;
-
-constexpr int kRowThreads = 128;
-constexpr int kVectorsInFlight = 3;
 
 HEDDLE_DEVICE Stored load_stored(const void* array, int64_t index) {
   return load_vector<__nv_bfloat16, kVector>(static_cast<const __nv_bfloat16*>(array) + index);
@@ -29,43 +27,31 @@ HEDDLE_DEVICE Floats as_stored(Floats floats) {
   return floats;
 }
 
-/// A block takes a row, and holds its activation in shared memory until the largest magnitude is known.
+/// The Source of the activation.
 template <bool kIsGated>
-__global__ void __launch_bounds__(kRowThreads)
-    float8_forward_kernel(const __grid_constant__ Params params, const Float8Activation activation) {
-  extern __shared__ __align__(16) uint8_t held_row[];
-  constexpr int kStride = kRowThreads * kVector;
-  const auto width = static_cast<int>(params.width);
-  const int64_t start = block_index() * params.width;
-  float largest = 0;
-  for (int first = thread_index() * kVector; first < width; first += kVectorsInFlight * kStride) {
-    Stored x[kVectorsInFlight] = {};
-    Stored up[kVectorsInFlight] = {};
-#pragma unroll
-    for (int i = 0; i < kVectorsInFlight; ++i) {
-      const int column = first + (i * kStride);
-      if (column < width) x[i] = load_stored(params.input, ((kIsGated ? 2 : 1) * start) + column);
-      if (kIsGated && column < width) up[i] = load_stored(params.input, (2 * start) + width + column);
-    }
-#pragma unroll
-    for (int i = 0; i < kVectorsInFlight; ++i) {
-      const int column = first + (i * kStride);
-      if (column >= width) continue;
-      const Floats output = as_stored(
-          activated<kVector>(params.function, kIsGated, convert<float>(x[i]), convert<float>(up[i]), {}).output);
-      largest = float8::largest_magnitude(output, largest);
-      store_floats<__nv_bfloat16>(held_row, column, output);
-      if (params.output != nullptr) store_floats<__nv_bfloat16>(params.output, start + column, output);
-    }
+struct Output {
+  struct Loaded {
+    Stored x;
+    Stored up;
+  };
+
+  [[nodiscard]] HEDDLE_DEVICE Loaded load(int64_t row, int64_t column) const {
+    const int64_t gate = (row * (kIsGated ? 2 : 1) * params.width) + column;
+    return {load_stored(params.input, gate), kIsGated ? load_stored(params.input, gate + params.width) : Stored{}};
   }
-  const float scale = float8::scale_for(float8::largest_in_block<kRowThreads>(largest), float8::Type::kE4m3);
-  if (thread_index() == 0) activation.row_scales[block_index()] = scale;
-  for (int column = thread_index() * kVector; column < width; column += kStride) {
-    *reinterpret_cast<uint2*>(static_cast<uint8_t*>(activation.values) + start + column) =
-        float8::round_vector<float8::Type::kE4m3>(convert<float>(load_stored(held_row, column)),
-                                                  float8::inverse_of(scale));
+
+  [[nodiscard]] HEDDLE_DEVICE float8::Computed<1> compute(const Loaded& loaded) const {
+    return {{as_stored(
+        activated(params.function, kIsGated, convert<float>(loaded.x), convert<float>(loaded.up), {}).output)}};
   }
-}
+
+  HEDDLE_DEVICE void finish(int64_t row, int64_t column, const float8::Computed<1>& computed) const {
+    if (params.output != nullptr)
+      store_floats<__nv_bfloat16>(params.output, (row * params.width) + column, computed.parts[0]);
+  }
+
+  Params params;
+};
 
 /// The Source of the input's gradient, with the activation as its byproduct.
 template <bool kIsGated>
@@ -86,6 +72,13 @@ struct InputGradient {
     const int64_t gate = (row * kParts * params.width) + column;
     return {load_stored(params.input, gate), kIsGated ? load_stored(params.input, gate + params.width) : Stored{},
             load_stored(params.grad_output, (row * params.width) + column)};
+  }
+
+  HEDDLE_DEVICE void prefetch(int64_t row, int64_t column) const {
+    const auto* const input = static_cast<const __nv_bfloat16*>(params.input) + (row * kParts * params.width) + column;
+    float8::prefetch_to_l2(input);
+    if (kIsGated) float8::prefetch_to_l2(input + params.width);
+    float8::prefetch_to_l2(static_cast<const __nv_bfloat16*>(params.grad_output) + (row * params.width) + column);
   }
 
   [[nodiscard]] HEDDLE_DEVICE Computed compute(const Loaded& loaded) const {
@@ -113,9 +106,9 @@ struct InputGradient {
 }  // namespace
 
 void activate_to_float8(const Params& params, const Float8Activation& activation, cudaStream_t stream) {
-  const Grid grid{params.rows, kRowThreads, params.width * sizeof(__nv_bfloat16)};
   with_flag(params.is_gated, [&]<bool kIsGated>() {
-    launch("the MLP's FP8 activation kernel", float8_forward_kernel<kIsGated>, grid, stream, params, activation);
+    float8::cast_rows(Output<kIsGated>{params}, params.rows, params.width, activation.values, activation.row_scales,
+                      stream);
   });
 }
 

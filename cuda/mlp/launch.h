@@ -34,7 +34,7 @@ struct Float8Activation {
   float* row_scales = nullptr;  ///< written by forward, and read by backward
 };
 
-/// The FP8 kernels read bfloat16, and take a width that is a multiple of float8::kAlignment, up to kMaxFloat8Width.
+/// The FP8 kernels read bfloat16, and take a width that is a multiple of float8::kAlignment, up to kMaxRowWidth.
 /// They write `params.output` and `params.grad_input` only where those are set, and neither may replace an input.
 void activate_to_float8(const Params& params, const Float8Activation& activation, cudaStream_t stream);
 

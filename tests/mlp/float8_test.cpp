@@ -137,6 +137,9 @@ TEST_P(Float8, TheActivationWritesWhatQuantizingItsFloatsWould) {
       gemm::compose_quantize(forward.floats, expected);
       expect_same_bytes(forward.float8, expected.plain);
       expect_same_bytes(again.float8, expected.transposed);
+      const gemm::Float8Matrix unfused = gemm::empty_float8(gradient, gemm::kFloat8, /*scales_rows=*/true);
+      gemm::quantize(forward.floats, {unfused});
+      expect_same_bytes(unfused, expected.plain);
       expected = empty_copies(hidden, gemm::kFloat8Gradient);
       gemm::compose_quantize(grad_hidden.floats, expected);
       expect_same_bytes(copies.plain, expected.plain);
@@ -186,6 +189,30 @@ TEST_P(Float8, AnMlpStaysNearBfloat16WithAdaptersAndWithoutScalesForRows) {
       const backends::WithoutHopper as_on_ada;
       EXPECT_LT(relative_error(run(gemm::kFloat8, mlp, all).outputs[0], actual.outputs[0]), 6e-3);
     }
+  }
+}
+
+TEST_P(Float8, AModulesStackedAdaptersGetTheGradientsOfSeparateOnes) {
+  FusedMlp mlp(FusedMlpOptions(width_, hidden_).gated(true).activation(Activation::kSilu).lora(LoraOptions(8)));
+  mlp->to(GetParam().device);
+  freeze_all_but_lora(*mlp);
+  Tensors x{normal({tokens_, width_}).requires_grad_()};
+  for (const Tensor& parameter : mlp->parameters()) {
+    if (!parameter.requires_grad()) continue;
+    parameter.detach().normal_(0, 0.05);
+    x.push_back(parameter);
+  }
+  const auto gradients = [&](torch::ScalarType type, bool is_stacked) {
+    const AutocastGuard autocast(GetParam().device, type);
+    const Tensor output =
+        is_stacked ? mlp(x[0])
+                   : fused_mlp(x[0], mlp->expand->weights(), mlp->contract->weights(), Activation::kSilu, true);
+    return torch::autograd::grad({output.square().sum()}, x);
+  };
+  for (const auto& [type, tolerance] : {std::pair{torch::kBFloat16, 0.02}, {gemm::kFloat8, 0.1}}) {
+    const Tensors expected = gradients(type, false);
+    const Tensors actual = gradients(type, true);
+    for (size_t i = 0; i < x.size(); ++i) EXPECT_LT(relative_error(actual[i], expected[i]), tolerance) << type << i;
   }
 }
 

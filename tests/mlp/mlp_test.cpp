@@ -82,6 +82,35 @@ TEST_P(Mlp, DropsOnlyTheAdaptersInputAndDifferentiatesThatMask) {
   expect_accurate(ours, formula, x);
 }
 
+TEST_P(Mlp, TakesStackedAdaptersOverFrozenWeights) {
+  for (const auto& [rows, hidden, rank, down_rank] :
+       {std::tuple{1, 8, 2, 16}, {309, 552, 16, 16}, {150, 264, 6, 10}, {40, 64, 24, 3}}) {
+    SCOPED_TRACE(c10::str(rows, " x ", hidden, ", rank ", rank));
+    Tensors x = leaves_of(GetParam(), {{rows, 8},
+                                       {2 * hidden, 8},
+                                       {2 * hidden},
+                                       {2 * rank, 8},
+                                       {hidden, rank},
+                                       {hidden, rank},
+                                       {8, hidden},
+                                       {down_rank, hidden},
+                                       {8, down_rank}});
+    for (const size_t weight : {1, 6}) x[weight].requires_grad_(false);
+    const auto ours = [](const Tensors& in) {
+      const LoraWeights stacked{.down = in[3], .up = torch::block_diag({in[4], in[5]}), .blocks = 2};
+      return Tensors{
+          fused_mlp(in[0], {in[1], in[2], stacked}, {in[6], {}, {in[7], in[8]}}, Activation::kSilu, /*gated=*/true)};
+    };
+    const auto formula = [](const Tensors& in) {
+      const Tensors parts = lora_formula(in[0], in[1], in[2], in[3], torch::block_diag({in[4], in[5]})).chunk(2, -1);
+      return Tensors{lora_formula(torch::silu(parts[0]) * parts[1], in[6], {}, in[7], in[8])};
+    };
+    expect_accurate(ours, formula, x);
+    for (const size_t frozen : {0, 4, 5, 7}) x[frozen].requires_grad_(false);
+    expect_accurate(ours, formula, x);
+  }
+}
+
 TEST(MlpErrors, NameTheArgument) {
   const Tensor x = torch::ones({2, 4});
   EXPECT_FAILS("fused_mlp: contract.weight must be a matrix of 3 columns, but is [4, 6]",

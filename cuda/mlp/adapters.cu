@@ -1,0 +1,198 @@
+// Each of a block's warps has a slab's columns, and walks down the block's rows with its weights and their gradients in
+// registers. It loads the next slab before it works on this one.
+
+#include <heddle/cuda/runtime/portable.h>
+#include <heddle/cuda/mlp/functions.cuh>
+#include <heddle/cuda/mlp/slab.cuh>
+#include <heddle/cuda/runtime/launch.cuh>
+
+#include <algorithm>
+
+namespace heddle::cuda::mlp {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kStripColumns = kWarps * kSlabColumns;
+constexpr int kForwardBlocksPerSm = 2;
+constexpr int kWaves = 3;  // More stretches would even out the last wave, but each has its own partial sums.
+constexpr int kLeastStretchRows = 128;  // They pay for gathering the weights.
+
+/// What a step reads. The forward pass leaves the gradients out.
+struct StepInputs {
+  Slab gate;
+  Slab up;
+  Slab gradient;
+  Operand of_gate;
+  Operand of_up;
+  Operand of_down;
+};
+
+/// A warp's columns of a block's rows.
+class Walk {
+ public:
+  HEDDLE_DEVICE Walk(const AdapterParams& params, const AdapterPartition& partition)
+      : strip(block_index() % partition.strips),
+        stretch(block_index() / partition.strips),
+        first_column((int64_t{strip} * kStripColumns) + (thread_index() / kWarpSize * kSlabColumns)),
+        first_row(stretch * partition.stretch_rows),
+        end_row(min(first_row + partition.stretch_rows, params.rows)),
+        params_(params) {}
+
+  [[nodiscard]] HEDDLE_DEVICE SlabPlace place(int64_t row, int64_t offset = 0) const {
+    const int64_t column = first_column + lane_column();
+    return {row + lane_row(), column < params_.width ? end_row : 0, column + offset};
+  }
+
+  template <bool kIsBackward>
+  [[nodiscard]] HEDDLE_DEVICE StepInputs load(int64_t row) const {
+    const int64_t width = params_.width;
+    const int rank = params_.gate.rank;
+    const auto* const low_rank = static_cast<const uint16_t*>(params_.low_rank);
+    StepInputs inputs{.gate = Slab::load(params_.input, 2 * width, place(row)),
+                      .up = Slab::load(params_.input, 2 * width, place(row, width)),
+                      .of_gate = load_thin(low_rank, 2 * rank, rank, row + lane_row(), end_row),
+                      .of_up = load_thin(low_rank + rank, 2 * rank, rank, row + lane_row(), end_row)};
+    if constexpr (kIsBackward) {
+      inputs.gradient = Slab::load(params_.grad_output, width, place(row));
+      inputs.of_down =
+          load_thin(params_.grad_low_rank, params_.down.rank, params_.down.rank, row + lane_row(), end_row);
+    }
+    return inputs;
+  }
+
+  /// Adds up the warps' projections of the slabs from `row` in a fixed order, and stores them side by side.
+  template <int kParts>
+  HEDDLE_DEVICE void store_projections(const Accumulator (&parts)[kParts], int rank, int64_t row) const {
+    static_assert(kThreads == kSlabRows * kMaxAdapterRank);
+    // Steps alternate between two buffers, which saves a second barrier.
+    __shared__ __align__(8) float buffers[2][kParts][kWarps][kThreads];
+    auto& by_warp = buffers[row / kSlabRows % 2];
+#pragma unroll
+    for (int i = 0; i < 8 * kParts; i += 2) {
+      const int entry = ((lane_row() + (8 * (i / 2 % 2))) * kMaxAdapterRank) + (8 * (i / 4 % 2)) + lane_pair();
+      store_floats<float, 2>(by_warp[i / 8][thread_index() / kWarpSize], entry,
+                             {parts[i / 8].values[i % 8], parts[i / 8].values[(i % 8) + 1]});
+    }
+    __syncthreads();
+    const int64_t own_row = row + (thread_index() / kMaxAdapterRank);
+    const int own_rank = thread_index() % kMaxAdapterRank;
+    if (own_row >= end_row || own_rank >= rank) return;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      float sum = 0;
+      for (const auto& of_warp : by_warp[part]) sum += of_warp[thread_index()];
+      params_.projections[(((((strip * params_.rows) + own_row) * kParts) + part) * rank) + own_rank] = sum;
+    }
+  }
+
+  int strip;
+  int stretch;
+  int64_t first_column;
+  int64_t first_row;
+  int64_t end_row;
+
+ private:
+  const AdapterParams& params_;
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm)
+    adapters_forward_kernel(const __grid_constant__ AdapterParams params, const AdapterPartition partition) {
+  const Walk walk(params, partition);
+  StepInputs next = walk.load<false>(walk.first_row);
+  const SlabWeights<T> gate(params.gate, walk.first_column, params.width);
+  const SlabWeights<T> up(params.up, walk.first_column, params.width);
+  const SlabWeights<T> down(params.down, walk.first_column, params.width);
+#pragma unroll 1
+  for (int64_t row = walk.first_row; row < walk.end_row; row += kSlabRows) {
+    const StepInputs in = next;
+    next = walk.load<false>(row + kSlabRows);
+    Slab output;
+#pragma unroll
+    for (int half = 0; half < kSlabHalves; ++half) {
+      output.halves[half] = packed<T>(activated(params.function, true, gate.updated(in.gate, half, in.of_gate),
+                                                up.updated(in.up, half, in.of_up), {})
+                                          .output);
+    }
+    output.store(params.output, params.width, walk.place(row));
+    walk.store_projections({down.projection(output)}, params.down.rank, row);
+  }
+}
+
+template <typename T>
+HEDDLE_DEVICE void store_weight_gradients(const AdapterParams& params, const Walk& walk, const SlabSums<T>& of_gate,
+                                          const SlabSums<T>& of_up, const SlabSums<T>& of_down) {
+  const int64_t column = walk.first_column + lane_column();
+  if (column >= params.width) return;
+  const int rank = params.gate.rank;
+  const auto store_b = [&](const SlabSums<T>& sums, int part) {
+    float* const target = params.grad_b + (((((2 * walk.stretch) + part) * params.width) + column) * 2 * rank);
+    sums.for_each([&](int offset, int own_rank, float sum) {
+      if (own_rank >= rank) return;
+      target[(((2 * offset) + part) * rank) + own_rank] = sum;
+      target[(((2 * offset) + 1 - part) * rank) + own_rank] = 0;
+    });
+  };
+  store_b(of_gate, 0);
+  store_b(of_up, 1);
+  of_down.for_each([&](int offset, int own_rank, float sum) {
+    if (own_rank >= params.down.rank) return;
+    params.grad_a[(((walk.stretch * params.down.rank) + own_rank) * params.width) + column + offset] = sum;
+  });
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    adapters_backward_kernel(const __grid_constant__ AdapterParams params, const AdapterPartition partition) {
+  const Walk walk(params, partition);
+  StepInputs next = walk.load<true>(walk.first_row);
+  const SlabWeights<T> gate(params.gate, walk.first_column, params.width);
+  const SlabWeights<T> up(params.up, walk.first_column, params.width);
+  const SlabWeights<T> down(params.down, walk.first_column, params.width);
+  SlabSums<T> gate_sums;
+  SlabSums<T> up_sums;
+  SlabSums<T> down_sums;
+#pragma unroll 1
+  for (int64_t row = walk.first_row; row < walk.end_row; row += kSlabRows) {
+    const StepInputs in = next;
+    next = walk.load<true>(row + kSlabRows);
+    Slab output;
+    Slab grad_gate;
+    Slab grad_up;
+#pragma unroll
+    for (int half = 0; half < kSlabHalves; ++half) {
+      const auto result = activated(params.function, true, gate.updated(in.gate, half, in.of_gate),
+                                    up.updated(in.up, half, in.of_up), down.updated(in.gradient, half, in.of_down));
+      output.halves[half] = packed<T>(result.output);
+      grad_gate.halves[half] = packed<T>(result.grad_x);
+      grad_up.halves[half] = packed<T>(result.grad_up);
+    }
+    grad_gate.store(params.grad_input, 2 * params.width, walk.place(row));
+    grad_up.store(params.grad_input, 2 * params.width, walk.place(row, params.width));
+    gate_sums.add(in.of_gate, grad_gate);
+    up_sums.add(in.of_up, grad_up);
+    down_sums.add(in.of_down, output);
+    walk.store_projections({gate.projection(grad_gate), up.projection(grad_up)}, params.gate.rank, row);
+  }
+  store_weight_gradients(params, walk, gate_sums, up_sums, down_sums);
+}
+
+}  // namespace
+
+AdapterPartition::AdapterPartition(int64_t rows, int64_t width, bool is_backward)
+    : strips(static_cast<int>(ceil_div<int64_t>(width, kStripColumns))) {
+  const int64_t wanted = std::max(kWaves * sm_count() * (is_backward ? 1 : kForwardBlocksPerSm) / strips, 1);
+  stretch_rows = std::max<int64_t>(ceil_div(rows, wanted * kSlabRows) * kSlabRows, kLeastStretchRows);
+  stretches = static_cast<int>(ceil_div(rows, stretch_rows));
+}
+
+void activate_with_adapters(const AdapterParams& params, const AdapterPartition& partition, cudaStream_t stream) {
+  with_16_bit_type(params.type, [&]<typename T>() {
+    launch("the MLP's activation kernel with adapters",
+           params.grad_output != nullptr ? adapters_backward_kernel<T> : adapters_forward_kernel<T>,
+           {int64_t{partition.strips} * partition.stretches, kThreads}, stream, params, partition);
+  });
+}
+
+}  // namespace heddle::cuda::mlp
