@@ -47,7 +47,7 @@ DeltaRule::Inputs DeltaRule::empty_gradients(const Inputs& wanted, const Outputs
 }
 
 int64_t DeltaRule::workspace_bytes(const Call& call, bool is_backward) {
-  using cuda::delta::kChunk;
+  constexpr int64_t kChunk = cuda::delta::kChunk;
   const int64_t slots =
       cuda::delta::slots_for(call.value.size(2), call.sequences().expect_int(), call.cu_seqlens.defined());
   const int64_t heads = call.value.size(1);
