@@ -52,9 +52,9 @@ void refuse_variants(const nlohmann::json& config, const std::filesystem::path& 
   for (const auto& entry : config.items()) {
     const nlohmann::json& value = entry.value();
     const nlohmann::json allowed = kAllowed.value(entry.key(), nlohmann::json::array());
-    TORCH_CHECK(kKnown.contains(entry.key()) || value.empty() || value == false ||
-                    std::find(allowed.begin(), allowed.end(), value) != allowed.end(),
-                file.string(), " has ", entry.key(), " = ", value.dump(), ", which is not implemented");
+    TORCH_CHECK(
+        kKnown.contains(entry.key()) || value.empty() || value == false || std::ranges::count(allowed, value) > 0,
+        file.string(), " has ", entry.key(), " = ", value.dump(), ", which is not implemented");
   }
 }
 
