@@ -76,6 +76,7 @@ def training_table(options: argparse.Namespace) -> Iterator[str]:
 
 TABLES: dict[str, Callable[[argparse.Namespace], Iterator[str]]] = {
     "steps": steps_table,
+    "float8": lambda options: steps.float8_table(BUILD, options.only),
     "trainer": trainer_table,
     "bandwidth": partial(printed_by, "bandwidth"),
     "diffusion": partial(printed_by, "diffusion"),

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,8 @@ MODELS = {
     "Llama 1B": LLAMA_1B,
     "Llama 1B, LoRA": replace(LLAMA_1B, lora_rank=16),
 }
+LLAMA_8B = llama("llama", (32, 4096, 14336, 32, 8, 128, 128256)) | {"tie_word_embeddings": False}
+FLOAT8_MODELS = MODELS | {"Llama 8B, LoRA": Model(LLAMA_8B, 1, 8192, lora_rank=16)}
 
 
 def speed_of_transformers(model: Model, is_compiled: bool) -> float:
@@ -86,21 +88,23 @@ def speed_of_transformers(model: Model, is_compiled: bool) -> float:
     return TIMED_STEPS * model.batch_size * model.length / seconds_for(TIMED_STEPS)
 
 
-def run_and_watch(command: list[str]) -> tuple[str, float]:
-    """Returns what a command prints, and the most GiB that it adds to the GPU's memory in use."""
+def run_and_watch(command: list[str], is_done: Callable[[], bool] = lambda: False) -> tuple[str, float]:
+    """Returns what a command prints until it ends or `is_done`, and the most GiB that it adds to the GPU's memory."""
     idle = least = torch.cuda.mem_get_info()[0]
     with tempfile.TemporaryFile("w+", errors="replace") as output:
-        process = subprocess.Popen(command, stdout=output)
-        while process.poll() is None:
-            least = min(least, torch.cuda.mem_get_info()[0])
-            time.sleep(0.02)
-        if process.returncode != 0:
-            raise SystemExit(f"{' '.join(command)} failed")
+        with subprocess.Popen(command, stdout=output) as process:
+            while process.poll() is None and not is_done():
+                least = min(least, torch.cuda.mem_get_info()[0])
+                time.sleep(0.02)
+            if process.returncode:
+                raise SystemExit(f"{' '.join(command)} failed")
+            process.kill()
         output.seek(0)
         return output.read(), (idle - least) / 2**30
 
 
-def measure_heddle(model: Model, build: Path) -> tuple[float, float]:
+def measure_heddle(model: Model, build: Path, precision: str = "bfloat16") -> tuple[float, float]:
+    """The run is stopped after its last step, since saving a large model takes longer than the steps do."""
     with tempfile.TemporaryDirectory() as scratch:
         config, run = Path(scratch, "config.json"), Path(scratch, "run")
         config.write_text(json.dumps(model.config))
@@ -108,12 +112,27 @@ def measure_heddle(model: Model, build: Path) -> tuple[float, float]:
         settings = {
             "model": {"config": str(config), "lora": {"rank": model.lora_rank} if model.lora_rank else None},
             "data": {"builtin": "python_source", "tokenizer": "bytes", "sequence_length": model.length},
-            "train": train | {"eval_batches": 1, "output_dir": str(run)},
+            "train": train | {"eval_batches": 1, "precision": precision, "output_dir": str(run)},
         }
         Path(scratch, "run.yaml").write_text(json.dumps(settings))
-        _, memory = run_and_watch([str(build / "heddle-finetune"), f"{scratch}/run.yaml"])
-        steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+        log = run / "metrics.jsonl"
+        command = [str(build / "heddle-finetune"), f"{scratch}/run.yaml"]
+        _, memory = run_and_watch(command, lambda: log.exists() and log.read_text().count("\n") == train["steps"])
+        steps = [json.loads(line) for line in log.read_text().splitlines()]
     return statistics.harmonic_mean(step["tokens_per_second"] for step in steps[UNTIMED_STEPS:]), memory
+
+
+def cell(speed: float, memory: float) -> str:
+    return f"{speed / 1000:.1f}k in {memory:.1f} GiB" if speed else "out of memory"
+
+
+def float8_table(build: Path, only: str) -> Iterator[str]:
+    yield "| Model | Tokens a step | bfloat16 | FP8 | Speed-up |\n|---|--:|--:|--:|--:|"
+    for name, model in FLOAT8_MODELS.items():
+        if only in name:
+            bfloat16, float8 = (measure_heddle(model, build, precision) for precision in ("bfloat16", "float8"))
+            sizes = f"{model.batch_size} x {model.length}"
+            yield f"| {name} | {sizes} | {cell(*bfloat16)} | {cell(*float8)} | {float8[0] / bfloat16[0]:.2f} |"
 
 
 def table(build: Path, only: str, peers: list[str]) -> Iterator[str]:
@@ -126,7 +145,7 @@ def table(build: Path, only: str, peers: list[str]) -> Iterator[str]:
         for peer in peers:
             printed, memory = run_and_watch([sys.executable, __file__, name, peer])
             results.append((float(printed.split()[-1]), memory))
-        cells = (f"{speed / 1000:.1f}k in {memory:.1f} GiB" if speed else "out of memory" for speed, memory in results)
+        cells = (cell(*result) for result in results)
         yield f"| {name} | {model.batch_size} x {model.length} | {' | '.join(cells)} |"
 
 

@@ -11,6 +11,8 @@ RUNS = [
     "configs/gpt2_124m.yaml",
     "configs/gpt2_124m.yaml model.attention.backend=sdpa",
     "configs/llama_135m.yaml",
+    "configs/float8.yaml",
+    "configs/float8.yaml train.precision=bfloat16",
     "configs/long_context.yaml",
     "configs/long_context.yaml model.sparse=null",
     "configs/minilm.yaml",

@@ -17,6 +17,12 @@ HEDDLE_DEVICE Stored load_stored(const void* array, int64_t index) {
   return load_vector<__nv_bfloat16, kVector>(static_cast<const __nv_bfloat16*>(array) + index);
 }
 
+// The compiler would split a plain store of these words in four.
+HEDDLE_DEVICE void store_rounded(void* array, int64_t index, const Floats& floats) {
+  const auto pair = [&](int i) { return pack_pair<__nv_bfloat16>(floats.values[i], floats.values[i + 1]); };
+  __stwb(reinterpret_cast<uint4*>(static_cast<__nv_bfloat16*>(array) + index), {pair(0), pair(2), pair(4), pair(6)});
+}
+
 HEDDLE_DEVICE Floats as_stored(Floats floats) {
 #pragma unroll
   for (int i = 0; i < kVector; i += 2) {
@@ -46,8 +52,7 @@ struct Output {
   }
 
   HEDDLE_DEVICE void finish(int64_t row, int64_t column, const float8::Computed<1>& computed) const {
-    if (params.output != nullptr)
-      store_floats<__nv_bfloat16>(params.output, (row * params.width) + column, computed.parts[0]);
+    if (params.output != nullptr) store_rounded(params.output, (row * params.width) + column, computed.parts[0]);
   }
 
   Params params;
@@ -90,13 +95,11 @@ struct InputGradient {
   }
 
   HEDDLE_DEVICE void finish(int64_t row, int64_t column, const Computed& computed) const {
-    if (params.output != nullptr)
-      store_floats<__nv_bfloat16>(params.output, (row * params.width) + column, computed.byproduct);
+    if (params.output != nullptr) store_rounded(params.output, (row * params.width) + column, computed.byproduct);
     if (params.grad_input == nullptr) return;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      store_floats<__nv_bfloat16>(params.grad_input, (((row * kParts) + part) * params.width) + column,
-                                  computed.parts[part]);
+      store_rounded(params.grad_input, (((row * kParts) + part) * params.width) + column, computed.parts[part]);
     }
   }
 

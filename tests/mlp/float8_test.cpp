@@ -204,9 +204,10 @@ TEST_P(Float8, AModulesStackedAdaptersGetTheGradientsOfSeparateOnes) {
   }
   const auto gradients = [&](torch::ScalarType type, bool is_stacked) {
     const AutocastGuard autocast(GetParam().device, type);
-    const Tensor output =
-        is_stacked ? mlp(x[0])
-                   : fused_mlp(x[0], mlp->expand->weights(), mlp->contract->weights(), Activation::kSilu, true);
+    LinearWeights expand = mlp->expand->weights();
+    EXPECT_EQ(expand.lora.blocks, 2);
+    if (!is_stacked) expand.lora.blocks = 1;
+    const Tensor output = fused_mlp(x[0], expand, mlp->contract->weights(), Activation::kSilu, /*gated=*/true);
     return torch::autograd::grad({output.square().sum()}, x);
   };
   for (const auto& [type, tolerance] : {std::pair{torch::kBFloat16, 0.02}, {gemm::kFloat8, 0.1}}) {

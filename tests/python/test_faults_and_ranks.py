@@ -246,6 +246,20 @@ def test_a_batch_cut_in_any_way_gives_the_same_steps(start, tmp_path, device, ra
     assert not load_file(tmp_path / "cut/model/model.safetensors")["transformer.ln_f.bias"].any()
 
 
+@pytest.mark.parametrize("shards", ["false", "true"])
+def test_ranks_in_float8_take_the_steps_of_one(start, tmp_path, device, shards):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("does not apply: this card has no FP8")
+    common = [f"train.device={device}", "train.precision=float8", "train.steps=3", "model.layers=1"]
+    size = 4
+    if device == "cuda":  # Smaller layers would stay in bfloat16.
+        common, size = [*common, "model.attention.embed_dim=1024"], 128
+    finish(start(*common, f"train.batch_size={size}", "train.output_dir=whole"))
+    cut = (f"train.batch_size={size // 2}", f"train.shard_optimizer={shards}", "train.output_dir=cut")
+    finish(start(*common, *cut, ranks=2))
+    assert results_of(tmp_path / "cut")[1::3] == pytest.approx(results_of(tmp_path / "whole")[1::3], rel=1e-2)
+
+
 def test_a_killed_sharded_run_resumes_on_any_number_of_ranks(start, tmp_path, device):
     common = (f"train.device={device}", "train.steps=60", "train.checkpoint_every=3", "train.shard_optimizer=true")
     finish(start(*common, "train.batch_size=6", "train.output_dir=whole"))
