@@ -88,7 +88,10 @@ PeakBytes Rehearsal::peak_under(const std::optional<ActivationBudgetOptions>& op
     if (options) guard.emplace(budget);
     return function();
   };
-  const auto micro_batch = [&] { forward(stand_in_.loss, train_.step_type(device_)).backward(); };
+  const auto micro_batch = [&] {
+    const torch::Tensor loss = forward(stand_in_.loss, train_.step_type(device_));
+    if (loss.requires_grad()) loss.backward();  // The trainer refuses a model that is wholly frozen.
+  };
 
   model.train();
   const int64_t first = train_.takes_steps() ? peak_of(micro_batch) : 0;
