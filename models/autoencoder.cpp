@@ -54,16 +54,14 @@ struct ConvAutoencoderConfig : AutoencoderConfig {
     return 1U << static_cast<unsigned>(std::clamp<int64_t>(halvings, 0, kMaxHalvings));
   }
 
-  [[nodiscard]] Footprint footprint(double side) const override {
+  [[nodiscard]] Footprint footprint() const override {
     constexpr double kTaps = 9;
-    Footprint least{.activations = 3 * side * side, .size_keys = "model.attention.channels or model.code_channels"};
+    Footprint least{.size_keys = "model.attention.channels or model.code_channels"};
     const std::vector<int64_t> all = widths();
     // On the way down and on the way up, each level has a residual block of two convolutions.
     for (int64_t level = 1; level <= halvings; ++level) {
       const auto width = static_cast<double>(all[level]);
-      side /= 2;
       least.parameters += 4 * kTaps * width * width;
-      least.saved_activations += 4 * width * side * side;
     }
     least.parameters += 2 * kTaps * static_cast<double>(all.back() * code_channels);
     return least;

@@ -93,8 +93,8 @@ struct BertConfig : ClassifierConfig {
 
   [[nodiscard]] std::vector<std::string> fixed_keys() const override { return with_attention_shapes({}); }
 
-  [[nodiscard]] Footprint footprint(double tokens) const override {
-    Footprint least = blocks_footprint(attention, layers, mlp_width, tokens);
+  [[nodiscard]] Footprint footprint() const override {
+    Footprint least = blocks_footprint(attention, layers, mlp_width);
     least.parameters += static_cast<double>(vocab_size + positions) * static_cast<double>(attention.embed_dim());
     least.size_keys = "the size of model.pretrained";
     return least;

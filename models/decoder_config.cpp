@@ -150,8 +150,8 @@ nlohmann::json DecoderConfig::to_json() const {
   return json;
 }
 
-Footprint DecoderConfig::footprint(double tokens) const {
-  Footprint least = blocks_footprint(block.attention(), layers, mlp_width_ * 3 / 2, tokens);
+Footprint DecoderConfig::footprint() const {
+  Footprint least = blocks_footprint(block.attention(), layers, mlp_width_ * 3 / 2);
   least.parameters += static_cast<double>(vocab_size * width()) * (ties_embeddings ? 1 : 2);
   least.is_made_on_host = false;
   least.size_keys = "model.attention.embed_dim, model.layers, model.mlp_width or model.vocab_size";

@@ -29,7 +29,7 @@ class DecoderConfig : public LanguageModelConfig {
   void describe(yaml::Fields& model) override;
   [[nodiscard]] std::vector<std::string> fixed_keys() const override;
   [[nodiscard]] nlohmann::json to_json() const override;
-  [[nodiscard]] Footprint footprint(double tokens) const override;
+  [[nodiscard]] Footprint footprint() const override;
   /// Each layer has rules of its own, since layers differ.
   [[nodiscard]] WeightRules weight_rules() const override;
   [[nodiscard]] std::shared_ptr<LanguageModel> build(const BuildOptions& options) const override;

@@ -90,8 +90,8 @@ class Gemma4Config : public DecoderConfig {
     return json;
   }
 
-  [[nodiscard]] Footprint footprint(double tokens) const override {
-    Footprint least = DecoderConfig::footprint(tokens);
+  [[nodiscard]] Footprint footprint() const override {
+    Footprint least = DecoderConfig::footprint();
     least.parameters += static_cast<double>(per_layer_rows()) * static_cast<double>(layers * per_layer_width);
     return least;
   }

@@ -69,8 +69,8 @@ struct Gpt2Config : LanguageModelConfig {
     return with_attention_shapes({"layers", "vocab_size", "positions", "mlp_width", "attention.eps"});
   }
 
-  [[nodiscard]] Footprint footprint(double tokens) const override {
-    Footprint least = blocks_footprint(attention, layers, mlp_width.value_or(4 * attention.embed_dim()), tokens);
+  [[nodiscard]] Footprint footprint() const override {
+    Footprint least = blocks_footprint(attention, layers, mlp_width.value_or(4 * attention.embed_dim()));
     least.parameters += static_cast<double>((vocab_size + positions) * attention.embed_dim());
     least.size_keys = "model.attention.embed_dim, model.layers, model.mlp_width, model.vocab_size or model.positions";
     return least;

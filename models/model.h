@@ -19,13 +19,11 @@
 
 namespace heddle::models {
 
-/// Lower bounds on the numbers that training a model holds in memory. Doubles cannot overflow.
+/// What is known of a model's size before it is built.
 struct Footprint {
-  double parameters = 0;
-  double activations = 0;        ///< what an item of a batch needs at once, even if no block saves its own
-  double saved_activations = 0;  ///< what the blocks save of an item for the backward pass
-  bool is_made_on_host = true;   ///< whether it is built in the host's memory, also for a GPU
-  std::string size_keys;         ///< names the keys that make the model smaller, for a message
+  double parameters = 0;        ///< a lower bound, in a type that cannot overflow
+  bool is_made_on_host = true;  ///< whether it is built in the host's memory, also for a GPU
+  std::string size_keys;        ///< names the keys that make the model smaller, for a message
 };
 
 struct BuildOptions {
@@ -46,8 +44,7 @@ class Config {
   [[nodiscard]] virtual std::vector<std::string> fixed_keys() const = 0;
   /// The settings that the family's config.json has keys for.
   [[nodiscard]] virtual nlohmann::json to_json() const = 0;
-  /// An item's `extent` is its number of tokens, or its side in pixels.
-  [[nodiscard]] virtual Footprint footprint(double extent) const = 0;
+  [[nodiscard]] virtual Footprint footprint() const = 0;
   /// Says where Hugging Face's checkpoints keep each parameter. Rules for `*.lora.NAME` come first, and name the
   /// projection that each adapter belongs to.
   [[nodiscard]] virtual WeightRules weight_rules() const { return {}; }

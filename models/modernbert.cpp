@@ -90,8 +90,8 @@ struct ModernBertConfig : ClassifierConfig {
 
   [[nodiscard]] std::vector<std::string> fixed_keys() const override { return with_attention_shapes({}); }
 
-  [[nodiscard]] Footprint footprint(double tokens) const override {
-    Footprint least = blocks_footprint(block.attention(), layers, block.mlp().hidden_dim().value_or(0) * 3 / 2, tokens);
+  [[nodiscard]] Footprint footprint() const override {
+    Footprint least = blocks_footprint(block.attention(), layers, block.mlp().hidden_dim().value_or(0) * 3 / 2);
     least.parameters += static_cast<double>(vocab_size * width());
     least.size_keys = "the size of model.pretrained";
     return least;

@@ -91,9 +91,9 @@ class Qwen35Config : public DecoderConfig {
     return json;
   }
 
-  [[nodiscard]] Footprint footprint(double tokens) const override {
-    Footprint least = DecoderConfig::footprint(tokens);
-    const double attention = blocks_footprint(block.attention(), /*layers=*/1, /*mlp_width=*/0, tokens).parameters;
+  [[nodiscard]] Footprint footprint() const override {
+    Footprint least = DecoderConfig::footprint();
+    const double attention = blocks_footprint(block.attention(), /*layers=*/1, /*mlp_width=*/0).parameters;
     const double linear = static_cast<double>(width()) * static_cast<double>(sizes_.qkv() + (2 * sizes_.values()));
     least.parameters += static_cast<double>(count_linear_layers()) * (linear - attention);
     least.size_keys.insert(0, "model.linear_attention, ");

@@ -105,17 +105,15 @@ inline void describe_dropout(yaml::Fields& model, double& dropout, const std::st
   if (other == dropout) other.reset();
 }
 
-/// Returns the footprint of `layers` transformer blocks on one sequence.
+/// Returns the footprint of `layers` transformer blocks.
 template <typename Options>
-Footprint blocks_footprint(const Options& attention, int64_t layers, int64_t mlp_width, double tokens) {
+Footprint blocks_footprint(const Options& attention, int64_t layers, int64_t mlp_width) {
   const auto width = static_cast<double>(attention.embed_dim());
   const int64_t head_dim = attention.head_dim().value_or(attention.embed_dim() / attention.num_heads());
   const int64_t heads = attention.num_heads() + attention.num_kv_heads().value_or(attention.num_heads());
   // Q, K, V and the context have this many channels together with the MLP's two hidden tensors.
   const auto channels = static_cast<double>(2 * ((heads * head_dim) + mlp_width));
-  return {.parameters = static_cast<double>(layers) * width * channels,
-          .activations = tokens * width,
-          .saved_activations = static_cast<double>(layers) * tokens * channels};
+  return {.parameters = static_cast<double>(layers) * width * channels};
 }
 
 /// Binds the `attention` section of a model whose blocks add attention's output to their input.

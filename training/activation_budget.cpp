@@ -22,6 +22,7 @@ ActivationBudget::Guard::Guard(ActivationBudget& budget) : budget_(budget), oute
       .bytes = options.bytes,
       .dearest = options.recomputes_attention ? autograd::Cost::kAttention : autograd::Cost::kGemm,
       .offloads = options.offloads.value_or(budget.device_.is_cuda()),
+      .prefers_offloading = options.prefers_offloading,
       .piece_bytes = options.piece_bytes};
   ledger_ = std::make_shared<autograd::Ledger>(limits, budget.host_);
   autograd::Ledger::current() = ledger_.get();

@@ -21,8 +21,11 @@ struct ActivationBudgetOptions {
   std::optional<bool> offloads;
   /// Whether attention is recomputed too, before anything is offloaded. Its output is small, and dear to recompute.
   bool recomputes_attention = false;
+  /// Whether what cannot be recomputed is offloaded before any GEMM's result is dropped, which is faster while the
+  /// copies hide behind the work, and takes more of the host's memory.
+  bool prefers_offloading = false;
   /// The MLP and `linear_cross_entropy` run on pieces of tokens whose hidden tensors or logits take about this much.
-  int64_t piece_bytes = int64_t{512} << 20;
+  int64_t piece_bytes = 512LL << 20;
 };
 
 /// The bytes of a forward pass's saved activations that have left the device, by how they come back.
@@ -37,7 +40,7 @@ struct ActivationSavings {
 /// drops the activations that are cheapest to recompute, and then offloads the others, and no more than it must. Losses
 /// and gradients stay the same up to rounding, dropout included.
 ///
-///   ActivationBudget budget(torch::kCUDA, {.bytes = int64_t{4} << 30});
+///   ActivationBudget budget(torch::kCUDA, {.bytes = 4LL << 30});
 ///   const auto loss_of = [&](const Tensor& tokens) {
 ///     const ActivationBudget::Guard guard(budget);
 ///     return model->loss(tokens);

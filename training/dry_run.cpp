@@ -100,6 +100,10 @@ Stack dry_group_norm_backward(const Stack& arguments) {
   return {result(0, arguments[1]), result(1, arguments[4]), result(2, arguments[4])};
 }
 
+}  // namespace
+
+namespace training {
+
 /// The kernels of kDryRunKey, which are registered only while a dry run lives.
 class DryRunKernels {
  public:
@@ -119,14 +123,14 @@ class DryRunKernels {
   torch::Library aten_{torch::Library::IMPL, "aten", kDryRunKey, __FILE__, __LINE__};
 };
 
-}  // namespace
+}  // namespace training
 
 struct DryRun::State {
   explicit State(int64_t max_tensor_bytes) : allocator(max_tensor_bytes) {}
 
   training::CountingAllocator allocator;
   at::Tensor random_state = training::random_state(at::kCPU);
-  DryRunKernels kernels;
+  training::DryRunKernels kernels;
   c10::impl::IncludeDispatchKeyGuard key{kDryRunKey};
 };
 

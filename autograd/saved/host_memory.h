@@ -39,7 +39,7 @@ using HostCopy = std::vector<at::Tensor>;
 
 class HostMemory {
  public:
-  static constexpr int64_t kSlabBytes = int64_t{1} << 26;
+  static constexpr int64_t kSlabBytes = 1LL << 26;
 
   explicit HostMemory(at::Device device, int64_t slab_bytes = kSlabBytes) : device_(device), slab_bytes_(slab_bytes) {}
 

@@ -130,8 +130,12 @@ void Ledger::make_room() {
   std::vector<std::shared_ptr<Buffer>> buffers = living_among(counted_);
   int64_t excess = -limits_.bytes;
   for (const std::shared_ptr<Buffer>& buffer : buffers) excess += buffer->bytes;
+  const auto rank_of = [&](const std::shared_ptr<Buffer>& buffer) {
+    const bool leaves_early = limits_.offloads && limits_.prefers_offloading && buffer->cost == Cost::kNotRecomputed;
+    return std::pair(leaves_early ? Cost::kElementwise : buffer->cost, leaves_early);
+  };
   while (excess > 0) {
-    const auto cheapest = std::ranges::min_element(buffers, {}, &Buffer::cost);
+    const auto cheapest = std::ranges::min_element(buffers, {}, rank_of);
     if ((*cheapest)->cost == Cost::kNotRecomputed && !limits_.offloads) break;
     excess -= (*cheapest)->bytes;
     evict(*cheapest);

@@ -27,6 +27,7 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
     int64_t bytes = 0;
     Cost dearest = Cost::kGemm;  ///< Recipes that cost more are ignored.
     bool offloads = false;
+    bool prefers_offloading = false;  ///< to dropping what a GEMM or attention recomputes
     int64_t piece_bytes = 0;
   };
 

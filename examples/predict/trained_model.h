@@ -35,7 +35,7 @@ class TrainedModel {
   /// Loads the model that `build` makes from BuildOptions, and sets it to evaluation.
   template <typename Build>
   [[nodiscard]] auto load(at::Device device, Build build) const {
-    const models::Footprint least = source_.config().footprint(1);
+    const models::Footprint least = source_.config().footprint();
     if (device.is_cpu() || least.is_made_on_host) {
       programs::require_memory(least.parameters * sizeof(float), "this model", "use a machine with more");
     }

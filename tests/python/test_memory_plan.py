@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tiny_runs import BYTES, CLASSIFIER, CONFIGS, TEXT, losses_of, write_bert, write_rows
+from tiny_runs import CLASSIFIER, CONFIGS, ON_TEXT, TEXT, losses_of, write_bert, write_rows
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -60,7 +60,7 @@ def test_a_plan_does_no_more_than_it_takes_to_fit(plan):
     # A block saves 62 bytes for each token and channel: two float32 sums, their norms, Q, K, V, attention's output and
     # the MLP's hidden tensor. The loss adds a chunk of logits, and the backward pass that tensor's gradient.
     assert 8 * 31 / 32 < figure(roomy, "CUDA's own#") < 8 * 31 / 32 + 3
-    for lack, means in [(0.5, ["norms"]), (3, ["norms", "projections"]), (7, ["norms", "projections", "offloads"])]:
+    for lack, means in [(0.3, ["norms"]), (3, ["norms", "projections"]), (7, ["norms", "projections", "offloads"])]:
         limit = figure(roomy, "Memory:#") - lack
         printed = plan(*settings, f"train.memory_gib={limit}", model=model).splitlines()[0]
         assert re.findall("norms|projections|attention|offloads", printed) == means
@@ -74,13 +74,20 @@ def test_a_plan_does_no_more_than_it_takes_to_fit(plan):
         (["model.quantize=null", "model.lora=null", "train.memory_gib=24"], "GiB; set model.lora, or take a smaller"),
         (["train.memory_gib=8", "train.batch_size=16"], "GiB; lower train.batch_size (and raise"),
         (["train.memory_gib=12", "train.activation_checkpointing=false"], "set train.activation_checkpointing=auto"),
-        (["train.memory_gib=5000", "train.batch_size=4096"], "offloading to the host needs at least"),
         (["train.memory_gib=0"], "train.memory_gib: must be positive"),
         (["train.activation_checkpointing=some"], "must be auto, true or false"),
     ],
 )
 def test_what_cannot_fit_is_refused_with_the_keys_to_change(plan, settings, advice):
     assert advice in plan(*settings, status=1)
+
+
+def test_what_the_host_cannot_hold_is_refused(plan):
+    # The input of each block has 256 GiB.
+    printed = plan(
+        "train.memory_gib=2700", "train.batch_size=4096", model=LLAMA_8B | {"num_hidden_layers": 6}, status=1
+    )
+    assert "offloading to the host needs at least" in printed and "lower train.batch_size" in printed
 
 
 def test_a_classifier_and_an_autoencoder_are_planned_too(program, tmp_path):
@@ -95,7 +102,11 @@ def test_a_classifier_and_an_autoencoder_are_planned_too(program, tmp_path):
 @pytest.mark.parametrize("precision", ["bfloat16", "float8"])
 def test_recomputing_changes_no_loss_under_dropout(program, tmp_path, device, precision):
     (tmp_path / "text.txt").write_text(TEXT)
-    run = (*BYTES, "model.layers=2", "model.dropout=0.1", "model.attention.dropout=0.1", "train.accumulation_steps=2")
+    sizes = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | sizes | {"intermediate_size": 128, "vocab_size": 256}))
+    model = {"config": "config.json", "dropout": 0.1, "attention": {"dropout": 0.1}}
+    (tmp_path / "run.yaml").write_text(json.dumps({"model": model}))
+    run = ("run.yaml", *ON_TEXT, "train.accumulation_steps=2")
     run += (f"train.device={device}", f"train.precision={precision}", "train.deterministic=true", "train.steps=3")
     program(*run, "train.output_dir=saved")
     assert "of attention" in program(*run, "train.activation_checkpointing=true", "train.output_dir=recomputed")

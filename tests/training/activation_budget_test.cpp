@@ -7,19 +7,21 @@ namespace {
 
 constexpr int64_t kStackWidth = 32;
 constexpr int64_t kStackTokens = 150;
-constexpr int64_t kNoBudget = int64_t{1} << 40;
+constexpr int64_t kNoBudget = 1LL << 40;
 
-/// Three blocks with every kind of dropout, and a loss.
+/// Three blocks with dropout, and a loss. Where the CPU drops an update in ATen, the sum after it cannot be recomputed,
+/// so LoRA's blocks drop none.
 struct BlockStack : torch::nn::Module {
-  BlockStack(NormPlacement placement, bool has_lora, int64_t width = kStackWidth) {
+  BlockStack(NormPlacement placement, bool has_lora, NormType norm = NormType::kRms, int64_t width = kStackWidth) {
     auto attention = FusedAttentionOptions(width, 2).causal(true).dropout(0.1).rotary(RotaryOptions());
     auto mlp = FusedMlpOptions().gated(has_lora);
     if (has_lora) {
       attention.lora(LoraOptions().rank(8).dropout(0.2)).qk_norm(NormType::kRms);
       mlp.lora(LoraOptions().rank(8).dropout(0.2));
     }
-    const auto block = TransformerBlockOptions(attention).mlp(mlp).norm_placement(placement).dropout(0.1);
-    for (int i = 0; i < 3; ++i) blocks.push_back(register_module(std::to_string(i), TransformerBlock(block)));
+    const auto block = TransformerBlockOptions(attention).mlp(mlp).norm_placement(placement).norm_type(norm).dropout(
+        has_lora ? 0 : 0.1);
+    for (int i = 0; i < 3; ++i) blocks.emplace_back(register_module(std::to_string(i), TransformerBlock(block)));
     head = register_parameter("head", torch::empty({64, width}));
     for (const Tensor& parameter : parameters()) {
       if (parameter.dim() == 2) parameter.detach().normal_(0, 0.1);
@@ -94,6 +96,7 @@ TEST_P(Budget, EveryPlanGivesTheSameBitsUnderDropout) {
     const Tensors expected = step(stack, x, nullptr, batch);
     for (const ActivationBudgetOptions& options : {ActivationBudgetOptions{.bytes = 400'000, .offloads = true},
                                                    {.offloads = true},
+                                                   {.bytes = 100'000, .offloads = true, .prefers_offloading = true},
                                                    {.offloads = false, .recomputes_attention = true}}) {
       SCOPED_TRACE(
           c10::str(static_cast<int>(placement), " ", has_lora, " ", options.bytes, options.recomputes_attention));
@@ -104,9 +107,10 @@ TEST_P(Budget, EveryPlanGivesTheSameBitsUnderDropout) {
   }
 }
 
-TEST_P(Budget, PiecesOfTokensChangeOnlyTheRounding) {
+// On a GPU, LayerNorm measures a row from the stream's first entry, and a recomputed one from the sum's.
+TEST_P(Budget, PiecesOfTokensAndLayerNormChangeOnlyTheRounding) {
   for (const bool has_lora : {false, true}) {
-    BlockStack stack(NormPlacement::kPre, has_lora);
+    BlockStack stack(NormPlacement::kPre, has_lora, NormType::kLayer);
     stack.to(GetParam().device);
     const Tensor x = input();
     ActivationBudget budget(GetParam().device, {.offloads = true, .piece_bytes = 1});
@@ -139,6 +143,12 @@ TEST_P(Budget, GivesUpTheCheapestFirstAndNoMoreThanItMust) {
     EXPECT_EQ(some.gemms > 0, excess > all.elementwise);
     EXPECT_EQ(some.offloaded > 0, excess > all.elementwise + all.gemms);
   }
+
+  ActivationBudget eager_to_offload(GetParam().device,
+                                    {.bytes = all.gemms, .offloads = true, .prefers_offloading = true});
+  forward(stack, x, &eager_to_offload);
+  EXPECT_EQ(eager_to_offload.savings().offloaded, all.offloaded);
+  EXPECT_EQ(eager_to_offload.savings().gemms, 0);
 }
 
 TEST_P(Budget, KeepsAutogradsRules) {
@@ -228,7 +238,7 @@ TEST_P(Budget, HostCopiesSpanSlabsAndReuseThem) {
 
 TEST_F(OnFlash, CudaGraphsReplayABudgetThatOffloads) {
   const Deterministic deterministic;
-  BlockStack stack(NormPlacement::kPre, /*has_lora=*/true, 256);
+  BlockStack stack(NormPlacement::kPre, /*has_lora=*/true, NormType::kRms, 256);
   stack.to(torch::kCUDA);
   const auto three_steps = [&](ActivationBudget* budget) {
     torch::manual_seed(1);

@@ -10,7 +10,7 @@
 namespace heddle::finetune {
 namespace {
 
-constexpr int64_t kMebibyte = int64_t{1} << 20;
+constexpr int64_t kMebibyte = 1LL << 20;
 
 // What a GPU holds beside LibTorch's allocator: the CUDA context with the kernels' code, and NCCL's buffers.
 int64_t bytes_beside_allocator(const MemoryLimit& limit) {
@@ -29,6 +29,10 @@ int64_t ranks_on_this_machine(int64_t ranks) {
   return std::clamp<int64_t>(launcher_number("LOCAL_WORLD_SIZE", ranks), 1, ranks);
 }
 
+double share_of_host(const MemoryPlan& plan) {
+  return static_cast<double>(plan.host_bytes) / programs::physical_memory();
+}
+
 class Planner {
  public:
   Planner(const RunConfig& config, const MemoryLimit& limit)
@@ -40,24 +44,28 @@ class Planner {
     MemoryPlan saving_all = plan_under(std::nullopt);
     if (mode == Checkpointing::kNever || fits(saving_all)) return saving_all;
     const bool offloads = limit_.device == at::kCUDA;
-    MemoryPlan plan = with_largest_budget(in_largest_pieces({.offloads = offloads}));
+    const MemoryPlan least = in_largest_pieces({.offloads = offloads});
+    MemoryPlan plan = with_largest_budget(least);
+    // A run that must offload anyway gains by offloading all that it can, which leaves room for projections.
+    if (plan.savings.offloaded > 0 && fits(least) && share_of_host(least) <= 1.0 / 3) {
+      return with_largest_budget(least, /*prefers_offloading=*/true);
+    }
     // Pinned memory cannot be swapped out, and the rest of the machine needs some.
-    const bool spares_host = static_cast<double>(plan.host_bytes) <= 0.75 * programs::physical_memory();
-    if (offloads ? spares_host : fits(plan)) return plan;
+    if (offloads ? plan.savings.offloaded == 0 || share_of_host(plan) <= 0.75 : fits(plan)) return plan;
     return with_largest_budget(in_largest_pieces({.offloads = offloads, .recomputes_attention = true}));
   }
 
   [[nodiscard]] bool fits(const MemoryPlan& plan) const { return plan.bytes <= limit_.bytes; }
 
  private:
-  /// Adds the libraries' workspaces, and the gaps that the allocator leaves between activations.
-  [[nodiscard]] int64_t held_for(int64_t tensors) const {
-    constexpr int64_t kWorkspaces = 128 * kMebibyte;
-    constexpr int64_t kBytesPerGap = 16;
+  /// Adds the libraries' workspaces, and the gaps that the allocator leaves between activations, which are wider under
+  /// a budget.
+  [[nodiscard]] int64_t held_for(int64_t tensors, bool has_budget) const {
+    constexpr int64_t kWorkspaces = 64 * kMebibyte;
     const int64_t activations = std::max<int64_t>(tensors - rehearsal_.state().total(), 0);
     // The host's memory also serves the rest of the machine.
     if (limit_.device != at::kCUDA) return tensors + (activations / 4);
-    return tensors + (activations / kBytesPerGap) + kWorkspaces + bytes_beside_allocator(limit_);
+    return tensors + (activations / (has_budget ? 16 : 32)) + kWorkspaces + bytes_beside_allocator(limit_);
   }
 
   /// A model is built on the host, or streamed through it, and is saved a tensor at a time, unless it is sharded.
@@ -65,7 +73,7 @@ class Planner {
     if (limit_.device != at::kCUDA) return 0;
     constexpr int64_t kProcess = 2048 * kMebibyte;
     const StateBytes& state = rehearsal_.state();
-    const models::Footprint model = config_.task->model_source().config().footprint(1);
+    const models::Footprint model = config_.task->model_source().config().footprint();
     const int64_t building = model.is_made_on_host ? std::llround(model.parameters * sizeof(float)) : 0;
     const int64_t saving = std::max(2 * state.largest_tensor, state.as_built > state.weights ? state.as_built : 0);
     return (ranks_on_this_machine(limit_.ranks) * (kProcess + std::max(building, savings.offloaded))) + saving;
@@ -77,11 +85,11 @@ class Planner {
     // Several ranks gain more by sending their gradients during the backward pass.
     const bool is_tight = budget && config_.train.activation_checkpointing == Checkpointing::kAuto;
     const bool uses_graph = config_.train.cuda_graph && limit_.device == at::kCUDA && limit_.ranks == 1 && !is_tight &&
-                            held_for(peak.with_graph) <= limit_.bytes;
+                            held_for(peak.with_graph, budget.has_value()) <= limit_.bytes;
     return {limit_,
             budget,
             uses_graph,
-            held_for(uses_graph ? peak.with_graph : peak.eager),
+            held_for(uses_graph ? peak.with_graph : peak.eager, budget.has_value()),
             host_bytes_for(peak.savings),
             rehearsal_.state(),
             peak.savings};
@@ -99,9 +107,10 @@ class Planner {
   }
 
   /// Raises a plan's budget from 0, by bisection.
-  MemoryPlan with_largest_budget(MemoryPlan plan) {
+  MemoryPlan with_largest_budget(MemoryPlan plan, bool prefers_offloading = false) {
     constexpr int64_t kPartsOfLimit = 128;
     ActivationBudgetOptions budget = plan.budget.value_or(ActivationBudgetOptions());
+    budget.prefers_offloading = prefers_offloading;
     int64_t enough = 0;
     int64_t too_much = fits(plan) ? limit_.bytes - plan.state.weights - plan.state.optimizer : 0;
     while (too_much - enough > limit_.bytes / kPartsOfLimit) {
@@ -129,7 +138,7 @@ MemoryLimit memory_limit_on(at::Device device, const TrainConfig& train, int64_t
   if (train.precision == "float8") require_float8(device);
   const std::optional<int64_t> free = free_gpu_memory(device);
   TORCH_CHECK(free || !train.memory_gib, "train.memory_gib needs a build with the CUDA toolkit, which can enforce it");
-  constexpr int64_t kUnknown = int64_t{1} << 40;
+  constexpr int64_t kUnknown = 1LL << 40;
   const MemoryLimit of_card{at::kCUDA, free.value_or(kUnknown), ranks};
   return train.memory_gib ? std::ranges::min(given_limit(*train.memory_gib, ranks), of_card, {}, &MemoryLimit::bytes)
                           : of_card;

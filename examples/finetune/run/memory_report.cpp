@@ -22,13 +22,13 @@ std::string model_advice(const RunConfig& config) {
   std::string keys;
   if (!model.lora && source.is_pretrained() && config.task_name != "autoencoder") keys = "set model.lora, or ";
   if (model.lora && !model.quantize) keys = "set model.quantize=nf4, or ";
-  return keys + (source.is_pretrained() ? "take a smaller model.pretrained" : "lower " + model.footprint(1).size_keys);
+  return keys + (source.is_pretrained() ? "take a smaller model.pretrained" : "lower " + model.footprint().size_keys);
 }
 
 std::string advice_for(const RunConfig& config, const MemoryPlan& plan) {
   const bool could_shard =
       plan.limit.ranks > 1 && !config.train.shard_optimizer && plan.state.optimizer > plan.state.weights;
-  const std::string of_model = c10::str(could_shard ? "set train.shard_optimizer=true, or " : "", model_advice(config));
+  std::string of_model = c10::str(could_shard ? "set train.shard_optimizer=true, or " : "", model_advice(config));
   if (plan.state.total() > plan.limit.bytes) return of_model;
   return c10::str(batch_advice(config), "; if that is not enough, ", of_model);
 }
@@ -44,7 +44,8 @@ std::string means_of(const MemoryPlan& plan) {
   add(means.empty() ? "recomputes" : "and", plan.savings.attention, "of attention");
   std::string text = "it " + (means.empty() ? "recomputes what it must" : c10::Join(" ", means));
   if (plan.savings.offloaded > 0) text += c10::str(", offloads ", in_gib(plan.savings.offloaded), " to the host");
-  return c10::str(text, ", and runs the MLP and the loss in pieces of up to ", plan.budget->piece_bytes >> 20, " MiB");
+  return c10::str(text, ", and runs the MLP and the loss in pieces of up to ", plan.budget->piece_bytes / (1 << 20),
+                  " MiB");
 }
 
 }  // namespace

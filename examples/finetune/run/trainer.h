@@ -20,7 +20,7 @@ class Trainer {
 
   /// Runs `action` on the model as it is served, in the memory that training has used.
   template <typename Action>
-  auto in_eval_mode(Action action) {
+  auto in_eval_mode(const Action& action) {
     optimizer_->zero_grad();
     if (captured_) captured_->release();
     const torch::NoGradGuard no_grad;

@@ -178,7 +178,7 @@ models::BuildOptions ModelSource::build_options(at::Device device, at::ScalarTyp
   double held = 0;
   for (const auto& [name, tensor] : open_safetensors(folder())) held += static_cast<double>(tensor.like.numel());
   // A smaller gap is left to `load_pretrained`, which names the tensors.
-  const double needed = config_->footprint(1).parameters;
+  const double needed = config_->footprint().parameters;
   TORCH_CHECK(needed <= 2 * held, (folder() / "config.json").string(), " describes a model of at least ", needed,
               " parameters, but the weights beside it have ", held, "; put the model's own config.json there");
   return {device, frozen_type, /*is_fresh=*/false};
