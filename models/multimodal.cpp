@@ -70,7 +70,7 @@ nlohmann::json with_text_config(nlohmann::json config, nlohmann::json text) {
   return config;
 }
 
-std::string text_prefix_of(const nlohmann::json& config) {
+std::string_view text_prefix_of(const nlohmann::json& config) {
   const Multimodal* const model = find_multimodal(config);
   return model != nullptr && model->is_made_whole ? "model.language_model." : "model.";
 }

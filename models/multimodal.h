@@ -4,7 +4,7 @@
 // and writes its own settings, and knows nothing of the rest. checkpoint_form.h does the same for the weights.
 
 #include <nlohmann/json.hpp>
-#include <string>
+#include <string_view>
 
 namespace heddle::models {
 
@@ -15,6 +15,6 @@ nlohmann::json text_config_of(const nlohmann::json& config);
 nlohmann::json with_text_config(nlohmann::json config, nlohmann::json text);
 
 /// Returns the start of the text model's module names, in the model that AutoModelForCausalLM makes of a config.json.
-std::string text_prefix_of(const nlohmann::json& config);
+std::string_view text_prefix_of(const nlohmann::json& config);
 
 }  // namespace heddle::models

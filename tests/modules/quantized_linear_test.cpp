@@ -1,5 +1,6 @@
 // Linear layers whose frozen weights are in NF4: the format, training over it, and how it is copied and saved.
 
+#include <heddle/backends/gemm/float8.h>
 #include <heddle/tests/support/targets.h>
 
 namespace heddle::testing {
@@ -62,6 +63,24 @@ TEST_P(Nf4, HoldsZerosExactlyAndHidesNoNan) {
     EXPECT_FALSE(with_fault[599][7].isfinite().item<bool>());
     EXPECT_TRUE(with_fault.slice(0, 0, 512).equal(decoded.slice(0, 0, 512)));
   }
+}
+
+TEST_P(Nf4, GoesIntoFp8GemmsAsItsDecodedWeight) {
+  if (GetParam().type != torch::kBFloat16) GTEST_SKIP() << kDoesNotApply << "FP8 is taken from bfloat16";
+  if (!backends::gemm::lack_of_float8(GetParam().randn({1}).device()).empty()) GTEST_SKIP() << "no Hopper GPU";
+  const int64_t width = GetParam().device == torch::kCUDA ? 4096 : 64;  // A GPU takes only large GEMMs in FP8.
+  const FusedLinear layer = nf4_layer(GetParam().randn({width, width}));
+  const Tensor input = GetParam().randn({width, width}).requires_grad_();
+  const auto in_type = [&](const LinearWeights& weights, torch::ScalarType type) {
+    const auto project = [&](const Tensors& inputs) {
+      const AutocastGuard autocast(GetParam().device, type);
+      return Tensors{fused_linear(inputs[0], weights)};
+    };
+    return evaluate(project, {input});
+  };
+  const Evaluation actual = in_type(layer->weights(), torch::kFloat8_e4m3fn);
+  expect_identical(actual, in_type({layer->float_weight().to(torch::kBFloat16)}, torch::kFloat8_e4m3fn));
+  EXPECT_FALSE(actual.outputs[0].equal(in_type(layer->weights(), torch::kBFloat16).outputs[0]));
 }
 
 TEST(Nf4Format, TakesLittleMoreThanFourBitsAndRefusesWhatItCannotHold) {
