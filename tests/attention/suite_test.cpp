@@ -563,6 +563,10 @@ TEST_P(Attention, TakesEveryOptionBesideALayout) {
         // The sinks' gradient is a few numbers, and in float32 the formula's error on those is a matter of chance.
         if (const Tensor& sinks = call.options.sinks(); sinks.defined() && call.target.type == torch::kFloat)
           sinks.requires_grad_(false);
+        // The soft cap and ALiBi compile kernels for each head size, so the wider ones are left to the expressions'
+        // sweep.
+        if (call.target.is_flash() && std::max(call.query.size(3), call.value.size(3)) > 64)
+          call.options.softcap(0).alibi_slopes({});
         call.block_size = call.query.size(2) % 2 == 0 ? 16 : 64;
         const auto blocks = [&](const Tensor& input) {
           return (input.size(2) + call.block_size - 1) / call.block_size;

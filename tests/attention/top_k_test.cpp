@@ -51,7 +51,7 @@ TEST_P(TopKLayout, PassesARandomSweep) {
     };
     const Tensor query = tokens(key_heads * up_to(3));
     const Tensor key = tokens(key_heads);
-    const int64_t block_size = int64_t{8} << up_to(4);
+    const int64_t block_size = std::array{16, 32, 64, 128}.at(up_to(4) - 1);
     const int64_t k = up_to(up_to(40));
     SCOPED_TRACE(c10::str(query.sizes(), key.sizes(), " in blocks of ", block_size, ", k = ", k));
     for (const bool is_causal : {false, true}) expect_best_blocks(query, key, block_size, k, is_causal);

@@ -53,6 +53,7 @@ TEST_P(Modulated, PassesARandomSweep) {
   const Target& target = GetParam();
   std::mt19937 random(2);
   const auto below = [&](int64_t bound) { return static_cast<int64_t>(random() % bound); };
+  const auto one_or_all = [&](int64_t samples) { return below(4) == 0 ? int64_t{1} : samples; };
   // There are more rows than blocks in the second, and more samples than blocks in the third.
   const std::vector<std::array<int64_t, 3>> shapes{
       {3, 5, 1152}, {2, 3000, 24}, {5000, 1, 20}, {2, 9, 577}, {2, 2, 8192}};
@@ -61,7 +62,7 @@ TEST_P(Modulated, PassesARandomSweep) {
     const auto type = static_cast<NormType>(below(3));
     const double rate = below(3) == 0 ? kRate : 0;
     Tensors x = leaves_of(target, {{sizes.begin(), sizes.end()}, {sizes.begin(), sizes.end()}, {sizes[2]}, {sizes[2]}});
-    for (int n = 0; n < 3; ++n) x.push_back(leaves_of(target, {{below(4) == 0 ? 1 : sizes[0], sizes[2]}})[0]);
+    for (int n = 0; n < 3; ++n) x.push_back(leaves_of(target, {{one_or_all(sizes[0]), sizes[2]}})[0]);
     for (size_t n = 2; n < x.size(); ++n) x[n] = below(3) == 0 ? Tensor() : x[n];
     SCOPED_TRACE(c10::str("round ", round));
     const auto weights = [&](const Tensors& in) { return NormWeights{in[2], in[3], type, 1e-3, in[4], in[5]}; };
