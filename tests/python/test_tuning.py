@@ -95,7 +95,7 @@ def test_smollm2_follows_transformers_with_peft(program, predict, tmp_path):
     for name in ("rows.jsonl", "eval.jsonl"):
         write_lines(tmp_path / name, [{"messages": system + chat} for chat in chats])
     # One row holds both chats, so every step has the same batch.
-    run = ("run.yaml", "data.sequence_length=96", "train.log_every=20")
+    run = ("run.yaml", "data.sequence_length=96", "train.log_every=20", "train.save_dtype=float32")
     printed = program(*run, "train.steps=0", "train.output_dir=start")
     assert "2 examples in 1 rows" in printed and "has not learned" not in printed
     program(*run, "train.steps=20", "train.output_dir=run")
