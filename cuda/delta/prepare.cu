@@ -142,7 +142,8 @@ class Preparer {
       record.pair.query[token] = factors.query[token];
       record.pair.key[token] = factors.key[token];
       record.scan.beta[token] = shared_.beta[token];
-      if (token == 0) record.scan.decay = fast_exp2(total);
+      // The scans copy the struct in vectors of 16 bytes, so the padding after `decay` is written too.
+      if (token == 0) *reinterpret_cast<float4*>(&record.scan.decay) = {fast_exp2(total), 0, 0, 0};
     } else {
       record.scan.query_read[token] = fast_exp2(sum) * factors.query[token] * params_.scale;
       record.scan.key_read[token] = fast_exp2(sum) * factors.key[token];
