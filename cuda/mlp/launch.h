@@ -35,7 +35,7 @@ struct Float8Activation {
 };
 
 /// The FP8 kernels read bfloat16, and take a width that is a multiple of float8::kAlignment, up to kMaxRowWidth.
-/// They write `params.output` and `params.grad_input` only where those are set, and neither may replace an input.
+/// `params.output` and `params.grad_input` are optional there, and may not replace an input.
 void activate_to_float8(const Params& params, const Float8Activation& activation, cudaStream_t stream);
 
 /// `gradient` is the input's, in E5M2. Its `partial_sums` take the place of those of `params`, and cannot be

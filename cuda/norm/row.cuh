@@ -27,7 +27,7 @@ HEDDLE_DEVICE int column_of(int i) {
   return (((i / kVector * static_cast<int>(blockDim.x)) + thread_index()) * kVector) + (i % kVector);
 }
 
-/// This is a thread's share of one row, in any of the arrays. Columns past the end read as 0, as does an absent array.
+/// A thread's share of one row, in any of the arrays. Columns past the end read as 0, as does an absent array.
 template <typename V>
 struct RowPart {
   const Problem& problem;
@@ -94,7 +94,7 @@ HEDDLE_DEVICE Vector<float, kCount> row_means(Vector<float, kCount> sums, int wi
   return sums;
 }
 
-/// This is a thread's running sums of one parameter's gradient. They lie in shared memory, since the registers are
+/// A thread's running sums of one parameter's gradient. They lie in shared memory, since the registers are
 /// full.
 class ColumnSums {
  public:

@@ -122,7 +122,7 @@ def test_a_decoder_has_the_logits_and_gradients_of_transformers(probe, tmp_path,
     mask = torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
 
     def run(model):
-        # These two take their angles from the batch's longest sequence. Otherwise a packed sequence is as if alone.
+        # Llama's dynamic and longrope angles follow the batch's longest sequence. Elsewhere a packed one is alone.
         if layout == "padded" or family in ("llama, longrope", "llama, dynamic"):
             logits = model(tokens.to(device), attention_mask=mask.to(device)).logits[mask]
         else:
