@@ -88,7 +88,7 @@ TEST_F(GeneratedKernels, SumALayoutsGateOnceForEachStripWithoutSpills) {
   for (const Launcher& launcher : {Launcher(kernels::forward), Launcher(kernels::main_backward)}) {
     const nvrtc::Request request = request_of(under_a_layout(launcher), 90, "s + table[i // 64, j // 64]", "", 128,
                                               /*has_aligned_strips=*/true);
-    EXPECT_EQ(request.replacement.find("Axis::kBoth"), std::string::npos);
+    EXPECT_NE(request.replacement.find("kHasBlockGates = 1"), std::string::npos);
     const std::string log = nvrtc::compile(request).log;
     EXPECT_NE(log.find(" 0 bytes spill stores"), std::string::npos) << log;
     EXPECT_EQ(log.find("wgmma"), std::string::npos) << log;

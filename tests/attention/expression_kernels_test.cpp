@@ -165,6 +165,12 @@ TEST_P(ExpressionKernels, LearnAGateForEachBlockOfALayout) {
       .check(GetParam());
 }
 
+TEST_P(ExpressionKernels, LearnAFactorAndAGateForEachBlockOfALayout) {
+  const auto options =
+      scoring("s * table[h, j // 16] + rows[b, i // 32] + j / key_length").is_causal(true).dropout_p(0.2);
+  ExpressionCase{.options = options, .head_dim = 128, .block_size = 16}.check(GetParam());
+}
+
 TEST_P(ExpressionKernels, LearnAGateOfALayoutWhoseQueriesAreShifted) {
   for (const int64_t keys : {330, 342}) {  // Only the second shift is a multiple of 16.
     ExpressionCase{

@@ -240,6 +240,11 @@ std::string generate_code(const Specialization& specialization) {
   if (specialization.has_aligned_strips) {
     for (const auto& [load, gradient] : gradients) writer.share_terms({gradient});
   }
+  const auto is_uniform = [&](const std::vector<NodeId>& nodes) { return writer.axis(nodes) == "kNone"; };
+  const bool has_block_gates =
+      specialization.has_aligned_strips && program.score && !program.keep && !specialization.has_other_rules &&
+      std::ranges::all_of(writer.terms(), [&](NodeId term) { return is_uniform({term}); }) &&
+      std::ranges::all_of(gradients, [&](const auto& read) { return is_uniform(graph[read.first].operands); });
   std::ostringstream code;
   code << "#pragma once\n#include <heddle/cuda/attention/expressions/operations.cuh>\n"
        << "namespace heddle::cuda::attention {\nstruct Generated {\n";
@@ -248,6 +253,7 @@ std::string generate_code(const Specialization& specialization) {
                                     {"kHasSlope", graph[grad_score].op != Op::kGradient},
                                     {"kHasOtherRules", specialization.has_other_rules || !program.score},
                                     {"kSumsTables", !gradients.empty()},
+                                    {"kHasBlockGates", has_block_gates},
                                     {"kSumsExactly", specialization.sums_exactly}}) {
     code << "static constexpr bool " << name << " = " << holds << ";\n";
   }

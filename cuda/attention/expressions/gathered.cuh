@@ -7,6 +7,7 @@
 
 #include <heddle/cuda/attention/common/score_gradients.cuh>
 #include <heddle/cuda/attention/common/variant.cuh>
+#include <heddle/cuda/attention/expressions/block_gates.cuh>
 
 namespace heddle::cuda::attention {
 namespace detail {
@@ -52,14 +53,20 @@ struct FromGroup {
 
 }  // namespace detail
 
-/// A gathered fragment has no corner from which to read ahead.
+/// A gathered fragment has no corner, so only its block gates are read ahead.
 template <typename V, int kColumns, bool kTransposed>
   requires(V::kGathers)
 class Prefetch<V, kColumns, kTransposed> {
  public:
-  HEDDLE_DEVICE Prefetch(const ScoreRules& /*rules*/, const Place<kTransposed>& /*place*/) {}
+  HEDDLE_DEVICE Prefetch(const ScoreRules& rules, const Place<kTransposed>& place) : gates_(rules.expressions, place) {}
 
-  [[nodiscard]] HEDDLE_DEVICE Place<kTransposed> added_to(Place<kTransposed> place) const { return place; }
+  [[nodiscard]] HEDDLE_DEVICE Place<kTransposed> added_to(Place<kTransposed> place) const {
+    if constexpr (Generated::kHasBlockGates) place.terms = &gates_;
+    return place;
+  }
+
+ private:
+  BlockGates<kColumns, kTransposed> gates_;
 };
 
 /// Serves the forward pass, which needs no derivatives. All strips are modified before any is masked, so that no branch
@@ -68,6 +75,11 @@ template <typename V, int kColumns, bool kTransposed, typename OnSlope>
   requires(V::kGathers)
 HEDDLE_DEVICE float apply_rules(Fragment<kColumns>& scores, const ScoreRules& rules, const Place<kTransposed>& place,
                                 OnSlope /*on_slope*/) {
+  if constexpr (Generated::kHasBlockGates) {
+    scale_scores(scores, rules.scale);
+    BlockGates<kColumns, kTransposed>::of(rules.expressions, place).apply(scores, rules, place);
+    return 1;
+  }
   float unit = 1;
   TileFlags flags[kColumns / kStrip];
   TileFlags any = 0;
@@ -96,6 +108,19 @@ HEDDLE_DEVICE void differentiate_scores(Fragment<kColumns>& scores, Fragment<kCo
                                         bool sums_tables = false) {
   using Dense = Variant<typename V::Element, V::kHeadDim, V::kDropout, ScoreKind::kModified, false>;
   const uint32_t hidden = hidden_strips<V, kColumns>(place);
+  // A slope holds the scores beside P and dS, for which only a narrow fragment leaves registers.
+  if constexpr (Generated::kHasBlockGates && (!Generated::kHasSlope || kColumns <= 2 * kStrip)) {
+    const auto gates = BlockGates<kColumns, kTransposed>::of(params.scores.expressions, place);
+    scale_scores(scores, params.scores.scale);
+    const Fragment<kColumns> inputs = scores;
+    gates.apply(scores, params.scores, place);
+    hide_strips(scores, hidden);
+    recover_probabilities(scores, lse_delta, lse_delta.any_shift(), 1);
+    wait_for_gradients();
+    center_gradients(gradients, lse_delta, draws, params.dropout.keep_scale);
+    gradients.for_each([&](float& gradient, int group, int half, int odd) { gradient *= scores.at(group, half, odd); });
+    return gates.differentiate(inputs, gradients, params.scores.expressions, place, sums_tables);
+  }
   wait_for_gradients();
   scores.template for_each_part<kStrip>([&](Fragment<kStrip>& part, int number) {
     const int first = number * kStrip / 8;
