@@ -2,6 +2,7 @@
 #include <torch/torch.h>
 
 #include <algorithm>
+#include <numeric>
 
 namespace heddle::models {
 namespace {
@@ -20,6 +21,14 @@ torch::Tensor aligned_right(const std::vector<Tokens>& rows, int64_t width, int6
 
 int64_t longest_of(const std::vector<Tokens>& rows) {
   return std::ssize(*std::ranges::max_element(rows, {}, &Tokens::size));
+}
+
+// A GPU gives each row of an argmax to one block of threads, so the rows are first cut into pieces.
+torch::Tensor likeliest_in(const torch::Tensor& logits) {
+  const int64_t width = std::gcd(logits.size(1), 256);
+  const auto [highest, places] = logits.unflatten(1, {-1, width}).max(2);
+  const torch::Tensor piece = highest.argmax(1, /*keepdim=*/true);
+  return places.gather(1, piece).add_(piece, width);
 }
 
 }  // namespace
@@ -73,7 +82,7 @@ torch::Tensor Sampler::banned_tokens() const {
 }
 
 torch::Tensor Sampler::choose(const torch::Tensor& logits) const {
-  if (options_.temperature == 0) return logits.argmax(1, /*keepdim=*/true);
+  if (options_.temperature == 0) return likeliest_in(logits);
   const int64_t count = options_.top_k > 0 ? std::min(options_.top_k, vocab_size_) : vocab_size_;
   torch::Tensor scores = logits.to(torch::kFloat);
   torch::Tensor tokens;

@@ -1,6 +1,7 @@
 #include <heddle/autograd/attention.h>
 #include <heddle/autograd/attention/arguments.h>
 #include <heddle/autograd/support/checks.h>
+#include <heddle/backends/cache/append.h>
 #include <heddle/core/attention/blocks.h>
 #include <heddle/core/support/tensors.h>
 #include <heddle/modules/support/cached_attention.h>
@@ -83,9 +84,10 @@ at::Tensor attend_to_cache(const CacheExtension& cache, const void* layer, Block
       own.values = empty_contiguous(own.keys);
     }
     check.same_kind("the new keys", key, "the cache", own.keys);
-    const at::Tensor places = slots.unsqueeze(1).unsqueeze(3).expand_as(key);
-    own.keys.scatter_(2, places, key);
-    own.values.scatter_(2, places, value);
+    check.same_kind("the new values", value, "the cache", own.values);
+    check(key.size(1) == own.keys.size(1) && key.size(3) == own.keys.size(3) && value.sizes() == key.sizes(),
+          "a module's keys and values must have the heads of its first call");
+    backends::append_to_cache({key, value}, slots, {own.keys, own.values});
     return attend_to_cached_keys(cache, layer, chooser, query, mask, options);
   });
 }

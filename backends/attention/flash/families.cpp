@@ -77,7 +77,9 @@ const Family& backward_family(Instructions instructions, const AttentionCall& ca
 
 const Family& forward_family(Instructions instructions, const AttentionCall& call, const at::Tensor& output) {
   const Family& family = backward_family(instructions, call, output);
-  const bool decodes = family.mainloop != Mainloop::kFewKeys && has_few_queries(call) && takes(kDecode, call);
+  const bool reads_cache = call.query.size(2) == 1 && call.key_lengths.defined();
+  const bool decodes =
+      (family.mainloop != Mainloop::kFewKeys || reads_cache) && has_few_queries(call) && takes(kDecode, call);
   return decodes && !is_channels_first_view(output) ? kDecode : family;
 }
 
