@@ -1,11 +1,14 @@
 #include <heddle/examples/finetune/run/memory_report.h>
 #include <heddle/examples/support/memory.h>
 
+#include <cmath>
+
 namespace heddle::finetune {
 namespace {
 
-std::string in_gib(int64_t bytes) {
+std::string size_text(int64_t bytes) {
   const double gibibytes = static_cast<double>(bytes) / (1 << 30);
+  if (gibibytes < 0.1) return c10::str(std::llround(std::ceil(gibibytes * 1024)), " MiB");
   return c10::str(std::fixed, std::setprecision(gibibytes < 1 ? 2 : 1), gibibytes, " GiB");
 }
 
@@ -37,13 +40,13 @@ std::string means_of(const MemoryPlan& plan) {
   if (!plan.budget) return "nothing is recomputed";
   std::vector<std::string> means;
   const auto add = [&](const char* verb, int64_t bytes, const char* what) {
-    if (bytes > 0) means.push_back(c10::str(verb, " ", in_gib(bytes), " ", what));
+    if (bytes > 0) means.push_back(c10::str(verb, " ", size_text(bytes), " ", what));
   };
   add("recomputes", plan.savings.elementwise, "of norms and activations");
   add(means.empty() ? "recomputes" : "and", plan.savings.gemms, "of projections");
   add(means.empty() ? "recomputes" : "and", plan.savings.attention, "of attention");
   std::string text = "it " + (means.empty() ? "recomputes what it must" : c10::Join(" ", means));
-  if (plan.savings.offloaded > 0) text += c10::str(", offloads ", in_gib(plan.savings.offloaded), " to the host");
+  if (plan.savings.offloaded > 0) text += c10::str(", offloads ", size_text(plan.savings.offloaded), " to the host");
   return c10::str(text, ", and runs the MLP and the loss in pieces of up to ", plan.budget->piece_bytes / (1 << 20),
                   " MiB");
 }
@@ -51,13 +54,13 @@ std::string means_of(const MemoryPlan& plan) {
 }  // namespace
 
 std::string summary_of(const MemoryPlan& plan) {
-  return c10::str("Memory: ", in_gib(plan.bytes), " of ", in_gib(plan.limit.bytes),
+  return c10::str("Memory: ", size_text(plan.bytes), " of ", size_text(plan.limit.bytes),
                   plan.limit.device == at::kCPU ? " on the host; " : " on the GPU; ", means_of(plan), '\n');
 }
 
 std::string details_of(const MemoryPlan& plan) {
   const auto row = [](const char* name, int64_t bytes) {
-    return c10::str("  ", std::left, std::setw(40), name, std::right, std::setw(10), in_gib(bytes), '\n');
+    return c10::str("  ", std::left, std::setw(40), name, std::right, std::setw(10), size_text(bytes), '\n');
   };
   const StateBytes& state = plan.state;
   std::string text = summary_of(plan) + row("weights", state.weights) +
@@ -73,10 +76,10 @@ void refuse_for_memory(const RunConfig& config, const MemoryPlan& plan, bool aut
     programs::require_memory(static_cast<double>(plan.bytes), "this run", advice,
                              static_cast<double>(plan.limit.bytes));
   }
-  throw std::runtime_error(c10::str("this run needs at least ", in_gib(plan.bytes), " of the GPU's memory, ",
-                                    in_gib(plan.state.total()), " of it for the weights and the optimizer, but ",
+  throw std::runtime_error(c10::str("this run needs at least ", size_text(plan.bytes), " of the GPU's memory, ",
+                                    size_text(plan.state.total()), " of it for the weights and the optimizer, but ",
                                     plan.limit.is_given ? "train.memory_gib allows " : "the GPU has only ",
-                                    in_gib(plan.limit.bytes), plan.limit.is_given ? "; " : " free; ", advice));
+                                    size_text(plan.limit.bytes), plan.limit.is_given ? "; " : " free; ", advice));
 }
 
 void require_host_memory(const RunConfig& config, const MemoryPlan& plan) {
