@@ -81,6 +81,21 @@ TEST_P(Generation, GivesEachPromptOfABatchItsOwnTokensAndItsOwnRoom) {
   }
 }
 
+TEST_P(Generation, ServesRecurrentLayersAndLayersThatReadEarlierKeys) {
+  for (const char* family : {R"({"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"],
+           "head_dim": 64, "linear_num_key_heads": 1, "linear_num_value_heads": 2})",
+                             R"({"model_type": "gemma4_text", "num_hidden_layers": 4, "num_kv_shared_layers": 2,
+           "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+           "sliding_window": 4, "head_dim": 64, "global_head_dim": 64, "hidden_size_per_layer_input": 8,
+           "vocab_size_per_layer_input": 96, "initializer_range": 0.02, "tie_word_embeddings": false})"}) {
+    SCOPED_TRACE(family);
+    const auto model = make(family);
+    const std::vector<Tokens> prompts{{5}, {1, 2, 3}};
+    const std::vector<Tokens> results = models::generate(*model, prompts, {.max_tokens = 12});
+    for (size_t row = 0; row < prompts.size(); ++row) expect_greedy(*model, prompts[row], results[row]);
+  }
+}
+
 TEST_P(Generation, SeesAWeightThatChangedSinceTheLastCall) {
   const auto model = make();
   models::generate(*model, {{5}}, {.max_tokens = 4});
