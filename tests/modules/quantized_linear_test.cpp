@@ -100,8 +100,9 @@ class QuantizedBlock : public OnTarget {
  protected:
   static TransformerBlock make_block(WeightFormat format) {
     const QuantizeGuard guard(format);
-    TransformerBlockOptions options(FusedAttentionOptions(32, 2).causal(true).lora(LoraOptions(8)));
-    options.mlp().gated(true).hidden_dim(48).lora(LoraOptions(8));
+    TransformerBlockOptions options(FusedAttentionOptions(32, 2));
+    options.attention().causal(true).lora().emplace(8);
+    options.mlp().gated(true).hidden_dim(48).lora().emplace(8);
     TransformerBlock block(options);
     freeze_all_but_lora(*block);
     block->to(GetParam().device);

@@ -19,7 +19,8 @@ void describe_length(yaml::Fields& fields, TrainConfig& train) {
   fields.optional("epochs", train.epochs);
   fields.check(train.epochs.value_or(0) >= 0 && train.epochs.value_or(0) <= kMaxEpochs, "epochs",
                "must be from 0 to " + std::to_string(kMaxEpochs));
-  std::optional<int64_t> steps = train.epochs ? std::nullopt : std::optional(train.steps);
+  std::optional<int64_t> steps = train.steps;
+  if (train.epochs) steps.reset();
   fields.optional("steps", steps);
   fields.check(steps.value_or(0) >= 0, "steps", "must be at least 0");
   fields.check(!steps || !train.epochs, "epochs", "cannot be combined with train.steps; give one of them");
