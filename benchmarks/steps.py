@@ -42,8 +42,12 @@ MODELS = {
     "Llama 1B": LLAMA_1B,
     "Llama 1B, LoRA": replace(LLAMA_1B, lora_rank=16),
 }
+QWEN3_5 = llama("qwen3_5_text", (24, 1024, 3584, 8, 2, 256, 248320)) | {"linear_num_value_heads": 16}
 LLAMA_8B = llama("llama", (32, 4096, 14336, 32, 8, 128, 128256)) | {"tie_word_embeddings": False}
-FLOAT8_MODELS = MODELS | {"Llama 8B, LoRA": Model(LLAMA_8B, 1, 8192, lora_rank=16)}
+FLOAT8_MODELS = MODELS | {
+    "Qwen3.5 0.8B": Model(QWEN3_5, 4, 4096),
+    "Llama 8B, LoRA": Model(LLAMA_8B, 1, 8192, lora_rank=16),
+}
 
 
 def speed_of_transformers(model: Model, is_compiled: bool) -> float:

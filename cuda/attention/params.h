@@ -39,7 +39,7 @@ inline constexpr int kBiasPartRows = 4;
 struct ScoreRules {
   float scale = 1;
   float softcap = 0;                    ///< 0 is off
-  Expressions expressions;              ///< These exclude a layout, channels first and the widest heads.
+  Expressions expressions;              ///< Expressions exclude channels first and the widest heads.
   const float* alibi_slopes = nullptr;  ///< [heads], optional
   HeadsView bias;                       ///< a float mask, optional: [sequences, heads, queries, keys]
   bool bias_is_float32 = false;         ///< Otherwise the bias has the inputs' type.
@@ -73,7 +73,7 @@ struct ScoreRules {
   }
 };
 
-/// A block-sparse layout says which blocks of scores are computed. It excludes packing, the soft cap and ALiBi.
+/// A block-sparse layout says which blocks of scores are computed. It cannot be combined with packing.
 struct Layout {
   HeadsView blocks;  ///< bool [sequences, heads, query blocks, key blocks]; empty for dense attention
   int block_size = 0;

@@ -84,7 +84,7 @@ TEST_P(Mlp, DropsOnlyTheAdaptersInputAndDifferentiatesThatMask) {
 
 TEST_P(Mlp, TakesStackedAdaptersOverFrozenWeights) {
   for (const auto& [rows, hidden, rank, down_rank] :
-       {std::array<int64_t, 4>{1, 8, 2, 16}, {309, 552, 16, 16}, {150, 264, 6, 10}, {40, 64, 24, 3}}) {
+       {std::array<int64_t, 4>{128, 8, 2, 16}, {309, 552, 16, 16}, {150, 264, 6, 10}, {140, 64, 24, 3}}) {
     SCOPED_TRACE(c10::str(rows, " x ", hidden, ", rank ", rank));
     Tensors x = leaves_of(GetParam(), {{rows, 8},
                                        {2 * hidden, 8},
