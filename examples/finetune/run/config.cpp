@@ -22,9 +22,9 @@ void describe_length(yaml::Fields& fields, TrainConfig& train) {
   std::optional<int64_t> steps = train.steps;
   if (train.epochs) steps.reset();
   fields.optional("steps", steps);
-  fields.check(steps.value_or(0) >= 0, "steps", "must be at least 0");
+  if (steps) train.steps = *steps;
+  fields.check(train.steps >= 0, "steps", "must be at least 0");
   fields.check(!steps || !train.epochs, "epochs", "cannot be combined with train.steps; give one of them");
-  train.steps = steps.value_or(train.steps);
 }
 
 void describe_memory(yaml::Fields& fields, TrainConfig& train) {
