@@ -19,12 +19,13 @@ void describe_length(yaml::Fields& fields, TrainConfig& train) {
   fields.optional("epochs", train.epochs);
   fields.check(train.epochs.value_or(0) >= 0 && train.epochs.value_or(0) <= kMaxEpochs, "epochs",
                "must be from 0 to " + std::to_string(kMaxEpochs));
-  std::optional<int64_t> steps = train.steps;
-  if (train.epochs) steps.reset();
-  fields.optional("steps", steps);
-  if (steps) train.steps = *steps;
+  if (train.epochs) {
+    std::optional<int64_t> steps;
+    fields.optional("steps", steps);
+    return fields.check(!steps, "epochs", "cannot be combined with train.steps; give one of them");
+  }
+  fields.optional("steps", train.steps);
   fields.check(train.steps >= 0, "steps", "must be at least 0");
-  fields.check(!steps || !train.epochs, "epochs", "cannot be combined with train.steps; give one of them");
 }
 
 void describe_memory(yaml::Fields& fields, TrainConfig& train) {
