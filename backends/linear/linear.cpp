@@ -1,7 +1,9 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/linear.h>
+
 #include <heddle/backends/gemm/gemm.h>
 #include <heddle/backends/linear/linear.h>
+#include <algorithm>
 
 namespace heddle::backends {
 namespace {
@@ -98,9 +100,10 @@ int64_t Linear::workspace_bytes(const Layer& layer, int64_t tokens, int64_t elem
   const int64_t width = layer.in_features().expect_int();
   const int64_t rows = layer.out_features().expect_int();
   const int64_t decoded = layer.weight.is_quantized() ? rows * width * element_size : 0;
-  if (!layer.float8.is_on) return decoded;
-  if (!is_backward) return decoded + ((tokens + rows) * width);
-  return layer.float8.trains_weight ? 2 * tokens * rows : decoded + ((tokens + width) * rows);
+  const int64_t dropped = layer.dropout_mask.defined() ? tokens * width * element_size : 0;
+  if (!layer.float8.is_on) return std::max(decoded, dropped);
+  if (!is_backward) return std::max(decoded, dropped) + ((tokens + rows) * width);
+  return dropped + (layer.float8.trains_weight ? 2 * tokens * rows : decoded + ((tokens + width) * rows));
 }
 
 // In both passes LoRA's product comes first. The large GEMM then adds it in its epilogue, where reading it is free.

@@ -59,13 +59,15 @@ class Planner {
 
  private:
   /// Adds the libraries' workspaces, and the gaps that the allocator leaves between activations, which are wider under
-  /// a budget.
+  /// a budget. It maps pages of 20 MiB, so a budget's gaps are wide in a small run too.
   [[nodiscard]] int64_t held_for(int64_t tensors, bool has_budget) const {
     constexpr int64_t kWorkspaces = 64 * kMebibyte;
     const int64_t activations = std::max<int64_t>(tensors - rehearsal_.state().total(), 0);
     // The host's memory also serves the rest of the machine.
     if (limit_.device != at::kCUDA) return tensors + (activations / 4);
-    return tensors + (activations / (has_budget ? 16 : 32)) + kWorkspaces + bytes_beside_allocator(limit_);
+    constexpr int64_t kLeastGaps = 256 * kMebibyte;
+    const int64_t gaps = has_budget ? std::max(activations / 16, kLeastGaps) : activations / 32;
+    return tensors + gaps + kWorkspaces + bytes_beside_allocator(limit_);
   }
 
   /// A model is built on the host, or streamed through it, and is saved a tensor at a time, unless it is sharded.
