@@ -215,6 +215,7 @@ def test_a_chat_names_the_packages_that_it_lacks(tmp_path, monkeypatch, capsys):
         "output": str(tmp_path),
         "prompt": "",
         "chat": True,
+        "system": None,
     }
     monkeypatch.setattr("signal.signal", lambda *_: None)
     for package in ("transformers", "jinja2"):

@@ -41,8 +41,8 @@ nlohmann::json own_key_of_released(const fs::path& folder, const nlohmann::json&
   const yaml::Node document = yaml::load(run / "config.yaml");
   if (text_at(document, "data.tokenizer") == "bytes") own["tokenizer"] = "bytes";
   if (const yaml::Node* section = document.find("model")) {
-    own["model"] = as_json(without(
-        *section, {"pretrained", "config", "family", "lora", "dropout", "attention.dropout", "attention.backend"}));
+    own["model"] = as_json(without(*section, {"pretrained", "config", "family", "lora", "quantize", "dropout",
+                                              "attention.dropout", "attention.backend"}));
   }
   return own;
 }
