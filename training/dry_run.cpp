@@ -138,6 +138,7 @@ DryRun::DryRun(c10::DeviceType device, int64_t max_tensor_bytes) : state_(std::m
   autograd::dry_run_device() = device;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only an accelerator's generator can be missing
 DryRun::~DryRun() {
   autograd::dry_run_device().reset();
   training::set_random_state(at::kCPU, state_->random_state);
