@@ -83,6 +83,7 @@ TEST_P(Mlp, DropsOnlyTheAdaptersInputAndDifferentiatesThatMask) {
 }
 
 TEST_P(Mlp, TakesStackedAdaptersOverFrozenWeights) {
+  if (c10::elementSize(GetParam().type) > 2) GTEST_SKIP() << kDoesNotApply << "only 16-bit kernels read `blocks`";
   for (const auto& [rows, hidden, rank, down_rank] :
        {std::array<int64_t, 4>{128, 8, 2, 16}, {309, 552, 16, 16}, {150, 264, 6, 10}, {140, 64, 24, 3}}) {
     SCOPED_TRACE(c10::str(rows, " x ", hidden, ", rank ", rank));

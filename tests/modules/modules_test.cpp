@@ -163,10 +163,12 @@ TEST(ModuleOptions, AreCheckedAtConstruction) {
 TEST(ModuleYaml, WritesBackWhatItRead) {
   const std::string text =
       "type: FusedAttentionWithLayerNorm\nembed_dim: 768\nnum_heads: 12\nnum_kv_heads: 4\nhead_dim: null\n"
-      "memory_dim: null\nbias: false\noutput_projection: true\noutput_bias: true\ncausal: true\ndropout: 0.1\n"
+      "memory_dim: null\nbias: false\noutput_projection: true\noutput_bias: true\noutput_gate: false\n"
+      "causal: true\ndropout: 0.1\n"
       "scale: 0.25\nbottom_right: true\nwindow_left: 128\nwindow_right: -1\nsoftcap: 30.0\n"
       "score: s + t[h]\nkeep: null\nbackend: chunked\nalibi: true\nsinks: false\ntensors:\n  t: [12]\n"
-      "qk_norm: rms\nqk_norm_eps: 0.5\nrotary:\n  theta: 500.0\n  fraction: 0.5\n"
+      "qk_norm: rms\nqk_norm_eps: 0.5\nqk_norm_across_heads: false\nvalue_norm: false\nkeys_as_values: false\n"
+      "share_keys: null\nkeys_from: null\nrotary:\n  theta: 500.0\n  fraction: 0.5\n"
       "  interleaved: true\n  scaling: linear\n  factor: 2.0\nsparse: null\nlora: null\nnorm_type: zero_centered_rms\n"
       "eps: 1.0e-12\n";
   const torch::nn::AnyModule module = make_module(yaml::parse(text));
