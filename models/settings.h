@@ -15,7 +15,7 @@
 
 namespace heddle::models {
 
-/// These limits are far above any model's sizes. They turn a slip of the finger into a message.
+/// Limits far above any model's sizes, which turn a slip of the finger into a message.
 inline constexpr int64_t kMaxLayers = 1 << 12;
 inline constexpr int64_t kMaxSize = 1 << 24;
 

@@ -55,7 +55,7 @@ at::Tensor scaled_frequencies(const RotaryOptions& options, int64_t channels) {
               periods)
           .reciprocal();
     case RotaryScaling::kNone:
-    case RotaryScaling::kDynamic:  // It is stretched for each batch.
+    case RotaryScaling::kDynamic:  // Dynamic scaling stretches the angles for each batch.
       break;
   }
   return plain;

@@ -25,7 +25,7 @@ struct Float8Matrix {
 /// Each copy is optional.
 struct Float8Copies {
   Float8Matrix plain;
-  Float8Matrix transposed;  ///< Its rows are padded with zeros to a multiple of 16.
+  Float8Matrix transposed;  ///< [width, rows], with zeros up to a multiple of 16 columns
 };
 
 /// Each returns an uninitialized copy of `matrix` [rows, width], of which it reads only the sizes and the device.
@@ -56,7 +56,7 @@ bool gains_from_float8(int64_t tokens, int64_t in_features, int64_t out_features
 
 /// Why a build for the compute capabilities `built` cannot run FP8 on a GPU, with the remedy; empty if it can.
 std::string lack_of_float8(int capability, at::ArrayRef<int> built);
-/// The same for this build. Every device but a GPU emulates FP8.
+/// Why this build cannot run FP8 on a device; empty if it can. Every device but a GPU emulates FP8.
 std::string lack_of_float8(at::Device device);
 
 }  // namespace heddle::backends::gemm

@@ -16,7 +16,7 @@ constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kStripColumns = kWarps * kSlabColumns;
 constexpr int kForwardBlocksPerSm = 2;
 constexpr int kWaves = 3;  // More stretches would even out the last wave, but each has its own partial sums.
-constexpr int kLeastStretchRows = 128;  // They pay for gathering the weights.
+constexpr int kLeastStretchRows = 128;  // Fewer rows would not pay for gathering the weights.
 
 /// What a step reads. The forward pass leaves the gradients out.
 struct StepInputs {

@@ -1,6 +1,6 @@
 #pragma once
 
-// These kernels convert a contiguous matrix to NF4 and back.
+// The kernels that convert a contiguous matrix to NF4 and back.
 
 #include <cuda_runtime_api.h>
 #include <heddle/cuda/quantize/nf4_format.h>
