@@ -1,5 +1,5 @@
 # Trains a small hybrid of Qwen3.5's kind from scratch on bytes: three Gated DeltaNet layers, and then one of attention.
-# It downloads nothing.
+# The run downloads nothing.
 task: language_modelling
 model:
   family: qwen3_5_text

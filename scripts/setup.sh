@@ -98,7 +98,7 @@ install_libraries() {
   (apt-get update -qq && apt-get install -y -qq "${missing[@]}") >/dev/null || say "that failed, so CMake will fetch them"
 }
 
-# Its arguments go to CMake.
+# Configures the build, and passes its arguments to CMake.
 # shellcheck disable=SC2120
 configure() {
   has_libtorch_in_prefix || has_python_torch || { install_torch; pip_install numpy; }

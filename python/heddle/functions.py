@@ -55,7 +55,7 @@ def operator(declaration: Callable[Arguments, Result]) -> Callable[Arguments, Re
 
 
 class Options(TypedDict, total=False):
-    """These are the keywords that all attention functions share."""
+    """The keywords that all attention functions share."""
 
     scale: float | None
     backend: str

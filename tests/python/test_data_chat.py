@@ -31,7 +31,7 @@ LLAMA = (
     "{{ bos_token }}{% for m in messages %}{{ '<|start|>' + m.role + '<|body|>\n\n' + m.content | trim }}<|eot|>"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|start|>assistant<|body|>\n\n' }}{% endif %}"
 )
-# It insists that roles alternate, apart from calls and their results, and lists the tools at the last question.
+# Mistral insists that roles alternate, apart from calls and their results, and lists the tools at the last question.
 MISTRAL = (
     "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
     "{% if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('roles must alternate') }}{% endif %}"
@@ -55,7 +55,7 @@ QWEN = (
     "{% else %}{{ m.content }}{% endif %}{{ '<|im_end|>\n' }}{% endfor %}"
 ) + CHATML_PROMPT
 THINKING_PROMPT = CHATML_PROMPT.replace("assistant\n", "assistant\n<think>\n")
-# It cuts every thought, and its generation prompt opens one.
+# R1 cuts every thought, and its generation prompt opens one.
 R1 = (
     "<s>{% for m in messages %}{% if m.role == 'user' %}<|start|>{{ m.content }}"
     "{% else %}<|body|>{{ m.content.split('</think>')[-1] }}</s>{% endif %}{% endfor %}"

@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 LIBRARY = ["cuda", "core", "backends", "autograd", "modules", "training"]
-# These are written as a user's code is, with the installed headers alone.
+# The folders that are written as a user's code is, with the installed headers alone.
 USERS = ["models", "examples"]
 LAYERS = LIBRARY + USERS
 SOURCES = (".h", ".cpp", ".cu", ".cuh")

@@ -219,7 +219,7 @@ def test_an_autoencoder_reconstructs_an_image_at_its_own_size(program, predict, 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_packed_examples_over_a_ring_give_the_steps_of_one_rank(finetune, tmp_path, family):
-    # Its frequencies depend on the longest position, which only some ranks hold.
+    # LongRoPE's frequencies depend on the longest position, which only some ranks hold.
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0, 2.0, 3.0, 4.0], "factor": 4.0}
     write_decoder(tmp_path / "base", family, rope_parameters=rope | {"original_max_position_embeddings": 16})
     write_run(tmp_path, {"pretrained": "base"})

@@ -13,7 +13,7 @@ SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start|>", "<|body|>",
 
 
 def byte_level():
-    """It is like GPT-2's, and puts nothing before a text."""
+    """A tokenizer like GPT-2's, which puts nothing before a text."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder, tokenizer.post_processor = decoders.ByteLevel(), processors.ByteLevel(trim_offsets=True)
@@ -24,7 +24,7 @@ def byte_level():
 
 
 def sentencepiece(is_old=False):
-    """It is like Llama 2's, and puts <s> before a text. An old file spells spaces in its normalizer."""
+    """A tokenizer like Llama 2's, which puts <s> before a text. An old file spells spaces in its normalizer."""
     trained = Tokenizer(models.BPE())
     trained.pre_tokenizer = pre_tokenizers.Metaspace()
     trained.train_from_iterator(CORPUS, trainers.BpeTrainer(special_tokens=[*SPECIAL, "<unk>"], show_progress=False))

@@ -145,7 +145,7 @@ def new_model(config, implementation):
 
 
 def tiny_model(config, implementation):
-    """Its weights are large enough for a wrong mask to show, and none is 0."""
+    """The weights are large enough for a wrong mask to show, and none is 0."""
     torch.manual_seed(0)
     model = new_model(config, implementation)
     for weight in model.parameters():
@@ -282,7 +282,7 @@ def takes_text(name):
 
 
 class OutOfTime(BaseException):
-    """It passes through the handlers of a model's own errors."""
+    """An exception that passes through the handlers of a model's own errors."""
 
 
 def stop(*_):

@@ -70,7 +70,7 @@ def python_questions() -> dict[str, str]:
 
 
 def photographs() -> list[Path]:
-    """Those that come with scikit-image, whose documentation of `skimage.data` credits each."""
+    """The photographs that come with scikit-image, whose documentation of `skimage.data` credits each."""
     package = importlib.util.find_spec("skimage")
     if package is None or package.origin is None:
         raise ModuleNotFoundError(name="skimage")

@@ -44,7 +44,7 @@ def parts_of_example(texts: Iterable[str], counted: list[Span], row_hash: bytes,
 
 
 def with_blank_line(part: Part) -> Part:
-    """It ends an example where there is no end token, and counts as that would."""
+    """A blank line ends an example where there is no end token, and counts in the loss as that token would."""
     if part.is_chat or not part.is_last or (part.counted and part.text.endswith(BLANK_LINE)):
         return part
     text = part.text + BLANK_LINE
@@ -115,7 +115,7 @@ class ExampleWriter:
         ):
             length = 0
             for part, ids, marks in self.tokenized(rows):
-                if part.is_last and length == 0 and not any(marks):  # It is a lone token, or the tokenizer dropped it.
+                if part.is_last and length == 0 and not any(marks):  # The example has no token to predict.
                     continue
                 array("i", ids).tofile(tokens)
                 counted.write(marks)

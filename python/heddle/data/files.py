@@ -30,7 +30,7 @@ PYTHON_CODECS = {"gzip": rb"\x1f\x8b", "bz2": rb"BZh\d1AY&SY", "lzma": rb"\xfd7z
 ARROW_CODECS = {"zstd": rb"\x28\xb5\x2f\xfd", "lz4": rb"\x04\x22\x4d\x18"}
 CODEC_SUFFIXES = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4"}
 
-HEAD_BYTES = 16  # This many hold any signature.
+HEAD_BYTES = 16  # Enough for any signature.
 
 
 def decompressed(stream: IO[bytes]) -> IO[bytes]:
@@ -51,7 +51,7 @@ def decompressed(stream: IO[bytes]) -> IO[bytes]:
 class DataFile:
     name: Path  # Messages use this name.
     path: Path  # The bytes are here, which is elsewhere for a pipe.
-    encoding: str  # It applies if the file is text without a byte order mark.
+    encoding: str  # The encoding of a text without a byte order mark.
 
     def __str__(self) -> str:
         return str(self.name)

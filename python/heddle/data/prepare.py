@@ -29,7 +29,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 if __name__ == "__main__":
-    # This stands for the package, which need not be installed, and whose own start would load torch.
+    # An empty module stands for the package, which need not be installed, and whose own start would load torch.
     sys.modules["heddle"] = types.ModuleType("heddle")
     sys.modules["heddle"].__path__ = [str(Path(__file__).resolve().parents[1])]
 
@@ -53,7 +53,7 @@ def cached_with_provenance(config: Config, key: object, fill: Callable[[Path], N
 
 
 def data_key(config: Config) -> object:
-    """It takes the sizes and the times of the data's files, and reads none of them."""
+    """The key has the sizes and the times of the data's files, so that none of them is read."""
     return config.get("provenance"), source.fingerprint(config)
 
 

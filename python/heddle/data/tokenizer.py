@@ -13,7 +13,7 @@ from heddle.data.messages import BadInputError
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-# These keys of tokenizer_config.json outrank these attributes of tokenizer.json's BertNormalizer, as in transformers.
+# Each key of tokenizer_config.json here outranks an attribute of tokenizer.json's BertNormalizer, as in transformers.
 BERT_SETTINGS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",

@@ -44,12 +44,12 @@ class Vocabulary:
     """The tokens of a model that reads bytes. It has no special ones."""
 
     def __init__(self) -> None:
-        self.added: dict[int, str] = {}  # These tokens stand for their text, whatever surrounds it.
-        self.leading: list[int] = []  # The tokenizer puts these before every text.
+        self.added: dict[int, str] = {}  # The tokens that stand for their text, whatever surrounds it.
+        self.leading: list[int] = []  # The tokens that open every text.
         self.start: int | None = None
         self.end: int | None = None
-        self.separator: str | None = None  # This token stands between plain texts.
-        self.stops: list[int] = []  # Generation stops at these.
+        self.separator: str | None = None  # The token between plain texts.
+        self.stops: list[int] = []  # The tokens at which generation stops.
 
     def opened(self, ids: list[int]) -> list[int]:
         """Puts the leading tokens before a text's, but not those that the text has itself."""

@@ -18,7 +18,7 @@ RESULT = {"role": "tool", "content": "Done.", "name": "look", "tool_call_id": CA
 PARAMETERS = {"type": "object", "properties": {"at": {"type": "string", "description": "A place."}}, "required": []}
 TOOL = {"name": "look", "description": "Looks around.", "parameters": PARAMETERS}
 
-# It gives the text of messages and tools, which is empty if the template refuses them.
+# Renders messages and tools. The text is empty if the template refuses them.
 Attempt = Callable[[list[Message], list[Message] | None], str]
 
 
@@ -34,7 +34,7 @@ def unchanged(item: Message) -> Message:
 class Dialect(NamedTuple):
     content_as_parts: bool = False
     arguments_as_text: bool = False
-    content_beside_call: str | None = ""  # It stands for an empty content.
+    content_beside_call: str | None = ""  # What a message with a call has for an empty content.
     call_shape: Callable[[Message], Message] = unchanged
     tool_shape: Callable[[Message], Message] = unchanged
     has_developer: bool = False  # Without that role, OpenAI's developer is the system.

@@ -39,8 +39,8 @@ class Chat(NamedTuple):
     place: str
     messages: list[Message]
     tools: list[Any] | None = None
-    context: int = 0  # This many messages are a prompt, in which not even the assistant's turns count.
-    variables: dict[str, Any] | None = None  # The template also gets these, such as `enable_thinking`.
+    context: int = 0  # The number of messages in the prompt, in which not even the assistant's turns count.
+    variables: dict[str, Any] | None = None  # The template's other variables, such as `enable_thinking`.
 
     def counts(self, index: int) -> bool:
         """Whether a message counts in the loss."""

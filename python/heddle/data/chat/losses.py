@@ -23,7 +23,7 @@ from heddle.data.chat.forms import (
 )
 from heddle.data.messages import BadInputError
 
-PREFIX = f"p{uuid.uuid4().hex[:12]}"  # It opens each mark, and no chat holds it.
+PREFIX = f"p{uuid.uuid4().hex[:12]}"  # The start of each mark, which no chat holds.
 NUMBERED_MARK = re.compile(rf"{PREFIX}n(\d+)x", re.IGNORECASE)
 WORD = re.compile(r"\w+")
 
@@ -32,7 +32,7 @@ ENABLE_THINKING = 'give the row "chat_template_kwargs": {"enable_thinking": true
 
 
 class Piece(NamedTuple):
-    name: str  # It says where the text is in its row.
+    name: str  # Where the text is in its row.
     text: str
 
 

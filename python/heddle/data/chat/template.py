@@ -13,8 +13,8 @@ from heddle.data.readers.tables import encodable
 from heddle.data.tokenizer import named_tokens, settings_of
 from heddle.data.vocabulary import Vocabulary
 
-LONGEST_TOKEN = 64  # It is in characters.
-SECONDS_PER_TEXT = 5  # They are the processor's, so a busy machine does not count.
+LONGEST_TOKEN = 64  # in characters
+SECONDS_PER_TEXT = 5  # of processor time, so that a busy machine does not count
 
 
 class RefusedChatError(BadInputError):
@@ -39,7 +39,7 @@ def templates_of(model: Path) -> dict[str, str]:
 
 @contextlib.contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Raises TimeoutError in the block. It does so again and again, since Jinja's compiler swallows errors."""
+    """Raises TimeoutError in the block, again and again, since Jinja's compiler swallows errors."""
 
     def expire(*_: object) -> None:
         raise TimeoutError

@@ -22,7 +22,7 @@ MOST_SEPARATE_ANSWERS = 250  # Where the short cut fails, the tokens are quadrat
 
 class Turn(NamedTuple):
     prompt: str
-    answer: str  # It ends with the token that ends the turn.
+    answer: str  # The answer includes the token that ends the turn.
 
 
 class Example(NamedTuple):
@@ -49,7 +49,7 @@ def rest_of_thought(prompt: str, answer: str) -> str:
 class ChatSpeller:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
-        self.turn_ends: set[int] = set()  # These tokens have ended an answer.
+        self.turn_ends: set[int] = set()  # The tokens that have ended an answer.
 
     def start_of_answer(self, chat: Chat, history: list[Message]) -> str:
         """The text before an answer as the template writes it once the answer is there."""
