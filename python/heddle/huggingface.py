@@ -26,6 +26,8 @@ HARMLESS_KEYWORDS = {
     *("mm_token_type_ids", "grid_thw", "second_per_grid_ts"),  # from a processor of images
 }
 HARMLESS_PREFIXES = ("output_", "return_", "decoder_")
+# The entries of a config's `layer_types` that carry a state from token to token.
+RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
 
 
 def refusal(module: torch.nn.Module, cause: str, remedy: str = "") -> ValueError:
@@ -96,6 +98,15 @@ def require_fit_for_packing(module: torch.nn.Module, mask: Tensor, same_example:
         raise refusal(module, cause, ", or pad the examples instead")
 
 
+def require_no_recurrent_layers(module: torch.nn.Module) -> None:
+    """Recurrent layers do not read `position_ids`, so their state would pass from one packed example to the next."""
+    if not RECURRENT_LAYERS.isdisjoint(getattr(getattr(module, "config", None), "layer_types", None) or ()):
+        raise ValueError(
+            'attn_implementation="heddle" cannot keep examples apart in recurrent layers by position_ids alone. '
+            "Pad the examples, or give the collator return_flash_attn_kwargs=True and return_seq_idx=True."
+        )
+
+
 def attend(
     module: torch.nn.Module,
     query: Tensor,
@@ -137,6 +148,8 @@ def attend(
         packing: Packing | None = Packing(*starts, int(max_length_q or queries), int(max_length_k or keys))
     else:
         packing = None if known is None else packing_by_tokens(known, seq_idx, position_ids)
+        if seq_idx is None and known is not None and (packing is not None or known.packing is not None):
+            require_no_recurrent_layers(module)
     if packing is not None and getattr(getattr(module, "config", None), "is_encoder_decoder", False):
         raise refusal(module, "belongs to an encoder-decoder, whose two sides one packing cannot describe")
 
@@ -173,7 +186,8 @@ def attend(
         weights = weights * kept / (1 - dropout if dropout < 1 else 1)
     if empty_rows is not None and s_aux is None and queries > 1:
         # Eager attention gives a padding token that sees nothing the mean of the values. A recurrent layer reads that,
-        # and so does the loss of the first token after left padding.
+        # and so does the loss of the first token after left padding. The mean does not depend on Q and K, which get no
+        # gradient from it. Eager attention gives them one, as autograd misses that its mask rounds the scores away.
         mean = value.mean(2, keepdim=True).repeat_interleave(query.shape[1] // value.shape[1], 1)
         output = torch.where(empty_rows, mean.to(output.dtype), output)
     return output.transpose(1, 2).contiguous(), weights

@@ -65,7 +65,7 @@ def both_models(family="qwen3", device="cpu"):
 
 def make_batch(device="cpu"):
     tokens = torch.randint(1, VOCABULARY, (2, 24), generator=torch.Generator().manual_seed(1))
-    mask = torch.arange(24) < torch.tensor([[24], [21]])
+    mask = torch.arange(24) < torch.tensor([[24], [17]])
     batch = {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens.where(mask, -100)}
     return {name: tensor.to(device) for name, tensor in batch.items()}
 
@@ -154,7 +154,7 @@ def test_mixed_types_outside_autocast_are_left_to_the_module():
 def test_a_model_with_a_vision_tower_gets_its_text_model_changed(capsys, calls):
     text = DECODER | LOCAL | CAPPED | {"vocab_size": VOCABULARY}
     config = hf.Gemma3Config(text_config=text, vision_config=SIZES | {"image_size": 8, "patch_size": 4})
-    plain = hf.AutoModelForImageTextToText.from_config(config).eval()
+    plain = hf.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
     model = heddle.accelerate(copy.deepcopy(plain))
     assert "1 SiglipVisionModel: Heddle does not have that family" in capsys.readouterr().err
     calls.clear()
@@ -421,6 +421,8 @@ def through_a_file(logits):
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 def test_every_reader_of_the_logits_gets_their_values_and_gradient(family):
     models = both_models(family)
+    # The readers also take padding that sees no key, where eager attention's gradient is not that of its output.
+    models[1].set_attn_implementation("heddle")
     for read in (
         *(Square.apply, changed_in_place, in_inference_mode, under_autocast, through_a_file),
         lambda logits: logits[:, :-1].log_softmax(-1),

@@ -74,6 +74,23 @@ def test_left_padding_gives_eagers_logits_at_every_position(device):
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("name", ["mistral", "gemma2"])
+def test_a_loss_that_reads_padding_has_the_true_gradient_of_eagers_loss(monkeypatch, name, side):
+    """A token that sees no key has scores that eager's mask rounds away, but that autograd still differentiates."""
+    ours, theirs = both_models(name, "cpu")
+    tokens, real = torch.randint(3, 50, (2, 20)), torch.arange(20) < torch.tensor([[20], [9]])
+    batch = {"input_ids": tokens, "attention_mask": (real.flip(1) if side == "left" else real).long(), "labels": tokens}
+    loss, softmax = theirs(**batch).loss, torch.nn.functional.softmax
+
+    def with_constant_masked_scores(scores, **options):
+        return softmax(scores.where(scores > torch.finfo().min, scores.detach()), **options)
+
+    monkeypatch.setattr(torch.nn.functional, "softmax", with_constant_masked_scores)
+    assert theirs(**batch).loss == loss
+    assert_same_step([ours, theirs], batch)
+
+
 @pytest.mark.parametrize("name", DECODERS)
 def test_packed_rows_take_the_packed_kernel(device, masks, name):
     tokens = torch.randint(3, 50, (2, 20), device=device)
@@ -199,6 +216,15 @@ def test_packing_that_cannot_be_followed_is_refused():
     torch._dynamo.maybe_mark_dynamic(batch["input_ids"], 1)
     with pytest.raises(RuntimeError, match="cannot pack by position_ids alone"):
         torch.compile(llama, backend="eager")(**batch)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_examples_that_recurrent_layers_would_join_are_refused(use_cache):
+    model = sweep.tiny_model(sweep.build_eager("qwen3_5_text")[0], "heddle")
+    examples = torch.randint(3, 30, (19,)).split([7, 1, 11])
+    with pytest.raises(ValueError, match="in recurrent layers by position_ids alone"):
+        model(**flattened(examples, "cpu"), use_cache=use_cache)
+    assert model(**flattened(examples[:1], "cpu"), use_cache=use_cache).loss.isfinite()
 
 
 def test_keys_that_a_layer_chooses_across_packed_examples_are_refused():
