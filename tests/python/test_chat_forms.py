@@ -68,6 +68,7 @@ FORMS = [
     {"id": 1, "conversations": SHAREGPT},
     {"conversations": SHAREGPT[1:], "System": "S", "tools": "[]"},
     {"conversation": turns()},
+    {"messages": turns(), "context": "Q I", "choices": ["Q", "I"]},
     {"text": turns()},
     {"prompt": turns()[:2], "completion": turns()[2:]},
     {"prompt": turns()[:2], "completion": TEXTS[2]},
@@ -108,6 +109,14 @@ def test_other_pairs_of_columns_are_a_prompt_and_a_completion(read, columns):
 def test_a_pair_keeps_its_system_text_and_its_context(read):
     assert read({"question": "Q", "context": "C", "answer": " A", "system": "S"}) == ["S\n\nQ\n\nC{ A</s>}"]
     assert read({"question": "Q", "instruction": "I", "answer": " A"}) == ["I\n\nQ{ A</s>}"]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("row", [{"messages": turns()}, {"prompt": "Q", "completion": "A"}], ids=["chat", "pair"])
+@pytest.mark.parametrize("other", [{"context": "A loom."}, {"choices": ["Q", "wool"]}], ids=["text", "list"])
+def test_a_finished_prompt_is_not_read_without_its_context(read, name, row, other):
+    with pytest.raises(BadInputError, match=f"the text of '{next(iter(other))}' is not in this row's prompt"):
+        read(row | other, name=name)
 
 
 def test_a_question_is_not_read_without_its_choices(read):

@@ -88,6 +88,7 @@ LONG = "It is, " * 9 + "a warp"
     ("name", "content", "texts"),
     [
         ("lines.txt", f"What?\r\n\r\nreview\r\n{LONG}", ["What?", "review", LONG]),
+        ("lines.txt", "Review, please\nIt is, a warp\n", ["Review, please", "It is, a warp"]),
         ("rows.csv", f'id,Review\n1,"{LONG}"\n2,\n3,It\n', [LONG, "", "It"]),
         ("table.txt", "review\tlabel\nIt\ta\n", ["It"]),
         ("rows.jsonl", '{"review": "It"}\n{"review": "It"}\n', ["It", "It"]),
@@ -143,6 +144,8 @@ TOLD = "system:Be brief.<|eot|>"
     ("name", "content", "options", "expected"),
     [
         ("lines.txt", "Why?\n\n  Well, how?\n", {}, ["Why?", "  Well, how?"]),
+        ("lines.txt", "Text, audio or video?\nWell, how?\n", {}, ["Text, audio or video?", "Well, how?"]),
+        ("column.txt", "Prompt\nWell, how?\n", {}, ["Well, how?"]),
         ("list.json", json.dumps(["Why?", ASKED]), {}, ["Why?", "user:Why?<|eot|>assistant:"]),
         ("table.csv", "id,prompt,completion\n1,Why?,So.\n", {}, ["Why?"]),
         ("table.csv", "ask,text\nWhy?,no\n", {"text_column": "Ask"}, ["Why?"]),
@@ -164,10 +167,17 @@ def test_each_row_of_a_file_is_asked_as_it_would_be_trained_on(ask, name, conten
     ("content", "message"),
     [
         ('{"prompt": "Why?"}\n{"prompt": " "}', "rows.jsonl:2: this row has no 'prompt'"),
-        ('{"query": "Why?"}\n{"query": "How?"}', "rows.jsonl:1: this row needs"),
+        ('{"query": "Why?"}\n{"query": "How?"}', "rows.jsonl:1: this row needs .*'prompt'"),
+        ('{"prompt": "Who is this?", "image": "a.png"}', "rows.jsonl:1: a language model cannot take 'image'"),
+        (json.dumps({"messages": ASKED, "context": "A loom."}), "'context' is not in this row's prompt"),
         (json.dumps({"messages": ASKED, "tools": [{"name": "clock"}]}), "leaves out all or part of the tools"),
     ],
 )
 def test_a_row_that_cannot_be_asked_whole_is_refused(ask, content, message):
     with pytest.raises(BadInputError, match=message):
         ask("rows.jsonl", content)
+
+
+def test_a_message_names_the_programs_option_and_no_key_of_a_run(ask):
+    with pytest.raises(BadInputError, match=r"not valid ascii; .* such as --encoding=cp1252"):
+        ask("lines.txt", "Café", encoding="ascii")

@@ -55,9 +55,14 @@ def records_or_text(file: DataFile, columns: Columns) -> Iterator[Record | Itera
         yield from reader(file, columns)
 
 
+def is_list_of_lines(file: DataFile, reader: Reader, columns: Columns) -> bool:
+    """Whether each line is one text. A first line that is only a column's name makes a table of one column."""
+    return is_plain_text(file, reader, columns) and len(delimited.first_header(file, columns)) != 1
+
+
 def column_or_lines(file: DataFile, column: str) -> Iterator[str]:
     """The text of each row of a table, or else each line that is not blank."""
     reader, columns = reader_of(file), Columns([[column]])
-    if is_plain_text(file, reader, columns) and not delimited.first_header(file, columns):
+    if is_list_of_lines(file, reader, columns):
         return (line for line in text.lines(file) if line.strip())
     return (record.text(column) for record in reader(file, columns))

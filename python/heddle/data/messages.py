@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-# These are exit statuses. After the first, heddle-finetune goes on with its --fallback.
+# Exit statuses. After the first, heddle-finetune goes on with its --fallback.
 UNREACHABLE = 3
 LACKS_PACKAGES = 4
 
-# This gives the package of each module that a run may import. No others are ever installed.
+# The package of each module that a run may import. No others are ever installed.
 PACKAGES = {
     "huggingface_hub": "huggingface_hub",
     "jinja2": "jinja2",
@@ -27,7 +27,7 @@ _held: list[dict[str, None]] = []  # Each `holding_warnings` that is in force ha
 
 
 class BadInputError(Exception):
-    """Its message is all that the user needs."""
+    """An error whose message is all that the user needs."""
 
 
 class UnusableFileError(BadInputError):
@@ -38,14 +38,19 @@ class EmptyFileError(BadInputError):
     """A file holds only white space, so a folder loses nothing without it."""
 
 
+def with_options(message: str) -> str:
+    """heddle-predict takes as options what a run takes as keys."""
+    return message.replace("data.encoding", "--encoding").replace("data.text_column", "--text-column")
+
+
 @contextlib.contextmanager
 def blaming(key: str | None) -> Iterator[None]:
-    """The readers' errors name `data.path`. This names another key, or none, while they read another source."""
+    """Puts another key in the place of `data.path` in the readers' errors. Without a key, they name no config."""
     try:
         yield
     except BadInputError as error:
         fault = str(error).removeprefix("data.path: ")
-        raise BadInputError(f"{key}: {fault}" if key else fault) from error
+        raise BadInputError(f"{key}: {fault}" if key else with_options(fault)) from error
 
 
 def printable(message: str) -> str:

@@ -10,9 +10,18 @@ from heddle.data.chat.template import ChatTemplate, templates_of
 from heddle.data.chat.turns import ChatSpeller
 from heddle.data.files import DataFile
 from heddle.data.messages import BadInputError
-from heddle.data.readers import delimited, json_rows, text
+from heddle.data.readers import text
 from heddle.data.readers.tables import Columns, Record, column_name, encodable
-from heddle.data.rows import OPTIONAL_COLUMNS, Chat, Completion, Instruction, chat_of, messages_in, pair_of
+from heddle.data.rows import (
+    OPTIONAL_COLUMNS,
+    Chat,
+    Completion,
+    Instruction,
+    chat_of,
+    messages_in,
+    pair_of,
+    require_no_media,
+)
 from heddle.data.vocabulary import Vocabulary
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
@@ -36,14 +45,12 @@ def listed_in(file: DataFile) -> Iterator[Record]:
 def records_in(file: DataFile, text_column: str) -> Iterator[Record]:
     """A table's rows, a JSON array's items, or each line that is not blank."""
     names = (*CHAT_COLUMNS, *QUESTION_COLUMNS) if text_column == formats.TEXT_COLUMN else (column_name(text_column),)
-    advice = "Name the column so, or give --text-column"
+    advice = "A plain prompt's column is 'prompt', or the one that --text-column names"
     columns = Columns([[name] for name in names], (*OPTIONAL_COLUMNS, "completion"), advice)
     reader = formats.reader_of(file)
     if file.suffix == ".json" and "".join(text.opening(file).split()).startswith(('["', "[[")):
         return listed_in(file)
-    if formats.is_plain_text(file, reader, columns) and (
-        reader is json_rows.records or not delimited.first_header(file, columns)
-    ):
+    if formats.is_list_of_lines(file, reader, columns):
         lines = enumerate(text.lines(file), 1)
         return (Record(f"{file}:{number}", {"prompt": line.rstrip("\n")}) for number, line in lines if line.strip())
     return reader(file, columns)
@@ -51,6 +58,7 @@ def records_in(file: DataFile, text_column: str) -> Iterator[Record]:
 
 def prompt_of(record: Record, is_chat: bool) -> Prompt:
     """A chat that ends with an answer is asked for that answer. With `is_chat`, a plain prompt is a user's turn."""
+    require_no_media(record)
     column = next(iter(record.cells))
     if column in CHAT_COLUMNS:
         messages = messages_in(record, column)
@@ -78,7 +86,7 @@ def text_of(prompt: Prompt) -> str:
 
 
 class PromptSpeller:
-    """Each chat that it takes ends with a stand-in for the answer."""
+    """Tokenizes prompts. Each chat among them ends with a stand-in for the answer."""
 
     def __init__(self, vocabulary: Vocabulary, model: Path, is_chat: bool, system: str | None) -> None:
         """With `is_chat`, a plain text is a user's turn. `system` opens each chat that has no system message."""

@@ -36,7 +36,8 @@ SHAPES = (
     ("input", "output"),
 )
 SYSTEM_COLUMNS = ("system", "system_prompt")
-PROMPT_COLUMNS = ("instruction", "prompt", "question", "input", "context", "passage", "choices", "options")
+CONTEXT_COLUMNS = ("input", "context", "passage", "choices", "options")
+PROMPT_COLUMNS = ("instruction", "prompt", "question", *CONTEXT_COLUMNS)
 CHAT_COLUMNS = ("history", "tools", "functions", "documents", "chat_template_kwargs")
 RIVAL_COLUMNS = ("conversations", "conversation", "instruction", "prompt", "question")  # `text` outranks their shapes.
 VERDICT_COLUMNS = ("label", "kto_tag", "weight")  # Preference data marks a bad answer with false or 0.
@@ -47,7 +48,7 @@ FIRST_ROLE = re.compile(r"""\s*\[\s*\{.*?["'](?:role|from)["']\s*:\s*["'](\w+)["
 
 
 class Text(NamedTuple):
-    chunks: Iterable[str]  # They may have any length.
+    chunks: Iterable[str]  # A chunk may have any length.
 
 
 class Completion(NamedTuple):
@@ -107,6 +108,21 @@ def history_in(record: Record, cell: object) -> list[Message]:
     return [message_of(record.place, fields) for fields in objects_in(record.place, "history", items)]
 
 
+def unspaced(text: str) -> str:
+    return "".join(text.split())
+
+
+def require_context_in(record: Record, texts: list[str]) -> None:
+    """A finished prompt or chat is not joined with other columns, so its `texts` must hold theirs already."""
+    for column, cell in filled(record, CONTEXT_COLUMNS).items():
+        items = decoded(cell)
+        parts = [part for part in (items if isinstance(items, list) else [items]) if isinstance(part, str)]
+        whole = unspaced("".join(texts))
+        if unspaced(str(cell)) not in whole and any(unspaced(part) not in whole for part in parts):
+            fault = f"the text of '{column}' is not in this row's prompt or messages, so it would be lost"
+            raise BadInputError(f"{record.place}: {fault}; put it there, or remove the column")
+
+
 def chat_of(record: Record, column: str, prompt: list[Message], answers: list[Message]) -> Chat:
     """Joins the messages with the row's other columns. Only `answers`, which are from `column`, can count."""
     place, cells = record.place, filled(record, CHAT_COLUMNS)
@@ -116,6 +132,7 @@ def chat_of(record: Record, column: str, prompt: list[Message], answers: list[Me
     if opening and [message["content"] for message in system] == [own[0]["content"]]:
         system = []
     messages = system + own[:opening] + history_in(record, cells.get("history", [])) + own[opening:]
+    require_context_in(record, [message["content"] for message in messages])
 
     tools = objects_in(place, "tools", cells.get("tools", []))
     tools += map(nested, objects_in(place, "functions", cells.get("functions", [])))
@@ -158,7 +175,9 @@ def pair_of(record: Record, question: str, answer: str) -> Row | None:
 
     is_chat = asks_in_turns or answers_in_turns or filled(record, CHAT_COLUMNS)
     if not is_chat and question != "instruction":
-        return Completion(BLANK_LINE.join([*texts_in(record, SYSTEM_COLUMNS), asked]), answered)
+        completion = Completion(BLANK_LINE.join([*texts_in(record, SYSTEM_COLUMNS), asked]), answered)
+        require_context_in(record, [*completion])
+        return completion
     prompt = messages_in(record, question) if asks_in_turns else [{"role": "user", "content": asked}]
     answers = messages_in(record, answer) if answers_in_turns else [{"role": "assistant", "content": answered}]
     chat = chat_of(record, answer, prompt, answers)
@@ -170,12 +189,15 @@ def require_good_answer(record: Record) -> None:
         if str(cell).strip().casefold() in ("false", "0", "0.0"):
             fault = f"'{column}' is {cell}, which marks an answer that the model should not learn"
             raise BadInputError(f"{record.place}: {fault}; remove such rows, or the column if it means something else")
+
+
+def require_no_media(record: Record) -> None:
     for column in filled(record, MEDIA_KEYS):
         raise BadInputError(f"{record.place}: a language model cannot take '{column}'; remove such rows, or the column")
 
 
 def row_of(record: Record) -> Row | None:
-    """It is None for a blank row."""
+    """Returns None for a blank row."""
     columns = (*record.cells,)
     shape = next((shape for shape in SHAPES if columns[: len(shape)] == shape), None)
     if shape in (None, (TEXT_COLUMN,)) and not first_role(record.cells[columns[0]]):
@@ -185,6 +207,7 @@ def row_of(record: Record) -> Row | None:
             raise BadInputError(f"{record.place}: {fault}; fill it in, or remove the column 'text'")
         return Text([text.replace("\r\n", "\n").replace("\r", "\n")]) if text.strip() else None
     require_good_answer(record)
+    require_no_media(record)
     if shape and len(shape) == 2:
         return pair_of(record, *shape)
     return chat_of(record, columns[0], [], messages_in(record, columns[0]))
