@@ -4,6 +4,17 @@
 
 namespace heddle::testing {
 
+struct Sizes {
+  int64_t length;
+  int64_t key_channels = 16;
+  int64_t value_channels = 24;
+  int64_t key_heads = 1;
+  int64_t value_heads = 2;
+  int64_t batch = 1;
+  int64_t states = 1;  ///< the rule's initial states, or 0
+  int64_t taps = 4;    ///< of the mixer's convolution
+};
+
 /// The gated delta rule, one token at a time and in the heads' type. `x` has Q, K, V, the two gates and perhaps a
 /// state.
 inline Tensors by_tokens(const Tensors& x, std::optional<double> scale = {}, bool normalize = true) {

@@ -31,16 +31,6 @@ Tensors packed_rule(const Tensors& x, const std::vector<int64_t>& bounds) {
   return rule(x, GatedDeltaRuleOptions().cu_seqlens(torch::tensor(bounds, x[0].device())));
 }
 
-struct Sizes {
-  int64_t length;
-  int64_t key_channels = 16;
-  int64_t value_channels = 24;
-  int64_t key_heads = 1;
-  int64_t value_heads = 2;
-  int64_t batch = 1;
-  int64_t states = 1;  ///< 0 for no initial state
-};
-
 Tensors as_leaves(Tensors tensors) {
   for (Tensor& tensor : tensors) tensor = tensor.detach().requires_grad_();
   return tensors;
@@ -155,7 +145,7 @@ TEST_P(DeltaRule, IsAccurateWithStrongDecay) {
 }
 
 TEST_P(DeltaRule, KeepsTheDigitsOfAStrongDecaysSmallGradient) {
-  const bool is_half = GetParam().type == torch::kHalf;  // Its range ends near exp(-16).
+  const bool is_half = GetParam().type == torch::kHalf;  // Float16's range ends near exp(-16).
   Tensors x = inputs({150});
   x[3] = x[3] - (is_half ? 3 : 25);
   x = as_leaves(x);

@@ -10,19 +10,9 @@ namespace {
 
 constexpr double kMixerEps = 1e-2;
 
-struct MixerSizes {
-  int64_t batch;
-  int64_t length;
-  int64_t key_heads = 1;
-  int64_t value_heads = 2;
-  int64_t key_channels = 8;
-  int64_t value_channels = 8;
-  int64_t taps = 4;
-};
-
 /// Returns qkvz, all that the gates read, the convolution's weight and the norm's. The gradients of A_log and dt_bias
 /// are a few sums whose terms cancel. In one tensor with b and a, they are measured in units of those terms.
-Tensors mixer_inputs(const Target& target, const MixerSizes& sizes) {
+Tensors mixer_inputs(const Target& target, const Sizes& sizes) {
   const int64_t values = sizes.value_heads * sizes.value_channels;
   const int64_t channels = (2 * sizes.key_heads * sizes.key_channels) + values;
   Tensors x{target.randn({sizes.batch, sizes.length, channels + values}),
@@ -59,7 +49,7 @@ Tensors mixed_by_sequences(const Tensors& x, const std::vector<int>& bounds) {
 }
 
 struct MixerCase {
-  static Tensors inputs(const Target& target) { return mixer_inputs(target, {1, 7, 1, 1}); }
+  static Tensors inputs(const Target& target) { return mixer_inputs(target, {7, 8, 8, 1, 1}); }
   static Tensors ours(const Tensors& x) { return mixed(x, 1, {0, 5, 7}); }
   static Tensors formula(const Tensors& x) { return mixed_by_sequences(x, {0, 5, 7}); }
 };
@@ -72,14 +62,14 @@ class DeltaMixer : public OnTarget {};
 INSTANTIATE_TEST_SUITE_P(Every, DeltaMixer, ::testing::ValuesIn(every_type()), target_name);
 
 TEST_P(DeltaMixer, FollowsItsFormulaAtAnySize) {
-  for (const MixerSizes& sizes : {MixerSizes{2, 1},
-                                  {5, 2},
-                                  {2, 70, 2, 6, 32, 24},
-                                  {1, 19, 1, 2, 128, 256},
-                                  {1, 9, 1, 1, 8, 264},
-                                  {2, 9, 1, 3, 5, 7},
-                                  {2, 9, 1, 2, 8, 8, 1},
-                                  {2, 9, 1, 2, 8, 8, 12}}) {
+  for (const Sizes& sizes : {Sizes{1, 8, 8, 1, 2, 2},
+                             {2, 8, 8, 1, 2, 5},
+                             {70, 32, 24, 2, 6, 2},
+                             {19, 128, 256},
+                             {9, 8, 264, 1, 1},
+                             {9, 5, 7, 1, 3, 2},
+                             {.length = 9, .key_channels = 8, .value_channels = 8, .batch = 2, .taps = 1},
+                             {.length = 9, .key_channels = 8, .value_channels = 8, .batch = 2, .taps = 12}}) {
     SCOPED_TRACE(c10::str(sizes.length, " tokens, values of ", sizes.value_channels, ", ", sizes.taps, " taps"));
     expect_accurate([&](const Tensors& x) { return mixed(x, sizes.key_heads); },
                     [&](const Tensors& x) { return Tensors{mixer_formula(unpacked(x), sizes.key_heads, kMixerEps)}; },
@@ -90,11 +80,12 @@ TEST_P(DeltaMixer, FollowsItsFormulaAtAnySize) {
 TEST_P(DeltaMixer, StartsEachPackedSequenceAnew) {
   const std::vector<int> bounds{0, 0, 1, 3, 6, 15, 16, 16, 33, 46, 46};
   expect_accurate([&](const Tensors& x) { return mixed(x, 1, bounds); },
-                  [&](const Tensors& x) { return mixed_by_sequences(x, bounds); }, mixer_inputs(GetParam(), {1, 50}));
+                  [&](const Tensors& x) { return mixed_by_sequences(x, bounds); },
+                  mixer_inputs(GetParam(), {50, 8, 8}));
 }
 
 TEST_P(DeltaMixer, KeepsANanInItsOwnSequence) {
-  const Tensors x = mixer_inputs(GetParam(), {1, 40});
+  const Tensors x = mixer_inputs(GetParam(), {40, 8, 8});
   const auto others = [&] {
     const Evaluation all = evaluate([](const Tensors& y) { return mixed(y, 1, {0, 15, 30, 40}); }, x);
     const auto outside = [](const Tensor& tokens) {
@@ -108,7 +99,7 @@ TEST_P(DeltaMixer, KeepsANanInItsOwnSequence) {
 }
 
 TEST_P(DeltaMixer, TakesNoTokens) {
-  for (const MixerSizes& sizes : {MixerSizes{0, 3}, {2, 0}}) {
+  for (const Sizes& sizes : {Sizes{3, 8, 8, 1, 2, 0}, {0, 8, 8, 1, 2, 2}}) {
     const Evaluation results = evaluate([](const Tensors& x) { return mixed(x, 1); }, mixer_inputs(GetParam(), sizes));
     EXPECT_EQ(results.outputs[0].sizes(), at::IntArrayRef({sizes.batch, sizes.length, 16}));
     for (const Tensor& gradient : results.gradients) EXPECT_FALSE(gradient.any().item<bool>());
