@@ -15,7 +15,8 @@ class Chunking {
 
   /// From [B, H, S, D] to [chunks, B, H, tokens, D], with zeros where a chunk has no token.
   [[nodiscard]] at::Tensor split(const at::Tensor& heads) const;
-  /// The way back. Tokens past the last packed sequence get zeros, and all get NaN if the cumulative lengths are bad.
+  /// Reverses `split`. Tokens past the last packed sequence get zeros, and all get NaN if the cumulative lengths are
+  /// bad.
   [[nodiscard]] at::Tensor join(const at::Tensor& chunks) const;
 
   struct States {

@@ -12,7 +12,7 @@ at::Tensor draw_dropout_seed(at::Device device);
 /// `heads` is the call's count.
 at::Tensor region_dropout_mask(const at::Tensor& seed, double dropout_p, int64_t heads, const Region& region);
 
-/// The same for all of [B, H, Sq, Sk] `sizes`. It is an operator, so it can be traced and transformed.
+/// `region_dropout_mask` for all of [B, H, Sq, Sk] `sizes`. It is an operator, so it can be traced and transformed.
 at::Tensor dropout_mask(const at::Tensor& seed, double dropout_p, c10::SymIntArrayRef sizes);
 
 /// Dropout's effect on probabilities or on their gradients. Differentiable.

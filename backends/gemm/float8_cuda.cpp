@@ -1,16 +1,12 @@
 #include <heddle/backends/gemm/float8_cuda.h>
-#include <heddle/backends/gemm/gemm.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 
 namespace heddle::backends::gemm {
 
 Float8Launch::Float8Launch(const at::Tensor& matrix, const Float8Copies& targets, const GradientExtras& extras)
-    : maxima_(scratch<cuda::float8::Maxima>(1)), row_sum_(extras.row_sum) {
+    : maxima_(scratch<cuda::float8::Maxima>(1)),
+      row_sum_(extras.row_sum, cuda::ceil_div(matrix.size(0), cuda::float8::kTileSide)) {
   const auto& [plain, transposed] = targets;
-  if (row_sum_.defined()) {
-    partial_sums_ =
-        matrix.new_empty({cuda::ceil_div(matrix.size(0), cuda::float8::kTileSide), matrix.size(1)}, at::kFloat);
-  }
   const at::Tensor& either = plain.values.defined() ? plain.values : transposed.values;
   const bool is_gradient = !either.defined() || either.scalar_type() == kFloat8Gradient;
   copies = {.type = is_gradient ? cuda::float8::Type::kE5m2 : cuda::float8::Type::kE4m3,
@@ -21,12 +17,8 @@ Float8Launch::Float8Launch(const at::Tensor& matrix, const Float8Copies& targets
             .transposed = address_of(transposed.values),
             .transposed_scale = address_of<float>(transposed.scales),
             .row_factors = address_of<float>(extras.row_factors),
-            .partial_sums = address_of<float>(partial_sums_),
+            .partial_sums = row_sum_.address(),
             .maxima = static_cast<cuda::float8::Maxima*>(maxima_.get())};
-}
-
-void Float8Launch::sum_parts() const {
-  if (row_sum_.defined()) sum_rows(partial_sums_, row_sum_);
 }
 
 void quantize_cuda(const at::Tensor& matrix, const Float8Copies& copies, const GradientExtras& extras) {

@@ -2,6 +2,7 @@
 
 #include <c10/core/Allocator.h>
 #include <heddle/backends/gemm/float8.h>
+#include <heddle/backends/gemm/partial_sums.h>
 #include <heddle/cuda/float8/launch.h>
 
 namespace heddle::backends::gemm {
@@ -12,15 +13,14 @@ class Float8Launch {
   /// Reads only the sizes and the device of `matrix`.
   Float8Launch(const at::Tensor& matrix, const Float8Copies& targets, const GradientExtras& extras);
 
-  /// Follows the kernel.
-  void sum_parts() const;
+  /// Writes the sum of the rows, after the kernel.
+  void sum_parts() const { row_sum_.add_up(); }
 
   cuda::float8::Copies copies;
 
  private:
   c10::DataPtr maxima_;
-  at::Tensor partial_sums_;
-  at::Tensor row_sum_;
+  PartialSums row_sum_;
 };
 
 }  // namespace heddle::backends::gemm

@@ -51,6 +51,15 @@ gemm::Operand float8_weight_for_backward(const Linear::Layer& layer, gemm::Float
   return transposed.operand().t();
 }
 
+gemm::Float8Copies empty_gradient_copies(const at::Tensor& gradient, const Linear::Inputs& gradients) {
+  gemm::Float8Copies copies;
+  if (gradients.input.defined()) copies.plain = gemm::empty_float8(as_matrix(gradient), gemm::kFloat8Gradient);
+  if (gradients.layer.weight.values.defined()) {
+    copies.transposed = gemm::empty_transposed_float8(as_matrix(gradient), gemm::kFloat8Gradient);
+  }
+  return copies;
+}
+
 }  // namespace
 
 Linear::Outputs Linear::compose(const Call& call) {
@@ -88,7 +97,7 @@ Linear::Outputs Linear::empty_outputs(const Call& call) {
 }
 
 void Linear::forget_unread_input(const Layer& layer, at::Tensor& input) {
-  if (layer.float8.is_on && !layer.lora_a.defined()) input = input.new_empty({}).expand_as(input);
+  if (!layer.reads_floats()) input = input.new_empty({}).expand_as(input);
 }
 
 void Linear::forget_unread(Inputs& inputs, Outputs& outputs) {
@@ -104,6 +113,14 @@ int64_t Linear::workspace_bytes(const Layer& layer, int64_t tokens, int64_t elem
   if (!layer.float8.is_on) return std::max(decoded, dropped);
   if (!is_backward) return std::max(decoded, dropped) + ((tokens + rows) * width);
   return dropped + (layer.float8.trains_weight ? 2 * tokens * rows : decoded + ((tokens + width) * rows));
+}
+
+gemm::Float8Matrix Linear::empty_float8_input(const Call& call, const Outputs& outputs) {
+  const Float8Use& float8 = call.layer.float8;
+  if (!float8.is_on) return {};
+  gemm::Float8Matrix input = gemm::empty_float8(as_matrix(call.input), gemm::kFloat8, float8.scales_rows);
+  if (float8.trains_weight) input.scales = outputs.transposed_input.scales;
+  return input;
 }
 
 // In both passes LoRA's product comes first. The large GEMM then adds it in its epilogue, where reading it is free.
@@ -139,13 +156,15 @@ void Linear::backward(const Call& call, const Outputs& outputs, const Outputs& i
   pass.write_input_gradient(addends.input);
 }
 
-gemm::Float8Copies LinearBackward::empty_float8_copies(const at::Tensor& gradient, const Linear::Inputs& gradients) {
-  gemm::Float8Copies copies;
-  if (gradients.input.defined()) copies.plain = gemm::empty_float8(as_matrix(gradient), gemm::kFloat8Gradient);
-  if (gradients.layer.weight.values.defined()) {
-    copies.transposed = gemm::empty_transposed_float8(as_matrix(gradient), gemm::kFloat8Gradient);
-  }
-  return copies;
+std::optional<gemm::Float8Copies> LinearBackward::empty_float8_copies(const Linear::Layer& layer,
+                                                                      const at::Tensor& gradient,
+                                                                      const Linear::Inputs& gradients) {
+  return layer.float8.is_on ? std::optional(empty_gradient_copies(gradient, gradients)) : std::nullopt;
+}
+
+gemm::Float8Matrix LinearBackward::empty_transposed_input(const at::Tensor& like) const {
+  if (!layer_.float8.is_on || !gradients_.layer.weight.values.defined()) return {};
+  return {gemm::empty_transposed_float8(as_matrix(like), gemm::kFloat8).values, outputs_.transposed_input.scales};
 }
 
 LinearBackward::LinearBackward(Linear::Layer layer, Linear::Outputs outputs, Linear::Inputs gradients,
@@ -161,7 +180,7 @@ LinearBackward::LinearBackward(Linear::Layer layer, Linear::Outputs outputs, Lin
   } else if (layer_.float8.is_on) {
     // The weight's gradient sums over the tokens, so its GEMM cannot take a scale for each. The gradient takes them.
     const at::Tensor of_tokens = layer_.float8.scales_rows ? outputs_.transposed_input.scales : at::Tensor();
-    float8_gradient_ = empty_float8_copies(gradient_, gradients_);
+    float8_gradient_ = empty_gradient_copies(gradient_, gradients_);
     gemm::quantize(gradient_, float8_gradient_, {.row_factors = of_tokens, .row_sum = wanted.bias});
   } else if (wanted.bias.defined()) {
     gemm::sum_rows(gradient_, wanted.bias);

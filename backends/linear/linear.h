@@ -41,6 +41,9 @@ struct LinearLayer {
 
   [[nodiscard]] c10::SymInt out_features() const { return weight.size(0); }
   [[nodiscard]] c10::SymInt in_features() const { return weight.size(1); }
+  /// Whether the layer's GEMMs read its input, and its output's gradient, as plain floats.
+  [[nodiscard]] bool reads_floats() const { return !float8.is_on || lora_a.defined(); }
+
   /// For a layer that holds gradients: whether any is wanted.
   [[nodiscard]] bool has_any() const {
     return weight.values.defined() || bias.defined() || lora_a.defined() || lora_b.defined();
@@ -96,6 +99,9 @@ struct Linear : Operation {
   /// Returns the most bytes of temporaries that a layer's pass holds at once on a GPU: a decoded weight and FP8 copies.
   static int64_t workspace_bytes(const Layer& layer, int64_t tokens, int64_t element_size, bool is_backward);
 
+  /// Returns a `ForwardFusion::float8_input` for the kernel before the layer to write. It is empty without FP8.
+  static gemm::Float8Matrix empty_float8_input(const Call& call, const Outputs& outputs);
+
   static void forward(const Call& call, const Outputs& outputs, const ForwardFusion& fusion = {});
   /// `addends` may also have one for the input's gradient, in that gradient's type.
   static void backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients,
@@ -116,8 +122,13 @@ class LinearBackward {
   LinearBackward(Linear::Layer layer, Linear::Outputs outputs, Linear::Inputs gradients, const at::Tensor& gradient,
                  const BackwardFusion& fusion = {});
 
-  /// Returns those FP8 copies of an output's gradient that the wanted `gradients` need.
-  static gemm::Float8Copies empty_float8_copies(const at::Tensor& gradient, const Linear::Inputs& gradients);
+  /// Returns those FP8 copies of an output's gradient that the wanted `gradients` need, or nothing without FP8.
+  static std::optional<gemm::Float8Copies> empty_float8_copies(const Linear::Layer& layer, const at::Tensor& gradient,
+                                                               const Linear::Inputs& gradients);
+
+  /// Returns the FP8 input that the weight's gradient reads, with its saved scales, and with transposed values that the
+  /// caller is yet to write. It is empty without FP8, or if that gradient is not wanted. `like` has the input's shape.
+  [[nodiscard]] gemm::Float8Matrix empty_transposed_input(const at::Tensor& like) const;
 
   /// The gradient of `low_rank`, as [T, R].
   [[nodiscard]] const at::Tensor& grad_low_rank() const { return grad_low_rank_; }

@@ -1,5 +1,6 @@
 #include <heddle/backends/gemm/float8_cuda.h>
 #include <heddle/backends/gemm/gemm.h>
+#include <heddle/backends/gemm/partial_sums.h>
 #include <heddle/backends/mlp/activation.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 #include <heddle/core/support/tensors.h>
@@ -45,13 +46,10 @@ void activate_backward_cuda(const Settings& settings, const at::Tensor& hidden, 
     if (settings.is_gated && gradient.row_sum.defined()) gemm::sum_rows(as_matrix(gradient.floats), gradient.row_sum);
     return;
   }
-  at::Tensor parts;
-  if (gradient.row_sum.defined()) {
-    parts = hidden.new_empty({cuda::ceil_div(params.rows, cuda::mlp::kSummedRows), hidden.size(-1)}, at::kFloat);
-  }
-  params.partial_sums = address_of<float>(parts);
+  const gemm::PartialSums row_sum(gradient.row_sum, cuda::ceil_div(params.rows, cuda::mlp::kSummedRows));
+  params.partial_sums = row_sum.address();
   cuda::mlp::activate(params, scope.stream());
-  if (parts.defined()) gemm::sum_rows(parts, gradient.row_sum);
+  row_sum.add_up();
 }
 
 }  // namespace heddle::backends::mlp

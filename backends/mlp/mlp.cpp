@@ -17,27 +17,18 @@ at::Tensor like_activated(const Mlp::Call& call, const at::Tensor& hidden) {
   return hidden.narrow_symint(-1, 0, call.contract.in_features());
 }
 
-/// Whether a layer's GEMMs read its input, and its output's gradient, as plain floats.
-bool reads_floats(const Linear::Layer& layer) { return !layer.float8.is_on || layer.lora_a.defined(); }
-
 bool activates_in_epilogue(const Mlp::Call& call) {
   return static_cast<cuda::mlp::Function>(call.function) == cuda::mlp::Function::kGeluTanh && !call.is_gated &&
          !call.expand.lora_a.defined() && !call.expand.float8.is_on && call.input.element_size() == 2;
 }
 
-// Returns the forms of the activation that the second layer's `wanted` gradients read, but that were not saved.
-mlp::Activated activation_to_recompute(const Mlp::Call& call, const Mlp::Outputs& outputs, const Linear::Layer& wanted,
-                                       const at::Tensor& grad_activated) {
-  if (!call.contract.float8.is_on) {
-    const bool is_read = wanted.weight.values.defined() || wanted.lora_a.defined();
-    return {is_read && !outputs.activated.defined() ? grad_activated : at::Tensor()};
-  }
-  mlp::Activated activated{wanted.lora_a.defined() ? empty_contiguous(grad_activated) : at::Tensor()};
-  if (wanted.weight.values.defined()) {
-    activated.float8 = {gemm::empty_transposed_float8(as_matrix(grad_activated), gemm::kFloat8).values,
-                        outputs.contracted.transposed_input.scales};
-  }
-  return activated;
+// Returns where the activation goes in floats, if the second layer's `wanted` gradients read those and they were not
+// saved. Without FP8 it replaces its own gradient.
+at::Tensor floats_to_recompute(const Mlp::Call& call, const Mlp::Outputs& outputs, const Linear::Layer& wanted,
+                               const at::Tensor& grad_activated) {
+  if (call.contract.float8.is_on) return wanted.lora_a.defined() ? empty_contiguous(grad_activated) : at::Tensor();
+  const bool is_read = wanted.weight.values.defined() || wanted.lora_a.defined();
+  return is_read && !outputs.activated.defined() ? grad_activated : at::Tensor();
 }
 
 }  // namespace
@@ -68,10 +59,10 @@ int64_t Mlp::workspace_bytes(const Call& call, bool is_backward) {
   const int64_t activation = tokens * call.contract.in_features().expect_int();
   const int64_t of_first = Linear::workspace_bytes(call.expand, tokens, element, is_backward);
   const int64_t of_second = Linear::workspace_bytes(call.contract, tokens, element, is_backward);
-  const int64_t floats = reads_floats(call.contract) ? activation * element : 0;
+  const int64_t floats = call.contract.reads_floats() ? activation * element : 0;
   if (!is_backward) return std::max(of_first, (call.is_gated || float8.is_on ? floats : 0) + of_second);
   const int64_t hidden = tokens * call.expand.out_features().expect_int();
-  const int64_t grad_hidden = reads_floats(call.expand) ? hidden * element : 0;
+  const int64_t grad_hidden = call.expand.reads_floats() ? hidden * element : 0;
   const int64_t in_float8 = float8.is_on ? floats + hidden + (float8.trains_weight ? activation + hidden : 0) : 0;
   return grad_hidden + std::max(of_first, (activation * element) + in_float8 + of_second);
 }
@@ -84,11 +75,8 @@ void Mlp::forward(const Call& call, const Outputs& outputs) {
   const bool is_epilogue = activates_in_epilogue(call);
   Linear::forward(expansion(call), outputs.expanded, {.gelu = is_epilogue ? outputs.activated : at::Tensor()});
   mlp::Activated activated{outputs.activated};
-  if (!activated.floats.defined() && reads_floats(call.contract)) activated.floats = empty_contiguous(shape);
-  if (call.contract.float8.is_on) {
-    activated.float8 = gemm::empty_float8(as_matrix(shape), gemm::kFloat8, /*scales_rows=*/true);
-    if (call.contract.float8.trains_weight) activated.float8.scales = outputs.contracted.transposed_input.scales;
-  }
+  if (!activated.floats.defined() && call.contract.reads_floats()) activated.floats = empty_contiguous(shape);
+  activated.float8 = Linear::empty_float8_input(contraction(call, shape), outputs.contracted);
   if (!is_epilogue) mlp::activate(call, outputs.expanded.output, activated);
   Linear::forward(contraction(call, activated.floats.defined() ? activated.floats : shape), outputs.contracted,
                   {.float8_input = activated.float8});
@@ -108,11 +96,12 @@ void Mlp::backward(const Call& call, const Outputs& outputs, const Outputs& inco
     const LinearBackward second(call.contract, outputs.contracted, {grad_activated, gradients.contract},
                                 incoming.contracted.output);
     second.write_input_gradient();
-    if (call.expand.float8.is_on) grad_hidden.float8 = LinearBackward::empty_float8_copies(hidden, of_first);
-    if (reads_floats(call.expand) || (call.is_gated && grad_hidden.row_sum.defined())) {
+    grad_hidden.float8 = LinearBackward::empty_float8_copies(call.expand, hidden, of_first);
+    if (call.expand.reads_floats() || (call.is_gated && grad_hidden.row_sum.defined())) {
       grad_hidden.floats = empty_contiguous(hidden);
     }
-    const mlp::Activated again = activation_to_recompute(call, outputs, gradients.contract, grad_activated);
+    const mlp::Activated again{floats_to_recompute(call, outputs, gradients.contract, grad_activated),
+                               second.empty_transposed_input(grad_activated)};
     mlp::activate_backward(call, hidden, grad_activated, again, grad_hidden);
     second.write_weight_gradients(again.floats.defined() ? again.floats : outputs.activated, addends.contract,
                                   again.float8.values);

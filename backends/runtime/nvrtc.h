@@ -9,9 +9,9 @@
 namespace heddle::backends::nvrtc {
 
 struct Request {
-  std::string code;             ///< It may include the headers of cuda::kernel_sources().
+  std::string code;             ///< The code may include the headers of cuda::kernel_sources().
   std::string kernel;           ///< the C++ name of one kernel in it
-  std::string replaced_header;  ///< This one of those headers has the text `replacement`.
+  std::string replaced_header;  ///< the name of the one such header that gets the text `replacement`
   std::string replacement;
   int capability;  ///< such as 90
 };

@@ -23,7 +23,7 @@ struct Softmax : GpuOperation<Softmax> {
     HEDDLE_FIELDS(causal, log, scale, dropout_p, dropout_seed)
   };
 
-  /// They are contiguous. The last two are defined exactly when there is dropout.
+  /// The outputs are contiguous. The last two are defined exactly when there is dropout.
   struct Outputs {
     at::Tensor output;
     at::Tensor dropped;

@@ -1,26 +1,10 @@
 #include <heddle/backends/delta/mixer/parts.h>
-#include <heddle/backends/gemm/gemm.h>
+#include <heddle/backends/gemm/partial_sums.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 #include <heddle/cuda/delta/mixer/launch.h>
 
 namespace heddle::backends {
 namespace {
-
-/// The partial sums that a backward kernel leaves of a parameter's gradient, if that is wanted.
-class ParameterSums {
- public:
-  ParameterSums(const at::Tensor& gradient, int64_t rows)
-      : gradient_(gradient), sums_(gradient.defined() ? gradient.new_empty({rows, gradient.numel()}) : gradient) {}
-
-  [[nodiscard]] float* address() const { return address_of<float>(sums_); }
-  void add_up() const {
-    if (gradient_.defined()) gemm::sum_rows(sums_, gradient_.view(-1));
-  }
-
- private:
-  at::Tensor gradient_;
-  at::Tensor sums_;
-};
 
 cuda::delta::ConvolutionParams convolution_params(const CausalConvolution::Call& call, const at::Tensor& output = {}) {
   return {.type = element_type(call.input),
@@ -70,7 +54,7 @@ void CausalConvolution::backward_cuda(const Call& call, const Outputs& /*outputs
                                       const Inputs& gradients) {
   const LaunchScope scope(call.input);
   const cuda::delta::ConvolutionParams params = convolution_params(call);
-  const ParameterSums weight(gradients.weight, cuda::delta::partial_rows(params));
+  const gemm::PartialSums weight(gradients.weight, cuda::delta::partial_rows(params));
   cuda::delta::backward(params,
                         {.output = address_of(incoming.output),
                          .input = address_of(gradients.input),
@@ -89,8 +73,8 @@ void DeltaGates::backward_cuda(const Call& call, const Outputs& /*outputs*/, con
                                const Inputs& gradients) {
   const LaunchScope scope(call.input);
   const cuda::delta::GateParams params = delta_gate_params(call);
-  const ParameterSums a_log(gradients.a_log, cuda::delta::partial_rows(params));
-  const ParameterSums dt_bias(gradients.dt_bias, cuda::delta::partial_rows(params));
+  const gemm::PartialSums a_log(gradients.a_log, cuda::delta::partial_rows(params));
+  const gemm::PartialSums dt_bias(gradients.dt_bias, cuda::delta::partial_rows(params));
   cuda::delta::backward(params,
                         {.log_decay = address_of<float>(incoming.log_decay),
                          .beta = address_of<float>(incoming.beta),
@@ -111,7 +95,7 @@ void GatedNorm::backward_cuda(const Call& call, const Outputs& /*outputs*/, cons
                               const Inputs& gradients) {
   const LaunchScope scope(call.input);
   const cuda::delta::GatedNormParams params = gated_norm_params(call);
-  const ParameterSums weight(gradients.weight, cuda::delta::partial_rows(params));
+  const gemm::PartialSums weight(gradients.weight, cuda::delta::partial_rows(params));
   cuda::delta::backward(params,
                         {.output = address_of(incoming.output),
                          .input = address_of(gradients.input),
