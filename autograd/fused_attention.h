@@ -12,6 +12,7 @@
 #include <ATen/core/Tensor.h>
 #include <heddle/autograd/attention_options.h>
 #include <heddle/autograd/linear.h>
+#include <heddle/autograd/norm.h>
 #include <heddle/autograd/rotary.h>
 #include <heddle/core/api.h>
 #include <torch/arg.h>

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <heddle/autograd/norm.h>
+#include <ATen/core/Tensor.h>
+#include <heddle/core/api.h>
 
 namespace heddle {
 

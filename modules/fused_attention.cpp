@@ -1,76 +1,12 @@
 #include <heddle/autograd/attention/fused.h>
 #include <heddle/autograd/block_sparse.h>
-#include <heddle/modules/factory.h>
 #include <heddle/modules/fused_attention.h>
+#include <heddle/modules/support/attention_members.h>
 #include <heddle/modules/support/cached_attention.h>
 #include <heddle/modules/support/options.h>
-#include <torch/types.h>
 
 namespace heddle {
 namespace {
-
-template <typename Options>
-int64_t head_dim_of(const Options& options) {
-  return options.head_dim().value_or(options.embed_dim() / options.num_heads());
-}
-
-template <typename Module>
-void register_projections(Module& module) {
-  const auto& options = module.options;
-  const int64_t width = options.embed_dim();
-  const int64_t queries = options.num_heads() * head_dim_of(options);
-  const int64_t keys = options.num_kv_heads().value_or(options.num_heads()) * head_dim_of(options);
-  const std::optional<LoraOptions>& lora = options.lora();
-  std::vector<FusedLinear> layers;
-  const auto linear = [&](const char* name, int64_t inputs, const std::vector<LinearPart>& parts, bool bias) {
-    const FusedLinear layer(FusedLinearOptions(inputs, parts).bias(bias).placement(options.placement()));
-    return layers.emplace_back(module.register_module(name, layer));
-  };
-  const LinearPart of_queries{"q", options.output_gate() ? 2 * queries : queries};
-  std::vector<LinearPart> parts{{"k", keys}, {"v", keys}};
-  if (options.keys_as_values()) parts.pop_back();
-  if (const std::optional<int64_t> memory_dim = options.memory_dim(); memory_dim || options.keys_from()) {
-    module.q = linear("q", width, {of_queries}, options.bias());
-    if (memory_dim) module.kv = linear("kv", *memory_dim, parts, options.bias());
-  } else if (lora && std::ranges::count(lora->targets().value_or(std::vector<std::string>()), "qkv") > 0) {
-    module.qkv = linear("qkv", width, {{"qkv", of_queries.rows + (std::ssize(parts) * keys)}}, options.bias());
-  } else {
-    parts.insert(parts.begin(), of_queries);
-    module.qkv = linear("qkv", width, parts, options.bias());
-  }
-  if (options.output_projection()) {
-    module.out = linear("out", queries, {{"out", width}}, options.output_bias().value_or(options.bias()));
-  }
-  if (lora) module.register_module("lora", add_lora(*lora, layers));
-}
-
-template <typename Module>
-void register_members(Module& module) {
-  const auto& options = module.options;
-  register_projections(module);
-  if (options.alibi()) module.alibi = module.register_module("alibi", Alibi(options.num_heads()));
-  if (options.sinks()) module.sinks = module.register_parameter("sinks", torch::zeros({options.num_heads()}));
-  for (const auto& [name, shape] : options.tensors()) {
-    module.tensors[name] = module.register_parameter("tensor_" + name, torch::zeros(shape));
-  }
-  if (const std::optional<NormType>& type = options.qk_norm()) {
-    const auto norm = [&](const char* name, int64_t heads) {
-      const int64_t width = head_dim_of(options) * (options.qk_norm_across_heads() ? heads : 1);
-      return module.register_module(name,
-                                    FusedNorm(FusedNormOptions(width).norm_type(*type).eps(options.qk_norm_eps())));
-    };
-    module.q_norm = norm("q_norm", options.num_heads());
-    if (!options.keys_from()) module.k_norm = norm("k_norm", options.num_kv_heads().value_or(options.num_heads()));
-  }
-  if (const std::optional<RotaryOptions>& rotary = options.rotary()) {
-    module.rotary = module.register_module("rotary", RotaryEmbedding(head_dim_of(options), *rotary));
-  }
-  if (const std::optional<BlockSparseAttentionOptions>& sparse = options.sparse()) {
-    TORCH_CHECK_VALUE(to_yaml(*sparse).dump() == to_yaml(BlockSparseAttentionOptions(*sparse).shared({})).dump(),
-                      options.kType, ": `sparse` gives only a pattern and a block size; set the rest on this module");
-    module.sparse = module.register_module("sparse", BlockSparseAttention(*sparse));
-  }
-}
 
 /// One call of either module, as the fused attention takes it.
 class ModuleCall {
@@ -267,7 +203,7 @@ FusedAttentionImpl::FusedAttentionImpl(FusedAttentionOptions settings) : options
 
 void FusedAttentionImpl::reset() {
   modules::validate(options);
-  register_members(*this);
+  modules::register_members(*this, *this, options.projections(), options.kType);
 }
 
 void FusedAttentionImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
@@ -291,7 +227,7 @@ void FusedAttentionWithLayerNormImpl::reset() {
   modules::validate(options);
   norm = register_module(
       "norm", FusedNorm(FusedNormOptions(options.embed_dim()).norm_type(options.norm_type()).eps(options.eps())));
-  register_members(*this);
+  modules::register_members(*this, *this, options.projections(), options.kType);
 }
 
 void FusedAttentionWithLayerNormImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }

@@ -8,16 +8,8 @@ namespace {
 
 template <typename Options>
 void describe_projections(yaml::Fields& fields, Options& options) {
-  const auto divides = [](int64_t part, int64_t whole) { return part > 0 && whole % part == 0; };
-
-  modules::describe_size(fields, "embed_dim", options.embed_dim());
-  modules::describe_size(fields, "num_heads", options.num_heads());
-  fields.optional("num_kv_heads", options.num_kv_heads());
-  fields.check(divides(options.num_kv_heads().value_or(1), options.num_heads()), "num_kv_heads",
-               "must divide num_heads = " + std::to_string(options.num_heads()));
-  modules::describe_size(fields, "head_dim", options.head_dim());
-  fields.check(options.head_dim() || divides(options.num_heads(), options.embed_dim()), "num_heads",
-               "must divide embed_dim = " + std::to_string(options.embed_dim()) + ", unless head_dim is set");
+  modules::describe_heads(fields, options.embed_dim(), options.num_heads(), "num_kv_heads", options.num_kv_heads(),
+                          options.head_dim());
   modules::describe_size(fields, "memory_dim", options.memory_dim());
   fields.optional("bias", options.bias());
   fields.optional("output_projection", options.output_projection());

@@ -171,7 +171,7 @@ Lora add_lora(const LoraOptions& options, const std::vector<FusedLinear>& layers
     for (const LinearPart& part : layer->options.parts()) projections.push_back({part, layer->options.in_features()});
   }
   Lora lora(options, std::move(projections));
-  for (const FusedLinear& layer : layers) layer.ptr()->use_adapters(lora);
+  for (const FusedLinear& layer : layers) layer.ptr()->adapters_.lora = lora;
   return lora;
 }
 

@@ -7,6 +7,8 @@
 
 namespace heddle {
 
+class FusedLinear;
+
 struct FusedLinearOptions {
   /// `name` is the one part's, by which LoRA's `targets` know the layer.
   FusedLinearOptions(int64_t in_features, int64_t out_features, std::string name = "linear")
@@ -23,6 +25,10 @@ struct FusedLinearOptions {
   /// The device and the type in which the weights are made, so that a large model needs no copy.
   TORCH_ARG(at::TensorOptions, placement);
 };
+
+/// Gives an adapter to each of the layers' parts that is among the options' targets. Returns the module that holds the
+/// adapters' parameters, which the layers' owner registers as `lora`. Throws c10::ValueError for an unknown target.
+HEDDLE_API Lora add_lora(const LoraOptions& options, const std::vector<FusedLinear>& layers);
 
 /// A linear layer on `fused_linear`, with its weight's format, its parts and their LoRA adapters. Its parameters start
 /// as those of torch::nn::Linear do, and have the same names. Bad options throw c10::ValueError.
@@ -59,9 +65,6 @@ class HEDDLE_API FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> 
   /// Whether `set_weight(matrix)` would change nothing.
   [[nodiscard]] bool holds(const at::Tensor& matrix) const;
 
-  /// From now on the layer adds the updates that `lora` has for its parts. `add_lora` calls this.
-  void use_adapters(const Lora& lora) { adapters_.lora = lora; }
-
   FusedLinearOptions options;
   at::Tensor weight;
   at::Tensor scales;  ///< a frozen parameter that only a quantized weight has
@@ -69,6 +72,7 @@ class HEDDLE_API FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> 
 
  private:
   friend class FixedWeightsGuard;
+  friend Lora add_lora(const LoraOptions& options, const std::vector<FusedLinear>& layers);
 
   /// `clone` makes a module's layers and adapters anew, and then assigns a copy of the original to each of them. The
   /// link between the new ones survives that assignment.
@@ -117,9 +121,5 @@ class HEDDLE_API FixedWeightsGuard {
 /// Returns the quantized layers among a module and all of its submodules, by the start of their parameters' names,
 /// such as "blocks.0.mlp.expand.".
 HEDDLE_API std::map<std::string, const FusedLinearImpl*> quantized_layers(const torch::nn::Module& module);
-
-/// Gives an adapter to each of the layers' parts that is among the options' targets. Returns the module that holds the
-/// adapters' parameters, which the layers' owner registers as `lora`. Throws c10::ValueError for an unknown target.
-HEDDLE_API Lora add_lora(const LoraOptions& options, const std::vector<FusedLinear>& layers);
 
 }  // namespace heddle

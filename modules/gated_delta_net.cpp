@@ -91,15 +91,8 @@ at::Tensor extend_delta_carry(const CacheExtension& cache, const void* layer, co
 
 void describe(yaml::Fields& fields, GatedDeltaNetOptions& options) {
   modules::describe_type(fields, GatedDeltaNetOptions::kType);
-  modules::describe_size(fields, "embed_dim", options.embed_dim());
-  modules::describe_size(fields, "num_heads", options.num_heads());
-  modules::describe_size(fields, "num_key_heads", options.num_key_heads());
-  const auto divides = [](int64_t part, int64_t whole) { return part > 0 && whole % part == 0; };
-  fields.check(divides(options.num_key_heads().value_or(1), options.num_heads()), "num_key_heads",
-               "must divide num_heads = " + std::to_string(options.num_heads()));
-  modules::describe_size(fields, "head_dim", options.head_dim());
-  fields.check(options.head_dim() || divides(options.num_heads(), options.embed_dim()), "num_heads",
-               "must divide embed_dim = " + std::to_string(options.embed_dim()) + ", unless head_dim is set");
+  modules::describe_heads(fields, options.embed_dim(), options.num_heads(), "num_key_heads", options.num_key_heads(),
+                          options.head_dim());
   modules::describe_size(fields, "value_head_dim", options.value_head_dim());
   modules::describe_size(fields, "convolution_size", options.convolution_size());
   fields.optional("eps", options.eps());

@@ -8,10 +8,9 @@
 
 namespace heddle {
 
-size_t CacheExtension::index_of(const void* layer) const {
-  const auto index = static_cast<size_t>(std::ranges::find(*layers_, layer, &Layer::address) - layers_->begin());
-  if (index == layers_->size()) layers_->push_back({layer, nullptr});
-  return index;
+std::unique_ptr<CacheEntry>& CacheExtension::place_of(const void* layer) const {
+  const auto found = std::ranges::find(*layers_, layer, &Layer::address);
+  return found != layers_->end() ? found->entry : layers_->emplace_back(Layer{layer, nullptr}).entry;
 }
 
 KvCache::KvCache(int64_t batch_size, int64_t capacity, at::Device device) : device_(device) {

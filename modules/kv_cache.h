@@ -17,13 +17,10 @@ struct HEDDLE_API CacheEntry {
 /// One extension of a KvCache by new tokens, as the layers see it in `BatchLayout::cache`.
 class HEDDLE_API CacheExtension {
  public:
-  /// Returns a layer's index, which counts the layers in the order of their first calls.
-  [[nodiscard]] size_t index_of(const void* layer) const;
-
-  /// Returns the entry of the layer with this index. The first call makes it.
+  /// Returns a layer's entry, which the first call makes. `layer` is the module's address.
   template <typename Entry>
-  [[nodiscard]] Entry& entry(size_t index) const {
-    std::unique_ptr<CacheEntry>& held = layers_->at(index).entry;
+  [[nodiscard]] Entry& entry(const void* layer) const {
+    std::unique_ptr<CacheEntry>& held = place_of(layer);
     if (!held) held = std::make_unique<Entry>();
     return dynamic_cast<Entry&>(*held);
   }
@@ -32,7 +29,7 @@ class HEDDLE_API CacheExtension {
   /// earlier extension, and not yet this one.
   template <typename Entry, typename AddTokens>
   [[nodiscard]] at::Tensor extend(const void* layer, AddTokens add_tokens) const {
-    auto& own = entry<Entry>(index_of(layer));
+    auto& own = entry<Entry>(layer);
     TORCH_CHECK_VALUE(is_repeated_ || own.extensions == number_ - 1,
                       "KvCache: a module must be given each of its layouts once, in their order");
     at::Tensor result = add_tokens(own);
@@ -52,6 +49,8 @@ class HEDDLE_API CacheExtension {
     const void* address;
     std::unique_ptr<CacheEntry> entry;
   };
+
+  [[nodiscard]] std::unique_ptr<CacheEntry>& place_of(const void* layer) const;
 
   std::shared_ptr<std::vector<Layer>> layers_ = std::make_shared<std::vector<Layer>>();  ///< shared by all extensions
   int64_t number_ = 0;

@@ -69,6 +69,7 @@ class HEDDLE_API RotaryEmbeddingImpl : public torch::nn::Cloneable<RotaryEmbeddi
   [[nodiscard]] RotaryTables forward(const at::Tensor& positions) const;
   /// Returns the tables of a batch's tokens, [S] or [B, S]. All parts of a split sequence get the same frequencies.
   [[nodiscard]] RotaryTables tables_of(const BatchLayout& batch, at::IntArrayRef tokens, at::Device device) const;
+  /// Whether the two modules make the same tables, so that their layers can share them.
   [[nodiscard]] bool has_tables_of(const RotaryEmbeddingImpl& other) const {
     return head_dim_ == other.head_dim_ && options == other.options;
   }

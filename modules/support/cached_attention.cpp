@@ -94,7 +94,7 @@ at::Tensor attend_to_cache(const CacheExtension& cache, const void* layer, Block
 
 at::Tensor attend_to_cached_keys(const CacheExtension& cache, const void* layer, BlockSparseAttentionImpl* chooser,
                                  const at::Tensor& query, const at::Tensor& mask, const SharedOptions& options) {
-  const auto& entry = cache.entry<KeysAndValues>(cache.index_of(layer));
+  const auto& entry = cache.entry<KeysAndValues>(layer);
   TORCH_CHECK_VALUE(entry.keys.defined(), "KvCache: the module that `keys_from` names has not been given this cache");
   require_no_gradient(query, entry.keys, entry.values);
   check_cached_options(cache, options);
@@ -105,14 +105,14 @@ at::Tensor attend_to_cached_keys(const CacheExtension& cache, const void* layer,
 }
 
 bool has_cached_memory(const CacheExtension& cache, const void* layer) {
-  return cache.entry<KeysAndValues>(cache.index_of(layer)).keys.defined();
+  return cache.entry<KeysAndValues>(layer).keys.defined();
 }
 
 at::Tensor attend_to_cached_memory(const CacheExtension& cache, const void* layer, const at::Tensor& query,
                                    const at::Tensor& key, const at::Tensor& value, const at::Tensor& mask,
                                    const SharedOptions& options) {
   require_no_gradient(query, key, value);
-  auto& own = cache.entry<KeysAndValues>(cache.index_of(layer));
+  auto& own = cache.entry<KeysAndValues>(layer);
   if (!own.keys.defined()) std::tie(own.keys, own.values) = std::tie(key, value);
   return attention(query, own.keys, own.values, mask, AttentionOptions().shared(options).enable_gqa(true));
 }

@@ -30,6 +30,19 @@ void describe_size(yaml::Fields& fields, const std::string& key, std::optional<i
   check_size(fields, key, size.value_or(1));
 }
 
+void describe_heads(yaml::Fields& fields, int64_t& embed_dim, int64_t& num_heads, const std::string& groups_key,
+                    std::optional<int64_t>& groups, std::optional<int64_t>& head_dim) {
+  const auto divides = [](int64_t part, int64_t whole) { return part > 0 && whole % part == 0; };
+  describe_size(fields, "embed_dim", embed_dim);
+  describe_size(fields, "num_heads", num_heads);
+  fields.optional(groups_key, groups);
+  fields.check(divides(groups.value_or(1), num_heads), groups_key,
+               "must divide num_heads = " + std::to_string(num_heads));
+  describe_size(fields, "head_dim", head_dim);
+  fields.check(head_dim || divides(num_heads, embed_dim), "num_heads",
+               "must divide embed_dim = " + std::to_string(embed_dim) + ", unless head_dim is set");
+}
+
 void describe_dropout(yaml::Fields& fields, double& dropout) {
   fields.optional("dropout", dropout);
   fields.check(dropout >= 0 && dropout <= 1, "dropout", "must be in [0, 1]");

@@ -19,6 +19,10 @@ void describe_type(yaml::Fields& fields, const char* type);
 void describe_size(yaml::Fields& fields, const std::string& key, int64_t& size);
 void describe_size(yaml::Fields& fields, const std::string& key, std::optional<int64_t>& size);
 
+/// `embed_dim`, `num_heads`, the number of key heads under the key `groups_key`, and `head_dim`.
+void describe_heads(yaml::Fields& fields, int64_t& embed_dim, int64_t& num_heads, const std::string& groups_key,
+                    std::optional<int64_t>& groups, std::optional<int64_t>& head_dim);
+
 /// `dropout`, and `keep_prob` as another way to give it.
 void describe_dropout(yaml::Fields& fields, double& dropout);
 

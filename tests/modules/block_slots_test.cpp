@@ -63,7 +63,7 @@ TEST(BlockSlots, TakeAMixerOfTheCallersOwnThatDecodesFromTheCache) {
     const BatchLayout batch = cache.extend(1);
     const Tensor output = next->forward(block->forward(x.narrow(1, i, 1), {}, {}, batch), {}, {}, batch);
     EXPECT_TRUE(output.allclose(next(expected).narrow(1, i, 1), 1e-4, 1e-5));
-    EXPECT_EQ(batch.cache->index_of(block->attention->as<RunningSum>()), 0U);
+    EXPECT_EQ(batch.cache->entry<CacheEntry>(block->attention->as<RunningSum>()).extensions, i + 1);
   }
   EXPECT_FAILS("it cannot truncate, since a layer's state", cache.truncate({4, 4}));
   EXPECT_FAILS("the slot holds a RunningSum, not a FusedAttention", block->options.attention());
