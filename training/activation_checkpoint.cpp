@@ -63,7 +63,7 @@ struct Replay : torch::CustomClassHolder {
     return devices;
   }
 
-  /// Runs it on the leading `tensors`, which become leaves, so that its graph ends there.
+  /// Runs the function on the leading `tensors`, which become leaves, so that its graph ends there.
   Tensors run(Tensors& tensors) const {
     for (at::Tensor& input : std::span(tensors).first(input_count)) {
       if (input.requires_grad()) input = input.detach().requires_grad_();
@@ -116,7 +116,7 @@ void refuse_gradients_for(const Tensors& leaves) {
   }
 }
 
-/// Its inputs are the function's, then the parameters.
+/// The node's inputs are the function's, then the parameters.
 struct ReplayPasses {
   struct Call {
     c10::intrusive_ptr<Replay> replay;

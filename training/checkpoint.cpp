@@ -3,64 +3,21 @@
 #include <c10/util/ScopeExit.h>
 #include <heddle/training/checkpoint.h>
 #include <heddle/training/sharded_optimizer.h>
+#include <heddle/training/support/checkpoint_file.h>
 #include <heddle/training/support/frozen.h>
 #include <heddle/training/support/optimizer_state.h>
 #include <heddle/training/support/random_state.h>
 #include <heddle/training/weights.h>
 #include <torch/nn/module.h>
 
-#include <bit>
-#include <cstring>
 #include <optional>
 #include <unordered_set>
 
 namespace heddle {
 namespace {
 
-constexpr const char* kVersionKey = "heddle_checkpoint";
-constexpr const char* kVersion = "3";
-constexpr const char* kVersionOfAdamWAlone = "2";
-constexpr const char* kVersionWithUncheckedTypes = "1";
-constexpr const char* kChecksumKey = "checksum";
 constexpr const char* kOptimizerKey = "optimizer";
 constexpr const char* kArchiveName = "optimizer_archive";
-
-std::string type_and_shape(const at::Tensor& tensor) {
-  std::string text(c10::getDtypeNames(tensor.scalar_type()).first);
-  for (const int64_t size : tensor.sizes()) text += c10::str(" ", size);
-  return text;
-}
-
-/// Each round is a bijection of the sum, so a change to any one word changes the result.
-class Checksum {
- public:
-  Checksum(const LazyTensors& tensors, const Metadata& metadata) {
-    for (const auto& [name, lazy] : tensors) {
-      const at::Tensor tensor = lazy.read();
-      add(name);
-      if (metadata.at(kVersionKey) != kVersionWithUncheckedTypes) add(type_and_shape(tensor));
-      add({static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()});
-    }
-    for (const auto& [key, value] : metadata) {
-      if (key == kChecksumKey || key == "format") continue;
-      add(key);
-      add(value);
-    }
-  }
-
-  [[nodiscard]] std::string text() const { return std::to_string(sum_); }
-
- private:
-  void add(std::string_view bytes) {
-    for (size_t start = 0; start < bytes.size(); start += sizeof(uint64_t)) {
-      uint64_t word = 0;
-      std::memcpy(&word, bytes.data() + start, std::min(sizeof(word), bytes.size() - start));
-      sum_ = std::rotl(sum_ ^ word, 29) * 0x9E3779B97F4A7C15U;
-    }
-  }
-
-  uint64_t sum_ = 1;
-};
 
 template <typename Map>
 Map under(const std::string& prefix, const Map& all) {
@@ -187,21 +144,6 @@ void require_own_tensors(const TensorMap& own, const LazyTensors& checkpoint) {
   }
 }
 
-// One of the parts of a key, which slashes separate, may be the name that an earlier release gave a model's tensor.
-LazyTensors with_present_names(const LazyTensors& saved, const torch::nn::Module& model) {
-  std::map<std::string, std::string> present;
-  for (const auto& [name, tensor] : export_weights(model)) present[former_name(model, name)] = name;
-  LazyTensors renamed;
-  for (const auto& [key, tensor] : saved) {
-    std::filesystem::path parts;
-    for (const std::filesystem::path& part : std::filesystem::path(key)) {
-      parts /= present.contains(part.string()) ? present.at(part.string()) : part.string();
-    }
-    renamed[parts.string()] = tensor;
-  }
-  return renamed;
-}
-
 // Returns the checkpoint's weights, with the model's own for those that it has left out.
 LazyTensors with_frozen(const torch::nn::Module& model, const LazyTensors& checkpoint) {
   LazyTensors weights = under("model/", checkpoint);
@@ -214,48 +156,6 @@ LazyTensors with_frozen(const torch::nn::Module& model, const LazyTensors& check
     weights[name] = own.at(name);
   }
   return weights;
-}
-
-// Version 1's checksum leaves out types and shapes, so they are compared with what `save_checkpoint` writes. This
-// returns the name of a tensor that differs, if there is one. `load_weights` checks the shapes of the model's own.
-std::optional<std::string> find_mistyped(const LazyTensors& tensors, const torch::nn::Module& model) {
-  const TensorMap own = export_weights(model);
-  const auto is_as_written = [&](const std::string& name, const at::Tensor& tensor) {
-    const std::string path = name.substr(name.find('/') + 1);
-    if (name.starts_with("model/")) {
-      return !own.contains(path) || own.at(path).is_floating_point() == tensor.is_floating_point();
-    }
-    if (name.starts_with("random/")) return tensor.scalar_type() == at::kByte;
-    if (name.starts_with("optimizer/") && !name.ends_with("/step")) {
-      const auto parameter = tensors.find("model/" + path.substr(0, path.rfind('/')));
-      return parameter == tensors.end() || type_and_shape(parameter->second.like) == type_and_shape(tensor);
-    }
-    return tensor.scalar_type() == (name == "scaler/factor" ? at::kDouble : at::kLong);
-  };
-  for (const auto& [name, tensor] : tensors) {
-    if (!is_as_written(name, tensor.like)) return name;
-  }
-  return std::nullopt;
-}
-
-// Opens a checkpoint of any version that is undamaged, with the names that the model has today.
-LazyTensors open_checkpoint(const std::filesystem::path& file, const Metadata& metadata,
-                            const torch::nn::Module& model) {
-  const auto fault = [&](const std::string& cause) { return std::runtime_error(file.string() + ": " + cause); };
-  if (!metadata.contains(kVersionKey)) throw fault("it is no checkpoint; weights alone go through load_weights");
-  const std::string& version = metadata.at(kVersionKey);
-  if (version != kVersion && version != kVersionOfAdamWAlone && version != kVersionWithUncheckedTypes) {
-    throw fault("its format is version " + version + ", but this release reads those up to " + kVersion);
-  }
-  LazyTensors tensors = open_safetensors(file);
-  if (!metadata.contains(kChecksumKey) || metadata.at(kChecksumKey) != Checksum(tensors, metadata).text()) {
-    throw fault("it is damaged: its contents do not match its checksum");
-  }
-  if (version != kVersion) tensors = with_present_names(tensors, model);
-  if (const auto name = version == kVersionWithUncheckedTypes ? find_mistyped(tensors, model) : std::nullopt) {
-    throw fault("it is damaged: its header has a wrong type or shape for " + *name);
-  }
-  return tensors;
 }
 
 }  // namespace
@@ -297,15 +197,14 @@ void save_checkpoint(const std::filesystem::path& file, const TrainingState& sta
   }
   for (const auto& [name, tensor] : tensors) all[name] = tensor.detach().cpu().contiguous();
 
-  Metadata metadata{{kVersionKey, kVersion}, {kOptimizerKey, kind_of(state.optimizer)}};
+  Metadata metadata{{kOptimizerKey, kind_of(state.optimizer)}};
   for (const auto& [key, note] : progress.notes) metadata["notes/" + key] = note;
-  metadata[kChecksumKey] = Checksum(all, metadata).text();
-  stream_safetensors(all, file, metadata);
+  training::write_checkpoint(all, file, metadata);
 }
 
 Progress load_checkpoint(const std::filesystem::path& file, const TrainingState& state) {
   const Metadata metadata = load_safetensors_metadata(file);
-  const LazyTensors tensors = open_checkpoint(file, metadata, state.model);
+  const LazyTensors tensors = training::open_checkpoint(file, metadata, state.model);
   try {
     require_same_optimizer(state.optimizer, metadata);
     require_own_tensors(state.tensors, tensors);
@@ -328,12 +227,18 @@ Progress load_checkpoint(const std::filesystem::path& file, const TrainingState&
 }
 
 LoadReport load_checkpoint_weights(const std::filesystem::path& file, torch::nn::Module& model, Strictness strictness) {
-  const LazyTensors tensors = open_checkpoint(file, load_safetensors_metadata(file), model);
+  const LazyTensors tensors = training::open_checkpoint(file, load_safetensors_metadata(file), model);
   try {
     return stream_weights(model, with_frozen(model, tensors), {}, strictness);
   } catch (const std::runtime_error& error) {
     throw std::runtime_error(file.string() + ": " + error.what());
   }
+}
+
+uint64_t checksum_of(const at::Tensor& tensor) {
+  training::Checksum checksum;
+  checksum.add_tensor(tensor.cpu().contiguous());
+  return checksum.sum();
 }
 
 }  // namespace heddle

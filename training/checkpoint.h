@@ -53,4 +53,8 @@ HEDDLE_API Progress load_checkpoint(const std::filesystem::path& file, const Tra
 HEDDLE_API LoadReport load_checkpoint_weights(const std::filesystem::path& file, torch::nn::Module& model,
                                               Strictness strictness = Strictness::kStrict);
 
+/// Returns a checksum of a tensor's type, shape and values, which is the same on every machine. In `Progress::notes`,
+/// it ties a checkpoint to a tensor that the checkpoint does not hold.
+HEDDLE_API uint64_t checksum_of(const at::Tensor& tensor);
+
 }  // namespace heddle

@@ -95,7 +95,7 @@ TEST_P(Captured, RunsAFunctionThatWaitsForTheGpuAsItIs) {
 
 TEST_P(Captured, GivesEachParameterAGradientOfItsOwnThatOutlivesIt) {
   const Tensors weights{GetParam().randn({2, 3}).requires_grad_(), GetParam().randn({2, 3}).requires_grad_()};
-  const Tensor earlier = weights[0].sum();  // It keeps an accumulator of the default stream alive.
+  const Tensor earlier = weights[0].sum();  // The sum keeps an accumulator of the default stream alive.
   {
     CapturedStep step(weights, [&](const Tensors& in) { return ((weights[0] + weights[1]) * in[0]).sum(); });
     for (const double scale : {1, 2, 3}) {

@@ -50,10 +50,17 @@ TEST_P(Resuming, GoesOnBitForBit) {
   EXPECT_EQ(resumed.scaler.factor, 8 * LossScaler().factor);
 }
 
+TEST(Checksum, TellsApartTypesShapesAndValuesButNotStrides) {
+  const Tensor tensor = torch::arange(6, torch::kInt).view({2, 3});
+  EXPECT_EQ(checksum_of(tensor.t().contiguous().t()), checksum_of(tensor));
+  for (const Tensor& other : {tensor.view(torch::kFloat), tensor.view({3, 2}), tensor.clamp_max(4)})
+    EXPECT_NE(checksum_of(other), checksum_of(tensor));
+}
+
 TEST_P(Resuming, NeedsEveryValueOfAFrozenParameterInAnyFloatType) {
   const TemporaryFolder folder;
   torch::manual_seed(0);
-  const Tensor base = torch::randn({1100, 1000});  // This is more than one chunk of the digest.
+  const Tensor base = torch::randn({1100, 1000});  // more than one chunk of the digest
   Tensor changed = base.clone();
   changed[1099][998] += 0.25;
   torch::nn::Module model;
@@ -163,7 +170,7 @@ TEST_F(Checkpoints, OfVersion1Open) {
   EXPECT_EQ(std::tuple(moments.step(), moments.exp_avg().item<float>(), moments.exp_avg_sq().item<float>()),
             std::tuple(6, 0.5, 0.25));
 
-  // That version's checksum does not cover types.
+  // Version 1's checksum does not cover types.
   const TensorMap tensors = load_safetensors(file_);
   for (const auto& [name, tensor] : tensors) {
     TensorMap damaged = tensors;

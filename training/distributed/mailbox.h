@@ -17,7 +17,7 @@ class Mailbox {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(sent_.size()); }
 
-  /// It does not wait for the receiver.
+  /// Sending does not wait for the receiver.
   void send(int to, std::string_view bytes);
   std::string receive(int from);
 

@@ -18,7 +18,7 @@ auto start_all_to_all(auto& group, at::Tensor received, at::Tensor sent, std::ve
 
 }  // namespace
 
-// It is an all-to-all in which all parts but one are empty, so that NCCL pairs the send with the receive.
+// A shift is an all-to-all in which all parts but one are empty, so that NCCL pairs the send with the receive.
 Transfer Transfer::shift(const Ranks& ranks, int distance, const at::Tensor& sent, const at::Tensor& received) {
   const auto only = [&](int step, const at::Tensor& tensor) {
     std::vector<int64_t> sizes(ranks.size());

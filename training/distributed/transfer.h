@@ -1,6 +1,6 @@
 #pragma once
 
-// These collective calls run beside the GPU's other work, until their result is asked for.
+// Collective calls that run beside the GPU's other work, until their result is asked for.
 
 #include <heddle/training/ranks.h>
 
