@@ -56,7 +56,7 @@ if(TARGET heddle_kernels)
   target_link_libraries(heddle_objects PRIVATE heddle_kernels "${HEDDLE_TORCH_ROOT}/lib/libtorch_cuda.so" ${CMAKE_DL_LIBS})
   foreach(library CUBLAS_LT NVRTC)
     if(HEDDLE_${library}_INCLUDE_DIR)
-      # It comes last, since a wheel keeps its own copies of the toolkit's headers in the same folder.
+      # The folder comes last, since a wheel keeps its own copies of the toolkit's headers in the same folder.
       target_compile_options(heddle_objects PRIVATE "SHELL:-idirafter \"${HEDDLE_${library}_INCLUDE_DIR}\"")
       target_compile_definitions(heddle_objects PRIVATE HEDDLE_WITH_${library})
     endif()

@@ -1,12 +1,16 @@
 #pragma once
 
-// LoRA for whole models, with peft's names and files.
+// LoRA for whole models, with peft's names for its targets and its parameters.
 
 #include <heddle/models/model.h>
 
-#include <filesystem>
+#include <string_view>
 
 namespace heddle::models {
+
+/// The ends of the names of an adapter's two matrices.
+inline constexpr std::string_view kLoraA = ".lora_A.weight";
+inline constexpr std::string_view kLoraB = ".lora_B.weight";
 
 /// Binds `lora` and `quantize`, and checks the targets against the family's projections.
 void describe_lora(yaml::Fields& model, Config& config);
@@ -21,15 +25,13 @@ std::optional<LoraOptions> lora_under(const Config& config, const std::string& p
 /// Whether a parameter is an adapter's matrix or a trainable token's row. It takes our name or Hugging Face's.
 bool is_adapter_weight(const std::string& name);
 
-/// Returns the tensors of the pretrained model's checkpoint, with the adapters merged into them. Each is made on the
-/// host when it is read. Where a frozen weight is a rounded or quantized copy, the pretrained one is read again. Sums
-/// are taken in float32, and then rounded to `type`, or without one to each tensor's pretrained type. A tower's tensors
-/// stay as they are. Reading throws if a weight overflows float16.
-LazyTensors merged_weights(const Model& model, std::optional<at::ScalarType> type = at::kFloat);
+/// Whether a parameter is a trainable token's row.
+bool is_token_row(const std::string& name);
 
-/// Writes what trains into a folder that peft loads onto `base`, the name or the folder of the pretrained model. If the
-/// model has other `settings` than that one, they are saved too, under a `peft_type` that peft refuses.
-void save_adapter(const Model& model, const std::filesystem::path& folder, const std::optional<std::string>& base,
-                  const nlohmann::json& settings = {});
+/// Returns the name of a parameter's module.
+std::string module_of(const std::string& name);
+
+/// Whether the family's checkpoints have their matrices as [in, out], which peft calls `fan_in_fan_out`.
+bool stores_inputs_first(const Model& model);
 
 }  // namespace heddle::models

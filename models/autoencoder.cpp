@@ -1,8 +1,8 @@
 // An image autoencoder: convolutions down to a code and up again, with SpatialAttention on either side of the code.
 
 #include <heddle/heddle.h>
-#include <heddle/models/layers.h>
 #include <heddle/models/registry.h>
+#include <heddle/models/run_keys.h>
 #include <heddle/models/settings.h>
 #include <torch/torch.h>
 
@@ -25,16 +25,14 @@ struct ConvAutoencoderConfig : AutoencoderConfig {
   }
 
   [[nodiscard]] nlohmann::json to_json() const override {
-    nlohmann::json json{{"model_type", "heddle_autoencoder"},
-                        {"halvings", halvings},
-                        {"code_channels", code_channels},
-                        {"channels", attention.channels()},
-                        {"num_heads", attention.num_heads()},
-                        {"num_groups", attention.num_groups()},
-                        {"eps", attention.eps()}};
-    const std::optional<double> scale = attention.scale();
-    json["scale"] = scale ? nlohmann::json(*scale) : nlohmann::json();
-    return json;
+    return {{"model_type", "heddle_autoencoder"},
+            {"halvings", halvings},
+            {"code_channels", code_channels},
+            {"channels", attention.channels()},
+            {"num_heads", attention.num_heads()},
+            {"num_groups", attention.num_groups()},
+            {"eps", attention.eps()},
+            {"scale", or_null(attention.scale())}};
   }
 
   void describe(yaml::Fields& model) override {
@@ -79,7 +77,7 @@ struct ConvAutoencoderConfig : AutoencoderConfig {
 
   int64_t halvings;  ///< how often the image's sides are halved on the way to the code
   int64_t code_channels;
-  /// Its channels are the width in the middle. Each step towards the image halves that, down to kNarrowest.
+  /// Attention's channels are the width in the middle. Each level towards the image halves that, down to kNarrowest.
   SpatialAttentionOptions attention;
 };
 

@@ -5,6 +5,7 @@
 #include <heddle/models/head.h>
 #include <heddle/models/layers.h>
 #include <heddle/models/registry.h>
+#include <heddle/models/run_keys.h>
 #include <heddle/models/settings.h>
 #include <torch/torch.h>
 
@@ -62,18 +63,17 @@ struct BertConfig : ClassifierConfig {
   [[nodiscard]] nlohmann::json to_json() const override {
     const std::map<std::string, std::string> classes{
         {"bert", "Bert"}, {"roberta", "Roberta"}, {"xlm-roberta", "XLMRoberta"}, {"distilbert", "DistilBert"}};
-    nlohmann::json json{
-        {"model_type", model_type},
-        {"architectures", {classes.at(model_type) + "ForSequenceClassification"}},
-        {"num_hidden_layers", layers},
-        {"vocab_size", vocab_size},
-        {"max_position_embeddings", position_rows},
-        {"intermediate_size", mlp_width},
-        {"hidden_dropout_prob", dropout},
-        {"classifier_dropout", classifier_dropout ? nlohmann::json(*classifier_dropout) : nlohmann::json()},
-        {"hidden_size", attention.embed_dim()},
-        {"num_attention_heads", attention.num_heads()},
-        {"attention_probs_dropout_prob", attention.dropout()}};
+    nlohmann::json json{{"model_type", model_type},
+                        {"architectures", {classes.at(model_type) + "ForSequenceClassification"}},
+                        {"num_hidden_layers", layers},
+                        {"vocab_size", vocab_size},
+                        {"max_position_embeddings", position_rows},
+                        {"intermediate_size", mlp_width},
+                        {"hidden_dropout_prob", dropout},
+                        {"classifier_dropout", or_null(classifier_dropout)},
+                        {"hidden_size", attention.embed_dim()},
+                        {"num_attention_heads", attention.num_heads()},
+                        {"attention_probs_dropout_prob", attention.dropout()}};
     if (encoder != Encoder::kDistilbert) {
       json.update({{"type_vocab_size", token_types}, {"layer_norm_eps", eps}});
       return json;
@@ -214,7 +214,7 @@ class Bert : public Classifier {
   void load_head(const LazyTensors& checkpoint) override { copy_head(*this, checkpoint, config_.pooler() + ".weight"); }
 
  private:
-  /// This takes the family's model for any task, and leaves that task's layers out. The pooler may be missing, and then
+  /// Takes the family's model for any task, and leaves that task's layers out. The pooler may be missing, and then
   /// stays as it is.
   [[nodiscard]] LazyTensors in_current_form(const LazyTensors& checkpoint) override {
     const std::string body = config_.body();

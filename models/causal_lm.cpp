@@ -1,12 +1,10 @@
 #include <heddle/heddle.h>
-#include <heddle/models/adapter.h>
-#include <heddle/models/adapter_loading.h>
+#include <heddle/models/adapter_files.h>
 #include <heddle/models/causal_lm.h>
-#include <heddle/models/differences.h>
+#include <heddle/models/generation.h>
 #include <heddle/models/generation_config.h>
-#include <heddle/models/multimodal.h>
 #include <heddle/models/registry.h>
-#include <heddle/models/text_files.h>
+#include <heddle/models/saving.h>
 #include <torch/torch.h>
 
 namespace heddle::models {
@@ -15,11 +13,6 @@ struct CausalLMImpl::State {
   [[nodiscard]] at::Device device() const { return first_parameter.device(); }
   /// FP8 is for the GEMMs of training alone, and the rest is bfloat16.
   [[nodiscard]] at::ScalarType float_type() const { return c10::isFloat8Type(precision) ? at::kBFloat16 : precision; }
-
-  [[nodiscard]] nlohmann::json generation_config() const {
-    const auto file = text_files.find("generation_config.json");
-    return file != text_files.end() ? nlohmann::json::parse(file->second) : generation_config_in(json);
-  }
 
   /// Returns tokens as int64 on the model's device.
   [[nodiscard]] torch::Tensor placed(const torch::Tensor& tokens, int64_t least, int64_t most) const {
@@ -43,11 +36,10 @@ struct CausalLMImpl::State {
   }
 
   std::filesystem::path folder;
-  nlohmann::json json;  ///< the model's config.json
-  /// The `model` keys that a loaded adapter has changed. peft and `transformers` refuse what is saved with any.
-  nlohmann::json settings = nlohmann::json::object();
-  TextFiles text_files;
-  bool ties_embeddings = false;
+  ModelFiles files;
+  nlohmann::json generation_config;
+  std::unique_ptr<LanguageModelConfig> config;
+  nlohmann::json changed_settings;  ///< the `model` keys of a loaded adapter, if they differ from its base model's
   at::ScalarType precision = at::kFloat;
   std::shared_ptr<LanguageModel> model;
   torch::Tensor first_parameter;
@@ -56,26 +48,30 @@ struct CausalLMImpl::State {
 CausalLMImpl::CausalLMImpl(const CausalLMOptions& options) : state_(std::make_shared<State>()) {
   State& state = *state_;
   state.folder = std::filesystem::absolute(options.folder());
-  TORCH_CHECK(!std::filesystem::exists(state.folder / "adapter_config.json"), "CausalLM: ", state.folder.string(),
+  TORCH_CHECK(!std::filesystem::exists(state.folder / kAdapterConfigFile), "CausalLM: ", state.folder.string(),
               " holds an adapter; give its base model's folder, and the adapter's as the option `adapter`");
-  state.json = read_config_file(state.folder / "config.json");
-  state.text_files = read_text_files(state.folder);
-  const auto config = read_config<LanguageModelConfig>(state.json);
-  config->lora = options.lora();
-  config->quantize = options.quantize();
+  state.files = {read_model_config(state.folder), read_text_files(state.folder)};
+  state.generation_config = state.files.text_files.contains(kGenerationConfigFile)
+                                ? read_config_file(state.folder / kGenerationConfigFile)
+                                : generation_config_in(state.files.source);
+  state.config = read_config<LanguageModelConfig>(state.files.source);
+  LanguageModelConfig& config = *state.config;
+  const auto describe = [&](yaml::Fields& model) { config.describe(model); };
+  yaml::read({}, describe);  // Reading a section settles the sizes that follow from others.
+  config.lora = options.lora();
+  config.quantize = options.quantize();
   const std::optional<std::filesystem::path>& adapter = options.adapter();
   if (adapter) {
     const AdapterConfig saved = read_adapter_config(*adapter);
-    config->lora = options.lora().value_or(saved.lora);
-    state.settings = saved.settings;
-    yaml::read(yaml::parse(saved.settings.dump(), adapter->string()),
-               [&](yaml::Fields& model) { config->describe(model); });
+    const std::string of_base = settings_of(config).dump();
+    config.lora = options.lora().value_or(saved.lora);
+    yaml::read(yaml::parse(saved.settings.dump(), adapter->string()), describe);
+    if (settings_of(config).dump() != of_base) state.changed_settings = saved.settings;
   }
-  state.ties_embeddings = config->ties_embeddings;
 
   const at::Device device = options.device().value_or(torch::cuda::is_available() ? at::kCUDA : at::kCPU);
   state.precision = options.precision().value_or(device.is_cuda() ? at::kBFloat16 : at::kFloat);
-  state.model = register_module("model", config->build({device, state.float_type(), /*is_fresh=*/false}));
+  state.model = register_module("model", config.build({device, state.float_type(), /*is_fresh=*/false}));
   state.model->load_pretrained(open_safetensors(state.folder));
   if (adapter) load_adapter(*state.model, *adapter);
   state.first_parameter = parameters().front();
@@ -97,21 +93,19 @@ torch::Tensor CausalLMImpl::loss(const torch::Tensor& tokens, const torch::Tenso
 }
 
 std::vector<Tokens> CausalLMImpl::generate(const std::vector<Tokens>& prompts, GenerationOptions options) {
-  if (options.end_tokens.empty()) options.end_tokens = end_tokens_of(state_->generation_config());
+  if (options.end_tokens.empty()) options.end_tokens = end_tokens_of(state_->generation_config);
   const AutocastGuard autocast(state_->device().type(), state_->float_type());
   return models::generate(*state_->model, prompts, options);
 }
 
 GenerationOptions CausalLMImpl::generation_options(double temperature) const {
-  return read_generation_config(state_->generation_config(), temperature);
+  return read_generation_config(state_->generation_config, temperature);
 }
 
 void CausalLMImpl::save_adapter(const std::filesystem::path& folder) const {
-  TORCH_CHECK_VALUE(!std::filesystem::exists(folder / "config.json"), "CausalLM: ", folder.string(),
+  TORCH_CHECK_VALUE(!std::filesystem::exists(folder / kConfigFile), "CausalLM: ", folder.string(),
                     " holds a model, so the adapter needs another folder");
-  nlohmann::json settings = state_->settings;
-  if (state_->ties_embeddings && state_->model->trainable_tokens.size() > 1) settings["tie_embeddings"] = false;
-  models::save_adapter(*state_->model, folder, state_->folder.string(), settings);
+  models::save_adapter(*state_->model, *state_->config, state_->files.source, state_->folder.string(), folder);
 }
 
 void CausalLMImpl::save_model(const std::filesystem::path& folder, std::optional<at::ScalarType> type) const {
@@ -121,27 +115,17 @@ void CausalLMImpl::save_model(const std::filesystem::path& folder, std::optional
                     "CausalLM: the merged model would replace ", folder.string(), ", which the adapter needs");
   TORCH_CHECK_VALUE(!is_adapter_folder(folder), "CausalLM: ", folder.string(),
                     " holds an adapter, so the model needs another folder");
-  const LazyTensors weights = merged_weights(*state.model, type);
-  nlohmann::json text = text_config_of(state.json);
-  text.erase("torch_dtype");
-  text.erase("transformers_weights");
-  text["dtype"] = c10::getDtypeNames(type.value_or(state.model->form.type())).first;
-  if (CheckpointForm::text_model_of(weights).contains("lm_head.weight")) text["tie_word_embeddings"] = false;
-  if (!state.settings.empty()) text[kOwnKey]["model"].update(state.settings, /*merge_objects=*/true);
-  const bool differs = !settings_that_differ(*read_config<LanguageModelConfig>(text), text).children().empty();
-  nlohmann::json config = with_text_config(state.json, text);
-  if (differs) seal(config);
-
-  stream_safetensors(weights, folder / "model.safetensors");
-  for (const auto& [name, content] : state.text_files) write_file(folder / name, content);
-  write_file(folder / "config.json", config.dump(2) + "\n");
+  const at::ScalarType saved = type.value_or(at::kFloat);
+  TORCH_CHECK_VALUE(saved == at::kFloat || saved == at::kBFloat16 || saved == at::kHalf,
+                    "CausalLM: a model is saved in float32, bfloat16 or float16, but type is ", saved);
+  models::save_model(*state.model, *state.config, state.files, type, folder);
 }
 
 AdapterOffGuard::AdapterOffGuard(const CausalLM& model) : model_(model) {
   TORCH_CHECK_VALUE(model->state_->model->lora, "AdapterOffGuard: the model has no adapter");
-  TORCH_CHECK_VALUE(model->state_->settings.empty(),
+  TORCH_CHECK_VALUE(model->state_->changed_settings.empty(),
                     "AdapterOffGuard: the adapter also changes the model's settings, which cannot be turned off: ",
-                    model->state_->settings.dump());
+                    model->state_->changed_settings.dump());
   const auto turn_off = [&](bool& is_enabled) {
     if (std::exchange(is_enabled, false)) switches_.push_back(&is_enabled);
   };

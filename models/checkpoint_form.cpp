@@ -1,4 +1,6 @@
+#include <c10/util/hash.h>
 #include <heddle/models/checkpoint_form.h>
+#include <heddle/training/checkpoint.h>
 
 #include <algorithm>
 #include <array>
@@ -33,12 +35,28 @@ std::string with_start(const std::string& name, std::string_view start, std::str
   return name.starts_with(start) ? c10::str(replacement, name.substr(start.size())) : name;
 }
 
+LazyTensor checked_at_each_read(const std::string& name, const LazyTensor& tensor, uint64_t checksum) {
+  const auto read = [=] {
+    at::Tensor values = tensor.read();
+    TORCH_CHECK(checksum_of(values) == checksum, "the pretrained model's ", name,
+                " has changed in its file since it was loaded, so the model is not saved; put that file back");
+    return values;
+  };
+  return {tensor.like.sizes(), tensor.like.scalar_type(), read};
+}
+
 }  // namespace
 
 CheckpointForm::CheckpointForm(const LazyTensors& checkpoint) : renaming_(renaming_in(checkpoint)) {
+  std::string checksums;
   for (const auto& [name, tensor] : checkpoint) {
-    if (is_of_another_part(name)) other_parts_[name] = tensor;
+    if (!is_of_another_part(name)) continue;
+    const uint64_t checksum = checksum_of(tensor.read());
+    other_parts_[name] = checked_at_each_read(name, tensor, checksum);
+    checksums += c10::str(name, "=", checksum, ";");
   }
+  if (!checksums.empty()) checksum_ = c10::sha1(checksums).str();
+
   std::map<at::ScalarType, int64_t> counts{{at::kFloat, 0}, {at::kBFloat16, 0}, {at::kHalf, 0}};
   for (const auto& [name, tensor] : text_model_of(checkpoint)) {
     const at::ScalarType type = tensor.like.scalar_type();

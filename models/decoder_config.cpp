@@ -1,6 +1,8 @@
 #include <heddle/models/adapter.h>
 #include <heddle/models/decoder_config.h>
+#include <heddle/models/layers.h>
 #include <heddle/models/rotary_settings.h>
+#include <heddle/models/run_keys.h>
 #include <heddle/models/settings.h>
 
 namespace heddle::models {
@@ -16,7 +18,7 @@ nlohmann::json with_defaults(const nlohmann::json& given, const DecoderFamily& f
   }
   require_setting(given, "is_causal", {true, nullptr});
   nlohmann::json json = sizes;
-  json.update(nlohmann::json::parse(family.defaults));
+  for (const char* defaults : {family.series_defaults, family.defaults}) json.update(nlohmann::json::parse(defaults));
   json.update(fixed);
   json.update(given);
   for (const auto& size : sizes.items()) {

@@ -12,7 +12,9 @@ namespace heddle::models {
 
 struct DecoderFamily {
   const char* architecture;  ///< its class in `transformers`
-  /// JSON with the defaults of `transformers`, where they differ from Llama's.
+  /// JSON with the defaults of `transformers` that a series of families shares, where they differ from Llama's.
+  const char* series_defaults = "{}";
+  /// JSON with the family's own defaults, where they differ from Llama's and the series'.
   const char* defaults = "{}";
   /// JSON with keys that the family does not read. A config that has another value there is refused.
   const char* fixed = "{}";
@@ -59,7 +61,8 @@ class DecoderConfig : public LanguageModelConfig {
   void read_window(const LayerPattern& default_layers);
 
   [[nodiscard]] virtual bool slides(int64_t layer) const { return sliding_layers_.contains(layer); }
-  /// By default it is the block's attention, with the window and the rotary positions of the layer's type.
+  /// Returns a layer's attention. By default that is the block's, with the window and the rotary positions of the
+  /// layer's type.
   [[nodiscard]] virtual FusedAttentionOptions attention_of(int64_t layer) const;
   /// Returns what mixes a layer's tokens, which by default is `attention_of`.
   [[nodiscard]] virtual BlockSlot mixer_of(int64_t layer, const std::optional<LoraOptions>& adapters,

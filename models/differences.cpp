@@ -41,15 +41,15 @@ yaml::Node spelt_out(yaml::Node settings) {
 }  // namespace
 
 // A backend changes how attention is computed, but not what.
-yaml::Node settings_beyond_json(Config& config) {
-  return entries_unlike(settings_of(config), settings_of(*read_config<Config>(config.to_json())), {"backend"});
+nlohmann::json settings_beyond_json(Config& config) {
+  return as_json(entries_unlike(settings_of(config), settings_of(*read_config<Config>(config.to_json())), {"backend"}));
 }
 
-yaml::Node settings_that_differ(Config& config, nlohmann::json theirs) {
+nlohmann::json settings_that_differ(Config& config, nlohmann::json theirs) {
   if (dynamic_cast<AutoencoderConfig*>(&config) != nullptr) return {};  // `transformers` has no such model.
   theirs.erase(kOwnKey);
-  return entries_unlike(spelt_out(settings_of(config)), spelt_out(settings_of(*read_config<Config>(theirs))),
-                        {"backend", "positions", "dropout", "embedding_dropout", "classifier_dropout"});
+  return as_json(entries_unlike(spelt_out(settings_of(config)), spelt_out(settings_of(*read_config<Config>(theirs))),
+                                {"backend", "positions", "dropout", "embedding_dropout", "classifier_dropout"}));
 }
 
 }  // namespace heddle::models

@@ -7,10 +7,10 @@
 namespace heddle::models {
 
 /// Returns the settings whose values `to_json` cannot express.
-yaml::Node settings_beyond_json(Config& config);
+nlohmann::json settings_beyond_json(Config& config);
 
 /// Returns the settings by which `config` computes another function than the model that `transformers` makes from the
 /// config.json `theirs`, given the same weights and in evaluation mode.
-yaml::Node settings_that_differ(Config& config, nlohmann::json theirs);
+nlohmann::json settings_that_differ(Config& config, nlohmann::json theirs);
 
 }  // namespace heddle::models

@@ -1,7 +1,7 @@
 // Gemma 2 and Gemma 3's text model (Gemma Team, 2024 and 2025): sandwich norms that multiply by 1 + weight, and a
 // sliding window in most layers. Gemma 2 caps its scores. Gemma 3 has QK-norm, and other angles in its sliding layers.
 
-#include <heddle/models/decoder_config.h>
+#include <heddle/models/gemma.h>
 #include <heddle/models/registry.h>
 #include <heddle/models/settings.h>
 
@@ -10,30 +10,22 @@
 namespace heddle::models {
 namespace {
 
-constexpr DecoderFamily kGemma2{
-    .architecture = "Gemma2ForCausalLM",
-    .defaults = R"({"vocab_size": 256000, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
-                    "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096,
-                    "max_position_embeddings": 8192, "pad_token_id": 0, "tie_word_embeddings": true,
-                    "final_logit_softcapping": 30, "attn_logit_softcapping": 50})",
-    .fixed = R"({"mlp_bias": false})",
-    .activation_key = "hidden_activation",
-    .activation = Activation::kGeluTanh};
-constexpr DecoderFamily kGemma3{
-    .architecture = "Gemma3ForCausalLM",
-    .defaults = R"({"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
-                    "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096,
-                    "max_position_embeddings": 131072, "pad_token_id": 0, "tie_word_embeddings": true})",
-    .fixed = R"({"mlp_bias": false, "attn_logit_softcapping": null})",
-    .activation_key = "hidden_activation",
-    .activation = Activation::kGeluTanh};
+constexpr DecoderFamily kGemma2 =
+    gemma_family("Gemma2ForCausalLM",
+                 /*defaults=*/R"({"vocab_size": 256000, "num_hidden_layers": 26, "sliding_window": 4096,
+      "max_position_embeddings": 8192, "final_logit_softcapping": 30, "attn_logit_softcapping": 50})",
+                 /*fixed=*/R"({"mlp_bias": false})");
 
-class GemmaConfig : public DecoderConfig {
+constexpr DecoderFamily kGemma3 =
+    gemma_family("Gemma3ForCausalLM",
+                 /*defaults=*/R"({"vocab_size": 262208, "num_hidden_layers": 26, "sliding_window": 4096,
+      "max_position_embeddings": 131072})",
+                 /*fixed=*/R"({"mlp_bias": false, "attn_logit_softcapping": null})");
+
+class Gemma2Or3Config : public GemmaConfig {
  public:
-  explicit GemmaConfig(const nlohmann::json& json) : DecoderConfig(json, is_gemma2(json) ? kGemma2 : kGemma3) {
-    scales_embeddings = true;
-    logit_softcap = read_real(settings_, "final_logit_softcapping", 0);
-    block.norm_type(NormType::kZeroCenteredRms).norm_placement(NormPlacement::kSandwich);
+  explicit Gemma2Or3Config(const nlohmann::json& json) : GemmaConfig(json, is_gemma2(json) ? kGemma2 : kGemma3) {
+    block.norm_type(NormType::kZeroCenteredRms);
     block.attention().scale(1 / std::sqrt(read_real(settings_, "query_pre_attn_scalar", 256)));
     if (is_gemma2(json)) {
       block.attention().softcap(read_real(settings_, "attn_logit_softcapping", 0));
@@ -64,6 +56,8 @@ class GemmaConfig : public DecoderConfig {
 
 }  // namespace
 
-std::unique_ptr<Config> read_gemma_config(const nlohmann::json& json) { return std::make_unique<GemmaConfig>(json); }
+std::unique_ptr<Config> read_gemma_config(const nlohmann::json& json) {
+  return std::make_unique<Gemma2Or3Config>(json);
+}
 
 }  // namespace heddle::models

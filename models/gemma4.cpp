@@ -4,8 +4,10 @@
 
 #include <heddle/models/activation.h>
 #include <heddle/models/decoder.h>
+#include <heddle/models/gemma.h>
 #include <heddle/models/registry.h>
 #include <heddle/models/rotary_tables.h>
+#include <heddle/models/run_keys.h>
 #include <heddle/models/settings.h>
 #include <torch/torch.h>
 
@@ -15,14 +17,11 @@
 namespace heddle::models {
 namespace {
 
-constexpr DecoderFamily kGemma4{
-    .architecture = "Gemma4ForCausalLM",
-    .defaults = R"({"vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
-                    "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 512,
-                    "max_position_embeddings": 131072, "pad_token_id": 0, "tie_word_embeddings": true})",
-    .fixed = R"({"mlp_bias": false, "attn_logit_softcapping": null, "rope_scaling": null})",
-    .activation_key = "hidden_activation",
-    .activation = Activation::kGeluTanh};
+constexpr DecoderFamily kGemma4 =
+    gemma_family("Gemma4ForCausalLM",
+                 /*defaults=*/R"({"vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512,
+      "max_position_embeddings": 131072})",
+                 /*fixed=*/R"({"mlp_bias": false, "attn_logit_softcapping": null, "rope_scaling": null})");
 
 // Text is causal also where the tokens of an image see each other. The default rotation is not Llama's.
 nlohmann::json gemma4_common_keys(nlohmann::json json) {
@@ -35,12 +34,9 @@ nlohmann::json gemma4_common_keys(nlohmann::json json) {
 }
 
 /// `block.attention()` has the sliding layers' heads, and the full layers' rotary positions and `keys_as_values`.
-class Gemma4Config : public DecoderConfig {
+class Gemma4Config : public GemmaConfig {
  public:
-  explicit Gemma4Config(const nlohmann::json& json) : DecoderConfig(gemma4_common_keys(json), kGemma4) {
-    scales_embeddings = true;
-    logit_softcap = read_real(json, "final_logit_softcapping", 0);
-    block.norm_placement(NormPlacement::kSandwich);
+  explicit Gemma4Config(const nlohmann::json& json) : GemmaConfig(gemma4_common_keys(json), kGemma4) {
     block.attention().scale(1).qk_norm(NormType::kRms).qk_norm_eps(block.eps()).value_norm(true);
     block.attention().keys_as_values(read_flag(json, "attention_k_eq_v", false));
     read_rotary_by_layer_type(1e6, 1e4);

@@ -1,4 +1,5 @@
 #include <heddle/models/generation_config.h>
+#include <heddle/models/multimodal.h>
 #include <heddle/models/settings.h>
 
 namespace heddle::models {
@@ -37,9 +38,12 @@ Tokens tokens_under(const std::string& key, const nlohmann::json& value) {
 }  // namespace
 
 nlohmann::json generation_config_in(const nlohmann::json& config) {
+  const nlohmann::json text = text_config_of(config);
   nlohmann::json result = nlohmann::json::object();
   const auto copy = [&](const std::string& key) {
-    if (config.contains(key) && !config[key].is_null()) result[key] = config[key];
+    for (const nlohmann::json* source : {&text, &config}) {
+      if (source->contains(key) && !source->at(key).is_null()) result[key] = source->at(key);
+    }
   };
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "temperature", "top_k", "top_p",
                           "min_p", "max_length", "max_new_tokens", "min_length", "min_new_tokens", "repetition_penalty",

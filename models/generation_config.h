@@ -2,11 +2,14 @@
 
 // Hugging Face's generation_config.json.
 
-#include <heddle/models/generation.h>
+#include <heddle/models/generation_options.h>
+
+#include <nlohmann/json.hpp>
 
 namespace heddle::models {
 
-/// Returns the generation_config.json that a config.json stands for in a folder without one.
+/// Returns the generation_config.json that a config.json stands for in a folder without one. In a model with a
+/// tower, the outer keys outrank those of the text model.
 nlohmann::json generation_config_in(const nlohmann::json& config);
 
 /// Returns the tokens of `eos_token_id`.

@@ -3,6 +3,7 @@
 #include <heddle/heddle.h>
 #include <heddle/models/layers.h>
 #include <heddle/models/registry.h>
+#include <heddle/models/run_keys.h>
 #include <heddle/models/settings.h>
 #include <torch/torch.h>
 
@@ -41,7 +42,7 @@ struct Gpt2Config : LanguageModelConfig {
             {"n_layer", layers},
             {"vocab_size", vocab_size},
             {"n_positions", positions},
-            {"n_inner", mlp_width ? nlohmann::json(*mlp_width) : nlohmann::json()},
+            {"n_inner", or_null(mlp_width)},
             {"tie_word_embeddings", ties_embeddings},
             {"n_embd", attention.embed_dim()},
             {"n_head", attention.num_heads()},
@@ -167,7 +168,7 @@ class Gpt2 : public LanguageModel {
     }
   }
 
-  /// This takes the checkpoints of both GPT2Model and GPT2LMHeadModel.
+  /// Takes the checkpoints of both GPT2Model and GPT2LMHeadModel.
   [[nodiscard]] LazyTensors in_current_form(const LazyTensors& checkpoint) override {
     LazyTensors renamed;
     for (const auto& [name, tensor] : checkpoint) {

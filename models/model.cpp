@@ -139,8 +139,4 @@ torch::Tensor LanguageModel::cross_entropy(const torch::Tensor& hidden, const to
   return linear_cross_entropy(hidden, output_weight(), targets, settings);
 }
 
-torch::Tensor LanguageModel::loss(const torch::Tensor& tokens) {
-  return cross_entropy(hidden_states(tokens.slice(1, 0, -1), {}), tokens.slice(1, 1));
-}
-
 }  // namespace heddle::models

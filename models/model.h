@@ -49,7 +49,7 @@ class Config {
   /// projection that each adapter belongs to.
   [[nodiscard]] virtual WeightRules weight_rules() const { return {}; }
 
-  /// Its targets have peft's names: the ends of the projections' names in Hugging Face's model.
+  /// LoRA's targets have peft's names: the ends of the projections' names in Hugging Face's model.
   std::optional<LoraOptions> lora;
   /// Under LoRA, the format of the blocks' frozen matrices. Each is quantized as it is loaded or drawn.
   std::optional<WeightFormat> quantize;
@@ -86,7 +86,7 @@ class Model : public torch::nn::Module, public RenamedTensors {
   /// Returns a checkpoint's tensors under the names that `weight_rules` has, whichever of its forms it is in.
   [[nodiscard]] virtual LazyTensors in_current_form(const LazyTensors& checkpoint) { return checkpoint; }
 
-  /// A constructor ends with this. It moves the model to its device, and under LoRA freezes all but the adapters and
+  /// Ends a family's constructor: moves the model to its device, and under LoRA freezes all but the adapters and
   /// the modules in `trained`.
   void place(const BuildOptions& options, const std::vector<std::string>& trained = {});
 
@@ -110,9 +110,6 @@ class LanguageModel : public Model {
   /// The cross-entropy of `targets` [...], given their hidden states. Those that are kIgnored do not count.
   [[nodiscard]] at::Tensor cross_entropy(const at::Tensor& hidden, const at::Tensor& targets,
                                          Reduction reduction = Reduction::kMean) const;
-  /// The mean cross-entropy of each token of [B, S + 1] given those before it.
-  at::Tensor loss(const at::Tensor& tokens);
-
   /// Under LoRA, lets these tokens' rows of the embedding and of the output layer train. It comes once, after
   /// `load_pretrained` and before the optimizer.
   void train_tokens(const Tokens& tokens);
@@ -128,10 +125,11 @@ class LanguageModel : public Model {
   [[nodiscard]] at::Tensor embed(const at::Tensor& tokens) const;
 
   /// Where the config ties the output layer to the embedding, a checkpoint may hold their weight under either name or
-  /// both, and this leaves it under the embedding's. If the two differ, it unties them, as `transformers` does.
+  /// both, and `tie_head` leaves it under the embedding's. If the two differ, it unties them, as `transformers` does.
   void tie_head(LazyTensors& checkpoint);
 
-  /// A family registers these as `tokens` and `head`. Without a head, the embedding is the output layer.
+  /// A family registers the embedding as `tokens`, and the output layer as `head`. Without a head, the embedding is the
+  /// output layer.
   torch::nn::Embedding tokens_{nullptr};
   at::Tensor head_;
   double logit_softcap_ = 0;  ///< 0 is off

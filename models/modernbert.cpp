@@ -9,6 +9,7 @@
 #include <heddle/models/registry.h>
 #include <heddle/models/rotary_settings.h>
 #include <heddle/models/rotary_tables.h>
+#include <heddle/models/run_keys.h>
 #include <heddle/models/settings.h>
 #include <torch/torch.h>
 

@@ -2,7 +2,9 @@
 // attention with QK-norm and an output gate, which rotates a quarter of each head.
 
 #include <heddle/models/decoder_config.h>
+#include <heddle/models/layers.h>
 #include <heddle/models/registry.h>
+#include <heddle/models/run_keys.h>
 #include <heddle/models/settings.h>
 #include <heddle/modules/gated_delta_net.h>
 

@@ -10,7 +10,7 @@ namespace {
 constexpr const char* kOriginalKey = "original_max_position_embeddings";
 constexpr const char* kFractionKey = "partial_rotary_factor";
 
-// These are in the order of RotaryScaling.
+// The names of `rope_type`, in the order of RotaryScaling.
 const std::vector<std::string> kRopeTypes{"default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional"};
 
 // DeepSeek's configs give YaRN's factor on cos and sin as a quotient.

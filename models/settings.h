@@ -1,17 +1,16 @@
 #pragma once
 
-// What the families' configs share: reading config.json, and binding settings to YAML.
+// Reads single settings from a config.json, and refuses those that are of the wrong type or not implemented.
 
 #include <c10/util/Exception.h>
 #include <heddle/autograd/mlp.h>
-#include <heddle/models/model.h>
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
-#include <vector>
 
 namespace heddle::models {
 
@@ -76,69 +75,5 @@ inline Activation read_activation(const nlohmann::json& config, const std::strin
 }
 
 inline nlohmann::json or_null(const auto& value) { return value ? nlohmann::json(*value) : nlohmann::json(); }
-
-/// Bounds one side of attention's window, which is unbounded while it is negative.
-inline void limit_window(int64_t& side, int64_t keys) { side = side < 0 ? keys : std::min(side, keys); }
-
-inline void check_size(yaml::Fields& fields, const std::string& key, int64_t value, int64_t limit = kMaxSize) {
-  fields.check(value > 0 && value <= limit, key, "must be positive, and at most " + std::to_string(limit));
-}
-
-inline void describe_size(yaml::Fields& fields, const std::string& key, int64_t& value, int64_t limit = kMaxSize) {
-  fields.optional(key, value);
-  check_size(fields, key, value, limit);
-}
-
-inline void describe_rate(yaml::Fields& fields, const std::string& key, double& rate) {
-  fields.optional(key, rate);
-  fields.check(rate >= 0 && rate < 1, key, "must be in [0, 1)");
-}
-
-/// Binds `dropout`, and the key of the one place where a family may have another rate. That one is empty while it is
-/// the same. A config that gives `dropout` alone means it for every place.
-inline void describe_dropout(yaml::Fields& model, double& dropout, const std::string& key,
-                             std::optional<double>& other) {
-  describe_rate(model, "dropout", dropout);
-  if (model.has("dropout") || other == dropout) other.reset();
-  model.optional(key, other);
-  model.check(other.value_or(0) >= 0 && other.value_or(0) < 1, key, "must be in [0, 1)");
-  if (other == dropout) other.reset();
-}
-
-/// Returns the footprint of `layers` transformer blocks.
-template <typename Options>
-Footprint blocks_footprint(const Options& attention, int64_t layers, int64_t mlp_width) {
-  const auto width = static_cast<double>(attention.embed_dim());
-  const int64_t head_dim = attention.head_dim().value_or(attention.embed_dim() / attention.num_heads());
-  const int64_t heads = attention.num_heads() + attention.num_kv_heads().value_or(attention.num_heads());
-  // Q, K, V and the context have this many channels together with the MLP's two hidden tensors.
-  const auto channels = static_cast<double>(2 * ((heads * head_dim) + mlp_width));
-  return {.parameters = static_cast<double>(layers) * width * channels};
-}
-
-/// Binds the `attention` section of a model whose blocks add attention's output to their input.
-template <typename Options>
-void describe_attention(yaml::Fields& model, Options& options) {
-  const bool causal = options.causal();
-  model.section("attention", [&](yaml::Fields& fields) {
-    describe(fields, options);
-    fields.check(options.causal() == causal, "causal",
-                 causal ? "must be true in a language model" : "must be false in an encoder");
-    fields.check(options.output_projection(), "output_projection", "must be true in this model");
-    fields.check(!options.memory_dim(), "memory_dim", "must be null in this model, which has no cross-attention");
-    fields.check(!options.share_keys(), "share_keys", "must be null here; the family says which layers share keys");
-    fields.check(!options.keys_from(), "keys_from", "must be null here; the family says which layers share keys");
-    fields.check(!options.lora(), "lora", "must be null here; set model.lora");
-  });
-}
-
-/// Returns `others`, and the key paths of the attention options that shape its weights.
-inline std::vector<std::string> with_attention_shapes(std::vector<std::string> others) {
-  for (const std::string key : {"embed_dim", "num_heads", "num_kv_heads", "head_dim", "bias", "output_bias",
-                                "output_gate", "qk_norm", "qk_norm_across_heads", "keys_as_values"}) {
-    others.push_back("attention." + key);
-  }
-  return others;
-}
 
 }  // namespace heddle::models

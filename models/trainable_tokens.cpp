@@ -12,7 +12,7 @@ TrainableTokens::TrainableTokens(const torch::Tensor& table, Tokens numbers) : t
   }
 }
 
-// Slices need no indices on the device, so a CUDA graph can capture this.
+// Slices need no indices on the device, so a CUDA graph can capture the call.
 torch::Tensor TrainableTokens::written_into(const torch::Tensor& table) const {
   if (!is_enabled) return table;
   const std::vector<torch::Tensor> rows = parameters();
@@ -39,7 +39,7 @@ Tokens untrained_among(const Tokens& candidates, const torch::Tensor& table) {
   const auto count_parallel = [&](const torch::Tensor& others) {
     return direction(others).mm(direction(rows).t()).gt(kParallel).sum(0);
   };
-  torch::Tensor parallel = rows.new_zeros({rows.size(0)});  // This counts the row itself too.
+  torch::Tensor parallel = rows.new_zeros({rows.size(0)});  // Each row also counts itself.
   torch::Tensor sum = rows.new_zeros({1, rows.size(1)});
   double lengths = 0;
   for (const torch::Tensor& part : table.split(kRowsAtOnce)) {

@@ -2,6 +2,7 @@
 #include <heddle/examples/predict/predictions.h>
 #include <heddle/examples/predict/prepared_input.h>
 #include <heddle/examples/support/printable.h>
+#include <heddle/models/generation.h>
 #include <heddle/training/autocast.h>
 #include <torch/torch.h>
 

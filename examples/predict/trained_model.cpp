@@ -3,7 +3,7 @@
 #include <heddle/examples/finetune/run/saved_run.h>
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/predict/trained_model.h>
-#include <heddle/models/adapter_loading.h>
+#include <heddle/models/adapter_files.h>
 
 namespace heddle::predict {
 namespace {

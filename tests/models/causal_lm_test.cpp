@@ -1,8 +1,11 @@
-#include <heddle/models/adapter.h>
 #include <heddle/models/causal_lm.h>
+#include <heddle/models/config_file.h>
 #include <heddle/models/registry.h>
+#include <heddle/models/saving.h>
 #include <heddle/tests/support/files.h>
 #include <heddle/tests/support/targets.h>
+
+#include <fstream>
 
 namespace heddle::testing {
 namespace {
@@ -86,6 +89,39 @@ TEST_P(WholeModel, LoadsAgainFromItsAdapterAndFromItsMergedModel) {
   EXPECT_FAILS("holds an adapter", CausalLM(at(folder_ / "adapter")));
   EXPECT_FAILS("which the adapter needs", model->save_model(folder_ / "base"));
   EXPECT_FAILS("holds a model", model->save_adapter(folder_ / "base"));
+  EXPECT_FAILS("but type is Int", model->save_model(folder_ / "merged", torch::kInt));
+}
+
+TEST_P(WholeModel, TurnsOffAnAdapterWhoseBaseHasSettingsOfItsOwn) {
+  CausalLMOptions options = base();
+  nlohmann::json json = models::read_config_file(folder_ / "base/config.json");
+  json["heddle"] = {{"model", {{"attention", {{"softcap", 0.5}}}}}};
+  write_file(folder_ / "base/config.json", json.dump());
+  tuned(options)->save_adapter(folder_ / "adapter");
+  const Tensor expected = CausalLM(options)(tokens_);
+  CausalLM model(options.adapter(folder_ / "adapter"));
+  const models::AdapterOffGuard off(model);
+  EXPECT_TRUE(is_near(model(tokens_), expected));
+}
+
+TEST_P(WholeModel, WithATowerEndsItsTextsAndIsNotSavedOnceTheTowerHasChanged) {
+  const CausalLMOptions options = base();
+  nlohmann::json text = models::read_config_file(folder_ / "base/config.json");
+  text.update({{"model_type", "gemma3_text"}, {"head_dim", 32}, {"num_key_value_heads", 2}});
+  const auto fresh = models::read_config<models::LanguageModelConfig>(text)->build({});
+  LazyTensors weights{{"vision_tower.weight", torch::full({8}, 'T', torch::kByte)}};
+  for (const auto& [name, weight] : models::merged_weights(*fresh)) weights["language_model." + name] = weight;
+  stream_safetensors(weights, folder_ / "base/model.safetensors");
+  write_file(folder_ / "base/config.json", nlohmann::json{{"model_type", "gemma3"}, {"text_config", text}}.dump());
+  CausalLM model(options);
+  EXPECT_EQ(model->generate({{1, 2}})[0].size(), 1);
+  model->save_model(folder_ / "saved");
+
+  std::string bytes = read_file(folder_ / "base/model.safetensors", 1'000'000);
+  bytes.at(bytes.find("TTTTTTTT")) = 'U';
+  std::ofstream(folder_ / "base/model.safetensors", std::ios::binary) << bytes;
+  EXPECT_FAILS("vision_tower.weight has changed in its file", model->save_model(folder_ / "later"));
+  EXPECT_FALSE(std::filesystem::exists(folder_ / "later/model.safetensors"));
 }
 
 }  // namespace

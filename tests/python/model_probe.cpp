@@ -3,9 +3,10 @@
 // Runs a model on the tensors of INPUT and saves what the Python tests compare with transformers and diffusers.
 
 #include <heddle/heddle.h>
-#include <heddle/models/adapter.h>
+#include <heddle/models/generation.h>
 #include <heddle/models/generation_config.h>
 #include <heddle/models/registry.h>
+#include <heddle/models/saving.h>
 #include <torch/torch.h>
 
 #include <iostream>

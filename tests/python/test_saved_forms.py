@@ -125,6 +125,19 @@ def test_the_text_model_trains_and_the_towers_are_saved_unchanged(program, tmp_p
     assert_heddle_goes_on(program, tmp_path)
 
 
+def test_a_run_does_not_go_on_with_a_tower_that_has_changed(program, tmp_path):
+    weights = write_with_towers(tmp_path / "base", "gemma3")
+    write_run(tmp_path, {"pretrained": "base", "lora": LORA})
+    program(*TUNING)
+    saved = files_in(tmp_path / "run/model")
+    name = next(name for name in weights if "vision_tower" in name)
+    save_file(weights | {name: weights[name] + 1}, tmp_path / "base/model.safetensors", {"format": "pt"})
+    assert "has another vision tower" in program(*TUNING, "train.resume=true", "train.steps=5", status=1)
+    assert files_in(tmp_path / "run/model") == saved
+    save_file(weights, tmp_path / "base/model.safetensors", {"format": "pt"})
+    program(*TUNING, "train.resume=true", "train.steps=5")
+
+
 def test_fresh_weights_from_a_config_with_towers_are_a_text_model(program, tmp_path):
     write_with_towers(tmp_path / "base", "gemma3")
     write_run(tmp_path, {"config": "base/config.json"})

@@ -3,6 +3,8 @@
 #include <heddle/examples/finetune/run/folder.h>
 #include <heddle/examples/finetune/run/saved_run.h>
 #include <heddle/examples/finetune/tasks/keys.h>
+#include <heddle/models/adapter_files.h>
+#include <heddle/models/saving.h>
 #include <sys/file.h>
 #include <unistd.h>
 
@@ -18,15 +20,13 @@ namespace fs = std::filesystem;
 constexpr std::array kReports{"reconstructions.png", "loss.svg", saved::kHeldOut, saved::kMetrics};
 
 std::vector<const char*> model_entries() {
-  std::vector<const char*> names(kModelFiles.begin(), kModelFiles.end());
-  names.push_back(saved::kModelScores);
+  std::vector<const char*> names = models::text_file_names();
+  names.insert(names.end(), {models::kWeightsFile, models::kConfigFile, saved::kModelScores});
   return names;
 }
 
 std::vector<const char*> adapter_entries() {
-  std::vector<const char*> names(kAdapterFiles.begin(), kAdapterFiles.end());
-  names.insert(names.end(), {saved::kModelScores, saved::kClasses});
-  return names;
+  return {models::kAdapterWeightsFile, models::kAdapterConfigFile, saved::kModelScores, saved::kClasses};
 }
 
 FillFolder with_scores(const std::string& scores, const FillFolder& save) {
@@ -107,7 +107,7 @@ RunFolder::RunFolder(const TrainConfig& train, const std::string& name) : path_(
 }
 
 RunFolder::~RunFolder() {
-  rmdir(path_.c_str());  // This succeeds if the run ended before it wrote anything.
+  rmdir(path_.c_str());  // The folder is empty only if the run ended before it wrote anything.
   close(lock_);
 }
 

@@ -29,14 +29,14 @@ bool names_data_only_as_prepared(const yaml::Node& document);
 /// Whether the config's `data.prepared` is up to date with its other keys, and with the files on this machine.
 struct Freshness {
   enum class Verdict : uint8_t {
-    kCurrent,     ///< It was made from this source, or the source is not here.
+    kCurrent,     ///< The data was made from this source, or the source is not here.
     kUnverified,  ///< The source is a folder or a pipe, which only preparation can look through.
     kOutdated,    ///< The source has changed since.
-    kOtherData,   ///< It was made from another source, with other keys or with another tokenizer, or it is gone.
+    kOtherData,   ///< The data has another source, other keys or another tokenizer, or is gone.
   };
 
   Verdict verdict = Verdict::kCurrent;
-  std::string reason;  ///< This completes a sentence about the prepared data.
+  std::string reason;  ///< the end of a sentence about the prepared data
 };
 
 Freshness freshness_of(const yaml::Node& document);

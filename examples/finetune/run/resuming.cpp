@@ -3,6 +3,7 @@
 #include <heddle/examples/finetune/tasks/data_source.h>
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/support/printable.h>
+#include <heddle/models/head.h>
 
 #include <iostream>
 
@@ -25,7 +26,7 @@ DataNotes data_notes_of_release_0_1(const yaml::Node& config, const fs::path& ru
   if (fs::exists(prepared / "classes.json")) {
     data.classes = read_json(prepared / "classes.json").get<std::vector<std::string>>();
   } else if (fs::exists(run / "model/config.json")) {
-    data.classes = classes_in(read_json(run / "model/config.json"));
+    data.classes = models::labels_in(read_json(run / "model/config.json"));
   }
   return data;
 }
@@ -73,7 +74,7 @@ double held_out_fraction(const yaml::Node& config) {
   return text_at(config, "data.eval_path") ? 0 : find_key(config, "data.held_out")->as_number();
 }
 
-// It reads a few thousand places of each file, so that a large one takes no longer.
+// Returns a digest of a few thousand places of each file, so that a large one takes no longer.
 std::string sample_of(const DataSource& data) {
   constexpr int64_t kPlaces = 4096;
   std::string sample;
@@ -104,7 +105,7 @@ void require_same_format(const models::Config& model, const yaml::Node& saved_co
               "; put it back, or start another run with that run's adapter as model.pretrained");
 }
 
-Metadata notes_of(RunConfig& config) {
+Metadata notes_of(RunConfig& config, const models::Model& model) {
   const DataNotes data = config.task->data_notes();
   // An order to overwrite is for one start alone.
   yaml::Node saved_config = config.resolved();
@@ -114,11 +115,20 @@ Metadata notes_of(RunConfig& config) {
   if (const auto name = path_at(saved_config, "model.pretrained"); name && fs::is_directory(*name)) {
     notes["pretrained"] = fs::absolute(config.task->model_source().folder()).string();
   }
+  if (const std::string& towers = model.form.checksum_of_other_parts(); !towers.empty()) notes["towers"] = towers;
   if (data.tokenizer) notes["tokenizer"] = *data.tokenizer;
   if (data.tokenizer) notes["tokenizer_settings"] = config.task->model_source().tokenizer_settings();
   if (data.classes) notes["classes"] = nlohmann::json(*data.classes).dump();
   if (data.split) notes["split"] = *data.split;
   return notes;
+}
+
+void require_same_towers(const models::Model& model, const fs::path& checkpoint) {
+  const Metadata header = load_safetensors_metadata(checkpoint);
+  const auto noted = header.find("notes/towers");
+  TORCH_CHECK(noted == header.end() || noted->second == model.form.checksum_of_other_parts(),
+              "model.pretrained has another vision tower, audio tower or mtp weights than the model that ",
+              checkpoint.string(), " was trained from, and those are saved with the text model; name that model");
 }
 
 DataNotes data_notes_of(const fs::path& checkpoint) try {

@@ -13,9 +13,12 @@ bool is_same_tokenizer(const std::string& one, const std::string& other);
 /// Throws unless `model.quantize` is as in a checkpoint's config. Otherwise loading would blame the base model.
 void require_same_format(const models::Config& model, const yaml::Node& saved_config);
 
-/// Returns the notes for the checkpoints of a run whose task has loaded: its config, its architecture, its tokenizer
-/// and its classes.
-Metadata notes_of(RunConfig& config);
+/// Returns the notes for the checkpoints of a run whose task has loaded: its config, its architecture, a checksum
+/// of any towers, its tokenizer and its classes.
+Metadata notes_of(RunConfig& config, const models::Model& model);
+
+/// Throws if a checkpoint was trained beside other towers than those that the model would be saved with.
+void require_same_towers(const models::Model& model, const std::filesystem::path& checkpoint);
 
 /// Reads a checkpoint's notes about its data from its header. Those of a damaged one are empty, and
 /// loading it reports the damage.
@@ -28,7 +31,7 @@ void compare_with_checkpoint(RunConfig& config, const Metadata& saved_notes, con
 /// Throws on every rank, naming the key, if a rank's config differs from rank 0's in more than its paths and its
 /// device.
 void require_same_config(RunConfig& config, const Ranks& ranks);
-/// Likewise, if a sample of a rank's prepared data differs.
+/// Throws on every rank if a sample of a rank's prepared data differs.
 void require_same_data(RunConfig& config, const Ranks& ranks);
 
 }  // namespace heddle::finetune

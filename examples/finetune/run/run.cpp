@@ -47,7 +47,7 @@ class Run {
     if (train_.resume) resume();
     if (train_.epochs) config.train.steps = trainer_.last_step_of(*train_.epochs);
     saved_step_ = step();
-    trainer_.progress.notes = notes_of(config);
+    trainer_.progress.notes = notes_of(config, trainer_.model());
     if (folder_) take_over_folder();
   }
 
@@ -83,7 +83,7 @@ class Run {
       if (folder_) logged_scores = RunLog::record_best(best_step_, evaluate(), logged_scores);
     }
     wait_for_rank_0();
-    trainer_.with_master_weights([&] { trainer_.with_nothing_held([&] { save_results(logged_scores); }); });
+    trainer_.with_master_weights([&] { trainer_.with_freeze_undone([&] { save_results(logged_scores); }); });
     if (!folder_) return;
     std::cout << trainer_.sample([&] { return config_.task->demonstrate(folder_->path()); }) << "\nSaved to "
               << programs::printable(folder_->path()) << '\n';
@@ -149,6 +149,7 @@ class Run {
     }
     TORCH_CHECK(train_.epochs || step() <= train_.steps, "train.steps is ", train_.steps, ", but ", latest_,
                 " is already past that");
+    require_same_towers(trainer_.model(), latest_);
     if (folder_) compare_with_checkpoint(config_, trainer_.progress.notes, saved_data_);
     std::cout << "Resuming from " << programs::printable(latest_) << '\n';
     const Metadata& notes = trainer_.progress.notes;
@@ -242,7 +243,7 @@ class Run {
 
   void save() {
     if (best_step_ > 0) trainer_.progress.notes[kBestStepNote] = std::to_string(best_step_);
-    trainer_.with_nothing_held(
+    trainer_.with_freeze_undone(
         [&] { save_checkpoint(folder_ ? folder_->checkpoint_at(step()) : "", trainer_.state(), trainer_.progress); });
     saved_step_ = step();
     wait_for_rank_0();

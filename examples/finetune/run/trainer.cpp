@@ -26,13 +26,13 @@ models::Model& load_model(Task& task, const TrainConfig& train, const Ranks& ran
   return model;
 }
 
-// Returns the parameters that would train but for the patterns.
-std::vector<torch::Tensor> hold_still(torch::nn::Module& model, const std::vector<std::string>& patterns) {
-  std::vector<torch::Tensor> held = model.parameters();
-  std::erase_if(held, [](const torch::Tensor& parameter) { return !parameter.requires_grad(); });
+// Freezes the parameters that match the patterns, and returns those of them that would otherwise train.
+std::vector<torch::Tensor> freeze_matching(torch::nn::Module& model, const std::vector<std::string>& patterns) {
+  std::vector<torch::Tensor> matches = model.parameters();
+  std::erase_if(matches, [](const torch::Tensor& parameter) { return !parameter.requires_grad(); });
   freeze(model, patterns);
-  std::erase_if(held, [](const torch::Tensor& parameter) { return parameter.requires_grad(); });
-  return held;
+  std::erase_if(matches, [](const torch::Tensor& parameter) { return parameter.requires_grad(); });
+  return matches;
 }
 
 void announce(const torch::nn::Module& model, const Ranks& ranks, torch::ScalarType type) {
@@ -75,7 +75,7 @@ Trainer::Trainer(RunConfig& config, Ranks ranks, const MemoryPlan& plan, const s
       ranks_(std::move(ranks)),
       type_(train_.compute_type(ranks_.device().type())),
       model_(load_model(task_, train_, ranks_, checkpoint, resumed)),
-      held_(hold_still(model_, train_.freeze)) {
+      frozen_by_config_(freeze_matching(model_, train_.freeze)) {
   announce(model_, ranks_, train_.step_type(ranks_.device().type()));
   // Only the weights show whether rows of the embedding must train, which takes memory.
   const MemoryPlan chosen = model_.trainable_tokens.empty() ? plan : plan_memory(config, plan.limit);
@@ -157,11 +157,11 @@ void Trainer::with_master_weights(const std::function<void()>& action) {
   for (const auto& [parameter, rounded] : swaps) parameter.set_data(rounded);
 }
 
-void Trainer::with_nothing_held(const std::function<void()>& action) {
-  const auto hold_again = c10::make_scope_exit([&] {
-    for (const torch::Tensor& parameter : held_) parameter.requires_grad_(false);
+void Trainer::with_freeze_undone(const std::function<void()>& action) {
+  const auto freeze_again = c10::make_scope_exit([&] {
+    for (const torch::Tensor& parameter : frozen_by_config_) parameter.requires_grad_(false);
   });
-  for (const torch::Tensor& parameter : held_) parameter.requires_grad_(true);
+  for (const torch::Tensor& parameter : frozen_by_config_) parameter.requires_grad_(true);
   action();
 }
 

@@ -39,7 +39,7 @@ class Trainer {
 
   /// Runs `action` with `train.freeze` undone. Under LoRA, all that then requires no gradient is the base model's, and
   /// only that may be left out of what is saved.
-  void with_nothing_held(const std::function<void()>& action);
+  void with_freeze_undone(const std::function<void()>& action);
 
   [[nodiscard]] double learning_rate(int64_t step) const { return schedule().rate(step); }
   /// Returns the passes over the data that the run has made after a step, which is the present one or a recent one.
@@ -70,8 +70,8 @@ class Trainer {
   Ranks ranks_;
   torch::ScalarType type_;
   models::Model& model_;
-  std::vector<torch::Tensor> held_;       ///< The parameters that `train.freeze` holds still.
-  std::optional<DataParallel> parallel_;  ///< empty when the optimizer is sharded
+  std::vector<torch::Tensor> frozen_by_config_;  ///< the parameters that only `train.freeze` freezes
+  std::optional<DataParallel> parallel_;         ///< empty when the optimizer is sharded
   std::unique_ptr<torch::optim::Optimizer> optimizer_;
   ShardedAdamW* sharded_ = nullptr;
   LossScaler scaler_;

@@ -4,7 +4,8 @@
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/finetune/tasks/new_tokens.h>
 #include <heddle/models/adapter.h>
-#include <heddle/models/adapter_loading.h>
+#include <heddle/models/adapter_files.h>
+#include <heddle/models/head.h>
 #include <heddle/training/checkpoint.h>
 
 namespace heddle::finetune {
@@ -115,7 +116,7 @@ DataNotes data_notes_of_tuned(const fs::path& weights) {
   if (fs::exists(weights / saved::kClasses)) {
     notes.classes = read_json(weights / saved::kClasses).get<std::vector<std::string>>();
   } else if (const fs::path model = run / saved::kModel / "config.json"; holds_a_run(run) && fs::exists(model)) {
-    notes.classes = classes_in(read_json(model));  // Release 0.2 named them only there.
+    notes.classes = models::labels_in(read_json(model));  // Release 0.2 named them only there.
   }
   return notes;
 }
@@ -138,6 +139,7 @@ void load_tuned_weights(models::Model& model, models::Config& config, const fs::
   if (const models::Tokens tokens = tokens_trained_in(weights); !tokens.empty() && model.trainable_tokens.empty()) {
     dynamic_cast<models::LanguageModel&>(model).train_tokens(tokens);
   }
+  require_same_towers(model, weights);
   // The rows of tokens that only this run's data holds start from the base model's.
   const LoadReport report = load_checkpoint_weights(weights, model, Strictness::kReport);
   for (const std::string& name : report.missing) {

@@ -4,6 +4,7 @@
 #include <heddle/examples/finetune/tasks/split.h>
 #include <heddle/examples/support/printable.h>
 #include <heddle/heddle.h>
+#include <heddle/models/head.h>
 #include <torch/torch.h>
 
 #include <iostream>
@@ -192,7 +193,7 @@ class Classification : public Task {
       std::cout << "The pretrained model's head is for regression, so the classifier gets a new one\n";
       return;
     }
-    std::vector<std::string> known = classes_in(model_source_.json());
+    std::vector<std::string> known = models::labels_in(model_source_.json());
     if (known.empty()) known = {"LABEL_0", "LABEL_1"};  // transformers leaves this default out of its files.
     if (std::ssize(known) != head_rows) known.clear();
 

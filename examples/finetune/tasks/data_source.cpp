@@ -57,4 +57,13 @@ at::Tensor DataSource::map(const std::string& name, at::ScalarType type) const {
   return at::from_blob(start, {count}, [bytes](void* mapped) { munmap(mapped, bytes); }, at::TensorOptions(type));
 }
 
+std::vector<int64_t> DataSource::tokens_listed_in(const std::string& name) const {
+  if (!std::filesystem::exists(file(name))) return {};
+  return read_json(file(name)).get<std::vector<int64_t>>();
+}
+
+void DataSource::require_agreement(bool agree) const {
+  TORCH_CHECK(agree, "the prepared files in ", file("").string(), " do not agree with each other; remove that folder");
+}
+
 }  // namespace heddle::finetune

@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace heddle::finetune {
 
@@ -19,7 +20,7 @@ class DataSource {
 
   /// Binds `path`, `eval_path`, `held_out` and `prepared`.
   void describe(yaml::Fields& data);
-  /// Binds those, `encoding` and `text_column`.
+  /// Binds the keys of `describe`, `encoding` and `text_column`.
   void describe_text(yaml::Fields& data);
 
   [[nodiscard]] const std::optional<std::string>& path() const { return path_; }
@@ -33,11 +34,17 @@ class DataSource {
   /// Returns the prepared data of `eval_path`, if that is set.
   [[nodiscard]] std::optional<DataSource> evaluation() const;
 
-  /// The path of a prepared file. This throws when the run has not been prepared.
+  /// The path of a prepared file. Throws when the run has not been prepared.
   [[nodiscard]] std::filesystem::path file(const std::string& name) const;
   /// Maps a prepared file as a read-only vector. Only the pages that are used take memory, and the system can drop
   /// them again, so the file may be larger than memory.
   [[nodiscard]] at::Tensor map(const std::string& name, at::ScalarType type) const;
+
+  /// Reads a prepared JSON list of tokens. It is empty without the file, since earlier releases did not write each.
+  [[nodiscard]] std::vector<int64_t> tokens_listed_in(const std::string& name) const;
+
+  /// Throws an error that names the folder, unless its files `agree` with each other.
+  void require_agreement(bool agree) const;
 
  private:
   std::optional<std::string> path_;

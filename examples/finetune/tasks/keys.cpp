@@ -53,20 +53,6 @@ void describe_path(yaml::Fields& fields, const std::string& key, std::optional<s
   path = with_home_folder(*path);
 }
 
-nlohmann::json as_json(const yaml::Node& node, bool all_text) {
-  using Kind = yaml::Node::Kind;
-  if (node.kind() == Kind::kNull) return nullptr;
-  if (node.kind() == Kind::kScalar) {
-    const nlohmann::json typed = nlohmann::json::parse(node.dump(), nullptr, /*allow_exceptions=*/false);
-    return !all_text && (typed.is_number() || typed.is_boolean()) ? typed : nlohmann::json(node.as_string());
-  }
-  nlohmann::json json = node.kind() == Kind::kMap ? nlohmann::json::object() : nlohmann::json::array();
-  for (const yaml::Node& child : node.children()) {
-    (node.kind() == Kind::kMap ? json[child.key()] : json.emplace_back()) = as_json(child, all_text);
-  }
-  return json;
-}
-
 std::string read_text(const std::filesystem::path& file) {
   constexpr uint64_t kMaxBytes = uint64_t{1} << 36U;
   return read_file(file, kMaxBytes);

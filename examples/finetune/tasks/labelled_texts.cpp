@@ -18,8 +18,7 @@ LabelledTexts::LabelledTexts(const DataSource& data)
     starts_.push_back(start);
     start += tokens_between(row, std::min(row + kRowsPerStart, size()));
   }
-  TORCH_CHECK(start == tokens_.size(0) && (labels_.empty() || size() == label_of_row_.size(0)),
-              "the prepared files in ", data.file("").string(), " do not agree with each other; remove that folder");
+  data.require_agreement(start == tokens_.size(0) && (labels_.empty() || size() == label_of_row_.size(0)));
 }
 
 int64_t LabelledTexts::longest() const {

@@ -1,11 +1,10 @@
-#include <heddle/core/files.h>
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/finetune/tasks/model_source.h>
 #include <heddle/models/adapter.h>
-#include <heddle/models/differences.h>
+#include <heddle/models/adapter_files.h>
 #include <heddle/models/generation_config.h>
-#include <heddle/models/head.h>
 #include <heddle/models/multimodal.h>
+#include <heddle/models/saving.h>
 
 #include <algorithm>
 #include <iostream>
@@ -27,26 +26,6 @@ yaml::Node without(const yaml::Node& map, const std::vector<std::string>& paths,
   return rest;
 }
 
-// Release 0.1 wrote no `heddle` key, so this makes one from the config of the run that the model lies in. A model that
-// has left its run still shows its tokenizer: that release gave a model from scratch no special tokens.
-nlohmann::json own_key_of_released(const fs::path& folder, const nlohmann::json& config) {
-  nlohmann::json own = nlohmann::json::object();
-  if (!config.contains("transformers_version") && config.value("eos_token_id", nlohmann::json(0)).is_null()) {
-    own["tokenizer"] = fs::exists(folder / "tokenizer.json") ? "bpe" : "bytes";
-  }
-  const fs::path model = fs::canonical(folder);
-  const fs::path run = model.parent_path();
-  if (model.filename() != "model" || !fs::exists(run / "config.yaml") || !fs::exists(run / "held_out.jsonl"))
-    return own;
-  const yaml::Node document = yaml::load(run / "config.yaml");
-  if (text_at(document, "data.tokenizer") == "bytes") own["tokenizer"] = "bytes";
-  if (const yaml::Node* section = document.find("model")) {
-    own["model"] = as_json(without(*section, {"pretrained", "config", "family", "lora", "quantize", "dropout",
-                                              "attention.dropout", "attention.backend"}));
-  }
-  return own;
-}
-
 }  // namespace
 
 std::optional<fs::path> find_pretrained(const yaml::Node& document) {
@@ -65,8 +44,6 @@ std::optional<fs::path> find_pretrained(const yaml::Node& document) {
   return fs::path(*prepared) / "model";
 }
 
-std::vector<std::string> classes_in(const nlohmann::json& config) { return models::labels_in(config); }
-
 ModelSource::ModelSource(const yaml::Node& document)
     : name_(path_at(document, "model.pretrained")),
       config_file_(path_at(document, "model.config")),
@@ -77,10 +54,9 @@ ModelSource::ModelSource(const yaml::Node& document)
   }
   if (folder_) {
     const fs::path folder = *folder_;
-    json_ = models::read_config_file(folder / "config.json");
-    TORCH_CHECK(!fs::exists(folder / "adapter_config.json"), "model.pretrained: ", folder.string(),
+    json_ = models::read_model_config(folder);
+    TORCH_CHECK(!fs::exists(folder / models::kAdapterConfigFile), "model.pretrained: ", folder.string(),
                 " holds an adapter beside the model, which transformers would apply; merge it, or move it away");
-    if (!json_.contains(kOwnKey)) json_[kOwnKey] = own_key_of_released(folder, json_);
     take_text_files(folder);
   } else if (config_file_ && !config_file_->empty()) {
     fs::path file = *config_file_;
@@ -94,8 +70,8 @@ ModelSource::ModelSource(const yaml::Node& document)
 void ModelSource::take_text_files(const fs::path& source) {
   text_files_ = read_text_files(source);
   has_read_text_files_ = true;
-  if (text_files_.contains("generation_config.json")) {
-    generation_config_ = models::read_config_file(source / "generation_config.json");
+  if (text_files_.contains(models::kGenerationConfigFile)) {
+    generation_config_ = models::read_config_file(source / models::kGenerationConfigFile);
   }
 }
 
@@ -214,10 +190,7 @@ void ModelSource::adopt_tokenizer(const fs::path& prepared, bool is_models_own) 
 }
 
 nlohmann::json ModelSource::generation_config() const {
-  if (generation_config_) return *generation_config_;
-  nlohmann::json generation = models::generation_config_in(models::text_config_of(json_));
-  generation.update(models::generation_config_in(json_));
-  return generation;
+  return generation_config_ ? *generation_config_ : models::generation_config_in(json_);
 }
 
 models::GenerationOptions ModelSource::generation_options(double temperature) const {
@@ -226,13 +199,8 @@ models::GenerationOptions ModelSource::generation_options(double temperature) co
 
 void ModelSource::save_adapter(const fs::path& target, const models::Model& model) const {
   const bool is_local = name_ && fs::is_directory(*name_);
-  nlohmann::json other = is_pretrained() ? as_json(models::settings_that_differ(*config_, json_)) : nlohmann::json();
-  // peft ties the trainable rows wherever the config ties the tables, even if the checkpoint has untied those.
-  const auto* const language = dynamic_cast<const models::LanguageModelConfig*>(config_.get());
-  if (language != nullptr && language->ties_embeddings && model.trainable_tokens.size() > 1) {
-    other["tie_embeddings"] = false;
-  }
-  models::save_adapter(model, target, is_local ? std::optional(fs::absolute(folder()).string()) : name_, other);
+  const std::optional<std::string> base = is_local ? fs::absolute(folder()).string() : name_;
+  const nlohmann::json other = models::save_adapter(model, *config_, json_, base, target);
   if (!other.empty()) std::cout << "peft refuses the adapter, since its base model lacks " << other.dump() << '\n';
 }
 
@@ -245,38 +213,21 @@ TextFiles ModelSource::text_files_to_save() const {
   ends.insert(ends.end(), new_end_tokens_.begin(), new_end_tokens_.end());
   generation["eos_token_id"] = ends;
   generation.erase("_from_model_config");
-  files["generation_config.json"] = generation.dump(2) + "\n";
+  files[models::kGenerationConfigFile] = generation.dump(2) + "\n";
   return files;
 }
 
-void ModelSource::save(const fs::path& target, const models::Model& model, const nlohmann::json& additions,
+void ModelSource::save(const fs::path& target, const models::Model& model, nlohmann::json additions,
                        std::optional<at::ScalarType> type) const {
-  const LazyTensors weights = models::merged_weights(model, type);
-  stream_safetensors(weights, target / "model.safetensors");
-  for (const auto& [name, text] : text_files_to_save()) write_file(target / name, text);
-
-  nlohmann::json all = models::text_config_of(json_);
-  // An old alias in config.json could outrank a key of `to_json`, which writes again those that its family has.
-  for (const char* outdated :
-       {"torch_dtype", "num_labels", "_num_labels", "original_max_position_embeddings", "partial_rotary_factor",
-        "transformers_weights", "num_hidden_layers", "hidden_size", "num_attention_heads", "max_position_embeddings"}) {
-    all.erase(outdated);
+  additions[kOwnKey] = {{"tokenizer", tokenizer_kind_}};
+  if (tokenizer_kind_ != "pretrained") {
+    // A tokenizer that a run has made has no special tokens.
+    for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) additions[key] = nullptr;
   }
-  // A tokenizer that a run has made has no special tokens.
-  if (tokenizer_kind_ != "pretrained") all["bos_token_id"] = all["eos_token_id"] = all["pad_token_id"] = nullptr;
-  all.update(config_->to_json());
-  all.update(additions);
-  all["dtype"] = c10::getDtypeNames(type.value_or(model.form.type())).first;
-  all[kOwnKey] = {{"model", as_json(models::settings_beyond_json(*config_))}, {"tokenizer", tokenizer_kind_}};
-  const nlohmann::json other = as_json(models::settings_that_differ(*config_, all));
-  // The checkpoint may have untied the tables.
-  if (models::CheckpointForm::text_model_of(weights).contains("lm_head.weight")) all["tie_word_embeddings"] = false;
-  all = models::with_text_config(json_, all);
-  if (!other.empty()) {
-    models::seal(all);
-    std::cout << "Hugging Face's model lacks " << other.dump() << ", so only Heddle loads the saved model\n";
-  }
-  write_file(target / "config.json", all.dump(2) + "\n");
+  const nlohmann::json lacking =
+      models::save_model(model, *config_, {json_, text_files_to_save(), additions}, type, target);
+  if (lacking.empty()) return;
+  std::cout << "Hugging Face's model lacks " << lacking.dump() << ", so only Heddle loads the saved model\n";
 }
 
 }  // namespace heddle::finetune

@@ -4,36 +4,16 @@
 // config.json also has the key `heddle` (models/config_file.h). Under it, `tokenizer` names the kind of tokenizer.
 
 #include <heddle/examples/finetune/tasks/text_files.h>
-#include <heddle/models/generation.h>
+#include <heddle/models/generation_options.h>
 #include <heddle/models/registry.h>
 
-#include <array>
 #include <filesystem>
 #include <optional>
 
 namespace heddle::finetune {
 
-/// The files and folders that a saved model may have.
-inline constexpr std::array kModelFiles{"tokenizer.json",
-                                        "tokenizer_config.json",
-                                        "special_tokens_map.json",
-                                        "added_tokens.json",
-                                        "chat_template.jinja",
-                                        "chat_template.json",
-                                        "additional_chat_templates",
-                                        "generation_config.json",
-                                        "preprocessor_config.json",
-                                        "processor_config.json",
-                                        "video_preprocessor_config.json",
-                                        "model.safetensors",
-                                        "config.json"};
-inline constexpr std::array kAdapterFiles{"adapter_model.safetensors", "adapter_config.json"};
-
 /// Returns the folder of `model.pretrained` if it is on this machine, under that name or through `data.prepared`.
 std::optional<std::filesystem::path> find_pretrained(const yaml::Node& document);
-
-/// Returns the labels of the classes that a config.json names, in their order.
-std::vector<std::string> classes_in(const nlohmann::json& config);
 
 class ModelSource {
  public:
@@ -67,10 +47,10 @@ class ModelSource {
   }
   /// Throws unless the pretrained model is at hand.
   [[nodiscard]] const std::filesystem::path& folder() const;
-  /// This is the pretrained model's config.json or `model.config`, and an empty object until one is at hand.
+  /// The pretrained model's config.json or `model.config`, and an empty object until one is at hand.
   [[nodiscard]] const nlohmann::json& json() const { return json_; }
 
-  /// This is "bytes" or "bpe" for a model that began as a run with that tokenizer, and otherwise "pretrained".
+  /// The kind is "bytes" or "bpe" for a model that began as a run with that tokenizer, and otherwise "pretrained".
   [[nodiscard]] const std::string& tokenizer_kind() const { return tokenizer_kind_; }
   /// The text of tokenizer.json is empty for a model that reads bytes or images.
   [[nodiscard]] std::string tokenizer() const;
@@ -89,10 +69,9 @@ class ModelSource {
   /// Returns the model's settings for generation, at a temperature. Throws for a setting that is not implemented.
   [[nodiscard]] models::GenerationOptions generation_options(double temperature) const;
 
-  /// Writes the weights, the tokenizer's files and config.json, which is the pretrained model's with today's settings
-  /// and `additions` on top. The folder is sealed if `transformers` would compute another function from it. Without
-  /// a `type`, the weights have the pretrained model's.
-  void save(const std::filesystem::path& target, const models::Model& model, const nlohmann::json& additions,
+  /// Calls `models::save_model` with the run's tokenizer and end tokens, and `additions` for config.json. Without a
+  /// `type`, the weights have the pretrained model's.
+  void save(const std::filesystem::path& target, const models::Model& model, nlohmann::json additions,
             std::optional<at::ScalarType> type) const;
 
   /// Writes the adapter of a model that has LoRA. peft refuses it if the run has changed the base model's function.
@@ -117,7 +96,7 @@ class ModelSource {
   std::optional<std::filesystem::path> folder_;
   nlohmann::json json_ = nlohmann::json::object();
   std::string tokenizer_kind_ = "pretrained";
-  /// These are held from the start, since their folder may change while the run goes on.
+  /// The text files are held from the start, since their folder may change while the run goes on.
   TextFiles text_files_;
   std::optional<nlohmann::json> generation_config_;
   bool has_read_text_files_ = false;

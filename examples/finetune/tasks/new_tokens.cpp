@@ -1,5 +1,5 @@
 #include <heddle/examples/finetune/tasks/new_tokens.h>
-#include <heddle/models/adapter_loading.h>
+#include <heddle/models/adapter_files.h>
 #include <torch/torch.h>
 
 #include <iostream>

@@ -1,5 +1,6 @@
 #include <heddle/examples/finetune/tasks/samples.h>
 #include <heddle/examples/support/printable.h>
+#include <heddle/models/generation.h>
 
 #include <algorithm>
 #include <cctype>

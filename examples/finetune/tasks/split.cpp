@@ -122,8 +122,7 @@ Split::Rows Split::of_rows() {
 
 Split::Rows Split::by_hash(int64_t count) {
   const torch::Tensor file = data_.map("hashes.bin", torch::kInt);
-  TORCH_CHECK(file.numel() == count, "the prepared files in ", data_.file("").string(),
-              " do not agree with each other; remove that folder");
+  data_.require_agreement(file.numel() == count);
   const torch::Tensor hashes = file.to(torch::kLong).bitwise_and_(int64_t{UINT32_MAX});
   const auto lowest = hashes.min().item<int64_t>();
   const auto highest = hashes.max().item<int64_t>();

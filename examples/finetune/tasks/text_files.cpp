@@ -1,6 +1,7 @@
 #include <c10/util/hash.h>
-#include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/finetune/tasks/text_files.h>
+
+#include <nlohmann/json.hpp>
 
 namespace heddle::finetune {
 

@@ -1,5 +1,5 @@
-#include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/finetune/tasks/token_rows.h>
+#include <heddle/examples/finetune/tasks/windows.h>
 #include <heddle/models/model.h>
 #include <torch/torch.h>
 
@@ -10,80 +10,7 @@
 namespace heddle::finetune {
 namespace {
 
-/// The tokens that open every text, such as BOS. They also open each window, and each later piece of a long text.
-struct Leading {
-  /// The inputs before a window's first target: the leading tokens, or else the stream's token before it.
-  [[nodiscard]] int64_t context() const { return std::max<int64_t>(std::ssize(tokens), 1); }
-
-  std::vector<int64_t> tokens;
-};
-
-Leading leading_of(const DataSource& data) {
-  const std::filesystem::path file = data.file("leading.json");  // Releases 0.1 and 0.2 wrote none.
-  if (!std::filesystem::exists(file)) return {};
-  return {read_json(file).get<std::vector<int64_t>>()};
-}
-
-/// Stretches of a stream, cut into windows so that each of their tokens is a target once. The last window of a stretch
-/// may be short.
-class Windows : public TokenRows {
- public:
-  Windows(torch::Tensor tokens, std::vector<Stretch> stretches, Leading leading, int64_t length)
-      : tokens_(std::move(tokens)),
-        stretches_(std::move(stretches)),
-        leading_(std::move(leading)),
-        length_(length),
-        stride_(length + 1 - leading_.context()) {}
-
-  [[nodiscard]] int64_t size() const override {
-    int64_t count = 0;
-    for (const Stretch& stretch : stretches_) count += windows_in(stretch);
-    return count;
-  }
-
-  [[nodiscard]] TokenBatch batch(const std::vector<int64_t>& rows) const override {
-    std::vector<int64_t> firsts;
-    std::vector<int64_t> ends;
-    for (const int64_t row : rows) {
-      const Stretch targets = targets_of(row);
-      firsts.push_back(targets.first);
-      ends.push_back(targets.end);
-    }
-    const torch::Tensor offsets = torch::arange(length_ + 1) - leading_.context();
-    const torch::Tensor places = torch::tensor(firsts).unsqueeze(1) + offsets;
-    const torch::Tensor windows = tokens_.index({places.clamp(0, tokens_.numel() - 1)}).to(torch::kLong);
-    windows.slice(1, 0, std::ssize(leading_.tokens)).copy_(torch::tensor(leading_.tokens, torch::kLong));
-    TokenBatch result{.tokens = windows.slice(1, 0, -1), .targets = windows.slice(1, 1).flatten()};
-    if (count_targets(rows) < result.targets.numel()) {
-      const torch::Tensor counts = (offsets >= 0).logical_and(places < torch::tensor(ends).unsqueeze(1));
-      result.places = counts.slice(1, 1).flatten().nonzero().squeeze(1);
-      result.targets = result.targets.index({result.places});
-    }
-    return result;
-  }
-
-  [[nodiscard]] int64_t count_targets(const std::vector<int64_t>& rows) const override {
-    int64_t count = 0;
-    for (const int64_t row : rows) count += targets_of(row).size();
-    return count;
-  }
-
- private:
-  [[nodiscard]] int64_t windows_in(Stretch stretch) const { return (stretch.size() + stride_ - 1) / stride_; }
-
-  [[nodiscard]] Stretch targets_of(int64_t row) const {
-    auto stretch = stretches_.begin();
-    for (; row >= windows_in(*stretch); ++stretch) row -= windows_in(*stretch);
-    const int64_t first = stretch->first + (row * stride_);
-    return {first, std::min(first + stride_, stretch->end)};
-  }
-
-  torch::Tensor tokens_;
-  std::vector<Stretch> stretches_;
-  Leading leading_;
-  int64_t length_;
-  int64_t stride_;  ///< the targets of a full window
-};
+Leading leading_of(const DataSource& data) { return {data.tokens_listed_in("leading.json")}; }
 
 /// How many examples were longer than a row.
 struct Cuts {
@@ -98,8 +25,8 @@ struct ExampleFiles {
       : tokens(data.map("tokens.bin", torch::kInt)),
         counted(data.map("counted.bin", torch::kByte)),
         ends(data.map("lengths.bin", torch::kInt).cumsum(0)) {
-    TORCH_CHECK(ends.numel() > 0 && ends[-1].item<int64_t>() == tokens.numel() && tokens.numel() == counted.numel(),
-                "the prepared files in ", data.file("").string(), " do not agree with each other; remove that folder");
+    data.require_agreement(ends.numel() > 0 && ends[-1].item<int64_t>() == tokens.numel() &&
+                           tokens.numel() == counted.numel());
   }
 
   /// Returns the flags of the targets of `inputs` tokens from `start`.
@@ -246,8 +173,8 @@ void split_stream(const DataSource& data, Split& split, const Leading& leading, 
     if (split.is_released()) stretch.end -= stretch.size() % length;  // 0.1 and 0.2 left out short windows.
     count += stretch.size();
   }
-  result.training = std::make_unique<Windows>(tokens, training, leading, length);
-  result.held_out = std::make_unique<Windows>(tokens, std::vector{held_out}, leading, length);
+  result.training = cut_into_windows(tokens, training, leading, length);
+  result.held_out = cut_into_windows(tokens, {held_out}, leading, length);
   result.summary =
       c10::str(count, " tokens to train on, ", held_out.size() > 0 ? c10::str(held_out.size(), " held out") : "");
 }
@@ -313,7 +240,7 @@ TokenData load_token_rows(const DataSource& data, Split& split, int64_t length) 
     result.is_packed = true;
   } else if (scored) {
     const torch::Tensor tokens = scored->map("tokens.bin", torch::kInt);
-    result.held_out = std::make_unique<Windows>(tokens, std::vector{targets_in(tokens, leading)}, leading, length);
+    result.held_out = cut_into_windows(tokens, {targets_in(tokens, leading)}, leading, length);
     result.summary += c10::str(tokens.numel(), " tokens to score on");
   }
   if (result.is_packed) result.summary += c10::str("\n", describe_cuts(cuts, length));

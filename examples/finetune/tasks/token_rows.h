@@ -4,10 +4,19 @@
 
 #include <heddle/examples/finetune/tasks/split.h>
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
 namespace heddle::finetune {
+
+/// The tokens that open every text, such as BOS. They also open each window, and each later piece of a long text.
+struct Leading {
+  /// The inputs before a window's first target: the leading tokens, or else the stream's token before it.
+  [[nodiscard]] int64_t context() const { return std::max<int64_t>(std::ssize(tokens), 1); }
+
+  std::vector<int64_t> tokens;
+};
 
 struct TokenBatch {
   at::Tensor tokens;             ///< [B, S], or [1, all the examples' tokens] when they are packed

@@ -2,7 +2,7 @@
 
 #include <heddle/examples/finetune/tasks/data_source.h>
 #include <heddle/examples/finetune/tasks/keys.h>
-#include <heddle/models/generation.h>
+#include <heddle/models/generation_options.h>
 
 namespace heddle::finetune {
 
@@ -12,8 +12,8 @@ class Vocabulary {
   Vocabulary() = default;
   explicit Vocabulary(const DataSource& data)
       : pieces_(read_json(data.file("pieces.json")).get<decltype(pieces_)>()),
-        leading_(listed_in(data.file("leading.json"))),
-        ends_(listed_in(data.file("ends.json"))) {}
+        leading_(data.tokens_listed_in("leading.json")),
+        ends_(data.tokens_listed_in("ends.json")) {}
 
   [[nodiscard]] const models::Tokens& leading() const { return leading_; }
   [[nodiscard]] int64_t size() const { return std::ssize(pieces_); }
@@ -33,11 +33,6 @@ class Vocabulary {
   }
 
  private:
-  /// Earlier releases did not write every file.
-  static models::Tokens listed_in(const std::filesystem::path& file) {
-    return std::filesystem::exists(file) ? read_json(file).get<models::Tokens>() : models::Tokens();
-  }
-
   std::vector<std::vector<uint8_t>> pieces_;
   models::Tokens leading_;
   models::Tokens ends_;

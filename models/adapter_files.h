@@ -1,12 +1,15 @@
 #pragma once
 
-// Reads the folder of a LoRA adapter, as `save_adapter` and peft write it.
+// Reads and writes the folder of a LoRA adapter, in peft's format.
 
 #include <heddle/models/model.h>
 
 #include <filesystem>
 
 namespace heddle::models {
+
+inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
+inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
 
 /// What an adapter's folder says about the model that it belongs to.
 struct AdapterConfig {
@@ -25,5 +28,11 @@ AdapterConfig read_adapter_config(const std::filesystem::path& folder);
 /// Loads an adapter into a model that has its rank, alpha and targets. It comes after `load_pretrained`, and before the
 /// optimizer, since it may add the rows of tokens as parameters. Throws if the adapter does not fit.
 void load_adapter(Model& model, const std::filesystem::path& folder);
+
+/// Writes what trains into a folder that peft loads onto `base`, the name or the folder of the pretrained model, whose
+/// config.json is `source`. Returns the settings in which `config` differs from that model. If there are any, they are
+/// saved too, under a `peft_type` that peft refuses.
+nlohmann::json save_adapter(const Model& model, Config& config, const nlohmann::json& source,
+                            const std::optional<std::string>& base, const std::filesystem::path& folder);
 
 }  // namespace heddle::models

@@ -1,6 +1,8 @@
+#include <heddle/core/files.h>
 #include <heddle/models/adapter.h>
-#include <heddle/models/adapter_loading.h>
+#include <heddle/models/adapter_files.h>
 #include <heddle/models/config_file.h>
+#include <heddle/models/differences.h>
 #include <heddle/models/settings.h>
 #include <torch/torch.h>
 
@@ -10,15 +12,14 @@
 namespace heddle::models {
 namespace {
 
-constexpr const char* kAdapterConfigFile = "adapter_config.json";
+constexpr std::string_view kPeftPrefix = "base_model.model.";
 constexpr std::string_view kRowsSuffix = ".token_adapter.trainable_tokens_delta";
 
 // Returns an adapter's tensors, under the names that they have in the base model.
 LazyTensors open_adapter(const std::filesystem::path& folder) {
-  constexpr std::string_view kWrapper = "base_model.model.";
   LazyTensors tensors;
-  for (const auto& [name, tensor] : open_safetensors(folder / "adapter_model.safetensors")) {
-    tensors[name.starts_with(kWrapper) ? name.substr(kWrapper.size()) : name] = tensor;
+  for (const auto& [name, tensor] : open_safetensors(folder / kAdapterWeightsFile)) {
+    tensors[name.starts_with(kPeftPrefix) ? name.substr(kPeftPrefix.size()) : name] = tensor;
   }
   return tensors;
 }
@@ -82,7 +83,7 @@ Tokens tokens_listed(const nlohmann::json& indices, const std::filesystem::path&
 // Replaces the rows of each table by a tensor for each token, under the name of the model's parameter.
 void split_token_rows(const Model& model, const Tokens& tokens, LazyTensors& tensors) {
   for (const auto& [table, rows] : model.trainable_tokens) {
-    const auto saved = tensors.extract(c10::str(table.substr(0, table.rfind('.')), kRowsSuffix));
+    const auto saved = tensors.extract(c10::str(module_of(table), kRowsSuffix));
     if (saved.empty()) continue;
     const torch::Tensor values = saved.mapped().read();
     TORCH_CHECK(values.dim() == 2 && values.size(0) == std::ssize(tokens), "the adapter's ", saved.key(), " is ",
@@ -94,10 +95,35 @@ void split_token_rows(const Model& model, const Tokens& tokens, LazyTensors& ten
   }
 }
 
+// Returns a name as the model has it that `transformers` makes, where the text model may be one of several parts.
+std::string in_whole_model(const Model& model, const std::string& name) {
+  constexpr std::string_view kOwnPrefix = "model.";
+  return name.starts_with(kOwnPrefix) ? model.text_prefix + name.substr(kOwnPrefix.size()) : name;
+}
+
+std::string peft_name(const Model& model, const std::string& name) {
+  return c10::str(kPeftPrefix, in_whole_model(model, name));
+}
+
+// Returns views of the parameters that an adapter holds, under Hugging Face's names.
+TensorMap trained_weights(const Model& model) {
+  TensorMap trained;
+  for (const auto& parameter : model.named_parameters()) {
+    if (parameter->requires_grad() || is_adapter_weight(parameter.key())) trained[parameter.key()] = *parameter;
+  }
+  return export_weights(trained, model.weight_rules);
+}
+
+// peft ties the trainable rows wherever the config ties the tables, even if the checkpoint has untied those.
+bool is_untied_by_checkpoint(const Model& model, const Config& config) {
+  const auto* const language = dynamic_cast<const LanguageModelConfig*>(&config);
+  return language != nullptr && language->ties_embeddings && model.trainable_tokens.size() > 1;
+}
+
 }  // namespace
 
 bool is_adapter_folder(const std::filesystem::path& folder) {
-  return std::filesystem::exists(folder / kAdapterConfigFile) && !std::filesystem::exists(folder / "config.json");
+  return std::filesystem::exists(folder / kAdapterConfigFile) && !std::filesystem::exists(folder / kConfigFile);
 }
 
 AdapterConfig read_adapter_config(const std::filesystem::path& folder) {
@@ -135,11 +161,7 @@ void load_adapter(Model& model, const std::filesystem::path& folder) {
               " also adapts a tower, but Heddle has only the text model");
   split_token_rows(model, config.tokens, saved);
 
-  TensorMap trained;
-  for (const auto& parameter : model.named_parameters()) {
-    if (parameter->requires_grad() || is_adapter_weight(parameter.key())) trained[parameter.key()] = *parameter;
-  }
-  const TensorMap own = export_weights(trained, model.weight_rules);
+  const TensorMap own = trained_weights(model);
   const std::string misfit = "the adapter " + folder.string() + " does not fit the model: ";
   for (const auto& [name, tensor] : own) {
     TORCH_CHECK(saved.contains(name) || name.find(".lora_") == std::string::npos, misfit, "it lacks ", name);
@@ -150,6 +172,45 @@ void load_adapter(Model& model, const std::filesystem::path& folder) {
                 own.at(name).sizes());
   }
   for (const auto& [name, tensor] : saved) own.at(name).copy_(tensor.read());
+}
+
+nlohmann::json save_adapter(const Model& model, Config& config, const nlohmann::json& source,
+                            const std::optional<std::string>& base, const std::filesystem::path& folder) {
+  if (!model.lora) C10_THROW_ERROR(ValueError, "save_adapter: the model has no LoRA");
+  nlohmann::json settings = base ? settings_that_differ(config, source) : nlohmann::json();
+  if (is_untied_by_checkpoint(model, config)) settings["tie_embeddings"] = false;
+
+  TensorMap tensors;
+  std::set<std::string> adapted;
+  std::set<std::string> whole;  // the modules that train without an adapter, as a classifier's head does
+  for (const auto& [name, tensor] : trained_weights(model)) {
+    if (is_token_row(name)) continue;
+    tensors[peft_name(model, name)] = tensor;
+    if (name.ends_with(kLoraA)) adapted.insert(in_whole_model(model, name.substr(0, name.size() - kLoraA.size())));
+    if (is_adapter_weight(name)) continue;
+    // peft always takes the whole of `classifier`, which has two layers in RoBERTa.
+    whole.insert(name.starts_with("classifier.") ? "classifier" : in_whole_model(model, module_of(name)));
+  }
+  const bool is_language_model = dynamic_cast<const LanguageModel*>(&model) != nullptr;
+  nlohmann::json json{{"peft_type", settings.empty() ? "LORA" : "HEDDLE_LORA"},
+                      {"task_type", is_language_model ? "CAUSAL_LM" : "SEQ_CLS"},
+                      {"base_model_name_or_path", base ? nlohmann::json(*base) : nlohmann::json()},
+                      {"r", model.lora->rank()},
+                      {"lora_alpha", model.lora->alpha_or_default()},
+                      {"lora_dropout", model.lora->dropout()},
+                      {"target_modules", adapted},
+                      {"modules_to_save", whole.empty() ? nlohmann::json() : nlohmann::json(whole)},
+                      {"fan_in_fan_out", stores_inputs_first(model)},
+                      {"bias", "none"},
+                      {"inference_mode", true}};
+  if (!settings.empty()) json[kOwnKey]["model"] = settings;
+  for (const auto& [name, rows] : model.trainable_tokens) {
+    json["trainable_token_indices"][in_whole_model(model, module_of(name))] = rows->tokens;
+    tensors[peft_name(model, c10::str(module_of(name), kRowsSuffix))] = torch::stack(rows->parameters()).detach();
+  }
+  save_safetensors(tensors, folder / kAdapterWeightsFile);
+  write_file(folder / kAdapterConfigFile, json.dump(2) + "\n");
+  return settings;
 }
 
 }  // namespace heddle::models
