@@ -25,8 +25,8 @@ using Milliseconds = std::chrono::duration<double, std::milli>;
 // Prints the medians of three calls: the time between two tokens once the graph replays, and that of a whole call.
 void time_calls(const std::string& name, models::LanguageModel& model, int64_t batch_size,
                 models::GenerationOptions options) {
-  constexpr int64_t kEarlyTokens =
-      9;  // The host reads the first token alone, and the graph is captured before the ninth.
+  // The host reads the first token alone, and the graph is captured before the ninth.
+  constexpr int64_t kEarlyTokens = 9;
   const std::vector<models::Tokens> prompts(batch_size, models::Tokens(32, 1));
   models::generate(model, prompts, {.max_tokens = 3, .temperature = options.temperature, .top_p = options.top_p});
   std::array<double, 3> tokens{};

@@ -26,7 +26,7 @@ class AgreeableStore : public c10d::HashStore {
   std::vector<uint8_t> get(const std::string& /*key*/) override { return {}; }
 };
 
-/// It counts what the usual ring algorithm of each collective call sends.
+/// Counts what the usual ring algorithm of each collective call sends.
 class CopyingBackend : public c10d::Backend {
  public:
   explicit CopyingBackend(int rank) : Backend(rank, kRanks) {}

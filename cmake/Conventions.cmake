@@ -51,6 +51,7 @@ function(heddle_precompile_torch target)
     target_compile_options(heddle_torch_header PRIVATE -O1 -fPIC)
   endif()
   target_precompile_headers(${target} REUSE_FROM heddle_torch_header)
-  # Their time goes into LibTorch's operators, not into their own code. Programs get the header's -fPIC, not -fPIE.
+  # Such a target's time goes into LibTorch's operators, not into its own code. Programs get the header's -fPIC, not
+  # -fPIE.
   target_compile_options(${target} PRIVATE -O1 -fPIC $<$<CXX_COMPILER_ID:GNU>:-fpch-preprocess>)
 endfunction()

@@ -54,7 +54,7 @@ if(CMAKE_CUDA_COMPILER)
 elseif(DEFINED ENV{CUDACXX})
   set(nvcc "$ENV{CUDACXX}")
 else()
-  # It is not cached, so a toolkit that is installed after a refusal is found.
+  # The result is not cached, so a toolkit that is installed after a refusal is found.
   find_program(HEDDLE_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin NO_CACHE)
   set(nvcc "${HEDDLE_NVCC}")
 endif()

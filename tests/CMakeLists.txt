@@ -47,7 +47,7 @@ add_executable(gpu_stand_in gpu/stand_in.cpp)
 heddle_apply_conventions(gpu_stand_in)
 target_link_libraries(gpu_stand_in PRIVATE GTest::gtest_main)
 
-# These two link the shared library, as users' programs do, so they also show that it exports the manual's names.
+# The release tests and their recorder link the shared library, as users' programs do, so they also show that it exports the manual's names.
 heddle_glob(sources release/*_test.cpp)
 add_executable(test_release ${sources})
 add_executable(record_modules EXCLUDE_FROM_ALL release/record_modules.cpp)

@@ -25,7 +25,7 @@ CheckedCall check_attention(const Checks& check, const at::Tensor& query, const 
 CheckedCall check_and_cast(const Checks& check, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                            const std::optional<at::Tensor>& mask, const SharedOptions& options, bool enable_gqa);
 
-/// Is `check_attention` for [B, H, S, D] views of inputs that have no head axis, where a 3-D mask is [B, Sq, Sk].
+/// `check_attention` for [B, H, S, D] views of inputs that have no head axis, where a 3-D mask is [B, Sq, Sk].
 AttentionCall check_merged_heads(const Checks& check, const at::Tensor& query, const at::Tensor& key,
                                  const at::Tensor& value, const at::Tensor& mask, const SharedOptions& options,
                                  bool enable_gqa);

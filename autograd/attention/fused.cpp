@@ -201,7 +201,7 @@ FusedCalls checked_calls(const Checks& check, const FusedAttentionArguments& arg
                                    /*rounds=*/true);
     calls.projection.norm = static_cast<const backends::Norm::Settings&>(norm);
   }
-  // This one number has the type that the projection reads.
+  // A single number in the type that the projection reads, from which the stand-ins are expanded.
   const at::Tensor projected = input.new_empty({}, autocast_type(input));
   add_projections(check, projected.expand_symint(tokens.sym_sizes()), qkv, options, calls);
 

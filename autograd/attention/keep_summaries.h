@@ -8,7 +8,7 @@
 
 namespace heddle::autograd {
 
-/// These are a KeepCache's contents.
+/// The contents of a KeepCache.
 class KeepSummaries {
  public:
   /// Returns the summary of a call's `keep`, which reads `tensors`. It runs the prepass unless the cache has its

@@ -24,7 +24,7 @@ int64_t window_side(const Checks& check, std::string_view name, int64_t size) {
 }  // namespace
 
 void add_options(const Checks& check, const SharedOptions& options, AttentionCall& call) {
-  // This stops compiling when an option is added, so none can be forgotten.
+  // The binding below stops compiling when an option is added, so none can be forgotten.
   const auto& [dropout_p, is_causal, scale, backend, bottom_right, window_left, window_right, softcap, key_lengths,
                alibi_slopes, sinks, score, keep, names, tensors, keep_cache] = options;
   const at::Tensor& query = call.query;

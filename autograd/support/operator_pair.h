@@ -32,7 +32,7 @@ class OperatorPair {
     /// `forward` and `backward` map an operator's arguments to its results. Without `compute` they only allocate.
     Stack (*forward)(const Stack&, bool compute);
     Stack (*backward)(const Stack&, bool compute);
-    /// Is `backward`, but also adds to each of `sums` that is defined the gradient of that input.
+    /// Runs `backward`, and also adds to each of `sums` that is defined the gradient of that input.
     Stack (*accumulate)(const Stack&, const std::vector<at::Tensor>& sums);
     /// The two operators in differentiable ATen. `compose_backward` is optional.
     Stack (*compose)(const Stack&);

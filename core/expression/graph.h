@@ -19,7 +19,7 @@ enum class Op : uint8_t {
   kScore, kBatch, kHead, kQuery, kKey, kQueryLength, kKeyLength,
   kGradient,  ///< that of the `score` expression's result
   kConstant,
-  kLoad,      ///< Its operands are indices, each clamped to its axis.
+  kLoad,      ///< A load's operands are indices, each clamped to its axis.
   kConvert,   ///< A real becomes an integer by rounding down.
   kAdd, kSubtract, kMultiply, kDivide, kFloorDivide, kModulo, kPower,
   kLess, kLessEqual, kEqual, kWhere,

@@ -16,7 +16,7 @@ constexpr std::string_view kBlanks = " \t\r\n";
 constexpr std::string_view kDigits = "0123456789";
 constexpr std::string_view kWordCharacters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_0123456789";
 
-// These are in the order of their Ops, from kScore and from kAbs on.
+// The names are in the order of their Ops, from kScore and from kAbs on.
 constexpr std::array<std::string_view, 7> kVariables{"s", "b", "h", "i", "j", "query_length", "key_length"};
 constexpr std::array<std::string_view, 8> kUnaryFunctions{"abs",   "exp",  "exp2", "log",
                                                           "log1p", "sqrt", "tanh", "sigmoid"};

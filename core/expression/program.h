@@ -13,7 +13,7 @@ namespace heddle::expression {
 inline constexpr size_t kMaxLength = 4096;  ///< characters
 inline constexpr int kMaxDepth = 64;        ///< levels of brackets, signs, `not` and `**`
 
-/// Its message opens with "score" or "keep", and gives the text, the place in it and the cause.
+/// The error's message opens with "score" or "keep", and gives the text, the place in it and the cause.
 class Error : public std::invalid_argument {
  public:
   using std::invalid_argument::invalid_argument;

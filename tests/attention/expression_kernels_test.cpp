@@ -144,7 +144,7 @@ TEST_P(ExpressionKernels, ShareAKeepsPrepassUntilItsTensorsChange) {
     return alone.equal(attention(tokens, tokens, tokens, {}, options.keep_cache(cache)));
   };
   EXPECT_TRUE(agrees(x));
-  // This change is not recorded, so the cached summary still hides what it did.
+  // The change below is not recorded, so the cached summary still hides what it did.
   prefix.variable_data().fill_(300);
   EXPECT_FALSE(agrees(x));
   prefix.fill_(200);

@@ -14,7 +14,7 @@ namespace {
 
 bool holds(Range range, int position) { return position >= range.begin && position < range.end; }
 
-// This decides the band one score at a time, as a reference.
+// Decides the band one score at a time, as a reference.
 bool sees(const Geometry& geometry, int key_length, int query, int key) {
   const int center = query + (geometry.bottom_right ? key_length - geometry.max_queries : 0);
   return query < geometry.max_queries && key < key_length && key >= center - geometry.window_left &&

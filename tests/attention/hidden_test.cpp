@@ -46,7 +46,7 @@ TEST_P(PastTheLengths, AValueIsNotInTheOutput) {
 }
 
 TEST_P(PastTheLengths, NoResultOrGradientChanges) {
-  // These have many queries, one query, few keys and grouped heads, which take different kernels.
+  // The shapes have many queries, one query, few keys and grouped heads, which take different kernels.
   expect_unfelt({GetParam(), {4, 2, 150, 300, 64}}, {300, 0, 129, 17});
   expect_unfelt({GetParam(), {3, 4, 1, 1100, 128, 2}}, {1, 1099, 512});
   expect_unfelt({GetParam(), {2, 2, 600, 77, 40}}, {70, 3});

@@ -7,7 +7,7 @@ GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(FusedOperationTest);
 
 namespace {
 
-// Its gradient is of stride 0 for the sum, and depends on the outputs for the squares.
+// The loss's gradient is of stride 0 for the sum, and depends on the outputs for the squares.
 Tensor loss_of(const Tensors& outputs) {
   Tensor loss = outputs.front().sum();
   for (const Tensor& output : outputs) loss = loss + output.square().sum();

@@ -38,7 +38,7 @@ class OnTarget : public ::testing::TestWithParam<Target> {
   void SetUp() override;
 };
 
-/// The same for a test of `flash` in bfloat16.
+/// What OnTarget does, for a test of `flash` in bfloat16.
 class OnFlash : public ::testing::Test {
  protected:
   void SetUp() override;
