@@ -17,8 +17,8 @@ bool may_retry(const AttentionCall& call) {
   return capture_id(call.query.device()) == 0 && !at::globalContext().deterministicAlgorithms();
 }
 
-// Those of a region's keys that the band may show. Never empty: a key that is hidden anyway keeps the arithmetic free
-// of special cases.
+// Returns the keys of a region that the band may show. Never empty: a key that is hidden anyway keeps the arithmetic
+// free of special cases.
 Span keys_in_band(const AttentionCall& call, const Region& region) {
   const Band& band = call.band;
   if (band.bottom_right && call.key_lengths.defined()) return region.keys;  // the shift is known only on the device

@@ -9,7 +9,7 @@ namespace heddle::backends {
 
 class ExpressionValues {
  public:
-  /// These are int64, and broadcast to the scores: b, h, i, j, query_length and key_length.
+  /// Int64 tensors that broadcast to the scores: b, h, i, j, query_length and key_length.
   using Coordinates = std::array<at::Tensor, 6>;
 
   struct Gradients {

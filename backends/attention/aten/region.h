@@ -10,7 +10,7 @@ struct Span {
   int64_t end = 0;
 
   [[nodiscard]] int64_t size() const { return end - begin; }
-  /// This part of a tensor's axis.
+  /// Returns the span's part of a tensor's axis.
   [[nodiscard]] at::Tensor of(const at::Tensor& tensor, int64_t axis) const {
     return size() == tensor.size(axis) ? tensor : tensor.narrow(axis, begin, size());
   }
@@ -33,9 +33,9 @@ struct Region {
 
   /// A view of its part of a [B, H, Sq, ...] tensor.
   [[nodiscard]] at::Tensor query_rows(const at::Tensor& tensor) const;
-  /// Its part of a [B, Hkv, Sk, ...] tensor, to be read.
+  /// The region's part of a [B, Hkv, Sk, ...] tensor, to be read.
   [[nodiscard]] at::Tensor key_rows(const at::Tensor& tensor) const;
-  /// Its part of a tensor that broadcasts to the scores, to be read.
+  /// The region's part of a tensor that broadcasts to the scores, to be read.
   [[nodiscard]] at::Tensor scores(const at::Tensor& tensor) const;
 
   /// Add to those last two parts.

@@ -65,7 +65,7 @@ struct RegionOrWhole {
   }
 };
 
-// This is `call.scale()` without a guard on the head size.
+// Returns `call.scale()` without a guard on the head size.
 c10::SymFloat symbolic_scale(const AttentionCall& call) {
   if (call.given_scale) return *call.given_scale;
   return c10::SymFloat(1) / c10::SymFloat(call.query.sym_size(3).max(1)).sqrt();

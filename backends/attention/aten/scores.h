@@ -46,7 +46,7 @@ struct ScoreTerms {
   explicit ScoreTerms(const AttentionCall& call, const std::optional<Region>& region = {});
 
   [[nodiscard]] at::Tensor apply(at::Tensor scores) const;
-  /// This saves memory, but `vmap` refuses it when the terms are batched and the scores are not.
+  /// Saves memory, but `vmap` refuses it when the terms are batched and the scores are not.
   [[nodiscard]] at::Tensor apply_in_place(at::Tensor scores) const;
 };
 

@@ -70,7 +70,7 @@ struct Arguments {
         value(aligned(without_padding(call, call.value))),
         scale(call.given_scale),
         enable_gqa(call.query.sym_size(1) != call.key.sym_size(1)) {
-    // Its kernels mask before they scale, which a scale of 0 or less turns into NaN.
+    // LibTorch's kernels mask before they scale, which a scale of 0 or less turns into NaN.
     if (scale && *scale <= 0) query = query * std::exchange(*scale, 1);
     query = aligned(query);
     is_causal = call.band.is_causal() && !call.mask.defined() && has_only_mask_and_causality(call);
@@ -78,7 +78,8 @@ struct Arguments {
     const ScoreTerms terms(call);
     if (!terms.bias.defined() && !terms.hidden.defined()) return;
 
-    // Its mask has the inputs' type and its log-sum-exp is one number, so each row's largest entry is moved to 0.
+    // LibTorch's mask has the inputs' type and its log-sum-exp is one number, so each row's largest entry is moved to
+    // 0.
     at::Tensor bias = terms.bias.defined() ? terms.bias : query.new_zeros({});
     if (terms.hidden.defined()) bias = at::where(terms.hidden, -kInfinity, bias);
     // A mask that is constant along the keys has no gradient but rounding errors, which cancel through the maximum.
@@ -87,7 +88,7 @@ struct Arguments {
     sees_nothing = largest == -kInfinity;
     bias = (bias - largest).masked_fill(sees_nothing, 0).to(query.scalar_type());
     mask = bias.expand_symint({-1, -1, -1, key.sym_size(2)}).contiguous();
-    // Its kernel saves nothing for backward unless an input other than the mask needs a gradient.
+    // LibTorch's kernel saves nothing for backward unless an input other than the mask needs a gradient.
     if (mask->requires_grad() && !value.requires_grad()) value = value.detach().requires_grad_();
   }
 };

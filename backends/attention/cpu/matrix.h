@@ -44,7 +44,7 @@ class Matrix {
   void set_product(const Matrix& left, const Matrix& right, int64_t terms);
   void add_product(const Matrix& left, const Matrix& right);
 
-  /// These two work element by element.
+  /// `add` and `multiply` work element by element.
   void add(const Matrix& other);
   void multiply(const Matrix& other);
   /// Multiplies each token's row or column by its own factor.

@@ -13,7 +13,7 @@ constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 /// Below this exponent, products with the exponential would be subnormal and slow.
 constexpr float kLowestExponent = -80;
 
-/// This is `condition ? yes : no` without a branch, which g++ would not vectorize.
+/// Returns `condition ? yes : no` without a branch, which g++ would not vectorize.
 float blend(bool condition, float yes, float no) {
   const uint32_t mask = condition ? ~0U : 0U;
   return std::bit_cast<float>((std::bit_cast<uint32_t>(yes) & mask) | (std::bit_cast<uint32_t>(no) & ~mask));
@@ -88,8 +88,8 @@ void exponentiate_columns(OnlineSoftmax& state, Matrix& scores) {
 /// Reduces a row whose length is a multiple of kLanes. `combine(total, other)` updates the lanes of its first argument.
 template <typename Combine>
 float reduce_row(const float* row, int64_t length, Combine combine) {
-  Float8 total = float8_at(row);
-  for (int64_t i = 8; i < length; i += 8) combine(total, float8_at(row + i));
+  EightFloats total = eight_floats_at(row);
+  for (int64_t i = 8; i < length; i += 8) combine(total, eight_floats_at(row + i));
   combine(total, __builtin_shufflevector(total, total, 4, 5, 6, 7, 0, 1, 2, 3));
   combine(total, __builtin_shufflevector(total, total, 2, 3, 0, 1, 6, 7, 4, 5));
   combine(total, __builtin_shufflevector(total, total, 1, 0, 3, 2, 5, 4, 7, 6));
@@ -100,12 +100,12 @@ void exponentiate_rows(OnlineSoftmax& state, Matrix& scores) {
   const int64_t keys = scores.columns();
   for (int64_t query = 0; query < scores.rows(); ++query) {
     float* const row = scores.row(query);
-    const float largest = reduce_row(row, keys, [](Float8& a, const Float8& b) { a = b > a ? b : a; });
+    const float largest = reduce_row(row, keys, [](EightFloats& a, const EightFloats& b) { a = b > a ? b : a; });
     const float top = std::max(state.max[query], largest);
     const float shift = shift_for(top);
 #pragma omp simd
     for (int64_t i = 0; i < keys; ++i) row[i] = exp_of_negative(row[i] - shift);
-    const float sum = reduce_row(row, keys, [](Float8& a, const Float8& b) { a += b; });
+    const float sum = reduce_row(row, keys, [](EightFloats& a, const EightFloats& b) { a += b; });
     state.factors[query] = top == state.max[query] ? 1 : exp_of_negative(state.max[query] - shift);
     state.sum[query] = (state.sum[query] * state.factors[query]) + sum;
     state.max[query] = top;

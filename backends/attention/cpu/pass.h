@@ -22,7 +22,7 @@ inline Tokens keys_of(const Heads& tensor, const Task& task) {
                        task.keys.size());
 }
 
-/// This is dK or dV.
+/// The gradient of the keys or of the values.
 struct KeyGradient {
   Heads tensor;
   Heads sums;  ///< float32 [1, 1, Schedule::sum_rows(), D], for the key heads that are split into parts

@@ -15,16 +15,16 @@ struct Summands {
 /// Sums 8 * kVectors channels from `channel` on. The sums stay in registers.
 template <int kVectors, bool kAdds>
 void sum_channels(float* result, const Summands& summands, int64_t channel) {
-  Float8 sums[kVectors] = {};
+  EightFloats sums[kVectors] = {};
   for (int64_t n = 0; n < summands.count; ++n) {
     const float weight = summands.weights[n * summands.weight_stride];
     const float* const row = summands.rows + (n * summands.row_stride) + channel;
 #pragma GCC unroll 8
-    for (int64_t i = 0; i < kVectors; ++i) sums[i] += weight * float8_at(row + (8 * i));
+    for (int64_t i = 0; i < kVectors; ++i) sums[i] += weight * eight_floats_at(row + (8 * i));
   }
 #pragma GCC unroll 8
   for (int64_t i = 0; i < kVectors; ++i) {
-    Float8& target = float8_at(result + channel + (8 * i));
+    EightFloats& target = eight_floats_at(result + channel + (8 * i));
     target = kAdds ? target + sums[i] : sums[i];
   }
 }
@@ -55,14 +55,14 @@ HEDDLE_VECTORIZED void dot_tokens(Matrix& result, const Matrix& rows, const Toke
   for (int64_t first = 0; first < tokens.count; first += 8) {
     const float* const eight = reinterpret_cast<const float*>(tokens.data) + (first * stride);
     for (int64_t row = 0; row < rows.rows(); ++row) {
-      Float8 sums[8] = {};
+      EightFloats sums[8] = {};
       for (int64_t channel = 0; channel < rows.columns(); channel += 8) {
-        const Float8 own = float8_at(rows.row(row) + channel);
+        const EightFloats own = eight_floats_at(rows.row(row) + channel);
 #pragma GCC unroll 8
-        for (int64_t i = 0; i < 8; ++i) sums[i] += own * float8_at(eight + (i * stride) + channel);
+        for (int64_t i = 0; i < 8; ++i) sums[i] += own * eight_floats_at(eight + (i * stride) + channel);
       }
       sum_lanes(sums);
-      float8_at(result.row(row) + first) = sums[0];
+      eight_floats_at(result.row(row) + first) = sums[0];
     }
   }
 }

@@ -23,17 +23,17 @@ void copy_line(const From* from, To* to, int64_t size, float factor) {
 /// Copies 8 x 8 elements, whose rows lie `from_stride` apart, into columns that lie `to_stride` apart.
 template <typename From, typename To>
 void copy_transposed(const From* from, int64_t from_stride, To* to, int64_t to_stride, float factor) {
-  Float8 rows[8];
+  EightFloats rows[8];
   float line[8];
 #pragma GCC unroll 8
   for (int i = 0; i < 8; ++i) {
     copy_line(from + (i * from_stride), line, 8, factor);
-    rows[i] = float8_at(line);
+    rows[i] = eight_floats_at(line);
   }
   transpose(rows);
 #pragma GCC unroll 8
   for (int i = 0; i < 8; ++i) {
-    float8_at(line) = rows[i];
+    eight_floats_at(line) = rows[i];
     copy_line(line, to + (i * to_stride), 8, 1);
   }
 }

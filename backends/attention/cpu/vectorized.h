@@ -14,28 +14,28 @@ namespace heddle::backends::tiled {
 /// The sides of a tile are multiples of this, the floats in the widest vector.
 inline constexpr int kLanes = 16;
 
-/// Loops that move values across lanes spell their vectors out. These are passed by reference, since the ABI of a
+/// Loops that move values across lanes spell their vectors out. Vectors are passed by reference, since the ABI of a
 /// vector differs between the clones.
-using Float8 [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = float;
+using EightFloats [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = float;
 
-inline const Float8& float8_at(const float* first) { return *reinterpret_cast<const Float8*>(first); }
-inline Float8& float8_at(float* first) { return *reinterpret_cast<Float8*>(first); }
+inline const EightFloats& eight_floats_at(const float* first) { return *reinterpret_cast<const EightFloats*>(first); }
+inline EightFloats& eight_floats_at(float* first) { return *reinterpret_cast<EightFloats*>(first); }
 
 /// Within each half of the vectors, moves the even lanes of both to `a` and their odd lanes to `b`.
-inline void unzip_lanes(Float8& a, Float8& b) {
-  const Float8 evens = __builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14);
+inline void unzip_lanes(EightFloats& a, EightFloats& b) {
+  const EightFloats evens = __builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14);
   b = __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
   a = evens;
 }
 
 /// Moves the low halves of both vectors to `a` and their high halves to `b`.
-inline void unzip_halves(Float8& a, Float8& b) {
-  const Float8 lows = __builtin_shufflevector(a, b, 0, 1, 2, 3, 8, 9, 10, 11);
+inline void unzip_halves(EightFloats& a, EightFloats& b) {
+  const EightFloats lows = __builtin_shufflevector(a, b, 0, 1, 2, 3, 8, 9, 10, 11);
   b = __builtin_shufflevector(a, b, 4, 5, 6, 7, 12, 13, 14, 15);
   a = lows;
 }
 
-inline void transpose(Float8 (&rows)[8]) {
+inline void transpose(EightFloats (&rows)[8]) {
   for (int i = 0; i < 8; i += 2) unzip_lanes(rows[i], rows[i + 1]);
   for (int i = 0; i < 2; ++i) {
     unzip_lanes(rows[i], rows[i + 2]);
@@ -45,7 +45,7 @@ inline void transpose(Float8 (&rows)[8]) {
 }
 
 /// Leaves the sum of the lanes of `rows[i]` in lane i of `rows[0]`.
-inline void sum_lanes(Float8 (&rows)[8]) {
+inline void sum_lanes(EightFloats (&rows)[8]) {
   for (int i = 0; i < 8; i += 2) {
     unzip_lanes(rows[i], rows[i + 1]);
     rows[i] += rows[i + 1];

@@ -104,7 +104,7 @@ class CodeWriter {
     return graph_[id].op == Op::kConstant && graph_[id].number == number;
   }
 
-  /// These compare, but have no jump.
+  /// A minimum or a maximum compares, but has no jump.
   [[nodiscard]] bool is_min_or_max(const Node& node) const {
     return node.op == Op::kWhere && graph_[node.operands[0]].op == Op::kLess &&
            std::ranges::is_permutation(graph_[node.operands[0]].operands, std::span(node.operands).subspan(1));

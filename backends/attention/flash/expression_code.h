@@ -1,13 +1,13 @@
 #pragma once
 
-// This writes a call's expressions as the struct that cuda/attention/expressions/generated.cuh describes. It reads only
+// Writes a call's expressions as the struct that cuda/attention/expressions/generated.cuh describes. It reads only
 // their tree, so none of the caller's text reaches the compiler.
 
 #include <heddle/core/expression/program.h>
 
 namespace heddle::backends::flash {
 
-/// This is all that the code depends on.
+/// All that the code depends on.
 struct Specialization {
   std::string source;  ///< an expression::Source
   bool is_float32 = false;

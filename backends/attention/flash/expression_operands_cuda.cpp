@@ -33,7 +33,7 @@ bool has_aligned_shift(const AttentionCall& call) {
          (!call.key_lengths.defined() && (call.key.size(2) - call.query.size(2)) % kernels::kStrip == 0);
 }
 
-// It runs the prepass unless the call has its result.
+// Runs the prepass unless the call has its result.
 at::Tensor add_keep_summary(const AttentionCall& call, const ExpressionKernels& compiled,
                             kernels::ForwardParams& params) {
   const kernels::Geometry& geometry = params.geometry;

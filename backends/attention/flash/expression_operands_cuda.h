@@ -5,11 +5,11 @@
 
 namespace heddle::backends::flash {
 
-/// This puts a call's expressions into the parameters of one pass, and keeps their scratch space alive until the
+/// Puts a call's expressions into the parameters of one pass, and keeps their scratch space alive until the
 /// launch.
 class ExpressionOperands {
  public:
-  /// It also launches the prepass of a `keep`, if that has not run. A backward pass gives `grad_tables` if that is
+  /// Also launches the prepass of a `keep`, if that has not run. A backward pass gives `grad_tables` if that is
   /// wanted.
   ExpressionOperands(const AttentionCall& call, cuda::attention::ForwardParams& params, at::Tensor grad_tables = {});
 

@@ -11,7 +11,7 @@ using cuda::attention::kMaxNarrowHeadDim;
 
 constexpr Features kFloat32{Feature::kFloat32};
 
-// These take any lengths. The first that fits is the fastest.
+// The general families take any lengths. The first that fits is the fastest.
 constexpr std::array kGeneralFamilies{
     Family{Mainloop::kHopper, kDenseFeatures, kMaxHeadDim},
     Family{Mainloop::kHopper, kSparseFeatures, kMaxNarrowHeadDim},
@@ -21,10 +21,10 @@ constexpr std::array kGeneralFamilies{
     Family{Mainloop::kSm80, kCompiledFeatures | kFloat32, kMaxNarrowHeadDim},
 };
 
-// Its kernels have no registers left for the soft cap's derivative, and sum delta over the call's own keys.
+// The few-keys kernels have no registers left for the soft cap's derivative, and sum delta over the call's own keys.
 constexpr Family kFewKeys{Mainloop::kFewKeys, kDenseFeatures - Features{Feature::kSoftcap, Feature::kOrigin}, 64};
 
-// It has only a forward pass.
+// Decoding has only a forward pass.
 constexpr Family kDecode{
     Mainloop::kDecode,
     {Feature::kGroupedHeads, Feature::kBand, Feature::kKeyLengths, Feature::kSoftcap, Feature::kSinks, Feature::kLse},

@@ -34,7 +34,7 @@ inline constexpr Features kFeatures =
 /// Says why no family takes a call on a GPU that the build has kernels for. It reads sizes as symbols.
 Refusal refuse_families(Instructions instructions, const AttentionCall& call);
 
-/// These return the fastest family for each pass of a call, which must not have been refused.
+/// Return the fastest family for each pass of a call, which must not have been refused.
 const Family& forward_family(Instructions instructions, const AttentionCall& call, const at::Tensor& output);
 const Family& backward_family(Instructions instructions, const AttentionCall& call, const at::Tensor& output);
 

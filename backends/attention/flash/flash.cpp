@@ -38,7 +38,7 @@ at::Tensor summarize_keep(const AttentionCall& call) {
 }
 
 at::Tensor empty_block_lists(const at::Tensor& layout, int64_t block_size) {
-  // This is BlockLists::words_per_head on symbolic sizes.
+  // Computes BlockLists::words_per_head on symbolic sizes.
   const auto words = [&](int held, int streamed) {
     const auto shape = [&](int blocks) {
       return cuda::attention::BlockLists::shaped(1, blocks, static_cast<int>(block_size));

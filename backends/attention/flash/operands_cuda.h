@@ -1,6 +1,6 @@
 #pragma once
 
-// This turns a call into the parameters that the fused kernels take.
+// Turns a call into the parameters that the fused kernels take.
 
 #include <heddle/backends/attention/flash/expression_operands_cuda.h>
 #include <heddle/backends/attention/flash/tensors_cuda.h>
@@ -10,7 +10,7 @@ namespace heddle::backends::flash {
 
 cuda::attention::Layout layout_of(const at::Tensor& blocks, int64_t block_size, const at::Tensor& lists);
 
-/// This holds what both passes read, and keeps the copies alive until the launch.
+/// Holds what both passes read, and keeps the copies alive until the launch.
 struct Operands {
   Arrangement arrangement;
   at::Tensor query;

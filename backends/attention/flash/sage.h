@@ -13,7 +13,7 @@ inline constexpr Features kFeatures{Feature::kGroupedHeads, Feature::kBand, Feat
 
 Refusal limits(const AttentionCall& call);
 
-/// These two are only in a build for Hopper.
+/// `forward` and `backward` are only in a build for Hopper.
 void forward(Values values, const AttentionCall& call, const AttentionResult& result);
 void backward(const AttentionCall& call, const AttentionResult& result, const AttentionGradients& gradients);
 

@@ -11,13 +11,13 @@ namespace {
 
 namespace kernels = cuda::attention::sage;
 
-/// This holds a call's operands, and the vector that is subtracted from each head's keys.
+/// A call's operands, and the vector that is subtracted from each head's keys.
 struct SmoothedOperands {
   flash::Operands operands;
   at::Tensor key_means;
   kernels::Params params;
 
-  // These kernels need dense channels, as those of the mma.sync mainloop do.
+  // The quantized kernels need dense channels, as those of the mma.sync mainloop do.
   SmoothedOperands(const AttentionCall& call, const AttentionResult& result, cudaStream_t stream)
       : operands(flash::Mainloop::kSm80, call, result),
         key_means(operands.key.new_empty({call.key.size(0), call.key.size(1), 1, operands.key.size(3)}, at::kFloat)),

@@ -5,7 +5,7 @@
 namespace heddle::backends::ring {
 namespace {
 
-/// This is one of a rank's two runs.
+/// One of a rank's two runs.
 struct Run {
   Span positions;
   int64_t first_row;

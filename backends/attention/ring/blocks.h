@@ -17,7 +17,7 @@ struct Ring {
   std::vector<int64_t> starts;
 };
 
-/// This is one attention call on some of a rank's queries, and some of the keys that it has received.
+/// One attention call on some of a rank's queries, and some of the keys that it has received.
 struct Block {
   Span queries;  ///< rows of the rank's own tensors
   Span keys;

@@ -17,7 +17,7 @@ int64_t added_rows(const AttentionCall& own, int64_t first) {
   return own.dropout_p > 0 ? first % Origin::kDropoutSquare : 0;
 }
 
-/// This is a block as a backend takes it.
+/// A block as a backend takes it.
 class BlockCall {
  public:
   BlockCall(const AttentionCall& own, const Block& block, const at::Tensor& keys_and_values)

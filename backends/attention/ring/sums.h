@@ -1,6 +1,6 @@
 #pragma once
 
-// These compute a rank's blocks, and add up their results in the accumulation type. In `own`, the call has the rank's
+// Computes a rank's blocks, and adds up their results in the accumulation type. In `own`, the call has the rank's
 // queries and the whole call's settings.
 
 #include <heddle/backends/attention/ring/blocks.h>
@@ -38,7 +38,7 @@ class OutputSum {
 /// [B, Hkv, S, .].
 std::array<at::Tensor, 2> key_and_value(const AttentionCall& own, const at::Tensor& both);
 
-/// These are the parts of dK and dV that one rank's queries give one rank's keys. With the whole call's `result`, the
+/// The parts of dK and dV that one rank's queries give one rank's keys. With the whole call's `result`, the
 /// blocks' gradients simply add up.
 class KeyGradients {
  public:
@@ -50,7 +50,7 @@ class KeyGradients {
   /// Adds them to `sums` [B, Hkv, S, D + Dv], on the rank that owns the keys.
   void add_to(const at::Tensor& sums) const;
 
-  /// This is what travels between the two: each block's rows in turn.
+  /// What travels between the two ranks: each block's rows in turn.
   [[nodiscard]] const at::Tensor& rows() const { return rows_; }
 
  private:
