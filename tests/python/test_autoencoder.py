@@ -11,10 +11,11 @@ from heddle.data import source
 from heddle.data.messages import BadInputError
 from heddle.data.pixels import write_pixels
 from heddle.data.readers import images
+from tiny_runs import CONFIGS
 
 Image = pytest.importorskip("PIL.Image")
 
-CONFIG = Path(__file__).parents[2] / "configs/autoencoder.yaml"
+CONFIG = CONFIGS / "autoencoder.yaml"
 BRIEF = ("data.image_size=32", "data.crop_size=16", "train.warmup_steps=5", "model.attention.channels=32")
 
 

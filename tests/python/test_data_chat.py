@@ -6,12 +6,12 @@ import re
 import pytest
 import transformers as hf
 
-from heddle.data import hub
 from heddle.data.chat import template as chat_template
 from heddle.data.messages import BadInputError
 from tiny_tokenizers import (
     SPECIAL,
     byte_level,
+    downloaded,
     examples_in,
     integers,
     json_in,
@@ -401,10 +401,7 @@ def test_a_chat_that_cannot_be_spelt_out_names_its_line(prepare, template, messa
 
 
 def test_smollm2_has_the_tokens_of_transformers(tmp_path):
-    try:
-        model = hub.fetch_files("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json", *hub.SMALL_FILES)
-    except SystemExit:
-        pytest.skip("SmolLM2 cannot be downloaded")
+    model = downloaded("HuggingFaceTB/SmolLM2-135M-Instruct", with_weights=False)
     messages = chat("What is 12 + 30?", "It is 42.", "And in French?", "Quarante-deux, évidemment.")
     rows = write_json_lines(tmp_path / "rows.jsonl", [{"messages": messages}])
     folder = prepared(rows, config=model / "config.json", tokenizer="pretrained")

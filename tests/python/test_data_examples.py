@@ -7,12 +7,13 @@ import tokenizers
 import transformers as hf
 from PIL import Image
 
-from heddle.data import builtin, hub, parts
+from heddle.data import builtin, parts
 from heddle.data.messages import BadInputError
 from heddle.data.tokenizer import pieces_of, pretrained_tokenizer
 from heddle.data.vocabulary import TokenizerVocabulary
 from tiny_tokenizers import (
     byte_level,
+    downloaded,
     examples_in,
     integers,
     json_in,
@@ -196,10 +197,7 @@ def test_an_old_llama_tokenizer_has_the_tokens_of_transformers(tmp_path, setting
     ],
 )
 def test_a_classifier_has_the_tokens_of_transformers(tmp_path, name, settings):
-    try:
-        source = hub.fetch_files(name, "tokenizer.json", *hub.SMALL_FILES)
-    except SystemExit:
-        pytest.skip(f"{name} cannot be downloaded")
+    source = downloaded(name, with_weights=False)
     for file in ("config.json", "tokenizer.json"):
         (tmp_path / file).symlink_to(source / file)
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(json_in(source / "tokenizer_config.json") | settings))

@@ -13,6 +13,7 @@ import pyarrow.parquet
 import pytest
 import tokenizers
 
+from conftest import ROOT
 from heddle.data import parts, source
 from heddle.data.classifier import OPENING_BYTES
 from heddle.data.messages import BadInputError, show_warnings
@@ -20,7 +21,7 @@ from heddle.data.prepare import main
 from heddle.data.tokens import write_tokens
 from tiny_tokenizers import integers, sentencepiece
 
-PYTHON = Path(__file__).parents[2] / "python"
+PYTHON = ROOT / "python"
 END = "<|endoftext|>"
 
 

@@ -1,12 +1,10 @@
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
+from conftest import ROOT
 from tiny_runs import peak_memory
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture

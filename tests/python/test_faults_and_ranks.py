@@ -9,13 +9,13 @@ import signal
 import socket
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-CONFIGS = Path(__file__).parents[2] / "configs"
+from tiny_runs import CONFIGS
+
 TINY = (
     CONFIGS / "bytes.yaml",
     "model.attention.embed_dim=32",
@@ -29,10 +29,17 @@ TINY = (
 RANDOM = ("model.dropout=0.1", "model.attention.dropout=0.1", "train.deterministic=true")
 
 
+@pytest.fixture(scope="module")
+def prepared(build, tmp_path_factory):
+    """The key that names the built-in text, which is prepared once for all tests."""
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
+    command = [build / "heddle-finetune", *TINY, "--prepare-only"]
+    return subprocess.check_output(command, env=environment, text=True).strip()
+
+
 @pytest.fixture
-def start(finetune, build, tmp_path, offline):
+def start(prepared, build, tmp_path, offline):
     """Starts the program itself, on one rank or several, so that a signal reaches it."""
-    prepared = finetune(*TINY, "--prepare-only").stdout.strip()
     started = []
 
     def run(*arguments, ranks=1, of_last_rank=(), variables=None, **options):
@@ -326,7 +333,7 @@ def test_ranks_meet_though_their_launchers_count_restarts_differently(start):
 def test_ranks_prepare_their_data_themselves(start, tmp_path):
     (tmp_path / "text.txt").write_text("warp and weft\n" * 200)
     finish(start("data.prepared=null", "data.path=text.txt", ranks=2))
-    assert len([*(tmp_path / "cache/heddle/prepared").glob("*/tokens.bin")]) == 2  # with the built-in text's
+    assert len([*(tmp_path / "cache/heddle/prepared").glob("*/tokens.bin")]) == 1
 
 
 def test_the_script_starts_ranks_through_torchrun(finetune, tmp_path):

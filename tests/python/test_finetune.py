@@ -1,15 +1,15 @@
 """scripts/finetune, as a user runs it. Nothing here needs the network."""
 
-import json
 import random
-from pathlib import Path
 
 import pytest
 import tokenizers
 import torch
 import transformers as hf
 
-ROOT = Path(__file__).parents[2]
+from conftest import ROOT
+from tiny_runs import lines_of
+
 BYTES = ROOT / "configs/bytes.yaml"
 BRIEF = (
     "train.steps=30",
@@ -20,10 +20,6 @@ BRIEF = (
 )
 
 
-def lines_of(file):
-    return [json.loads(line) for line in file.read_text().splitlines()]
-
-
 def test_a_sparse_run_learns_and_equals_the_dense_one_when_it_keeps_every_block(finetune, tmp_path, device):
     def run(name, sparse, *more):
         options = (f"model.sparse={sparse}", f"train.device={device}", f"train.output_dir={name}")
@@ -31,7 +27,7 @@ def test_a_sparse_run_learns_and_equals_the_dense_one_when_it_keeps_every_block(
         return [line[key] for line in lines_of(tmp_path / name / "metrics.jsonl") for key in ("loss", "gradient_norm")]
 
     # The weights stay as they are. Adam's first steps go by a gradient's sign, and so magnify rounding.
-    still = ("train.steps=3", "train.learning_rate=0")
+    still = ("train.steps=3", "train.learning_rate=0", "train.eval_batches=1")
     dense = pytest.approx(run("dense", "null", *still), rel=1e-4 if device == "cpu" else 2e-3)
     assert run("all", "{pattern: {type: dense}}", *still) == dense
     assert run("some", "{pattern: {type: sliding_window}}", *still) != dense

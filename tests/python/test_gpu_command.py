@@ -4,11 +4,11 @@ import os
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from conftest import ROOT
+
 STAND_IN_TORCH = """
 import os, types
 cuda = types.SimpleNamespace(is_available=lambda: "NO_GPU" not in os.environ, get_device_capability=lambda: (8, 0))

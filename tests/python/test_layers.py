@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from conftest import ROOT
+
 LIBRARY = ["cuda", "core", "backends", "autograd", "modules", "training"]
 # The folders that are written as a user's code is, with the installed headers alone.
 USERS = ["models", "examples"]

@@ -10,7 +10,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
-from test_tuning import write_decoder
+from tuning_runs import write_decoder
 
 
 @pytest.fixture

@@ -1,19 +1,11 @@
 """The example models against `transformers`, on real weights, in float32."""
 
-import pytest
 import torch
 import transformers as hf
 
-from heddle.data import hub
+from tiny_tokenizers import downloaded
 
 TEXTS = ["A heddle picks which threads of the warp cross the weft, and so decides the pattern.", "Short one."]
-
-
-def folder_of(name):
-    try:
-        return hub.fetch(name)
-    except SystemExit:
-        pytest.skip(f"{name} cannot be downloaded")
 
 
 def relative_error(actual, expected):
@@ -21,7 +13,7 @@ def relative_error(actual, expected):
 
 
 def test_gpt2_has_the_logits_and_gradients_of_transformers(probe):
-    folder = folder_of("distilbert/distilgpt2")
+    folder = downloaded("distilbert/distilgpt2")
     tokens = hf.AutoTokenizer.from_pretrained(folder)(TEXTS[0] * 2, return_tensors="pt").input_ids
     model = hf.GPT2LMHeadModel.from_pretrained(folder, attn_implementation="eager").eval()
     expected = model(tokens, labels=tokens)
@@ -34,7 +26,7 @@ def test_gpt2_has_the_logits_and_gradients_of_transformers(probe):
 
 
 def test_bert_has_the_hidden_states_of_transformers_on_a_padded_batch(probe):
-    folder = folder_of("sentence-transformers/all-MiniLM-L6-v2")
+    folder = downloaded("sentence-transformers/all-MiniLM-L6-v2")
     batch = hf.AutoTokenizer.from_pretrained(folder)(TEXTS, padding=True, return_tensors="pt")
     expected = hf.BertModel.from_pretrained(folder, attn_implementation="eager").eval()(**batch).last_hidden_state
     ours = probe("classifier", folder, tokens=batch.input_ids, mask=batch.attention_mask)

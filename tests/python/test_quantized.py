@@ -9,9 +9,9 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
-from test_families import DECODERS, saved
-from test_tuning import TUNING, examples_in, exports_of, mean_loss, prepared_by, write_decoder, write_run
+from tiny_families import DECODERS, saved
 from tiny_runs import CLASSIFIER, losses_of, peak_memory, write_bert, write_rows
+from tuning_runs import TUNING, exports_of, mean_loss, prepared_by, tokens_and_labels_in, write_decoder, write_run
 
 NF4 = {"lora": {"rank": 2, "alpha": 7}, "quantize": "nf4"}
 
@@ -81,7 +81,7 @@ def test_a_run_trains_over_the_4_bit_weights_and_merges_into_the_originals(
     program(*TUNING)
     losses = losses_of(tmp_path / "run")
     assert losses[-1] < losses[0] - 0.01
-    examples = examples_in(prepared_by(program, tmp_path, "run.yaml") / "eval")
+    examples = tokens_and_labels_in(prepared_by(program, tmp_path, "run.yaml") / "eval")
     adapted = decoded_copy(nf4, exports_of(tmp_path / "run", tmp_path / "base")[1])
     assert mean_loss(adapted.eval(), examples).item() == pytest.approx(losses[-1], abs=1e-4)
     merged, adapted = exports_of(tmp_path / "run", tmp_path / "base")

@@ -11,7 +11,9 @@ import pytest
 import torch
 import yaml
 
-ROOT = Path(__file__).parents[2]
+from conftest import ROOT
+from tiny_runs import lines_of
+
 RELEASES = [file.parent for file in sorted(ROOT.glob("tests/release/*/interface.json"))]
 RUNS = [
     pytest.param(release, name, id=f"{release.name}-{name}")
@@ -47,10 +49,6 @@ def call(tmp_path, offline):
         return done.stdout
 
     return run
-
-
-def lines_of(file):
-    return [json.loads(line) for line in file.read_text().splitlines()]
 
 
 def recorded_part(now, recorded):

@@ -8,9 +8,8 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
-from test_saved_models import assert_gives_last_loss, assert_heddle_goes_on
-from test_tuning import TUNING, write_decoder, write_run
 from tiny_runs import config_of, files_in, losses_of
+from tuning_runs import TUNING, assert_gives_last_loss, assert_heddle_goes_on, write_decoder, write_run
 
 LORA = {"rank": 2, "alpha": 7}
 TEXT_SIZES = {"vocab_size": 280, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "head_dim": 8}

@@ -10,8 +10,19 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
-from test_tuning import TUNING, examples_in, exports_of, mean_loss, prepared_by, write_decoder, write_lines, write_run
 from tiny_runs import BYTES, CLASSIFIER, TEXT, config_of, losses_of, write_bert, write_rows
+from tiny_tokenizers import write_json_lines
+from tuning_runs import (
+    TUNING,
+    assert_gives_last_loss,
+    assert_heddle_goes_on,
+    exports_of,
+    mean_loss,
+    prepared_by,
+    tokens_and_labels_in,
+    write_decoder,
+    write_run,
+)
 
 CHATML = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
@@ -22,17 +33,6 @@ QUESTION = {"role": "user", "content": "Thread 1?"}
 
 def change_json(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
-
-
-def assert_gives_last_loss(program, tmp_path, *models):
-    examples = examples_in(prepared_by(program, tmp_path, "run.yaml") / "eval")
-    for model in models:
-        assert mean_loss(model.eval(), examples).item() == pytest.approx(losses_of(tmp_path / "run")[-1], abs=1e-4)
-
-
-def assert_heddle_goes_on(program, tmp_path):
-    program("run.yaml", "model={pretrained: run}", "train.steps=0", "train.output_dir=next")
-    assert losses_of(tmp_path / "next")[0] == pytest.approx(losses_of(tmp_path / "run")[-1], abs=1e-5)
 
 
 @pytest.mark.parametrize(("family", "target"), [("llama", "k_proj"), ("gpt2", "c_fc")])
@@ -124,7 +124,7 @@ def test_a_tied_model_with_another_head_is_untied_as_in_transformers(program, tm
     save_file(weights, tmp_path / "base/model.safetensors")
     write_run(tmp_path, {"pretrained": "base", "lora": lora})
     program(*TUNING)
-    examples = examples_in(prepared_by(program, tmp_path, "run.yaml") / "eval")
+    examples = tokens_and_labels_in(prepared_by(program, tmp_path, "run.yaml") / "eval")
     first = mean_loss(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base"), examples).item()
     assert losses_of(tmp_path / "run")[0] == pytest.approx(first, abs=1e-4)
     assert config_of(tmp_path / "run")["tie_word_embeddings"] is False
@@ -150,7 +150,7 @@ def write_base_for_chats(tmp_path, tied, device="cpu"):
     train = {"steps": 60, "learning_rate": 0.03, "checkpoint_every": 50, "device": device, "deterministic": True}
     write_run(tmp_path, {"pretrained": "base", "lora": {"rank": 4}}, **train)
     for name in ("rows.jsonl", "eval.jsonl"):
-        write_lines(tmp_path / name, [{"messages": [QUESTION, {"role": "assistant", "content": "Thread"}]}])
+        write_json_lines(tmp_path / name, [{"messages": [QUESTION, {"role": "assistant", "content": "Thread"}]}])
 
 
 def answer_of(model, run):
@@ -186,7 +186,7 @@ def test_a_base_model_learns_to_end_its_turn_on_a_gpu(program, tmp_path):
 def test_a_trained_tokenizer_gives_its_ids_under_auto_tokenizer(program, tmp_path, family):
     write_decoder(tmp_path / "base", family, pad_token_id=0)
     write_run(tmp_path, {"config": "base"}, steps=0)
-    write_lines(tmp_path / "rows.jsonl", [{"text": f"Thread 1234 crosses {n}."} for n in range(20)])
+    write_json_lines(tmp_path / "rows.jsonl", [{"text": f"Thread 1234 crosses {n}."} for n in range(20)])
     program(*TUNING, "data.tokenizer=bpe")
     text = "Thread 1234 crosses e\u0301 <|endoftext|> <bos>!"
     trained = tokenizers.Tokenizer.from_file(str(tmp_path / "run/model/tokenizer.json"))

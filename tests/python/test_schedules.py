@@ -7,8 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from test_finetune import lines_of
-from tiny_runs import BYTES, CONFIGS, OTHER_TEXT, TEXT
+from tiny_runs import BYTES, CONFIGS, OTHER_TEXT, TEXT, lines_of
 
 BY_EPOCHS = (*(key for key in BYTES if key != "train.steps=2"), "train.batch_size=16", "train.output_dir=run")
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-ROOT = Path(__file__).parents[2]
+from conftest import ROOT
+
 TORCH = Path(torch.__file__).parent
 needs_cuda_wheel = pytest.mark.skipif(torch.version.cuda is None, reason="this torch is built for the CPU alone")
 

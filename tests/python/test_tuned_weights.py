@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers as hf
 
-from test_tuning import examples_in, mean_loss, prepared_by, write_decoder, write_run
 from tiny_runs import BPE, CLASSIFIER, OTHER_TEXT, TEXT, losses_of, write_bert, write_rows
+from tuning_runs import mean_loss, prepared_by, tokens_and_labels_in, write_decoder, write_run
 
 PROMPT = ("Thread", "--max-tokens=8")
 
@@ -50,7 +50,7 @@ def test_an_adapter_from_peft_gives_pefts_loss_unless_it_is_another_method(progr
     model.save_pretrained(tmp_path / "adapter")
     write_run(tmp_path, {"pretrained": "adapter"}, steps=0)
     program("run.yaml", "train.output_dir=run")
-    theirs = mean_loss(model, examples_in(prepared_by(program, tmp_path, "run.yaml") / "eval")).item()
+    theirs = mean_loss(model, tokens_and_labels_in(prepared_by(program, tmp_path, "run.yaml") / "eval")).item()
     assert losses_of(tmp_path / "run")[0] == pytest.approx(theirs, rel=1e-5)
 
     file = tmp_path / "adapter/adapter_config.json"

@@ -7,65 +7,10 @@ import pytest
 import torch
 import transformers as hf
 from safetensors.torch import load_file
-from torch.nn import functional
 
-from test_pretrained import folder_of
-from tiny_runs import BYTES, CLASSIFIER, CONFIGS, TEXT, WORDS, losses_of, write_bert, write_gpt2, write_rows
-
-ROWS = [
-    {"prompt": f"Thread {n % 7} crosses" + " and crosses" * (n % 3), "completion": f" thread {n % 5}."}
-    for n in range(40)
-]
-TUNING = ("run.yaml", "train.output_dir=run")
-
-
-def write_lines(file, rows):
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
-def write_run(folder, model, **train):
-    write_lines(folder / "rows.jsonl", ROWS)
-    write_lines(folder / "eval.jsonl", ROWS[:9])
-    data = {"path": "rows.jsonl", "eval_path": "eval.jsonl", "sequence_length": 48}
-    train = {"steps": 4, "batch_size": 2, "learning_rate": 0.01, "device": "cpu"} | train
-    (folder / "run.yaml").write_text(json.dumps({"model": model, "data": data, "train": train}))
-
-
-def write_decoder(folder, family, **settings):
-    write_gpt2(folder, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
-    if family != "gpt2":
-        sizes = {"vocab_size": 280, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "head_dim": 8}
-        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2, "eos_token_id": 0}
-        config = hf.AutoConfig.for_model(family, **sizes, **heads, **settings)
-        hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-
-
-def examples_in(prepared):
-    """Each example's tokens, and its labels with -100 where a token does not count."""
-    files = {"tokens.bin": torch.int32, "counted.bin": torch.uint8, "lengths.bin": torch.int32}
-    tokens, counted, lengths = (
-        torch.frombuffer(bytearray((prepared / f).read_bytes()), dtype=t) for f, t in files.items()
-    )
-    labels = tokens.long().masked_fill(counted == 0, -100)
-    return list(zip(tokens.long().split(lengths.tolist()), labels.split(lengths.tolist()), strict=True))
-
-
-def mean_loss(model, examples):
-    """The examples are padded on the right, so no causal model feels the padding."""
-    tokens = torch.nn.utils.rnn.pad_sequence([one for one, _ in examples], batch_first=True)
-    labels = torch.nn.utils.rnn.pad_sequence([one for _, one in examples], batch_first=True, padding_value=-100)
-    return functional.cross_entropy(model(tokens).logits[:, :-1].transpose(1, 2), labels[:, 1:])
-
-
-def prepared_by(program, tmp_path, *arguments):
-    return tmp_path / program(*arguments, "--prepare-only").splitlines()[-1].partition("=")[2]
-
-
-def exports_of(run, base, kind=hf.AutoModelForCausalLM):
-    def load(folder):
-        return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-
-    return load(run / "model"), peft.PeftModel.from_pretrained(load(base), run / "adapter")
+from tiny_runs import BYTES, CLASSIFIER, CONFIGS, TEXT, WORDS, losses_of, write_bert, write_rows
+from tiny_tokenizers import downloaded, write_json_lines
+from tuning_runs import TUNING, exports_of, mean_loss, prepared_by, tokens_and_labels_in, write_decoder, write_run
 
 
 @pytest.mark.parametrize(
@@ -77,7 +22,7 @@ def test_both_exports_give_the_runs_last_loss(program, tmp_path, family, targets
     assert "0 examples were cut" in program(*TUNING)
     losses = losses_of(tmp_path / "run")
     assert len(losses) == 3 and losses[-1] < losses[0] - 0.01
-    examples = examples_in(prepared_by(program, tmp_path, "run.yaml") / "eval")
+    examples = tokens_and_labels_in(prepared_by(program, tmp_path, "run.yaml") / "eval")
     for model in exports_of(tmp_path / "run", tmp_path / "base"):
         assert mean_loss(model.eval(), examples).item() == pytest.approx(losses[-1], abs=1e-4)
     checkpoint = load_file(tmp_path / "run/checkpoints/step-4.safetensors")
@@ -85,7 +30,7 @@ def test_both_exports_give_the_runs_last_loss(program, tmp_path, family, targets
 
 
 def test_smollm2_follows_transformers_with_peft(program, predict, tmp_path):
-    base = folder_of("HuggingFaceTB/SmolLM2-135M-Instruct")
+    base = downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
     turns = [("What is a heddle?", "A wire with an eye."), ("And a weft?", "The thread that crosses.")]
     chats = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in turns]
     system = [{"role": "system", "content": "Be brief."}]
@@ -93,14 +38,14 @@ def test_smollm2_follows_transformers_with_peft(program, predict, tmp_path):
         tmp_path, {"pretrained": str(base), "lora": {"rank": 4}}, batch_size=1, learning_rate=3e-4, weight_decay=0
     )
     for name in ("rows.jsonl", "eval.jsonl"):
-        write_lines(tmp_path / name, [{"messages": system + chat} for chat in chats])
+        write_json_lines(tmp_path / name, [{"messages": system + chat} for chat in chats])
     # One row holds both chats, so every step has the same batch.
     run = ("run.yaml", "data.sequence_length=96", "train.log_every=20", "train.save_dtype=float32")
-    printed = program(*run, "train.steps=0", "train.output_dir=start")
+    printed = program(*run, "train.steps=0", "train.merge=false", "train.output_dir=start")
     assert "2 examples in 1 rows" in printed and "has not learned" not in printed
     program(*run, "train.steps=20", "train.output_dir=run")
 
-    examples = examples_in(prepared_by(program, tmp_path, *run))
+    examples = tokens_and_labels_in(prepared_by(program, tmp_path, *run))
     model = hf.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     model = peft.PeftModel.from_pretrained(model, tmp_path / "start/adapter", is_trainable=True)
     optimizer = torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], weight_decay=0)
@@ -135,9 +80,9 @@ def test_a_step_does_not_depend_on_its_passes(program, tmp_path):
 
 def test_long_examples_are_counted_and_a_long_text_loses_nothing(program, tmp_path):
     write_run(tmp_path, {"layers": 1, "vocab_size": 256, "attention": {"embed_dim": 8, "num_heads": 2}}, steps=0)
-    write_lines(tmp_path / "eval.jsonl", [{"text": "x" * 99}])
+    write_json_lines(tmp_path / "eval.jsonl", [{"text": "x" * 99}])
     rows = [("a", "b"), ("a" * 10, "b" * 60), ("a" * 60, "b")]
-    write_lines(tmp_path / "rows.jsonl", [{"prompt": prompt * 2, "completion": answer} for prompt, answer in rows])
+    write_json_lines(tmp_path / "rows.jsonl", [{"prompt": prompt * 2, "completion": answer} for prompt, answer in rows])
     fates = "1 went on in further examples; 1 lost their end; 1 had only their prompt left, and were left out"
     assert f"3 examples were cut at data.sequence_length = 48: {fates}" in program(*TUNING)
 

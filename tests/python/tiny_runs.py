@@ -4,13 +4,14 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import tokenizers
 import torch
 import transformers as hf
 
-CONFIGS = Path(__file__).parents[2] / "configs"
+from conftest import ROOT
+
+CONFIGS = ROOT / "configs"
 BRIEF = ("train.steps=2", "train.warmup_steps=0", "train.batch_size=2", "train.eval_batches=2", "train.device=cpu")
 ON_TEXT = ("data.path=text.txt", "data.sequence_length=16", *BRIEF)
 # A language model from scratch, and one that takes every setting from `model.pretrained`.
@@ -46,8 +47,12 @@ def write_gpt2(folder, **settings):
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
+def lines_of(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
 def losses_of(run, file="held_out.jsonl"):
-    return [json.loads(line)["loss"] for line in (run / file).read_text().splitlines()]
+    return [line["loss"] for line in lines_of(run / file)]
 
 
 def config_of(run):

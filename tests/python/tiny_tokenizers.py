@@ -4,8 +4,10 @@ import itertools
 import json
 from array import array
 
+import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from heddle.data import hub
 from heddle.data.prepare import prepare
 
 CORPUS = ["What is a warp? It is the long thread. What is a weft? It crosses the warp.\nuser assistant model"] * 9
@@ -49,6 +51,14 @@ def write_model(folder, tokenizer, **settings):
     (folder / "config.json").write_text("{}")
     (folder / "model.safetensors").touch()
     return folder
+
+
+def downloaded(name, with_weights=True):
+    """Returns the folder of a real model on the hub, or skips the test."""
+    try:
+        return hub.fetch(name, with_weights=with_weights)
+    except SystemExit:
+        pytest.skip(f"{name} cannot be downloaded")
 
 
 def write_json_lines(file, rows):
