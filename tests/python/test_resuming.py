@@ -171,10 +171,11 @@ def test_a_saved_config_resumes_the_run_that_it_lies_in(program, tmp_path):
     assert (steps_of("copy"), steps_of("second")) == (5, 6)
 
 
-def test_a_command_resumes_its_own_run_and_not_a_later_one_on_other_data(program, tmp_path):
+@pytest.mark.parametrize("change", [("text.txt", "other.txt"), ("initial_weights: null", "initial_weights: adapter")])
+def test_a_command_resumes_its_own_run_and_not_a_later_one_on_other_data_or_weights(program, tmp_path, change):
     program(*BYTES)
     config = shutil.copytree(tmp_path / "runs/bytes-1", tmp_path / "runs/bytes-2") / "config.yaml"
-    config.write_text(config.read_text().replace("text.txt", "other.txt"))
+    config.write_text(config.read_text().replace(*change))
     assert "Resuming from runs/bytes-1/" in program(*BYTES, *RESUME)
 
 

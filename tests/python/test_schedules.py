@@ -59,6 +59,14 @@ def test_the_best_model_is_saved_also_by_a_run_that_was_resumed(program, predict
     predict("run", "a", "--max-tokens=1")
 
 
+def test_a_run_that_turns_to_the_best_model_keeps_its_last_one_if_none_is_better(program, tmp_path):
+    program(*BYTES, "train.output_dir=run")
+    weights = (tmp_path / "run/model/model.safetensors").read_bytes()
+    worse = ("train.steps=4", "train.learning_rate=3", "train.eval_every=1", "train.keep_checkpoints=1")
+    assert "best model, of step 2" in program("run/config.yaml", "train.resume=true", "train.save=best", *worse)
+    assert (tmp_path / "run/model/model.safetensors").read_bytes() == weights
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

@@ -153,7 +153,10 @@ class Run {
     if (folder_) compare_with_checkpoint(config_, trainer_.progress.notes, saved_data_);
     std::cout << "Resuming from " << programs::printable(latest_) << '\n';
     const Metadata& notes = trainer_.progress.notes;
-    if (saves_best() && notes.contains(kBestStepNote)) recall_best(std::stoll(notes.at(kBestStepNote)));
+    if (!saves_best()) return;
+    if (notes.contains(kBestStepNote)) return recall_best(std::stoll(notes.at(kBestStepNote)));
+    // A run that has saved its last weights so far must not replace them by worse ones.
+    if (saved_data_.config && text_at(yaml::parse(*saved_data_.config), "train.save") != "best") recall_best(step());
   }
 
   /// An earlier run in the folder stays whole until this one has shown that its model works.

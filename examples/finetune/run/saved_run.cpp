@@ -3,6 +3,7 @@
 #include <heddle/training/safetensors.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <ranges>
 
@@ -58,8 +59,8 @@ std::optional<fs::path> earlier_run_of(const yaml::Node& document, const std::st
     const fs::path file = config_file_of(run.second);
     if (!fs::exists(file)) return false;
     const yaml::Node saved_config = yaml::load(file);
-    return path_at(saved_config, "data.path") == path_at(document, "data.path") &&
-           path_at(saved_config, "model.pretrained") == path_at(document, "model.pretrained");
+    return std::ranges::all_of(std::array{"data.path", "model.pretrained", "train.initial_weights"},
+                               [&](const char* key) { return path_at(saved_config, key) == path_at(document, key); });
   });
   return found == latest_first.begin() || found == latest_first.end() ? std::nullopt : std::optional(found->second);
 }

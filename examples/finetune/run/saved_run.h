@@ -38,7 +38,7 @@ NumberedPaths checkpoints_of(const std::filesystem::path& run);
 /// Returns the folders in runs/ of the config `name`, by their numbers.
 NumberedPaths runs_of(const std::string& name);
 
-/// Returns the latest of those runs that has this config's data and pretrained model, if a later one has others.
+/// Returns the latest of those runs that has this config's data and starting weights, if a later one has others.
 std::optional<std::filesystem::path> earlier_run_of(const yaml::Node& document, const std::string& name);
 
 bool holds_a_run(const std::filesystem::path& folder);
