@@ -106,10 +106,16 @@ yaml::Node printed_config(const yaml::Node& document) try {
   return resolved;
 }
 
-// The longest example sets a language model's length, unless the config does, and a classifier's in any case.
+// The longest example sets a language model's length, unless the config does, and a classifier's in any case. Under
+// LoRA, the user's data also decides whether rows of a pretrained embedding train.
 bool plans_without_data(const yaml::Node& document) {
   const std::string task = finetune::text_at(document, "task").value_or("language_modelling");
-  return task == "autoencoder" || (task == "language_modelling" && finetune::text_at(document, "data.sequence_length"));
+  if (task != "language_modelling") return task == "autoencoder";
+  const yaml::Node* const lora = finetune::find_key(document, "model.lora");
+  const bool may_train_rows = lora != nullptr && lora->kind() != yaml::Node::Kind::kNull &&
+                              finetune::text_at(document, "model.pretrained") &&
+                              finetune::text_at(document, "data.path");
+  return finetune::text_at(document, "data.sequence_length") && !may_train_rows;
 }
 
 int carry_out(Goal goal, int ranks, const std::filesystem::path& file, std::vector<std::string> overrides) {

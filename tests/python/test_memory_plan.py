@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tiny_runs import CLASSIFIER, CONFIGS, ON_TEXT, TEXT, losses_of, write_bert, write_rows
+from tiny_tokenizers import byte_level, write_json_lines, write_model
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -80,6 +81,23 @@ def test_a_plan_does_no_more_than_it_takes_to_fit(plan):
 )
 def test_what_cannot_fit_is_refused_with_the_keys_to_change(plan, settings, advice):
     assert advice in plan(*settings, status=1)
+
+
+def test_the_rows_of_new_tokens_are_planned_without_the_weights(plan, tmp_path):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|eot|>{% endfor %}"
+    write_model(tmp_path / "base", byte_level(), chat_template=template)  # Its file of weights is empty.
+    turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
+    write_json_lines(tmp_path / "chats.jsonl", [{"messages": turns}])
+
+    def gibibytes(ends, *settings):
+        model = LLAMA_8B | {"num_hidden_layers": 1, "eos_token_id": ends}
+        return figure(plan("train.memory_gib=80", "data.sequence_length=128", *settings, model=model), "Memory:#")
+
+    # The output layer's copy and its gradient take 0.98 GiB each, in bfloat16.
+    stopping = gibibytes([1, 6], "data.path=chats.jsonl")
+    assert gibibytes([1], "data.path=chats.jsonl") > stopping + 1.9
+    (tmp_path / "text.txt").write_text(TEXT)
+    assert gibibytes([2], "data.path=text.txt") == stopping  # The tokenizer's end token is new, but no text has it.
 
 
 def test_what_the_host_cannot_hold_is_refused(plan):

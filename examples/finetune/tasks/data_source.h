@@ -26,6 +26,7 @@ class DataSource {
   [[nodiscard]] const std::optional<std::string>& path() const { return path_; }
   /// Whether the config names no data of the user's.
   [[nodiscard]] bool is_builtin() const { return !path_ && !prepared_; }
+  [[nodiscard]] bool is_prepared() const { return prepared_.has_value(); }
   [[nodiscard]] double held_out() const { return held_out_; }
   /// Says how many of `count` items to hold out, which is at least one.
   [[nodiscard]] int64_t held_out_of(int64_t count) const;

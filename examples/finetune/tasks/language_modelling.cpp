@@ -1,3 +1,4 @@
+#include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/finetune/tasks/language_modelling.h>
 #include <heddle/examples/finetune/tasks/new_tokens.h>
 #include <heddle/examples/finetune/tasks/samples.h>
@@ -16,6 +17,7 @@ class LanguageModelling : public Task {
   explicit LanguageModelling(const yaml::Node& document)
       : Task(document),
         config_(model_source_.read_config<models::LanguageModelConfig>()),
+        initial_weights_(path_at(document, "train.initial_weights").value_or("")),
         tokenizer_(model_source_.has_own_tokenizer() ? pretrained_tokenizer() : "bytes") {}
 
   void describe(yaml::Fields& root) override {
@@ -54,7 +56,10 @@ class LanguageModelling : public Task {
   [[nodiscard]] StandIn stand_in(const models::BuildOptions& options, int64_t batch_size,
                                  int64_t parts) const override {
     const std::shared_ptr<models::LanguageModel> model = config_.build(options);
-    if (model_ && !model_->trainable_tokens.empty()) model->train_tokens({0});
+    // Any number of trained rows costs a copy of each table, and that copy's gradient.
+    if (model_ ? !model_->trainable_tokens.empty() : is_sure_of_new_tokens(model_source_, data_, initial_weights_)) {
+      model->train_tokens({0});
+    }
     const auto loss_at = [=](int64_t length) {
       const torch::Tensor tokens = torch::zeros({batch_size, length}, torch::kLong);
       return model->cross_entropy(model->hidden_states(tokens, {}), tokens);
@@ -205,6 +210,7 @@ class LanguageModelling : public Task {
   }
 
   const models::LanguageModelConfig& config_;
+  std::filesystem::path initial_weights_;
   DataSource data_;
   std::string builtin_ = "python_docs";
   std::string tokenizer_;

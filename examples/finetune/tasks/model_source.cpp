@@ -183,10 +183,15 @@ void ModelSource::adopt_tokenizer(const fs::path& prepared, bool is_models_own) 
     tokenizer_kind_ = fs::exists(file) ? "bpe" : "bytes";
     if (fs::exists(file)) text_files_["tokenizer.json"] = read_text(file);
   }
-  if (!fs::exists(prepared / "ends.json")) return;
+  new_end_tokens_ = new_end_tokens_in(prepared);
+}
+
+models::Tokens ModelSource::new_end_tokens_in(const fs::path& prepared) const {
+  if (!fs::exists(prepared / "ends.json")) return {};
   const models::Tokens known = models::end_tokens_of(generation_config());
-  new_end_tokens_ = read_json(prepared / "ends.json").get<models::Tokens>();
-  std::erase_if(new_end_tokens_, [&](int64_t token) { return std::ranges::count(known, token) > 0; });
+  auto ends = read_json(prepared / "ends.json").get<models::Tokens>();
+  std::erase_if(ends, [&](int64_t token) { return std::ranges::count(known, token) > 0; });
+  return ends;
 }
 
 nlohmann::json ModelSource::generation_config() const {

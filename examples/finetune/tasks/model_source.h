@@ -63,8 +63,8 @@ class ModelSource {
   /// Takes the end tokens of the prepared data. A model without `model.pretrained` also takes the tokenizer that the
   /// data was prepared with: its own, a BPE, or bytes.
   void adopt_tokenizer(const std::filesystem::path& prepared, bool is_models_own);
-  /// The tokens that end a text or a turn in the prepared data, but at which the model's generation does not stop yet.
-  [[nodiscard]] const models::Tokens& new_end_tokens() const { return new_end_tokens_; }
+  /// Returns the tokens that end a text or a turn in prepared data, but at which the model's generation does not stop.
+  [[nodiscard]] models::Tokens new_end_tokens_in(const std::filesystem::path& prepared) const;
 
   /// Returns the model's settings for generation, at a temperature. Throws for a setting that is not implemented.
   [[nodiscard]] models::GenerationOptions generation_options(double temperature) const;

@@ -3,44 +3,45 @@
 #include <torch/torch.h>
 
 #include <iostream>
-#include <set>
+#include <span>
+#include <unordered_set>
 
 namespace heddle::finetune {
 namespace {
 
-// Returns whether each token [V] occurs in the data. With `as_target`, only where it counts in the loss.
-torch::Tensor occurring_tokens(const DataSource& data, int64_t vocab_size, bool as_target) {
-  constexpr int64_t kAtOnce = 1 << 22;
-  const torch::Tensor tokens = data.map("tokens.bin", torch::kInt);
+// Returns those of `candidates` that occur in the data. With `as_target`, only where they count in the loss. The search
+// calls no operator, since a DryRun would not compute one.
+models::Tokens occurring_in(const DataSource& data, models::Tokens candidates, bool as_target) {
+  if (candidates.empty()) return {};
+  const torch::Tensor file = data.map("tokens.bin", torch::kInt);
+  const std::span tokens(file.const_data_ptr<int32_t>(), file.numel());
   const bool is_masked = as_target && std::filesystem::exists(data.file("counted.bin"));
-  const torch::Tensor counted = is_masked ? data.map("counted.bin", torch::kBool) : torch::Tensor();
-  torch::Tensor occurs = torch::zeros({vocab_size}, torch::kBool);
-  for (int64_t first = 0; first < tokens.numel(); first += kAtOnce) {
-    torch::Tensor part = tokens.slice(0, first, first + kAtOnce);
-    if (is_masked) part = part.masked_select(counted.slice(0, first, first + kAtOnce));
-    occurs.index_fill_(0, part.to(torch::kLong), true);
+  const torch::Tensor marks = is_masked ? data.map("counted.bin", torch::kBool) : torch::Tensor();
+  data.require_agreement(!is_masked || marks.numel() == file.numel());
+  const bool* const counted = is_masked ? marks.const_data_ptr<bool>() : nullptr;
+  std::unordered_set<int64_t> absent(candidates.begin(), candidates.end());
+  const auto [lowest, highest] = std::ranges::minmax(candidates);
+  for (size_t i = 0; i < tokens.size() && !absent.empty(); ++i) {
+    if (tokens[i] >= lowest && tokens[i] <= highest && (counted == nullptr || counted[i])) absent.erase(tokens[i]);
   }
-  return occurs;
+  std::erase_if(candidates, [&](int64_t token) { return absent.contains(token); });
+  return candidates;
+}
+
+// A row that has kept its random start looks like any other. But no text of the model's has ended with these tokens.
+models::Tokens unlearned_ends_in(const DataSource& data, const ModelSource& source) {
+  return occurring_in(data, source.new_end_tokens_in(data.file("")), /*as_target=*/true);
 }
 
 models::Tokens new_tokens_in(const DataSource& data, const models::LanguageModel& model, const ModelSource& source) {
-  const int64_t vocab_size = model.input_weight().size(0);
-  const auto among = [&](const torch::Tensor& occurs, models::Tokens tokens) {
-    std::erase_if(tokens,
-                  [&](int64_t token) { return token < 0 || token >= vocab_size || !occurs[token].item<bool>(); });
-    return tokens;
-  };
-  const torch::Tensor is_input = occurring_tokens(data, vocab_size, /*as_target=*/false);
-  const torch::Tensor is_target = occurring_tokens(data, vocab_size, /*as_target=*/true);
   const models::Tokens added = source.added_tokens();
-  std::set<int64_t> found;
-  for (const models::Tokens& untrained : {models::untrained_among(among(is_input, added), model.input_weight()),
-                                          models::untrained_among(among(is_target, added), model.output_weight())}) {
-    found.insert(untrained.begin(), untrained.end());
+  models::Tokens found = unlearned_ends_in(data, source);
+  for (const models::Tokens& untrained :
+       {models::untrained_among(occurring_in(data, added, /*as_target=*/false), model.input_weight()),
+        models::untrained_among(occurring_in(data, added, /*as_target=*/true), model.output_weight())}) {
+    found.insert(found.end(), untrained.begin(), untrained.end());
   }
-  // A row that has kept its random start looks like any other. But no text of the model's has ended with this token.
-  for (const int64_t end : among(is_target, source.new_end_tokens())) found.insert(end);
-  return {found.begin(), found.end()};
+  return found;
 }
 
 }  // namespace
@@ -53,6 +54,13 @@ models::Tokens tokens_trained_in(const std::filesystem::path& weights) {
     if (name.starts_with(prefix)) tokens.push_back(std::stoll(name.substr(prefix.size())));
   }
   return tokens;
+}
+
+bool is_sure_of_new_tokens(const ModelSource& source, const DataSource& data,
+                           const std::filesystem::path& initial_weights) {
+  if (!source.config().lora || !source.is_pretrained()) return false;
+  if (std::filesystem::exists(initial_weights) && !tokens_trained_in(initial_weights).empty()) return true;
+  return data.is_prepared() && !unlearned_ends_in(data, source).empty();
 }
 
 void train_new_tokens(models::LanguageModel& model, const ModelSource& source, const DataSource& data,

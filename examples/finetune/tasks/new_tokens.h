@@ -11,6 +11,10 @@ namespace heddle::finetune {
 void train_new_tokens(models::LanguageModel& model, const ModelSource& source, const DataSource& data,
                       const Setup& setup);
 
+/// Whether `train_new_tokens` will train any rows, as far as that shows without the pretrained weights.
+bool is_sure_of_new_tokens(const ModelSource& source, const DataSource& data,
+                           const std::filesystem::path& initial_weights);
+
 /// Returns the tokens whose rows a checkpoint or an adapter has trained under LoRA.
 models::Tokens tokens_trained_in(const std::filesystem::path& weights);
 
