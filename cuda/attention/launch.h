@@ -47,8 +47,9 @@ void decode(const ForwardParams& params, const DecodePlan& plan, void* scratch, 
 /// Zeroes a packed result's rows that no sequence's queries, or keys, own. Bad lengths make all of its rows NaN.
 void clear_gaps(HeadsView tensor, int element_bytes, const Geometry& geometry, bool of_keys, cudaStream_t stream);
 
-/// Most backward passes start with this. For the first `batch_heads` (sequence, key head) pairs, it fills `lse_delta`,
-/// and zeroes the dQ accumulator if dQ is atomic. It also zeroes `work_counter`, and as many `counters`.
+/// Most backward passes start with this. For the first `batch_heads` (sequence, query head) pairs, it fills
+/// `lse_delta`, and zeroes the dQ accumulator if dQ is atomic. It also zeroes `work_counter`, as many `counters`, and
+/// any accumulators of dK and dV.
 void backward_preprocess(const BackwardParams& params, int batch_heads, int counters, cudaStream_t stream);
 
 /// A plan with splits ends with this split-K reduction. It adds the float32 `parts` of dK or dV, and rounds them into

@@ -130,14 +130,24 @@ struct ForwardParams {
     int head;
   };
 
-  /// Gives the order in which kernels take the `heads` of all sequences. Where those share a bias that is too large to
-  /// stay in the L2 cache, they go head by head.
+  /// Gives the order in which kernels take the `heads` of all sequences.
   [[nodiscard]] HEDDLE_HOST_DEVICE BatchHead batch_head(int number, int heads) const {
-    constexpr int64_t kCachedEntries = 1 << 22;
-    const HeadsView& bias = scores.bias;
-    const bool by_head = bias.batch == 1 && int64_t{bias.rows} * bias.columns * bias.heads > kCachedEntries;
+    const bool by_head = goes_head_by_head();
     const int period = by_head ? geometry.sequences : heads;
     return by_head ? BatchHead{number % period, number / period} : BatchHead{number / period, number % period};
+  }
+
+  /// Returns a query head's number in the order of `batch_head`.
+  [[nodiscard]] HEDDLE_HOST_DEVICE int number_of(BatchHead place) const {
+    return goes_head_by_head() ? (place.head * geometry.sequences) + place.sequence
+                               : (place.sequence * geometry.heads) + place.head;
+  }
+
+  /// Returns whether the sequences share a bias that is too large to stay in the L2 cache.
+  [[nodiscard]] HEDDLE_HOST_DEVICE bool goes_head_by_head() const {
+    constexpr int64_t kCachedEntries = 1 << 22;
+    const HeadsView& bias = scores.bias;
+    return bias.batch == 1 && int64_t{bias.rows} * bias.columns * bias.heads > kCachedEntries;
   }
 
   [[nodiscard]] bool has_expressions() const { return scores.expressions.kernels != nullptr; }
@@ -170,10 +180,12 @@ struct BackwardPlan {
   QueryGradient query_gradient = QueryGradient::kNone;
   int head_dim = 0;                ///< the channels of a query in the dQ accumulator
   int splits = 1;                  ///< split-K: the parts that a key tile's queries are cut into
+  bool splits_heads = false;       ///< instead of `splits`: a work tile takes one query head, and adds to dK and dV
   int carried_tiles = 0;           ///< for kOwned: the query tiles whose dQ a block carries between key tiles
   Regions regions;                 ///< for kStored: the sizes of the regions
   int64_t lse_delta_floats = 0;    ///< the size of `BackwardParams::lse_delta`
   int64_t accumulator_floats = 0;  ///< the size of `BackwardParams::accumulators`
+  int64_t key_floats = 0;          ///< with `splits_heads`: how many of those floats, at the end, are for dK and dV
   int64_t stored_scores = 0;       ///< the size of `BackwardParams::probabilities`, and of `grad_scores`
   int64_t bias_floats = 0;         ///< the size of `BackwardParams::bias_accumulator`
   int64_t bias_tiles = 1024;       ///< how many tiles `BackwardParams::grad_bias` should have, to fill the GPU

@@ -22,15 +22,17 @@ class PairThreshold {
     return kept;
   }
 
-  /// Returns `kept` for each draw that is kept, and 0 for each that is dropped.
-  [[nodiscard]] HEDDLE_DEVICE float2 factors(uint32_t pair, float kept) const {
+  /// Returns each of two `values` if its draw is kept, and otherwise 0.
+  [[nodiscard]] HEDDLE_DEVICE float2 select(uint32_t pair, float2 values) const {
     float2 result;
     asm("{.reg .pred flip, low, high; setp.ne.u32 flip, %4, 0; setp.lt.xor.f16x2 low|high, %2, %3, flip;"
-        "selp.f32 %0, %5, 0.0, low; selp.f32 %1, %5, 0.0, high;}"
+        "selp.f32 %0, %5, 0.0, low; selp.f32 %1, %6, 0.0, high;}"
         : "=&f"(result.x), "=&f"(result.y)
-        : "r"(pair), "r"(bounds_), "r"(keeps_above_), "f"(kept));
+        : "r"(pair), "r"(bounds_), "r"(keeps_above_), "f"(values.x), "f"(values.y));
     return result;
   }
+
+  [[nodiscard]] HEDDLE_DEVICE float2 factors(uint32_t pair, float kept) const { return select(pair, {kept, kept}); }
 
  private:
   uint32_t bounds_ = Threshold::kMinusInfinity * 0x10001U;
@@ -78,6 +80,10 @@ class FragmentDraws {
 
   [[nodiscard]] HEDDLE_DEVICE float2 factors(int group, int half, float kept) const {
     return threshold_.factors(pair(group, half), kept);
+  }
+
+  [[nodiscard]] HEDDLE_DEVICE float2 select(int group, int half, float2 values) const {
+    return threshold_.select(pair(group, half), values);
   }
 
  private:

@@ -145,6 +145,16 @@ TEST_P(BlockSparseCuda, WalksListsOfMoreTilesThanAWarpHasLanes) {
   call.check();
 }
 
+TEST_P(BlockSparseCuda, TakesManyTilesOfWhichOnlyOneHalfSeesAnything) {
+  for (const int64_t head_dim : {64, 128, 256}) {
+    SCOPED_TRACE(c10::str("head size ", head_dim));
+    AttentionCase call(GetParam(), {.batch = 16, .heads = 4, .queries = 1024, .head_dim = head_dim});
+    call.block_size = 64;
+    call.layout = torch::rand({4, 16, 16}, torch::kCUDA) < 0.05;
+    call.check();
+  }
+}
+
 TEST_P(BlockSparseCuda, RepeatsBitForBitWhenDeterministic) {
   const Deterministic deterministic;
   AttentionCase call(GetParam(), {.batch = 5, .heads = 8, .queries = 1100, .key_heads = 4});

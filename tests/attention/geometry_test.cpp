@@ -2,6 +2,7 @@
 #include <heddle/cuda/attention/common/geometry.h>
 #include <heddle/cuda/attention/common/regions.h>
 #include <heddle/cuda/attention/common/schedule.h>
+#include <heddle/cuda/attention/prepass/block_lists.h>
 
 #include <algorithm>
 #include <array>
@@ -122,6 +123,31 @@ TEST(Schedule, SplitsOnlyWorkThatLeavesSmsIdle) {
   EXPECT_EQ(choose_splits(128, 64, 7, true, 132), 3);
 }
 
+TEST(Schedule, SplitsOnlyLargeGroupsOfHeadsUnderFewWorkTiles) {
+  EXPECT_TRUE(pays_to_split_heads(64, 4096, 24, 132));
+  EXPECT_TRUE(pays_to_split_heads(480, 5000, 7, 132));
+  EXPECT_FALSE(pays_to_split_heads(480, 8192, 2, 132));
+  EXPECT_FALSE(pays_to_split_heads(480, 1024, 4, 132));
+  EXPECT_FALSE(pays_to_split_heads(4000, 4096, 8, 132));
+  // These heads would not fill the GPU, so `choose_splits` cuts the queries.
+  EXPECT_FALSE(pays_to_split_heads(16, 2048, 8, 132));
+}
+
+// Returns a list with a letter for each run: A or B if one half sees it, and S if both do.
+std::string letters_of(const RunOrder& order) {
+  std::string letters(order.of_first + order.of_second + order.shared, '?');
+  for (int n = 0; n < order.of_first; ++n) letters.at(order.place(1, n)) = 'A';
+  for (int n = 0; n < order.of_second; ++n) letters.at(order.place(2, n)) = 'B';
+  for (int n = 0; n < order.shared; ++n) letters.at(order.place(3, n)) = 'S';
+  return letters;
+}
+
+TEST(RunOrder, LetsTheHalvesTakeWholeStepsInTurn) {
+  EXPECT_EQ(letters_of({.of_first = 5, .of_second = 7, .shared = 3, .per_step = 2}), "AABBAABBASSSBBB");
+  EXPECT_EQ(letters_of({.of_first = 9, .of_second = 4, .shared = 0, .per_step = 4}), "AAAABBBBAAAAA");
+  EXPECT_EQ(letters_of({.of_first = 0, .of_second = 3, .shared = 2, .per_step = 2}), "SSBBB");
+}
+
 TEST(Regions, CoverEachScoreOnceWithinTheBudget) {
   constexpr int64_t kBudget = int64_t{24} * kRegionTile * kRegionTile;
   for (const int queries : {1, 128, 129, 700, 5000}) {
@@ -130,15 +156,17 @@ TEST(Regions, CoverEachScoreOnceWithinTheBudget) {
         const Geometry geometry{
             .sequences = 5, .heads = 2 * group, .heads_per_key_head = group, .max_queries = queries, .max_keys = keys};
         const Regions regions = Regions::of(geometry, kBudget);
-        EXPECT_LE(regions.scores(geometry), std::max<int64_t>(kBudget, int64_t{group} * kRegionTile * kRegionTile));
+        EXPECT_LE(regions.scores(), kBudget);
         int64_t covered = 0;
         std::set<std::array<int, 3>> corners;
         regions.for_each(geometry, [&](const Region& region) {
-          covered += int64_t{region.batch_heads.size()} * region.queries.size() * region.keys.size();
-          EXPECT_TRUE(corners.insert({region.batch_heads.begin, region.queries.begin, region.keys.begin}).second);
+          const Range heads = region.query_heads(geometry);
+          EXPECT_LE(heads.size(), regions.batch_heads * regions.members);
+          covered += int64_t{heads.size()} * region.queries.size() * region.keys.size();
+          EXPECT_TRUE(corners.insert({heads.begin, region.queries.begin, region.keys.begin}).second);
           EXPECT_EQ((region.queries.begin % kRegionTile) + (region.keys.begin % kRegionTile), 0);
         });
-        EXPECT_EQ(covered, int64_t{10} * queries * keys);
+        EXPECT_EQ(covered, int64_t{10} * group * queries * keys);
       }
     }
   }

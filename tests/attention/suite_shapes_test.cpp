@@ -70,6 +70,13 @@ TEST_P(Attention, SharesKeyHeads) {
   }
 }
 
+TEST_P(Attention, SharesAWideKeyHeadWhoseScoresFillSeveralRegions) {
+  if (!GetParam().is_flash() || GetParam().widest_head() <= 256) GTEST_SKIP() << kDoesNotApply << "it has no regions";
+  AttentionCase call = make({.batch = 1, .heads = 5, .queries = 4100, .head_dim = 264, .key_heads = 1});
+  call.options.is_causal(true);
+  call.check();
+}
+
 TEST_P(Attention, TakesFewKeysOfWhichOnlyTheLastAreVisible) {
   AttentionCase call = make({.queries = 70, .keys = 140, .head_dim = 32});
   call.mask = torch::arange(140, GetParam().device) >= 128;

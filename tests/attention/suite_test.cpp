@@ -31,6 +31,17 @@ class Sweep {
     return draw({132, 3 * group, between(1, 260 / group), between(129, longest_), head_dim, 3, head_dim});
   }
 
+  /// So many query heads share each causal key tile that several blocks may add to its dK and dV.
+  AttentionCase draw_few_key_heads() {
+    const int64_t head_dim = std::array{40, 64, 96, 128}.at(between(0, 3));
+    const int64_t length = between(1100, longest_);
+    const int64_t key_heads = between(1, 2);
+    AttentionCase call = draw({4 / key_heads, key_heads * between(16, 17), length, length, head_dim, key_heads});
+    call.query.requires_grad_();
+    call.options.is_causal(true).window_left(-1);
+    return call;
+  }
+
   /// Enough sequences share a learned bias that its gradient may be summed atomically.
   AttentionCase draw_windows() {
     const int64_t head_dim = std::array{24, 32, 64, 128}.at(between(0, 3));
@@ -121,6 +132,16 @@ TEST_P(Attention, PassesARandomSweepOfManyHeads) {
   for (unsigned seed = 0; seed < 24; ++seed) {
     torch::manual_seed(seed);
     const AttentionCase call = Sweep(GetParam(), seed, 520).draw_many_heads();
+    SCOPED_TRACE(c10::str("seed ", seed, ": query ", call.query.sizes(), ", value ", call.value.sizes()));
+    call.check();
+  }
+}
+
+TEST_P(Attention, PassesARandomSweepOfFewKeyHeads) {
+  if (GetParam().backend != "flash") GTEST_SKIP() << kDoesNotApply << "it does not split a key head's query heads";
+  for (unsigned seed = 0; seed < 10; ++seed) {
+    torch::manual_seed(seed);
+    const AttentionCase call = Sweep(GetParam(), seed, 1200).draw_few_key_heads();
     SCOPED_TRACE(c10::str("seed ", seed, ": query ", call.query.sizes(), ", value ", call.value.sizes()));
     call.check();
   }

@@ -104,6 +104,9 @@ struct Geometry {
     return is_packed() ? smaller(max_queries, 2 * (query_rows / sequences)) : max_queries;
   }
 
+  /// Returns the number of (sequence, query head) pairs.
+  [[nodiscard]] HEDDLE_HOST_DEVICE int batch_heads() const { return sequences * heads; }
+
   /// Returns the number of (sequence, key head) pairs.
   [[nodiscard]] HEDDLE_HOST_DEVICE int batch_key_heads() const { return sequences * (heads / heads_per_key_head); }
 

@@ -14,6 +14,13 @@ __global__ void __launch_bounds__(RowBlock::kThreads)
     if (thread_index() == 0) *params.work_counter = 0;
     for (int i = thread_index(); i < counters; i += RowBlock::kThreads) progress_counters(params)[i] = 0;
   }
+  // The accumulators of dK and dV, if the plan has any.
+  auto* const of_keys =
+      reinterpret_cast<float4*>(params.accumulators + params.plan.accumulator_floats) - (params.plan.key_floats / 4);
+  for (int64_t i = (int64_t{block_index()} * RowBlock::kThreads) + thread_index(); i < params.plan.key_floats / 4;
+       i += int64_t{gridDim.x} * RowBlock::kThreads) {
+    of_keys[i] = {};
+  }
   const RowBlock block = RowBlock::of_schedule(params, schedule, block_index());
   if (block.is_empty()) return;
   const int first = warp_index() * RowBlock::kWarpStrips;

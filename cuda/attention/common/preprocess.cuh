@@ -81,8 +81,9 @@ HEDDLE_DEVICE float delta_of_columns(const BackwardParams& params, const RowStri
   return __shfl_sync(kAllLanes, own, (lane / 8 * 16) + (lane % 8));
 }
 
+/// Returns to lane n, of the first 16, what it has written for the strip's n-th row.
 template <typename T, bool kChannelsFirst, int kLanes>
-HEDDLE_DEVICE void preprocess_strip(const BackwardParams& params, const RowStrip& strip, int head_dim) {
+HEDDLE_DEVICE RowLseDelta preprocess_strip(const BackwardParams& params, const RowStrip& strip, int head_dim) {
   const auto read = [&](const HeadsView& tensor, float otherwise) {
     const int row = Lane().index % kStrip;
     return row < strip.rows ? *tensor.row<float>(strip.batch, strip.head, strip.row + row) : otherwise;
@@ -106,33 +107,37 @@ HEDDLE_DEVICE void preprocess_strip(const BackwardParams& params, const RowStrip
         reinterpret_cast<float4*>(params.accumulators + (int64_t{strip.number} * kStrip * head_dim));
     for (int i = row; i < kStrip * head_dim / 4; i += kWarpSize) accumulator[i] = {};
   }
-  if (row >= kStrip) return;
+  if (row >= kStrip) return {};
+  const RowLseDelta own{Normalizer::of<T>(row_max, log_sum), log_sum == -kInfinity ? 0 : delta};
   LseDelta& lse_delta = reinterpret_cast<LseDelta*>(params.lse_delta)[strip.number];
-  const Normalizer normalizer = Normalizer::of<T>(row_max, log_sum);
-  lse_delta.lse_log2[row] = normalizer.lse_log2;
-  lse_delta.delta[row] = log_sum == -kInfinity ? 0 : delta;
-  lse_delta.shift[row] = normalizer.shift;
+  lse_delta.lse_log2[row] = own.lse_log2;
+  lse_delta.delta[row] = own.delta;
+  lse_delta.shift[row] = own.shift;
+  return own;
 }
 
 }  // namespace detail
 
 /// Has a warp fill the LseDelta of `count` strips of a block, from its `first`, and zero their dQ accumulator if dQ is
-/// atomic. With 8 `kLanes` to a row it is fastest, and with 4 it fits in a spare warp's registers.
+/// atomic. With 8 `kLanes` to a row it is fastest, and with 4 it fits in a spare warp's registers. Returns the
+/// last strip's n-th row to lane n.
 template <typename T, bool kChannelsFirst, int kLanes>
-HEDDLE_DEVICE void preprocess_strips(const BackwardParams& params, const RowBlock& block, int first, int count,
-                                     int head_dim) {
+HEDDLE_DEVICE RowLseDelta preprocess_strips(const BackwardParams& params, const RowBlock& block, int first, int count,
+                                            int head_dim) {
   const Sequence& sequence = block.sequence;
   const int query = block.start + (first * kStrip);
   detail::RowStrip strip{sequence.batch, block.head, sequence.query_offset + query, sequence.query_length - query,
                          static_cast<int>(row_strip(params.geometry, sequence, block.head, query))};
+  RowLseDelta last;
 #pragma unroll 1
   do {
     // Without this, the compiler keeps a running address for each tensor.
     asm volatile("" : "+r"(strip.batch), "+r"(strip.head), "+r"(strip.row), "+r"(strip.rows), "+r"(strip.number));
-    detail::preprocess_strip<T, kChannelsFirst, kLanes>(params, strip, head_dim);
+    last = detail::preprocess_strip<T, kChannelsFirst, kLanes>(params, strip, head_dim);
     strip.row += kStrip;
     strip.rows -= kStrip;
   } while (++strip.number % count != 0);
+  return last;
 }
 
 }  // namespace heddle::cuda::attention

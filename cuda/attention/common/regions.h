@@ -12,33 +12,43 @@ namespace heddle::cuda::attention {
 /// Regions are made of square tiles of this side. A tile that is hidden is neither written nor read.
 inline constexpr int kRegionTile = kQueryPadding;
 
-/// P and dS of this many scores take 192 MiB. With fewer, SMs stand idle at the end of each region.
-inline constexpr int64_t kRegionScores = 3 << 24;
+/// Returns the most scores in a region. P and dS take 192 MiB, or up to 256 where that is no more than twice the
+/// queries' memory. With fewer scores, SMs stand idle at the end of each region.
+inline int64_t region_budget(int64_t query_elements) { return std::clamp<int64_t>(query_elements, 3 << 24, 4 << 24); }
 
-/// `batch_heads` counts (sequence, key head) pairs. Each includes all the query heads that read that key head.
 struct Region {
-  Range batch_heads;
+  Range batch_heads;  ///< (sequence, key head) pairs
+  Range members;      ///< of the query heads that read each key head
   Range queries;
   Range keys;
+
+  /// Returns the region's (sequence, query head) pairs, which are consecutive.
+  [[nodiscard]] HEDDLE_HOST_DEVICE Range query_heads(const Geometry& geometry) const {
+    const int group = geometry.heads_per_key_head;
+    return {(batch_heads.begin * group) + members.begin, ((batch_heads.end - 1) * group) + members.end};
+  }
 };
 
-/// All of a call's regions have these sizes. A head that does not fit is cut, and is alone in its regions.
+/// All of a call's regions have these sizes. A key head that does not fit is cut, and is alone in its regions.
 struct Regions {
   int batch_heads = 0;
+  int members = 0;
   int queries = 0;
   int keys = 0;
 
-  static Regions of(const Geometry& geometry, int64_t budget = kRegionScores) {
+  static Regions of(const Geometry& geometry, int64_t budget) {
     const auto side = [](int length, int parts) { return ceil_div(length, parts * kRegionTile) * kRegionTile; };
-    Regions regions{1, side(geometry.max_queries, 1), side(geometry.max_keys, 1)};
-    const auto scores = [&] { return regions.scores(geometry); };
+    const int group = geometry.heads_per_key_head;
+    Regions regions{1, group, side(geometry.max_queries, 1), side(geometry.max_keys, 1)};
+    const auto scores = [&] { return regions.scores(); };
     if (scores() <= budget) {
       regions.batch_heads = static_cast<int>(std::min<int64_t>(budget / scores(), geometry.batch_key_heads()));
       return regions;
     }
-    // Square regions make the three gradients' tiles equally long.
+    // Square regions make the three gradients' tiles equally long, so query heads are cut first.
+    for (int parts = 2; scores() > budget && regions.members > 1; ++parts) regions.members = ceil_div(group, parts);
     for (int down = 1, across = 1; scores() > budget && larger(regions.queries, regions.keys) > kRegionTile;) {
-      if (regions.queries > kRegionTile && int64_t{geometry.heads_per_key_head} * regions.queries >= regions.keys) {
+      if (regions.queries > kRegionTile && regions.queries >= regions.keys) {
         regions.queries = side(geometry.max_queries, ++down);
       } else {
         regions.keys = side(geometry.max_keys, ++across);
@@ -47,30 +57,31 @@ struct Regions {
     return regions;
   }
 
-  [[nodiscard]] int64_t scores(const Geometry& geometry) const {
-    return int64_t{batch_heads} * geometry.heads_per_key_head * queries * keys;
-  }
+  [[nodiscard]] int64_t scores() const { return int64_t{batch_heads} * members * queries * keys; }
 
   /// These return how many rows of dK (and as many of dV), and of dQ, have float32 accumulators that pass from one
   /// region to another.
   [[nodiscard]] HEDDLE_HOST_DEVICE int64_t carried_keys(const Geometry& geometry) const {
-    return queries < geometry.max_queries ? keys : 0;
+    return queries < geometry.max_queries || members < geometry.heads_per_key_head ? keys : 0;
   }
   [[nodiscard]] int64_t carried_queries(const Geometry& geometry) const {
     const int64_t tiles = int64_t{geometry.heads_per_key_head} * ceil_div(geometry.max_queries, kRegionTile);
     return keys < geometry.max_keys ? tiles * kRegionTile : 0;
   }
 
-  /// Queries change fastest, so that only one run of keys has unfinished gradients at a time.
+  /// Queries and their heads change fastest, so that only one run of keys has unfinished gradients at a time.
   template <typename Visit>
   void for_each(const Geometry& geometry, Visit visit) const {
     const int count = geometry.batch_key_heads();
     for (int batch_head = 0; batch_head < count; batch_head += batch_heads) {
       for (int key = 0; key < geometry.max_keys; key += keys) {
-        for (int query = 0; query < geometry.max_queries; query += queries) {
-          visit(Region{{batch_head, smaller(batch_head + batch_heads, count)},
-                       {query, smaller(query + queries, geometry.max_queries)},
-                       {key, smaller(key + keys, geometry.max_keys)}});
+        for (int member = 0; member < geometry.heads_per_key_head; member += members) {
+          for (int query = 0; query < geometry.max_queries; query += queries) {
+            visit(Region{{batch_head, smaller(batch_head + batch_heads, count)},
+                         {member, smaller(member + members, geometry.heads_per_key_head)},
+                         {query, smaller(query + queries, geometry.max_queries)},
+                         {key, smaller(key + keys, geometry.max_keys)}});
+          }
         }
       }
     }

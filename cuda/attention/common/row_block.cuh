@@ -9,8 +9,7 @@
 
 namespace heddle::cuda::attention {
 
-/// A RowBlock is some queries of one head. A `batch_head` is a (sequence, key head) pair, and has the blocks of all the
-/// query heads that read it.
+/// A RowBlock is some queries of one head. A `batch_head` is a (sequence, query head) pair.
 struct RowBlock {
   static constexpr int kRows = kQueryPadding;
   static constexpr int kStrips = kRows / kStrip;
@@ -22,20 +21,17 @@ struct RowBlock {
   int head;
   int start;
 
-  HEDDLE_HOST_DEVICE static int per_head(const Geometry& geometry, int queries) {
-    return geometry.heads_per_key_head * ceil_div(queries, kRows);
-  }
+  HEDDLE_HOST_DEVICE static int per_head(int queries) { return ceil_div(queries, kRows); }
 
   HEDDLE_DEVICE static RowBlock of_head(const ForwardParams& params, int batch_head, int number) {
-    const int group = params.geometry.heads_per_key_head;
-    const auto [index, key_head] = params.batch_head(batch_head, params.key.heads);
-    return {params.geometry.sequence(index), (key_head * group) + (number % group), number / group * kRows};
+    const auto [index, head] = params.batch_head(batch_head, params.geometry.heads);
+    return {params.geometry.sequence(index), head, number * kRows};
   }
 
   /// Orders the blocks of the first `batch_heads`. A few heads vary fastest, as they do in a projection's output.
   static Schedule schedule(const Geometry& geometry, int batch_heads) {
     constexpr int kNeighbours = 16;
-    return {batch_heads, per_head(geometry, geometry.max_queries), {kNeighbours}};
+    return {batch_heads, per_head(geometry.max_queries), {kNeighbours}};
   }
 
   HEDDLE_DEVICE static RowBlock of_schedule(const ForwardParams& params, const Schedule& schedule, int number) {

@@ -104,4 +104,15 @@ inline int choose_splits(int64_t items, int query_tiles, int group, bool uneven,
   return best;
 }
 
+/// Returns whether each of `items` causal key tiles should become a work tile for each of its `group` query heads. Few
+/// long work tiles end unevenly, and stream more heads at once than the L2 cache holds. But the heads' dK and dV must
+/// then be added in float32, which only many queries make up for.
+inline bool pays_to_split_heads(int64_t items, int queries, int group, int sms) {
+  constexpr int kLeastGroup = 4;
+  constexpr int64_t kLeastQueries = 12288;  // of all the group's heads
+  constexpr int64_t kManyWaves = 6;
+  return group >= kLeastGroup && int64_t{group} * queries >= kLeastQueries && items < kManyWaves * sms &&
+         items * group >= int64_t{2} * sms;
+}
+
 }  // namespace heddle::cuda::attention

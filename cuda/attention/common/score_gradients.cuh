@@ -33,6 +33,11 @@ struct Normalizer {
   }
 };
 
+/// One row of an LseDelta.
+struct RowLseDelta : Normalizer {
+  float delta = 0;
+};
+
 HEDDLE_HOST_DEVICE int64_t count_lse_delta_floats(const Geometry& geometry) {
   return int64_t{geometry.heads} * geometry.padded_rows() / LseDelta::kRows *
          static_cast<int64_t>(sizeof(LseDelta) / sizeof(float));
@@ -63,6 +68,17 @@ class LseDeltaByRow {
       lse_log2_[half] = lse_delta.lse_log2[row];
       delta_[half] = lse_delta.delta[row];
       shift_[half] = lse_delta.shift[row];
+    }
+  }
+
+  /// Takes the n-th row from lane n.
+  HEDDLE_DEVICE explicit LseDeltaByRow(const RowLseDelta& own) {
+    const Lane lane;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      lse_log2_[half] = __shfl_sync(kAllLanes, own.lse_log2, lane.row(half));
+      delta_[half] = __shfl_sync(kAllLanes, own.delta, lane.row(half));
+      shift_[half] = __shfl_sync(kAllLanes, own.shift, lane.row(half));
     }
   }
 
@@ -129,6 +145,7 @@ HEDDLE_DEVICE void recover_probabilities(Fragment<kColumns>& scores, const RowSt
                                          float scale) {
   if (any_shift) {
     scores.for_each([&](float& score, int group, int half, int odd) {
+      if (group == 8 && half + odd == 0) __syncwarp();  // Registers have no room for all of the shifts at once.
       const float2 shifts = lse_delta.shift(group, half);
       const float shift = odd == 1 ? shifts.y : shifts.x;
       // At this size, one unit in the last place above the maximum would overflow.
@@ -210,6 +227,29 @@ HEDDLE_DEVICE void differentiate_scores(Fragment<kColumns>& scores, Fragment<kCo
   if constexpr (kDefersSlopes) {
     differentiate_expression<typename Variant::Element>(products, gradients, params.scores, place, sums_tables);
   }
+}
+
+/// Does what `differentiate_scores` does for plain scores with dropout, and also drops P. Each of dropout's decisions
+/// is then used once, and holds no register until P is rounded.
+template <typename Variant, int kColumns, bool kTransposed, typename RowStatistics, typename Draws, typename Wait>
+HEDDLE_DEVICE void differentiate_and_drop(Fragment<kColumns>& scores, Fragment<kColumns>& gradients,
+                                          const ForwardParams& params, const Place<kTransposed>& place,
+                                          const RowStatistics& lse_delta, const Draws& draws, Wait wait_for_gradients) {
+  static_assert(!Variant::kModifiesScores && !Variant::kGathers);
+  const bool any_shift = lse_delta.any_shift();
+  const float scale = apply_rules<Variant>(scores, params.scores, place, [](auto...) {});
+  recover_probabilities(scores, lse_delta, any_shift, scale);
+  wait_for_gradients();
+  for_each_pair<kColumns>([&](int group, int half) {
+    const float2 all{scores.at(group, half, 0), scores.at(group, half, 1)};
+    const float2 kept = draws.select(group, half, all);
+    const float2 delta = lse_delta.delta(group, half);
+    const float2 factor = draws.factors(group, half, params.dropout.keep_scale);
+    gradients.at(group, half, 0) = all.x * fmaf(gradients.at(group, half, 0), factor.x, -delta.x);
+    gradients.at(group, half, 1) = all.y * fmaf(gradients.at(group, half, 1), factor.y, -delta.y);
+    scores.at(group, half, 0) = kept.x;
+    scores.at(group, half, 1) = kept.y;
+  });
 }
 
 }  // namespace heddle::cuda::attention

@@ -16,6 +16,11 @@ inline constexpr TileFlags kLast = 32;
 inline constexpr TileFlags kResumes = 128;
 inline constexpr TileFlags kCarries = 256;
 
+/// Returns the flag of a gathered step that half 0, or half 1, of a block list's held positions sees.
+HEDDLE_DEVICE TileFlags seen_by_half(int half) { return 512U << half; }
+/// Returns the flag of a gathered step whose successor in the walk has `seen_by_half(half)`.
+HEDDLE_DEVICE TileFlags next_is_seen_by_half(int half) { return 2048U << half; }
+
 /// Joins `flags_at(query, key)` over the summary's tiles that a tile of scores covers.
 template <int kQueries, int kKeys, typename FlagsAt>
 HEDDLE_DEVICE TileFlags joined_flags(int query, int key, FlagsAt flags_at) {
@@ -80,10 +85,16 @@ class TileWalk {
   }
 
   /// Returns the next step, after `has_next` has said true.
-  HEDDLE_DEVICE Step take() {
+  [[nodiscard]] HEDDLE_DEVICE Step peek() const {
     const int lane = __ffs(static_cast<int>(pending_)) - 1;
-    pending_ &= pending_ - 1;
     return {base_ + lane, __shfl_sync(kAllLanes, lane_flags_, lane)};
+  }
+
+  /// Returns what `peek` does, and moves on.
+  HEDDLE_DEVICE Step take() {
+    const Step next = peek();
+    pending_ &= pending_ - 1;
+    return next;
   }
 
  private:
@@ -93,14 +104,18 @@ class TileWalk {
   TileFlags lane_flags_ = 0;
 };
 
-/// Has one warp call `visit(index, flags)` on each step of such a walk. Returns whether there was any.
-template <typename Classify, typename Visit>
+/// Has one warp call `visit(index, flags)` on each step of such a walk. Returns whether there was any. With
+/// `kLooksAhead`, the flags include `next_is_seen_by_half`.
+template <bool kLooksAhead = false, typename Classify, typename Visit>
 HEDDLE_DEVICE bool walk_tiles(Range candidates, Classify classify, Visit visit) {
   // A step is held back until the next is found, to learn whether it is the last.
   TileWalk walk(candidates);
   TileWalk::Step held{};
   while (true) {
     const bool more = walk.has_next(classify);
+    if (kLooksAhead && more && held.flags != 0) {
+      held.flags |= walk.peek().flags / seen_by_half(0) * next_is_seen_by_half(0);
+    }
     if (held.flags != 0) visit(held.index, more ? held.flags : held.flags | kLast);
     if (!more) return held.flags != 0;
     const TileWalk::Step next = walk.take();
@@ -127,7 +142,7 @@ template <typename CountTiles>
 struct SequenceItems {
   const Schedule& schedule;
   const Geometry& geometry;
-  const int& heads;
+  int heads;
   SequenceCursor& cursor;
   CountTiles count_tiles;
 

@@ -15,6 +15,7 @@ struct WorkTile {
   Sequence sequence;
   int head;
   int key_head;  ///< in forward, the key head that `head` reads
+  Range heads;   ///< in backward, the query heads that it streams past the key head `head`
   int start;     ///< its first query or key
   int split;     ///< in backward, which share of its key tile's steps it takes
   Kind kind;
@@ -31,20 +32,21 @@ HEDDLE_DEVICE TileFlags classify_gathered(const ForwardParams& params, const Seq
   const BlockLists& lists = kHoldsKeys ? params.layout.by_key : params.layout.by_query;
   const BlockList& list = lists.at(sequence.index, head, start / kListSpan);
   if (offset >= list.length) return 0;
-  if constexpr (kHeld < kListSpan) {
-    // The list also serves the neighbouring positions.
-    uint32_t seen_by = 0;
+  uint32_t seen_by = 0;
+  Range hull{kMaxLength, 0};
 #pragma unroll 1
-    for (int run = 0; run < kStreamed; run += lists.run) seen_by |= lists.strip(list, offset + run).seen_by();
-    if ((seen_by >> (start % kListSpan / kStrip)) % (1U << (kHeld / kStrip)) == 0) return 0;
+  for (int run = 0; run < kStreamed; run += lists.run) {
+    const Strip first = lists.strip(list, offset + run);
+    seen_by |= first.seen_by();
+    hull = {smaller(hull.begin, first.position()), larger(hull.end, first.position() + smaller(lists.run, kStreamed))};
   }
+  // The list also serves the neighbouring positions.
+  if (kHeld < kListSpan && (seen_by >> (start % kListSpan / kStrip)) % (1U << (kHeld / kStrip)) == 0) return 0;
   const Range held{start, start + kHeld};
-  const Range hull{lists.strip(list, offset).position(),
-                   lists.strip(list, offset + kStreamed - kStrip).position() + kStrip};
   const Range queries = kHoldsKeys ? hull : held;
   const Range keys = kHoldsKeys ? held : hull;
   if (!sequence.sees_any(queries, keys)) return 0;
-  TileFlags flags = sequence.sees_all(queries, keys) ? 0 : kBoundary;
+  TileFlags flags = (sequence.sees_all(queries, keys) ? 0 : kBoundary) | (halves_in(seen_by) * seen_by_half(0));
   const MaskSummary& mask = params.scores.mask;
   if (mask.tiles == nullptr) return flags | kVisible;
 #pragma unroll 1
@@ -123,17 +125,17 @@ struct KeyWalk {
 template <int kKeys, int kQueries, bool kGathers>
 class QueryWalk {
  public:
-  /// The schedule's heads are key heads. Its tiles are each a split of one key tile, or of them all when dQ is owned.
+  /// The schedule's heads are key heads, or query heads where the plan splits them. Its tiles are each a split of one
+  /// key tile, or of them all when dQ is owned.
   static Schedule schedule(const BackwardParams& params, int blocks_per_sm = 1) {
     const Geometry& geometry = params.geometry;
     const int keys = kGathers ? params.layout.by_key.count * kListSpan : geometry.max_keys;
     const int tiles = (is_owned(params) ? 1 : ceil_div(keys, kKeys)) * params.plan.splits;
-    const int batch_heads = geometry.sequences * params.key.heads;
+    const int batch_heads = geometry.sequences * head_groups(params);
     if (kGathers) return Schedule::of_lists(batch_heads, tiles);
     if (!params.has_uneven_tiles()) return {batch_heads, tiles};
     // A query streams Q and dO in 16 bits, and dQ in 32.
-    const int64_t query_bytes =
-        int64_t{8} * geometry.max_queries * params.padded_head_dim() * geometry.heads_per_key_head;
+    const int64_t query_bytes = int64_t{8} * geometry.max_queries * params.padded_head_dim() * group_size(params);
     return Schedule::of_uneven(batch_heads, tiles, query_bytes, blocks_per_sm * sm_count());
   }
 
@@ -144,18 +146,19 @@ class QueryWalk {
       const auto tiles = [&](const Sequence& sequence) {
         return (is_owned(params) ? 1 : ceil_div(sequence.key_rows, kKeys)) * params.plan.splits;
       };
-      return SequenceItems<decltype(tiles)>{schedule, params.geometry, params.key.heads, cursor, tiles};
+      return SequenceItems<decltype(tiles)>{schedule, params.geometry, head_groups(params), cursor, tiles};
     }
   }
 
   HEDDLE_DEVICE static WorkTile work(const BackwardParams& params, Schedule::Item item) {
-    const auto [index, head] = params.batch_head(item.batch_head, params.key.heads);
+    const auto [index, group] = params.batch_head(item.batch_head, head_groups(params));
+    const Range heads{group * group_size(params), (group + 1) * group_size(params)};
     const int rank = item.tile / params.plan.splits;
     // Lists are taken as the group's first query head ranks them.
-    const int ranking_head = head * params.geometry.heads_per_key_head;
     return {.sequence = params.geometry.sequence(index),
-            .head = head,
-            .start = kGathers ? ranked_start<kKeys>(params.layout.by_key, index, ranking_head, rank) : rank * kKeys,
+            .head = params.plan.splits_heads ? group / params.geometry.heads_per_key_head : group,
+            .heads = heads,
+            .start = kGathers ? ranked_start<kKeys>(params.layout.by_key, index, heads.begin, rank) : rank * kKeys,
             .split = item.tile % params.plan.splits};
   }
 
@@ -168,7 +171,7 @@ class QueryWalk {
   [[nodiscard]] HEDDLE_DEVICE Range candidates() const {
     return {0, ceil_div((group() * tiles_) - work_.split, params_.plan.splits)};
   }
-  [[nodiscard]] HEDDLE_DEVICE int head(int index) const { return (work_.head * group()) + (step(index) % group()); }
+  [[nodiscard]] HEDDLE_DEVICE int head(int index) const { return work_.heads.begin + (step(index) % group()); }
   [[nodiscard]] HEDDLE_DEVICE int query(int index) const {
     const int turn = step(index) / group();
     // Under a window, neighbouring work tiles have different last queries. Each then takes a tile of queries in the
@@ -207,7 +210,13 @@ class QueryWalk {
   HEDDLE_HOST_DEVICE static bool is_owned(const BackwardParams& params) {
     return params.plan.query_gradient == QueryGradient::kOwned;
   }
-  [[nodiscard]] HEDDLE_DEVICE int group() const { return params_.geometry.heads_per_key_head; }
+  HEDDLE_HOST_DEVICE static int head_groups(const BackwardParams& params) {
+    return params.plan.splits_heads ? params.geometry.heads : params.key.heads;
+  }
+  HEDDLE_HOST_DEVICE static int group_size(const BackwardParams& params) {
+    return params.plan.splits_heads ? 1 : params.geometry.heads_per_key_head;
+  }
+  [[nodiscard]] HEDDLE_DEVICE int group() const { return work_.heads.size(); }
 
   /// A key tile's splits take its steps in turn, so that they all move through the queries together.
   [[nodiscard]] HEDDLE_DEVICE int step(int index) const { return (index * params_.plan.splits) + work_.split; }
@@ -216,10 +225,9 @@ class QueryWalk {
   [[nodiscard]] HEDDLE_DEVICE Range reach() const {
     if constexpr (kGathers) {
       int longest = 0;
-      for (int member = Lane().index; member < group(); member += kWarpSize) {
-        const BlockList& list =
-            params_.layout.by_key.at(work_.sequence.index, (work_.head * group()) + member, work_.start / kListSpan);
-        longest = larger(longest, list.length);
+#pragma unroll 1
+      for (int head = work_.heads.begin + Lane().index; head < work_.heads.end; head += kWarpSize) {
+        longest = larger(longest, params_.layout.by_key.at(work_.sequence.index, head, work_.start / kListSpan).length);
       }
       return {0, __reduce_max_sync(kAllLanes, longest)};
     } else {

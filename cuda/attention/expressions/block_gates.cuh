@@ -28,8 +28,9 @@ class BlockGates {
   HEDDLE_DEVICE void apply(Fragment<kColumns>& scores, const ScoreRules& rules, Place<kTransposed> place) const {
     for_each(scores, rules.expressions, place,
              [](const Point& at, float& score, int, int, int) { score = Generated::score(at, score); });
-    // Past the last query, a `score` may be NaN. A list's strips ascend, so the last one tells.
-    if (place.of_strip(kStrips - 1).query + kMaxRun > place.sequence.query_length) place.flags |= kBoundary;
+    // Past the last query, a `score` may be NaN.
+    const int own_query = place.of_strip(place.lane.index % kStrips).query;
+    if (__any_sync(kAllLanes, own_query + kStrip > place.sequence.query_length)) place.flags |= kBoundary;
     if ((place.flags & (kBoundary | kPartial)) == 0) return;
     scores.template for_each_part<kStrip>(
         [&](Fragment<kStrip>& part, int strip) { detail::hide_scores(part, rules.mask, place.of_strip(strip)); });

@@ -31,13 +31,27 @@ bool pays_to_own_dq(const ForwardParams& params, int head_dim, bool deterministi
          mean(geometry.query_rows) * mean(geometry.key_rows) * items;
 }
 
+/// With dQ in a kernel of its own, each warpgroup skips the blocks that only the other one needs. The host cannot see
+/// how many those are. Narrow heads gain so little for each that it takes blocks as large as a warpgroup's rows.
+bool pays_to_skip_steps(const ForwardParams& params, int head_dim) {
+  const int block_size = params.layout.block_size;
+  return head_dim > 64 ? block_size <= kWarpgroupRows : block_size == kWarpgroupRows && params.dropout.seed == nullptr;
+}
+
 /// Where a query sees few keys, computing plain scores again costs less than zeroing and converting its accumulator.
 bool pays_to_add_dq(const ForwardParams& params, int head_dim) {
   if (head_dim >= kMaxNarrowHeadDim) return false;
+  if (!params.layout.is_dense()) return !pays_to_skip_steps(params, head_dim);
   const Geometry& geometry = params.geometry;
-  const bool is_plain = !params.scores.modifies_scores() && params.dropout.seed == nullptr && params.layout.is_dense();
+  const bool is_plain = !params.scores.modifies_scores() && params.dropout.seed == nullptr;
   const int keys = geometry.most_seen_keys(1) / (geometry.is_triangular() ? 2 : 1);
   return !is_plain || head_dim == kLatentHeadDim || keys > 4 * head_dim;
+}
+
+/// Returns whether the kernels can give each query head its own work tiles, and the call is causal enough to gain.
+bool can_split_heads(const ForwardParams& params, int head_dim) {
+  return head_dim <= 128 && params.layout.is_dense() && !params.channels_first && !params.geometry.is_packed() &&
+         params.geometry.is_triangular();
 }
 
 BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool needs_keys, bool deterministic) {
@@ -49,11 +63,11 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
   const int64_t rows = int64_t{geometry.heads} * geometry.padded_rows();
 
   BackwardPlan plan{.head_dim = head_dim};
-  plan.lse_delta_floats = count_lse_delta_floats(geometry) + OverlappedPreprocess::counters(geometry.batch_key_heads());
+  plan.lse_delta_floats = count_lse_delta_floats(geometry) + OverlappedPreprocess::counters(geometry.batch_heads());
   if (!has_fused_backward(head_dim, params.channels_first) && (needs_query || needs_keys)) {
     plan.query_gradient = QueryGradient::kStored;
-    plan.regions = Regions::of(geometry);
-    plan.stored_scores = plan.regions.scores(geometry);
+    plan.regions = Regions::of(geometry, region_budget(rows * head_dim));
+    plan.stored_scores = plan.regions.scores();
     plan.accumulator_floats =
         (2 * plan.regions.carried_keys(geometry) + plan.regions.carried_queries(geometry)) * head_dim;
     return plan;
@@ -77,7 +91,14 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
   }
   const bool owned = plan.query_gradient == QueryGradient::kOwned;
   const int sms = sm_count();
-  const int64_t items = int64_t{geometry.sequences} * params.key.heads * (owned ? 1 : key_tiles);
+  const int64_t items = int64_t{geometry.batch_key_heads()} * (owned ? 1 : key_tiles);
+  plan.splits_heads = plan.query_gradient == QueryGradient::kAtomic && can_split_heads(params, head_dim) &&
+                      pays_to_split_heads(items, geometry.max_queries, geometry.heads_per_key_head, sms);
+  if (plan.splits_heads) {
+    plan.key_floats = 2 * items * backward_keys(head_dim) * head_dim;
+    plan.accumulator_floats += plan.key_floats;
+    return plan;
+  }
   plan.splits = choose_splits(items, query_tiles, geometry.heads_per_key_head, !owned && geometry.is_triangular(), sms);
   if (owned && key_tiles > 1) {
     plan.carried_tiles = ceil_div(geometry.heads_per_key_head * query_tiles, plan.splits);
@@ -89,14 +110,15 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
 
 void backward_by_region(const BackwardParams& params, cudaStream_t stream) {
   const Regions& regions = params.plan.regions;
-  const int batch_heads = params.geometry.batch_key_heads();
+  const int batch_heads = params.geometry.batch_heads();
   // Spare warps have too few registers where channels come first, and a bias may change the order in which the
   // preprocess takes the heads.
   const bool overlaps_preprocess = !params.channels_first && params.scores.bias.data == nullptr;
-  int preprocessed = overlaps_preprocess ? regions.batch_heads : batch_heads;
+  int preprocessed = overlaps_preprocess ? regions.batch_heads * regions.members : batch_heads;
   backward_preprocess(params, preprocessed, /*counters=*/0, stream);
   regions.for_each(params.geometry, [&](const Region& region) {
-    const Range next{preprocessed, clamped(region.batch_heads.end + regions.batch_heads, preprocessed, batch_heads)};
+    const int end = region.query_heads(params.geometry).end;
+    const Range next{preprocessed, clamped(end + (regions.batch_heads * regions.members), preprocessed, batch_heads)};
     preprocessed = next.end;
     store_scores(params, region, next, stream);
     gradient_gemms(params, region, stream);
@@ -111,9 +133,9 @@ void backward(const BackwardParams& params, cudaStream_t stream) {
   } else if (params.grad_key.data != nullptr) {
     main_backward(params, stream);
   } else if (way == QueryGradient::kNone) {
-    backward_preprocess(params, params.geometry.batch_key_heads(), /*counters=*/0, stream);
+    backward_preprocess(params, params.geometry.batch_heads(), /*counters=*/0, stream);
   }
-  if (way == QueryGradient::kAtomic) convert_dq_accumulator(params, stream);
+  if (way == QueryGradient::kAtomic) convert_accumulators(params, stream);
   if (params.bias_accumulator != nullptr) return convert_bias_accumulator<HopperBiasAccumulator>(params, stream);
   if (params.grad_bias.data != nullptr) bias_gradient(params, stream);
 }

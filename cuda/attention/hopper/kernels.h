@@ -40,8 +40,8 @@ void query_gradient(const BackwardParams& params, cudaStream_t stream);
 /// Computes dK and dV. Unless the plan has left them to `query_gradient`, it also runs the preprocess and computes dQ.
 void main_backward(const BackwardParams& params, cudaStream_t stream);
 
-/// Scales and rounds the float32 accumulator into dQ.
-void convert_dq_accumulator(const BackwardParams& params, cudaStream_t stream);
+/// Rounds the float32 accumulators into dQ and, where the plan splits heads, into dK and dV.
+void convert_accumulators(const BackwardParams& params, cudaStream_t stream);
 
 /// The two kernels that compute wide heads' gradients, a region at a time. The first stores P and dS, and also
 /// preprocesses `next_heads`. The second runs their GEMMs with dO, Q and K.

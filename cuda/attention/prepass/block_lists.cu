@@ -29,27 +29,52 @@ struct Assignment {
   }
 };
 
+/// Calls `visit(first_strip)` with a run in each lane, in ascending order. Nothing sees the runs past the layout's end.
+template <typename Visit>
+HEDDLE_DEVICE void for_each_run(const Layout& layout, const Assignment& own, Visit visit) {
+  const int run = own.lists.run;
+  const int positions = (own.by_key ? layout.blocks.rows : layout.blocks.columns) * layout.block_size;
+  const uint32_t strips_of_a_run = (1U << (run / kStrip)) - 1;
+  for (int base = 0; base < positions; base += kWarpSize * run) {
+    const int streamed = base + (lane_index() * run);
+    uint32_t seen_by = 0;
+#pragma unroll 2
+    for (int offset = 0; offset < kListSpan; offset += run) {
+      const int held = (own.number * kListSpan) + offset;
+      const bool keeps = layout.keeps(own.batch, own.head, own.by_key ? streamed : held, own.by_key ? held : streamed);
+      seen_by |= (keeps ? strips_of_a_run : 0) << (offset / kStrip);
+    }
+    visit(Strip(streamed, seen_by));
+  }
+}
+
 __global__ void __launch_bounds__(kWarps* kWarpSize) list_blocks_kernel(const __grid_constant__ Layout layout) {
   const Assignment own(layout);
   if (own.batch >= layout.blocks.batch) return;
   BlockList& list = own.lists.at(own.batch, own.head, own.number);
-  const int run = own.lists.run;
-  const int positions = (own.by_key ? layout.blocks.rows : layout.blocks.columns) * layout.block_size;
-  int count = 0;
-  for (int base = 0; base < positions; base += kWarpSize * run) {
-    const int streamed = base + (lane_index() * run);
-    uint32_t seen_by = 0;
+
+  // Counts the runs by their `halves_in`, and returns how many of the lane's kind came before its own.
+  int counts[3] = {};
+  const auto count = [&](Strip strip) {
+    int before = 0;
 #pragma unroll
-    for (int strip = 0; strip < kListSpan / kStrip; ++strip) {
-      const int held = (own.number * kListSpan) + (strip * kStrip);
-      const bool keeps = layout.keeps(own.batch, own.head, own.by_key ? streamed : held, own.by_key ? held : streamed);
-      seen_by |= uint32_t{keeps} << strip;
+    for (uint32_t halves = 1; halves <= 3; ++halves) {
+      const bool is_own = halves_in(strip.seen_by()) == halves;
+      const uint32_t found = __ballot_sync(kAllLanes, is_own);
+      if (is_own) before = counts[halves - 1] + __popc(found & ((1U << lane_index()) - 1));
+      counts[halves - 1] += __popc(found);
     }
-    const uint32_t found = __ballot_sync(kAllLanes, seen_by != 0);
-    if (seen_by != 0) list.runs()[count + __popc(found & ((1U << lane_index()) - 1))] = Strip(streamed, seen_by);
-    count += __popc(found);
-  }
-  if (lane_index() == 0) list.length = count * run;
+    return before;
+  };
+  for_each_run(layout, own, count);
+  const RunOrder order{counts[0], counts[1], counts[2], kListSpan / own.lists.run};
+  if (lane_index() == 0) list.length = (counts[0] + counts[1] + counts[2]) * own.lists.run;
+
+  counts[0] = counts[1] = counts[2] = 0;
+  for_each_run(layout, own, [&](Strip strip) {
+    const int before = count(strip);
+    if (strip.seen_by() != 0) list.runs()[order.place(halves_in(strip.seen_by()), before)] = strip;
+  });
 }
 
 /// A list's rank is the number of those that come before it.

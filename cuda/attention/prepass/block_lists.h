@@ -4,6 +4,9 @@
 //
 // Small blocks would leave a tile of scores mostly empty. So the 128 positions that a work tile holds get a list of the
 // blocks, along the other axis, that any of them sees, and the streamed tiles are gathered from that list.
+//
+// On Hopper each half of those positions belongs to a warpgroup, which skips the steps that only the other half sees.
+// So a list has the blocks of one half alone together in steps, and the two halves' steps take turns.
 
 #include <heddle/cuda/runtime/portable.h>
 
@@ -35,7 +38,29 @@ class Strip {
   uint32_t bits_;
 };
 
-/// This is the header of a list. The first strip of each of its runs follows it in memory, in ascending order.
+/// Returns which halves of the held positions see a strip: 1 for the first, 2 for the second, and 3 for both.
+HEDDLE_HOST_DEVICE uint32_t halves_in(uint32_t seen_by) {
+  return ((seen_by & 0x0FU) != 0 ? 1U : 0U) | ((seen_by & 0xF0U) != 0 ? 2U : 0U);
+}
+
+/// The order of a list's runs. The runs that only one half sees come first, a step of each half in turn. Then come the
+/// first half's other runs, the shared ones, and the second half's others, so that few steps mix two kinds.
+struct RunOrder {
+  int of_first;   ///< how many runs only the first half sees
+  int of_second;  ///< how many only the second sees
+  int shared;
+  int per_step;
+
+  /// Returns the place in the list of the n-th run that the given `halves_in` see.
+  [[nodiscard]] HEDDLE_HOST_DEVICE int place(uint32_t halves, int n) const {
+    const int in_turns = smaller(of_first, of_second) / per_step * per_step;
+    if (halves == 3) return in_turns + of_first + n;
+    if (n < in_turns) return n + ((n / per_step + (halves == 2 ? 1 : 0)) * per_step);
+    return n + (halves == 1 ? in_turns : of_first + shared);
+  }
+};
+
+/// The header of a list. The first strip of each of its runs follows the header in memory, in a RunOrder.
 struct BlockList {
   int length;  ///< the positions in the list
   int ranked;  ///< in list n, the number of the head's n-th longest list

@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(RowBlock::kThreads)
 
 void convert_dq_accumulator(const BackwardParams& params, cudaStream_t stream) {
   with_float_type(params.type, [&]<typename T>() {
-    const Schedule schedule = RowBlock::schedule(params.geometry, params.geometry.batch_key_heads());
+    const Schedule schedule = RowBlock::schedule(params.geometry, params.geometry.batch_heads());
     launch("attention's dQ conversion", convert_dq_accumulator_kernel<T>, {schedule.size(), RowBlock::kThreads}, stream,
            params, schedule, params.padded_head_dim());
   });

@@ -8,7 +8,7 @@ namespace sm80 {
 namespace {
 
 void backward(const BackwardParams& params, cudaStream_t stream) {
-  backward_preprocess(params, params.geometry.batch_key_heads(), /*counters=*/0, stream);
+  backward_preprocess(params, params.geometry.batch_heads(), /*counters=*/0, stream);
   if (params.grad_key.data != nullptr) main_backward(params, stream);
   if (params.plan.query_gradient == QueryGradient::kAtomic) convert_dq_accumulator(params, stream);
   if (params.plan.query_gradient == QueryGradient::kSeparate) query_gradient(params, stream);

@@ -60,6 +60,7 @@ class KeyGradients {
       }
       fence_shared_for_async_proxy();
       partial_dq.send();
+      if (Stream::kCanSplitHeads && params_.plan.splits_heads) return add_to_other_heads();
       tma_wait_for_stores();
       store(sums_.of_keys, params_.grad_key);
       store(sums_.of_values, params_.grad_value);
@@ -105,6 +106,14 @@ class KeyGradients {
     }
     tma_commit_stores();
     partial_dq.send();
+  }
+
+  HEDDLE_DEVICE void add_to_other_heads() const {
+    const auto panels = [&](bool of_values) {
+      return dkv_accumulator_panels<V::kHeadDim>(params_, work_.sequence.index, work_.head, first_key(), of_values);
+    };
+    AccumulatorPanel::add_atomically(panels(false), sums_.of_keys);
+    AccumulatorPanel::add_atomically(panels(true), sums_.of_values);
   }
 
   template <int kColumns>

@@ -31,7 +31,7 @@ class BackwardConsumer {
     if (has_steps) {
       key_stage_ = stream_.key_pipeline.wait(work.load_index);
       stream_.value_pipeline.wait(work.load_index);
-      while (run_step(work, sums)) {
+      while (takes_step() ? run_step(work, sums) : skip_step(work)) {
       }
       if (partial_dq_.is_needed()) {
         partial_dq_.publish(step_count_ - 1);
@@ -55,17 +55,35 @@ class BackwardConsumer {
   /// An expression that is not a sum keeps Q K^T beside P and dS, for its tables' gradients.
   static constexpr bool kHoldsProducts = Generated::kSumsTables && Generated::kHasSlope && V::kHeadDim == 128;
   /// A step's queries are taken in parts, unless the variant leaves registers for them all.
-  static constexpr int kPart = kIsTight || kHoldsProducts ? 32 : (V::kModifiesScores || V::kDropout ? 64 : kQueries);
+  static constexpr int kPart =
+      kIsTight || kHoldsProducts
+          ? 32
+          : (V::kModifiesScores || (V::kDropout && (V::kGathers || V::kChannelsFirst)) ? 64 : kQueries);
 
   struct Part {
     PackedFragment<kPart> probabilities;
     PackedFragment<kPart> grad_scores;
   };
 
+  /// Returns whether the warpgroup's keys see any of the next step's queries.
+  HEDDLE_DEVICE bool takes_step() {
+    if constexpr (!V::kSkipsSteps) return true;
+    stream_.step_pipeline.wait(step_count_);
+    return (stream_.steps.step(step_count_).flags & seen_by_half(warp_index() / kWarpgroupWarps)) != 0;
+  }
+
+  /// Lets go of a step that is only the other warpgroup's. Returns whether more steps follow.
+  HEDDLE_DEVICE bool skip_step(const WorkTile& work) {
+    const bool is_last = (stream_.steps.step(step_count_).flags & kLast) != 0;
+    if (is_last) stream_.value_pipeline.release(work.load_index);
+    stream_.step_pipeline.release(step_count_++);
+    return !is_last;
+  }
+
   /// Runs one step of the mainloop: its own dV and dK, and the previous step's dQ. Returns whether more steps follow.
   HEDDLE_DEVICE bool run_step(const WorkTile& work, KeyGradients<V>& sums) {
     const uint32_t stage = stream_.step_pipeline.wait(step_count_);
-    const TileFlags flags = stream_.steps.step(step_count_).flags;
+    TileFlags flags = stream_.steps.step(step_count_).flags;
     const bool owes = partial_dq_.is_needed() && (flags & kFirst) == 0;
 #pragma unroll
     for (int row = 0; row < kQueries; row += kPart) {
@@ -73,6 +91,7 @@ class BackwardConsumer {
       Part part = differentiate(work, sums, stage, flags, row, [&] {
         if (row == 0 && owes) partial_dq_.publish(step_count_ - 1);
       });
+      if (V::kDropout && kPart > 64) flags = stream_.steps.step(step_count_).flags;  // No register could hold them.
       if (is_last_part && (flags & kLast) != 0) stream_.value_pipeline.release(work.load_index);
       if (row == 0 && (flags & kFirst) != 0) sums.reclaim_buffers();
       if (partial_dq_.is_needed()) partial_dq_.share(step_count_, part.grad_scores, row);
@@ -101,7 +120,7 @@ class BackwardConsumer {
     Fragment<kPart> scores;
     Fragment<kPart> gradients;
     if constexpr (kSplitsGradients) {
-      start_gemm<T, kChannels>(gradients, (sums.has_dk() ? stream_.values : keys(work)).tokens(),
+      start_gemm<T, kChannels>(gradients, (sums.has_dk() ? values(work) : keys(work)).tokens(),
                                (sums.has_dk() ? stream_.grad_outputs : stream_.queries)[stage].tokens());
     } else {
       // Reading the index anew stops the compiler from keeping the keys' descriptors in registers.
@@ -110,7 +129,7 @@ class BackwardConsumer {
       start_gemm<T, kChannels>(scores, keys(work).tokens(own_keys), stream_.queries[stage].tokens(row));
       meanwhile();
       if (kIsTight && row > 0) wait_for_gemms<1>();  // The last part's P and dS are then free.
-      start_gemm<T, V::kUsedValueChannels>(gradients, stream_.values.tokens(own_keys),
+      start_gemm<T, V::kUsedValueChannels>(gradients, values(work).tokens(own_keys),
                                            stream_.grad_outputs[stage].tokens(row));
     }
     const Place<true> place{work.sequence,    step.head, step.query + row,
@@ -123,9 +142,13 @@ class BackwardConsumer {
     } else {
       wait_for_gemms<1>(scores);
     }
-    differentiate_scores<V>(
-        scores, gradients, params_, prefetch.added_to(place), lse_delta, draws,
-        [&] { wait_for_gemms<0>(gradients, scores); }, /*sums_tables=*/sums.has_dk());
+    const auto wait_for_dp = [&] { wait_for_gemms<0>(gradients, scores); };
+    if constexpr (V::kDropout && kPart > 64) {
+      differentiate_and_drop<V>(scores, gradients, params_, place, lse_delta, draws, wait_for_dp);
+      return {pack<T>(scores), pack<T>(gradients)};
+    }
+    differentiate_scores<V>(scores, gradients, params_, prefetch.added_to(place), lse_delta, draws, wait_for_dp,
+                            /*sums_tables=*/sums.has_dk());
     if (V::kHasBiasAlone && params_.bias_accumulator != nullptr)
       HopperBiasAccumulator(params_, place.head).add(gradients, place);
     Part part{pack<T>(scores), pack<T>(gradients)};
@@ -149,9 +172,13 @@ class BackwardConsumer {
     return product;
   }
 
-  /// Modified scores with dropout leave no register for the keys' stage.
+  /// Some variants leave no register for the keys' stage.
   [[nodiscard]] HEDDLE_DEVICE auto& keys(const WorkTile& work) const {
-    return stream_.keys[V::kModifiesScores && V::kDropout ? stream_.key_pipeline.stage(work.load_index) : key_stage_];
+    constexpr bool kIsCrowded = V::kSkipsSteps || (V::kModifiesScores && V::kDropout);
+    return stream_.keys[kIsCrowded ? stream_.key_pipeline.stage(work.load_index) : key_stage_];
+  }
+  [[nodiscard]] HEDDLE_DEVICE auto& values(const WorkTile& work) const {
+    return stream_.values[stream_.value_pipeline.stage(work.load_index)];
   }
 
   const BackwardArguments& arguments_;

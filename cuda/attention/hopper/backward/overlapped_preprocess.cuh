@@ -15,11 +15,13 @@ namespace heddle::cuda::attention {
 class OverlappedPreprocess {
  public:
   OverlappedPreprocess(const BackwardParams& params, const Schedule& schedule)
-      : batch_heads_(schedule.batch_heads), blocks_(RowBlock::per_head(params.geometry, params.geometry.max_queries)) {
+      : batch_heads_(params.geometry.batch_heads()), blocks_(RowBlock::per_head(params.geometry.max_queries)) {
     // The spare warps need a head start of two waves of work tiles. Rows so short that a block owns their dQ leave time
     // for only half of the heads.
     const bool is_short = params.plan.query_gradient == QueryGradient::kOwned;
-    first_ = larger(schedule.group_of(((is_short ? 1 : 2) * sm_count()) - 1).end, is_short ? batch_heads_ / 2 : 0);
+    const int64_t groups = schedule.group_of(((is_short ? 1 : 2) * sm_count()) - 1).end;
+    first_ = larger(static_cast<int>(ceil_div<int64_t>(groups * batch_heads_, schedule.batch_heads)),
+                    is_short ? batch_heads_ / 2 : 0);
     // Where channels come first, the preprocess needs more registers than a spare warp has.
     if (params.channels_first || is_done(params)) first_ = batch_heads_;
   }
@@ -50,10 +52,15 @@ class OverlappedPreprocess {
     }
   }
 
-  /// Waits until a head is preprocessed, which the producer does before it plans that head's steps.
-  HEDDLE_DEVICE void wait(const BackwardParams& params, int batch_head, const Sequence& sequence) const {
-    if (batch_head < first_) return;
-    wait_for_count(progress_counters(params) + batch_head, RowBlock::per_head(params.geometry, sequence.query_length));
+  /// Waits until a work tile's query heads are preprocessed, which the producer does before it plans their steps.
+  HEDDLE_DEVICE void wait(const BackwardParams& params, const WorkTile& work) const {
+#pragma unroll 1
+    for (int head = work.heads.begin; head < work.heads.end; head += kWarpSize) {
+      const int own = params.number_of({work.sequence.index, smaller(head + Lane().index, work.heads.end - 1)});
+      if (__all_sync(kAllLanes, own < first_)) continue;
+      wait_for_count(progress_counters(params) + own,
+                     own < first_ ? 0 : RowBlock::per_head(work.sequence.query_length));
+    }
   }
 
  private:

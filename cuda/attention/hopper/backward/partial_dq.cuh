@@ -3,7 +3,7 @@
 // The main backward kernel computes its key tile's part of dQ = dS K here. That GEMM needs dS with a row per query, and
 // from both warpgroups. It gets dS through shared memory, a step late, so that neither warpgroup waits for the other.
 
-#include <heddle/cuda/attention/hopper/backward/dq_accumulator.cuh>
+#include <heddle/cuda/attention/hopper/backward/accumulators.cuh>
 #include <heddle/cuda/attention/hopper/backward/query_stream.cuh>
 
 namespace heddle::cuda::attention {
@@ -14,12 +14,12 @@ struct BackwardStorage {
 
   union Scratch {
     Staging staging;
-    std::conditional_t<Stream::kSplitsGradients, Staging, AccumulatorPanel> panel;
+    std::conditional_t<Stream::kCanAddDq, AccumulatorPanel, Staging> panel;
   };
 
   union {
-    Tile<Stream::kKeys, Stream::kQueries> grad_scores[2];
-    AccumulatorPanel scores[kWarpgroupWarps];  ///< S, on its way between the warpgroups, with kSplitsGradients
+    Tile<Stream::kCanAddDq ? Stream::kKeys : 8, Stream::kQueries> grad_scores[2];
+    AccumulatorPanel scores[Stream::kSplitsGradients ? kWarpgroupWarps : 1];  ///< S, on its way between warpgroups
   };
   Scratch scratch[Stream::Block::kConsumerWarps];
   Stream stream;
@@ -36,7 +36,7 @@ class PartialDq {
 
   [[nodiscard]] HEDDLE_DEVICE bool is_needed() const {
     const QueryGradient way = params_.plan.query_gradient;
-    return !Stream::kSplitsGradients && (way == QueryGradient::kAtomic || way == QueryGradient::kOwned);
+    return Stream::kCanAddDq && (way == QueryGradient::kAtomic || way == QueryGradient::kOwned);
   }
 
   /// Puts dS of the step's queries from `row` in shared memory.
@@ -81,7 +81,7 @@ class PartialDq {
       piece == 0 ? wait_for_gemms<kOthers>(values) : wait_for_gemms<0>(values);
       if (piece + 1 == pieces(number)) stream_.score_pipeline.release(number);
       if (piece > 0) {
-        accumulator(strip, piece).add_atomically(values);
+        AccumulatorPanel::add_atomically(&accumulator(strip, piece), values);
       } else if ((flags & kCarries) == 0) {
         finish(work, stream_.steps.step(number), values);
       } else if (!V::kGathers || strip >= 0) {

@@ -14,8 +14,9 @@ struct QueryGradientConfig : V {
   static constexpr int kWarpgroups = 2;
   static constexpr int kQueries = kWarpgroups * kWarpgroupRows;
   // Registers hold dQ, S and dP, and must leave room for what the variant adds.
-  static constexpr int kKeys = V::kHeadDim <= 128 && V::kIsPlain ? 128 : 64;
-  static constexpr int kKeyStages = V::kHeadDim == 64 ? 4 : 2;
+  static constexpr int kKeys = V::kHeadDim <= 128 && !V::kModifiesScores && !V::kDropout ? 128 : 64;
+  /// Under a layout the warpgroups may take the steps in turn, so they get as many buffers as fit.
+  static constexpr int kKeyStages = V::kHeadDim == 64 || (V::kGathers && V::kHeadDim == 128 && kKeys == 64) ? 4 : 2;
   /// The widest heads leave no room for a second tile of values, which a step needs only briefly, or for staging.
   static constexpr int kValueStages = V::kHeadDim == 256 ? 1 : kKeyStages;
   static constexpr bool kHasStaging = V::kHeadDim < 256;
@@ -31,11 +32,10 @@ class QueryGradientConsumer {
 
   HEDDLE_DEVICE void process(const WorkTile& work) {
     const int query = work.start + (warp_ * kFragmentRows);
-    preprocess_strips<T, Config::kChannelsFirst, /*kLanes=*/Config::kHeadDim / 8>(
-        params_, {work.sequence, work.head, work.start}, warp_, 1, Config::kHeadDim);
-    __syncwarp();
+    const LseDeltaByRow lse_delta(preprocess_strips<T, Config::kChannelsFirst, /*kLanes=*/Config::kHeadDim / 8>(
+        params_, {work.sequence, work.head, work.start}, warp_, 1, Config::kHeadDim));
     Fragment<Config::kUsedChannels> grad_queries{};
-    if (work.kind == WorkTile::Kind::kSteps) mainloop(work, query, grad_queries);
+    if (work.kind == WorkTile::Kind::kSteps) mainloop(work, query, lse_delta, grad_queries);
     grad_queries.scale(params_.scores.scale);
     const HeadsView& tensor = params_.grad_query;
     const Sequence& sequence = work.sequence;
@@ -50,10 +50,14 @@ class QueryGradientConsumer {
  private:
   using T = typename Config::Element;
 
-  HEDDLE_DEVICE void mainloop(const WorkTile& work, int query, Fragment<Config::kUsedChannels>& grad_queries) {
-    const LseDeltaByRow lse_delta(*lse_delta_of(params_, work.sequence, work.head, query));
+  HEDDLE_DEVICE void mainloop(const WorkTile& work, int query, const LseDeltaByRow& lse_delta,
+                              Fragment<Config::kUsedChannels>& grad_queries) {
     const auto& [queries, grad_outputs] = stream_.queries[stream_.query_pipeline.wait(work.load_index)];
     for (bool last = false; !last; ++step_count_) {
+      if (!stream_.is_for_this_warpgroup(step_count_)) {
+        last = stream_.skip(step_count_);
+        continue;
+      }
       const uint32_t stage = stream_.key_pipeline.wait(step_count_);
       const Place<false> place = stream_.place(work, query, stream_.steps.step(step_count_), step_count_);
       last = (place.flags & kLast) != 0;

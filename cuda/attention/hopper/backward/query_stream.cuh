@@ -22,20 +22,31 @@ struct BackwardArguments {
   OverlappedPreprocess preprocess;
 };
 
+/// With `kSkips`, each warpgroup takes only the steps that a layout shows to its own keys. dQ is then left to its own
+/// kernel, whose buffers here go to further steps.
+template <typename V, bool kSkips>
+struct BackwardConfig : V {
+  static constexpr bool kSkipsSteps = kSkips;
+};
+
+/// `V` is a BackwardConfig.
 template <typename V>
 struct QueryStream {
   static constexpr int kHeadDim = V::kHeadDim;
   static constexpr bool kGathers = V::kGathers;
   static constexpr int kKeys = backward_keys(kHeadDim);
   static constexpr int kQueries = backward_queries(kHeadDim);
-  static constexpr int kStages = 2;
+  static constexpr int kStages = V::kSkipsSteps ? 4 : 2;
   /// A work tile needs its keys to the very end, so the next one's keys get a buffer of their own where there is room.
-  static constexpr int kKeyStages = kHeadDim > 128 ? 1 : 2;
+  static constexpr int kKeyStages = kHeadDim > (V::kSkipsSteps ? 64 : 128) ? 1 : 2;
+  static constexpr int kValueStages = V::kSkipsSteps ? kKeyStages : 1;
   /// The two warpgroups take 64 keys each. At the widest heads both take the same keys, one for dV and the other for
   /// dK, and dQ is left to its own kernel.
   static constexpr bool kSplitsGradients = kKeys == kWarpgroupRows;
+  static constexpr bool kCanAddDq = !kSplitsGradients && !V::kSkipsSteps;
   static constexpr bool kCanOwnDq = !kGathers && kHeadDim <= 128;
-  static constexpr bool kCanStoreByTma = kKeyStages > 1 && !V::kChannelsFirst;
+  static constexpr bool kCanSplitHeads = kCanOwnDq && !V::kChannelsFirst;
+  static constexpr bool kCanStoreByTma = kCanAddDq && kKeyStages > 1 && !V::kChannelsFirst;
   using Block = WarpRoles<2>;
   using Walk = QueryWalk<kKeys, kQueries, kGathers>;
   using KeyTile = TokenTile<kKeys, kHeadDim, V::kChannelsFirst>;
@@ -52,7 +63,7 @@ struct QueryStream {
   };
 
   KeyTile keys[kKeyStages];
-  ValueTile values;
+  ValueTile values[kValueStages];
   QueryTile queries[kStages];
   OutputTile grad_outputs[kStages];
   LseDelta lse_delta[kStages][kQueries / kStrip];
@@ -61,7 +72,7 @@ struct QueryStream {
   SequenceCursor cursor;
   WorkQueue<> work_queue;
   Pipeline<kKeyStages> key_pipeline;  ///< counts work tiles that have steps
-  Pipeline<1> value_pipeline;
+  Pipeline<kValueStages> value_pipeline;
   Pipeline<kStages> step_pipeline;
   /// The pipeline by which consumers hand each other a step's dS or, with kSplitsGradients, its S.
   Pipeline<kSplitsGradients ? 1 : 2> score_pipeline;
@@ -72,7 +83,7 @@ struct QueryStream {
 
   /// Returns whether dK and dV leave by TMA, through a key buffer that the next work tile can do without.
   HEDDLE_HOST_DEVICE static bool stores_by_tma(const BackwardParams& params) {
-    return kCanStoreByTma && params.plan.splits == 1;
+    return kCanStoreByTma && params.plan.splits == 1 && !params.plan.splits_heads;
   }
 
   static BackwardArguments arguments(const BackwardParams& params) {
@@ -115,8 +126,9 @@ struct QueryStream {
         work.load_index = counts.keys;
         // A block that owns dQ runs at least once, to write the zero gradients of queries that have no keys.
         if (work.start >= larger(work.sequence.key_rows, owns_dq(params) ? 1 : 0)) break;
-        if (offset == 0) arguments.preprocess.wait(params, item.batch_head, work.sequence);
-        plan_steps(params, work_queue.draft(counts.work_tiles, work), counts);
+        const WorkTile& drafted = work_queue.draft(counts.work_tiles, work);
+        if (offset == 0) arguments.preprocess.wait(params, drafted);
+        plan_steps(params, drafted, counts);
         if (!owns_dq(params)) break;
       }
     });
@@ -135,7 +147,7 @@ struct QueryStream {
             [&, number, sources = locate_step(arguments, work, steps.step(number))](uint32_t stage, Barrier& arrived) {
               load_step(arguments, sources, number, stage, arrived);
               if ((steps.step(number).flags & kFirst) == 0) return;
-              load_held(&values, value_pipeline, arguments.value_map, work);
+              load_held(values, value_pipeline, arguments.value_map, work);
               if (kKeyStages == 1) load_held(keys, key_pipeline, arguments.key_map, work);
             };
       });

@@ -40,7 +40,13 @@ class ForwardConsumer {
   HEDDLE_DEVICE void process(const WorkTile& work) {
     Output output{};
     OnlineSoftmax softmax;
-    if (work.kind == WorkTile::Kind::kSteps) mainloop(work, output, softmax);
+    if (work.kind == WorkTile::Kind::kSteps) {
+      if constexpr (Config::kGathers) {
+        run_own_steps(work, output, softmax);
+      } else {
+        mainloop(work, output, softmax);
+      }
+    }
     epilogue(work, output, softmax);
   }
 
@@ -52,8 +58,8 @@ class ForwardConsumer {
   using Probabilities = PackedFragment<Config::kKeys>;
 
   /// A warpgroup starts step n's Q K^T GEMM and step n - 1's PV GEMM together, and its softmax then overlaps the other
-  /// warpgroups' GEMMs.
-  HEDDLE_DEVICE void mainloop(const WorkTile& work, Output& output, OnlineSoftmax& softmax) {
+  /// warpgroups' GEMMs. Returns whether the last step that it took ends the work tile.
+  HEDDLE_DEVICE bool mainloop(const WorkTile& work, Output& output, OnlineSoftmax& softmax) {
     const auto& queries = stream_.queries[stream_.query_pipeline.wait(work.load_index)][0];
     const int query = first_query(work);
     Scores scores;
@@ -81,12 +87,14 @@ class ForwardConsumer {
       stream_.key_pipeline.release(step_count_);
       const float scale = apply_rules<Config>(scores, params_.scores, prefetch.added_to(place()), [](auto...) {});
       const uint32_t hidden = hidden_strips<Config, Config::kKeys>(place());
-      if constexpr (kIsFirst) {
+      if constexpr (!kIsFirst) {
+        wait_for_gemms<0>(output, probabilities);
+        stream_.value_pipeline.release(step_count_ - 1);
+      }
+      if constexpr (kIsFirst && !Config::kGathers) {
         softmax.exponentiate_with_new_max(scores, {scale, scale}, hidden);
         probabilities = pack<T>(scores);
       } else {
-        wait_for_gemms<0>(output, probabilities);
-        stream_.value_pipeline.release(step_count_ - 1);
         probabilities = softmax.exponentiate<T>(scores, scale, hidden, output);
       }
       draws.drop(probabilities);
@@ -94,7 +102,7 @@ class ForwardConsumer {
 
     start_qk_gemm(stream_.key_pipeline.wait(step_count_));
     run_softmax(std::true_type());
-    while ((step.flags & kLast) == 0) {
+    while (takes_step_after(step)) {
       const uint32_t stage = stream_.key_pipeline.wait(++step_count_);
       ping_pong_.take_turn([&] {
         start_qk_gemm(stage);
@@ -103,10 +111,27 @@ class ForwardConsumer {
       run_softmax(std::false_type());
     }
 
-    stream_.query_pipeline.release(work.load_index);
+    if (!Config::kGathers) stream_.query_pipeline.release(work.load_index);
     start_pv_gemm(step_count_);
     wait_for_gemms<0>(output);
     stream_.value_pipeline.release(step_count_++);
+    return (step.flags & kLast) != 0;
+  }
+
+  [[nodiscard]] HEDDLE_DEVICE bool takes_step_after(Step step) const {
+    return Config::kGathers ? (step.flags & next_is_seen_by_half(warp_ / kWarpgroupWarps)) != 0
+                            : (step.flags & kLast) == 0;
+  }
+
+  /// Under a layout, the steps that only the other warpgroup sees cut the mainloop into stretches.
+  HEDDLE_DEVICE void run_own_steps(const WorkTile& work, Output& output, OnlineSoftmax& softmax) {
+    for (bool is_last = false; !is_last;) {
+      is_last =
+          stream_.is_for_this_warpgroup(step_count_) ? mainloop(work, output, softmax) : stream_.skip(step_count_++);
+    }
+    // A warpgroup may have taken no step, and an earlier release could count for the buffer's last use.
+    stream_.query_pipeline.wait(work.load_index);
+    stream_.query_pipeline.release(work.load_index);
   }
 
   HEDDLE_DEVICE void epilogue(const WorkTile& work, Output& output, OnlineSoftmax& softmax) {

@@ -65,6 +65,22 @@ struct KeyStream {
     return {work.sequence, work.head, query, step.key, step.flags, steps.strips(number)};
   }
 
+  /// Returns whether the calling consumer's warpgroup sees any of a step. Under a layout, it waits for the step's keys.
+  HEDDLE_DEVICE bool is_for_this_warpgroup(uint32_t number) {
+    if constexpr (!Config::kGathers) return true;
+    key_pipeline.wait(number);
+    return (steps.step(number).flags & seen_by_half(warp_index() / kWarpgroupWarps)) != 0;
+  }
+
+  /// Lets go of a step that `is_for_this_warpgroup` has denied, and returns whether it was the work tile's last.
+  HEDDLE_DEVICE bool skip(uint32_t number) {
+    const bool is_last = (steps.step(number).flags & kLast) != 0;
+    key_pipeline.release(number);
+    value_pipeline.wait(number);  // An earlier release could count for the buffer's last use.
+    value_pipeline.release(number);
+    return is_last;
+  }
+
   template <typename Params>
   HEDDLE_DEVICE void plan(const Arguments<Params>& arguments) {
     const Params& params = arguments.params;
@@ -81,7 +97,7 @@ struct KeyStream {
       // Under ALiBi the last keys come first, since a running maximum that keeps rising costs time.
       const Range tiles = Walk::candidates(params, work);
       constexpr int kStride = Config::kIsSloped ? -Config::kKeys : Config::kKeys;
-      const bool has_steps = walk_tiles(
+      const bool has_steps = walk_tiles<Config::kGathers>(
           Config::kIsSloped ? Range{1 - tiles.end, 1 - tiles.begin} : tiles,
           [&](int tile) { return Walk::classify(params, work, tile * kStride); },
           [&](int tile, TileFlags flags) {

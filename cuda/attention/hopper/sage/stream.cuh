@@ -2,7 +2,7 @@
 
 // The producer of quantized attention streams quantized keys and values past the queries that consumers hold.
 
-#include <heddle/cuda/attention/hopper/backward/dq_accumulator.cuh>
+#include <heddle/cuda/attention/hopper/backward/accumulators.cuh>
 #include <heddle/cuda/attention/hopper/pipeline/work_queue.cuh>
 #include <heddle/cuda/attention/hopper/sage/key_tile.cuh>
 

@@ -1,7 +1,7 @@
 // The second backward kernel of wide heads runs a region's part of three GEMMs: dK = dS^T Q, dV = P^T dO and dQ = dS K.
 // A work tile is 128 tokens by 256 channels of one of those gradients.
 
-#include <heddle/cuda/attention/hopper/backward/dq_accumulator.cuh>
+#include <heddle/cuda/attention/hopper/backward/accumulators.cuh>
 #include <heddle/cuda/attention/hopper/pipeline/persistent.cuh>
 #include <heddle/cuda/attention/hopper/wide_backward/stored_scores.cuh>
 
@@ -83,18 +83,23 @@ class GemmBlock {
     const Region& region = arguments.region;
     const int batch_head = region.batch_heads.begin + item.batch_head;
     const int key_head = batch_head % params.key.heads;
-    const int group = params.geometry.heads_per_key_head;
+    const int members = region.members.size();
     const int turn = item.tile / arguments.channel_tiles;
     const auto gradient = static_cast<Gradient>(turn % kGradients);
     const int rank = turn / kGradients;
     const int last_queries = (region.queries.end - 1) / kRegionTile * kRegionTile;
     return {{.sequence = params.geometry.sequence(batch_head / params.key.heads),
-             .head = gradient == kOfQuery ? (key_head * group) + (rank % group) : key_head,
+             .head = gradient == kOfQuery ? first_member(arguments, key_head) + (rank % members) : key_head,
              .key_head = key_head,
-             .start = gradient == kOfQuery ? last_queries - (rank / group * kRegionTile)
+             .start = gradient == kOfQuery ? last_queries - (rank / members * kRegionTile)
                                            : region.keys.begin + (rank * kRegionTile)},
             gradient,
             item.tile % arguments.channel_tiles * kChannels};
+  }
+
+  /// Returns the region's first query head that reads a key head.
+  HEDDLE_DEVICE static int first_member(const GemmArguments& arguments, int key_head) {
+    return (key_head * arguments.params.geometry.heads_per_key_head) + arguments.region.members.begin;
   }
 
   HEDDLE_DEVICE static bool exists(const GemmArguments& arguments, const GradientTile& tile) {
@@ -113,9 +118,11 @@ class GemmBlock {
     const Region& region = arguments.region;
     const Sequence& sequence = tile.sequence;
     const bool of_query = tile.gradient == kOfQuery;
-    const int heads = of_query ? 1 : params.geometry.heads_per_key_head;
+    const int heads = of_query ? 1 : region.members.size();
     const Range streamed = of_query ? region.keys : region.queries;
-    const auto head_of = [&](int index) { return (tile.head * heads) + (index % heads); };
+    const auto head_of = [&](int index) {
+      return of_query ? tile.head : first_member(arguments, tile.head) + (index % heads);
+    };
     const auto token_of = [&](int index) { return streamed.begin + (index / heads * kStepK); };
     const auto classify = [&](int index) {
       const int token = token_of(index) / kRegionTile * kRegionTile;
@@ -168,6 +175,10 @@ class GemmBlock {
     const Sequence& sequence = tile.sequence;
     const int token = tile.start + (warp * kFragmentRows);
     AccumulatorPanel* const carried = carried_accumulator(arguments, tile, token);
+    if (gemm.resumes && !gemm.finishes) {
+      // A region adds to each number once, so the order of the additions is fixed.
+      return AccumulatorPanel::add_atomically(carried, accumulator);
+    }
     if (gemm.resumes) {
       accumulator.template for_each_part<kPanelColumns>(
           [&](AccumulatorPanel::Values& part, int panel) { carried[panel].add_to(part); });
@@ -212,26 +223,28 @@ __global__ void __launch_bounds__(WarpRoles<2>::kThreads, 1)
 template <typename Block>
 GemmArguments arguments_of(const BackwardParams& params, const Region& region) {
   const Geometry& geometry = params.geometry;
-  const auto gemm = [&](void* scores, const HeadsView& operand_b, const HeadsView& result, float scale, Range k_range,
-                        int length) {
+  const auto gemm = [&](void* scores, const HeadsView& operand_b, const HeadsView& result, float scale,
+                        Gradient gradient) {
+    const bool of_query = gradient == kOfQuery;
     return Gemm{.operand_b_map = Block::OperandB::map_of(operand_b),
                 .scores = scores,
                 .result = result,
                 .scale = scale,
-                .resumes = k_range.begin > 0,
-                .finishes = k_range.end == length};
+                .resumes = of_query ? region.keys.begin > 0 : region.queries.begin > 0 || region.members.begin > 0,
+                .finishes = of_query ? region.keys.end == geometry.max_keys
+                                     : region.queries.end == geometry.max_queries &&
+                                           region.members.end == geometry.heads_per_key_head};
   };
   const float scale = params.scores.scale;
   const int channel_tiles = params.padded_head_dim() / kChannels;
   const int ranks = larger(ceil_div(region.keys.size(), kRegionTile),
-                           geometry.heads_per_key_head * ceil_div(region.queries.size(), kRegionTile));
+                           region.members.size() * ceil_div(region.queries.size(), kRegionTile));
   const int batch_heads = region.batch_heads.size();
   const int tiles = ranks * kGradients * channel_tiles;
   return {
-      .gemms = {gemm(params.grad_scores, params.query, params.grad_key, scale, region.queries, geometry.max_queries),
-                gemm(params.probabilities, params.grad_output, params.grad_value, params.dropout.keep_scale,
-                     region.queries, geometry.max_queries),
-                gemm(params.grad_scores, params.key, params.grad_query, scale, region.keys, geometry.max_keys)},
+      .gemms = {gemm(params.grad_scores, params.query, params.grad_key, scale, kOfKey),
+                gemm(params.probabilities, params.grad_output, params.grad_value, params.dropout.keep_scale, kOfValue),
+                gemm(params.grad_scores, params.key, params.grad_query, scale, kOfQuery)},
       .params = params,
       .region = region,
       .channel_tiles = channel_tiles,

@@ -90,7 +90,7 @@ class ScoreBlock {
   HEDDLE_DEVICE static ScoreTile tile_of(const ScoreArguments& arguments, Schedule::Item item) {
     const Geometry& geometry = arguments.params.geometry;
     const Region& region = arguments.region;
-    const int batch_head = (region.batch_heads.begin * geometry.heads_per_key_head) + item.batch_head;
+    const int batch_head = region.query_heads(geometry).begin + item.batch_head;
     const Sequence sequence = geometry.sequence(batch_head / geometry.heads);
     const int head = batch_head % geometry.heads;
     const int query = region.queries.begin + (item.tile / arguments.key_tiles * kRegionTile);
@@ -150,7 +150,7 @@ template <typename V>
 HEDDLE_DEVICE void preprocess_next_heads(const ScoreArguments& arguments, int warp) {
   const BackwardParams& params = arguments.params;
   constexpr int kParts = RowBlock::kStrips / RowBlock::kWarpStrips;
-  const int blocks = RowBlock::per_head(params.geometry, params.geometry.max_queries);
+  const int blocks = RowBlock::per_head(params.geometry.max_queries);
   const int end = V::kChannelsFirst ? 0 : arguments.next_heads.end * blocks * kParts;
   int number = (arguments.next_heads.begin * blocks * kParts) + (2 * block_index()) + warp;
   for (; number < end; number += 2 * static_cast<int>(gridDim.x)) {
@@ -187,7 +187,7 @@ void store_scores(const BackwardParams& params, const Region& region, Range next
         .region = region,
         .next_heads = next_heads,
         .key_tiles = key_tiles,
-        .schedule = {region.batch_heads.size() * params.geometry.heads_per_key_head, tiles},
+        .schedule = {region.query_heads(params.geometry).size(), tiles},
     };
     launch_persistent<ScoreBlock<V>>("attention's P and dS kernel for wide heads", store_scores_kernel<V>,
                                      WarpRoles<2>::kThreads, arguments, stream);

@@ -21,8 +21,7 @@ HEDDLE_DEVICE StoredSquare& stored_square(void* scores, const BackwardParams& pa
                                           const Sequence& sequence, int head, int query, int key) {
   const Geometry& geometry = params.geometry;
   const Regions& regions = params.plan.regions;
-  const int batch_head =
-      (sequence.index * geometry.heads) + head - (region.batch_heads.begin * geometry.heads_per_key_head);
+  const int batch_head = (sequence.index * geometry.heads) + head - region.query_heads(geometry).begin;
   const int row = ((batch_head * regions.queries) + query - region.queries.begin) / kWarpgroupRows;
   return static_cast<StoredSquare*>(scores)[(row * (regions.keys / kStepK)) + ((key - region.keys.begin) / kStepK)];
 }

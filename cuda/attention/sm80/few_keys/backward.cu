@@ -274,7 +274,7 @@ void backward(const BackwardParams& params, cudaStream_t stream) {
   });
   if (params.bias_accumulator != nullptr) return convert_bias_accumulator<FewKeysBiasAccumulator>(params, stream);
   if (needs_bias && !sums_bias) {
-    backward_preprocess(params, params.geometry.batch_key_heads(), /*counters=*/0, stream);
+    backward_preprocess(params, params.geometry.batch_heads(), /*counters=*/0, stream);
     bias_gradient(params, stream);
   }
 }

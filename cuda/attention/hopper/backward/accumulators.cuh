@@ -1,7 +1,8 @@
 #pragma once
 
 // The float32 accumulator of dQ lies in memory as it does in registers, so that every access is coalesced and none is
-// shuffled. A strip of 16 queries has an AccumulatorPanel for each 64 channels.
+// shuffled. A strip of 16 queries has an AccumulatorPanel for each 64 channels. Where the plan splits
+// heads, dK and dV have accumulators of the same kind.
 
 #include <heddle/cuda/attention/params.h>
 #include <heddle/cuda/ptx/hopper/wgmma.cuh>
@@ -23,10 +24,14 @@ struct AccumulatorPanel {
     }
   }
 
-  HEDDLE_DEVICE void add_atomically(const Values& values) {
+  /// Adds a fragment to as many consecutive panels as it covers.
+  template <int kColumns>
+  HEDDLE_DEVICE static void add_atomically(AccumulatorPanel* panels, const Fragment<kColumns>& values) {
     const Lane lane;
 #pragma unroll
-    for (int g = 0; g < kGroups; ++g) cuda::add_atomically<4>(&groups[g][lane.index].x, &values.values[4 * g]);
+    for (int g = 0; g < kColumns / 8; ++g) {
+      cuda::add_atomically<4>(&panels[g / kGroups].groups[g % kGroups][lane.index].x, &values.values[4 * g]);
+    }
   }
 
   /// Starts to copy a panel in global memory to this one in shared memory. Each lane copies what it will read.
@@ -63,6 +68,17 @@ template <int kHeadDim>
 HEDDLE_DEVICE AccumulatorPanel& dq_accumulator_panel(const BackwardParams& params, int64_t strip, int channel) {
   const int64_t panel = (strip * (kHeadDim / hopper::kPanelColumns)) + (channel / hopper::kPanelColumns);
   return reinterpret_cast<AccumulatorPanel*>(params.accumulators)[panel];
+}
+
+/// Returns the first panel of a strip of keys, in the accumulator of dK or in that of dV.
+template <int kHeadDim>
+HEDDLE_DEVICE AccumulatorPanel* dkv_accumulator_panels(const BackwardParams& params, int sequence, int key_head,
+                                                       int key, bool of_values) {
+  const int strips_per_head = ceil_div(params.geometry.max_keys, kQueryPadding) * (kQueryPadding / kStrip);
+  const int64_t strip = (int64_t{(sequence * params.key.heads) + key_head} * strips_per_head) + (key / kStrip);
+  float* const first = params.accumulators + (params.plan.accumulator_floats - params.plan.key_floats);
+  return reinterpret_cast<AccumulatorPanel*>(first) +
+         (((2 * strip) + (of_values ? 1 : 0)) * (kHeadDim / hopper::kPanelColumns));
 }
 
 }  // namespace heddle::cuda::attention
