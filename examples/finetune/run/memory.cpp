@@ -108,6 +108,13 @@ class Planner {
     }
   }
 
+  /// At its limit, a GPU's allocator still finds room: it unmaps its gaps and maps them again elsewhere. But that waits
+  /// for the GPU and can cost a sixth of a step's time, so a budget leaves this much more room for gaps, if it can.
+  [[nodiscard]] int64_t headroom() const {
+    constexpr int64_t kPartsOfLimit = 12;
+    return limit_.device == at::kCUDA ? std::min(limit_.bytes / kPartsOfLimit, 1024 * kMebibyte) : 0;
+  }
+
   /// Raises a plan's budget from 0, by bisection.
   MemoryPlan with_largest_budget(MemoryPlan plan, bool prefers_offloading = false) {
     constexpr int64_t kPartsOfLimit = 128;
@@ -118,9 +125,12 @@ class Planner {
     while (too_much - enough > limit_.bytes / kPartsOfLimit) {
       budget.bytes = std::midpoint(enough, too_much);
       const MemoryPlan candidate = plan_under(budget);
-      (fits(candidate) ? enough : too_much) = budget.bytes;
-      if (fits(candidate)) plan = candidate;
+      const bool has_room = candidate.bytes + headroom() <= limit_.bytes;
+      (has_room ? enough : too_much) = budget.bytes;
+      if (has_room) plan = candidate;
     }
+    constexpr int64_t kUnfilled = 384 * kMebibyte;  // Gaps usually fill the rest of the headroom.
+    if (fits(plan)) plan.bytes = std::min(plan.bytes + std::max<int64_t>(headroom() - kUnfilled, 0), limit_.bytes);
     return plan;
   }
 
