@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from contests import Contest, attention, block, packed, ruled, softmax, sparse, spatial, windowed
+from contests import Contest, attention, block, chosen, packed, ruled, softmax, sparse, spatial, windowed
 
 
 @dataclass
@@ -57,6 +57,10 @@ GPU_CASES = {
     ),
     "Llama: causal, 8 key heads 2x32x8192x128": Case(
         partial(attention, (2, 32, 8192, 128), causal=True, key_heads=8), 1.14
+    ),
+    "causal, 1 key head 2x24x4096x128": Case(partial(attention, (2, 24, 4096, 128), causal=True, key_heads=1), 1.2),
+    "Qwen2.5: causal, 4 key heads 3x28x5000x128": Case(
+        partial(attention, (3, 28, 5000, 128), causal=True, key_heads=4), 1.17
     ),
     "Gemma: causal, 1 key head 4x4x4096x256": Case(
         partial(attention, (4, 4, 4096, 256), causal=True, key_heads=1), 1.25
@@ -119,6 +123,7 @@ GPU_CASES = {
         partial(sparse, (1, 16, 16384, 128), 128, 9), 6.0, label="block-sparse, 14 of 128 blocks"
     ),
     "sparse: 8 blocks of 64 a row 8x12x4096x64": Case(partial(sparse, (8, 12, 4096, 64), 64, 3), 5.0),
+    "sparse: 32 chosen blocks of 64 a row 1x16x16384x128": Case(partial(chosen, (1, 16, 16384, 128), 64, 32), 6.0),
     "sparse: 14 blocks of 32 a row 4x16x4096x64": Case(partial(sparse, (4, 16, 4096, 64), 32, 9), 3.0),
     "sparse: 22 blocks of 16 a row 4x16x4096x64": Case(partial(sparse, (4, 16, 4096, 64), 16, 17), 3.0),
     "spatial 4x512x64x64": Case(partial(spatial, (4, 512, 64, 64)), 1.5, label="one head of 512 on an image"),

@@ -207,12 +207,24 @@ def packed(shape: tuple[int, int, int], mean_length: int, dtype: torch.dtype = t
 
 
 def sparse(shape: tuple[int, int, int, int], size: int, window: int) -> Contest:
-    """A window of blocks, one global row and column, and four random blocks a row. The peers are dense."""
+    """A window of blocks, one global row and column, and four random blocks a row."""
     _, heads, length, _ = shape
     block_number = torch.arange(length // size)
     layout = ((block_number - block_number.unsqueeze(1)).abs() <= window // 2).repeat(heads, 1, 1)
     layout[:, 0] = layout[:, :, 0] = True
     layout.scatter_(2, torch.randint(length // size, (heads, length // size, 4)), True)
+    return on_layout(shape, size, layout)
+
+
+def chosen(shape: tuple[int, int, int, int], size: int, count: int) -> Contest:
+    """`count` random blocks a row, as a top-k choice leaves them where neighbouring rows have nothing in common."""
+    _, heads, length, _ = shape
+    ranks = torch.rand(heads, length // size, length // size).argsort()
+    return on_layout(shape, size, ranks < count)
+
+
+def on_layout(shape: tuple[int, int, int, int], size: int, layout: Tensor) -> Contest:
+    """Block-sparse attention against dense peers."""
 
     def ours(q: Tensor, k: Tensor, v: Tensor, *, dropout: float) -> Tensor:
         output: Tensor = torch.ops.heddle.block_sparse_attention(q, k, v, layout, size, dropout)

@@ -77,7 +77,9 @@ def training_table(options: argparse.Namespace) -> Iterator[str]:
 TABLES: dict[str, Callable[[argparse.Namespace], Iterator[str]]] = {
     "steps": steps_table,
     "float8": lambda options: steps.float8_table(BUILD, options.only),
+    "memory": lambda options: steps.memory_table(BUILD, options.only),
     "trainer": trainer_table,
+    "generation": partial(printed_by, "generation"),
     "bandwidth": partial(printed_by, "bandwidth"),
     "diffusion": partial(printed_by, "diffusion"),
     "ranks": partial(printed_by, "ranks"),

@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 
-UNTIMED_STEPS, TIMED_STEPS = 10, 20
 PEERS = ("eager", "compiled")
 
 
@@ -26,6 +25,11 @@ class Model:
     batch_size: int
     length: int
     lora_rank: int = 0
+    timed_steps: int = 20
+
+    @property
+    def untimed_steps(self) -> int:
+        return max(2, self.timed_steps // 2)
 
 
 def llama(family: str, sizes: tuple[int, int, int, int, int, int, int]) -> dict[str, Any]:
@@ -44,10 +48,13 @@ MODELS = {
 }
 QWEN3_5 = llama("qwen3_5_text", (24, 1024, 3584, 8, 2, 256, 248320)) | {"linear_num_value_heads": 16}
 LLAMA_8B = llama("llama", (32, 4096, 14336, 32, 8, 128, 128256)) | {"tie_word_embeddings": False}
-FLOAT8_MODELS = MODELS | {
-    "Qwen3.5 0.8B": Model(QWEN3_5, 4, 4096),
-    "Llama 8B, LoRA": Model(LLAMA_8B, 1, 8192, lora_rank=16),
-}
+LLAMA_8B_LORA = Model(LLAMA_8B | {"max_position_embeddings": 131072}, 1, 8192, lora_rank=16, timed_steps=8)
+FLOAT8_MODELS = MODELS | {"Qwen3.5 0.8B": Model(QWEN3_5, 4, 4096), "Llama 8B, LoRA": LLAMA_8B_LORA}
+LIMITED_RUNS = [
+    (LLAMA_8B_LORA, "train.memory_gib=22"),
+    (LLAMA_8B_LORA, "train.memory_gib=9 model.quantize=nf4"),
+    (replace(LLAMA_8B_LORA, length=81920, timed_steps=1), "train.memory_gib=22 model.quantize=nf4"),
+]
 
 
 def speed_of_transformers(model: Model, is_compiled: bool) -> float:
@@ -88,8 +95,8 @@ def speed_of_transformers(model: Model, is_compiled: bool) -> float:
         torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    seconds_for(UNTIMED_STEPS)
-    return TIMED_STEPS * model.batch_size * model.length / seconds_for(TIMED_STEPS)
+    seconds_for(model.untimed_steps)
+    return model.timed_steps * model.batch_size * model.length / seconds_for(model.timed_steps)
 
 
 def run_and_watch(command: list[str], is_done: Callable[[], bool] = lambda: False) -> tuple[str, float]:
@@ -107,34 +114,42 @@ def run_and_watch(command: list[str], is_done: Callable[[], bool] = lambda: Fals
         return output.read(), (idle - least) / 2**30
 
 
-def measure_heddle(model: Model, build: Path, precision: str = "bfloat16") -> tuple[float, float]:
+def measure_heddle(model: Model, build: Path, *keys: str) -> tuple[float, float]:
     """The run is stopped after its last step, since saving a large model takes longer than the steps do."""
     with tempfile.TemporaryDirectory() as scratch:
         config, run = Path(scratch, "config.json"), Path(scratch, "run")
         config.write_text(json.dumps(model.config))
-        train = {"steps": UNTIMED_STEPS + TIMED_STEPS, "batch_size": model.batch_size, "log_every": UNTIMED_STEPS}
+        untimed = model.untimed_steps
+        train = {"steps": untimed + model.timed_steps, "batch_size": model.batch_size, "log_every": untimed}
         settings = {
             "model": {"config": str(config), "lora": {"rank": model.lora_rank} if model.lora_rank else None},
             "data": {"builtin": "python_source", "tokenizer": "bytes", "sequence_length": model.length},
-            "train": train | {"eval_batches": 1, "precision": precision, "output_dir": str(run)},
+            "train": train | {"eval_batches": 1, "precision": "bfloat16", "output_dir": str(run)},
         }
         Path(scratch, "run.yaml").write_text(json.dumps(settings))
         log = run / "metrics.jsonl"
-        command = [str(build / "heddle-finetune"), f"{scratch}/run.yaml"]
+        command = [str(build / "heddle-finetune"), f"{scratch}/run.yaml", *keys]
         _, memory = run_and_watch(command, lambda: log.exists() and log.read_text().count("\n") == train["steps"])
         steps = [json.loads(line) for line in log.read_text().splitlines()]
-    return statistics.harmonic_mean(step["tokens_per_second"] for step in steps[UNTIMED_STEPS:]), memory
+    return statistics.harmonic_mean(step["tokens_per_second"] for step in steps[untimed:]), memory
 
 
 def cell(speed: float, memory: float) -> str:
     return f"{speed / 1000:.1f}k in {memory:.1f} GiB" if speed else "out of memory"
 
 
+def memory_table(build: Path, only: str) -> Iterator[str]:
+    yield "| Tokens | Keys | Tokens a second, and memory |\n|--:|---|--:|"
+    for model, keys in LIMITED_RUNS:
+        if only in keys:
+            yield f"| {model.length:,} | `{keys}` | {cell(*measure_heddle(model, build, *keys.split()))} |"
+
+
 def float8_table(build: Path, only: str) -> Iterator[str]:
     yield "| Model | Tokens a step | bfloat16 | FP8 | Speed-up |\n|---|--:|--:|--:|--:|"
     for name, model in FLOAT8_MODELS.items():
         if only in name:
-            bfloat16, float8 = (measure_heddle(model, build, precision) for precision in ("bfloat16", "float8"))
+            bfloat16, float8 = measure_heddle(model, build), measure_heddle(model, build, "train.precision=float8")
             sizes = f"{model.batch_size} x {model.length}"
             yield f"| {name} | {sizes} | {cell(*bfloat16)} | {cell(*float8)} | {float8[0] / bfloat16[0]:.2f} |"
 
