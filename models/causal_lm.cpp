@@ -115,6 +115,10 @@ void CausalLMImpl::save_model(const std::filesystem::path& folder, std::optional
                     "CausalLM: the merged model would replace ", folder.string(), ", which the adapter needs");
   TORCH_CHECK_VALUE(!is_adapter_folder(folder), "CausalLM: ", folder.string(),
                     " holds an adapter, so the model needs another folder");
+  for (const auto& [name, text] : read_text_files(folder)) {
+    TORCH_CHECK_VALUE(state.files.text_files.contains(name), "CausalLM: ", (folder / name).string(),
+                      " belongs to another model, and would be loaded with this one; remove it or name another folder");
+  }
   const at::ScalarType saved = type.value_or(at::kFloat);
   TORCH_CHECK_VALUE(saved == at::kFloat || saved == at::kBFloat16 || saved == at::kHalf,
                     "CausalLM: a model is saved in float32, bfloat16 or float16, but type is ", saved);

@@ -90,6 +90,8 @@ TEST_P(WholeModel, LoadsAgainFromItsAdapterAndFromItsMergedModel) {
   EXPECT_FAILS("which the adapter needs", model->save_model(folder_ / "base"));
   EXPECT_FAILS("holds a model", model->save_adapter(folder_ / "base"));
   EXPECT_FAILS("but type is Int", model->save_model(folder_ / "merged", torch::kInt));
+  write_file(folder_ / "merged/added_tokens.json", "{}");
+  EXPECT_FAILS("added_tokens.json belongs to another model", model->save_model(folder_ / "merged"));
 }
 
 TEST_P(WholeModel, TurnsOffAnAdapterWhoseBaseHasSettingsOfItsOwn) {
