@@ -1,4 +1,4 @@
-// This file launches the fused kernels.
+// Launches the fused kernels.
 
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>

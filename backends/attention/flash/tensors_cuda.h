@@ -1,6 +1,6 @@
 #pragma once
 
-// These classes decide which tensors the fused kernels use in place, and make the copies that stand in for the others.
+// Decides which tensors the fused kernels use in place, and makes the copies that stand in for the others.
 
 #include <heddle/backends/attention/flash/flash.h>
 #include <heddle/cuda/attention/common/geometry.h>
@@ -26,7 +26,7 @@ class Arrangement {
   bool channels_first_;
 };
 
-/// This says which tokens a result has a row for.
+/// The tokens that a result has a row for.
 enum class Tokens : uint8_t { kQueries, kKeys };
 
 /// A Target is where a kernel writes a result: its destination if it can, and otherwise scratch space.
