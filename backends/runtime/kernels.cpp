@@ -44,7 +44,7 @@ std::string lack_of_kernels(const CudaVersions& versions) {
 
 std::string lack_of_kernels([[maybe_unused]] at::Device device) {
 #ifdef HEDDLE_WITH_CUDA
-  // This comes first, since a runtime that the driver does not run cannot even be asked for the GPU's capability.
+  // Versions come first: a runtime that the driver does not run cannot even be asked for the GPU's capability.
   static const std::string mismatch = lack_of_kernels(versions_cuda());
   return mismatch.empty() ? lack_of_kernels(compute_capability_cuda(device), {HEDDLE_BUILT_CAPABILITIES}) : mismatch;
 #else

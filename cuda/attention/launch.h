@@ -1,6 +1,6 @@
 #pragma once
 
-// These functions launch the attention kernels. They throw std::runtime_error when CUDA refuses a launch.
+// Launchers of the attention kernels. They throw std::runtime_error when CUDA refuses a launch.
 
 #include <cuda_runtime_api.h>
 #include <heddle/cuda/attention/params.h>
@@ -17,20 +17,20 @@ void summarize_keep(const ForwardParams& params, cudaStream_t stream);
 /// Fills the layout's block lists from its blocks.
 void list_blocks(const Layout& layout, cudaStream_t stream);
 
-/// This is one family of kernels.
+/// One family of kernels.
 struct Kernels {
   void (*forward)(const ForwardParams& params, cudaStream_t stream);
   BackwardPlan (*plan_backward)(const ForwardParams& params, bool needs_query, bool needs_keys, bool deterministic);
   void (*backward)(const BackwardParams& params, cudaStream_t stream);
 };
 
-/// These use wgmma and TMA, and take 16-bit types. They are only in a build for Hopper.
+/// The kernels that use wgmma and TMA, for 16-bit types. They are only in a build for Hopper.
 extern const Kernels kHopperKernels;
 
-/// These use mma.sync and cp.async. They run on every GPU from Ampere on, also in float32, up to kMaxNarrowHeadDim.
+/// The mma.sync and cp.async kernels, for every GPU from Ampere on, also in float32, up to kMaxNarrowHeadDim.
 extern const Kernels kSm80Kernels;
 
-/// These use mma.sync and cp.async too, and take 16-bit calls of up to `most_few_keys`.
+/// The mma.sync and cp.async kernels for 16-bit calls with up to `most_few_keys` keys.
 extern const Kernels kFewKeysKernels;
 
 struct DecodePlan {
@@ -39,8 +39,8 @@ struct DecodePlan {
   bool evicts_first = false;  ///< The L2 cache drops K and V before anything else.
 };
 
-/// This is a forward pass for few queries, in 16 bits and up to kMaxNarrowHeadDim. It runs on every GPU, and any family
-/// of kernels can run its backward pass.
+/// A forward pass for few queries, in 16 bits and up to kMaxNarrowHeadDim. It runs on every GPU, and any family of
+/// kernels can run its backward pass.
 DecodePlan plan_decode(const ForwardParams& params);
 void decode(const ForwardParams& params, const DecodePlan& plan, void* scratch, cudaStream_t stream);
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// These structs are the whole interface of the fused attention kernels.
+// The parameter structs, which are the whole interface of the fused attention kernels.
 //
 // Queries, keys, values, outputs and their gradients have one type. Their rows are dense, and their addresses, strides
 // and widths are multiples of 16 bytes. With `channels_first` their columns are dense instead, and have room for such a
@@ -22,20 +22,20 @@ namespace heddle::cuda::attention {
 
 inline constexpr int kMaxHeadDim = 512;
 
-/// This is the widest head of which a warpgroup's registers hold 64 whole rows. Wider ones take no layout.
+/// The widest head of which a warpgroup's registers hold 64 whole rows. Wider ones take no layout.
 inline constexpr int kMaxNarrowHeadDim = 256;
 
 /// Returns the most keys that kFewKeysKernels take. Their backward pass then fills the registers, or a consumer card's
 /// shared memory.
 constexpr int most_few_keys(int head_dim) { return head_dim <= 32 ? 144 : (head_dim <= 64 ? 80 : 0); }
 
-/// This bounds the row and column strides of a bias, so that offsets within a tile fit in an int.
+/// The bound on the row and column strides of a bias, so that offsets within a tile fit in an int.
 inline constexpr int64_t kMaxBiasStride = 1 << 24;
 
 /// Each partial sum along the rows of `BackwardParams::grad_bias` is this many rows high.
 inline constexpr int kBiasPartRows = 4;
 
-/// These rules are applied to each score, in this order.
+/// The rules that are applied to each score, in this order.
 struct ScoreRules {
   float scale = 1;
   float softcap = 0;                    ///< 0 is off
@@ -43,10 +43,10 @@ struct ScoreRules {
   const float* alibi_slopes = nullptr;  ///< [heads], optional
   HeadsView bias;                       ///< a float mask, optional: [sequences, heads, queries, keys]
   bool bias_is_float32 = false;         ///< Otherwise the bias has the inputs' type.
-  bool bias_has_pairs = false;          ///< It has that type, and dense rows that start at multiples of 4 bytes.
+  bool bias_has_pairs = false;          ///< The bias has the inputs' type, and dense rows aligned to 4 bytes.
   MaskSummary mask;                     ///< the summary of the bool or float mask, if there is one
 
-  /// This is `unit()` where the bias's addition or the softmax can apply that for free, and otherwise 1.
+  /// Equals `unit()` where the bias's addition or the softmax can apply that for free, and otherwise 1.
   float deferred_unit = 1;
 
   /// Returns what multiplies Q K^T, or its tanh under the soft cap.
@@ -87,7 +87,7 @@ struct Layout {
   [[nodiscard]] HEDDLE_HOST_DEVICE bool keeps(int batch, int head, int query, int key) const {
     const int row = static_cast<int>(static_cast<unsigned>(query) >> block_size_log2);
     const int column = static_cast<int>(static_cast<unsigned>(key) >> block_size_log2);
-    // It reads in any case, so that no branch stands between a thread's loads.
+    // The load is unconditional, so that no branch stands between a thread's loads.
     const bool is_kept =
         blocks.row<uint8_t>(
             batch, head, smaller(row, blocks.rows - 1))[smaller(column, blocks.columns - 1) * blocks.column_stride] !=
@@ -117,10 +117,10 @@ struct ForwardParams {
   HeadsView key;
   HeadsView value;
   HeadsView output;
-  /// This is float32 [batch, heads, queries, 1]: the running maximum, which is near the largest score, or 0 if there is
-  /// none.
+  /// Float32 [batch, heads, queries, 1]: the running maximum, which is near the largest score, or 0 if there
+  /// is none.
   HeadsView row_max;
-  /// This is log sum exp(score - row_max), with the same strides. The two add up to the LSE.
+  /// log sum exp(score - row_max), with the strides of `row_max`. The two add up to the LSE.
   HeadsView row_log_sum;
 
   uint32_t* work_counter = nullptr;  ///< scratch for `claim_items`, which each pass zeroes once
@@ -166,7 +166,7 @@ struct ForwardParams {
   }
 };
 
-/// This says how the key tiles' parts of dQ come together.
+/// How the key tiles' parts of dQ come together.
 enum class QueryGradient : uint8_t {
   kNone,      ///< Nobody needs dQ.
   kAtomic,    ///< The parts are added to a float32 accumulator as they come, which is then converted.
@@ -202,7 +202,7 @@ struct BackwardParams : ForwardParams {
   /// [splits * batch, ...].
   HeadsView grad_key;
   HeadsView grad_value;
-  /// This is optional, and has the sizes of the bias, which has a column for each key. Along an axis where the bias
+  /// The bias's optional gradient, sized like the bias, which has a column for each key. Along an axis where the bias
   /// broadcasts it may have several parts, which the caller sums; along the rows, each is kBiasPartRows high.
   HeadsView grad_bias;
   bool grad_bias_is_float32 = false;

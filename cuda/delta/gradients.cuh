@@ -1,8 +1,8 @@
 #pragma once
 
-// This kernel finds the gradients of Q, K and the gates from what the scans have left. Chunks no longer depend on each
-// other, so a persistent block takes one chunk of one key head at a time, and sums dQ and dK over the group's value
-// heads in registers.
+// The kernel that finds the gradients of Q, K and the gates from what the scans have left. Chunks no longer depend on
+// each other, so a persistent block takes one chunk of one key head at a time, and sums dQ and dK over the group's
+// value heads in registers.
 //
 // A warp has a strip of 16 tokens and half of the key channels. The warps of the first half also take the pairs of a
 // query and a key, and those of the second half the pairs of two keys.

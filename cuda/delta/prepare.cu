@@ -1,4 +1,4 @@
-// This kernel writes each chunk's Record. A block takes one chunk of one key head, multiplies its queries and keys
+// The kernel that writes each chunk's Record. A block takes one chunk of one key head, multiplies its queries and keys
 // once, and then solves the triangular system of each value head in the group. Each warp has a strip of 16 tokens.
 
 #include <heddle/cuda/delta/chunks.cuh>

@@ -18,8 +18,8 @@ struct Words {
   uint32_t second;
 };
 
-/// This is Philox2x32-7 (Salmon et al., 2011) under a fixed key, which costs no registers. Streams differ in where they
-/// start.
+/// Philox2x32-7 (Salmon et al., 2011) under a fixed key, which costs no registers. Streams differ in where
+/// they start.
 HEDDLE_HOST_DEVICE Words philox(Words counter) {
   constexpr uint64_t kMultiplier = 0xD256D193;
   constexpr uint32_t kKeyIncrement = 0x9E3779B9;

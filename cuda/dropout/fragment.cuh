@@ -5,7 +5,7 @@
 
 namespace heddle::cuda::dropout {
 
-/// This applies a Threshold to the two draws in a word at once.
+/// Applies a Threshold to the two draws in a word at once.
 class PairThreshold {
  public:
   /// The default keeps every score.
@@ -39,7 +39,7 @@ class PairThreshold {
   uint32_t keeps_above_ = 1;
 };
 
-/// This holds dropout's decisions for one fragment of scores. A transposed fragment has keys for rows.
+/// The dropout mask for one fragment of scores. A transposed fragment has keys for rows.
 template <int kColumns, bool kTransposed>
 class FragmentDraws {
  public:
@@ -60,7 +60,7 @@ class FragmentDraws {
       } else {
         bits = stream.bits(row >> 4, column_of(block) >> 4, lane.index);
       }
-      // This pins the work here, where callers have a GEMM to wait for.
+      // Pins the computation of the bits here, where callers have a GEMM to wait for.
       asm volatile("" : "+r"(bits.first), "+r"(bits.second));
     }
   }
@@ -97,7 +97,7 @@ class FragmentDraws {
   PairThreshold threshold_;
 };
 
-/// This stands in for FragmentDraws in kernels without dropout.
+/// Stands in for FragmentDraws in kernels without dropout.
 struct KeepAll {
   KeepAll() = default;
   template <typename ColumnOf>

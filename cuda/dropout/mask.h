@@ -1,6 +1,6 @@
 #pragma once
 
-// This writes dropout's decisions to a tensor, for the backends that hold scores in memory.
+// Writes the dropout mask to a tensor, for the backends that hold scores in memory.
 
 #include <heddle/cuda/dropout/bits.h>
 
@@ -8,7 +8,7 @@ struct CUstream_st;
 
 namespace heddle::cuda::dropout {
 
-/// These describe a box of [batch_heads, rows, columns] decisions, and where it lies among all of a call's.
+/// A [batch_heads, rows, columns] box of the dropout mask, and where it lies in the call's whole mask.
 struct MaskParams {
   const int64_t* seed = nullptr;
   Threshold threshold;

@@ -1,7 +1,7 @@
 #pragma once
 
-// This kernel sums the rows of a contiguous matrix in float32, in a fixed order: a bias's gradient, or the parts of a
-// gradient that other kernels' blocks have left. No size is 0.
+// Sums the rows of a contiguous matrix in float32, in a fixed order: a bias's gradient, or the parts of a gradient that
+// other kernels' blocks have left. No size is 0.
 
 #include <cuda_runtime_api.h>
 #include <heddle/cuda/runtime/element_type.h>

@@ -16,9 +16,9 @@ constexpr int kMostUncutRows = 2048;
 constexpr int kColumnThreads = 128;
 constexpr int kLongRowRatio = 256;
 constexpr int kBlocksPerSm = 3;
-constexpr int kLeastPartRows = 128;  // They give each thread eight loads.
+constexpr int kLeastPartRows = 128;  // enough to give each thread eight loads
 
-/// This load's lines leave the L2 cache first, so that it does not wait for other data to be written back.
+/// A load whose lines leave the L2 cache first, so that it does not wait for other data to be written back.
 template <typename T, int kSize>
 HEDDLE_DEVICE Vector<float, kSize> stream_floats(const void* array, int64_t index) {
   using Bits = std::conditional_t<kSize == 1, T, uint4>;

@@ -1,7 +1,7 @@
 #pragma once
 
-// This kernel computes the cross-entropy of each row of contiguous logits in float32 arithmetic, and can write their
-// gradient over them. No size is 0.
+// Computes the cross-entropy of each row of contiguous logits in float32 arithmetic, and can write their gradient over
+// them. No size is 0.
 
 #include <cuda_runtime_api.h>
 #include <heddle/cuda/runtime/element_type.h>

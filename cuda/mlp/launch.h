@@ -1,6 +1,6 @@
 #pragma once
 
-// These kernels apply an MLP's activation function f to contiguous rows, in float32 arithmetic. A gated row is
+// Kernels that apply an MLP's activation function f to contiguous rows, in float32 arithmetic. A gated row is
 // [gate, up], and gives f(gate) * up. No size is 0.
 
 #include <cuda_runtime_api.h>

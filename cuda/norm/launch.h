@@ -1,6 +1,6 @@
 #pragma once
 
-// These kernels run LayerNorm or RMSNorm over the rows of a contiguous [rows, width] matrix, in float32 arithmetic. In
+// Kernels that run LayerNorm or RMSNorm over the rows of a contiguous [rows, width] matrix, in float32 arithmetic. In
 // the same pass they can first add an update to the rows, after dropout and a gate. No size is 0.
 
 #include <cuda_runtime_api.h>

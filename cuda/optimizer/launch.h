@@ -1,6 +1,6 @@
 #pragma once
 
-// These kernels take a step of AdamW on many float32 parameters at once.
+// Kernels that take a step of AdamW on many float32 parameters at once.
 
 #include <cuda_runtime_api.h>
 

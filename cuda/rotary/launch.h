@@ -1,6 +1,6 @@
 #pragma once
 
-// These kernels normalize each row of a head by RMSNorm (QK-norm) and rotate it by its position, in one pass and in
+// Kernels that normalize each row of a head by RMSNorm (QK-norm) and rotate it by its position, in one pass and in
 // float32 arithmetic. Either may be off, and with both off they copy. Rows are dense, no size is 0, and there are fewer
 // than 2^31 rows.
 
@@ -26,7 +26,7 @@ struct Params {
 };
 
 struct BackwardParams : Params {
-  HeadsView grad_output;  ///< It may be `output`. Without a norm, `input` is not read.
+  HeadsView grad_output;  ///< May alias `output`. Without a norm, backward does not read `input`.
   /// Optional parts of the weight's gradient, [backward_blocks(input), D], for the caller to sum.
   float* partial_sums = nullptr;
 };

@@ -49,8 +49,8 @@ struct Row {
   }
 };
 
-/// This is a lane's part of a row. It is made of chunks, each the two vectors that hold kSize pairs. Past the rotated
-/// channels those two are neighbours. Lanes past the last row hold zeros, and still join the shuffles.
+/// A lane's part of a row. It is made of chunks, each the two vectors that hold kSize pairs. Past the rotated channels
+/// those two are neighbours. Lanes past the last row hold zeros, and still join the shuffles.
 template <typename V>
 class RowPart {
  public:
@@ -227,7 +227,7 @@ void rotate(const Params& params, float direction, cudaStream_t stream) {
 void forward(const Params& params, cudaStream_t stream) { rotate(params, 1, stream); }
 
 int backward_blocks(const HeadsView& heads) {
-  constexpr int64_t kBlocksPerSm = 6;  // These make whole waves, whether an SM holds one, two or three.
+  constexpr int64_t kBlocksPerSm = 6;  // gives whole waves, whether an SM holds one, two or three
   return static_cast<int>(std::min(blocks_for(heads), kBlocksPerSm * sm_count()));
 }
 

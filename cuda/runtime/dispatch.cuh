@@ -5,7 +5,7 @@
 
 namespace heddle::cuda {
 
-/// These turn a run-time value into a template argument of the generic lambda `body`.
+/// The `with_` functions turn a run-time value into a template argument of the generic lambda `body`.
 template <typename Body>
 void with_flag(bool flag, Body body) {
   flag ? body.template operator()<true>() : body.template operator()<false>();

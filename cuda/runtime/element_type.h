@@ -4,7 +4,7 @@
 
 namespace heddle::cuda {
 
-/// This tells a launcher the type of a tensor's elements.
+/// The type of a tensor's elements, as a launcher takes it.
 enum class ElementType : uint8_t { kBool, kFloat16, kBFloat16, kFloat32, kFloat64 };
 
 }  // namespace heddle::cuda

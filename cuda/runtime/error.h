@@ -10,7 +10,7 @@ namespace heddle::cuda {
 /// Throws std::runtime_error, naming `what` was called and the CUDA error, unless `status` is success.
 inline void check(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // This clears the error, so that the next launch is not blamed for it.
+  cudaGetLastError();  // Clears the error, so that the next launch is not blamed for it.
   const char* advice = status == cudaErrorNoKernelImageForDevice
                            ? ". Rebuild with this GPU's compute capability in HEDDLE_CUDA_ARCHS"
                            : "";

@@ -6,7 +6,7 @@
 
 namespace heddle::cuda {
 
-/// This views a [batch, heads, rows, columns] tensor. Strides count elements, and are 0 along an axis that broadcasts.
+/// A view of a [batch, heads, rows, columns] tensor. Strides count elements, and are 0 along an axis that broadcasts.
 struct HeadsView {
   void* data = nullptr;
   int batch = 0;

@@ -1,6 +1,6 @@
 #pragma once
 
-// These kernels run softmax over the last axis of a contiguous [batch, heads, rows, columns] tensor, in float32
+// Kernels that run softmax over the last axis of a contiguous [batch, heads, rows, columns] tensor, in float32
 // arithmetic. Every array but `mask` has that shape and starts at a multiple of kAlignment bytes. No size is 0.
 
 #include <cuda_runtime_api.h>

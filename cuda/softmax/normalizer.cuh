@@ -4,8 +4,8 @@
 
 namespace heddle::cuda::softmax {
 
-/// This keeps the running maximum of some scores and the sum of exp(score - maximum), as in the online softmax (Milakov
-/// and Gimelshein, 2018).
+/// The running maximum of some scores and the sum of exp(score - maximum), as in the online softmax (Milakov and
+/// Gimelshein, 2018).
 struct Normalizer {
   float running_max = -kInfinity;
   float sum = 0;

@@ -5,8 +5,8 @@
 
 namespace heddle::cuda::softmax {
 
-/// This holds a thread's chunks of one array's row. As many as fit are copied to shared memory at once and read from
-/// there; the rest of a longer row is read in place. No thread reads another's chunks, so nothing needs a barrier.
+/// A thread's chunks of one array's row. As many as fit are copied to shared memory at once and read from there; the
+/// rest of a longer row is read in place. No thread reads another's chunks, so nothing needs a barrier.
 template <typename T>
 class StagedRow {
  public:

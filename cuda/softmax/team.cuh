@@ -77,8 +77,8 @@ struct TeamShape {
   }
 };
 
-/// This is one thread's view of its team and its row. Chunks are aligned in memory, so a row's first and last may be
-/// partial.
+/// One thread's view of its team and its row. Chunks are aligned in memory, so a row's first and last may
+/// be partial.
 class Team {
  public:
   /// A kernel that passes a constant true for `is_regular` loses half of its instructions.

@@ -129,7 +129,7 @@ TEST(Schedule, SplitsOnlyLargeGroupsOfHeadsUnderFewWorkTiles) {
   EXPECT_FALSE(pays_to_split_heads(480, 8192, 2, 132));
   EXPECT_FALSE(pays_to_split_heads(480, 1024, 4, 132));
   EXPECT_FALSE(pays_to_split_heads(4000, 4096, 8, 132));
-  // These heads would not fill the GPU, so `choose_splits` cuts the queries.
+  // Even split by head, 16 key tiles would not fill the GPU, so `choose_splits` cuts the queries.
   EXPECT_FALSE(pays_to_split_heads(16, 2048, 8, 132));
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// This folder holds programs that follow the released manual, and it links the shared library as users do. A change
-// that makes one fail breaks users' programs too. What the manual never shows does not belong here.
+// The programs in tests/release follow the released manual, and link the shared library as users do. A change that
+// makes one fail breaks users' programs too. What the manual never shows does not belong here.
 
 #include <gtest/gtest.h>
 #include <heddle/heddle.h>

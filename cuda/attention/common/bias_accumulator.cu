@@ -1,4 +1,4 @@
-// This file plans the accumulator of a bias's gradient, and rounds it into the gradient.
+// Plans the accumulator of a bias's gradient, and rounds it into the gradient.
 
 #include <heddle/cuda/attention/common/bias_accumulator.cuh>
 #include <heddle/cuda/runtime/launch.cuh>

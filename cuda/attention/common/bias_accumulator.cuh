@@ -54,7 +54,7 @@ class BiasAccumulator {
     return first_ + (((int64_t{row} * columns_) + column) * kSquareFloats);
   }
 
-  int rows_;  ///< These two count squares.
+  int rows_;  ///< in squares, as `columns_` is
   int columns_;
   float* first_;
 };

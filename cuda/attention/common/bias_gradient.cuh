@@ -1,7 +1,7 @@
 #pragma once
 
-// This computes the gradient of a float mask. A block owns one tile of `grad_bias`, recomputes dS for the tiles of
-// scores that add to it, and writes the sum once. So it needs no atomics, and no buffer the size of the scores.
+// Computes the gradient of a float mask. A block owns one tile of `grad_bias`, recomputes dS for the tiles of scores
+// that add to it, and writes the sum once. So it needs no atomics, and no buffer the size of the scores.
 
 #include <heddle/cuda/runtime/grid.h>
 #include <heddle/cuda/attention/common/score_gradients.cuh>

@@ -16,7 +16,7 @@ inline constexpr int kUnbounded = 2 * kMaxLength;
 /// Backward's per-query buffers give each sequence a multiple of this many rows: the tallest tile that reads them.
 inline constexpr int kQueryPadding = 128;
 
-/// This is the interval [begin, end), which is empty when end <= begin.
+/// The interval [begin, end), which is empty when end <= begin.
 struct Range {
   int begin;
   int end;

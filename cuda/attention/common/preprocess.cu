@@ -1,4 +1,4 @@
-// This kernel runs the backward preprocess on its own, ahead of the main backward kernel.
+// Runs the backward preprocess on its own, ahead of the main backward kernel.
 #include <heddle/cuda/attention/launch.h>
 #include <heddle/cuda/attention/common/preprocess.cuh>
 #include <heddle/cuda/runtime/launch.cuh>

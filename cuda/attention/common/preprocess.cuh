@@ -9,7 +9,7 @@
 namespace heddle::cuda::attention {
 namespace detail {
 
-/// This locates 16 queries in the few registers that a spare warp has.
+/// The location of 16 queries, small enough for the few registers that a spare warp has.
 struct RowStrip {
   int batch;
   int head;
@@ -55,7 +55,7 @@ HEDDLE_DEVICE float delta_of_rows(const BackwardParams& params, const RowStrip& 
   return own;
 }
 
-/// Does the same where channels come first. Two lanes share a channel, each with eight of the rows.
+/// `delta_of_rows` for channels-first tensors. Two lanes share a channel, each with eight of the rows.
 template <typename T>
 HEDDLE_DEVICE float delta_of_columns(const BackwardParams& params, const RowStrip& strip) {
   const int lane = Lane().index;

@@ -1,4 +1,4 @@
-// This is the reduction after a split-K backward pass: it adds the splits' partial dK or dV in a fixed order.
+// The reduction after a split-K backward pass: it adds the splits' partial dK or dV in a fixed order.
 #include <heddle/cuda/attention/launch.h>
 #include <heddle/cuda/runtime/launch.cuh>
 

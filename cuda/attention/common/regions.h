@@ -18,7 +18,7 @@ inline int64_t region_budget(int64_t query_elements) { return std::clamp<int64_t
 
 struct Region {
   Range batch_heads;  ///< (sequence, key head) pairs
-  Range members;      ///< of the query heads that read each key head
+  Range members;      ///< the region's share of the query heads that read each key head
   Range queries;
   Range keys;
 
@@ -59,8 +59,8 @@ struct Regions {
 
   [[nodiscard]] int64_t scores() const { return int64_t{batch_heads} * members * queries * keys; }
 
-  /// These return how many rows of dK (and as many of dV), and of dQ, have float32 accumulators that pass from one
-  /// region to another.
+  /// `carried_keys` and `carried_queries` count the rows of dK (and as many of dV), and of dQ, that have float32
+  /// accumulators that pass from one region to another.
   [[nodiscard]] HEDDLE_HOST_DEVICE int64_t carried_keys(const Geometry& geometry) const {
     return queries < geometry.max_queries || members < geometry.heads_per_key_head ? keys : 0;
   }

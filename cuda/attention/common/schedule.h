@@ -89,7 +89,7 @@ struct Schedule {
 /// none.
 inline int choose_splits(int64_t items, int query_tiles, int group, bool uneven, int sms) {
   constexpr int kStepsPerPart = 3;  // what loading keys and storing their gradients costs, in steps
-  constexpr int64_t kMaxWaves = 4;  // This bounds the memory of the parts' accumulators.
+  constexpr int64_t kMaxWaves = 4;  // Bounds the memory of the parts' accumulators.
   const auto cost = [&](int splits) {
     const int64_t longest = ceil_div<int64_t>(int64_t{group} * query_tiles, splits) + kStepsPerPart;
     // The longest start first and the shortest fill the gaps, so uneven work takes its average or its longest.

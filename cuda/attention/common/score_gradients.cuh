@@ -11,7 +11,7 @@
 
 namespace heddle::cuda::attention {
 
-/// This holds the LSE and delta of 16 queries. P = exp2((score - shift) log2(e) - lse_log2).
+/// The LSE and delta of 16 queries. P = exp2((score - shift) log2(e) - lse_log2).
 struct LseDelta {
   static constexpr int kRows = kStrip;
 
@@ -20,7 +20,7 @@ struct LseDelta {
   float shift[kRows];     ///< the row's largest score if that is huge, else 0
 };
 
-/// This derives one row's `lse_log2` and `shift` from what the forward pass has saved.
+/// Derives one row's `lse_log2` and `shift` from what the forward pass has saved.
 struct Normalizer {
   float lse_log2 = kInfinity;
   float shift = 0;
@@ -57,7 +57,7 @@ HEDDLE_DEVICE LseDelta* lse_delta_of(const BackwardParams& params, const Sequenc
   return reinterpret_cast<LseDelta*>(params.lse_delta) + row_strip(params.geometry, sequence, head, query);
 }
 
-/// This keeps the LSE and delta in registers, for a fragment whose rows are queries.
+/// The LSE and delta in registers, for a fragment whose rows are queries.
 class LseDeltaByRow {
  public:
   HEDDLE_DEVICE explicit LseDeltaByRow(const LseDelta& lse_delta) {
@@ -107,7 +107,7 @@ class LseDeltaByRow {
   float shift_[2];
 };
 
-/// This reads the LSE and delta from shared memory as they are needed, for a fragment whose columns are queries.
+/// The LSE and delta, read from shared memory as they are needed, for a fragment whose columns are queries.
 template <int kQueries>
 struct LseDeltaByColumn {
   const LseDelta* strips;

@@ -1,7 +1,7 @@
 #pragma once
 
-// These functions modify and mask a fragment of scores between the Q K^T GEMM and the softmax, in forward and backward
-// alike.
+// Functions that modify and mask a fragment of scores between the Q K^T GEMM and the softmax, in forward and
+// backward alike.
 
 #include <heddle/cuda/attention/params.h>
 #include <heddle/cuda/attention/expressions/shared_terms.cuh>
@@ -239,7 +239,7 @@ HEDDLE_DEVICE void hide_scores(Fragment<kColumns>& scores, const MaskSummary& ma
   });
 }
 
-/// Does the same for `keep`.
+/// Hides the scores that the `keep` expression rejects.
 template <int kColumns, bool kTransposed>
 HEDDLE_DEVICE void hide_unkept(Fragment<kColumns>& scores, const Expressions& tables, const Place<kTransposed>& place) {
   if ((place.flags & kUnkept) == 0) return;
@@ -250,7 +250,7 @@ HEDDLE_DEVICE void hide_unkept(Fragment<kColumns>& scores, const Expressions& ta
 
 }  // namespace detail
 
-/// While a fragment's GEMM runs, this computes its shared terms and, in the variants that have registers for it, starts
+/// While a fragment's GEMM runs, a Prefetch computes its shared terms and, in variants with registers for it, starts
 /// to read its bias.
 template <typename Variant, int kColumns, bool kTransposed>
 class Prefetch {
@@ -261,7 +261,7 @@ class Prefetch {
       pairs_ = detail::read_bias_pairs<kColumns>(rules.bias, place);
   }
 
-  /// Returns the same place, with both.
+  /// Returns the same place, with the prefetched bias and shared terms.
   [[nodiscard]] HEDDLE_DEVICE Place<kTransposed> added_to(Place<kTransposed> place) const {
     if constexpr (kReadsBias) place.bias_pairs = pairs_.pairs;
     if constexpr (Generated::kHasScore) place.terms = &terms_;

@@ -1,7 +1,7 @@
 #pragma once
 
-// This is the online softmax (Milakov and Gimelshein, 2018) as FlashAttention-2 uses it (Dao, 2023), with conditional
-// rescaling as in FlashAttention-4 (Zadouri et al., 2026).
+// The online softmax (Milakov and Gimelshein, 2018) as FlashAttention-2 uses it (Dao, 2023), with conditional rescaling
+// as in FlashAttention-4 (Zadouri et al., 2026).
 
 #include <heddle/cuda/attention/params.h>
 #include <heddle/cuda/ptx/warp/fragment.cuh>
@@ -21,7 +21,7 @@ HEDDLE_DEVICE void hide_strips(Fragment<kColumns>& scores, uint32_t hidden) {
   });
 }
 
-/// This computes the softmax of a lane's two rows, over tiles of keys that come one after another.
+/// The softmax of a lane's two rows, over tiles of keys that come one after another.
 ///
 /// P is not normalized until the end, and is relative to a running maximum that may lag the row's largest score. After
 /// the first tile that maximum rarely has to rise. A tile that leaves it alone needs no search for a maximum, no

@@ -1,6 +1,6 @@
 #pragma once
 
-// These walks decide which tiles a block visits, and in what order.
+// Tile walks decide which tiles a block visits, and in what order.
 
 #include <heddle/cuda/attention/common/schedule.h>
 #include <heddle/cuda/attention/params.h>
@@ -9,10 +9,10 @@
 
 namespace heddle::cuda::attention {
 
-/// These flags mark the first and the last step of a walk.
+/// Flags that mark the first and the last step of a walk.
 inline constexpr TileFlags kFirst = 16;
 inline constexpr TileFlags kLast = 32;
-/// In backward, these say that other key tiles add to a step's dQ before it, and after it.
+/// In backward, flags that say that other key tiles add to a step's dQ before it, and after it.
 inline constexpr TileFlags kResumes = 128;
 inline constexpr TileFlags kCarries = 256;
 
@@ -48,7 +48,7 @@ HEDDLE_DEVICE TileFlags classify_tile(const MaskSummary& mask, const Sequence& s
   return boundary | mask_flags<kQueries, kKeys>(mask, sequence, head, query, key);
 }
 
-/// This overload serves the kernels that take expressions.
+/// Returns the flags of a tile of scores, for the kernels that take expressions.
 template <int kQueries, int kKeys>
 HEDDLE_DEVICE TileFlags classify_tile(const ScoreRules& rules, const Sequence& sequence, int head, int query, int key) {
   TileFlags flags = classify_tile<kQueries, kKeys>(rules.mask, sequence, head, query, key);
@@ -129,8 +129,8 @@ HEDDLE_DEVICE int claim(uint32_t* counter, uint32_t claims = ~0U) {
   return static_cast<int>(__shfl_sync(kAllLanes, claimed, 0));
 }
 
-/// This is how far a block has come among packed sequences. It lies in shared memory, since producers have no registers
-/// to spare, and starts as zeros.
+/// A block's position among packed sequences. It lies in shared memory, since producers have no registers to spare, and
+/// starts as zeros.
 struct SequenceCursor {
   int sequence;
   int first_item;
@@ -182,9 +182,9 @@ struct SequenceItems {
   }
 };
 
-/// This is the dynamic persistent tile scheduler. One warp of each block calls `visit(item)` on the items of a Schedule
-/// or of SequenceItems until none is left. `counter` starts at 0. Unless sequences are packed, the last claim leaves it
-/// so for the next kernel. With a block for each item, the counter is not used.
+/// The dynamic persistent tile scheduler. One warp of each block calls `visit(item)` on the items of a Schedule or of
+/// SequenceItems until none is left. `counter` starts at 0. Unless sequences are packed, the last claim leaves it so
+/// for the next kernel. With a block for each item, the counter is not used.
 template <typename Items, typename Visit>
 HEDDLE_DEVICE void claim_items(const Items& items, uint32_t* counter, Visit visit) {
   for (int number = block_index();;) {

@@ -65,8 +65,8 @@ HEDDLE_DEVICE int ranked_start(const BlockLists& lists, int batch, int head, int
   return (lists.at(batch, head, rank / kPerList).ranked * kListSpan) + (rank % kPerList * kHeld);
 }
 
-/// This walk holds `kQueries` queries of one head and streams `kKeys` keys at a time. Under a layout, a step's position
-/// is its offset in the work tile's block list.
+/// A walk that holds `kQueries` queries of one head and streams `kKeys` keys at a time. Under a layout, a step's
+/// position is its offset in the work tile's block list.
 template <int kQueries, int kKeys, bool kGathers>
 struct KeyWalk {
   static Schedule schedule(const ForwardParams& params, int blocks_per_sm = 1) {
@@ -119,8 +119,8 @@ struct KeyWalk {
   }
 };
 
-/// This walk holds `kKeys` keys and streams `kQueries` queries at a time, for each head that reads the keys.
-/// The last queries come first. All causal work tiles have those, so neighbours find them in the
+/// A walk that holds `kKeys` keys and streams `kQueries` queries at a time, for each head that reads the
+/// keys. The last queries come first. All causal work tiles have those, so neighbours find them in the
 /// L2 cache.
 template <int kKeys, int kQueries, bool kGathers>
 class QueryWalk {

@@ -1,6 +1,6 @@
-// This is attention's forward pass for decoding, where a few queries read a long cache. It is bound by reading K and V.
-// So one tile holds the queries of all the heads that share a key head, which is then read once, and the keys are split
-// over enough blocks to keep the memory busy.
+// Attention's forward pass for decoding, where a few queries read a long cache. It is bound by reading K and V. So one
+// tile holds the queries of all the heads that share a key head, which is then read once, and the keys are split over
+// enough blocks to keep the memory busy.
 
 #include <heddle/cuda/attention/launch.h>
 #include <heddle/cuda/attention/common/softmax.cuh>
@@ -170,8 +170,8 @@ struct DecodeBlock {
     }
   }
 
-  /// These return this warp's first row in the tile of queries, and which part of a tile of keys it takes. All of
-  /// its lanes must call them together.
+  /// The calling warp's first row in the tile of queries, and which part of a tile of keys it takes. All of its lanes
+  /// must call them together.
   HEDDLE_DEVICE static int first_row() { return warp_index() % kStrips * kStrip; }
   HEDDLE_DEVICE static int key_part() { return warp_index() / kStrips; }
 };
@@ -225,7 +225,7 @@ int64_t all_rows(const Geometry& geometry) {
 DecodePlan plan_decode(const ForwardParams& params) {
   using namespace sm80::decode;
   constexpr int kFewestSteps = 2;  // in a split
-  constexpr int kMostSplits = 64;  // These saturate the memory even for one key head.
+  constexpr int kMostSplits = 64;  // enough to saturate memory bandwidth, even for one key head
   const Geometry& geometry = params.geometry;
   const int keys = geometry.most_seen_keys(geometry.max_queries);
   // K and V are read once, so a cache of up to about twice the L2 cache need not push anything else out of that. A

@@ -18,7 +18,7 @@ struct Row {
   }
 };
 
-/// This is one row's attention over some of its keys.
+/// One row's attention over some of its keys.
 template <int kHeadDim>
 struct alignas(32) Part {
   float output[kHeadDim];

@@ -1,7 +1,7 @@
 #pragma once
 
-// This is the interface of the code that a caller's expressions become. The built-in kernels get this file, which has
-// no expressions, and NVRTC gets a generated one in its place.
+// The interface of the code that a caller's expressions become. The built-in kernels get this file, which has no
+// expressions, and NVRTC gets a generated one in its place.
 
 #include <heddle/cuda/attention/expressions/operations.cuh>
 
@@ -13,7 +13,7 @@ struct Generated {
   static constexpr bool kHasSlope = false;      ///< The derivative of `score` by s is not simply 1.
   static constexpr bool kHasOtherRules = true;  ///< The call may have a soft cap, ALiBi or a bias.
   static constexpr bool kSumsTables = false;    ///< The tables' gradients are wanted.
-  static constexpr bool kSumsExactly = false;   ///< They have kExactSums to an entry.
+  static constexpr bool kSumsExactly = false;   ///< The tables' gradients have kExactSums accumulators per entry.
 
   HEDDLE_DEVICE static float score(const Point& /*at*/, float s) { return s; }
   HEDDLE_DEVICE static bool keep(const Point& /*at*/) { return true; }

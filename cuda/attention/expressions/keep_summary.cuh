@@ -1,7 +1,7 @@
 #pragma once
 
-// This prepass sorts the tiles of a `keep` into empty, full and partial ones. It stores no bits, since those would be
-// quadratic in size: the mainloops evaluate `keep` again in the partial tiles.
+// The prepass that sorts the tiles of a `keep` into empty, full and partial ones. It stores no bits, since those would
+// be quadratic in size: the mainloops evaluate `keep` again in the partial tiles.
 
 #include <heddle/cuda/attention/params.h>
 #include <heddle/cuda/attention/expressions/generated.cuh>

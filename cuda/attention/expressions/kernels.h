@@ -5,7 +5,7 @@
 
 namespace heddle::cuda::attention {
 
-/// This names the kernel `function<argument>`. The strings are literals.
+/// The name of the kernel `function<argument>`. The strings are literals.
 struct KernelName {
   const char* header;    ///< its path in cuda/attention/
   const char* function;  ///< its name in this namespace
@@ -13,7 +13,7 @@ struct KernelName {
   size_t first_parameter_bytes;  ///< The compiled kernel must agree with the host about this.
 };
 
-/// These are the kernels with one call's expressions in them.
+/// The kernels with one call's expressions in them.
 class CompiledKernels {
  public:
   virtual ~CompiledKernels() = default;

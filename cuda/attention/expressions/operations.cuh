@@ -27,12 +27,12 @@ struct Point {
   }
 
   [[nodiscard]] HEDDLE_DEVICE Point moved(int queries, int keys) const {
-    __builtin_assume(j + keys >= 0);  // That shortens `//` and `%`.
+    __builtin_assume(j + keys >= 0);  // The assumption shortens `//` and `%`.
     return {tables, b, h, i + queries, j + keys, distance + (keys - queries), query_length, key_length};
   }
 };
 
-/// This says which positions a term, or the indices of a table's read, depend on. With s it is kBoth.
+/// The positions that a term, or the indices of a table's read, depend on. A term that reads the score s has kBoth.
 enum class Axis : uint8_t { kNone, kKey, kQuery, kDiagonal, kBoth };
 
 template <Axis kAxis>
@@ -78,7 +78,7 @@ HEDDLE_DEVICE float signed_power(float x, float y, float size) {
   return size * (x < 0 ? sign : 1);
 }
 
-/// These take an instruction or two. They serve 16-bit attention, as the built-in soft cap's tanh does.
+/// Approximate math functions of an instruction or two, for 16-bit attention, like the built-in soft cap's tanh.
 struct Fast {
   HEDDLE_DEVICE static float divide(float x, float y) { return __fdividef(x, y); }
   HEDDLE_DEVICE static float exp(float x) { return fast_exp(x); }
@@ -98,9 +98,9 @@ struct Fast {
   HEDDLE_DEVICE static float sigmoid(float x) { return divide(1, 1 + exp(-x)); }
 };
 
-/// These are right to the last place or nearly. Float32 attention takes them, and so does whatever a comparison or an
-/// index reads. Most of CUDA's own functions have branches, and hundreds of those beside a wgmma take ptxas minutes to
-/// compile.
+/// Math functions accurate to about the last place. Float32 attention takes them, and so does whatever a comparison or
+/// an index reads. Most of CUDA's own functions have branches, and hundreds of those beside a wgmma take ptxas minutes
+/// to compile.
 struct Exact {
   HEDDLE_DEVICE static float divide(float x, float y) {
     float rough = 0;

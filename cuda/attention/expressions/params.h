@@ -10,7 +10,7 @@ namespace heddle::cuda::attention {
 
 class CompiledKernels;
 
-/// This has a byte for each tile of kMaskTile by kMaskTile scores, with its kVisible and kUnkept.
+/// A byte for each tile of kMaskTile by kMaskTile scores, with its kVisible and kUnkept.
 struct KeepSummary {
   uint8_t* flags = nullptr;  ///< [heads, rows, key_tiles]
   int64_t head_stride = 0;   ///< 0 where all heads have the same

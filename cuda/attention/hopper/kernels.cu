@@ -1,4 +1,4 @@
-// This file chooses and launches the kernels of a backward pass on Hopper.
+// Chooses and launches the kernels of a backward pass on Hopper.
 
 #include <heddle/cuda/attention/common/schedule.h>
 #include <heddle/cuda/attention/hopper/kernels.h>
@@ -32,7 +32,7 @@ bool pays_to_own_dq(const ForwardParams& params, int head_dim, bool deterministi
 }
 
 /// With dQ in a kernel of its own, each warpgroup skips the blocks that only the other one needs. The host cannot see
-/// how many those are. Narrow heads gain so little for each that it takes blocks as large as a warpgroup's rows.
+/// how many those are. Head size 64 gains so little per skip that only blocks of 64, without dropout, pay.
 bool pays_to_skip_steps(const ForwardParams& params, int head_dim) {
   const int block_size = params.layout.block_size;
   return head_dim > 64 ? block_size <= kWarpgroupRows : block_size == kWarpgroupRows && params.dropout.seed == nullptr;

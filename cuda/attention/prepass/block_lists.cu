@@ -1,4 +1,4 @@
-// This pre-pass turns a block layout into block lists, for forward and for backward.
+// The prepass that turns a block layout into block lists, for forward and for backward.
 
 #include <heddle/cuda/attention/launch.h>
 #include <heddle/cuda/runtime/launch.cuh>
@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kWarps = 4;
 
-/// This finds the list that a warp takes, which may be of either direction.
+/// The list that a warp takes, which may be of either direction.
 struct Assignment {
   bool by_key;
   BlockLists lists;

@@ -17,7 +17,7 @@ namespace heddle::cuda::attention {
 
 inline constexpr int kListSpan = 128;  ///< the held positions that share a list
 inline constexpr int kStrip = 16;      ///< the smallest block, and the rows of one warp
-inline constexpr int kMaxRun = 64;     ///< This divides every streamed tile. A larger block is two runs.
+inline constexpr int kMaxRun = 64;     ///< the longest run: it divides every streamed tile, and a larger block is two
 
 /// A Strip is 16 positions along the streamed axis, with a bit for each of the eight held strips that sees them.
 class Strip {
@@ -69,7 +69,7 @@ struct BlockList {
   [[nodiscard]] HEDDLE_HOST_DEVICE const Strip* runs() const { return reinterpret_cast<const Strip*>(this + 1); }
 };
 
-/// These are the lists of one direction. Each head of the layout has one for every kListSpan held positions.
+/// The lists of one direction. Each head of the layout has one for every kListSpan held positions.
 struct BlockLists {
   int* words = nullptr;      ///< null without a layout
   int64_t batch_stride = 0;  ///< 0 where the layout broadcasts

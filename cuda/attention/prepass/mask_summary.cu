@@ -1,5 +1,5 @@
-// This pre-pass sorts a mask's tiles into empty, full and partial ones, as FlexAttention's block mask does (Dong
-// et al., 2024), and packs their bits.
+// The prepass that sorts a mask's tiles into empty, full and partial ones, as FlexAttention's block mask does (Dong et
+// al., 2024), and packs their bits.
 
 #include <heddle/cuda/attention/launch.h>
 #include <heddle/cuda/ptx/warp/mask_entry.cuh>

@@ -11,7 +11,7 @@ namespace heddle::cuda::attention {
 /// Masks are summarized in square tiles of this side, which divides every kernel's tile.
 inline constexpr int kMaskTile = 64;
 
-/// These flags say what a tile of scores holds. An empty tile has none, and is skipped. A full tile has kVisible alone,
+/// Flags that say what a tile of scores holds. An empty tile has none, and is skipped. A full tile has kVisible alone,
 /// and needs no mask code.
 using TileFlags = uint32_t;
 inline constexpr TileFlags kVisible = 1;   ///< Some score counts.
@@ -27,7 +27,7 @@ struct MaskTile {
   TileFlags flags;
 };
 
-/// This views a [batch, heads, query tiles, key tiles] array of MaskTile. A stride is 0 where the mask broadcasts.
+/// A view of a [batch, heads, query tiles, key tiles] array of MaskTile. A stride is 0 where the mask broadcasts.
 struct MaskSummary {
   const MaskTile* tiles = nullptr;  ///< null without a mask
   int64_t batch_stride = 0;

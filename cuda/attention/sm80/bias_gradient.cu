@@ -1,4 +1,4 @@
-// This file launches the kernel for a float mask's gradient.
+// Launches the kernel for a float mask's gradient.
 
 #include <heddle/cuda/attention/expressions/compiled.cuh>
 #include <heddle/cuda/attention/sm80/bias_gradient.cuh>

@@ -1,4 +1,4 @@
-// This file launches the forward kernel.
+// Launches the forward kernel.
 
 #include <heddle/cuda/attention/expressions/compiled.cuh>
 #include <heddle/cuda/attention/sm80/forward.cuh>

@@ -1,7 +1,7 @@
 #pragma once
 
-// This is attention's forward pass with mma.sync, after FlashAttention-2 (Dao, 2023). A block holds a tile of queries,
-// and streams keys and values.
+// Attention's forward pass with mma.sync, after FlashAttention-2 (Dao, 2023). A block holds a tile of queries, and
+// streams keys and values.
 
 #include <heddle/cuda/attention/common/softmax.cuh>
 #include <heddle/cuda/attention/sm80/steps.cuh>

@@ -1,4 +1,4 @@
-// This file launches the kernels of a backward pass with mma.sync.
+// Launches the kernels of a backward pass with mma.sync.
 
 #include <heddle/cuda/attention/sm80/few_keys/kernels.h>
 #include <heddle/cuda/attention/sm80/kernels.h>

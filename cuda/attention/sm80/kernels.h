@@ -1,6 +1,6 @@
 #pragma once
 
-// These are the mma.sync kernels, in the order in which a training step launches them.
+// The mma.sync kernels, in the order in which a training step launches them.
 
 #include <heddle/cuda/attention/launch.h>
 
@@ -8,7 +8,7 @@ namespace heddle::cuda::attention::sm80 {
 
 void forward(const ForwardParams& params, cudaStream_t stream);
 
-/// This is defined beside the main backward kernel, whose tiles it depends on.
+/// Plans the backward pass. Defined beside the main backward kernel, whose tiles it depends on.
 BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool needs_keys, bool deterministic);
 
 /// The main backward kernel computes dK and dV, and also dQ unless the plan leaves it to `query_gradient`.

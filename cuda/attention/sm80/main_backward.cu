@@ -1,4 +1,4 @@
-// This file plans the backward pass, and launches its main kernel.
+// Plans the backward pass, and launches its main kernel.
 
 #include <heddle/cuda/attention/expressions/compiled.cuh>
 #include <heddle/cuda/attention/sm80/main_backward.cuh>

@@ -1,6 +1,6 @@
 #pragma once
 
-// This is the main backward kernel with mma.sync, after FlashAttention-2 (Dao, 2023). A block holds a tile of keys and
+// The main backward kernel with mma.sync, after FlashAttention-2 (Dao, 2023). A block holds a tile of keys and
 // values, and streams queries. As on Hopper, scores are computed transposed, and only dS goes through shared memory,
 // for dQ.
 

@@ -1,4 +1,4 @@
-// This file launches the dQ kernel.
+// Launches the dQ kernel.
 
 #include <heddle/cuda/attention/expressions/compiled.cuh>
 #include <heddle/cuda/attention/sm80/query_gradient.cuh>

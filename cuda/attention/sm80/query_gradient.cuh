@@ -1,7 +1,7 @@
 #pragma once
 
-// This kernel computes dQ without atomics. As in the forward pass, a block holds a tile of queries and streams keys and
-// values.
+// The kernel that computes dQ without atomics. As in the forward pass, a block holds a tile of queries and streams keys
+// and values.
 
 #include <heddle/cuda/attention/common/score_gradients.cuh>
 #include <heddle/cuda/attention/sm80/steps.cuh>

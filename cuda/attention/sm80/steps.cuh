@@ -39,7 +39,7 @@ HEDDLE_DEVICE Rows<T> visible_key_rows(const HeadsView& tensor, const Sequence& 
   return rows;
 }
 
-/// This says where the `kTokens` of a step lie: from `position` on, or where a block list has them from that offset on.
+/// Where the `kTokens` of a step lie: from `position` on, or where a block list has them from that offset on.
 template <int kTokens, bool kGathers>
 class StepTokens {
  public:

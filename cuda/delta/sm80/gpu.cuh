@@ -87,7 +87,7 @@ struct Sm80 {
         sum, [&](int k, int lane) { return left.template load<kLeft>(strip, k, lane); }, right);
   }
 
-  /// This overload has the left operand in registers. Neither fragment may be touched until the product has finished.
+  /// Starts to add a product whose left operand is in registers. Neither fragment may be touched until it finishes.
   template <int kColumns, int kLength, typename Right>
   HEDDLE_DEVICE static void start_adding(Fragment<kColumns>& sum, PackedFragment<kLength>& left, const Right& right) {
     multiply_add<kLength, /*kUnroll=*/kLength>(

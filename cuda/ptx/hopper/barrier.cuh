@@ -17,7 +17,7 @@ HEDDLE_DEVICE bool elect_one() {
   return elected != 0;
 }
 
-/// This wraps an mbarrier. A phase ends when all arrivals and all expected bytes have come.
+/// An mbarrier. A phase ends when all arrivals and all expected bytes have come.
 class Barrier {
  public:
   HEDDLE_DEVICE void init(int arrivals) {
@@ -161,10 +161,10 @@ struct WarpRoles {
     run(produce, consume, [](int) {});
   }
 
-  /// This overload also runs `help(n)` on spare warp n, from 0 to 2.
+  /// Runs `produce()` and `consume(warp)`, and also `help(n)` on spare warp n, from 0 to 2.
   template <typename Produce, typename Consume, typename Help>
   HEDDLE_DEVICE static void run(Produce produce, Consume consume, Help help) {
-    // These order the barriers' initialization before their use.
+    // The fence and the sync order the barriers' initialization before their use.
     fence_shared_for_async_proxy();
     __syncthreads();
     wait_for_earlier_kernels();

@@ -4,8 +4,8 @@
 
 namespace heddle::cuda::hopper {
 
-/// This passes a value from each block of a cluster to all of them, once in a kernel. Unlike the cluster's own barrier,
-/// it needs no fence over global memory.
+/// Passes a value from each block of a cluster to all of them, once in a kernel. Unlike the cluster's own barrier, it
+/// needs no fence over global memory.
 class ClusterExchange {
  public:
   /// All threads must call this at the kernel's start.

@@ -11,7 +11,7 @@ inline constexpr int kPanelColumns = 64;
 /// One TMA copy loads at most this many rows.
 inline constexpr int kMaxBoxRows = 256;
 
-/// This describes a 16-bit [batch, heads, rows, columns] tensor to TMA, so that each copy can name the row at which it
+/// Describes a 16-bit [batch, heads, rows, columns] tensor to TMA, so that each copy can name the row at which it
 /// stops. What lies past that row is never read, and arrives as zeros.
 ///
 /// TMA has one bound for each axis, so a copy shifts the tensor until its last row lies at the bound of the rows. Two
@@ -28,7 +28,7 @@ struct TensorMap {
   int rows;
 };
 
-/// These are `count` rows of one head, from row `first`.
+/// A range of `count` rows of one head, from row `first`.
 struct HeadRows {
   int batch;
   int head;

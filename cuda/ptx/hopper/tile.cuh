@@ -1,7 +1,7 @@
 #pragma once
 
-// This file has Hopper's swizzled tiles of 16-bit values in shared memory, and the TMA copies and stores that move data
-// in and out of them.
+// Hopper's swizzled tiles of 16-bit values in shared memory, and the TMA copies and stores that move data in and out
+// of them.
 
 #include <cuda.h>
 #include <heddle/cuda/ptx/hopper/tensor_map.h>
@@ -10,8 +10,8 @@
 
 namespace heddle::cuda::hopper {
 
-/// These are some HeadRows in a TensorMap's coordinates. A producer finds them before it waits for a buffer, so that
-/// its copy starts the moment that the buffer is free.
+/// HeadRows in a TensorMap's coordinates. A producer finds them before it waits for a buffer, so that its copy starts
+/// the moment that the buffer is free.
 struct LocatedRows {
   int shift = 0;
   uint32_t low = 0;
@@ -160,7 +160,7 @@ HEDDLE_DEVICE void tma_load_bytes(void* target, const void* source, uint32_t byt
                : "memory");
 }
 
-/// This overload takes an eviction policy for the L2 cache.
+/// Starts a bulk TMA copy of contiguous bytes into shared memory, with an eviction policy for the L2 cache.
 HEDDLE_DEVICE void tma_load_bytes(void* target, const void* source, uint32_t bytes, Barrier& arrived, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::

@@ -11,7 +11,7 @@ namespace heddle::cuda::hopper {
 
 inline constexpr int kWarpgroupRows = kWarpgroupWarps * kFragmentRows;
 
-/// This GEMM operand lies in a Tile. With `kMnMajor`, K runs along the tile's rows, and otherwise along its columns.
+/// A GEMM operand in a Tile. With `kMnMajor`, K runs along the tile's rows, and otherwise along its columns.
 template <int kTileRows, bool kMnMajor>
 class Operand {
  public:
@@ -51,7 +51,7 @@ HEDDLE_DEVICE Operand<kRows, true> columns_of(const Tile<kRows, kColumns>& tile,
   return {tile, row, column};
 }
 
-/// This MN-major operand is a BlockedTile's columns from `column`, each starting at `row`.
+/// An MN-major operand: a BlockedTile's columns from `column`, each starting at `row`.
 template <int kTileColumns>
 class BlockedColumns {
  public:
@@ -108,7 +108,7 @@ HEDDLE_DEVICE void wgmma(float* d, uint64_t a, uint64_t b) {
   }
 }
 
-/// This overload has `a` in registers.
+/// Issues one wgmma with `a` in registers.
 template <typename T, int kColumns, int kAdd, int kTransposeB>
 HEDDLE_DEVICE void wgmma(float* d, const uint32_t* a, uint64_t b) {
   if constexpr (kColumns == 48) {
@@ -160,7 +160,7 @@ HEDDLE_DEVICE void start_gemm(Fragment<kColumns>& accumulator, A a, B b) {
   detail::wgmma_commit();
 }
 
-/// This overload takes `a` in registers, which must not change until the GEMM has finished.
+/// Starts `accumulator = a b` with `a` in registers, which must not change until the GEMM has finished.
 template <typename T, int kColumns, int kGemmK, int kRowsB, bool kMnMajorB>
 HEDDLE_DEVICE void start_gemm(Fragment<kColumns>& accumulator, PackedFragment<kGemmK>& a,
                               Operand<kRowsB, kMnMajorB> b) {
@@ -187,7 +187,7 @@ HEDDLE_DEVICE void start_accumulating_gemm(Fragment<kColumns>& accumulator, A a,
   detail::wgmma_commit();
 }
 
-/// This overload takes `a` in registers, which must not change either.
+/// Starts `accumulator += a b` with `a` in registers. Neither may change until the GEMM has finished.
 template <typename T, int kColumns, int kGemmK, int kRowsB, bool kMnMajorB>
 HEDDLE_DEVICE void start_accumulating_gemm(Fragment<kColumns>& accumulator, PackedFragment<kGemmK>& a,
                                            Operand<kRowsB, kMnMajorB> b) {

@@ -1,7 +1,7 @@
 #pragma once
 
-// These are a warpgroup's GEMMs of INT8 and FP8 (E4M3) operands. An operand in shared memory is a Tile with a row of
-// 128 bytes for each vector, because 8-bit operands must be K-major.
+// A warpgroup's GEMMs of INT8 and FP8 (E4M3) operands. An operand in shared memory is a Tile with a row of 128 bytes
+// for each vector, because 8-bit operands must be K-major.
 
 #include <heddle/cuda/ptx/hopper/wgmma.cuh>
 
@@ -14,7 +14,7 @@ using ByteTile = Tile<kRows, kPanelColumns>;
 template <int kGemmK>
 using ByteFragment = PackedFragment<kGemmK / 2>;
 
-/// This int32 accumulator is laid out as a Fragment<128>.
+/// An int32 accumulator, laid out as a Fragment<128>.
 struct IntegerFragment {
   int values[Fragment<128>::kSize];
 

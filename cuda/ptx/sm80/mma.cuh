@@ -10,7 +10,7 @@
 
 namespace heddle::cuda::sm80 {
 
-/// This type holds operand A of a GEMM in registers.
+/// Operand A of a GEMM, in registers.
 template <typename T, int kColumns>
 using OperandA = std::conditional_t<sizeof(T) == 4, Fragment<kColumns>, PackedFragment<kColumns>>;
 

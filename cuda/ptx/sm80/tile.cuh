@@ -1,7 +1,7 @@
 #pragma once
 
-// This file has the tiles in shared memory that every GPU from Ampere on can use, and the cp.async copies and stores
-// that move data in and out of them.
+// The tiles in shared memory that every GPU from Ampere on can use, and the cp.async copies and stores that move data
+// in and out of them.
 
 #include <heddle/cuda/runtime/portable.h>
 #include <heddle/cuda/ptx/warp/fragment.cuh>
@@ -36,7 +36,7 @@ HEDDLE_DEVICE void load_chunk(void* target, const void* source, bool exists = tr
       : "memory");
 }
 
-/// This overload takes an eviction policy for the L2 cache.
+/// Starts the copy of 16 bytes, or of zeros unless they exist, with an eviction policy for the L2 cache.
 HEDDLE_DEVICE void load_chunk(void* target, const void* source, bool exists, uint64_t policy) {
   asm volatile(
       "{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, "
@@ -82,7 +82,7 @@ HEDDLE_DEVICE void wait_for_committed_loads() {
   __syncthreads();
 }
 
-/// These are rows in global memory, from some corner on. `columns` is a multiple of 8.
+/// Rows in global memory, from some corner on. `columns` is a multiple of 8.
 template <typename T>
 struct Rows {
   T* corner;

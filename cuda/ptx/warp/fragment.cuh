@@ -32,7 +32,7 @@ HEDDLE_DEVICE void for_each_pair(Visit visit) {
   for (int pair = 0; pair < kColumns / 4; ++pair) visit(pair / 2, pair % 2);
 }
 
-/// This fragment holds float32 values, and serves as a GEMM's accumulator.
+/// A fragment of float32 values, which serves as a GEMM's accumulator.
 template <int kColumns>
 struct Fragment {
   static constexpr int kSize = kColumns / 2;
@@ -72,7 +72,7 @@ struct Fragment {
   HEDDLE_DEVICE void scale(float factor) { scale_rows({factor, factor}); }
 };
 
-/// This fragment holds 16-bit values in pairs, as operand A of a GEMM or on their way to memory.
+/// A fragment of 16-bit values in pairs, as operand A of a GEMM or on their way to memory.
 template <int kColumns>
 struct PackedFragment {
   uint32_t pairs[kColumns / 4];

@@ -1,6 +1,6 @@
 #pragma once
 
-// These functions say what an entry of a mask means. A bool is read as a uint8_t.
+// What an entry of a mask means. A bool is read as a uint8_t.
 
 #include <heddle/cuda/runtime/heads_view.h>
 #include <heddle/cuda/ptx/warp/math.cuh>
@@ -37,8 +37,8 @@ HEDDLE_DEVICE bool has_aligned_entries(const HeadsView& mask, const Entry* row, 
 template <typename Entry>
 HEDDLE_DEVICE Vector<Entry, 8> read_mask_entries(const HeadsView& mask, const Entry* row, int column) {
   if (has_aligned_entries(mask, row, column)) return load_vector<Entry, 8>(row + column);
-  // This stays a real loop that shifts as it goes. Unrolled, its addresses would take the registers that the usual case
-  // needs.
+  // The loop stays rolled, and shifts as it goes. Unrolled, its addresses would take the registers that the usual
+  // case needs.
   Vector<Entry, 8> entries{};
 #pragma unroll 1
   for (int position = column; position < column + 8; ++position) {

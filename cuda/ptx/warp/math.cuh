@@ -97,7 +97,7 @@ HEDDLE_DEVICE float max_over_lanes(float x, int lanes) {
   return x;
 }
 
-/// These neighbouring elements move in one load or store.
+/// Neighbouring elements that move in one load or store.
 template <typename T, int kSize>
 struct alignas(sizeof(T) * kSize) Vector {
   T values[kSize];

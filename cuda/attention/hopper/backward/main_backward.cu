@@ -1,4 +1,4 @@
-// This file launches the main backward kernel.
+// Launches the main backward kernel.
 
 #include <heddle/cuda/attention/expressions/compiled.cuh>
 #include <heddle/cuda/attention/hopper/backward/main_backward.cuh>

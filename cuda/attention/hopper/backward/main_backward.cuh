@@ -91,7 +91,7 @@ class BackwardConsumer {
       Part part = differentiate(work, sums, stage, flags, row, [&] {
         if (row == 0 && owes) partial_dq_.publish(step_count_ - 1);
       });
-      if (V::kDropout && kPart > 64) flags = stream_.steps.step(step_count_).flags;  // No register could hold them.
+      if (V::kDropout && kPart > 64) flags = stream_.steps.step(step_count_).flags;  // Reloading saves a register.
       if (is_last_part && (flags & kLast) != 0) stream_.value_pipeline.release(work.load_index);
       if (row == 0 && (flags & kFirst) != 0) sums.reclaim_buffers();
       if (partial_dq_.is_needed()) partial_dq_.share(step_count_, part.grad_scores, row);

@@ -1,7 +1,7 @@
 #pragma once
 
-// This kernel computes dQ without atomics. As in the forward pass, a block holds a tile of queries and streams keys and
-// values. It also preprocesses its queries while they arrive, so it runs before the main backward kernel.
+// The kernel that computes dQ without atomics. As in the forward pass, a block holds a tile of queries and streams keys
+// and values. It also preprocesses its queries while they arrive, so it runs before the main backward kernel.
 
 #include <heddle/cuda/attention/common/preprocess.cuh>
 #include <heddle/cuda/attention/common/variant.cuh>

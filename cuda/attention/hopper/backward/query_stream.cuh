@@ -23,7 +23,7 @@ struct BackwardArguments {
 };
 
 /// With `kSkips`, each warpgroup takes only the steps that a layout shows to its own keys. dQ is then left to its own
-/// kernel, whose buffers here go to further steps.
+/// kernel, and the shared memory that dS and dQ would take holds two more stages.
 template <typename V, bool kSkips>
 struct BackwardConfig : V {
   static constexpr bool kSkipsSteps = kSkips;

@@ -1,4 +1,4 @@
-// This file chooses the forward kernel's tile, and launches it.
+// Chooses the forward kernel's tile, and launches it.
 
 #include <heddle/cuda/attention/expressions/compiled.cuh>
 #include <heddle/cuda/attention/hopper/forward/forward.cuh>

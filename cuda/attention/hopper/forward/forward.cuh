@@ -129,7 +129,7 @@ class ForwardConsumer {
       is_last =
           stream_.is_for_this_warpgroup(step_count_) ? mainloop(work, output, softmax) : stream_.skip(step_count_++);
     }
-    // A warpgroup may have taken no step, and an earlier release could count for the buffer's last use.
+    // A warpgroup may have taken no step, and a release before this wait could count toward the previous phase.
     stream_.query_pipeline.wait(work.load_index);
     stream_.query_pipeline.release(work.load_index);
   }

@@ -76,7 +76,7 @@ struct KeyStream {
   HEDDLE_DEVICE bool skip(uint32_t number) {
     const bool is_last = (steps.step(number).flags & kLast) != 0;
     key_pipeline.release(number);
-    value_pipeline.wait(number);  // An earlier release could count for the buffer's last use.
+    value_pipeline.wait(number);  // A release before this wait could count toward the previous phase.
     value_pipeline.release(number);
     return is_last;
   }

@@ -1,6 +1,6 @@
-// This is quantized attention's forward pass, after SageAttention and SageAttention2 (Zhang et al., 2024). With 8-bit
-// GEMMs the softmax takes most of the time, so three warpgroups share the tensor cores, and each does one thing at a
-// time.
+// Quantized attention's forward pass, after SageAttention and SageAttention2 (Zhang et al., 2024). With 8-bit
+// GEMMs the softmax takes most of the time, so three warpgroups share the tensor cores, and each does one thing at
+// a time.
 
 #include <heddle/cuda/attention/common/scores.cuh>
 #include <heddle/cuda/attention/common/softmax.cuh>
@@ -13,9 +13,9 @@ namespace {
 template <typename C>
 using Probabilities = std::conditional_t<C::kFp8Values, ByteFragment<kKeys>, PackedFragment<kKeys>>;
 
-/// This accumulates the PV GEMM in two levels, as SageAttention2 does. Tensor cores add to `partial`, in units of the
-/// latest values' scale. In FP8 they cut its low bits at each addition, so every few steps it moves into a float32
-/// accumulator in shared memory.
+/// The PV GEMM's two-level accumulator, as in SageAttention2. Tensor cores add to `partial`, in units of the latest
+/// values' scale. In FP8 they cut its low bits at each addition, so every few steps it moves into a float32 accumulator
+/// in shared memory.
 template <typename C>
 class OutputAccumulator {
  public:

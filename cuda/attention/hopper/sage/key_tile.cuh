@@ -15,7 +15,7 @@ inline constexpr float kLargestFp8 = 448;
 template <typename T, int kHeadDim, bool kHasFp8Values>
 struct Config : Variant<T, kHeadDim, false, ScoreKind::kPlain, false> {
   static constexpr bool kFp8Values = kHasFp8Values;
-  /// This has a row for each key.
+  /// A tile of quantized keys, with a row for each key.
   using Keys = hopper::ByteTile<kKeys>;
   /// In FP8, this has a row for each channel. Of each 16 keys, 2t, 2t + 1, 2t + 8 and 2t + 9 are then its t-th word,
   /// since those are the four for which a lane holds P.
@@ -30,7 +30,7 @@ struct alignas(16) Scales {
   float values;
 };
 
-/// This says where the parts of one tile lie in `key_tiles`.
+/// Where the parts of one tile lie in `key_tiles`.
 template <typename C>
 struct KeyTile {
   static constexpr int64_t kBytes = sizeof(typename C::Keys) + sizeof(typename C::Values) + 128;
@@ -48,7 +48,7 @@ struct KeyTile {
   char* scales;
 };
 
-/// This tracks the largest magnitude among some values. It is never 0, so it can be divided by, and a NaN stays one.
+/// Tracks the largest magnitude among some values. It is never 0, so it can be divided by, and a NaN stays one.
 class Magnitude {
  public:
   HEDDLE_DEVICE void include(float value) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(value_) : "f"(fabsf(value))); }

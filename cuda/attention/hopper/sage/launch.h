@@ -1,6 +1,6 @@
 #pragma once
 
-// These launchers run attention with INT8 scores, after SageAttention (Zhang et al., 2024). They are only in a build
+// Launchers of attention with INT8 scores, after SageAttention (Zhang et al., 2024). They are only in a build
 // for Hopper.
 
 #include <cuda_runtime_api.h>

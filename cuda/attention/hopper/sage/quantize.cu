@@ -1,4 +1,4 @@
-// These two kernels smooth and quantize the keys and values before quantized attention. Both are bound by memory.
+// Two kernels that smooth and quantize the keys and values before quantized attention. Both are bound by memory.
 
 #include <heddle/cuda/attention/hopper/sage/key_tile.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
@@ -7,7 +7,7 @@ namespace heddle::cuda::attention::sage {
 namespace {
 
 constexpr int kChunk = 8;
-/// This many threads share a token, each with a chunk of its channels.
+/// The number of threads that share a token, each with a chunk of its channels.
 constexpr int kRowThreads = kMaxHeadDim / kChunk;
 constexpr int kRowGroups = 16;
 constexpr int kThreads = kRowGroups * kRowThreads;
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kThreads) sage_key_means_kernel(const __grid_c
   for (int i = 0; i < kChunk; ++i) reader.means()[i] = sum.values[i] / static_cast<float>(larger(count, 1));
 }
 
-/// This quantizes the keys of a block's tile, or its values. A thread has eight tokens that share a scale, and make two
+/// Quantizes the keys of a block's tile, or its values. A thread has eight tokens that share a scale, and make two
 /// words of a row of FP8 values.
 template <typename C, bool kOfKeys>
 class Quantizer {

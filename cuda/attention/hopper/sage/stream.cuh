@@ -38,7 +38,7 @@ struct Stream {
   Scratch scratch[Block::kConsumerWarps];
   Step steps[kStages];
   WorkQueue<> work_queue;
-  Pipeline<kStages> pipeline;  ///< This counts steps.
+  Pipeline<kStages> pipeline;  ///< counts steps
 
   HEDDLE_DEVICE void init() {
     work_queue.init(Block::kConsumerWarps);

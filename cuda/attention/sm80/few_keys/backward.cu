@@ -31,7 +31,7 @@ struct BackwardBlock {
   static constexpr int kPieceStrips = V::kKeys / kStrip * (V::kHeadDim / kPieceWidth) / 2;
   using Piece = Fragment<kPieceWidth>[kPieceStrips];
 
-  /// These are P and dO for the dV GEMM, or dS and Q for the dK GEMM.
+  /// P and dO for the dV GEMM, or dS and Q for the dK GEMM.
   struct GemmOperands {
     Tile<T, kQueries, V::kKeys, /*kIsSwizzled=*/false> scores;
     Tile<T, kQueries, V::kHeadDim> tokens[2];
@@ -230,7 +230,7 @@ struct BackwardBlock {
     }
   }
 
-  // These say which gradient the warp's piece belongs to, and where in it the piece lies.
+  // Which gradient the warp's piece belongs to, and where in it the piece lies.
   HEDDLE_DEVICE static Side side() { return fresh_thread_index() < kThreads / 2 ? kOfValues : kOfKeys; }
   HEDDLE_DEVICE static int half_of_side() { return fresh_thread_index() / kWarpSize % 2; }
   HEDDLE_DEVICE static int first_key() { return V::kHeadDim == kPieceWidth ? half_of_side() * V::kKeys / 2 : 0; }

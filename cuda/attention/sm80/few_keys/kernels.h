@@ -1,8 +1,8 @@
 #pragma once
 
-// These kernels take rows of scores so short that a warp's registers hold them whole: windows of an image, short texts,
-// and cross-attention to a prompt. Such calls are bound by memory and by the fixed cost of a tile, so Hopper uses these
-// too.
+// Kernels for rows of scores so short that a warp's registers hold them whole: windows of an image, short texts,
+// and cross-attention to a prompt. Such calls are bound by memory and by the fixed cost of a tile, so Hopper uses
+// these too.
 
 #include <heddle/cuda/attention/launch.h>
 

@@ -13,7 +13,7 @@ struct Partition {
   struct Position {
     int batch_head;
     int step;
-    int head_ordinal;  ///< This grows by one from each of a block's heads to its next.
+    int head_ordinal;  ///< grows by one from each of a block's heads to its next
   };
 
   int batch_heads;

@@ -45,7 +45,7 @@ Partition partition_for(const Geometry& geometry) {
 /// Returns this warp's first query row in a step's tile.
 HEDDLE_DEVICE int first_row() { return fresh_thread_index() / kWarpSize * kStrip; }
 
-/// This holds a lane's bits of the mask, for a partial tile.
+/// A lane's bits of the mask, for a partial tile.
 class MaskBits {
  public:
   template <int kTiles>
@@ -104,7 +104,7 @@ struct alignas(16) Step {
   TileFlags flags;
   dropout::Stream dropout;
   const MaskTile* mask_tiles[V::kMaskTiles];
-  T* queries;  ///< These three point to the first rows of its tiles.
+  T* queries;  ///< the first row of the step's tile, as for `keys` and `values`
   T* keys;
   T* values;
 
@@ -140,7 +140,7 @@ struct alignas(16) Step {
     return key_rows<Element>(tensor, sequence, key_head, 0).corner;
   }
 
-  /// These return the rows that start at a pointer from `first_query_in` or `first_key_in`.
+  /// The rows that start at a pointer from `first_query_in` or `first_key_in`.
   template <typename Element>
   [[nodiscard]] HEDDLE_DEVICE Rows<Element> queries_at(Element* first, const HeadsView& tensor) const {
     return {first, tensor.row_stride, sequence.query_length - query, tensor.columns};
@@ -159,8 +159,8 @@ struct alignas(16) Step {
   }
 };
 
-/// This keeps a block's steps in shared memory. Finding one takes divisions and reads of global memory, so threads find
-/// many at once, well ahead.
+/// A block's steps, kept in shared memory. Finding one takes divisions and reads of global memory, so threads find many
+/// at once, well ahead.
 template <typename OwnStep>
 class Steps {
  public:
