@@ -19,16 +19,16 @@ namespace heddle {
 
 /// The options of `attention`: those of SharedOptions, and `enable_gqa`.
 struct AttentionOptions : FunctionOptions<AttentionOptions> {
-  /// Lets each key and value head serve a group of neighbouring query heads.
+  /// Grouped-query attention: each key and value head serves a group of consecutive query heads.
   TORCH_ARG(bool, enable_gqa) = false;
 };
 
-/// softmax(scores) V. `query` is [..., H, Sq, D], `key` [..., Hkv, Sk, D] and `value` [..., Hkv, Sk, Dv], with any
-/// strides; the leading axes broadcast. Returns [..., H, Sq, Dv].
+/// Scaled dot-product attention, softmax(scores) V. `query` is [..., H, Sq, D], `key` [..., Hkv, Sk, D] and `value`
+/// [..., Hkv, Sk, Dv], with any strides; the leading axes broadcast. Returns [..., H, Sq, Dv].
 ///
-/// `mask` broadcasts to [..., H, Sq, Sk]. A bool mask is true where a score is visible. A float mask is added and has a
-/// gradient; an entry at -inf or at its type's lowest value hides the score. A row with nothing to attend to gives
-/// zeros.
+/// `mask` broadcasts to [..., H, Sq, Sk]. A bool mask is true where a score is visible. A float mask is added to the
+/// scores and gets a gradient; an entry at -inf or at its type's lowest value hides the score. A row with nothing to
+/// attend to gives zeros.
 HEDDLE_API at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                 const std::optional<at::Tensor>& mask = {}, const AttentionOptions& options = {});
 
@@ -51,12 +51,12 @@ HEDDLE_API std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_with_weights
     const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, const std::optional<at::Tensor>& mask = {},
     const AttentionOptions& options = {});
 
-/// Attention on sequences that lie end to end. `query` is [tokens, H, D], and sequence n owns its rows from
-/// `cu_seqlens_q[n]` to before `cu_seqlens_q[n + 1]`; likewise for the keys. Tokens past the last sequence get zeros.
-/// `key_lengths` does not apply.
+/// Variable-length attention, on sequences that are concatenated without padding. `query` is [tokens, H, D], and
+/// sequence n has the rows from `cu_seqlens_q[n]` up to, but not including, `cu_seqlens_q[n + 1]`. `cu_seqlens_k` does
+/// the same for `key` and `value`. Tokens past the last sequence get zeros. `key_lengths` does not apply.
 ///
 /// On the CPU it throws unless the cumulative lengths start with 0, do not decrease, and fit the tokens and
-/// `max_seqlen`. On a GPU, where reading them would make the host wait, bad ones make the whole output NaN.
+/// `max_seqlen`. On a GPU, where reading them would force a synchronization, invalid ones make the whole output NaN.
 HEDDLE_API at::Tensor packed_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                        const at::Tensor& cu_seqlens_q, const at::Tensor& cu_seqlens_k,
                                        int64_t max_seqlen_q, int64_t max_seqlen_k,
@@ -67,16 +67,16 @@ enum class HeadLayout : uint8_t {
   kSeparate,  ///< [B, H, S, D]
 };
 
-/// Attention on projections as they come: `query` is [B, Sq, H * D], `key` [B, Sk, Hkv * D] and `value`
-/// [B, Sk, Hkv * Dv]. `mask` is [Sq, Sk], [B, Sq, Sk] or 4-D.
+/// Attention on the projections' outputs, before their heads are split: `query` is [B, Sq, H * D], `key`
+/// [B, Sk, Hkv * D] and `value` [B, Sk, Hkv * Dv]. `mask` is [Sq, Sk], [B, Sq, Sk] or 4-D.
 HEDDLE_API at::Tensor multi_head_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                            int64_t num_heads, const std::optional<at::Tensor>& mask = {},
                                            const AttentionOptions& options = {},
                                            HeadLayout layout = HeadLayout::kMerged);
 
 struct Explanation {
-  std::string backend;                                           ///< empty when none can run the call
-  std::vector<std::pair<std::string, std::string>> passed_over;  ///< names and reasons, in the order tried
+  std::string backend;                                           ///< the chosen backend, or empty if none fits
+  std::vector<std::pair<std::string, std::string>> passed_over;  ///< each earlier backend, and why it refused
 };
 
 /// Says which backend `attention` would use, and why the earlier ones refuse the call. It computes nothing.

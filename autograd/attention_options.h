@@ -1,7 +1,7 @@
 #pragma once
 
 // The options that all attention functions and modules share. Each options struct holds them as one value, so
-// `a.shared(b.shared())` carries them from any such struct to any other.
+// `a.shared(b.shared())` copies them from one such struct to another.
 
 #include <ATen/core/Tensor.h>
 #include <heddle/autograd/keep_cache.h>
@@ -15,17 +15,19 @@
 
 namespace heddle {
 
-/// A score is `scale * q.k`, then capped, then replaced by `score`, then less ALiBi's penalty, then masked.
+/// The options of every attention function and module. They apply to a score q.k in this order: `scale`, `softcap`,
+/// `score`, ALiBi, and then the masks.
 struct SharedOptions {
-  /// The probability of dropping a weight, in [0, 1]. A function applies it whenever it is not 0.
+  /// The probability of dropping an attention weight, in [0, 1]. A function applies it whenever it is not 0.
   double dropout_p = 0.0;
-  /// Query i sees no key past i. It combines with a mask.
+  /// Whether query i attends only to the keys up to i. A mask may be given as well.
   bool is_causal = false;
-  /// The whole multiplier of q.k. The default is 1 / sqrt(D).
+  /// The factor that multiplies q.k, used instead of the default 1 / sqrt(D).
   std::optional<double> scale;
   /// "auto", a backend's name, or a comma-separated list of which the first that can run the call is taken.
   std::string backend = "auto";
-  /// Lines the last query up with the last key (after `key_lengths`), for `is_causal`, windows and ALiBi.
+  /// Aligns the last query with the last key within `key_lengths`, for `is_causal`, windows and ALiBi. By default the
+  /// first query is aligned with the first key.
   bool bottom_right = false;
   /// How many keys before and after its own position a query sees. -1 is unbounded.
   int64_t window_left = -1;
@@ -34,17 +36,17 @@ struct SharedOptions {
   double softcap = 0.0;
   /// Integer [B]: each batch entry sees only that many leading keys. The lengths are clamped to [0, Sk].
   at::Tensor key_lengths;
-  /// Float [H]: subtracts `slope * |i - j|`. It has no gradient.
+  /// ALiBi's slopes, float [H], which get no gradient. Each score is lowered by `slope * |i - j|`.
   at::Tensor alibi_slopes;
-  /// Float [H]: a logit that joins each row's denominator. It has a gradient.
+  /// Attention sinks, float [H]: a learnable logit for each head, which joins the softmax's denominator.
   at::Tensor sinks;
   /// The text of an Expression that replaces each score, and of one that says whether it is visible.
   std::optional<std::string> score;
   std::optional<std::string> keep;
-  /// Named tensors that `score` and `keep` can index. A float one has a gradient.
+  /// Named tensors that `score` and `keep` can index. A float tensor gets a gradient.
   std::vector<std::string> names;
   std::vector<at::Tensor> tensors;
-  /// Calls that have the same cache share the prepass of their `keep`.
+  /// Calls with the same KeepCache share the prepass that finds the tiles that `keep` hides.
   std::optional<KeepCache> keep_cache;
 };
 

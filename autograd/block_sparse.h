@@ -1,7 +1,6 @@
 #pragma once
 
-// Attention on some blocks of the scores. A call that is wrong throws c10::ValueError, which names the function and
-// the argument.
+// Block-sparse attention. A call that is wrong throws c10::ValueError, which names the function and the argument.
 
 #include <ATen/core/Tensor.h>
 #include <heddle/autograd/attention_options.h>
@@ -14,7 +13,8 @@
 
 namespace heddle {
 
-/// The options of SharedOptions, which act on single scores, inside blocks too.
+/// The options of `block_sparse_attention`, which SharedOptions describes. The causal mask and the windows apply to
+/// each token, also inside a block.
 struct BlockSparseAttentionFuncOptions : FunctionOptions<BlockSparseAttentionFuncOptions> {};
 
 /// `attention`, in which the blocks that `layout` leaves out are hidden and cost nothing. `key` and `value` may have
@@ -28,17 +28,17 @@ HEDDLE_API at::Tensor block_sparse_attention(const at::Tensor& query, const at::
                                              const std::optional<at::Tensor>& mask = {},
                                              const BlockSparseAttentionFuncOptions& options = {});
 
-/// Returns the bool layout [B, H, Sq / block_size, Sk / block_size], rounded up, that keeps in each row the `k` blocks
-/// whose mean key scores highest against the row's mean query. Of equal scores the first wins. `key` may have fewer
-/// heads than `query`. The layout has no gradient, and on a GPU the host does not wait for it.
+/// Returns the bool layout [B, H, Sq / block_size, Sk / block_size], rounded up, that keeps, for each block of queries,
+/// the `k` blocks of keys whose mean has the highest dot product with the queries' mean. Ties go to the earlier block.
+/// `key` may have fewer heads than `query`. The layout has no gradient, and the call does not synchronize with the GPU.
 ///
-/// With `is_causal`, a row keeps its own block among the `k` and no later one. The row's first query then stands for
-/// the mean, so that the choice reads no token that any of its queries may not see.
+/// With `is_causal`, a block of queries keeps its diagonal block, as one of the `k`, and no later block. Its first
+/// query is then used instead of its mean, so that no output depends on a later token.
 HEDDLE_API at::Tensor top_k_layout(const at::Tensor& query, const at::Tensor& key, int64_t block_size, int64_t k,
                                    bool is_causal = false);
 
-/// Returns the bool layout that has each block in which a bool or float `mask` [..., Sq, Sk] shows any score. Pass the
-/// mask too, to hide the rest of those blocks.
+/// Returns the bool layout of the blocks in which a bool or float `mask` [..., Sq, Sk] leaves any score visible. Pass
+/// the mask to attention too, to hide the rest of those blocks.
 HEDDLE_API at::Tensor layout_from_mask(const at::Tensor& mask, int64_t block_size);
 
 }  // namespace heddle

@@ -5,7 +5,8 @@
 //
 // `input` is [B, S, E], or [B * S, E] when there is `cu_seqlens` or a 4-D mask [B, ., ., S]. `qkv_weight` is
 // [(H + 2 * Hkv) * D, E] as nn::Linear holds it, with the rows of Q, then K, then V; `qkv_bias` has an entry for each
-// row. `mask` is [Sq, Sk], [B, Sq, Sk] or 4-D. The context has the input's leading axes and H * D channels.
+// row. `mask` is [Sq, Sk], [B, Sq, Sk] or 4-D. The result, called the context, has the input's leading axes and H * D
+// channels.
 //
 // A call that is wrong throws c10::ValueError, which names the function and the argument.
 
@@ -26,38 +27,41 @@ namespace heddle {
 
 /// The options of the fused attention functions, in addition to those of SharedOptions.
 struct FusedAttentionFuncOptions : FunctionOptions<FusedAttentionFuncOptions> {
-  /// Hkv, which divides the number of heads. The default is that number.
+  /// The number of key and value heads, Hkv. It must divide `num_heads`, which is the default.
   TORCH_ARG(std::optional<int64_t>, num_kv_heads) = std::nullopt;
   /// The type of the input's norm. RMSNorm needs no `norm_bias`.
   TORCH_ARG(NormType, norm_type) = NormType::kLayer;
   /// The epsilon of the input's norm.
   TORCH_ARG(double, eps) = 1e-5;
-  /// [B, Sk, E]: for cross-attention, what keys and values are projected from. It is not normalized.
+  /// For cross-attention, the sequence [B, Sk, E] that the keys and values are projected from. It is not normalized.
   TORCH_ARG(at::Tensor, memory);
-  /// The projection of a memory of any width to K and V. `qkv_weight` then has only the rows of Q.
+  /// A separate projection of `memory` to K and V, which lets the memory have any width. `qkv_weight` then has only the
+  /// rows of Q.
   TORCH_ARG(LinearWeights, memory_weights);
   /// LoRA's update of `qkv_weight`.
   TORCH_ARG(LoraWeights, lora);
 
-  /// Whether each head's rows of Q are followed by as many of a gate, by whose sigmoid its context is multiplied.
+  /// Whether each head's output is multiplied by the sigmoid of a gate, as in Qwen3.5. In `qkv_weight`, each head's
+  /// rows of Q are then followed by as many rows for its gate.
   TORCH_ARG(bool, output_gate) = false;
-  /// Whether the weight has no rows of V, and the values are K as it is before QK-norm and the rotation.
+  /// Whether the keys, before QK-norm and rotary positions, also serve as the values. `qkv_weight` then has no rows of
+  /// V.
   TORCH_ARG(bool, keys_as_values) = false;
   /// Whether each head of V goes through an RMSNorm that has no weight, with `qk_norm_eps`.
   TORCH_ARG(bool, value_norm) = false;
 
-  /// [D]: the weights of RMSNorms over each head of Q and of K, before they are rotated.
+  /// The weights [D] of QK-norm, which is an RMSNorm over each head of Q and of K, before rotary positions.
   TORCH_ARG(at::Tensor, query_norm_weight);
   TORCH_ARG(at::Tensor, key_norm_weight);
   TORCH_ARG(NormType, qk_norm_type) = NormType::kRms;
   TORCH_ARG(double, qk_norm_eps) = 1e-6;
-  /// Whether each of those norms is over all heads together. Their weights are then [H * D] and [Hkv * D].
+  /// Whether QK-norm normalizes all heads together, instead of each head. Its weights are then [H * D] and [Hkv * D].
   TORCH_ARG(bool, qk_norm_across_heads) = false;
   /// The tables by which Q and K are rotated. They cannot be combined with a memory.
   TORCH_ARG(RotaryTables, rotary);
 
-  /// As in `packed_attention`: the input's B * S tokens are sequences end to end. It cannot be combined with a memory
-  /// or masks.
+  /// The cumulative lengths of the sequences that are packed into the input's B * S tokens, as in `packed_attention`.
+  /// They cannot be combined with a memory or masks.
   TORCH_ARG(at::Tensor, cu_seqlens);
   TORCH_ARG(int64_t, max_seqlen) = 0;
   /// A block layout, as in `block_sparse_attention`.
@@ -71,8 +75,9 @@ HEDDLE_API at::Tensor fused_attention(const at::Tensor& input, const at::Tensor&
                                       const std::optional<at::Tensor>& mask = {},
                                       const FusedAttentionFuncOptions& options = {});
 
-/// Returns the context and the norm's output, which has the input's type under autocast and is differentiable,
-/// for the residual of a post-LN model. `norm_weight` and `norm_bias` are [E].
+/// `fused_attention` after a norm. Returns the context and the norm's output, which a post-LN model uses as its
+/// residual. That output is differentiable, and keeps the input's type under autocast. `norm_weight` and `norm_bias`
+/// are [E].
 HEDDLE_API std::tuple<at::Tensor, at::Tensor> fused_attention_with_layer_norm(
     const at::Tensor& input, const at::Tensor& norm_weight, const at::Tensor& norm_bias, const at::Tensor& qkv_weight,
     const std::optional<at::Tensor>& qkv_bias, int64_t num_heads, const std::optional<at::Tensor>& mask = {},

@@ -21,11 +21,11 @@ struct GatedDeltaRuleOptions {
 };
 
 /// Linear attention by the gated delta rule (Yang et al., 2025). For each token in turn, a head's state S, [Dk, Dv], is
-/// multiplied by `exp(log_decay)` and then gains `beta kᵀ (v - k S)`. The token's output is `q S`.
+/// multiplied by `exp(log_decay)` and then `beta kᵀ (v - k S)` is added to it. The token's output is `q S`.
 ///
-/// `query` and `key` are [B, Hk, S, Dk], `value` is [B, Hv, S, Dv] with Hk dividing Hv, and the gates are [B, Hv, S] of
-/// any float type. Returns the output, shaped as `value`, and each sequence's last state, in float32 at least. The
-/// heads follow autocast. A call that is wrong throws c10::ValueError.
+/// `query` and `key` are [B, Hk, S, Dk], `value` is [B, Hv, S, Dv] with Hk dividing Hv, and `log_decay` and `beta` are
+/// [B, Hv, S] of any float type. Returns the output, shaped as `value`, and each sequence's last state, in at least
+/// float32. Autocast casts `query`, `key` and `value`. A call that is wrong throws c10::ValueError.
 HEDDLE_API std::tuple<at::Tensor, at::Tensor> gated_delta_rule(const at::Tensor& query, const at::Tensor& key,
                                                                const at::Tensor& value, const at::Tensor& log_decay,
                                                                const at::Tensor& beta,

@@ -10,10 +10,10 @@ namespace autograd {
 class KeepSummaries;
 }
 
-/// Holds what the fused kernels' prepass finds of a `keep`: the tiles that it hides. Make one for a batch and give it
-/// to every layer, and only the first runs that pass. Copies share their contents. A call with another `keep`, other
-/// sizes or other tensors runs its own pass, as does one whose tensors have been changed in place, or were made in
-/// inference mode, which records no such changes.
+/// Caches which tiles of the scores a `keep` expression hides, which the fused kernels find in a prepass. Make one for
+/// each batch and pass it to every layer, so that only the first layer runs the prepass. Copies share their contents. A
+/// call runs the prepass again if its `keep`, its sizes or its tensors differ, or if a tensor has been changed in
+/// place. So does a call with a tensor from inference mode, which has no version counter.
 class HEDDLE_API KeepCache {
  public:
   KeepCache();

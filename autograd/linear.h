@@ -6,13 +6,14 @@
 
 namespace heddle {
 
-/// LoRA's update of a projection (Hu et al., 2021) is `dropout(input) @ down^T @ up^T`. Without tensors there is none.
+/// LoRA's update of a projection (Hu et al., 2021) is `dropout(input) @ down^T @ up^T`. Undefined tensors mean no
+/// update.
 struct LoraWeights {
   at::Tensor down;       ///< A, [R, E]
   at::Tensor up;         ///< B times alpha / rank, [N, R]
   double dropout_p = 0;  ///< in [0, 1); a function applies it whenever it is not 0
-  /// Promises that `up` is zero outside this many blocks of one shape along its diagonal, as stacked adapters make it.
-  /// A function may then skip the rest, and give it a gradient of 0.
+  /// Declares that `up` is block-diagonal with this many equal blocks, as it is when the adapters of several parts are
+  /// stacked. A function may then skip the entries outside those blocks, and give them a gradient of 0.
   int64_t blocks = 1;
 };
 
@@ -21,7 +22,7 @@ struct LinearWeights {
   at::Tensor weight;  ///< [N, E], as nn::Linear holds it
   at::Tensor bias;    ///< [N], optional
   LoraWeights lora;
-  at::Tensor scales;  ///< those of a quantized `weight`
+  at::Tensor scales;  ///< the quantization scales, if `weight` is quantized
   WeightFormat format = WeightFormat::kFloat;
 };
 

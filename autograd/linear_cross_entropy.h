@@ -20,8 +20,8 @@ struct LinearCrossEntropyFuncOptions {
 };
 
 /// Returns `cross_entropy(linear(input, weight), target)` for `input` [..., E], `weight` [V, E] and integer `target`
-/// [...], in float32 at least. It holds the logits of only a chunk of rows at a time, and leaves ignored rows out. The
-/// projection follows autocast. A call that is wrong throws c10::ValueError.
+/// [...], in at least float32. It materializes the logits of only one chunk of rows at a time. The projection follows
+/// autocast. A call that is wrong throws c10::ValueError.
 HEDDLE_API at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& target,
                                            const LinearCrossEntropyFuncOptions& options = {});
 

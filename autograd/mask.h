@@ -6,12 +6,14 @@
 namespace heddle {
 
 /// Turns a tokenizer's [B, S] mask, positive for real tokens, into bool [B, 1, 1, S]. It also takes an additive mask,
-/// with 0 for real tokens and negative numbers for padding; a float mask of zeros alone is one.
+/// with 0 for real tokens and negative numbers for padding. A float mask that is all zeros counts as additive, so it
+/// hides nothing.
 HEDDLE_API at::Tensor padding_mask(const at::Tensor& attention_mask);
 
-/// A mask together with the summary that the fused kernels' prepass makes of it. Make one for a batch and give it to
-/// every layer, wherever a mask goes: the layers then skip that pass. Results are those of the plain mask, also after
-/// it has been changed in place. A mask made in inference mode records no such changes, so it gets no summary.
+/// A mask together with its summary, which tells the fused kernels the tiles that they can skip. Make one for each
+/// batch and pass it to every layer in place of the mask, so that the layers do not each compute the summary. Results
+/// equal those of the plain mask, even after it has been changed in place. A mask made in inference mode has no version
+/// counter, so it gets no summary.
 class HEDDLE_API PreparedMask {
  public:
   explicit PreparedMask(const at::Tensor& mask);

@@ -29,7 +29,7 @@ struct NormWeights {
   at::Tensor shift;  ///< shaped as `scale`
 };
 
-/// Any of the norms, in one pass on a GPU.
+/// LayerNorm or RMSNorm, as `norm` describes it. On a GPU it is one kernel.
 HEDDLE_API at::Tensor fused_norm(const at::Tensor& input, const NormWeights& norm = {});
 
 HEDDLE_API at::Tensor fused_layer_norm(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,

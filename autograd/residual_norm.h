@@ -4,8 +4,8 @@
 
 namespace heddle {
 
-/// A transformer's residual stream, with an update that is yet to be added to it. The next norm adds that in its own
-/// pass over memory.
+/// A transformer's residual stream, with an update that is yet to be added to it. The next norm's kernel adds the
+/// update, which saves a pass over memory.
 struct HEDDLE_API Residual {
   at::Tensor stream;     ///< [..., E]
   at::Tensor update;     ///< optional: a layer's output, in the stream's shape
@@ -15,15 +15,16 @@ struct HEDDLE_API Residual {
   /// The update's factor for each sample, as in adaLN-Zero. It is optional, and shaped as NormWeights::scale.
   at::Tensor gate;
 
-  /// Returns `stream + gate * dropout(update)`, in a pass of its own. Each call draws another mask.
+  /// Returns `stream + gate * dropout(update)`, without a norm. Each call draws a new dropout mask.
   [[nodiscard]] at::Tensor sum() const;
-  /// Returns what a layer without a norm before it reads: `rounded_stream` if no update is pending, or else the sum.
+  /// Returns the input for a layer that has no norm before it: `rounded_stream` if no update is pending, or else the
+  /// sum.
   [[nodiscard]] at::Tensor layer_input() const {
     return rounded_stream.defined() && !update.defined() ? rounded_stream : sum();
   }
 };
 
-/// Which forms of the normalized sum a call writes.
+/// Which outputs `fused_residual_norm` writes: `normed` (kPlain), `for_projection`, or both.
 enum class NormedForms : uint8_t { kPlain, kForProjection, kBoth };
 
 struct ResidualNormOutputs {

@@ -5,10 +5,10 @@
 
 namespace heddle {
 
-/// The angles by which each token's pairs of channels turn (Su et al., 2021). RotaryEmbedding makes them from
-/// positions; for an image, join the tables of its axes along the pairs.
+/// The cosines and sines of rotary position embeddings (RoPE; Su et al., 2021). RotaryEmbedding makes them from
+/// positions. For an image, concatenate the tables of its axes along the last axis.
 struct RotaryTables {
-  at::Tensor cos;  ///< [S, pairs] or [B, S, pairs], without a gradient. The first 2 * pairs channels of a head turn.
+  at::Tensor cos;  ///< [S, pairs] or [B, S, pairs], with no gradient. A head's first 2 * pairs channels are rotated.
   at::Tensor sin;
   /// Pair n is the channels (2n, 2n + 1), as in Flux. Otherwise it is (n, n + pairs), as in Llama.
   bool interleaved = false;

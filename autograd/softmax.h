@@ -3,9 +3,9 @@
 // Softmax over the last axis of `scale * input + mask`, in one pass. The result has the input's shape and type, under
 // autocast too.
 //
-// `mask` broadcasts to the input. A bool mask is true where an entry is visible. A float mask is added and has a
-// gradient; an entry at -inf or at its type's lowest value hides. A row with nothing left gives zeros (log: -inf) and
-// zero gradients. Backward reads the output and the dropout mask, not the input.
+// `mask` broadcasts to the input. A bool mask is true where an entry is visible. A float mask is added and gets a
+// gradient, and -inf or its type's lowest value hides the entry. A fully masked row gives zeros (-inf from
+// `log_softmax`) and zero gradients. Backward reads the output and the dropout mask, not the input.
 //
 // A call that is wrong throws c10::ValueError, which names the function and the argument.
 

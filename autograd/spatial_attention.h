@@ -16,9 +16,9 @@ namespace heddle {
 /// The options of SharedOptions, with positions counted in row-major order.
 struct SpatialAttentionFuncOptions : FunctionOptions<SpatialAttentionFuncOptions> {};
 
-/// `attention` among the positions of [B, C, ...] tensors, such as images, videos or [B, C, 1, S]. A head is a run of
-/// C / `num_heads` channels. `key` and `value` have one shape, whose trailing axes may differ from the query's. Returns
-/// the query's shape, in its memory format.
+/// `attention` among the positions of [B, C, ...] tensors, such as images, videos or [B, C, 1, S]. A head is C /
+/// `num_heads` consecutive channels. `key` and `value` have one shape, whose trailing axes may differ from the query's.
+/// The result has the query's shape and memory format.
 ///
 /// `mask` is [Sq, Sk], [B, Sq, Sk] or [B, num_heads, Sq, Sk], with positions counted in row-major order.
 HEDDLE_API at::Tensor spatial_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,

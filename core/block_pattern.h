@@ -41,13 +41,13 @@ struct Strided {
   bool operator==(const Strided&) const = default;
 };
 
-/// Disjoint windows, whose last `num_global_blocks` every row sees.
+/// Disjoint windows of `num_local_blocks`. Every row also sees the last `num_global_blocks` of each window.
 struct Fixed {
   static constexpr const char* kType = "fixed";
   int64_t num_local_blocks = 4;
   int64_t num_global_blocks = 1;
   bool horizontal_global_attention = false;   ///< whether the global blocks also see every column
-  int64_t num_different_global_patterns = 1;  ///< how many places for the global blocks the heads take turns at
+  int64_t num_different_global_patterns = 1;  ///< The heads cycle through this many places for the global blocks.
 
   bool operator==(const Fixed&) const = default;
 };
@@ -57,7 +57,7 @@ struct Variable {
   static constexpr const char* kType = "variable";
   std::vector<int64_t> local_window_blocks{4};  ///< the windows' sizes, of which the last repeats
   std::vector<int64_t> global_block_indices{0};
-  std::vector<int64_t> global_block_end_indices;  ///< where the range that each global index starts ends, if given
+  std::vector<int64_t> global_block_end_indices;  ///< optional: the exclusive end of each global index's range
   bool horizontal_global_attention = false;
   int64_t num_random_blocks = 0;  ///< in each row
 
@@ -93,8 +93,8 @@ struct Neighborhood {
   bool operator==(const Neighborhood&) const = default;
 };
 
-/// The blocks in which a bool or integer [Sq, Sk] mask, with optional head and batch axes, has any nonzero entry. It
-/// is only for the mask's own lengths.
+/// The blocks in which a bool or integer [Sq, Sk] mask, with optional head and batch axes, has any nonzero entry. The
+/// pattern works only at the mask's own lengths.
 struct TokenMask {
   static constexpr const char* kType = "token_mask";
   at::Tensor mask;
@@ -102,7 +102,7 @@ struct TokenMask {
   bool operator==(const TokenMask& other) const { return mask.is_same(other.mask); }
 };
 
-/// A given layout, which is only for its own number of blocks.
+/// A fixed layout tensor, which works only for inputs with the same number of blocks.
 struct Literal {
   static constexpr const char* kType = "literal";
   at::Tensor layout;
@@ -118,8 +118,8 @@ struct TopK {
   bool operator==(const TopK&) const = default;
 };
 
-/// The blocks that any member has. Members take on its `unidirectional` and `different_layout_per_head`, and add its
-/// seed to theirs.
+/// The blocks that any of `patterns` has. Each of them inherits the union's `unidirectional` and
+/// `different_layout_per_head`, and adds the union's seed to its own.
 struct Union {
   static constexpr const char* kType = "union";
   std::vector<BlockPattern> patterns;
@@ -135,21 +135,21 @@ using Rule = std::variant<Dense, SlidingWindow, Strided, Fixed, Variable, BigBir
 ///   BlockPattern{.rule = patterns::BigBird{.num_random_blocks = 2}, .unidirectional = true, .seed = 7}
 struct HEDDLE_API BlockPattern {
   patterns::Rule rule;
-  /// Whether no row sees a block past its own or depends on how many tokens follow. A causal module always sets it.
-  /// Causality inside the blocks of the diagonal is the attention's option.
+  /// Whether each row sees no block past the diagonal, and has the same blocks at every sequence length. A causal
+  /// module always sets it. Masking inside the diagonal blocks is left to attention's own causal option.
   bool unidirectional = false;
-  /// Gives each head its own random blocks, or its own phase in `Strided`.
+  /// Gives each head its own random blocks, or its own offset in `Strided`.
   bool different_layout_per_head = false;
   /// The seed of the random blocks. They also depend on the head, the row and the number of columns that the row may
   /// see.
   int64_t seed = 0;
 
-  /// The bool layout on the CPU, for that many heads and tokens: [heads or 1, query blocks, key blocks], after a batch
-  /// axis if a given tensor has one. Throws c10::ValueError for bad values, for lengths that the rule does not serve,
-  /// and for a pattern that depends on the input.
+  /// Returns the bool layout on the CPU, [heads or 1, query blocks, key blocks], with a leading batch axis if the
+  /// pattern's own tensor has one. `queries` and `keys` count tokens. Throws c10::ValueError for bad values, for
+  /// lengths that the rule does not serve, and for a pattern that depends on the input.
   [[nodiscard]] at::Tensor layout(int64_t heads, int64_t queries, int64_t keys, int64_t block_size) const;
 
-  /// Whether the pattern has a layout for every length, which a Literal or a TokenMask has not.
+  /// Whether the pattern has a layout for every length. A Literal or a TokenMask does not.
   [[nodiscard]] bool serves_any_length() const;
 
   /// Whether the pattern is a TopK, or has one among its members.

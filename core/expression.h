@@ -7,7 +7,7 @@
 //   const heddle::Expression table = "table";
 //   options.score([&](const heddle::Symbols& x) { return x.s + table(x.h, clamp(x.j - x.i, -128, 128) + 128); });
 //
-// The operators have Python's meaning: `/` is real, and `floor_divide` and `%` round down.
+// The operators have Python's meaning: `/` is true division, and `floor_divide` and `%` round down.
 
 #include <heddle/core/api.h>
 
@@ -29,7 +29,7 @@ class HEDDLE_API Expression {
   Expression(double number);
   template <std::integral Integer>
   Expression(Integer number) : text_(std::to_string(number)) {}
-  /// Calls `function` once.
+  /// Builds the expression by calling `function` once, on symbolic values.
   template <typename Function>
     requires(!std::same_as<Function, Expression> && std::invocable<Function&, const Symbols&>)
   Expression(Function function) : Expression(function(symbols())) {}

@@ -14,7 +14,8 @@ namespace heddle {
 /// Returns a file's bytes.
 HEDDLE_API std::string read_file(const std::filesystem::path& file, uint64_t max_bytes);
 
-/// A file that replaces its target only once it is whole and on the disk. Without a `commit` it leaves no trace.
+/// Writes a temporary file, which `commit` flushes to the disk and renames to the target. Without a `commit`, the
+/// temporary file is deleted and the target is unchanged.
 class HEDDLE_API AtomicFile {
  public:
   /// Makes the target's parent folders.

@@ -13,7 +13,7 @@
 
 namespace heddle::yaml {
 
-/// A fault in a document, as "file:line: key.path: what is wrong".
+/// An error in a document, whose message has the form "file:line: key.path: what is wrong".
 class HEDDLE_API Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -60,7 +60,7 @@ class HEDDLE_API Node {
   /// Later errors about the value name the assignment.
   void apply_override(std::string_view assignment);
 
-  /// An empty map at this value's place in its document.
+  /// Returns an empty map that reports errors with this value's file, line and key path.
   [[nodiscard]] Node emptied() const;
 
   /// YAML text that `parse` reads back to the same values.
@@ -88,8 +88,9 @@ class HEDDLE_API Node {
 };
 
 /// Parses one document; `name` stands for the file in errors. Aliases and `<<` merges are expanded. Throws Error for
-/// bad syntax, a duplicate key, a second document, a tab as indentation, a quote that swallows the keys after it, a
-/// tag, and for nesting or aliases beyond reason. An empty document is a null node, which reads as an empty map.
+/// bad syntax, a duplicate key, a second document, a tab as indentation, an unclosed quote that swallows later keys, a
+/// tag, nesting deeper than kMaxDepth, and aliases that expand too far. An empty document is a null node, which reads
+/// as an empty map.
 HEDDLE_API Node parse(std::string_view text, const std::string& name = "<text>");
 
 /// `parse` on a file in UTF-8 or UTF-16. Also throws Error when the file cannot be read.

@@ -27,11 +27,12 @@ namespace heddle::yaml {
 class Fields;
 using Description = std::function<void(Fields&)>;
 
-/// Fills the described values from `map`. Throws Error for a key that is not described (with a described one, if
-/// that is near), a value of the wrong type, a missing required key or a failed check.
+/// Fills the described values from `map`. Throws Error for an unknown key (suggesting a similar one, if there is one),
+/// a value of the wrong type, a missing required key or a failed check.
 HEDDLE_API void read(const Node& map, const Description& describe);
 
-/// A map's required `key`, one of `choices`: the one that says how to read the rest.
+/// Reads only the map's required `key`, which must be one of `choices`. Use it for a key such as `type`, which decides
+/// how the other keys are read.
 HEDDLE_API std::string read_choice(const Node& map, const std::string& key, const std::vector<std::string>& choices);
 
 /// The described values as a map, in the order of their description.
@@ -57,7 +58,7 @@ class HEDDLE_API Fields {
   /// An optional key whose value is one of `choices`.
   void choice(const std::string& key, std::string& value, const std::vector<std::string>& choices);
 
-  /// An optional key for an enum, or an optional one, whose values have the `names` in their order.
+  /// An optional key for an enum, or for a std::optional of one. `names` spells the enum's values in their order.
   template <typename Enum>
     requires std::is_enum_v<Enum>
   void choice(const std::string& key, Enum& value, const std::vector<std::string>& names) {
@@ -85,7 +86,8 @@ class HEDDLE_API Fields {
     optional_section(key, value, [](Fields& fields, T& options) { describe(fields, options); });
   }
 
-  /// Fails the read at `key`'s line unless `holds`. Unknown keys are reported first, since they are often the cause.
+  /// Unless `holds` is true, makes the read fail with `message` at `key`'s line. Unknown keys are reported first, since
+  /// they are often the cause.
   void check(bool holds, const std::string& key, const std::string& message);
 
   [[nodiscard]] bool is_reading() const { return source_ != nullptr; }

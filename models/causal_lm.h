@@ -23,14 +23,15 @@ struct CausalLMOptions {
   explicit CausalLMOptions(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
   TORCH_ARG(std::filesystem::path, folder);
-  /// The default is a GPU, if there is one.
+  /// The device that the model is built on. The default is a GPU, if there is one.
   TORCH_ARG(std::optional<at::Device>, device);
   /// The type that the model computes in, as AutocastGuard takes it. The default is bfloat16 on a GPU and float32 on
   /// the CPU. The parameters that train are float32 in any case.
   TORCH_ARG(std::optional<at::ScalarType>, precision);
-  /// Adds an adapter, and freezes all else. The targets have peft's names, such as "q_proj".
+  /// Adds a LoRA adapter, and freezes the other parameters. The targets have peft's names, such as "q_proj".
   TORCH_ARG(std::optional<LoraOptions>, lora);
-  /// The folder of an adapter to load, from `save_adapter`, a run or peft. `lora` is then the adapter's by default.
+  /// The folder of an adapter to load, from `save_adapter`, a run or peft. Unless `lora` is set, the adapter's own LoRA
+  /// options are used.
   TORCH_ARG(std::optional<std::filesystem::path>, adapter);
   /// With an adapter, the format of the blocks' frozen matrices.
   TORCH_ARG(std::optional<WeightFormat>, quantize);
@@ -43,22 +44,23 @@ class CausalLMImpl : public torch::nn::Module {
  public:
   explicit CausalLMImpl(const CausalLMOptions& options);
 
-  /// Returns the logits [B, S, vocab_size] of the token after each.
+  /// Returns the next-token logits [B, S, vocab_size] at each position.
   at::Tensor forward(const at::Tensor& tokens);
 
-  /// Returns each token's log-probability [B, S] after those before it, in float32, without holding the logits. It is 0
-  /// for each text's first token, and wherever `is_target`, an optional bool [B, S], is false.
+  /// Returns each token's log-probability [B, S] given the tokens before it, in float32, without materializing all the
+  /// logits. It is 0 for each text's first token, and wherever `is_target`, an optional bool [B, S], is false.
   at::Tensor log_probabilities(const at::Tensor& tokens, const at::Tensor& is_target = {});
 
-  /// Returns the mean cross-entropy of the same tokens. Its backward pass is faster than that of `log_probabilities`.
+  /// Returns the mean cross-entropy of next-token prediction, over the tokens where the optional bool `is_target`
+  /// [B, S] is true. Its backward pass is faster than that of `log_probabilities`.
   at::Tensor loss(const at::Tensor& tokens, const at::Tensor& is_target = {});
 
-  /// Returns what follows each prompt. Options without `end_tokens` get the model's own. On a GPU, each token is one
-  /// replay of a CUDA graph.
+  /// Returns the new tokens for each prompt. If `options.end_tokens` is empty, the model's own are used. On a GPU, each
+  /// token is one replay of a CUDA graph.
   std::vector<Tokens> generate(const std::vector<Tokens>& prompts, GenerationOptions options = {});
 
-  /// Returns the options of the model's generation_config.json, at a temperature. Throws for one that is not
-  /// implemented.
+  /// Returns the options of the model's generation_config.json, for sampling at `temperature`. Throws if that file has
+  /// an option that Heddle does not implement.
   [[nodiscard]] GenerationOptions generation_options(double temperature = 0) const;
 
   /// Writes the adapter as a folder that peft loads too.
@@ -77,9 +79,9 @@ class CausalLMImpl : public torch::nn::Module {
 
 TORCH_MODULE(CausalLM);
 
-/// While a guard lives, a model computes without its adapter, as the reference model of DPO or RLHF does. The guard
-/// turns gradients off. Throws c10::ValueError if the model has no adapter, or one from a run that changed its
-/// settings.
+/// Within the guard's scope, a model computes without its adapter, as the reference model of DPO or RLHF does. The
+/// guard turns gradients off. Throws c10::ValueError if the model has no adapter, or has one from a run that also
+/// changed the model's settings, such as its rotary positions.
 class AdapterOffGuard {
  public:
   explicit AdapterOffGuard(const CausalLM& model);

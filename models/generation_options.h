@@ -7,22 +7,22 @@
 namespace heddle::models {
 
 struct GenerationOptions {
-  int64_t max_tokens = 64;  ///< Fewer come where the model's positions end.
-  double temperature = 0;   ///< 0 takes the likeliest token. Otherwise tokens are drawn from the default generator.
-  int64_t top_k = 0;        ///< Only this many of the likeliest tokens are drawn from. 0 is all.
+  int64_t max_tokens = 64;  ///< The most new tokens. Generation also stops at the model's context length.
+  double temperature = 0;   ///< 0 is greedy decoding. Above 0, tokens are sampled with the default generator.
+  int64_t top_k = 0;        ///< Top-k sampling. 0 is off.
   double top_p = 1;         ///< Top-p sampling, applied after top-k.
-  Tokens end_tokens;        ///< A sequence ends with the first of these.
-  int64_t vocab_size = 0;   ///< The tokenizer may have fewer tokens than the model. 0 is the model's number.
-  /// Called with a prompt's number and each of its new tokens. A GPU hands them over a few at a time.
+  Tokens end_tokens;        ///< The EOS tokens. A sequence stops after any of them.
+  int64_t vocab_size = 0;   ///< Only ids below this are generated. 0 means the model's whole vocabulary.
+  /// Called with a prompt's index and each of its new tokens. On a GPU, the calls come in bursts of a few tokens.
   std::function<void(size_t, int64_t)> on_token;
 
-  double min_p = 0;                  ///< No token is drawn that has less than this part of the highest probability.
-  double repetition_penalty = 1;     ///< Lowers the logits of the tokens so far, the prompt's too, by this factor.
-  int64_t no_repeat_ngram_size = 0;  ///< No run of this many tokens comes twice. 0 is off.
-  int64_t min_new_tokens = 0;        ///< No end token comes before this many new ones.
-  int64_t min_length = 0;            ///< No end token comes before this many, counted with the prompt's.
-  std::vector<Tokens> banned;        ///< No token comes that would complete one of these runs.
-  Tokens banned_first;               ///< None of these is the first new token.
+  double min_p = 0;                  ///< Min-p sampling: the least probability, relative to the highest. 0 is off.
+  double repetition_penalty = 1;     ///< Penalizes tokens that have occurred, also in the prompt. 1 is off.
+  int64_t no_repeat_ngram_size = 0;  ///< No n-gram of this size may occur twice. 0 is off.
+  int64_t min_new_tokens = 0;        ///< End tokens are suppressed until this many tokens have been generated.
+  int64_t min_length = 0;            ///< End tokens are suppressed until the text, with its prompt, is this long.
+  std::vector<Tokens> banned;        ///< Token sequences that are never generated, like `bad_words_ids`.
+  Tokens banned_first;               ///< Tokens that cannot be the first new one, like `begin_suppress_tokens`.
 };
 
 }  // namespace heddle::models

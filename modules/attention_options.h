@@ -9,8 +9,9 @@ namespace modules {
 /// Returns 1 - `keep_prob`. Throws c10::ValueError, which names the module's `type`, unless it is in (0, 1].
 HEDDLE_API double dropout_from_keep_prob(const char* type, double keep_prob);
 
-/// `{}` turns an optional section on in YAML, but is std::nullopt in C++. A deleted setter that takes this type keeps
-/// `.rotary({})` from compiling: write `.rotary(RotaryOptions())` or `.rotary(std::nullopt)`.
+/// In YAML, `{}` turns an optional feature on with its defaults, but in C++ it means std::nullopt. A deleted setter
+/// that takes this type keeps `.rotary({})` from compiling: write `.rotary(RotaryOptions())` or
+/// `.rotary(std::nullopt)`.
 enum class EmptyBraces : uint8_t {};
 }  // namespace modules
 

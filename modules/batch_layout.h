@@ -12,7 +12,8 @@
 
 namespace heddle {
 
-/// Says that a batch holds only one of several equal parts of each sequence. `split_over` and `ring_over` make it.
+/// For context parallelism: says that a batch holds only part `index` of each sequence, out of `parts` equal ones.
+/// `split_over` and `ring_over` make it.
 struct HEDDLE_API SequenceSplit {
   int64_t parts = 1;
   int64_t index = 0;
@@ -21,13 +22,14 @@ struct HEDDLE_API SequenceSplit {
                            const at::Tensor& mask, const SharedOptions& options, const at::Tensor& layout,
                            int64_t block_size)>
       attend;
-  /// Whether a part is two runs of tokens, the `index`-th from the start and the `index`-th from the end, and not one.
+  /// Whether a part is two spans of tokens, the `index`-th from the start and the `index`-th from the end, instead of
+  /// one contiguous span.
   bool is_zigzag = false;
   /// The cumulative lengths of the packed sequences in the whole sequence, if it holds any.
   at::Tensor cu_seqlens;
 
-  /// Returns this part of a tensor that has the whole sequence along `axis`. Throws c10::ValueError unless the runs
-  /// divide its length.
+  /// Returns this part of a tensor that has the whole sequence along `axis`. Throws c10::ValueError unless its length
+  /// is a multiple of the number of spans.
   [[nodiscard]] at::Tensor own(const at::Tensor& whole, int64_t axis) const;
 };
 
@@ -38,19 +40,21 @@ struct LayerKeys {
   const void* layer = nullptr;  ///< identifies the module in a KV cache
 };
 
-/// By the names that the modules' options `share_keys` and `keys_from` give.
+/// The keys and values that layers share, by the names in their options `share_keys` and `keys_from`.
 using SharedKeys = std::map<std::string, LayerKeys>;
 
 class CacheExtension;
 
-/// How one batch is laid out. Make it once, and give it to every layer. Each member is optional.
+/// What every layer must know about one batch, such as its padding, packing, positions and KV cache. Make it once, and
+/// give it to every layer. Each member is optional.
 struct HEDDLE_API BatchLayout {
   /// Integer [B]: each batch entry sees only that many leading keys.
   at::Tensor key_lengths;
   /// The attention mask, used instead of `forward`'s own argument.
   at::Tensor mask;
 
-  /// Integer [sequences + 1]: the B * S tokens are sequences end to end, which do not attend to each other.
+  /// The cumulative lengths, integer [sequences + 1], of the sequences that are packed into the B * S tokens. Those
+  /// sequences do not attend to each other.
   at::Tensor cu_seqlens;
   int64_t max_seqlen = 0;
 
@@ -70,12 +74,12 @@ struct HEDDLE_API BatchLayout {
   /// pass needs a map of its own, and so does a function under `checkpoint_activations`.
   std::shared_ptr<SharedKeys> shared_keys;
 
-  /// A layout as in `block_sparse_attention`, used instead of a module's `sparse`. It covers the whole of split
-  /// sequences, and the whole capacity of a KV cache.
+  /// A layout as in `block_sparse_attention`, used instead of a module's `sparse`. With context parallelism it must
+  /// cover the whole sequence, and with a KV cache the cache's whole capacity.
   at::Tensor block_layout;
-  int64_t block_size = 0;  ///< of `block_layout`: 16, 32, 64 or 128
+  int64_t block_size = 0;  ///< the block size of `block_layout`: 16, 32, 64 or 128
 
-  /// Returns the layout of sequences of these lengths, end to end. Throws c10::ValueError for a negative one.
+  /// Returns the BatchLayout of packed sequences with these lengths. Throws c10::ValueError for a negative length.
   static BatchLayout packed(const std::vector<int64_t>& lengths, at::Device device = at::kCPU);
 
   /// Returns `positions` or their default, for tokens of the shape [S] or [B, S].

@@ -1,7 +1,7 @@
 #pragma once
 
-// What fills a slot of a TransformerBlock: a layer that mixes tokens, such as attention, or a feed-forward layer. The
-// block has the norms and the residual connections around it.
+// A TransformerBlock has two slots: one for a layer that mixes tokens, such as attention, and one for a feed-forward
+// layer. The block has the norms and the residual connections around it.
 
 #include <heddle/core/api.h>
 #include <heddle/core/yaml_fields.h>
@@ -14,13 +14,13 @@
 
 namespace heddle {
 
-/// A second base class for a module that can fill a slot.
+/// The interface of a layer in a TransformerBlock. Derive from it in addition to torch::nn::Module.
 class HEDDLE_API BlockLayer {
  public:
   virtual ~BlockLayer() = default;
 
-  /// Maps the block's tokens [..., E] to the update of its residual stream, which has their shape. It throws for a
-  /// member of `batch` that would change its result and that it does not implement.
+  /// Maps the block's tokens [..., E] to the update of its residual stream, which has their shape. An implementation
+  /// must throw if `batch` has a member that should affect the result but that it does not support.
   virtual at::Tensor forward_in_block(const at::Tensor& input, const BatchLayout& batch) = 0;
 };
 

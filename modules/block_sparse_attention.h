@@ -14,14 +14,15 @@
 
 namespace heddle {
 
-/// A pattern, its block size and the options of ModuleOptions, which act on single scores, inside blocks too.
+/// A pattern, its block size and the options of ModuleOptions. The causal mask and the windows apply to each token,
+/// also inside a block.
 struct BlockSparseAttentionOptions : ModuleOptions<BlockSparseAttentionOptions> {
   static constexpr const char* kType = "BlockSparseAttention";
 
   BlockSparseAttentionOptions() = default;
   explicit BlockSparseAttentionOptions(BlockPattern pattern, int64_t block_size = 16)
       : pattern_(std::move(pattern)), block_size_(block_size) {}
-  /// A layout is a patterns::Literal.
+  /// Takes a fixed layout tensor, which becomes a patterns::Literal.
   explicit BlockSparseAttentionOptions(const at::Tensor& layout, int64_t block_size = 16)
       : BlockSparseAttentionOptions(BlockPattern{patterns::Literal{layout}}, block_size) {}
 
@@ -37,7 +38,8 @@ HEDDLE_API void describe(yaml::Fields& fields, BlockSparseAttentionOptions& opti
 HEDDLE_API void describe_layout(yaml::Fields& fields, BlockSparseAttentionOptions& options);
 
 /// heddle::block_sparse_attention under one pattern. It has no parameters, so layers can share it. It caches the
-/// layouts of the last eight shapes, with the lists that the kernels make of them. Bad options throw c10::ValueError.
+/// layouts of the last eight shapes, together with the kernels' index of their blocks. Bad options throw
+/// c10::ValueError.
 class HEDDLE_API BlockSparseAttentionImpl : public torch::nn::Cloneable<BlockSparseAttentionImpl> {
  public:
   explicit BlockSparseAttentionImpl(BlockPattern pattern, int64_t block_size = 16)
@@ -58,11 +60,11 @@ class HEDDLE_API BlockSparseAttentionImpl : public torch::nn::Cloneable<BlockSpa
   at::Tensor forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const at::Tensor& mask = {});
 
-  /// Returns the layout that the module uses for so many heads and tokens. A literal one stays on its own device.
-  /// Throws c10::ValueError if the pattern depends on the input.
+  /// Returns the layout that the module uses for these numbers of heads and tokens. A literal layout stays on its own
+  /// device. Throws c10::ValueError if the pattern depends on the input.
   at::Tensor layout_for(int64_t heads, int64_t queries, int64_t keys, at::Device device);
-  /// Returns the layout for a call with other options than the module's. If they are causal, and line the first query
-  /// up with the first key, the pattern is unidirectional.
+  /// Returns the layout for the options `call`, instead of the module's own. If they are causal, and align the first
+  /// query with the first key, the pattern is made unidirectional.
   at::Tensor layout_for(int64_t heads, int64_t queries, int64_t keys, at::Device device, const SharedOptions& call);
   /// Returns the layout that the module uses for these arguments of `forward`, under any pattern.
   at::Tensor layout_for(const at::Tensor& query, const at::Tensor& key, const at::Tensor& mask = {});
@@ -70,8 +72,8 @@ class HEDDLE_API BlockSparseAttentionImpl : public torch::nn::Cloneable<BlockSpa
                         const SharedOptions& call);
 
   BlockSparseAttentionOptions options;
-  /// A bool buffer if the pattern is a literal, and otherwise undefined. It is saved, and may be changed in place. It
-  /// is no longer read once `options` has another pattern.
+  /// The bool buffer that holds a literal pattern's layout, and is otherwise undefined. It is saved, and may be changed
+  /// in place. It is no longer read once `options` has another pattern.
   at::Tensor layout;
 
  protected:

@@ -1,9 +1,10 @@
 #pragma once
 
 // LibTorch's attention and transformer modules on Heddle's kernels. Each derives from its namesake and replaces only
-// `forward`, so it has the same options, members, parameter names and initialization, and `torch::load` reads that
-// one's files. Inputs are [S, B, E]. A float attention mask [Sq, Sk] is added to the scores. A bool one, and a
-// padding mask [B, Sk], are true where they hide, as in Python. A call that is wrong throws c10::ValueError.
+// `forward`, so it has the same options, members, parameter names and initialization, and `torch::load` reads the files
+// that LibTorch's module saved. Inputs are [S, B, E]. A float attention mask [Sq, Sk] is added to the scores. A bool
+// one, and a padding mask [B, Sk], are true at the positions to hide, as in Python. A call that is wrong throws
+// c10::ValueError.
 
 #include <heddle/core/api.h>
 #include <torch/nn/modules/transformercoder.h>
@@ -12,7 +13,7 @@ namespace heddle {
 
 namespace modules {
 
-/// `Base::clone` alone would return LibTorch's module.
+/// The base class of the drop-in modules. It overrides `clone`, which would otherwise return LibTorch's module.
 template <typename Self, typename Base>
 class DropIn : public Base {  // NOLINT(bugprone-crtp-constructor-accessibility): the constructors are Base's
  public:
@@ -38,7 +39,8 @@ class HEDDLE_API MultiheadAttentionImpl
  public:
   using DropIn::DropIn;
 
-  /// The weights take quadratic memory and a slower backend, so pass `need_weights = false` unless you read them.
+  /// Returns the output and the attention weights. Those take quadratic memory and a slower backend, so pass
+  /// `need_weights = false` unless you read them.
   std::tuple<at::Tensor, at::Tensor> forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                              const at::Tensor& key_padding_mask = {}, bool need_weights = true,
                                              const at::Tensor& attn_mask = {}, bool average_attn_weights = true);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Modules from YAML and back. A fault throws yaml::Error with the file and the line.
+// Modules from YAML and back. An invalid config throws yaml::Error with the file and the line.
 
 #include <heddle/core/api.h>
 #include <heddle/core/yaml_fields.h>
@@ -11,10 +11,10 @@
 
 namespace heddle {
 
-/// The module that the map's `type` names, with the other keys for its options.
+/// Builds the module that the map's `type` names. The other keys are its options.
 HEDDLE_API torch::nn::AnyModule make_module(const yaml::Node& config);
 
-/// `type` may be left out.
+/// Reads a module's options from a YAML map, in which `type` may be left out.
 template <typename Options>
 Options options_from_yaml(const yaml::Node& config) {
   Options options;
@@ -22,7 +22,7 @@ Options options_from_yaml(const yaml::Node& config) {
   return options;
 }
 
-/// `type` and every option.
+/// Returns a YAML map with the module's `type` and every option.
 template <typename Options>
 yaml::Node to_yaml(Options options) {
   return yaml::write([&](yaml::Fields& fields) { describe(fields, options); });
@@ -30,7 +30,7 @@ yaml::Node to_yaml(Options options) {
 
 namespace modules {
 
-/// What YAML knows of a module. `add_yaml_module` fills it in.
+/// A module's entry in the registry of YAML types. `add_yaml_module` fills it in.
 struct YamlModule {
   torch::nn::AnyModule (*make)(const yaml::Node& config) = nullptr;
   BlockSlot (*default_slot)() = nullptr;  ///< null unless the module is a BlockLayer
@@ -40,9 +40,10 @@ HEDDLE_API void add_yaml_module(const std::string& type, const YamlModule& modul
 
 }  // namespace modules
 
-/// Lets a YAML `type` name the module, in `make_module` and, if it is a BlockLayer, in a block's slots. The module has
-/// a `forward`, and a member `options` whose `kType` is that name. Throws c10::ValueError if the name is taken. It
-/// returns true, so that a constant in the module's source file can call it before any config is read:
+/// Registers a module as a YAML `type`, for `make_module` and, if it is a BlockLayer, for a TransformerBlock's slots.
+/// The module must have a `forward`, and a member `options` whose `kType` is the type's name. Throws c10::ValueError if
+/// the name is taken. It returns true, so that a constant in the module's source file can call it before any config is
+/// read:
 ///
 ///   const bool kExampleIsInYaml = heddle::add_yaml_module<ExampleImpl>();
 template <typename Module>

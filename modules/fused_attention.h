@@ -55,26 +55,29 @@ struct ProjectionSettings {
 template <typename Self>
 class ProjectionOptions : public ModuleOptions<Self> {  // NOLINT(bugprone-crtp-constructor-accessibility): as its base
  public:
-  /// All of this class's options as one value, which carries them from one of the two modules to the other.
+  /// All of this class's options as one value, to copy them between FusedAttention's and FusedAttentionWithLayerNorm's
+  /// options.
   HEDDLE_ARG(modules::ProjectionSettings, projections, settings_)
 
   HEDDLE_ARG(int64_t, embed_dim, settings_.embed_dim)
   HEDDLE_ARG(int64_t, num_heads, settings_.num_heads)
-  /// Key and value heads, each serving a group of query heads. The default is `num_heads`.
+  /// The number of key and value heads, for grouped-query attention. The default is `num_heads`.
   HEDDLE_ARG(std::optional<int64_t>, num_kv_heads, settings_.num_kv_heads)
-  /// The default is `embed_dim / num_heads`.
+  /// The head size. The default is `embed_dim / num_heads`.
   HEDDLE_ARG(std::optional<int64_t>, head_dim, settings_.head_dim)
-  /// The width of the memory, if it has its own. The module then has `q` and `kv` in place of `qkv`.
+  /// For cross-attention, the memory's width, if it differs from `embed_dim`. The module then has `q` and `kv` in place
+  /// of `qkv`.
   HEDDLE_ARG(std::optional<int64_t>, memory_dim, settings_.memory_dim)
   /// Whether the projections have biases.
   HEDDLE_ARG(bool, bias, settings_.bias)
-  /// Whether the context goes through `out`, back to `embed_dim` channels.
+  /// Whether the module has the output projection `out`, which maps attention's output back to `embed_dim` channels.
   HEDDLE_ARG(bool, output_projection, settings_.output_projection)
   /// Whether `out` has a bias. The default is `bias`.
   HEDDLE_ARG(std::optional<bool>, output_bias, settings_.output_bias)
-  /// Whether each head's rows of Q are followed by as many of a gate, by whose sigmoid its context is multiplied.
+  /// Whether each head's output is multiplied by the sigmoid of a gate, as in Qwen3.5. In the projection, each head's
+  /// rows of Q are then followed by as many rows for its gate.
   HEDDLE_ARG(bool, output_gate, settings_.output_gate)
-  /// Whether the projection has no rows of V, and the values are K as it is before QK-norm and the rotation.
+  /// Whether the keys, before QK-norm and rotary positions, also serve as the values. `qkv` then has no rows of V.
   HEDDLE_ARG(bool, keys_as_values, settings_.keys_as_values)
   /// The name under which the module puts its keys and values into `BatchLayout::shared_keys`.
   HEDDLE_ARG(std::optional<std::string>, share_keys, settings_.share_keys)
@@ -82,23 +85,24 @@ class ProjectionOptions : public ModuleOptions<Self> {  // NOLINT(bugprone-crtp-
   HEDDLE_ARG(std::optional<std::string>, keys_from, settings_.keys_from)
   /// Whether the module has the submodule `alibi`, whose slopes lower the scores of distant keys.
   HEDDLE_ARG(bool, alibi, settings_.alibi)
-  /// Whether the module has the parameter `sinks`: a logit for each head, which starts at 0.
+  /// Whether the module has attention sinks, in the parameter `sinks`: a logit for each head, which starts at 0.
   HEDDLE_ARG(bool, sinks, settings_.sinks)
   /// The shapes of learnable tensors for `score` to read. Each is the parameter `tensor_NAME`, which starts at 0.
   HEDDLE_ARG(TensorShapes, tensors, settings_.tensors)
-  /// The type of the RMSNorms `q_norm` and `k_norm` over each head, which come before the rotation.
+  /// Turns on QK-norm with this kind of RMSNorm. `q_norm` and `k_norm` normalize each head before rotary positions.
   HEDDLE_ARG(std::optional<NormType>, qk_norm, settings_.qk_norm)
   HEDDLE_ARG(double, qk_norm_eps, settings_.qk_norm_eps)
-  /// Whether `q_norm` and `k_norm` are each over all heads together.
+  /// Whether `q_norm` and `k_norm` normalize all heads together, instead of each head.
   HEDDLE_ARG(bool, qk_norm_across_heads, settings_.qk_norm_across_heads)
   /// Whether each head of V goes through an RMSNorm that has no weight, with `qk_norm_eps`.
   HEDDLE_ARG(bool, value_norm, settings_.value_norm)
   HEDDLE_ARG(std::optional<RotaryOptions>, rotary, settings_.rotary)
-  /// A block pattern and its block size.
+  /// Makes attention block-sparse, with this pattern and block size.
   HEDDLE_ARG(std::optional<BlockSparseAttentionOptions>, sparse, settings_.sparse)
   /// LoRA, whose targets are `q`, `k`, `v` and `out`. The target `qkv` has one adapter for Q, K and V together.
   HEDDLE_ARG(std::optional<LoraOptions>, lora, settings_.lora)
-  /// The device and the type in which the projections are made, so that a large model needs no copy. It is no YAML key.
+  /// The device and the type in which the projections are created, which spares a large model a float32 copy on the
+  /// host. It has no YAML key.
   HEDDLE_ARG(at::TensorOptions, placement, settings_.placement)
 
   void rotary(modules::EmptyBraces) = delete;  // Write RotaryOptions() or std::nullopt.
@@ -165,7 +169,8 @@ class HEDDLE_API FusedAttentionImpl : public torch::nn::Cloneable<FusedAttention
   void pretty_print(std::ostream& stream) const override;
 
   /// `input` is [B, S, E], or [B * S, E] when it is packed or the mask is 4-D. `mask` is [S, Sk], [B, S, Sk] or 4-D.
-  /// With a `memory` [B, Sk, E], keys and values come from that. Returns the context, with the input's leading axes.
+  /// With a `memory` [B, Sk, E], the keys and values are projected from the memory. Returns attention's output, with
+  /// the input's leading axes.
   at::Tensor forward(const at::Tensor& input, const at::Tensor& mask = {}, const at::Tensor& memory = {},
                      const BatchLayout& batch = {});
 
@@ -173,8 +178,8 @@ class HEDDLE_API FusedAttentionImpl : public torch::nn::Cloneable<FusedAttention
     return forward(input, {}, {}, batch);
   }
 
-  /// `forward` that also returns the probabilities and the dropout mask. It runs on `materialized`, whatever `backend`
-  /// says.
+  /// `forward` that also returns the probabilities and the dropout mask. It always runs on the backend `materialized`,
+  /// in quadratic memory.
   FusedAttentionOutputs forward_with_weights(const at::Tensor& input, const at::Tensor& mask = {},
                                              const at::Tensor& memory = {}, const BatchLayout& batch = {});
 
@@ -198,11 +203,12 @@ class HEDDLE_API FusedAttentionWithLayerNormImpl : public torch::nn::Cloneable<F
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
-  /// Returns the context and the normalized input, which a post-LN model takes for its residual.
+  /// Returns attention's output and the normalized input, which a post-LN model uses as its residual.
   std::tuple<at::Tensor, at::Tensor> forward(const at::Tensor& input, const at::Tensor& mask = {},
                                              const at::Tensor& memory = {}, const BatchLayout& batch = {});
 
-  /// For a pre-norm model: adds the residual's update to its stream in the norm's pass, and returns the context.
+  /// For a pre-norm model: adds the residual's pending update to its stream, in the norm's kernel, and returns
+  /// attention's output.
   at::Tensor forward_pre_norm(Residual& residual, const at::Tensor& mask = {}, const at::Tensor& memory = {},
                               const BatchLayout& batch = {});
 

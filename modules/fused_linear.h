@@ -10,7 +10,7 @@ namespace heddle {
 class FusedLinear;
 
 struct FusedLinearOptions {
-  /// `name` is the one part's, by which LoRA's `targets` know the layer.
+  /// A layer with a single part. LoRA's `targets` refer to the layer by `name`.
   FusedLinearOptions(int64_t in_features, int64_t out_features, std::string name = "linear")
       : FusedLinearOptions(in_features, {LinearPart{std::move(name), out_features}}) {}
   FusedLinearOptions(int64_t in_features, std::vector<LinearPart> parts)
@@ -22,7 +22,7 @@ struct FusedLinearOptions {
   TORCH_ARG(bool, bias) = true;
   /// How the weight is stored. A quantized weight does not train.
   TORCH_ARG(WeightFormat, format) = WeightFormat::kFloat;
-  /// The device and the type in which the weights are made, so that a large model needs no copy.
+  /// The device and the type in which the weights are created, which spares a large model a float32 copy on the host.
   TORCH_ARG(at::TensorOptions, placement);
 };
 
@@ -30,8 +30,9 @@ struct FusedLinearOptions {
 /// adapters' parameters, which the layers' owner registers as `lora`. Throws c10::ValueError for an unknown target.
 HEDDLE_API Lora add_lora(const LoraOptions& options, const std::vector<FusedLinear>& layers);
 
-/// A linear layer on `fused_linear`, with its weight's format, its parts and their LoRA adapters. Its parameters start
-/// as those of torch::nn::Linear do, and have the same names. Bad options throw c10::ValueError.
+/// A linear layer that calls `fused_linear`. It can pack several projections (its parts), give each a LoRA adapter, and
+/// quantize its weight. Its parameters have the names and the initialization of torch::nn::Linear's. Bad options throw
+/// c10::ValueError.
 class HEDDLE_API FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> {
  public:
   FusedLinearImpl(int64_t in_features, int64_t out_features)
@@ -41,7 +42,7 @@ class HEDDLE_API FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> 
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
-  /// A change of type leaves a quantized weight and its scales as they are.
+  /// `to(dtype)` leaves a quantized weight and its scales as they are.
   using torch::nn::Module::to;
   void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
   void to(torch::Dtype dtype, bool non_blocking = false) override;
@@ -52,15 +53,16 @@ class HEDDLE_API FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> 
   /// Maps [..., in_features] to [..., the sum of the parts' rows].
   at::Tensor forward(const at::Tensor& input);
 
-  /// Returns the whole layer for a fused function, with LoRA's dropout in training mode.
+  /// Returns the weight, the bias and the adapters as the fused functions take them. LoRA's dropout rate is 0 unless
+  /// the module is in training mode.
   [[nodiscard]] LinearWeights weights() const;
 
-  /// Replaces a float weight by its values in `format`. Throws c10::ValueError if it is quantized already.
+  /// Quantizes the weight to `format`. Throws c10::ValueError if it is quantized already.
   void quantize(WeightFormat format);
 
   /// Returns the weight [out_features, in_features] without a gradient. A quantized one is decoded to float32.
   [[nodiscard]] at::Tensor float_weight() const;
-  /// Overwrites the weight with a float matrix from any device, which is rounded or quantized as the weight is.
+  /// Overwrites the weight with a float matrix from any device, which is cast or quantized to the weight's own format.
   void set_weight(const at::Tensor& matrix) const;
   /// Whether `set_weight(matrix)` would change nothing.
   [[nodiscard]] bool holds(const at::Tensor& matrix) const;
@@ -93,8 +95,8 @@ class HEDDLE_API FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> 
 
 TORCH_MODULE(FusedLinear);
 
-/// While a guard lives, each FusedLinear that its thread makes is quantized from the start, so that a large model never
-/// exists in floats. The weights are zeros until `load_weights` or `set_weight` fills them.
+/// Within the guard's scope, each FusedLinear that this thread constructs is quantized from the start, so that a large
+/// model never exists in floats. The weights are zeros until `load_weights` or `set_weight` fills them.
 class HEDDLE_API QuantizeGuard {
  public:
   explicit QuantizeGuard(WeightFormat format);
@@ -106,9 +108,9 @@ class HEDDLE_API QuantizeGuard {
   WeightFormat previous_;
 };
 
-/// While a guard lives, a module's FusedLinear layers have their weights cast to autocast's type and their adapters
-/// assembled once, which many small calls, as in decoding, would repeat. The weights must not change meanwhile, and the
-/// guard turns gradients off.
+/// Speeds up many small calls, as in decoding. Each FusedLinear in the module casts its weight to autocast's type and
+/// assembles its adapters once, instead of in every call. Within the guard's scope, gradients are off and the weights
+/// must not change.
 class HEDDLE_API FixedWeightsGuard {
  public:
   explicit FixedWeightsGuard(torch::nn::Module& module);
@@ -118,8 +120,8 @@ class HEDDLE_API FixedWeightsGuard {
   std::vector<std::shared_ptr<const LinearWeights>> weights_;
 };
 
-/// Returns the quantized layers among a module and all of its submodules, by the start of their parameters' names,
-/// such as "blocks.0.mlp.expand.".
+/// Returns the quantized layers among a module and all of its submodules, keyed by the prefix of their parameters'
+/// names, such as "blocks.0.mlp.expand.".
 HEDDLE_API std::map<std::string, const FusedLinearImpl*> quantized_layers(const torch::nn::Module& module);
 
 }  // namespace heddle

@@ -18,16 +18,17 @@ struct FusedMlpOptions {
       : embed_dim_(embed_dim), hidden_dim_(hidden_dim) {}
 
   TORCH_ARG(int64_t, embed_dim) = 0;
-  /// The default is four times `embed_dim`.
+  /// The width between the two projections. The default is four times `embed_dim`.
   TORCH_ARG(std::optional<int64_t>, hidden_dim);
   TORCH_ARG(Activation, activation) = Activation::kGelu;
-  /// Makes it SwiGLU or GeGLU, as in `fused_mlp`.
+  /// Makes the MLP a SwiGLU or a GeGLU, as in `fused_mlp`.
   TORCH_ARG(bool, gated) = false;
   TORCH_ARG(bool, bias) = true;
-  /// LoRA, whose targets are `gate` (when gated), `up` and `down`. The target `gate_up` has one adapter for the first
-  /// two.
+  /// LoRA, whose targets are `gate` (when gated), `up` and `down`. The target `gate_up` has one adapter for `gate` and
+  /// `up` together.
   TORCH_ARG(std::optional<LoraOptions>, lora);
-  /// The device and the type in which the projections are made, so that a large model needs no copy. It is no YAML key.
+  /// The device and the type in which the projections are created, which spares a large model a float32 copy on the
+  /// host. It has no YAML key.
   TORCH_ARG(at::TensorOptions, placement);
 
  public:

@@ -37,14 +37,15 @@ class HEDDLE_API FusedNormImpl : public torch::nn::Cloneable<FusedNormImpl> {
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
-  /// The result has the input's shape and type, under autocast too. Here and below, `scale` and `shift` are as in
-  /// NormWeights.
+  /// The result has the input's shape and type, under autocast too. `scale` and `shift` are adaLN's optional
+  /// modulation, as in NormWeights.
   at::Tensor forward(const at::Tensor& input, const at::Tensor& scale = {}, const at::Tensor& shift = {});
-  /// For a norm before a layer. In one pass it adds the residual's update to its stream, and returns the normalized sum
-  /// in the type that autocast gives a projection's input.
+  /// For a pre-norm block: adds the residual's pending update to its stream, and returns the normalized sum, all in one
+  /// kernel. The result has the type that autocast gives a projection's input.
   [[nodiscard]] at::Tensor forward_to_projection(Residual& residual, const at::Tensor& scale = {},
                                                  const at::Tensor& shift = {}) const;
-  /// For a norm after a layer. In one pass it makes the normalized sum the stream, and writes its `rounded_stream`.
+  /// For a post-norm block: returns a Residual whose stream is the normalized sum of the given stream and update. The
+  /// same kernel writes its `rounded_stream`.
   [[nodiscard]] Residual forward_residual(const Residual& residual, const at::Tensor& scale = {},
                                           const at::Tensor& shift = {}) const;
 

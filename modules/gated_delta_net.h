@@ -19,21 +19,22 @@ struct GatedDeltaNetOptions {
   GatedDeltaNetOptions(int64_t embed_dim, int64_t num_heads) : embed_dim_(embed_dim), num_heads_(num_heads) {}
 
   TORCH_ARG(int64_t, embed_dim) = 0;
-  /// The value heads, each of which has a state.
+  /// The number of value heads, each of which has a state.
   TORCH_ARG(int64_t, num_heads) = 0;
-  /// The query and key heads, each serving a group of value heads. The default is `num_heads`.
+  /// The number of query and key heads, each serving a group of value heads. The default is `num_heads`.
   TORCH_ARG(std::optional<int64_t>, num_key_heads);
   /// The size of a query or key head. The default is `embed_dim / num_heads`.
   TORCH_ARG(std::optional<int64_t>, head_dim);
   /// The size of a value head. The default is `head_dim`.
   TORCH_ARG(std::optional<int64_t>, value_head_dim);
-  /// How many tokens the causal convolution reads, with the token's own.
+  /// The kernel size of the causal convolution.
   TORCH_ARG(int64_t, convolution_size) = 4;
   /// The epsilon of the gated norm.
   TORCH_ARG(double, eps) = 1e-6;
   /// LoRA, whose targets are `qkv`, `z`, `b`, `a` and `out`.
   TORCH_ARG(std::optional<LoraOptions>, lora);
-  /// The device and the type in which the projections are made, so that a large model needs no copy. It is no YAML key.
+  /// The device and the type in which the projections are created, which spares a large model a float32 copy on the
+  /// host. It has no YAML key.
   TORCH_ARG(at::TensorOptions, placement);
 
  public:
@@ -45,7 +46,8 @@ HEDDLE_API void describe(yaml::Fields& fields, GatedDeltaNetOptions& options);
 
 /// The recurrent layer of Gated DeltaNet (Yang et al., 2025) and Qwen3.5. Q, K and V go through a causal convolution
 /// and SiLU, and then through `gated_delta_rule`, with beta = sigmoid(b) and log_decay = -exp(A_log) softplus(a +
-/// dt_bias). Each head's result gets an RMSNorm, times SiLU(z). Bad options throw c10::ValueError.
+/// dt_bias). Each head's result goes through an RMSNorm and is multiplied by SiLU(z). Bad options throw
+/// c10::ValueError.
 class HEDDLE_API GatedDeltaNetImpl : public torch::nn::Cloneable<GatedDeltaNetImpl>, public BlockLayer {
  public:
   GatedDeltaNetImpl(int64_t embed_dim, int64_t num_heads)
@@ -55,9 +57,9 @@ class HEDDLE_API GatedDeltaNetImpl : public torch::nn::Cloneable<GatedDeltaNetIm
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
-  /// Maps [B, S, E], or packed [B * S, E], to the same shape. Of the layout it takes one of `cu_seqlens`,
-  /// `key_lengths`, `cache` and a `padding_mask`. Padding counts as zeros, and gets zeros. Any other mask, or a split,
-  /// throws c10::ValueError.
+  /// Maps [B, S, E], or packed [B * S, E], to the same shape. `batch` may have one of `cu_seqlens`, `key_lengths`,
+  /// `cache` and a mask from `padding_mask`. Padding is read as zeros, and its outputs are zeros. Any other mask, or
+  /// context parallelism, throws c10::ValueError.
   at::Tensor forward(const at::Tensor& input, const BatchLayout& batch = {});
   at::Tensor forward_in_block(const at::Tensor& input, const BatchLayout& batch) override {
     return forward(input, batch);

@@ -8,7 +8,7 @@ namespace heddle {
 struct HEDDLE_API CacheEntry {
   virtual ~CacheEntry() = default;
 
-  /// Whether the entry stores each token apart, so that `KvCache::truncate` can forget the latest ones.
+  /// Whether the entry stores each token separately, so that `KvCache::truncate` can remove the latest ones.
   [[nodiscard]] virtual bool can_truncate() const { return false; }
 
   int64_t extensions = 0;  ///< how many of the cache's extensions the layer has been given
@@ -57,8 +57,9 @@ class HEDDLE_API CacheExtension {
   bool is_repeated_ = false;  ///< whether the caller counts the tokens, since a CUDA graph may repeat the extension
 };
 
-/// Stores what the layers need of earlier tokens, for every module that is given its layouts. Sequences may have
-/// different lengths. It has no gradient. A call that is wrong throws c10::ValueError.
+/// The KV cache of a whole model. It stores the keys and values, or the recurrent state, of every module that is called
+/// with a BatchLayout from `extend`. Sequences may have different lengths. It has no gradient. A call that is wrong
+/// throws c10::ValueError.
 ///
 ///   heddle::KvCache cache(/*batch_size=*/2, /*capacity=*/512, device);
 ///   model(prompts, cache.extend(prompts.size(1), {7, 12}));  // The first prompt is padded on the right.
@@ -73,9 +74,10 @@ class HEDDLE_API KvCache {
   KvCache& operator=(KvCache&&) = default;
   ~KvCache() = default;
 
-  /// Returns the layout of the next `tokens` of each sequence, which each module must then be given once. With `real`,
-  /// only the first `real[b]` of sequence b count; the rest are padding, which needs causal modules. A mask has
-  /// `capacity` columns. Cross-attention projects its memory at its first call, and stores the result.
+  /// Returns the BatchLayout for the next `tokens` of each sequence. Call each module exactly once with it. With
+  /// `real`, sequence b has only `real[b]` new tokens, followed by padding, and the modules must be causal. An
+  /// attention mask must have `capacity` columns. Cross-attention projects its memory at its first call, and stores the
+  /// result.
   BatchLayout extend(int64_t tokens, const std::vector<int64_t>& real = {});
 
   /// Returns the layout of one more token of each sequence, at `positions`: int64 [B, 1] on the device, and each below
@@ -83,7 +85,7 @@ class HEDDLE_API KvCache {
   /// lengths, so `extend` and `truncate` throw.
   BatchLayout extend_at(const at::Tensor& positions);
 
-  /// Forgets each sequence's tokens past these lengths, such as those of a draft that was rejected.
+  /// Removes each sequence's tokens past these lengths, such as those of a draft that was rejected.
   void truncate(const std::vector<int64_t>& lengths);
 
   [[nodiscard]] const std::vector<int64_t>& lengths() const { return lengths_; }

@@ -24,8 +24,8 @@ struct LinearCrossEntropyOptions {
 /// Binds the options to YAML keys of the same names.
 HEDDLE_API void describe(yaml::Fields& fields, LinearCrossEntropyOptions& options);
 
-/// An output layer without a bias, and its loss. A model whose output layer is its embedding calls
-/// `linear_cross_entropy` on that weight. Bad options throw c10::ValueError.
+/// An output layer without a bias, and its loss. A model with tied embeddings calls `linear_cross_entropy` on the
+/// embedding's weight instead. Bad options throw c10::ValueError.
 class HEDDLE_API LinearCrossEntropyImpl : public torch::nn::Cloneable<LinearCrossEntropyImpl> {
  public:
   LinearCrossEntropyImpl(int64_t embed_dim, int64_t classes)
@@ -37,7 +37,7 @@ class HEDDLE_API LinearCrossEntropyImpl : public torch::nn::Cloneable<LinearCros
 
   /// Returns the loss of integer `target` [...] given `input` [..., E].
   at::Tensor forward(const at::Tensor& input, const at::Tensor& target);
-  /// Maps [..., E] to [..., classes], under the soft cap.
+  /// Returns the logits [..., classes] for `input` [..., E], after the soft cap.
   [[nodiscard]] at::Tensor logits(const at::Tensor& input) const;
 
   LinearCrossEntropyOptions options;

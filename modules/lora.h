@@ -17,8 +17,8 @@ struct LoraOptions {
   TORCH_ARG(int64_t, rank) = 8;
   /// The update is scaled by alpha / rank. The default is twice the rank.
   TORCH_ARG(std::optional<double>, alpha);
-  /// The dropout rate of the adapter's input, in training mode. Parts of one projection, such as Q, K and V, share its
-  /// mask.
+  /// The dropout rate of the adapter's input, in training mode. The parts of one linear layer, such as Q, K and V,
+  /// share one dropout mask.
   TORCH_ARG(double, dropout) = 0;
   /// The names of the projections to adapt. The default is all of a module's.
   TORCH_ARG(std::optional<std::vector<std::string>>, targets);
@@ -52,11 +52,11 @@ class HEDDLE_API LoraImpl : public torch::nn::Cloneable<LoraImpl> {
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
-  /// Returns the update of a weight that is made of these parts. It is empty if none of them is a target.
+  /// Returns the stacked LoRA matrices for a linear layer with these parts. They are undefined if no part is a target.
   [[nodiscard]] LoraWeights update_of(const std::vector<LinearPart>& parts) const;
 
   LoraOptions options;
-  bool is_enabled = true;  ///< Without it, the layers compute as if they had no adapters.
+  bool is_enabled = true;  ///< When false, the layers compute as if they had no adapters.
 
  private:
   std::vector<Projection> projections_;
@@ -64,7 +64,7 @@ class HEDDLE_API LoraImpl : public torch::nn::Cloneable<LoraImpl> {
 
 TORCH_MODULE(Lora);
 
-/// Freezes each of a model's parameters that is no adapter's. Throws c10::ValueError if it has no adapter.
+/// Freezes all of a model's parameters except LoRA's. Throws c10::ValueError if the model has no adapter.
 HEDDLE_API void freeze_all_but_lora(torch::nn::Module& model);
 
 }  // namespace heddle

@@ -10,16 +10,17 @@
 namespace heddle {
 
 /// The ways to stretch rotary positions past the length that a model was trained on, as `transformers` defines them.
-/// kProportional is kLinear with another meaning of `fraction`.
+/// kProportional scales as kLinear does, but changes the meaning of `RotaryOptions::fraction`.
 enum class RotaryScaling : uint8_t { kNone, kLinear, kDynamic, kYarn, kLongRope, kLlama3, kProportional };
 
-/// With d rotated channels, pair n turns by theta^(-2n / d) for each position.
+/// The options of rotary position embeddings (RoPE). With d rotated channels, pair n is rotated by the angle position *
+/// theta^(-2n / d).
 struct RotaryOptions {
   static constexpr const char* kType = "RotaryEmbedding";
 
   TORCH_ARG(double, theta) = 10000;
-  /// The part of a head's channels that is rotated. Under kProportional, d is the whole head, and this part of its
-  /// pairs turns.
+  /// The fraction of a head's channels that is rotated. With kProportional, the frequencies are those of the whole
+  /// head, and only this fraction of the pairs is rotated.
   TORCH_ARG(double, fraction) = 1;
   /// Whether pair n is the channels (2n, 2n + 1), and not (n, n + d / 2).
   TORCH_ARG(bool, interleaved) = false;
@@ -28,8 +29,8 @@ struct RotaryOptions {
   TORCH_ARG(double, factor) = 1;
   /// The length that the model was first trained on. Every scaling but kLinear and kProportional needs it.
   TORCH_ARG(int64_t, original_positions) = 0;
-  /// Under kDynamic and kLongRope, whether each packed or cached sequence has the frequencies of its own length, as if
-  /// alone.
+  /// With kDynamic and kLongRope, the frequencies depend on the sequence length. If this is set, each packed or cached
+  /// sequence uses its own length, instead of the batch's longest.
   TORCH_ARG(bool, per_sequence) = false;
   /// A multiplier of cos and sin under kYarn and kLongRope. The default follows from `factor`.
   TORCH_ARG(std::optional<double>, attention_factor);
@@ -48,7 +49,7 @@ struct RotaryOptions {
   bool operator==(const RotaryOptions&) const = default;
 };
 
-/// Binds the options to YAML keys of the same names. A scaling has only its own keys.
+/// Binds the options to YAML keys of the same names. Only the chosen scaling's parameters are keys.
 HEDDLE_API void describe(yaml::Fields& fields, RotaryOptions& options);
 
 /// Turns positions into RotaryTables. It has no state to save. Bad options throw c10::ValueError.

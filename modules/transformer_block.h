@@ -28,7 +28,7 @@ struct HEDDLE_API BlockModulation {
   Modulation cross_attention;
   Modulation mlp;
 
-  /// Cuts [B, 6 * E] or [B, 6, E] as DiT and PixArt do: into attention's shift, scale and gate, and then the MLP's.
+  /// Splits [B, 6 * E] or [B, 6, E] as DiT and PixArt do: into attention's shift, scale and gate, and then the MLP's.
   /// Throws c10::ValueError for another shape.
   static BlockModulation of_chunks(const at::Tensor& chunks);
 };
@@ -98,8 +98,8 @@ struct TransformerBlockOptions {
 HEDDLE_API void describe(yaml::Fields& fields, TransformerBlockOptions& options);
 
 /// A layer that mixes tokens, optionally cross-attention, and a feed-forward layer, each with its norm and its residual
-/// connection. A layer NAME has the norm `NAME_norm`, under kOutput `NAME_output_norm`, and under kSandwich both. Bad
-/// options throw c10::ValueError.
+/// connection. The norm of a layer NAME is the submodule `NAME_norm`. With NormPlacement::kOutput it is
+/// `NAME_output_norm` instead, and kSandwich has both. Bad options throw c10::ValueError.
 class HEDDLE_API TransformerBlockImpl : public torch::nn::Cloneable<TransformerBlockImpl> {
  public:
   explicit TransformerBlockImpl(TransformerBlockOptions settings);
@@ -107,7 +107,8 @@ class HEDDLE_API TransformerBlockImpl : public torch::nn::Cloneable<TransformerB
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
-  /// `mask` and `batch` are the token mixer's. Cross-attention takes `memory`, `memory_mask` and the batch's cache.
+  /// Maps [B, S, E] to the same shape. `mask` and `batch` go to the token mixer. Cross-attention takes `memory`,
+  /// `memory_mask` and the batch's cache.
   at::Tensor forward(const at::Tensor& input, const at::Tensor& mask = {}, const at::Tensor& memory = {},
                      const BatchLayout& batch = {}, const at::Tensor& memory_mask = {});
   /// `forward` for a stack of blocks. It leaves its last update for the next norm to add, which saves a pass over
@@ -120,7 +121,7 @@ class HEDDLE_API TransformerBlockImpl : public torch::nn::Cloneable<TransformerB
                                            const BatchLayout& batch = {}, const at::Tensor& memory_mask = {});
 
   TransformerBlockOptions options;
-  std::shared_ptr<torch::nn::Module> attention;  ///< the token mixer; `attention->as<FusedAttention>()` gives its type
+  std::shared_ptr<torch::nn::Module> attention;  ///< the token mixer; `attention->as<FusedAttention>()` downcasts it
   FusedAttention cross_attention{nullptr};       ///< empty when the option is not set
   std::shared_ptr<torch::nn::Module> mlp;        ///< the feed-forward layer
 

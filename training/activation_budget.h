@@ -15,20 +15,22 @@ class Ledger;
 }  // namespace autograd
 
 struct ActivationBudgetOptions {
-  /// The most that the saved activations may take on the device. With 0, all that can leave it does.
+  /// The most device memory that the saved activations may take. A value of 0 evicts as many as possible.
   int64_t bytes = 0;
-  /// Whether what is not recomputed may move to pinned host memory. By default it may on a GPU.
+  /// Whether activations that are not recomputed may be offloaded to pinned host memory. The default is true on a GPU.
   std::optional<bool> offloads;
-  /// Whether attention is recomputed too, before anything is offloaded. Its output is small, and dear to recompute.
+  /// Whether attention is recomputed too, before anything is offloaded. Its output is small, and expensive to
+  /// recompute.
   bool recomputes_attention = false;
-  /// Whether what cannot be recomputed is offloaded before any GEMM's result is dropped, which is faster while the
-  /// copies hide behind the work, and takes more of the host's memory.
+  /// Whether to offload the activations that cannot be recomputed before dropping any GEMM's output. That is faster as
+  /// long as the copies overlap with computation, and takes more host memory.
   bool prefers_offloading = false;
-  /// The MLP and `linear_cross_entropy` run on pieces of tokens whose hidden tensors or logits take about this much.
+  /// The MLP and `linear_cross_entropy` process the tokens in chunks whose hidden tensors or logits take about this
+  /// many bytes.
   int64_t piece_bytes = 512LL << 20;
 };
 
-/// The bytes of a forward pass's saved activations that have left the device, by how they come back.
+/// The bytes of a forward pass's saved activations that were evicted from the device, by how backward restores them.
 struct ActivationSavings {
   int64_t elementwise = 0;  ///< recomputed by norms, activation functions and casts
   int64_t gemms = 0;        ///< recomputed by GEMMs
@@ -36,9 +38,9 @@ struct ActivationSavings {
   int64_t offloaded = 0;    ///< fetched from the host
 };
 
-/// Holds what Heddle's modules and functions save for the backward pass to a number of bytes. Beyond that number it
-/// drops the activations that are cheapest to recompute, and then offloads the others, and no more than it must. Losses
-/// and gradients stay the same up to rounding, dropout included.
+/// Limits the memory of the activations that Heddle's modules and functions save for the backward pass. Above the
+/// limit, it drops those that are cheapest to recompute, and then offloads others to the host, only until the rest fit.
+/// Losses and gradients stay the same up to rounding, dropout included.
 ///
 ///   ActivationBudget budget(torch::kCUDA, {.bytes = 4LL << 30});
 ///   const auto loss_of = [&](const Tensor& tokens) {
@@ -53,7 +55,7 @@ class HEDDLE_API ActivationBudget {
   /// Throws c10::ValueError unless `device` is the CPU or a GPU, `bytes` is at least 0, and `piece_bytes` is positive.
   ActivationBudget(c10::Device device, const ActivationBudgetOptions& options);
 
-  /// Puts this thread's forward pass under a budget while it lives. Let it end before the backward pass.
+  /// Applies a budget to this thread's forward pass, within the guard's scope. End the scope before the backward pass.
   class HEDDLE_API Guard {
    public:
     explicit Guard(ActivationBudget& budget);
@@ -67,7 +69,7 @@ class HEDDLE_API ActivationBudget {
     autograd::Ledger* outer_;
   };
 
-  /// What it took to fit the forward pass of the last Guard that has ended.
+  /// Returns how much was recomputed and offloaded for the forward pass of the last Guard that has ended.
   [[nodiscard]] const ActivationSavings& savings() const { return savings_; }
 
  private:

@@ -6,11 +6,13 @@
 
 namespace heddle {
 
-/// Python's `torch.autocast` for this thread, while it lives: matrix products and attention run in `type`, and the
-/// weights stay as they are. float32 turns autocast off. Let it end before the backward pass and the optimizer's step.
+/// Python's `torch.autocast` for this thread, within the guard's scope: matrix products and attention run in `type`,
+/// and the weights stay as they are. float32 turns autocast off. End the scope before the backward pass and the
+/// optimizer's step.
 ///
-/// at::kFloat8_e4m3fn is bfloat16, with the GEMMs of Heddle's linear layers in FP8 where that is faster, in both
-/// passes. The CPU emulates that rounding in every layer. On a GPU before Ada, a layer's call throws c10::ValueError.
+/// at::kFloat8_e4m3fn autocasts to bfloat16, and also runs the forward and backward GEMMs of Heddle's linear layers in
+/// FP8 where that is faster. The CPU emulates that rounding in every layer. On a GPU before Ada, a layer's call throws
+/// c10::ValueError.
 class HEDDLE_API AutocastGuard {
  public:
   /// Throws c10::ValueError unless `type` is bfloat16, float16, float32 or float8_e4m3fn.

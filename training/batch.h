@@ -21,12 +21,12 @@ class HEDDLE_API Batch {
   Batch() = default;
   /// Throws c10::ValueError if a name comes twice.
   Batch(std::initializer_list<std::pair<std::string, at::Tensor>> members);
-  /// Members without names.
+  /// Makes a batch whose members have positions but no names.
   Batch(std::initializer_list<at::Tensor> tensors) : tensors_(tensors) {}
   // NOLINTNEXTLINE(google-explicit-constructor): a list of tensors is a batch without names
   Batch(std::vector<at::Tensor> tensors) : tensors_(std::move(tensors)) {}
 
-  /// Throws c10::ValueError, which lists the members, for a name that the batch lacks.
+  /// Returns the member of that name. Throws c10::ValueError, which lists the members, if there is none.
   const at::Tensor& operator[](const std::string& name) const;
   const at::Tensor& operator[](size_t position) const { return tensors_.at(position); }
   // NOLINTNEXTLINE(google-explicit-constructor): a function of a list of tensors takes any batch
@@ -46,7 +46,7 @@ class HEDDLE_API Batch {
   std::vector<at::Tensor> tensors_;
 };
 
-/// A batch's loss, and anything else that is measured on the way, such as an accuracy. A bare loss converts to it.
+/// A batch's loss, and any other metrics, such as an accuracy. A bare loss converts to it.
 struct StepResult {
   // NOLINTNEXTLINE(google-explicit-constructor)
   StepResult(at::Tensor scalar = {}, std::map<std::string, at::Tensor> others = {})

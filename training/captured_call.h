@@ -16,8 +16,8 @@ class Graph;
 /// eagerly, the second captures it, and from there each call is a replay. A replay repeats only the GPU's work, so the
 /// function must hold all of its state in tensors that it changes in place.
 ///
-/// The function runs eagerly on the CPU, under deterministic algorithms, whose indexing waits for the GPU, and with a
-/// warning where the capture fails.
+/// The function always runs eagerly on the CPU, and with LibTorch's deterministic algorithms, whose indexing
+/// synchronizes with the GPU. If the capture fails, it runs eagerly too, with a warning.
 class HEDDLE_API CapturedCall {
  public:
   CapturedCall(c10::Device device, std::function<void()> function);

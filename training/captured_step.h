@@ -14,7 +14,8 @@ class Module;
 namespace heddle {
 
 /// Runs a training step's forward and backward passes from a CUDA graph, so that the host no longer launches each
-/// kernel. Dropout is fresh in every replay. The optimizer and its schedule stay outside the graph, so any will do.
+/// kernel. Dropout is fresh in every replay. The optimizer and its schedule stay outside the graph, so any optimizer
+/// works.
 ///
 ///   CapturedStep step(*model, [&](const Batch& batch) { return loss_of(batch["tokens"]); });
 ///   optimizer.zero_grad();
@@ -22,8 +23,8 @@ namespace heddle {
 ///   optimizer.step();
 ///
 /// Each shape of a batch has up to two graphs: one writes new gradients, and one adds to those of earlier
-/// micro-batches. The function runs eagerly on the CPU, and with a warning where a capture fails or there are too many
-/// shapes.
+/// micro-batches. On the CPU, the function runs eagerly. It also does, with a warning, if a capture fails or there are
+/// too many shapes.
 class HEDDLE_API CapturedStep {
  public:
   /// Maps a batch on the parameters' device to a scalar loss, and any metrics. A replay repeats only its GPU work, so
@@ -44,7 +45,7 @@ class HEDDLE_API CapturedStep {
   ~CapturedStep();
 
   /// Adds the gradients of `factor` times the loss to the parameters' own, and returns the loss. The batch may be on
-  /// the host. A gradient that is taken from a parameter is valid only until the next call.
+  /// the host. A parameter's `grad` may live in a graph's memory, so clone it if you need it after the next call.
   at::Tensor backward(const Batch& batch, double factor = 1) { return backward_with_metrics(batch, factor).loss; }
 
   /// As `backward`, but also returns the function's metrics, detached. Neither call waits for the GPU.
@@ -53,7 +54,7 @@ class HEDDLE_API CapturedStep {
   /// Drops the graphs and gives their memory back, as before an evaluation or after the function's behaviour changes.
   void release();
 
-  /// The number of graphs that it holds.
+  /// Returns the number of graphs that the step holds.
   [[nodiscard]] size_t graphs() const;
 
  private:

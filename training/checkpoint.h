@@ -1,6 +1,6 @@
 #pragma once
 
-// All that a run needs to go on as if it had not stopped, in one safetensors file.
+// A checkpoint is one safetensors file with all that a run needs to resume as if it had not stopped.
 
 #include <heddle/core/api.h>
 #include <heddle/training/loss_scaler.h>
@@ -16,15 +16,15 @@ class Optimizer;
 
 namespace heddle {
 
-/// What a checkpoint is saved from and loaded into, together with the default generators.
+/// What a checkpoint is saved from and loaded into, together with the default random number generators.
 struct TrainingState {
   torch::nn::Module& model;
   /// Any optimizer. Its state is saved, but not its options. One of your own must override `save` and `load`.
   torch::optim::Optimizer& optimizer;
   LossScaler* scaler = nullptr;
   Ranks ranks;
-  /// Leaves out the parameters that require no gradient, as under LoRA, and saves a digest of each. The model must then
-  /// have the same values in them, in any float type, when it loads the checkpoint.
+  /// Leaves out the parameters that require no gradient, as under LoRA, and saves a hash of each. A model that loads
+  /// the checkpoint must have the same values in those parameters, though it may have cast them to another float type.
   bool omits_frozen = false;
   /// Tensors of your own, such as an average of the weights. Rank 0's are saved, and loading overwrites them in place.
   TensorMap tensors;
@@ -37,10 +37,10 @@ struct Progress {
   Metadata notes;             ///< any text of your own, by name
 };
 
-/// Writes a checkpoint, which appears whole or not at all. Every rank calls this, and rank 0 writes. A ShardedAdamW's
-/// state passes through one tensor at a time and gives AdamW's usual file, which resumes on any number of ranks. Throws
-/// std::runtime_error, and leaves an older file as it was, when the file cannot be written or when a parameter or its
-/// optimizer state is not finite.
+/// Writes a checkpoint atomically. Every rank calls this, and rank 0 writes. A ShardedAdamW's state is gathered one
+/// tensor at a time and saved in AdamW's usual format, so it resumes on any number of ranks. Throws std::runtime_error,
+/// and leaves an older file as it was, when the file cannot be written or when a parameter or its optimizer state is
+/// not finite.
 HEDDLE_API void save_checkpoint(const std::filesystem::path& file, const TrainingState& state,
                                 const Progress& progress);
 

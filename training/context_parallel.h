@@ -1,6 +1,6 @@
 #pragma once
 
-// Attention over a sequence that is split across ranks. Rank n holds the n-th of equal runs of the queries, and of the
+// Attention over a sequence that is split across ranks. Rank n holds the n-th of equal spans of the queries, and of the
 // keys and values. An all-to-all gives each rank the whole sequence for some of the heads, and another brings the
 // output back.
 
@@ -15,8 +15,9 @@ namespace heddle {
 /// Returns this rank's rows of `attention`. `query` is [B, H, Sq / ranks, D], with H a multiple of the ranks; `key` and
 /// `value` are [B, Hkv, Sk / ranks, .].
 ///
-/// `mask` and the options are those of the whole call, on every rank. A mask's or a sink's gradient covers this rank's
-/// heads, so it is to be summed over the ranks as any parameter's is. Dropout draws from each rank's own generator.
+/// Every rank passes the `mask` and the options for the whole sequence. The gradients of the mask and of the sinks
+/// cover only this rank's heads, so reduce them over the ranks as you do any parameter's. Dropout draws from each
+/// rank's own generator.
 HEDDLE_API at::Tensor context_parallel_attention(const Ranks& ranks, const at::Tensor& query, const at::Tensor& key,
                                                  const at::Tensor& value, const std::optional<at::Tensor>& mask = {},
                                                  const AttentionOptions& options = {});

@@ -15,8 +15,8 @@ class Module;
 
 namespace heddle {
 
-/// Trains equal copies of a model on all ranks, by averaging their gradients. Buckets of gradients travel while the
-/// rest of the backward pass runs.
+/// Data parallelism, like PyTorch's DistributedDataParallel: every rank has a copy of the model, and their gradients
+/// are averaged. Buckets of gradients are all-reduced while the rest of the backward pass runs.
 ///
 ///   for (const auto& batch : earlier_micro_batches) loss_of(batch).backward();  // accumulates, without communication
 ///   parallel.backward(loss_of(last_micro_batch));                               // averages all that has accumulated
@@ -31,7 +31,7 @@ class HEDDLE_API DataParallel {
   /// counts as zero there, and the gradient of one that no rank used stays as it is.
   void backward(const at::Tensor& loss);
 
-  /// Averages the gradients that have accumulated without a backward pass of its own, as after a CapturedStep.
+  /// Averages the gradients that have already accumulated, as after a CapturedStep. It runs no backward pass.
   void average();
 
  private:

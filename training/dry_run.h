@@ -9,9 +9,9 @@
 
 namespace heddle {
 
-/// Measures the memory that a model and its step would take, without that memory and without a GPU. While it lives,
-/// this thread's new CPU tensors are counted, large ones get addresses but no pages, and nothing large is computed. So
-/// their values mean nothing.
+/// Measures the memory that a model and its step would take, without that memory and without a GPU. Within its scope,
+/// the CPU tensors that this thread creates are counted. Large ones get no physical memory and are not computed, so
+/// tensors' values are meaningless.
 ///
 ///   const DryRun dry_run(torch::kCUDA);
 ///   Model model = make_model();  // on the CPU
@@ -31,7 +31,7 @@ class HEDDLE_API DryRun {
 
   /// The bytes of the tensors that were made in this dry run, and are alive.
   [[nodiscard]] int64_t bytes() const;
-  /// The most that `bytes` has been since the start, or since `reset_peak`.
+  /// The highest value of `bytes` since the start, or since `reset_peak`.
   [[nodiscard]] int64_t peak_bytes() const;
   void reset_peak();
 

@@ -31,8 +31,8 @@ using TensorFunction = std::function<std::vector<at::Tensor>(const std::vector<a
 /// output. It calls `function` twice for each input entry, so the inputs should be small. Every call starts from the
 /// same random state, so dropout can be checked.
 ///
-/// `function` may take the inputs from its argument or hold them itself, as a module holds its parameters. So each
-/// entry is changed in place and then restored. The check fails if no output depends on any input.
+/// Each entry is changed in place and then restored, so `function` may also ignore its argument and use the inputs
+/// directly, as a module uses its parameters. The check fails if no output depends on any input.
 ///
 /// Throws c10::ValueError unless some input requires a gradient and all that do are float64.
 HEDDLE_API GradcheckResult gradcheck(const TensorFunction& function, const std::vector<at::Tensor>& inputs,

@@ -13,7 +13,8 @@ struct LossPoint {
   double loss;
 };
 
-/// An SVG picture: the training loss as a line, and the held-out loss as dots. Losses that are not finite are left out.
+/// Returns an SVG plot of the training loss as a line, and the held-out loss as dots. Losses that are not finite are
+/// left out.
 HEDDLE_API std::string plot_losses(std::vector<LossPoint> training, std::vector<LossPoint> held_out);
 
 }  // namespace heddle

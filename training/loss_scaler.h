@@ -7,7 +7,8 @@
 
 namespace heddle {
 
-/// Stops small gradients from vanishing in float16, by running the backward pass on a multiple of the loss.
+/// Dynamic loss scaling, like PyTorch's GradScaler. It multiplies the loss so that small gradients do not underflow in
+/// float16.
 ///
 ///   scaler.scale(loss).backward();
 ///   clip_and_step(optimizer, max_norm, &scaler);  // or: if (scaler.unscale(model->parameters())) optimizer.step();

@@ -17,7 +17,7 @@ class HEDDLE_API FusedAdamW : public torch::optim::AdamW {
 
   at::Tensor step(LossClosure closure = nullptr) override;
 
-  /// `heddle::clip_and_step` inside the update's kernel, which leaves the gradients as they are.
+  /// Does what `heddle::clip_and_step` does, but clips inside the update's kernel, so the gradients are not modified.
   at::Tensor clip_and_step(double max_norm, LossScaler* scaler = nullptr);
 
  private:
@@ -29,7 +29,7 @@ class HEDDLE_API FusedAdamW : public torch::optim::AdamW {
 
 /// Clips the gradients of any optimizer's parameters to a joint L2 norm of `max_norm`, and takes its step. Returns the
 /// norm before clipping, without waiting for the GPU. With a `scaler` it does wait: it first divides the gradients by
-/// the scaler's factor, updates that, and skips the step if they are not finite.
+/// the scaler's factor, updates the scaler, and skips the step if a gradient is not finite.
 HEDDLE_API at::Tensor clip_and_step(torch::optim::Optimizer& optimizer, double max_norm, LossScaler* scaler = nullptr);
 
 /// Scales the gradients so that their joint L2 norm is at most `max_norm`. Returns the norm before clipping, as a
@@ -49,7 +49,7 @@ struct HEDDLE_API WarmupSchedule {
   /// The learning rate of a step, counted from 0.
   [[nodiscard]] double rate(int64_t step) const;
   /// Sets `rate(step)` in the optimizer's first parameter group, and scales the other groups' rates by the same factor.
-  /// A group whose rate is 0 beside others stays at 0, and does not count as the first.
+  /// A group whose rate is 0, while another group's is not, stays at 0 and does not count as the first.
   void apply(torch::optim::Optimizer& optimizer, int64_t step) const;
 };
 

@@ -1,8 +1,8 @@
 #pragma once
 
-// Attention over a sequence that is split across any number of ranks, whatever the heads. Keys and values go round the
-// ring while the kernels run. The sequence is cut into twice as many equal runs as there are ranks. Rank r holds the
-// r-th from the start and the r-th from the end, so that causal work is even.
+// Ring attention over a sequence that is split across ranks, whose number need not divide the number of heads. Keys and
+// values pass around the ring while the kernels run. The sequence is cut into twice as many equal spans as there are
+// ranks. Rank r holds the r-th from the start and the r-th from the end, which balances causal attention.
 
 #include <heddle/autograd/attention.h>
 #include <heddle/core/api.h>
@@ -13,11 +13,11 @@ namespace heddle {
 
 /// Returns this rank's rows of self-attention. `query` is [B, H, S / ranks, D], and `key` and `value` are
 /// [B, Hkv, S / ranks, .], each cut as `ring_over(ranks).own` does. With `lengths`, B is 1, and the whole sequence
-/// holds packed ones of those lengths.
+/// consists of packed sequences with those lengths.
 ///
-/// The options are those of the whole call, on every rank. Dropout has the bits that rank 0's generator would give the
-/// unsplit call. The sinks' gradient covers this rank's rows, so it is to be summed over the ranks as any parameter's
-/// is. There is no second derivative. A call that is wrong throws c10::ValueError.
+/// Every rank passes the options for the whole sequence. The dropout mask is the one that rank 0 would draw for the
+/// unsplit call. The sinks' gradient covers only this rank's rows, so reduce it over the ranks as you do any
+/// parameter's. There is no second derivative. A call that is wrong throws c10::ValueError.
 HEDDLE_API at::Tensor ring_attention(const Ranks& ranks, const at::Tensor& query, const at::Tensor& key,
                                      const at::Tensor& value, const AttentionOptions& options = {},
                                      const std::vector<int64_t>& lengths = {});

@@ -15,7 +15,7 @@ namespace heddle {
 using TensorMap = std::map<std::string, at::Tensor>;
 using Metadata = std::map<std::string, std::string>;
 
-/// A tensor that takes no memory until it is read, so that a large model can pass through one tensor at a time.
+/// A tensor that takes no memory until it is read, so that a large model can be loaded or saved one tensor at a time.
 struct HEDDLE_API LazyTensor {
   LazyTensor() = default;
   LazyTensor(at::IntArrayRef sizes, at::ScalarType type, std::function<at::Tensor()> reader);
@@ -39,7 +39,7 @@ HEDDLE_API LazyTensors open_safetensors(const std::filesystem::path& path);
 /// Reads the text entries of one file's header.
 HEDDLE_API Metadata load_safetensors_metadata(const std::filesystem::path& file);
 
-/// Writes tensors from any device. The file appears whole or not at all.
+/// Writes tensors from any device. The file is replaced atomically.
 HEDDLE_API void save_safetensors(const TensorMap& tensors, const std::filesystem::path& file,
                                  const Metadata& metadata = {});
 

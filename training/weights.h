@@ -26,7 +26,7 @@ enum class Orientation : uint8_t {
 ///   {"blocks.*.attention.qkv", {"layer.*.query", "layer.*.key", "layer.*.value"}, Orientation::kInOut}
 struct WeightRule {
   std::string ours;
-  std::vector<std::string> theirs;  ///< several are joined along the output axis
+  std::vector<std::string> theirs;  ///< the checkpoint's names; several are concatenated along the output axis
   Orientation orientation = Orientation::kOutIn;
   std::vector<int64_t> shares;  ///< the relative sizes of `theirs`, such as {H, Hkv, Hkv}; equal when empty
 };
@@ -58,7 +58,7 @@ HEDDLE_API LoadReport stream_weights(torch::nn::Module& module, const LazyTensor
 HEDDLE_API void load_spatial_attention(torch::nn::Module& module, const TensorMap& checkpoint,
                                        const std::string& prefix = "");
 
-/// A second base class for a model whose tensors an earlier release saved under other names.
+/// An additional base class for a model whose tensors an earlier release saved under other names.
 struct HEDDLE_API RenamedTensors {
   virtual ~RenamedTensors() = default;
 
@@ -74,9 +74,9 @@ HEDDLE_API std::string former_name(const torch::nn::Module& model, const std::st
 /// and its scales have the module's own names, whatever the rules say.
 HEDDLE_API TensorMap export_weights(const torch::nn::Module& module, const WeightRules& rules = {});
 
-/// `export_weights` for other programs: each tensor is read onto the host, and a quantized weight as floats. Where a
-/// weight is still the rounded or quantized copy of one of the `originals`, that original is read in its place. The
-/// module must outlive the result.
+/// Like `export_weights`, but for files that other programs load. Each tensor is copied to the host when it is read,
+/// and a quantized weight is dequantized. If a weight is still just the 16-bit or quantized copy of one of the
+/// `originals`, that original is returned instead. The module must outlive the result.
 HEDDLE_API LazyTensors unrounded_weights(const torch::nn::Module& module, const WeightRules& rules = {},
                                          const LazyTensors& originals = {});
 
