@@ -33,6 +33,16 @@ double share_of_host(const MemoryPlan& plan) {
   return static_cast<double>(plan.host_bytes) / programs::physical_memory();
 }
 
+ActivationBudgetOptions budget_of(const MemoryPlan& plan) { return plan.budget.value_or(ActivationBudgetOptions()); }
+
+// Ranks a plan by the slowest way in which it saves memory.
+int dearest_way_of(const MemoryPlan& plan) {
+  const ActivationSavings& savings = plan.savings;
+  if (savings.offloaded > 0) return 3;
+  if (savings.attention > 0) return 2;
+  return savings.gemms > 0 ? 1 : 0;
+}
+
 class Planner {
  public:
   Planner(const RunConfig& config, const MemoryLimit& limit)
@@ -115,23 +125,44 @@ class Planner {
     return limit_.device == at::kCUDA ? std::min(limit_.bytes / kPartsOfLimit, 1024 * kMebibyte) : 0;
   }
 
-  /// Raises a plan's budget from 0, by bisection.
-  MemoryPlan with_largest_budget(MemoryPlan plan, bool prefers_offloading = false) {
+  /// Returns what a GPU will probably hold, given what `held_for` allows. In a large run the gaps take all but about
+  /// 400 MiB of the headroom, and in a small one less than they are allowed.
+  [[nodiscard]] int64_t expected_from(int64_t allowed) const {
+    return allowed + std::max(headroom() - (400 * kMebibyte), -128 * kMebibyte);
+  }
+
+  /// Brings two plans' budgets together by bisection. `holds` is true of `low`'s, and is taken to be false of `high`'s.
+  void bisect(MemoryPlan& low, MemoryPlan& high, const std::function<bool(const MemoryPlan&)>& holds) {
     constexpr int64_t kPartsOfLimit = 128;
-    ActivationBudgetOptions budget = plan.budget.value_or(ActivationBudgetOptions());
-    budget.prefers_offloading = prefers_offloading;
-    int64_t enough = 0;
-    int64_t too_much = fits(plan) ? limit_.bytes - plan.state.weights - plan.state.optimizer : 0;
-    while (too_much - enough > limit_.bytes / kPartsOfLimit) {
-      budget.bytes = std::midpoint(enough, too_much);
+    while (budget_of(high).bytes - budget_of(low).bytes > limit_.bytes / kPartsOfLimit) {
+      ActivationBudgetOptions budget = budget_of(high);
+      budget.bytes = std::midpoint(budget_of(low).bytes, budget.bytes);
       const MemoryPlan candidate = plan_under(budget);
-      const bool has_room = candidate.bytes + headroom() <= limit_.bytes;
-      (has_room ? enough : too_much) = budget.bytes;
-      if (has_room) plan = candidate;
+      (holds(candidate) ? low : high) = candidate;
     }
-    constexpr int64_t kUnfilled = 384 * kMebibyte;  // Gaps usually fill the rest of the headroom.
-    if (fits(plan)) plan.bytes = std::min(plan.bytes + std::max<int64_t>(headroom() - kUnfilled, 0), limit_.bytes);
-    return plan;
+  }
+
+  /// Raises a plan's budget from 0 as far as leaves the headroom. The headroom is given up where it alone would take a
+  /// dearer way to save memory.
+  MemoryPlan with_largest_budget(const MemoryPlan& least, bool prefers_offloading = false) {
+    if (!fits(least)) return least;
+    ActivationBudgetOptions all = budget_of(least);
+    all.bytes = limit_.bytes - least.state.weights - least.state.optimizer;
+    all.prefers_offloading = prefers_offloading;
+    MemoryPlan tight = least;
+    MemoryPlan too_large{.budget = all};
+    bisect(tight, too_large, [&](const MemoryPlan& plan) { return fits(plan); });
+    if (headroom() == 0) return tight;
+
+    const auto is_dearer = [dearest = dearest_way_of(tight)](const MemoryPlan& plan) {
+      return dearest_way_of(plan) > dearest;
+    };
+    MemoryPlan roomy = least;
+    bisect(roomy, tight,
+           [&](const MemoryPlan& plan) { return plan.bytes + headroom() <= limit_.bytes || is_dearer(plan); });
+    MemoryPlan chosen = is_dearer(roomy) ? tight : roomy;
+    chosen.bytes = std::min(expected_from(chosen.bytes), limit_.bytes);
+    return chosen;
   }
 
   const RunConfig& config_;

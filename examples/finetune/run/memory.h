@@ -19,7 +19,7 @@ struct MemoryPlan {
   MemoryLimit limit;
   std::optional<ActivationBudgetOptions> budget;  ///< empty where every activation is saved
   bool uses_graph = false;
-  int64_t bytes = 0;       ///< the most that a rank will hold of its device
+  int64_t bytes = 0;       ///< an estimate of the most that a rank will hold of its device
   int64_t host_bytes = 0;  ///< what the ranks on a GPU need of the host's memory
   StateBytes state;
   ActivationSavings savings;
