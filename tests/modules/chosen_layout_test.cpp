@@ -134,6 +134,10 @@ TEST(ChosenLayoutErrors, NameTheCause) {
   EXPECT_FAILS("use a union with a sliding_window", module(FusedAttentionOptions().window_left(4))(x));
   EXPECT_FAILS("and no key_lengths", module(FusedAttentionOptions().causal(true).bottom_right(true))
                                          ->forward(x, {}, {}, {.key_lengths = torch::tensor({20})}));
+  const Tensor past = torch::ones({32, 32}, torch::kBool).tril();
+  EXPECT_FAILS("set `causal`, mask only the padding", module({})(x, past));
+  EXPECT_FAILS("set `causal`, mask only the padding", module(FusedAttentionOptions().keep("j <= i"))(x));
+  EXPECT_NO_THROW(module(FusedAttentionOptions().causal(true))(x, past));
   EXPECT_FAILS("packed sequences exclude", module({})->forward(x, {}, {}, BatchLayout::packed({20, 12})));
   BatchLayout split;
   split.split.attend = [](const Tensor& query, auto&&...) { return query; };
