@@ -66,7 +66,10 @@ BackwardPlan plan_backward(const ForwardParams& params, bool needs_query, bool n
   plan.lse_delta_floats = count_lse_delta_floats(geometry) + OverlappedPreprocess::counters(geometry.batch_heads());
   if (!has_fused_backward(head_dim, params.channels_first) && (needs_query || needs_keys)) {
     plan.query_gradient = QueryGradient::kStored;
-    plan.regions = Regions::of(geometry, region_budget(rows * head_dim));
+    // More than the least budget pays only where it leaves a head uncut.
+    const int64_t budget = region_budget(rows * head_dim);
+    const bool holds_a_head = int64_t{geometry.max_queries} * geometry.max_keys <= budget;
+    plan.regions = Regions::of(geometry, holds_a_head ? budget : region_budget(0));
     plan.stored_scores = plan.regions.scores();
     plan.accumulator_floats =
         (2 * plan.regions.carried_keys(geometry) + plan.regions.carried_queries(geometry)) * head_dim;
