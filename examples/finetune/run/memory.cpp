@@ -12,11 +12,13 @@ namespace {
 
 constexpr int64_t kMebibyte = 1LL << 20;
 
-// What a GPU holds beside LibTorch's allocator: the CUDA context with the kernels' code, and NCCL's buffers.
-int64_t bytes_beside_allocator(const MemoryLimit& limit) {
+// What a GPU holds beside LibTorch's allocator: the CUDA context with the kernels' code, NCCL's buffers, and the page
+// tables of the pinned host memory, which take 8 bytes for each 4 KiB.
+int64_t bytes_beside_allocator(const MemoryLimit& limit, const ActivationSavings& savings) {
   constexpr int64_t kContext = 768 * kMebibyte;
   constexpr int64_t kNccl = 768 * kMebibyte;
-  return limit.device == at::kCUDA ? kContext + (limit.ranks > 1 ? kNccl : 0) : 0;
+  const int64_t page_tables = savings.offloaded / 512;
+  return limit.device == at::kCUDA ? kContext + (limit.ranks > 1 ? kNccl : 0) + page_tables : 0;
 }
 
 // Returns one of the numbers that torchrun gives its processes.
@@ -70,14 +72,14 @@ class Planner {
  private:
   /// Adds the libraries' workspaces, and the gaps that the allocator leaves between activations, which are wider under
   /// a budget. It maps pages of 20 MiB, so a budget's gaps are wide in a small run too.
-  [[nodiscard]] int64_t held_for(int64_t tensors, bool has_budget) const {
+  [[nodiscard]] int64_t held_for(int64_t tensors, bool has_budget, const ActivationSavings& savings) const {
     constexpr int64_t kWorkspaces = 64 * kMebibyte;
     const int64_t activations = std::max<int64_t>(tensors - rehearsal_.state().total(), 0);
     // The host's memory also serves the rest of the machine.
     if (limit_.device != at::kCUDA) return tensors + (activations / 4);
     constexpr int64_t kLeastGaps = 256 * kMebibyte;
     const int64_t gaps = has_budget ? std::max(activations / 16, kLeastGaps) : activations / 32;
-    return tensors + gaps + kWorkspaces + bytes_beside_allocator(limit_);
+    return tensors + gaps + kWorkspaces + bytes_beside_allocator(limit_, savings);
   }
 
   /// A model is built on the host, or streamed through it, and is saved a tensor at a time, unless it is sharded.
@@ -97,11 +99,11 @@ class Planner {
     // Several ranks gain more by sending their gradients during the backward pass.
     const bool is_tight = budget && config_.train.activation_checkpointing == Checkpointing::kAuto;
     const bool uses_graph = config_.train.cuda_graph && limit_.device == at::kCUDA && limit_.ranks == 1 && !is_tight &&
-                            held_for(peak.with_graph, budget.has_value()) <= limit_.bytes;
+                            held_for(peak.with_graph, budget.has_value(), peak.savings) <= limit_.bytes;
     return {limit_,
             budget,
             uses_graph,
-            held_for(uses_graph ? peak.with_graph : peak.eager, budget.has_value()),
+            held_for(uses_graph ? peak.with_graph : peak.eager, budget.has_value(), peak.savings),
             host_bytes_for(peak.savings),
             rehearsal_.state(),
             peak.savings};
@@ -214,8 +216,8 @@ void require_room(const RunConfig& config, int64_t ranks) {
 
 void enforce_limit(const MemoryPlan& plan, at::Device device) {
   const MemoryLimit& limit = plan.limit;
-  limit_gpu_memory(device,
-                   limit.is_given ? limit.bytes - bytes_beside_allocator(limit) : std::numeric_limits<int64_t>::max());
+  const int64_t of_allocator = limit.bytes - bytes_beside_allocator(limit, plan.savings);
+  limit_gpu_memory(device, limit.is_given ? of_allocator : std::numeric_limits<int64_t>::max());
 }
 
 }  // namespace heddle::finetune
