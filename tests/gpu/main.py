@@ -74,8 +74,9 @@ def run_tests(build: Path, scratch: Path, arguments: argparse.Namespace) -> bool
         queue = cpp_tests.Queue(processes, results, arguments.jobs)
         python = pool.submit(python_tests.run, processes, results, arguments.python_jobs, arguments.words, scratch)
         queue.run(programs, arguments.words)
-        python.result()
+        out_of_memory = python.result()
     queue.repeat_alone()
+    python_tests.repeat_alone(processes, results, out_of_memory, scratch)
     return results.summarize(time.monotonic() - start)
 
 

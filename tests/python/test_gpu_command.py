@@ -30,6 +30,16 @@ MARK.hopper
 def test_newer_card():
     pass
 """.replace("MARK", "@pytest.mark")
+CROWDED_TESTS = """
+def test_crowded_out_at_first(device, request):
+    mark = request.path.with_name("ran before")
+    has_run = mark.exists()
+    mark.touch()
+    assert has_run, "the GPU is out of memory"
+
+def test_never_has_memory(device):
+    raise RuntimeError("the GPU has only 0.3 GiB free")
+"""
 
 
 @pytest.fixture
@@ -120,6 +130,13 @@ def test_python_tests_are_judged_alike(command):
     assert status == 1 and "1 passed, 2 failed" in output, output
     assert failures_in(output) == {"test_stand_in::test_bad[cuda]", "test_stand_in::test_newer_card would skip"}
     assert "0 passed, 3 failed" in command("--jobs=0", "--python-jobs=1", NO_GPU="1")[1]
+
+
+def test_a_python_test_that_runs_out_of_memory_is_judged_alone(command, tmp_path):
+    (tmp_path / "tests/python/test_crowded.py").write_text(CROWDED_TESTS)
+    status, output = command("test_crowded", "--jobs=0", "--python-jobs=1")
+    assert status == 1 and failures_in(output) == {"test_crowded::test_never_has_memory[cuda]"}, output
+    assert "1 passed, 1 failed" in output and output.count("runs again alone") == 2
 
 
 @pytest.mark.parametrize(("package", "words"), [("diffusers", "0 failed, 1 left out"), ("skimage", "1 failed, 0 left")])
