@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from contests import Contest, attention, block, chosen, packed, ruled, softmax, sparse, spatial, windowed
+from contests import Contest, attention, block, packed, ruled, softmax, sparse, spatial, windowed
 
 
 @dataclass
@@ -122,8 +122,10 @@ GPU_CASES = {
     "sparse: 14 blocks of 128 a row 1x16x16384x128": Case(
         partial(sparse, (1, 16, 16384, 128), 128, 9), 6.0, label="block-sparse, 14 of 128 blocks"
     ),
-    "sparse: 8 blocks of 64 a row 8x12x4096x64": Case(partial(sparse, (8, 12, 4096, 64), 64, 3), 5.0),
-    "sparse: 32 chosen blocks of 64 a row 1x16x16384x128": Case(partial(chosen, (1, 16, 16384, 128), 64, 32), 6.0),
+    "sparse: 7 blocks of 64 a row 8x12x4096x64": Case(partial(sparse, (8, 12, 4096, 64), 64, 3, draws=3), 5.0),
+    "sparse: 31 random blocks of 64 a row 1x16x16384x128": Case(
+        partial(sparse, (1, 16, 16384, 128), 64, 1, draws=32, has_global=False), 6.0
+    ),
     "sparse: 14 blocks of 32 a row 4x16x4096x64": Case(partial(sparse, (4, 16, 4096, 64), 32, 9), 3.0),
     "sparse: 22 blocks of 16 a row 4x16x4096x64": Case(partial(sparse, (4, 16, 4096, 64), 16, 17), 3.0),
     "spatial 4x512x64x64": Case(partial(spatial, (4, 512, 64, 64)), 1.5, label="one head of 512 on an image"),

@@ -206,25 +206,16 @@ def packed(shape: tuple[int, int, int], mean_length: int, dtype: torch.dtype = t
     return Contest([torch.randn(shape, dtype=dtype) for _ in range(3)], ours, peers, loop)
 
 
-def sparse(shape: tuple[int, int, int, int], size: int, window: int) -> Contest:
-    """A window of blocks, one global row and column, and four random blocks a row."""
+def sparse(
+    shape: tuple[int, int, int, int], size: int, window: int, draws: int = 4, has_global: bool = True
+) -> Contest:
+    """A window of blocks, a global row and column, and `draws` random blocks a row. The peers are dense."""
     _, heads, length, _ = shape
     block_number = torch.arange(length // size)
     layout = ((block_number - block_number.unsqueeze(1)).abs() <= window // 2).repeat(heads, 1, 1)
-    layout[:, 0] = layout[:, :, 0] = True
-    layout.scatter_(2, torch.randint(length // size, (heads, length // size, 4)), True)
-    return on_layout(shape, size, layout)
-
-
-def chosen(shape: tuple[int, int, int, int], size: int, count: int) -> Contest:
-    """`count` random blocks a row, as a top-k choice leaves them where neighbouring rows have nothing in common."""
-    _, heads, length, _ = shape
-    ranks = torch.rand(heads, length // size, length // size).argsort()
-    return on_layout(shape, size, ranks < count)
-
-
-def on_layout(shape: tuple[int, int, int, int], size: int, layout: Tensor) -> Contest:
-    """Block-sparse attention against dense peers."""
+    if has_global:
+        layout[:, 0] = layout[:, :, 0] = True
+    layout.scatter_(2, torch.randint(length // size, (heads, length // size, draws)), True)
 
     def ours(q: Tensor, k: Tensor, v: Tensor, *, dropout: float) -> Tensor:
         output: Tensor = torch.ops.heddle.block_sparse_attention(q, k, v, layout, size, dropout)
