@@ -13,7 +13,8 @@ from cases import GPU_CASES
 
 
 def draw(markdown: str, file: Path) -> None:
-    rows = [[cell.strip() for cell in line.split("|")[1:]] for line in markdown.splitlines() if line.startswith("|")]
+    table = next(part for part in markdown.split("\n\n") if "| LibTorch's fastest, ms |" in part)
+    rows = [[cell.strip() for cell in line.split("|")[1:]] for line in table.splitlines()]
     column = next(row.index("Speed-up") for row in rows if "Speed-up" in row)
     speed_ups = {GPU_CASES[row[0]].label: float(row[column]) for row in rows if row[0] in GPU_CASES}
     labels = sorted(filter(None, speed_ups), key=speed_ups.__getitem__)
