@@ -61,7 +61,7 @@ struct FusedAttentionFuncOptions : FunctionOptions<FusedAttentionFuncOptions> {
   TORCH_ARG(RotaryTables, rotary);
 
   /// The cumulative lengths of the sequences that are packed into the input's B * S tokens, as in `packed_attention`.
-  /// They cannot be combined with a memory or masks.
+  /// Packed sequences cannot be combined with a memory or masks.
   TORCH_ARG(at::Tensor, cu_seqlens);
   TORCH_ARG(int64_t, max_seqlen) = 0;
   /// A block layout, as in `block_sparse_attention`.
