@@ -59,6 +59,8 @@ class BackwardConsumer {
       kIsTight || kHoldsProducts
           ? 32
           : (V::kModifiesScores || (V::kDropout && (V::kGathers || V::kChannelsFirst)) ? 64 : kQueries);
+  /// Dropout runs on a whole step of 128 queries, which head size 64 alone has room for.
+  static constexpr bool kDropsWhole = V::kDropout && kPart > 64;
 
   struct Part {
     PackedFragment<kPart> probabilities;
@@ -91,9 +93,9 @@ class BackwardConsumer {
       Part part = differentiate(work, sums, stage, flags, row, [&] {
         if (row == 0 && owes) partial_dq_.publish(step_count_ - 1);
       });
-      if (V::kDropout && kPart > 64) flags = stream_.steps.step(step_count_).flags;  // Reloading saves a register.
+      if (kDropsWhole) flags = stream_.steps.step(step_count_).flags;  // Reloading saves a register.
       if (is_last_part && (flags & kLast) != 0) stream_.value_pipeline.release(work.load_index);
-      if (row == 0 && (flags & kFirst) != 0) sums.reclaim_buffers();
+      if (!kDropsWhole && row == 0 && (flags & kFirst) != 0) sums.reclaim_buffers();
       if (partial_dq_.is_needed()) partial_dq_.share(step_count_, part.grad_scores, row);
       const auto start_dv_and_dk = [&] {
         sums.start_adding(part.probabilities, part.grad_scores, stream_.queries[stage].channels(0, row),
@@ -136,6 +138,8 @@ class BackwardConsumer {
                             sums.first_key(), flags,     &stream_.steps.strips(step_count_)[row / kStrip]};
     const Prefetch<V, kPart, true> prefetch(params_.scores, place);
     const auto draws = draw_dropout<V, kPart>(step.dropout, params_.dropout, place);
+    // A step with dropout is long, and the next work tile's keys must not wait for its end to get a buffer.
+    if (kDropsWhole && (step.flags & kFirst) != 0) sums.reclaim_buffers();
     if constexpr (kSplitsGradients) {
       wait_for_gemms<0>(gradients);
       scores = pass_scores(gradients, sums.has_dk());
@@ -143,7 +147,7 @@ class BackwardConsumer {
       wait_for_gemms<1>(scores);
     }
     const auto wait_for_dp = [&] { wait_for_gemms<0>(gradients, scores); };
-    if constexpr (V::kDropout && kPart > 64) {
+    if constexpr (kDropsWhole) {
       differentiate_and_drop<V>(scores, gradients, params_, place, lse_delta, draws, wait_for_dp);
       return {pack<T>(scores), pack<T>(gradients)};
     }

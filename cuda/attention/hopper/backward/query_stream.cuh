@@ -70,7 +70,8 @@ struct QueryStream {
   StepQueue<Step, kQueries / kStrip> steps;
   int spare_words[kWarpgroupWarps];  ///< scratch space for OverlappedPreprocess
   SequenceCursor cursor;
-  WorkQueue<> work_queue;
+  /// With dropout a step takes longer to plan, so short work tiles are planned further ahead.
+  WorkQueue<WorkTile, V::kDropout && kHeadDim == 64 ? 3 : 2> work_queue;
   Pipeline<kKeyStages> key_pipeline;  ///< counts work tiles that have steps
   Pipeline<kValueStages> value_pipeline;
   Pipeline<kStages> step_pipeline;

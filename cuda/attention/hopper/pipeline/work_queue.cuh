@@ -18,8 +18,9 @@ HEDDLE_DEVICE HeadRows keys_of(const Sequence& sequence, int key_head) {
   return {sequence.batch, key_head, sequence.key_offset, sequence.key_length};
 }
 
-/// `Item` is a WorkTile, or derives from one.
-template <typename Item = WorkTile>
+/// `Item` is a WorkTile, or derives from one. With two slots, the next work tile's loads can start during this one's
+/// epilogue. More slots claim work early that another block might have finished sooner.
+template <typename Item = WorkTile, int kSlots = 2>
 class WorkQueue {
  public:
   HEDDLE_DEVICE void init(int consumer_warps) { pipeline_.init(consumer_warps); }
@@ -61,11 +62,9 @@ class WorkQueue {
   }
 
  private:
-  // With two slots, the next work tile's loads can start during this one's epilogue. More would claim work early that
-  // another block might have finished sooner.
-  using Slots = Pipeline<2>;
+  using Slots = Pipeline<kSlots>;
 
-  Item work_tiles_[2];
+  Item work_tiles_[kSlots];
   Slots pipeline_;
 };
 

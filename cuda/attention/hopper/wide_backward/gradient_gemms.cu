@@ -120,16 +120,18 @@ class GemmBlock {
     const bool of_query = tile.gradient == kOfQuery;
     const int heads = of_query ? 1 : region.members.size();
     const Range streamed = of_query ? region.keys : region.queries;
-    const auto head_of = [&](int index) {
-      return of_query ? tile.head : first_member(arguments, tile.head) + (index % heads);
-    };
-    const auto token_of = [&](int index) { return streamed.begin + (index / heads * kStepK); };
-    const auto classify = [&](int index) {
+    const int first_head = of_query ? tile.head : first_member(arguments, tile.head);
+    // A candidate's low bits count the heads. With a division in each step, the producer would fall behind the GEMMs.
+    const int head_bits = 32 - __clz(heads - 1);
+    const auto head_of = [&](int index) { return first_head + (index & ((1 << head_bits) - 1)); };
+    const auto token_of = [&](int index) { return streamed.begin + ((index >> head_bits) * kStepK); };
+    const auto classify = [&](int index) -> TileFlags {
+      if (head_of(index) >= first_head + heads) return 0;
       const int token = token_of(index) / kRegionTile * kRegionTile;
       return classify_stored(params, sequence, head_of(index), of_query ? tile.start : token,
                              of_query ? token : tile.start);
     };
-    return walk_tiles({0, heads * ceil_div(streamed.size(), kStepK)}, classify, [&](int index, TileFlags flags) {
+    return walk_tiles({0, ceil_div(streamed.size(), kStepK) << head_bits}, classify, [&](int index, TileFlags flags) {
       if ((flags & kFirst) != 0) work_queue_.publish(tile.number, WorkTile::Kind::kSteps);
       stream_.push(step_count++, (flags & kLast) != 0, [&](Step& step, Barrier& arrived) {
         load(arguments, tile, head_of(index), token_of(index), step, arrived);
