@@ -129,6 +129,9 @@ at::Tensor FusedLinearImpl::forward(const at::Tensor& input) { return fused_line
 LinearWeights FusedLinearImpl::weights() const {
   if (const auto fixed = fixed_.lock()) return *fixed;
   const Lora& lora = adapters_.lora;
+  TORCH_CHECK_VALUE(lora || !adapters_.are_needed,
+                    "FusedLinear: it has lost its adapters in clone(), which keeps them only where the layers and "
+                    "their Lora are direct children of one module, whose reset() calls add_lora");
   return {weight, bias, lora && lora->is_enabled ? lora->update_of(options.parts()) : LoraWeights(), scales,
           options.format()};
 }
@@ -171,7 +174,10 @@ Lora add_lora(const LoraOptions& options, const std::vector<FusedLinear>& layers
     for (const LinearPart& part : layer->options.parts()) projections.push_back({part, layer->options.in_features()});
   }
   Lora lora(options, std::move(projections));
-  for (const FusedLinear& layer : layers) layer.ptr()->adapters_.lora = lora;
+  for (const FusedLinear& layer : layers) {
+    layer.ptr()->adapters_.lora = lora;
+    layer.ptr()->adapters_.are_needed = true;
+  }
   return lora;
 }
 

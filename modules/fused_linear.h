@@ -77,13 +77,17 @@ class HEDDLE_API FusedLinearImpl : public torch::nn::Cloneable<FusedLinearImpl> 
   friend Lora add_lora(const LoraOptions& options, const std::vector<FusedLinear>& layers);
 
   /// `clone` makes a module's layers and adapters anew, and then assigns a copy of the original to each of them. The
-  /// link between the new ones survives that assignment.
+  /// link between the new ones survives that assignment. Any other copy of a layer with adapters has lost them.
   struct Adapters {
     Adapters() = default;
-    Adapters(const Adapters&) = default;
-    Adapters& operator=(const Adapters& /*other*/) { return *this; }  // NOLINT(bugprone-unhandled-self-assignment)
+    Adapters(const Adapters& other) : are_needed(other.are_needed) {}
+    Adapters& operator=(const Adapters& other) {  // NOLINT(bugprone-unhandled-self-assignment)
+      are_needed = are_needed || other.are_needed;
+      return *this;
+    }
 
     Lora lora{nullptr};
+    bool are_needed = false;
   };
 
   void reset_to_zeros(WeightFormat format);

@@ -167,10 +167,10 @@ Residual TransformerBlockImpl::forward_modulated(Residual residual, const BlockM
             [&](const at::Tensor& in) { return run_slot(*attention, in, masked); });
   if (cross_attention) {
     TORCH_CHECK_VALUE(!batch.cu_seqlens.defined(), "TransformerBlock: cross_attention excludes packed sequences");
-    add_layer(residual, cross_attention_norms_, modulation.cross_attention, options.dropout(),
-              [&](const at::Tensor& in) {
-                return cross_attention->forward(in, memory_mask, memory, {.cache = batch.cache});
-              });
+    add_layer(
+        residual, cross_attention_norms_, modulation.cross_attention, options.dropout(), [&](const at::Tensor& in) {
+          return cross_attention->forward(in, memory_mask, memory, {.cache = batch.cache, .tensors = batch.tensors});
+        });
   }
   add_layer(residual, mlp_norms_, modulation.mlp, options.dropout(),
             [&](const at::Tensor& in) { return run_slot(*mlp, in, masked); });

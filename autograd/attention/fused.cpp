@@ -77,6 +77,7 @@ std::array<LinearWeights, 2> split_rows(const LinearWeights& all, const c10::Sym
   split(all.weight, parts[0].weight, parts[1].weight);
   split(all.bias, parts[0].bias, parts[1].bias);
   split(all.lora.up, parts[0].lora.up, parts[1].lora.up);
+  parts[0].lora.blocks = parts[1].lora.blocks = 1;  // Some rows of a block-diagonal matrix are no such matrix.
   return parts;
 }
 

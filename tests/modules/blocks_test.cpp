@@ -247,5 +247,15 @@ TEST(ModulatedBlocks, PassTheirLastGateOnToTheNextNorm) {
                                                  ->forward_modulated({x}, modulation, {}, memory));
 }
 
+TEST(TransformerBlock, GivesItsCrossAttentionTheBatchsTensors) {
+  TransformerBlock block(
+      TransformerBlockOptions(FusedAttentionOptions(8, 2)).cross_attention(FusedAttentionOptions().keep("j < n[b]")));
+  const Tensor x = torch::randn({1, 3, 8});
+  const Tensor memory = torch::randn({1, 5, 8});
+  const BatchLayout batch{.tensors = {{"n", torch::tensor({2})}}};
+  EXPECT_TRUE(
+      block->forward(x, {}, memory, batch).allclose(block->forward(x, {}, memory.slice(1, 0, 2), batch), 0, 1e-5));
+}
+
 }  // namespace
 }  // namespace heddle::testing

@@ -164,5 +164,20 @@ TEST(FusedLinear, AddsItsPartsAdaptersAndItsCloneHasItsOwn) {
   EXPECT_FAILS("has scales, but its format is kFloat", fused_linear(x, {.weight = x, .scales = x}));
 }
 
+TEST(FusedLinear, RefusesToRunWhereACloneHasLostItsAdapters) {
+  const Tensor x = torch::randn({5, 4});
+  FusedMlp mlp(FusedMlpOptions(4, 3));
+  const Lora lora = add_lora(LoraOptions(2), {mlp->expand});
+  EXPECT_FAILS("lost its adapters in clone()", mlp->clone()->as<FusedMlp>()->forward(x));
+  EXPECT_FAILS("lost its adapters in clone()", mlp->expand->clone()->as<FusedLinear>()->forward(x));
+}
+
+TEST(FusedLinear, IsCutIntoQueriesAndKeysWithItsAdapters) {
+  FusedAttention module(FusedAttentionOptions(8, 2).lora(LoraOptions(2)));
+  for (const Tensor& parameter : module->parameters()) parameter.detach().normal_(0, 0.2);
+  const Tensor x = torch::randn({1, 5, 8});
+  EXPECT_TRUE(module->forward(x, {}, /*memory=*/x).allclose(module(x), 1e-5, 1e-6));
+}
+
 }  // namespace
 }  // namespace heddle::testing
