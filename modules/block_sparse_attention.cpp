@@ -141,13 +141,11 @@ at::Tensor BlockSparseAttentionImpl::layout_for(const at::Tensor& query, const a
       {.block_size = options.block_size(), .is_causal = is_causal, .mask = mask, .key_lengths = call.key_lengths},
       choices);
   at::Tensor blocks = rest ? drawn(*rest) : at::Tensor();
-  // The host cannot tell whether a mask or an expression is causal, and a choice that is not would leak the future.
-  const bool may_be_causal = (mask.defined() && mask.dim() >= 2 && mask.size(-2) > 1) || call.keep.has_value();
-  for (const autograd::BlockChoice& choice : choices) {
-    check(
-        choice.is_causal || !may_be_causal,
+  // The host cannot tell what a mask or an expression hides, so the choice could leak the future or another document.
+  check(!call.keep.has_value() && (!mask.defined() || mask.dim() < 2 || mask.size(-2) == 1),
         "top_k chooses blocks from all tokens, also from those that `keep` or a mask with a row for each query hides; "
         "set `causal`, mask only the padding, or give a layout from top_k_layout");
+  for (const autograd::BlockChoice& choice : choices) {
     const at::Tensor chosen = choose_blocks(check, query, key, choice);
     blocks = blocks.defined() ? blocks | chosen : chosen;
   }

@@ -5,7 +5,6 @@
 #include <heddle/autograd/attention/block_choice.h>
 #include <heddle/autograd/block_sparse.h>
 #include <heddle/autograd/support/autocast.h>
-#include <heddle/backends/attention/aten/scores.h>
 #include <heddle/backends/top_k/top_k.h>
 #include <torch/library.h>
 
@@ -28,8 +27,9 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
 
 // Returns bool [B, Sk], or nothing if the call has no way to hide a key from every query.
 std::optional<at::Tensor> real_keys_of(const AttentionCall& call) {
+  constexpr double kPaddingBias = -9984;  // BERT's -10,000, as bfloat16 rounds it
   at::Tensor real;
-  if (call.mask.defined()) real = ~backends::hidden_by(call.mask.detach()).all(2).all(1);
+  if (call.mask.defined()) real = (call.mask.is_floating_point() ? call.mask > kPaddingBias : call.mask).any(2).any(1);
   if (call.key_lengths.defined()) {
     const at::Tensor within =
         at::arange(call.key.sym_size(2), call.key_lengths.options()) < call.key_lengths.unsqueeze(1);

@@ -33,9 +33,16 @@ at::Tensor block_means(const at::Tensor& tokens, const at::Tensor& counted, int6
   return block_sums(tokens.masked_fill(~counts, 0), block_size, type) / block_sums(counts, block_size, type);
 }
 
-// Under causality, a row's first query may not see the others, so it stands for them all.
+// Under causality, a row's first query may not see the others, so it stands for them all. If it is padding, the row's
+// blocks tie.
+at::Tensor first_queries(const at::Tensor& query, const at::Tensor& real, int64_t block_size) {
+  const at::Tensor firsts = block_means(query.slice(2, 0, std::nullopt, block_size), {}, 1);
+  if (!real.defined()) return firsts;
+  return firsts.masked_fill(~real.slice(1, 0, std::nullopt, block_size).unsqueeze(1).unsqueeze(3), 0);
+}
+
 at::Tensor row_queries(const at::Tensor& query, const at::Tensor& real, int64_t block_size, bool is_causal) {
-  if (is_causal) return block_means(query.slice(2, 0, std::nullopt, block_size), {}, 1);
+  if (is_causal) return first_queries(query, real, block_size);
   if (!real.defined()) return block_means(query, {}, block_size);
   // A row without a real token uses all its queries, since in cross-attention those are not padding.
   const at::Tensor is_empty = block_sums(real.unsqueeze(2), block_size, at::kInt) == 0;

@@ -90,10 +90,21 @@ TEST_P(ChosenLayout, LeavesPaddingOutOfTheChoice) {
   x[0].slice(0, 70).mul_(20);
   const Tensor lengths = torch::tensor({70, 150}).to(x.device());
   const Tensor mask = padding_mask(torch::arange(150, x.device()) < lengths.unsqueeze(1));
-  for (const Tensor& padded : {module(x, mask), module->forward(x, {}, {}, {.key_lengths = lengths})}) {
+  const Tensor additive = (~mask).to(x.scalar_type()) * -10000;
+  for (const Tensor& padded :
+       {module(x, mask), module(x, additive), module->forward(x, {}, {}, {.key_lengths = lengths})}) {
     expect_near(padded.slice(0, 0, 1).slice(1, 0, 70), module(x.slice(0, 0, 1).slice(1, 0, 70)));
     expect_near(padded.slice(0, 1), module(x.slice(0, 1)));
   }
+}
+
+TEST_P(ChosenLayout, ReadsNoPaddingThatStartsACausalRow) {
+  FusedAttention module = fused("causal: true, sparse: {pattern: {type: top_k, k: 2}}");
+  const Tensor x = GetParam().randn({1, 120, 64});
+  const Tensor mask = padding_mask(torch::arange(120, x.device()).ne(96).unsqueeze(0));
+  const Tensor before = module(x, mask);
+  x.select(1, 96).neg_();
+  expect_near(module(x, mask).slice(1, 97), before.slice(1, 97));
 }
 
 TEST_P(ChosenLayout, DecodesAsOneCallDoes) {
@@ -137,7 +148,8 @@ TEST(ChosenLayoutErrors, NameTheCause) {
   const Tensor past = torch::ones({32, 32}, torch::kBool).tril();
   EXPECT_FAILS("set `causal`, mask only the padding", module({})(x, past));
   EXPECT_FAILS("set `causal`, mask only the padding", module(FusedAttentionOptions().keep("j <= i"))(x));
-  EXPECT_NO_THROW(module(FusedAttentionOptions().causal(true))(x, past));
+  EXPECT_FAILS("mask only the padding", module(FusedAttentionOptions().causal(true))(x, past));
+  EXPECT_FAILS("mask only the padding", module(FusedAttentionOptions().causal(true).keep("i // 20 == j // 20"))(x));
   EXPECT_FAILS("packed sequences exclude", module({})->forward(x, {}, {}, BatchLayout::packed({20, 12})));
   BatchLayout split;
   split.split.attend = [](const Tensor& query, auto&&...) { return query; };
