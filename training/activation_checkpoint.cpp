@@ -116,6 +116,28 @@ void refuse_gradients_for(const Tensors& leaves) {
   }
 }
 
+/// Takes the leaves' hooks away while it lives. They run on a parameter's whole gradient, in the outer backward pass,
+/// and `torch::autograd::grad` would run them on the inner pass's share too.
+class HookPause {
+ public:
+  explicit HookPause(const Tensors& leaves) {
+    for (const at::Tensor& leaf : leaves) {
+      Hooks& hooks = torch::autograd::impl::hooks(leaf);
+      if (!hooks.empty()) paused_.emplace_back(leaf, std::exchange(hooks, {}));
+    }
+  }
+  HookPause(const HookPause&) = delete;
+  HookPause& operator=(const HookPause&) = delete;
+  ~HookPause() {
+    for (auto& [leaf, hooks] : paused_) torch::autograd::impl::hooks(leaf) = std::move(hooks);
+  }
+
+ private:
+  using Hooks = std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>;
+
+  std::vector<std::pair<at::Tensor, Hooks>> paused_;
+};
+
 /// The node's inputs are the function's, then the parameters.
 struct ReplayPasses {
   struct Call {
@@ -154,6 +176,7 @@ struct ReplayPasses {
     std::iota(parameters.begin(), parameters.end(), replay->input_count);
     const autograd::GradientSums sums(state, parameters);
     const autograd::GradientSums::Loan loan(sums);
+    const HookPause pause({state.saved.begin() + static_cast<ptrdiff_t>(replay->input_count), state.saved.end()});
     return wanted.spread(torch::autograd::grad(roots.compact(outputs), wanted.compact(leaves),
                                                roots.compact(state.incoming),
                                                /*retain_graph=*/false, /*create_graph=*/false, /*allow_unused=*/true));

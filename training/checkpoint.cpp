@@ -71,16 +71,29 @@ std::string kind_of(const torch::optim::Optimizer& optimizer) {
   return format ? format->optimizer : "custom";
 }
 
+/// Returns the parameters that may have trained. SGD or a caller's optimizer may train one and keep no state for it.
+std::unordered_set<const void*> possibly_trained(const torch::optim::Optimizer& optimizer) {
+  std::unordered_set<const void*> parameters;
+  for (const auto& [parameter, state] : optimizer.state()) parameters.insert(parameter);
+  const std::optional<training::StateFormat> format = training::inherited_format_of(optimizer);
+  if (format && format->optimizer != "SGD") return parameters;
+  for (const torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) parameters.insert(parameter.unsafeGetTensorImpl());
+  }
+  return parameters;
+}
+
 std::map<std::string, Trained> weights_and_optimizer_state(const TrainingState& state) {
   const std::optional<training::StateFormat> format = training::state_format_of(state.optimizer);
   std::map<std::string, Trained> tensors;
   std::unordered_set<const void*> seen;
+  const std::unordered_set<const void*> trained = possibly_trained(state.optimizer);
   for (const auto& [name, parameter] : state.model.named_parameters().pairs()) {
     const at::Tensor held = held_of(state, parameter);
     const bool is_part = held.defined() && !held.is_same(parameter);
     const auto slot = state.optimizer.state().find(held.unsafeGetTensorImpl());
     // A parameter that has trained before it was frozen exists nowhere else.
-    if (state.omits_frozen && !parameter.requires_grad() && slot == state.optimizer.state().end()) {
+    if (state.omits_frozen && !parameter.requires_grad() && !trained.contains(held.unsafeGetTensorImpl())) {
       for (const auto& [key, values] : training::fingerprint_of(name, parameter)) tensors[key] = {parameter, values};
     } else {
       tensors["model/" + name] = {parameter, is_part ? held : parameter, is_part};
@@ -104,8 +117,9 @@ at::Tensor gather_named(const TrainingState& state, const std::map<std::string, 
 }
 
 void load_optimizer(const TrainingState& state, const LazyTensors& tensors) {
-  const std::optional<training::StateFormat> format = training::state_format_of(state.optimizer);
-  if (!format) return training::load_archive(state.optimizer, tensors.at(kArchiveName).read());
+  const std::optional<training::StateFormat> format = training::inherited_format_of(state.optimizer);
+  if (!format || tensors.contains(kArchiveName))
+    return training::load_archive(state.optimizer, tensors.at(kArchiveName).read());
   const ShardedAdamW* const sharded = sharded_optimizer_of(state);
   state.optimizer.state().clear();
   for (const auto& [name, parameter] : state.model.named_parameters().pairs()) {
@@ -126,7 +140,8 @@ void load_optimizer(const TrainingState& state, const LazyTensors& tensors) {
 
 void require_same_optimizer(const torch::optim::Optimizer& optimizer, const Metadata& metadata) {
   const std::string saved = metadata.contains(kOptimizerKey) ? metadata.at(kOptimizerKey) : "AdamW";
-  if (saved == kind_of(optimizer)) return;
+  const std::optional<training::StateFormat> inherited = training::inherited_format_of(optimizer);
+  if (saved == kind_of(optimizer) || (inherited && saved == inherited->optimizer)) return;
   throw std::runtime_error("its optimizer is " + saved + ", but this run's is " + kind_of(optimizer) +
                            "; resume with the same kind, or give its tensors under model/ to load_weights");
 }

@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 #include <heddle/backends/optimizer/adamw.h>
 #include <heddle/training/optimizer.h>
+#include <heddle/training/sharded_optimizer.h>
 
 #include <algorithm>
 #include <array>
@@ -8,6 +9,7 @@
 #include <cmath>
 #include <map>
 #include <numbers>
+#include <typeinfo>
 #include <unordered_set>
 
 namespace heddle {
@@ -100,6 +102,18 @@ void update_all(torch::optim::AdamW& optimizer, const backends::adamw::Scaling& 
   }
 }
 
+at::Tensor clip_and_then_step(torch::optim::Optimizer& optimizer, double max_norm, LossScaler* scaler) {
+  const at::NoGradGuard no_grad;
+  const std::vector<at::Tensor> gradients = gradients_of(optimizer);
+  if (gradients.empty()) return at::zeros({});
+  const double unscale = scaler != nullptr ? 1 / scaler->factor : 1;
+  at::Tensor norm = backends::adamw::joint_norm(gradients, unscale);
+  if (scaler != nullptr && !scaler->update(std::isfinite(norm.item<double>()))) return norm;
+  at::_foreach_mul_(gradients, (max_norm / norm).clamp_max_(1) * unscale);
+  optimizer.step();
+  return norm;
+}
+
 }  // namespace
 
 at::Tensor FusedAdamW::step(LossClosure closure) {
@@ -117,6 +131,10 @@ at::Tensor FusedAdamW::step(LossClosure closure) {
 
 at::Tensor FusedAdamW::clip_and_step(double max_norm, LossScaler* scaler) {
   TORCH_CHECK_VALUE(max_norm > 0, "FusedAdamW: max_norm must be positive, but is ", max_norm);
+  // A caller's subclass may have a step of its own.
+  if (typeid(*this) != typeid(FusedAdamW) && typeid(*this) != typeid(ShardedAdamW)) {
+    return clip_and_then_step(*this, max_norm, scaler);
+  }
   before_step();
   const at::NoGradGuard no_grad;
   const std::vector<at::Tensor> gradients = gradients_of(*this);
@@ -132,15 +150,7 @@ at::Tensor FusedAdamW::clip_and_step(double max_norm, LossScaler* scaler) {
 at::Tensor clip_and_step(torch::optim::Optimizer& optimizer, double max_norm, LossScaler* scaler) {
   TORCH_CHECK_VALUE(max_norm > 0, "clip_and_step: max_norm must be positive, but is ", max_norm);
   if (auto* const fused = dynamic_cast<FusedAdamW*>(&optimizer)) return fused->clip_and_step(max_norm, scaler);
-  const at::NoGradGuard no_grad;
-  const std::vector<at::Tensor> gradients = gradients_of(optimizer);
-  if (gradients.empty()) return at::zeros({});
-  const double unscale = scaler != nullptr ? 1 / scaler->factor : 1;
-  at::Tensor norm = backends::adamw::joint_norm(gradients, unscale);
-  if (scaler != nullptr && !scaler->update(std::isfinite(norm.item<double>()))) return norm;
-  at::_foreach_mul_(gradients, (max_norm / norm).clamp_max_(1) * unscale);
-  optimizer.step();
-  return norm;
+  return clip_and_then_step(optimizer, max_norm, scaler);
 }
 
 at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {

@@ -18,6 +18,7 @@ class HEDDLE_API FusedAdamW : public torch::optim::AdamW {
   at::Tensor step(LossClosure closure = nullptr) override;
 
   /// Does what `heddle::clip_and_step` does, but clips inside the update's kernel, so the gradients are not modified.
+  /// A subclass of your own is clipped as any other optimizer is, and then takes its own `step`.
   at::Tensor clip_and_step(double max_norm, LossScaler* scaler = nullptr);
 
  private:

@@ -19,7 +19,7 @@ namespace heddle {
 ///   optimizer.zero_grad();
 ///   for (const auto& batch : micro_batches) optimizer.backward(loss_of(batch) / micro_batches.size());
 ///   optimizer.clip_and_step(1.0);  // and then gathers the new weights into the model
-class HEDDLE_API ShardedAdamW : public FusedAdamW {
+class HEDDLE_API ShardedAdamW final : public FusedAdamW {
  public:
   static constexpr int64_t kDefaultBucketBytes = 100 << 20;
 

@@ -171,6 +171,60 @@ TEST_P(AnyOptimizer, IsClippedAndUnscaledOverAllItsGroups) {
   EXPECT_EQ(std::tuple(weights[0].item<double>(), weights[1].item<double>(), scaler.factor), std::tuple(-1.5, -2, 32));
 }
 
+class CountingAdamW : public FusedAdamW {
+ public:
+  using FusedAdamW::FusedAdamW;
+
+  Tensor step(LossClosure closure) override {
+    count.add_(1);
+    return FusedAdamW::step(closure);
+  }
+  void save(torch::serialize::OutputArchive& archive) const override {
+    FusedAdamW::save(archive);
+    archive.write("count", count, /*is_buffer=*/true);
+  }
+  void load(torch::serialize::InputArchive& archive) override {
+    FusedAdamW::load(archive);
+    archive.read("count", count, /*is_buffer=*/true);
+  }
+
+  Tensor count = torch::zeros({});
+};
+
+TEST(DerivedOptimizer, TakesItsOwnStepKeepsItsOwnStateAndLoadsThatOfItsBase) {
+  const TemporaryFolder folder;
+  expect_to_resume<CountingAdamW>({torch::kCPU, torch::kFloat}, folder / "saved");
+  torch::nn::Linear model(2, 2);
+  CountingAdamW optimizer(model->parameters());
+  model(torch::ones({2})).sum().backward();
+  clip_and_step(optimizer, 1);
+  save_checkpoint(folder / "saved", {*model, optimizer}, {});
+  CountingAdamW resumed(model->parameters());
+  load_checkpoint(folder / "saved", {*model, resumed});
+  EXPECT_EQ(resumed.count.item<double>(), 1);
+
+  FusedAdamW base(model->parameters());
+  base.step();
+  save_checkpoint(folder / "saved", {*model, base}, {});
+  CountingAdamW from_base(model->parameters());
+  load_checkpoint(folder / "saved", {*model, from_base});
+  EXPECT_EQ(from_base.state().size(), 2);
+}
+
+TEST(StatelessOptimizer, KeepsAParameterThatTrainedBeforeItWasFrozen) {
+  const TemporaryFolder folder;
+  torch::nn::Linear model(2, 2);
+  optim::SGD optimizer(model->parameters(), 0.1);
+  model(torch::ones({2})).sum().backward();
+  optimizer.step();
+  const Tensor trained = model->weight.requires_grad_(false).clone();
+  const TrainingState state{.model = *model, .optimizer = optimizer, .omits_frozen = true};
+  save_checkpoint(folder / "saved", state, {});
+  model->weight.zero_();
+  load_checkpoint(folder / "saved", state);
+  EXPECT_TRUE(model->weight.equal(trained));
+}
+
 TEST(SparseGradients, AreClipped) {
   torch::nn::Embedding table(torch::nn::EmbeddingOptions(3, 1).sparse(true)._weight(torch::zeros({3, 1})));
   optim::SGD optimizer(table->parameters(), 1.0);

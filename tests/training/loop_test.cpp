@@ -116,6 +116,15 @@ TEST(CheckpointActivations, RefusesATensorThatWouldLoseItsGradient) {
   EXPECT_FAILS("make that tensor an output", stored.sum().backward());
 }
 
+TEST(CheckpointActivations, RunsAParametersHookOnceInEachPass) {
+  const Tensor weight = torch::ones({2}).requires_grad_();
+  weight.register_hook([](const Tensor& gradient) { return gradient / 2; });
+  for (const double expected : {4.0, 8.0}) {
+    checkpoint_activations([&](const Tensor& x) { return x * weight; }, torch::full({2}, 8.0)).sum().backward();
+    EXPECT_TRUE(weight.grad().equal(torch::full({2}, expected)));
+  }
+}
+
 TEST(Freeze, TakesSubmodulesAndPatternsOrNothing) {
   torch::nn::ModuleList model(FusedAttention(8, 2), FusedAttention(8, 2));
   const auto trained = [&] {

@@ -1,5 +1,6 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <heddle/training/sharded_optimizer.h>
 #include <heddle/training/support/optimizer_state.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
@@ -10,6 +11,7 @@
 #include <torch/serialize/archive.h>
 
 #include <sstream>
+#include <typeinfo>
 
 namespace heddle::training {
 namespace {
@@ -65,13 +67,22 @@ torch::serialize::InputArchive open_archive(const at::Tensor& bytes, at::Device 
 
 }  // namespace
 
-std::optional<StateFormat> state_format_of(const optim::Optimizer& optimizer) {
+std::optional<StateFormat> inherited_format_of(const optim::Optimizer& optimizer) {
   for (const auto& format : {format_if<optim::AdamW, optim::AdamWParamState>(optimizer, "AdamW"),
                              format_if<optim::Adam, optim::AdamParamState>(optimizer, "Adam"),
                              format_if<optim::SGD, optim::SGDParamState>(optimizer, "SGD"),
                              format_if<optim::RMSprop, optim::RMSpropParamState>(optimizer, "RMSprop"),
                              format_if<optim::Adagrad, optim::AdagradParamState>(optimizer, "Adagrad")}) {
     if (format) return format;
+  }
+  return std::nullopt;
+}
+
+std::optional<StateFormat> state_format_of(const optim::Optimizer& optimizer) {
+  for (const std::type_info* known :
+       {&typeid(optim::AdamW), &typeid(FusedAdamW), &typeid(ShardedAdamW), &typeid(optim::Adam), &typeid(optim::SGD),
+        &typeid(optim::RMSprop), &typeid(optim::Adagrad)}) {
+    if (typeid(optimizer) == *known) return inherited_format_of(optimizer);
   }
   return std::nullopt;
 }

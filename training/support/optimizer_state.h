@@ -22,7 +22,10 @@ struct StateFormat {
   std::function<std::unique_ptr<torch::optim::OptimizerParamState>(const TensorMap&)> from_tensors;
 };
 
-/// Returns nothing for an optimizer that needs an archive.
+/// Returns the format of the optimizer's class or of a base class, if one of them has a format.
+std::optional<StateFormat> inherited_format_of(const torch::optim::Optimizer& optimizer);
+
+/// Returns nothing for an optimizer that needs an archive. A caller's subclass does, since it may have more state.
 std::optional<StateFormat> state_format_of(const torch::optim::Optimizer& optimizer);
 
 /// Returns the bytes that `optimizer.save` writes. Throws c10::ValueError if it has a state, and writes nothing.
