@@ -114,6 +114,15 @@ TensorMap trained_weights(const Model& model) {
   return export_weights(trained, model.weight_rules);
 }
 
+// Returns the embedding's name, if the embedding trains and is also the output layer. peft trains a copy of each module
+// that it saves whole, so an adapter holds such a table twice.
+std::optional<std::string> trained_tied_table(const Model& model) {
+  const auto parameters = model.named_parameters();
+  const auto* const language = dynamic_cast<const LanguageModel*>(&model);
+  if (language == nullptr || parameters.contains("head") || !parameters["tokens.weight"].requires_grad()) return {};
+  return language->name_of_embedding();
+}
+
 // peft ties the trainable rows wherever the config ties the tables, even if the checkpoint has untied those.
 bool is_untied_by_checkpoint(const Model& model, const Config& config) {
   const auto* const language = dynamic_cast<const LanguageModelConfig*>(&config);
@@ -145,6 +154,17 @@ AdapterConfig read_adapter_config(const std::filesystem::path& folder) {
   return config;
 }
 
+void unfreeze_saved_modules(Model& model, const std::filesystem::path& folder) {
+  const LazyTensors saved = CheckpointForm::text_model_of(open_adapter(folder));
+  const auto is_saved = [&](const auto& part) { return saved.contains(part.first); };
+  for (const auto& [name, parameter] : model.named_parameters().pairs()) {
+    if (parameter.requires_grad() || !parameter.is_floating_point()) continue;
+    if (std::ranges::none_of(export_weights(TensorMap{{name, parameter}}, model.weight_rules), is_saved)) continue;
+    parameter.set_data(parameter.to(torch::kFloat));
+    parameter.requires_grad_(true);
+  }
+}
+
 void load_adapter(Model& model, const std::filesystem::path& folder) {
   const AdapterConfig config = read_adapter_config(folder);
   TORCH_CHECK(model.lora && model.lora->rank() == config.lora.rank() &&
@@ -163,6 +183,11 @@ void load_adapter(Model& model, const std::filesystem::path& folder) {
 
   const TensorMap own = trained_weights(model);
   const std::string misfit = "the adapter " + folder.string() + " does not fit the model: ";
+  if (const auto table = trained_tied_table(model); table && saved.contains(*table)) {
+    const auto head = saved.extract(LanguageModel::kHeadName);
+    TORCH_CHECK(!head.empty() && head.mapped().read().equal(saved.at(*table).read()), misfit, "it unties ", *table,
+                " from the output layer");
+  }
   for (const auto& [name, tensor] : own) {
     TORCH_CHECK(saved.contains(name) || name.find(".lora_") == std::string::npos, misfit, "it lacks ", name);
   }
@@ -183,7 +208,9 @@ nlohmann::json save_adapter(const Model& model, Config& config, const nlohmann::
   TensorMap tensors;
   std::set<std::string> adapted;
   std::set<std::string> whole;  // the modules that train without an adapter, as a classifier's head does
-  for (const auto& [name, tensor] : trained_weights(model)) {
+  TensorMap trained = trained_weights(model);
+  if (const auto table = trained_tied_table(model)) trained[LanguageModel::kHeadName] = trained.at(*table);
+  for (const auto& [name, tensor] : trained) {
     if (is_token_row(name)) continue;
     tensors[peft_name(model, name)] = tensor;
     if (name.ends_with(kLoraA)) adapted.insert(in_whole_model(model, name.substr(0, name.size() - kLoraA.size())));

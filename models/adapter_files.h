@@ -25,6 +25,10 @@ bool is_adapter_folder(const std::filesystem::path& folder);
 /// Throws for any of peft's methods and options that plain LoRA does not compute, such as DoRA.
 AdapterConfig read_adapter_config(const std::filesystem::path& folder);
 
+/// Lets the base model's parameters train that an adapter holds whole, as peft's `modules_to_save`, so that
+/// `load_adapter` takes them.
+void unfreeze_saved_modules(Model& model, const std::filesystem::path& folder);
+
 /// Loads an adapter into a model that has its rank, alpha and targets. It comes after `load_pretrained`, and before the
 /// optimizer, since it may add the rows of tokens as parameters. Throws if the adapter does not fit.
 void load_adapter(Model& model, const std::filesystem::path& folder);

@@ -1,4 +1,5 @@
 #include <heddle/heddle.h>
+#include <heddle/models/adapter.h>
 #include <heddle/models/adapter_files.h>
 #include <heddle/models/causal_lm.h>
 #include <heddle/models/generation.h>
@@ -20,6 +21,12 @@ struct CausalLMImpl::State {
                           tokens.dim() == 2 && tokens.size(1) >= least && tokens.size(1) <= most,
                       "CausalLM: tokens must be integers [B, S] with S from ", least, " to ", most, ", but are ",
                       tokens.toString(), " ", tokens.sizes());
+    // On a GPU the embedding's kernel checks the range, with no wait.
+    if (tokens.is_cpu()) {
+      const torch::Tensor strays = tokens.masked_select((tokens < 0) | (tokens.to(torch::kLong) >= config->vocab_size));
+      TORCH_CHECK_VALUE(strays.numel() == 0, "CausalLM: tokens, padding too, must be from 0 to ",
+                        config->vocab_size - 1, ", but one is ", strays[0].item());
+    }
     return tokens.to(device(), torch::kLong);
   }
 
@@ -73,7 +80,10 @@ CausalLMImpl::CausalLMImpl(const CausalLMOptions& options) : state_(std::make_sh
   state.precision = options.precision().value_or(device.is_cuda() ? at::kBFloat16 : at::kFloat);
   state.model = register_module("model", config.build({device, state.float_type(), /*is_fresh=*/false}));
   state.model->load_pretrained(open_safetensors(state.folder));
-  if (adapter) load_adapter(*state.model, *adapter);
+  if (adapter) {
+    unfreeze_saved_modules(*state.model, *adapter);
+    load_adapter(*state.model, *adapter);
+  }
   state.first_parameter = parameters().front();
   eval();
 }
@@ -130,6 +140,11 @@ AdapterOffGuard::AdapterOffGuard(const CausalLM& model) : model_(model) {
   TORCH_CHECK_VALUE(model->state_->changed_settings.empty(),
                     "AdapterOffGuard: the adapter also changes the model's settings, which cannot be turned off: ",
                     model->state_->changed_settings.dump());
+  for (const auto& parameter : model->state_->model->named_parameters()) {
+    TORCH_CHECK_VALUE(
+        !parameter->requires_grad() || is_adapter_weight(parameter.key()) || is_token_row(parameter.key()),
+        "AdapterOffGuard: the base model's ", parameter.key(), " trains too, which cannot be turned off");
+  }
   const auto turn_off = [&](bool& is_enabled) {
     if (std::exchange(is_enabled, false)) switches_.push_back(&is_enabled);
   };

@@ -63,7 +63,7 @@ class CausalLMImpl : public torch::nn::Module {
   /// an option that Heddle does not implement.
   [[nodiscard]] GenerationOptions generation_options(double temperature = 0) const;
 
-  /// Writes the adapter as a folder that peft loads too.
+  /// Writes the adapter, with any other parameter that trains, as a folder that peft loads too.
   void save_adapter(const std::filesystem::path& folder) const;
 
   /// Writes the whole model, with any adapter merged into it and with its tokenizer's files, as a folder that

@@ -8,8 +8,6 @@
 namespace heddle::models {
 namespace {
 
-constexpr const char* kHeadName = "lm_head.weight";
-
 // Returns the end of a tensor's name, such as ".sinks", if an option of attention adds that tensor. Otherwise "".
 std::string added_by_option(const std::string& name) {
   for (const char* part : {".sinks", ".tensor_", ".alibi.", ".sparse."}) {
@@ -26,7 +24,11 @@ bool read_nested(torch::serialize::InputArchive& archive, const std::string& nam
     if (!archive.try_read(name, saved, is_buffer)) return false;
     TORCH_CHECK(saved.is_floating_point() == tensor.is_floating_point(), "the saved model's ", name, " is ",
                 saved.scalar_type(), " for ", tensor.scalar_type(), "; was only one of the two models quantized?");
-    return archive.try_read(name, tensor, is_buffer);
+    TORCH_CHECK(is_buffer || saved.sizes() == tensor.sizes(), "the saved model's ", name, " is ", saved.sizes(),
+                " for ", tensor.sizes());
+    // Reading into the tensor itself would take the saved bytes for those of its own type.
+    tensor.set_data(saved.detach().to(tensor.scalar_type()));
+    return true;
   }
   torch::serialize::InputArchive child;
   return archive.try_read(name.substr(0, dot), child) && read_nested(child, name.substr(dot + 1), tensor, is_buffer);

@@ -117,6 +117,9 @@ class LanguageModel : public Model {
   /// The embedding's weight and the output layer's, both [vocab_size, E], with any rows that `train_tokens` replaces.
   [[nodiscard]] at::Tensor input_weight() const;
   [[nodiscard]] at::Tensor output_weight() const;
+  /// The embedding's name and the output layer's, as Hugging Face's checkpoints have them.
+  [[nodiscard]] std::string name_of_embedding() const;
+  static constexpr const char* kHeadName = "lm_head.weight";
 
   int64_t positions = 0;  ///< the longest sequence that it takes
 
@@ -135,8 +138,6 @@ class LanguageModel : public Model {
   double logit_softcap_ = 0;  ///< 0 is off
 
  private:
-  [[nodiscard]] std::string name_of_embedding() const;
-
   std::shared_ptr<TrainableTokens> input_rows_;
   std::shared_ptr<TrainableTokens> head_rows_;
 };

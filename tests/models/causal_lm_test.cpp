@@ -16,10 +16,11 @@ using models::CausalLMOptions;
 class WholeModel : public OnTarget {
  protected:
   /// Writes a small Llama that ends a text with any of its tokens, and returns the options that load it.
-  CausalLMOptions base() {
-    const nlohmann::json json = nlohmann::json::parse(R"({"model_type": "llama", "num_hidden_layers": 1,
+  CausalLMOptions base(bool is_tied = false) {
+    nlohmann::json json = nlohmann::json::parse(R"({"model_type": "llama", "num_hidden_layers": 1,
       "hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 32, "vocab_size": 8, "initializer_range": 0.1,
       "eos_token_id": [0, 1, 2, 3, 4, 5, 6, 7]})");
+    json["tie_word_embeddings"] = is_tied;
     const auto fresh = models::read_config<models::LanguageModelConfig>(json)->build({});
     stream_safetensors(models::merged_weights(*fresh), folder_ / "base/model.safetensors");
     write_file(folder_ / "base/config.json", json.dump());
@@ -59,6 +60,7 @@ TEST_P(WholeModel, GivesTheLogProbabilitiesOfItsLogits) {
   EXPECT_TRUE(is_near(model->log_probabilities(tokens_, is_target).cpu(), torch::constant_pad_nd(expected, {1, 0})));
   EXPECT_TRUE(is_near(model->loss(tokens_, is_target).cpu(), -expected.sum() / is_target.slice(1, 1).sum()));
   EXPECT_FAILS("is_target must be bool", model->loss(tokens_, is_target.slice(1, 1)));
+  EXPECT_FAILS("must be from 0 to 7, but one is -100", model->loss(tokens_.where(is_target, -100), is_target));
   EXPECT_EQ(model->generate({{1, 2}})[0].size(), 1);
 }
 
@@ -92,6 +94,36 @@ TEST_P(WholeModel, LoadsAgainFromItsAdapterAndFromItsMergedModel) {
   EXPECT_FAILS("but type is Int", model->save_model(folder_ / "merged", torch::kInt));
   write_file(folder_ / "merged/added_tokens.json", "{}");
   EXPECT_FAILS("added_tokens.json belongs to another model", model->save_model(folder_ / "merged"));
+}
+
+TEST_P(WholeModel, KeepsUnfrozenNormsAndATiedTableInItsAdapter) {
+  CausalLMOptions options = base(/*is_tied=*/true);
+  CausalLM model = tuned(options);
+  for (const char* name : {"model.norm.weight", "model.tokens.weight"}) {
+    const Tensor parameter = model->named_parameters()[name];
+    parameter.set_data(parameter.to(torch::kFloat) * 2);
+    parameter.requires_grad_(true);
+  }
+  EXPECT_FAILS("trains too, which cannot be turned off", models::AdapterOffGuard{model});
+  const std::filesystem::path file = folder_ / "adapter/adapter_model.safetensors";
+  model->save_adapter(folder_ / "adapter");
+  EXPECT_TRUE(CausalLM(options.adapter(folder_ / "adapter"))(tokens_).equal(model(tokens_)));
+  // In peft, a table that is saved once is no longer the output layer.
+  TensorMap saved = load_safetensors(file);
+  ASSERT_EQ(saved.erase("base_model.model.lm_head.weight"), 1);
+  save_safetensors(saved, file);
+  EXPECT_FAILS("unties model.embed_tokens.weight", CausalLM{options});
+}
+
+TEST_P(WholeModel, LoadsAnArchiveOfAnotherPrecisionButNotOfAnotherRank) {
+  CausalLMOptions options = base();
+  CausalLM model = tuned(CausalLMOptions(options).precision(torch::kFloat));
+  torch::save(model, (folder_ / "saved.pt").string());
+  CausalLM narrow = tuned(options.precision(torch::kBFloat16));
+  torch::load(narrow, (folder_ / "saved.pt").string());
+  EXPECT_NEAR(narrow->loss(tokens_).item<double>(), model->loss(tokens_).item<double>(), 0.05);
+  CausalLM other(options.lora(LoraOptions(/*rank=*/4).targets(std::vector<std::string>{"v_proj", "up_proj"})));
+  EXPECT_FAILS("is [2, 64] for [4, 64]", torch::load(other, (folder_ / "saved.pt").string()));
 }
 
 TEST_P(WholeModel, TurnsOffAnAdapterWhoseBaseHasSettingsOfItsOwn) {
