@@ -108,6 +108,16 @@ def test_what_the_host_cannot_hold_is_refused(plan):
     assert "offloading to the host needs at least" in printed and "lower train.batch_size" in printed
 
 
+def test_offloading_takes_the_gpus_memory_for_page_tables(plan):
+    def beside_the_weights(layers):
+        model = LLAMA_8B | {"num_hidden_layers": layers}
+        printed = plan("train.memory_gib=2000", "train.batch_size=4096", model=model, status=1)
+        return figure(printed, "at least#") - figure(printed, "memory,#")
+
+    # Each block offloads its input of 256 GiB, and each 4 KiB of pinned memory takes 8 bytes.
+    assert beside_the_weights(10) - beside_the_weights(6) == pytest.approx(4 * 256 / 512, abs=0.2)
+
+
 def test_a_classifier_and_an_autoencoder_are_planned_too(program, tmp_path):
     write_bert(tmp_path / "bert")
     write_rows(tmp_path / "rows.csv", ["a", "b"])
