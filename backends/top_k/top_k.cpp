@@ -36,7 +36,7 @@ at::Tensor block_means(const at::Tensor& tokens, const at::Tensor& counted, int6
 // Under causality, a row's first query may not see the others, so it stands for them all. If it is padding, the row's
 // blocks tie.
 at::Tensor first_queries(const at::Tensor& query, const at::Tensor& real, int64_t block_size) {
-  const at::Tensor firsts = block_means(query.slice(2, 0, std::nullopt, block_size), {}, 1);
+  at::Tensor firsts = block_means(query.slice(2, 0, std::nullopt, block_size), {}, 1);
   if (!real.defined()) return firsts;
   return firsts.masked_fill(~real.slice(1, 0, std::nullopt, block_size).unsqueeze(1).unsqueeze(3), 0);
 }
