@@ -80,7 +80,7 @@ void complete_prompts(TrainedModel& trained, const Request& request) {
                                       {"text_column", request.text_column},
                                       {"chat", request.is_chat},
                                       {"system", request.system ? nlohmann::json(*request.system) : nlohmann::json()}});
-  const finetune::Vocabulary vocabulary(input.data());
+  const finetune::Vocabulary vocabulary(input.data(), trained.trained_end_tokens());
   models::GenerationOptions options = vocabulary.limiting(trained.source().generation_options(request.temperature));
   options.max_tokens = request.max_tokens;
   options.top_k = request.top_k.value_or(options.top_k);
@@ -90,11 +90,12 @@ void complete_prompts(TrainedModel& trained, const Request& request) {
       split_prompts(rows, input.data().map("tokens.bin", torch::kInt), config.positions);
 
   const at::ScalarType type = compute_type_of(trained, request);
-  const auto model = trained.load(request.device, [&](models::BuildOptions how) {
-    how.frozen_type = type;
+  const auto build = [&](models::BuildOptions how) {
     how.is_frozen = true;
     return config.build(how);
-  });
+  };
+  const auto model = trained.load(request.device, build, type);
+  torch::manual_seed(request.seed);
   const AutocastGuard autocast(request.device.type(), type);
   if (!request.prompts) return print_as_it_comes(*model, prompts[0], vocabulary, options);
   for (size_t next = 0; next < prompts.size();) {

@@ -30,6 +30,17 @@ An autoencoder reconstructs the image INPUT, or each one in that folder.
   --output FOLDER    where the PNG files go (reconstructions)
 )";
 
+void run_task(heddle::predict::TrainedModel& trained, const heddle::predict::Request& request) try {
+  const torch::NoGradGuard no_grad;
+  if (trained.task() == "classification") return heddle::predict::label_texts(trained, request);
+  if (trained.task() == "autoencoder") return heddle::predict::reconstruct_images(trained, request);
+  heddle::predict::complete_prompts(trained, request);
+} catch (const c10::OutOfMemoryError&) {
+  if (request.device.is_cpu()) throw;
+  const char* const advice = request.prompts ? "give a lower --batch-size or --device=cpu" : "give --device=cpu";
+  throw std::runtime_error("the GPU is out of memory; " + trained.memory_advice(advice));
+}
+
 }  // namespace
 
 // NOLINTNEXTLINE(bugprone-exception-escape): `report` parses only what it has just written
@@ -37,7 +48,6 @@ int main(int count, char** arguments) try {
   std::signal(SIGPIPE, SIG_IGN);  // A closed pipe is then an error like a full disk.
   heddle::predict::Request request;
   std::string device = "auto";
-  uint64_t seed = 0;
   CLI::App app("", "heddle-predict");
   app.add_option("run", request.run)->required();
   const CLI::Option* const input = app.add_option("input", request.input);
@@ -55,7 +65,7 @@ int main(int count, char** arguments) try {
   of_task("language_modelling", "--temperature", request.temperature);
   const std::array of_sampling{of_task("language_modelling", "--top-k", request.top_k),
                                of_task("language_modelling", "--top-p", request.top_p)};
-  of_task("language_modelling", "--seed", seed);
+  of_task("language_modelling", "--seed", request.seed);
   const std::array of_tables{of_task("classification", "--text-column", request.text_column),
                              of_task("classification", "--encoding", request.encoding)};
   of_task("autoencoder", "--output", request.output);
@@ -75,15 +85,7 @@ int main(int count, char** arguments) try {
                   " needs a --temperature above 0");
     }
     request.device = heddle::finetune::choose_device(device, "--device");
-    torch::manual_seed(seed);
-    const torch::NoGradGuard no_grad;
-    if (task == "classification") {
-      heddle::predict::label_texts(trained, request);
-    } else if (task == "autoencoder") {
-      heddle::predict::reconstruct_images(trained, request);
-    } else {
-      heddle::predict::complete_prompts(trained, request);
-    }
+    run_task(trained, request);
     return 0;
   });
 } catch (const heddle::finetune::PreparationFailed& failure) {

@@ -23,6 +23,7 @@ struct Request {
   std::optional<std::string> system;
   int64_t max_tokens = 128;
   double temperature = 0;
+  uint64_t seed = 0;
   std::optional<int64_t> top_k;  ///< The default is the model's own.
   std::optional<double> top_p;   ///< The default is the model's own.
 

@@ -14,6 +14,7 @@ class PreparedInput {
     request.update({{"task", trained.task()},
                     {"model", trained.tokenizer_folder(folder_.path()).string()},
                     {"output", folder_.path()}});
+    if (finetune::has_tokenizer_files(trained.tuned_weights())) request["adapter"] = trained.tuned_weights().string();
     finetune::run_preparation({{"predict", request}});
   }
 

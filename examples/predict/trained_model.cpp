@@ -3,6 +3,7 @@
 #include <heddle/examples/finetune/run/saved_run.h>
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/predict/trained_model.h>
+#include <heddle/examples/support/memory.h>
 #include <heddle/models/adapter_files.h>
 
 namespace heddle::predict {
@@ -57,6 +58,10 @@ std::string TrainedModel::task() const {
                                                                                           : "language_modelling";
 }
 
+models::Tokens TrainedModel::trained_end_tokens() const {
+  return tuned_weights_.empty() ? models::Tokens() : finetune::data_notes_of_tuned(tuned_weights_).end_tokens;
+}
+
 yaml::Node TrainedModel::run_config() const {
   const auto above = [](const fs::path& model) {
     return (model.filename() == finetune::saved::kModel ? fs::absolute(model) : fs::canonical(model)).parent_path();
@@ -76,6 +81,24 @@ fs::path TrainedModel::tokenizer_folder(const fs::path& scratch) const {
   const std::string tokenizer = finetune::data_notes_of_tuned(tuned_weights_).tokenizer.value_or("");
   if (!tokenizer.empty()) write_file(scratch / "tokenizer.json", tokenizer);
   return scratch;
+}
+
+std::string TrainedModel::memory_advice(const std::string& otherwise) const {
+  if (source_.config().quantize || !finetune::text_at(run_config(), "model.quantize")) return otherwise;
+  return "name a file in the run's checkpoints/, which loads the 4-bit weights that the run trained with, or " +
+         otherwise;
+}
+
+void TrainedModel::require_host_memory(at::Device device, at::ScalarType type) const {
+  const models::Footprint least = source_.config().footprint();
+  if (!device.is_cpu() && !least.is_made_on_host) return;
+  // A model that is made on the host starts in float32, whatever its type will be.
+  const auto float_bytes = static_cast<double>(c10::elementSize(least.is_made_on_host ? at::kFloat : type));
+  const double bytes = least.parameters * (source_.config().quantize ? 0.5 : float_bytes);
+  const bool could_halve = type == at::kFloat && !least.is_made_on_host && !source_.config().quantize;
+  programs::require_memory(
+      bytes, "this model",
+      memory_advice(could_halve ? "give --precision=bfloat16, or use a machine with more" : "use a machine with more"));
 }
 
 }  // namespace heddle::predict

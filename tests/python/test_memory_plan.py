@@ -158,3 +158,10 @@ def test_a_run_that_offloads_packed_rows_resumes_without_its_limit(program, tmp_
     (tmp_path / "tight/checkpoints/step-4.safetensors").unlink()
     program("run.yaml", "train.resume=true", "train.output_dir=tight")
     assert losses_of(tmp_path / "tight", "metrics.jsonl") == pytest.approx(expected, rel=1e-4)
+
+
+def test_no_plan_is_made_for_more_positions_than_the_model_has(plan, program, tmp_path):
+    assert "but the model has 64 positions" in plan(model=LLAMA_8B | {"max_position_embeddings": 64}, status=1)
+    write_bert(tmp_path / "bert")
+    write_rows(tmp_path / "rows.csv", "ab")
+    assert "but the model has 512 positions" in program(*CLASSIFIER, "data.sequence_length=513", "--plan", status=1)

@@ -85,7 +85,10 @@ def test_without_merging_a_run_stands_for_its_adapter_and_can_be_merged_later(pr
     merged = files_in(tmp_path / "run/model")
     program(*TUNING, "train.resume=true")
     assert files_in(tmp_path / "run/model") == merged
-    program(*TUNING, "train.resume=true", "train.steps=5")
+    program(*TUNING, "train.resume=true", "train.precision=bfloat16")
+    assert (tmp_path / "run/model/model.safetensors").read_bytes() == merged["model.safetensors"]
+    assert predict("run", "Thread", "--max-tokens=8") == text
+    assert "so it is removed" in program(*TUNING, "train.resume=true", "train.steps=5")
     assert not (tmp_path / "run/model").exists()
 
 

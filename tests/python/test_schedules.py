@@ -1,7 +1,9 @@
 """How long a run trains, at which rates, and which of its models it saves."""
 
 import json
+import os
 import re
+import signal
 
 import pytest
 import torch
@@ -77,3 +79,21 @@ def test_a_run_that_turns_to_the_best_model_keeps_its_last_one_if_none_is_better
 )
 def test_keys_that_cannot_work_are_refused(program, keys, message):
     assert message in program(CONFIGS / "bytes.yaml", *keys, "--print-config", status=1)
+
+
+def test_a_part_of_an_epoch_takes_a_step_however_small_it_is(program, tmp_path):
+    program(*BY_EPOCHS, "train.epochs=0.0001")
+    assert len(lines_of(tmp_path / "run/metrics.jsonl")) == 1
+
+
+def test_the_advised_command_finishes_a_run_by_epochs_with_its_best_model(program, predict, tmp_path):
+    program(*BY_EPOCHS, "train.epochs=1", "train.save=best")
+    # The first line of output finds the pipe closed, which stops the run after a step.
+    reader, writer = os.pipe()
+    os.close(reader)
+    more = ("run/config.yaml", "train.resume=true", "train.epochs=9", "train.log_every=1")
+    program(*more, status=128 + signal.SIGPIPE, preexec_fn=lambda: os.dup2(writer, 1))
+    os.close(writer)
+    program(*predict("run", "a", status=1).split("`")[1].split()[1:])
+    *_, before, last = lines_of(tmp_path / "run/held_out.jsonl")
+    assert last["loss"] < before["loss"] and json.loads((tmp_path / "run/model/held_out.json").read_text()) == last

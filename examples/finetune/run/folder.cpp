@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <array>
+#include <iostream>
 
 namespace heddle::finetune {
 namespace {
@@ -26,7 +27,8 @@ std::vector<const char*> model_entries() {
 }
 
 std::vector<const char*> adapter_entries() {
-  return {models::kAdapterWeightsFile, models::kAdapterConfigFile, saved::kModelScores, saved::kClasses};
+  return {models::kAdapterWeightsFile, models::kAdapterConfigFile, saved::kModelScores, saved::kClasses,
+          saved::kAdapterNotes};
 }
 
 FillFolder with_scores(const std::string& scores, const FillFolder& save) {
@@ -160,14 +162,27 @@ void RunFolder::write_model(const std::string& scores, const FillFolder& save) c
   replace_folder(path_ / saved::kModel, model_entries(), with_scores(scores, save));
 }
 
-void RunFolder::remove_outdated_model(const std::string& scores, const std::optional<fs::path>& origin) const {
-  const fs::path file = path_ / saved::kModel / saved::kModelScores;
-  if ((fs::exists(file) && read_text(file) == scores) || (origin && has_as_model(*origin))) return;
-  clear_folder(path_ / saved::kModel, model_entries());
-}
-
 void RunFolder::write_adapter(const std::string& scores, const FillFolder& save) const {
   replace_folder(path_ / saved::kAdapter, adapter_entries(), with_scores(scores, save));
+}
+
+// The scores of the same weights change with the precision, the device and the data, so the weights are compared.
+void RunFolder::write_adapter_alone(const std::string& scores, const FillFolder& save,
+                                    const std::optional<fs::path>& origin) const {
+  const fs::path model = path_ / saved::kModel;
+  const fs::path adapter = path_ / saved::kAdapter;
+  if (!fs::exists(model / models::kConfigFile) || (origin && has_as_model(*origin))) return write_adapter(scores, save);
+  const auto text_in = [](const fs::path& file) { return fs::exists(file) ? read_text(file) : ""; };
+  const std::string models_scores = text_in(model / saved::kModelScores);
+  const bool were_saved_together = models_scores == text_in(adapter / saved::kModelScores);
+  const std::string merged = were_saved_together ? text_in(adapter / models::kAdapterWeightsFile) : "";
+  write_adapter(scores, save);
+  if (models_scores == scores || merged == read_text(adapter / models::kAdapterWeightsFile)) {
+    return write_file(model / saved::kModelScores, scores);
+  }
+  clear_folder(model, model_entries());
+  std::cout << "model/ was merged from an earlier adapter, so it is removed; to merge this one, resume with "
+               "train.merge=true\n";
 }
 
 }  // namespace heddle::finetune

@@ -43,8 +43,10 @@ class RunFolder {
   /// model's line of `held_out.jsonl`.
   void write_model(const std::string& scores, const FillFolder& save) const;
   void write_adapter(const std::string& scores, const FillFolder& save) const;
-  /// Removes the run's model, unless it has these `scores` or is `origin`, from which this run starts.
-  void remove_outdated_model(const std::string& scores, const std::optional<std::filesystem::path>& origin) const;
+  /// Writes the adapter of a run that does not merge. The run's model stays if it was merged from the same weights, or
+  /// is `origin`, from which this run starts. Any other model is removed, and the run says so.
+  void write_adapter_alone(const std::string& scores, const FillFolder& save,
+                           const std::optional<std::filesystem::path>& origin) const;
 
  private:
   std::filesystem::path path_;

@@ -2,6 +2,7 @@
 #include <heddle/examples/finetune/run/preparation.h>
 #include <heddle/examples/finetune/run/provenance.h>
 #include <heddle/examples/finetune/run/resuming.h>
+#include <heddle/examples/finetune/run/tuned_weights.h>
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -105,6 +106,13 @@ std::string prepare(yaml::Node document, const std::string& name) {
     request["resumed_tokenizer"] = data_notes_of(*checkpoint).tokenizer.value_or("");
   }
   return run_preparation(request);
+}
+
+void require_tokenizer_of_base(const yaml::Node& document) {
+  const std::string adapter = path_at(document, "train.initial_weights").value_or("");
+  const std::optional<std::filesystem::path> base = find_pretrained(document);
+  if (!base || !has_tokenizer_files(adapter) || !std::filesystem::exists(*base / "tokenizer.json")) return;
+  run_preparation({{"compare_tokenizers", {{"adapter", adapter}, {"base", base->string()}}}});
 }
 
 bool lacks_weights(const yaml::Node& document) {

@@ -29,6 +29,10 @@ yaml::Node with_hub_config(yaml::Node document);
 /// A model on the hub comes without its weights.
 std::string prepare(yaml::Node document, const std::string& name);
 
+/// Throws, as `prepare` does, if the run starts from an adapter whose folder has another tokenizer or chat template
+/// than its base model's, with which the data is prepared.
+void require_tokenizer_of_base(const yaml::Node& document);
+
 /// Whether the weights of a run's pretrained model are yet to be fetched for its `data.prepared`.
 bool lacks_weights(const yaml::Node& document);
 

@@ -115,11 +115,13 @@ Metadata notes_of(RunConfig& config, const models::Model& model) {
   if (const auto name = path_at(saved_config, "model.pretrained"); name && fs::is_directory(*name)) {
     notes["pretrained"] = fs::absolute(config.task->model_source().folder()).string();
   }
+  if (const auto file = path_at(saved_config, "model.config")) notes["model_config"] = fs::absolute(*file).string();
   if (const std::string& towers = model.form.checksum_of_other_parts(); !towers.empty()) notes["towers"] = towers;
   if (data.tokenizer) notes["tokenizer"] = *data.tokenizer;
   if (data.tokenizer) notes["tokenizer_settings"] = config.task->model_source().tokenizer_settings();
   if (data.classes) notes["classes"] = nlohmann::json(*data.classes).dump();
   if (data.split) notes["split"] = *data.split;
+  if (!data.end_tokens.empty()) notes["end_tokens"] = nlohmann::json(data.end_tokens).dump();
   return notes;
 }
 
@@ -145,6 +147,7 @@ DataNotes data_notes_of(const fs::path& checkpoint) try {
     data.classes = nlohmann::json::parse(*classes).get<std::vector<std::string>>();
   }
   data.split = note("split");
+  data.end_tokens = nlohmann::json::parse(note("end_tokens").value_or("[]")).get<models::Tokens>();
   data.config = note("config");
   return data;
 } catch (const std::exception&) {

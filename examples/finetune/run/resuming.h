@@ -14,7 +14,7 @@ bool is_same_tokenizer(const std::string& one, const std::string& other);
 void require_same_format(const models::Config& model, const yaml::Node& saved_config);
 
 /// Returns the notes for the checkpoints of a run whose task has loaded: its config, its architecture, a checksum
-/// of any towers, its tokenizer and its classes.
+/// of any towers, its tokenizer, its end tokens and its classes.
 Metadata notes_of(RunConfig& config, const models::Model& model);
 
 /// Throws if a checkpoint was trained beside other towers than those that the model would be saved with.

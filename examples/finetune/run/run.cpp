@@ -48,6 +48,7 @@ class Run {
     if (train_.epochs) config.train.steps = trainer_.last_step_of(*train_.epochs);
     saved_step_ = step();
     trainer_.progress.notes = notes_of(config, trainer_.model());
+    if (folder_ && trainer_.model().lora) base_checksum_ = checksum_of_weights(config.task->model_source());
     if (folder_) take_over_folder();
   }
 
@@ -56,6 +57,11 @@ class Run {
     catch_stop_signals();
     bool stops = false;
     wait_for_rank_0();
+    // A run that was stopped between two evaluations, and now ends there, has not yet compared its last weights.
+    if (step() == train_.steps && best_step_ > 0 && best_step_ < step()) {
+      score_step();
+      if (best_step_ == step()) save();
+    }
     while (step() < train_.steps && !stops) {
       stops = take_steps();
       const bool is_last = step() == train_.steps;
@@ -258,13 +264,13 @@ class Run {
   /// The model comes last, since its scores show that the run has finished.
   void save_results(const std::string& logged_scores) {
     if (trainer_.model().lora) {
-      folder_->write_adapter(logged_scores, [&](const std::filesystem::path& draft) {
-        config_.task->model_source().save_adapter(draft, trainer_.model());
-        if (const auto classes = config_.task->data_notes().classes) {
-          write_file(draft / saved::kClasses, nlohmann::json(*classes).dump() + "\n");
-        }
-      });
-      if (!train_.merge) return folder_->remove_outdated_model(logged_scores, config_.task->model_source().origin());
+      const ModelSource& source = config_.task->model_source();
+      const auto save_adapter = [&](const std::filesystem::path& draft) {
+        source.save_adapter(draft, trainer_.model());
+        write_adapter_notes(draft, *config_.task, base_checksum_);
+      };
+      if (!train_.merge) return folder_->write_adapter_alone(logged_scores, save_adapter, source.origin());
+      folder_->write_adapter(logged_scores, save_adapter);
     }
     folder_->write_model(logged_scores,
                          [&](const std::filesystem::path& draft) { config_.task->save(draft, saved_type_of(train_)); });
@@ -283,6 +289,7 @@ class Run {
   Trainer trainer_;
   StopVote stop_vote_{ranks_};
   std::unique_ptr<RunLog> log_;
+  std::string base_checksum_;  ///< Taken at the start, since the base model's files may change while the run goes on.
   int64_t saved_step_ = 0;
   int64_t best_step_ = -1;  ///< Under `train.save: best`, the step with the lowest held-out loss so far.
   double best_loss_ = std::numeric_limits<double>::infinity();

@@ -31,6 +31,16 @@ bool is_result_of_step(const fs::path& result, const fs::path& run, int64_t step
   return last.at("step") >= step && (!fs::exists(log) || read_text(log).find(last.dump()) != std::string::npos);
 }
 
+// `train.steps` replaces `train.epochs`, without which `train.save: best` needs `train.eval_every`.
+std::string command_to_finish(const fs::path& run, int64_t step) {
+  const fs::path file = config_file_of(run);
+  const yaml::Node config = fs::exists(file) ? yaml::load(file) : yaml::Node();
+  const bool needs_period =
+      text_at(config, "train.save") == "best" && text_at(config, "train.eval_every").value_or("0") == "0";
+  return c10::str("heddle-finetune ", file.string(), " train.resume=true train.steps=", step,
+                  needs_period ? c10::str(" train.eval_every=", step) : "");
+}
+
 }  // namespace
 
 NumberedPaths numbered_entries(const fs::path& folder, const std::string& prefix, const std::string& suffix) {
@@ -109,8 +119,8 @@ void require_latest_model(const fs::path& run) {
   const int64_t step = checkpoints.rbegin()->first;
   const fs::path result = result_of(run).value_or(run / saved::kModel);
   TORCH_CHECK(is_result_of_step(result, run, step), run.string(), " has trained to step ", step,
-              " since its model was saved; finish it with `heddle-finetune ", config_file_of(run).string(),
-              " train.resume=true train.steps=", step, "`, or name ", result.string(), " to use the older model");
+              " since its model was saved; finish it with `", command_to_finish(run, step), "`, or name ",
+              result.string(), " to use the older model");
 }
 
 }  // namespace heddle::finetune

@@ -18,7 +18,7 @@ models::Model& load_model(Task& task, const TrainConfig& train, const Ranks& ran
                                     checkpoint, initial_weights});
   if (!initial_weights.empty()) {
     require_tokenizer_of(initial_weights, task.data_notes().tokenizer.value_or(""));
-    load_tuned_weights(model, task.model_source().config(), initial_weights);
+    load_tuned_weights(model, task.model_source(), initial_weights);
   }
   // Each rank has its own dropout masks.
   constexpr uint64_t kSpread = 0x9E3779B97F4A7C15;
@@ -110,7 +110,8 @@ double Trainer::epoch_after(int64_t step) const {
 }
 
 int64_t Trainer::last_step_of(double epochs) const {
-  const int64_t left = std::llround(epochs * static_cast<double>(task_.items())) - progress.data_position;
+  const int64_t items = std::llround(epochs * static_cast<double>(task_.items()));
+  const int64_t left = std::max<int64_t>(items, epochs > 0 ? 1 : 0) - progress.data_position;
   return progress.step + ((std::max<int64_t>(left, 0) + items_per_step() - 1) / items_per_step());
 }
 

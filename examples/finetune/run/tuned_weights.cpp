@@ -1,3 +1,5 @@
+#include <c10/util/hash.h>
+#include <heddle/core/files.h>
 #include <heddle/examples/finetune/run/resuming.h>
 #include <heddle/examples/finetune/run/saved_run.h>
 #include <heddle/examples/finetune/run/tuned_weights.h>
@@ -13,11 +15,31 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr const char* kBaseChecksum = "base_checksum";
+
+// An adapter from peft or from an earlier release has no notes.
+nlohmann::json notes_in_adapter(const fs::path& folder) {
+  const fs::path file = folder / saved::kAdapterNotes;
+  return fs::exists(file) ? models::read_config_file(file) : nlohmann::json::object();
+}
+
+// An adapter over fresh weights names no base model. Its step's checkpoint has the same weights, and the config and the
+// seed from which that model is built again.
+fs::path adapter_or_its_checkpoint(const fs::path& folder) {
+  if (models::read_adapter_config(folder).base || !fs::exists(folder / saved::kModelScores)) return folder;
+  const fs::path run = fs::canonical(folder).parent_path();
+  const NumberedPaths checkpoints = checkpoints_of(run);
+  const auto found = checkpoints.find(read_json(folder / saved::kModelScores).at("step").get<int64_t>());
+  const bool is_the_runs = fs::canonical(folder) == run / saved::kAdapter;
+  return is_the_runs && found != checkpoints.end() ? found->second : folder;
+}
+
 std::optional<fs::path> tuned_weights_at(const fs::path& name) {
-  if (models::is_adapter_folder(name) || (name.extension() == ".safetensors" && !fs::is_directory(name))) return name;
+  if (models::is_adapter_folder(name)) return adapter_or_its_checkpoint(name);
+  if (name.extension() == ".safetensors" && !fs::is_directory(name)) return name;
   if (fs::exists(name / "config.json") || result_of(name) != name / saved::kAdapter) return std::nullopt;
   require_latest_model(name);
-  return name / saved::kAdapter;
+  return adapter_or_its_checkpoint(name / saved::kAdapter);
 }
 
 yaml::Node config_in_checkpoint(const fs::path& file) {
@@ -28,11 +50,16 @@ yaml::Node config_in_checkpoint(const fs::path& file) {
   if (header.contains("notes/pretrained")) {
     set_key(config, "model.pretrained", yaml::Node::of(header["notes/pretrained"]));
   }
+  // If the file has been moved together with the run, its relative path may still lead to it.
+  if (header.contains("notes/model_config") && fs::exists(header["notes/model_config"])) {
+    set_key(config, "model.config", yaml::Node::of(header["notes/model_config"]));
+  }
   return config;
 }
 
 yaml::Node config_in_adapter(const fs::path& folder) {
   models::AdapterConfig adapter = models::read_adapter_config(folder);
+  adapter.settings.update(notes_in_adapter(folder).value("model", nlohmann::json::object()));
   yaml::Node model = yaml::parse(adapter.settings.dump(), folder.string());
   model.set("pretrained", adapter.base ? yaml::Node::of(*adapter.base) : yaml::Node());
   model.set("lora", yaml::write([&](yaml::Fields& fields) { describe(fields, adapter.lora); }));
@@ -103,6 +130,13 @@ void expand_tuned_weights(yaml::Node& document) {
   for (const char* key : {"task", "model", "data.tokenizer"}) {
     if (const yaml::Node* value = find_key(tuned, key)) set_key(defaults, key, *value);
   }
+  // Under LoRA, a checkpoint leaves out the frozen weights, and fresh ones come from the seed.
+  const yaml::Node* const lora = find_key(tuned, "model.lora");
+  const yaml::Node* const seed = find_key(tuned, "train.seed");
+  if (seed != nullptr && lora != nullptr && lora->kind() == yaml::Node::Kind::kMap &&
+      !text_at(tuned, "model.pretrained")) {
+    set_key(defaults, "train.seed", *seed);
+  }
   fill_in(document, defaults);
 }
 
@@ -110,9 +144,9 @@ DataNotes data_notes_of_tuned(const fs::path& weights) {
   const fs::path run = fs::weakly_canonical(fs::absolute(weights) / (fs::is_directory(weights) ? ".." : "../.."));
   if (!fs::is_directory(weights)) {
     const DataNotes notes = data_notes_of(weights);
-    return {.tokenizer = notes.tokenizer, .classes = notes.classes, .earlier_run = run};
+    return {.tokenizer = notes.tokenizer, .classes = notes.classes, .end_tokens = notes.end_tokens, .earlier_run = run};
   }
-  DataNotes notes{.earlier_run = run};
+  DataNotes notes{.end_tokens = notes_in_adapter(weights).value("end_tokens", models::Tokens()), .earlier_run = run};
   if (fs::exists(weights / saved::kClasses)) {
     notes.classes = read_json(weights / saved::kClasses).get<std::vector<std::string>>();
   } else if (const fs::path model = run / saved::kModel / "config.json"; holds_a_run(run) && fs::exists(model)) {
@@ -128,14 +162,43 @@ void require_tokenizer_of(const fs::path& weights, const std::string& tokenizer)
               "model that it began from");
 }
 
-void load_tuned_weights(models::Model& model, models::Config& config, const fs::path& weights) {
+bool has_tokenizer_files(const fs::path& weights) {
+  return fs::is_directory(weights) && !read_text_files(weights).empty();
+}
+
+std::string checksum_of_weights(const ModelSource& source) {
+  if (!source.is_pretrained()) return "";
+  std::string checksums;
+  for (const auto& [name, tensor] : open_safetensors(source.folder())) {
+    checksums += c10::str(name, "=", checksum_of(tensor.read()), ";");
+  }
+  return c10::sha1(checksums).str();
+}
+
+void write_adapter_notes(const fs::path& folder, const Task& task, const std::string& base_checksum) {
+  const DataNotes data = task.data_notes();
+  if (data.classes) write_file(folder / saved::kClasses, nlohmann::json(*data.classes).dump() + "\n");
+  nlohmann::json notes{{kBaseChecksum, base_checksum}, {"end_tokens", data.end_tokens}};
+  if (const auto* const config = dynamic_cast<const models::LanguageModelConfig*>(&task.model_source().config())) {
+    notes["model"]["positions"] = config->positions;
+  }
+  write_file(folder / saved::kAdapterNotes, notes.dump(2) + "\n");
+}
+
+void load_tuned_weights(models::Model& model, const ModelSource& source, const fs::path& weights) {
   if (fs::is_directory(weights)) {
     TORCH_CHECK(dynamic_cast<models::Classifier*>(&model) == nullptr || data_notes_of_tuned(weights).classes,
                 "the adapter ", weights.string(), " does not name its classes; list them, in order, in a file ",
                 saved::kClasses, " there");
+    const nlohmann::json notes = notes_in_adapter(weights);
+    TORCH_CHECK(!notes.contains(kBaseChecksum) || notes[kBaseChecksum] == checksum_of_weights(source), "the adapter ",
+                weights.string(),
+                " was trained over other weights than its base model has now; put those back or, to "
+                "use it over these, remove the key ",
+                kBaseChecksum, " from ", (weights / saved::kAdapterNotes).string());
     return models::load_adapter(model, weights);
   }
-  require_settings_of_checkpoint(config, weights);
+  require_settings_of_checkpoint(source.config(), weights);
   if (const models::Tokens tokens = tokens_trained_in(weights); !tokens.empty() && model.trainable_tokens.empty()) {
     dynamic_cast<models::LanguageModel&>(model).train_tokens(tokens);
   }

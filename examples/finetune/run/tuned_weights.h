@@ -11,13 +11,23 @@ namespace heddle::finetune {
 /// model in their place. Their task and their settings fill the keys that the config leaves out.
 void expand_tuned_weights(yaml::Node& document);
 
-/// Returns the tokenizer and the classes that tuned weights have noted, and the folder of their run.
+/// Returns the tokenizer, the end tokens and the classes that tuned weights have noted, and the folder of their run.
 DataNotes data_notes_of_tuned(const std::filesystem::path& weights);
 
 /// Throws if tuned weights have noted another tokenizer than this one, the text of a tokenizer.json.
 void require_tokenizer_of(const std::filesystem::path& weights, const std::string& tokenizer);
 
-/// Loads tuned weights into a model that `config` has built. Throws unless they were trained for such a model.
-void load_tuned_weights(models::Model& model, models::Config& config, const std::filesystem::path& weights);
+/// Whether tuned weights are an adapter with a tokenizer's files in its folder, as Hugging Face's Trainer saves it.
+bool has_tokenizer_files(const std::filesystem::path& weights);
+
+/// Reads the pretrained model's weights, for a checksum of them all. That of fresh weights is empty.
+std::string checksum_of_weights(const ModelSource& source);
+
+/// Writes beside a task's adapter what peft's files leave out: its base model's checksum, its positions, its end tokens
+/// and its classes.
+void write_adapter_notes(const std::filesystem::path& folder, const Task& task, const std::string& base_checksum);
+
+/// Loads tuned weights into the model of `source`. Throws unless they were trained for such a model, over its weights.
+void load_tuned_weights(models::Model& model, const ModelSource& source, const std::filesystem::path& weights);
 
 }  // namespace heddle::finetune

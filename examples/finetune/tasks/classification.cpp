@@ -58,8 +58,6 @@ class Classification : public Task {
 
   models::Model& load(const Setup& setup) override {
     device_ = setup.ranks.device();
-    TORCH_CHECK(length_ <= config_.positions, "data.sequence_length is ", length_.value_or(0), ", but the model has ",
-                config_.positions, " positions");
     model_source_.adopt_tokenizer(data_.file(""), /*is_models_own=*/true);
     texts_ = LabelledTexts(data_);
     // A run that goes on from tuned weights keeps their classes, even if its data has lost some of them.
@@ -99,6 +97,7 @@ class Classification : public Task {
 
   [[nodiscard]] StandIn stand_in(const models::BuildOptions& options, int64_t batch_size,
                                  int64_t /*parts*/) const override {
+    require_positions(length_.value_or(0), config_.positions);
     const LabelledTexts texts(data_);
     const std::shared_ptr<models::Classifier> model = config_.build(std::ssize(texts.labels()), options);
     const auto loss_at = [model, batch_size, positions = config_.positions](int64_t length) {

@@ -28,11 +28,10 @@ class LanguageModelling : public Task {
   models::Model& load(const Setup& setup) override {
     device_ = setup.ranks.device();
     model_source_.adopt_tokenizer(data_.file(""), tokenizer_ == "pretrained");
-    vocabulary_ = Vocabulary(data_);
-    length_ = given_length_ ? *given_length_ : std::min(fitting_length(data_), config_.positions);
+    model_source_.add_end_tokens(setup.resumed.end_tokens);
+    vocabulary_ = Vocabulary(data_, setup.resumed.end_tokens);
+    length_ = sequence_length();
     given_length_ = length_;  // The saved config holds the length that was used.
-    TORCH_CHECK(length_ <= config_.positions, "data.sequence_length is ", length_, ", but the model has ",
-                config_.positions, " positions");
     if (vocabulary_.size() > config_.vocab_size) require_only_unused_excess();
     data_split_ = Split(data_, setup.resumed, model_source_);
     rows_ = load_token_rows(data_, data_split_, length_);
@@ -50,11 +49,14 @@ class LanguageModelling : public Task {
   }
 
   [[nodiscard]] DataNotes data_notes() const override {
-    return {.tokenizer = model_source_.tokenizer(), .split = data_split_.note()};
+    return {.tokenizer = model_source_.tokenizer(),
+            .split = data_split_.note(),
+            .end_tokens = model_source_.new_end_tokens()};
   }
 
   [[nodiscard]] StandIn stand_in(const models::BuildOptions& options, int64_t batch_size,
                                  int64_t parts) const override {
+    const int64_t length = sequence_length();
     const std::shared_ptr<models::LanguageModel> model = config_.build(options);
     // Any number of trained rows costs a copy of each table, and that copy's gradient.
     if (model_ ? !model_->trainable_tokens.empty() : is_sure_of_new_tokens(model_source_, data_, initial_weights_)) {
@@ -64,7 +66,6 @@ class LanguageModelling : public Task {
       const torch::Tensor tokens = torch::zeros({batch_size, length}, torch::kLong);
       return model->cross_entropy(model->hidden_states(tokens, {}), tokens);
     };
-    const int64_t length = std::min(given_length_ ? *given_length_ : fitting_length(data_), config_.positions);
     return {model, std::bind_front(loss_at, (length + parts - 1) / parts), std::bind_front(loss_at, length)};
   }
 
@@ -113,6 +114,12 @@ class LanguageModelling : public Task {
  private:
   [[nodiscard]] const char* pretrained_tokenizer() const {
     return model_source_.tokenizer_kind() == "bytes" ? "bytes" : "pretrained";
+  }
+
+  [[nodiscard]] int64_t sequence_length() const {
+    if (!given_length_) return std::min(fitting_length(data_), config_.positions);
+    require_positions(*given_length_, config_.positions);
+    return *given_length_;
   }
 
   void describe_data(yaml::Fields& data) {

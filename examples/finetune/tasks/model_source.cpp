@@ -183,7 +183,16 @@ void ModelSource::adopt_tokenizer(const fs::path& prepared, bool is_models_own) 
     tokenizer_kind_ = fs::exists(file) ? "bpe" : "bytes";
     if (fs::exists(file)) text_files_["tokenizer.json"] = read_text(file);
   }
-  new_end_tokens_ = new_end_tokens_in(prepared);
+  add_end_tokens(new_end_tokens_in(prepared));
+}
+
+void ModelSource::add_end_tokens(const models::Tokens& tokens) {
+  const models::Tokens known = models::end_tokens_of(generation_config());
+  for (const int64_t token : tokens) {
+    if (std::ranges::count(known, token) + std::ranges::count(new_end_tokens_, token) == 0) {
+      new_end_tokens_.push_back(token);
+    }
+  }
 }
 
 models::Tokens ModelSource::new_end_tokens_in(const fs::path& prepared) const {

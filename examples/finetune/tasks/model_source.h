@@ -63,6 +63,10 @@ class ModelSource {
   /// Takes the end tokens of the prepared data. A model without `model.pretrained` also takes the tokenizer that the
   /// data was prepared with: its own, a BPE, or bytes.
   void adopt_tokenizer(const std::filesystem::path& prepared, bool is_models_own);
+  /// Adds to the tokens at which the saved model stops generating.
+  void add_end_tokens(const models::Tokens& tokens);
+  /// The end tokens that the run has added to the model's own.
+  [[nodiscard]] const models::Tokens& new_end_tokens() const { return new_end_tokens_; }
   /// Returns the tokens that end a text or a turn in prepared data, but at which the model's generation does not stop.
   [[nodiscard]] models::Tokens new_end_tokens_in(const std::filesystem::path& prepared) const;
 

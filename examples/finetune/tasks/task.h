@@ -25,8 +25,9 @@ struct DataNotes {
   std::optional<std::vector<std::string>> classes;
   std::optional<std::string> tokenizer_settings;  ///< a digest of the tokenizer's settings and chat template
   std::optional<std::string> split;               ///< says which data is held out
-  std::optional<std::string> config;              ///< a checkpoint's config.yaml
-  std::filesystem::path earlier_run;              ///< the run that `train.initial_weights` come from
+  models::Tokens end_tokens;          ///< the tokens that end its texts, but at which the base model does not stop
+  std::optional<std::string> config;  ///< a checkpoint's config.yaml
+  std::filesystem::path earlier_run;  ///< the run that `train.initial_weights` come from
 };
 
 /// A task's model without its weights or its data, on which a run measures its memory in a DryRun.
@@ -55,6 +56,11 @@ inline int64_t padded_size(int64_t size, int64_t least_multiple = 1) {
   return (size + multiple - 1) / multiple * multiple;
 }
 
+/// Throws if `data.sequence_length` is more than the model takes.
+inline void require_positions(int64_t length, int64_t positions) {
+  TORCH_CHECK(length <= positions, "data.sequence_length is ", length, ", but the model has ", positions, " positions");
+}
+
 /// A model with its data: all that the training loop knows of either.
 class Task {
  public:
@@ -73,7 +79,8 @@ class Task {
   [[nodiscard]] const ModelSource& model_source() const { return model_source_; }
   /// What the run's checkpoints note about its data. It is known once the task has loaded.
   [[nodiscard]] virtual DataNotes data_notes() const { return {}; }
-  /// Needs no `load`, and reads no weights. Under context parallelism, a rank trains on one of `parts` of each item.
+  /// Comes before `load`, reads no weights, and throws if the items are too long for the model. Under context
+  /// parallelism, a rank trains on one of `parts` of each item.
   [[nodiscard]] virtual StandIn stand_in(const models::BuildOptions& options, int64_t batch_size,
                                          int64_t parts) const = 0;
   /// The key of the config that sets the size of an item.

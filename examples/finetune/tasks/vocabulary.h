@@ -10,10 +10,13 @@ namespace heddle::finetune {
 class Vocabulary {
  public:
   Vocabulary() = default;
-  explicit Vocabulary(const DataSource& data)
+  /// `trained_ends` are further end tokens, which tuned weights have learned from other data.
+  Vocabulary(const DataSource& data, const models::Tokens& trained_ends)
       : pieces_(read_json(data.file("pieces.json")).get<decltype(pieces_)>()),
         leading_(data.tokens_listed_in("leading.json")),
-        ends_(data.tokens_listed_in("ends.json")) {}
+        ends_(data.tokens_listed_in("ends.json")) {
+    ends_.insert(ends_.end(), trained_ends.begin(), trained_ends.end());
+  }
 
   [[nodiscard]] const models::Tokens& leading() const { return leading_; }
   [[nodiscard]] int64_t size() const { return std::ssize(pieces_); }

@@ -1,6 +1,7 @@
 """Writes the input of a trained model into an empty folder, without the cache.
 
 Each request has `task`, `model` (a folder as a run saves it) and `output`. The functions below name its other keys.
+With the key `adapter`, the tokenizer in that folder takes the place of the model's.
 A request with the one key `fetch` asks instead for the folder of the model of that name, on which an adapter was tuned.
 """
 
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from heddle.data import source
+from heddle.data.adapter import join_text_files
 from heddle.data.classifier import cut_to, write_texts
 from heddle.data.files import files_below
 from heddle.data.hub import fetch
@@ -39,7 +41,7 @@ def write_prompts(request: Request, folder: Path) -> None:
         records = source.read_each_file({"data": request}, lambda file: records_in(file, request["text_column"]))
         prompts = ((record.place, prompt_of(record, request["chat"])) for record in records)
     else:
-        prompts = [(str(model), request["prompt"])]
+        prompts = [(request.get("adapter", str(model)), request["prompt"])]
     speller, rows = PromptSpeller(vocabulary, model, request["chat"], request["system"]), []
     with (folder / "tokens.bin").open("wb") as tokens:
         for place, prompt in prompts:
@@ -106,6 +108,10 @@ def write_input(request: Request) -> Path:
         return fetch(request["fetch"])
     write = {"language_modelling": write_prompts, "classification": write_rows, "autoencoder": write_pictures}
     folder = Path(request["output"])
+    if "adapter" in request:
+        request = request | {
+            "model": join_text_files(Path(request["adapter"]), Path(request["model"]), folder / "model")
+        }
     with blaming(None):
         write[request["task"]](request, folder)
     return folder

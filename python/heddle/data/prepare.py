@@ -9,6 +9,7 @@ those beside `model.config`. The request may have three keys beside the config's
 - `config_only` asks for a folder whose `model` has the pretrained model's config.json alone.
 
 A request with the one key `predict` asks for a trained model's input instead, which `prediction.py` describes.
+One with the key `compare_tokenizers` names the folders `adapter` and `base`, and fails if their tokenizers differ.
 
 A model on the hub comes without its weights, so that a run which cannot start costs no long download. The folder then
 has the file `weights_wanted`, until a request with the one key `weights_for` names it.
@@ -34,6 +35,7 @@ if __name__ == "__main__":
     sys.modules["heddle"].__path__ = [str(Path(__file__).resolve().parents[1])]
 
 from heddle.data import Config, source
+from heddle.data.adapter import require_same_tokenizer
 from heddle.data.cache import cached, folder_for
 from heddle.data.hub import fetch, fetch_config, fetch_weights, local_model, text_files_in
 from heddle.data.messages import UNREACHABLE, BadInputError, package_of, report_missing, say, show_warnings
@@ -130,6 +132,8 @@ def with_weights(folder: Path) -> Path:
 def prepare(config: Config) -> Path:
     if "weights_for" in config:
         return with_weights(Path(config["weights_for"]))
+    if folders := config.get("compare_tokenizers"):
+        return require_same_tokenizer(Path(folders["adapter"]), Path(folders["base"]))
     if "predict" in config:
         return write_input(config["predict"])
     name = config["model"]["pretrained"]
