@@ -62,8 +62,8 @@ class LanguageModelling : public Task {
     if (model_ ? !model_->trainable_tokens.empty() : is_sure_of_new_tokens(model_source_, data_, initial_weights_)) {
       model->train_tokens({0});
     }
-    const auto loss_at = [=](int64_t length) {
-      const torch::Tensor tokens = torch::zeros({batch_size, length}, torch::kLong);
+    const auto loss_at = [=](int64_t width) {
+      const torch::Tensor tokens = torch::zeros({batch_size, width}, torch::kLong);
       return model->cross_entropy(model->hidden_states(tokens, {}), tokens);
     };
     return {model, std::bind_front(loss_at, (length + parts - 1) / parts), std::bind_front(loss_at, length)};
