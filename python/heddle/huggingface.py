@@ -12,10 +12,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    DistilBertModel,
+    ModernBertModel,
+    PreTrainedModel,
+    masking_utils,
+)
+from transformers.utils.output_capturing import _active_collector
 
 from heddle.functions import Options, attention, attention_with_weights, packed_attention
 from heddle.huggingface_mask import Mask, Packing, empty_rows_of, make_mask
+from heddle.huggingface_positions import numbers_by_positions, with_packing_despite_cache, with_positions_for_attention
 
 # Models hand every keyword that they do not read down to attention. These say nothing that its other arguments do not.
 HARMLESS_KEYWORDS = {
@@ -23,6 +32,7 @@ HARMLESS_KEYWORDS = {
     *("use_cache", "cache", "cache_params", "cache_position", "past_key_values", "encoder_outputs"),  # for decoding
     *("labels", "shift_labels", "logits_to_keep", "num_items_in_batch"),  # for the loss
     *("input_ids", "inputs_embeds", "token_type_ids", "special_tokens_mask", "length"),  # from a tokenizer
+    *("assistant_masks", "completion_mask"),  # from a data set, for a collator that makes the labels
     *("mm_token_type_ids", "grid_thw", "second_per_grid_ts"),  # from a processor of images
 }
 HARMLESS_PREFIXES = ("output_", "return_", "decoder_")
@@ -44,20 +54,9 @@ def check_keywords(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
             raise refusal(module, f"passes the keyword `{name}` to its attention", remedy)
 
 
-def packing_by_positions(positions: Tensor, batch: int) -> Packing | None:
-    """Positions that count up, and go back to a row's first one, mark packed sequences."""
-    is_start = positions == positions[:, :1]
-    is_packed = is_start[:, 1:].any() & (is_start[:, 1:] | (positions.diff() == 1)).all()
-    if torch.compiler.is_compiling():
-        remedy = "pass cu_seq_lens_q and cu_seq_lens_k too, or use_cache=False to a decoder"
-        torch._assert_async(~is_packed, f"heddle: a compiled model cannot pack by position_ids alone; {remedy}")
-        return None
-    return Packing.of(is_start.cumsum(1).expand(batch, -1)) if is_packed else None
-
-
 def packing_by_tokens(mask: Mask, seq_idx: Tensor | None, position_ids: Tensor | None) -> Packing | None:
-    """Finds the packing that a model has left out of its mask, as a decoder does whenever it has a cache."""
-    batch, _, length, _ = mask.shape
+    """Finds the packing that a model has left out of its mask, as an encoder does."""
+    batch, _, _, length = mask.shape
     given = position_ids if seq_idx is None else seq_idx
     # Dynamo gets `in` wrong for symbolic sizes.
     if not mask.may_be_packed or given is None or (given.shape != (batch, length) and given.shape != (1, length)):
@@ -65,7 +64,8 @@ def packing_by_tokens(mask: Mask, seq_idx: Tensor | None, position_ids: Tensor |
     # The search waits for the GPU, so the layers share its result.
     if mask.packing_from_layers is not None and mask.packing_from_layers[0] is given:
         return mask.packing_from_layers[1]
-    packing = packing_by_positions(given, batch) if seq_idx is None else Packing.of(given.expand(batch, -1))
+    numbers = numbers_by_positions(given) if seq_idx is None else given
+    packing = None if numbers is None else Packing.of(numbers.expand(batch, -1))
     if not torch.compiler.is_compiling():
         mask.packing_from_layers = given, packing
     return packing
@@ -103,8 +103,21 @@ def require_no_recurrent_layers(module: torch.nn.Module) -> None:
     if not RECURRENT_LAYERS.isdisjoint(getattr(getattr(module, "config", None), "layer_types", None) or ()):
         raise ValueError(
             'attn_implementation="heddle" cannot keep examples apart in recurrent layers by position_ids alone. '
-            "Pad the examples, or give the collator return_flash_attn_kwargs=True and return_seq_idx=True."
+            "Pad the examples, or give the collator return_flash_attn_kwargs=True and return_seq_idx=True, "
+            "and install the kernels that those layers pack with, such as causal-conv1d and flash-linear-attention."
         )
+
+
+def are_weights_collected(module: torch.nn.Module, mask: Tensor | Mask | None) -> bool:
+    """A model collects attention weights with hooks, and need not pass `output_attentions` down to its attention."""
+    # Reading the collector breaks a compiled graph, as the hooks themselves do.
+    may_read = not torch.compiler.is_compiling() or getattr(module, "_forward_hooks", None)
+    is_collected = bool(may_read) and "attentions" in (_active_collector.get() or ())
+    if not isinstance(mask, Mask):
+        return is_collected
+    if is_collected:  # Gradient checkpointing runs the layer again, after the collector has gone.
+        mask.wants_weights = True
+    return mask.wants_weights
 
 
 def attend(
@@ -128,26 +141,30 @@ def attend(
     max_length_k: int | None = None,
     seq_idx: Tensor | None = None,
     position_ids: Tensor | None = None,
+    model_position_ids: Tensor | None = None,
     output_attentions: bool | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Takes heads [B, H, S, D]. Returns the output [B, Sq, H, D], and the weights if `output_attentions` is set."""
+    """Takes heads [B, H, S, D]. Returns the output [B, Sq, H, D], and the weights if the model is asked for them."""
     check_keywords(module, keywords)
     batch, _, queries, _ = query.shape
     keys = key.shape[2]
     options: Options = {"scale": scaling, "softcap": softcap or 0.0, "sinks": s_aux}
     dropout = dropout if getattr(module, "training", True) else 0.0
+    output_attentions = output_attentions or are_weights_collected(module, attention_mask)
 
     known = attention_mask if isinstance(attention_mask, Mask) else None
     known = known if known is not None and known.shape == (batch, 1, queries, keys) else None
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        if cu_seq_lens_q is None or cu_seq_lens_k is None or queries != keys:
+        tokens = queries if known is None or known.whole is None else known.whole.shape[2]
+        if cu_seq_lens_q is None or cu_seq_lens_k is None or tokens != keys:
             raise refusal(module, "gets only one of cu_seq_lens_q and cu_seq_lens_k, or is not self-attention")
         starts = cu_seq_lens_q.to(query.device), cu_seq_lens_k.to(query.device)
-        torch._assert_async(starts[0][-1] == batch * queries, "heddle: cu_seq_lens_q must end with the token count")
-        packing: Packing | None = Packing(*starts, int(max_length_q or queries), int(max_length_k or keys))
+        torch._assert_async(starts[0][-1] == batch * keys, "heddle: cu_seq_lens_q must end with the token count")
+        packing: Packing | None = Packing(*starts, int(max_length_q or keys), int(max_length_k or keys))
     else:
-        packing = None if known is None else packing_by_tokens(known, seq_idx, position_ids)
+        positions = model_position_ids if position_ids is None else position_ids
+        packing = None if known is None else packing_by_tokens(known, seq_idx, positions)
         if seq_idx is None and known is not None and (packing is not None or known.packing is not None):
             require_no_recurrent_layers(module)
     if packing is not None and getattr(getattr(module, "config", None), "is_encoder_decoder", False):
@@ -168,15 +185,15 @@ def attend(
             raise refusal(module, f"passes `indices` of shape {tuple(indices.shape)}, not [B, Sq, k]")
         mask = joined(mask, selected(indices, keys))
     if packing is not None and mask is not None and (known is None or mask is not known.visible):
-        require_fit_for_packing(module, mask, packing.as_mask(batch, queries))
+        require_fit_for_packing(module, mask, packing.as_mask(batch, queries, keys))
     mask = joined(mask, position_bias)
 
-    if packing is not None and mask is None and not output_attentions:
+    if packing is not None and mask is None and queries == keys and not output_attentions:
         q, k, v = (heads.transpose(1, 2).flatten(0, 1) for heads in (query, key, value))
         output = packed_attention(q, k, v, *packing, dropout, enable_gqa=True, **options)
         return output.unflatten(0, (batch, queries)), None
     if packing is not None:
-        mask = joined(mask, packing.as_mask(batch, queries))
+        mask = joined(mask, packing.as_mask(batch, queries, keys))
     if not output_attentions:
         output, weights = attention(query, key, value, mask, dropout, enable_gqa=True, **options), None
     elif softcap or s_aux is not None:
@@ -219,3 +236,6 @@ AttentionInterface.register("heddle", attend)
 AttentionMaskInterface.register("heddle", make_mask)
 # `transformers` checks that a model supports each of its own implementations, but lets any model take a registered one.
 PreTrainedModel.get_correct_attn_implementation = choose_heddle_only_if_used  # type: ignore[method-assign,assignment]
+masking_utils._preprocess_mask_arguments = with_packing_despite_cache(masking_utils._preprocess_mask_arguments)
+for encoder in (DistilBertModel, ModernBertModel):
+    encoder.forward = with_positions_for_attention(encoder.forward)  # type: ignore[method-assign]

@@ -32,11 +32,11 @@ class Packing(NamedTuple):
         starts, longest = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int(), int(lengths.max())
         return Packing(starts, starts, longest, longest)
 
-    def as_mask(self, batch: int, length: int) -> Tensor:
-        """Returns bool [B, 1, S, S], which is true within each sequence."""
-        tokens = torch.arange(batch * length, device=self.query_starts.device).view(batch, 1, length)
-        queries, keys = (torch.bucketize(tokens, starts, right=True) for starts in self[:2])
-        return queries[..., None] == keys[..., None, :]
+    def as_mask(self, batch: int, queries: int, keys: int) -> Tensor:
+        """Returns bool [B, 1, Sq, Sk] for each row's last Sq tokens, which is true within each sequence."""
+        tokens = torch.arange(batch * keys, device=self.query_starts.device).view(batch, 1, keys)
+        of_queries, of_keys = (torch.bucketize(tokens, starts, right=True) for starts in self[:2])
+        return of_queries[..., -queries:, None] == of_keys[..., None, :]
 
 
 class Mask:
@@ -53,15 +53,20 @@ class Mask:
         self.may_be_packed = False  # whether the batch came without padding, and without earlier tokens
         self.packing_from_layers: tuple[Tensor, Packing | None] | None = None  # the layers' keyword, and its packing
         self.dense: Tensor | None = None  # once other code has read the mask, and may have changed it
+        self.whole: Mask | None = None  # the mask that this one is the last rows of
+        self.wants_weights = False  # whether the pass collects attention weights
 
     def as_tensor(self) -> Tensor:
+        if self.dense is None and self.whole is not None:
+            self.dense = self.whole.as_tensor()[:, :, -self.shape[2] :].to(self.device)
         if self.dense is None:
             batch, _, queries, keys = self.shape
             visible = torch.ones(queries, keys, dtype=torch.bool, device=self.device)
             visible = visible.triu(keys - queries - self.left) if self.left >= 0 else visible
             visible = visible.tril(keys - queries + self.right) if self.right >= 0 else visible
             visible = visible if self.visible is None else visible & self.visible
-            visible = visible if self.packing is None else visible & self.packing.as_mask(batch, queries)
+            packing = self.packing if self.packing_from_layers is None else self.packing_from_layers[1]
+            visible = visible if packing is None else visible & packing.as_mask(batch, queries, keys)
             zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
             self.dense = zeros.masked_fill(~visible, torch.finfo(self.dtype).min)
         return self.dense
@@ -89,6 +94,21 @@ class Mask:
         vars(moved).update(tree_map_only(Tensor, lambda part: part.to(target.device), vars(self)), device=target.device)
         return moved
 
+    def __getitem__(self, index: Any) -> "Mask | Tensor":
+        """A slice of the last queries keeps the options, for Gemma 4's layers that share keys."""
+        queries = last_queries_in(index, self.shape) if self.dense is None else 0
+        if queries == 0:
+            return self.as_tensor()[index]
+        if queries == self.shape[2]:
+            return self
+        rows = Mask((self.shape[0], 1, queries, self.shape[3]), self.dtype, self.device)
+        rows.left, rows.right = self.left, self.right
+        rows.packing, rows.may_be_packed = self.packing, self.may_be_packed
+        rows.whole = self if self.whole is None else self.whole
+        rows.visible = None if self.visible is None else self.visible[:, :, -queries:]
+        rows.empty_rows = None if self.empty_rows is None else self.empty_rows[:, :, -queries:]
+        return rows
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
@@ -98,6 +118,17 @@ class Mask:
     def __torch_function__(cls, function: Any, _types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         arguments, keywords = tree_map_only(Mask, Mask.as_tensor, (arguments, keywords or {}))
         return function(*arguments, **keywords)
+
+
+def last_queries_in(index: Any, shape: tuple[int, int, int, int]) -> int:
+    """Returns how many queries an index such as `[:, :, -n:, :]` takes, and 0 for an index of any other form."""
+    is_sliced = isinstance(index, tuple) and len(index) == len(shape) and all(isinstance(one, slice) for one in index)
+    if not is_sliced or any(one.stop is not None or one.step is not None for one in index):
+        return 0
+    batch, heads, first, keys = (one.start or 0 for one in index)
+    if batch or heads or keys:
+        return 0
+    return min(-first, shape[2]) if first < 0 else max(shape[2] - first, 0)
 
 
 def empty_rows_of(mask: Tensor | None) -> Tensor | None:
@@ -113,7 +144,7 @@ def forward_to_tensor(name: str) -> Callable[..., Any]:
 
 
 # Python looks for operators on the class, and not through `__getattr__`.
-for name in "getitem setitem len neg add radd sub rsub mul rmul truediv eq ne lt le gt ge".split():  # noqa: SIM905
+for name in "setitem len neg add radd sub rsub mul rmul truediv eq ne lt le gt ge".split():  # noqa: SIM905
     setattr(Mask, f"__{name}__", forward_to_tensor(f"__{name}__"))
 
 

@@ -24,6 +24,7 @@ DELTA = {f"linear_{name}": 16 for name in ("key_head_dim", "value_head_dim")} | 
     "layer_types": ["linear_attention", "full_attention"],
 }
 PER_LAYER = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8, "global_head_dim": 32}
+SHARED = {"num_hidden_layers": 4, "layer_types": LOCAL["layer_types"] * 2, "num_kv_shared_layers": 2}
 ALL = {"norm", "rotary", "mlp", "linear_cross_entropy"}
 # Each family's settings, and the operators that a training step must reach.
 FAMILIES = {
@@ -37,7 +38,7 @@ FAMILIES = {
     "olmo3": (DECODER | LOCAL, ALL),
     "gemma2": (DECODER | LOCAL | CAPPED | {"attn_logit_softcapping": 0.5}, ALL),
     "gemma3_text": (DECODER | LOCAL, ALL),
-    "gemma4_text": (DECODER | LOCAL | CAPPED | PER_LAYER, ALL),
+    "gemma4_text": (DECODER | LOCAL | CAPPED | PER_LAYER | SHARED, ALL),
     "gpt2": ({"n_embd": 32, "n_layer": 2, "n_head": 4}, ALL - {"rotary"}),
     "bert": (SIZES, {"norm"}),
     "roberta": (SIZES, {"norm"}),
@@ -47,10 +48,10 @@ FAMILIES = {
 }
 
 
-def make_model(family="qwen3", device="cpu"):
+def make_model(family="qwen3", device="cpu", **settings):
     torch.manual_seed(0)
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
-    config = hf.AutoConfig.for_model(family, **tokens, **FAMILIES[family][0])
+    config = hf.AutoConfig.for_model(family, **tokens, **FAMILIES[family][0] | settings)
     kind = hf.AutoModelForMaskedLM if "bert" in family else hf.AutoModelForCausalLM
     model = kind.from_config(config, attn_implementation="eager")
     with torch.no_grad():
@@ -179,6 +180,59 @@ def test_gradient_checkpointing_recomputes_the_same_dropout(reentrant, device):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         model.enable_input_require_grads()
     assert_near(*gradients)
+
+
+def make_packed_batch(**options):
+    """Returns two examples, and their batch."""
+    examples = make_batch()["input_ids"][:1].split([10, 14], 1)
+    batch = hf.DataCollatorWithFlattening(**options)([{"input_ids": one[0]} for one in examples])
+    return examples, {name: value for name, value in batch.items() if name != "labels"}
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "qwen3_5_text"])
+def test_examples_that_are_packed_by_positions_alone_stay_apart(family):
+    model, plain = both_models(family)
+    examples, batch = make_packed_batch()
+    alone = [plain(one, position_ids=torch.arange(one.numel())[None]).logits for one in examples]
+    assert_near(model(**batch).logits, torch.cat(alone, 1))
+
+
+@pytest.mark.parametrize("last", [0, 1, 18])
+@pytest.mark.parametrize("layout", ["padded", "position_ids", "seq_idx", "flash_attn_kwargs"])
+def test_layers_that_share_keys_get_the_masks_options(layout, last, monkeypatch):
+    model, plain = both_models("gemma4_text")
+    if layout == "padded":
+        batch = {name: tensor.flip(1) for name, tensor in make_batch().items() if name != "labels"}
+        expected = plain(**batch).logits[:, -last:]
+    else:
+        examples, batch = make_packed_batch(**{f"return_{layout}": True})
+        expected = torch.cat([plain(one).logits for one in examples], 1)[:, -last:]
+    monkeypatch.setattr(heddle.huggingface_mask.Mask, "as_tensor", lambda _: pytest.fail("a dense mask was built"))
+    direct = model(**batch, logits_to_keep=last).logits
+    assert_near(direct, expected)
+    model.train().gradient_checkpointing_enable()
+    recomputed = model(**batch, logits_to_keep=last).logits
+    assert_near(*(gradient(model, logits.square().mean()) for logits in (recomputed, direct)))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_attention_weights_train_as_before_under_gradient_checkpointing(family):
+    dropout = dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0) if family == "gpt2" else {}
+    models = heddle.accelerate(make_model(family, **dropout)), make_model(family, **dropout)
+    models[0].train().gradient_checkpointing_enable()
+    outputs = [model(make_batch()["input_ids"], output_attentions=True) for model in models]
+    assert_near(*(torch.stack(one.attentions) for one in outputs))
+    losses = (torch.stack(one.attentions).square().sum() + one.logits.mean() for one in outputs)
+    assert_near(*map(gradient, models, losses))
+
+
+@pytest.mark.parametrize("family", ["llama", "modernbert"])
+def test_a_config_that_asks_for_attention_weights_keeps_eager_attention(family, tmp_path, capsys):
+    model = heddle.accelerate(make_model(family, output_attentions=True))
+    assert "its config has output_attentions" in capsys.readouterr().err
+    assert len(model(**make_batch()).attentions) == 2
+    model.save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["output_attentions"]
 
 
 def test_copies_and_saved_files_are_the_same_model(tmp_path, calls):

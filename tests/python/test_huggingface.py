@@ -134,6 +134,10 @@ def test_code_that_reads_a_mask_finds_eagers(request_):
     for read in (
         lambda mask: torch.ones(8, 8) + mask,
         lambda mask: mask[:, :, -2:] < 0,
+        lambda mask: mask[:, :, -2:, :] < 0,
+        lambda mask: mask[:, :, 3:, :][:, :, 1:, :] < 0,
+        lambda mask: mask[:, :, 1:, 1:] < 0,
+        lambda mask: (mask[:, :, -2:, :].fill_(1), mask.clone())[1],
         lambda mask: torch.cat([mask, mask], dim=-1),
         lambda mask: mask.to("cpu").bool(),
         lambda mask: mask.to(torch.float64) * 2,
@@ -145,6 +149,14 @@ def test_code_that_reads_a_mask_finds_eagers(request_):
     for _ in range(2):
         torch.testing.assert_close(huggingface.attend(None, *heads, ours), huggingface.attend(None, *heads, theirs))
         ours[..., 7] = theirs[..., 7] = 0
+
+
+def test_code_that_reads_a_mask_after_a_layer_finds_the_layers_packing():
+    mask = hf.masking_utils.create_causal_mask(
+        hf.LlamaConfig(attn_implementation="heddle"), torch.ones(1, 4, 2), None, None
+    )
+    huggingface.attend(None, *torch.randn(3, 1, 2, 4, 8), mask, position_ids=torch.tensor([[0, 1, 0, 1]]))
+    assert (mask == 0)[0, 0].equal(torch.block_diag(*torch.ones(2, 2, 2)).tril().bool())
 
 
 def test_a_position_bias_joins_the_mask():
@@ -204,6 +216,13 @@ def test_flattened_examples_are_each_as_if_alone(device, masks, name, options):
     assert not masks
 
 
+@pytest.mark.parametrize("name", ["doge", "gpt_bigcode"])
+def test_examples_stay_apart_in_layers_that_read_their_mask_or_get_no_positions(name):
+    config, eager = sweep.build_eager(name)
+    batch = flattened(sweep.tokens_of(19).split(sweep.PACKED_LENGTHS), "cpu")
+    assert sweep.is_close(sweep.tiny_model(config, "heddle")(**batch).logits, sweep.alone(eager))
+
+
 def test_packing_that_cannot_be_followed_is_refused():
     examples = torch.randint(3, 50, (19,)).split([7, 1, 11])
     with pytest.raises(ValueError, match="belongs to an encoder-decoder"):
@@ -247,6 +266,7 @@ def test_an_unknown_keyword_is_refused_unless_it_is_none():
     with pytest.raises(ValueError, match=r'LlamaAttention, which passes the keyword `routes`.*="eager"'):
         ours(tokens, routes=tokens)
     usual = {"token_type_ids": tokens * 0, "num_items_in_batch": 4, "output_hidden_states": True, "routes": None}
+    usual |= {"assistant_masks": tokens % 2, "completion_mask": tokens % 2}
     assert_same_step([ours, theirs], {"input_ids": tokens, "labels": tokens} | usual)
 
 

@@ -30,6 +30,7 @@ def use_heddle_attention(model: PreTrainedModel, source: ModuleType) -> None:
     """Takes the Python module that defines the model's family."""
     chosen = model.config._attn_implementation
     require(chosen.startswith(STANDARD_IMPLEMENTATIONS), f'its attention is "{chosen}"')
+    require(not model.config.output_attentions, "its config has output_attentions, which needs eager attention")
 
     def output_of(function: Function) -> Function:
         layer = SimpleNamespace(num_key_value_groups=1, training=False)
