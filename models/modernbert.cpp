@@ -207,7 +207,7 @@ class ModernBert : public Classifier {
   [[nodiscard]] LazyTensors in_current_form(const LazyTensors& checkpoint) override {
     LazyTensors renamed;
     for (const auto& [name, tensor] : export_weights(*this, weight_rules)) {
-      if (!name.starts_with("model.")) renamed[name] = tensor;
+      if (name.starts_with("head.") || name.starts_with("classifier.")) renamed[name] = tensor;
     }
     for (const auto& [name, tensor] : checkpoint) {
       if (name.starts_with("decoder.") || name.starts_with("classifier.")) continue;

@@ -47,8 +47,9 @@ nlohmann::json text_config_of(const nlohmann::json& config) {
   for (const char* key : kOuterKeys) {
     if (config.contains(key)) text[key] = config[key];
   }
-  // A whole model has the output layer, so its own key says whether that is tied.
-  if (model->is_made_whole || !text.contains(kTieKey)) text[kTieKey] = read_flag(config, kTieKey, model->is_made_whole);
+  // The whole model has the output layer, so its key ties that. The text model's key counts too if it is made alone.
+  text[kTieKey] =
+      read_flag(config, kTieKey, model->is_made_whole) || (!model->is_made_whole && read_flag(text, kTieKey, false));
   return text;
 }
 

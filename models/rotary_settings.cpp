@@ -69,6 +69,12 @@ RotaryOptions read_rope_of_layers(nlohmann::json config, const std::string& laye
               "the pretrained model's rope_parameters must have full_attention and sliding_attention");
   nlohmann::json own = all.contains(layer_type) ? all[layer_type] : nlohmann::json();
   if (changes.is_object()) own.update(changes);
+  if (changes.contains("type") && !changes.contains("rope_type")) {
+    TORCH_CHECK(changes["type"] == own.value("rope_type", nlohmann::json("default")),
+                "the pretrained model's rope_scaling has type = ", changes["type"].dump(),
+                ", which transformers ignores in this family; to apply that scaling, rename the key to rope_type, or "
+                "else remove rope_scaling");
+  }
   // `transformers` ignores these two keys where each type of layer has its own parameters.
   config.erase(kOriginalKey);
   if (own.is_object()) own.erase("truncate");

@@ -204,6 +204,8 @@ def test_modernberts_exports_give_the_runs_last_loss(program, tmp_path):
         ({"model_type": "gemma4_text", "num_kv_shared_layers": 1}, "a layer of each type before the last"),
         ({"per_layer_config": {"0": {"head_dim": 4}}}, "per_layer_config"),
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers must have an entry for each"),
+        ({"model_type": "olmo3", "rope_scaling": {"type": "linear", "factor": 2}}, "rename the key to rope_type"),
+        ({"model_type": "gemma3_text", "rope_scaling": {"type": "linear", "factor": 2}}, "rename the key to rope_type"),
         ({"model_type": "olmo3", "clip_qkv": 8}, "clip_qkv"),
     ],
 )

@@ -128,8 +128,9 @@ def test_two_ranks_take_the_steps_of_one(program, tmp_path):
     )
 
 
-def test_a_classifiers_head_trains_beside_a_4_bit_encoder(program, tmp_path):
-    write_bert(tmp_path / "bert")
+@pytest.mark.parametrize("kind", [hf.BertModel, hf.ModernBertForMaskedLM])
+def test_a_classifiers_head_trains_beside_a_4_bit_encoder(program, tmp_path, kind):
+    write_bert(tmp_path / "bert", kind, pad_token_id=0)
     write_rows(tmp_path / "rows.csv", ["a", "b"])
     program(*CLASSIFIER, "model.lora.rank=2", "model.quantize=nf4", "train.output_dir=run")
     merged, adapted = exports_of(tmp_path / "run", tmp_path / "bert", hf.AutoModelForSequenceClassification)

@@ -92,9 +92,9 @@ def test_without_merging_a_run_stands_for_its_adapter_and_can_be_merged_later(pr
     assert not (tmp_path / "run/model").exists()
 
 
-def write_with_towers(folder, family):
+def write_with_towers(folder, family, **settings):
     write_decoder(folder, "gpt2")  # for its tokenizer
-    config = hf.AutoConfig.for_model(family, **WITH_TOWERS[family])
+    config = hf.AutoConfig.for_model(family, **WITH_TOWERS[family], **settings)
     hf.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     weights = load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.randn(3, 5).half()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
@@ -125,6 +125,13 @@ def test_the_text_model_trains_and_the_towers_are_saved_unchanged(program, tmp_p
         assert losses_of(tmp_path / "adapted")[0] == pytest.approx(losses_of(run)[-1], abs=1e-5)
     assert_gives_last_loss(program, tmp_path, *models)
     assert_heddle_goes_on(program, tmp_path)
+
+
+def test_the_whole_models_key_ties_qwens_tables(program, tmp_path):
+    assert "lm_head.weight" not in write_with_towers(tmp_path / "base", "qwen3_5", tie_word_embeddings=True)
+    write_run(tmp_path, {"pretrained": "base"})
+    program(*TUNING)
+    assert_gives_last_loss(program, tmp_path, hf.AutoModelForImageTextToText.from_pretrained(tmp_path / "run/model"))
 
 
 def test_a_run_does_not_go_on_with_a_tower_that_has_changed(program, tmp_path):

@@ -63,6 +63,15 @@ def test_an_adapter_from_peft_gives_pefts_loss_unless_it_is_another_method(progr
         assert f"has {key} = " in program("run.yaml", status=1)
 
 
+def test_an_adapter_on_a_layer_that_has_no_lora_is_refused_by_its_name(program, tmp_path):
+    write_decoder(tmp_path / "base", "gemma4_text", vocab_size_per_layer_input=280, hidden_size_per_layer_input=4)
+    base = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear")).save_pretrained(tmp_path / "from_peft")
+    write_run(tmp_path, {"pretrained": "from_peft"})
+    error = program("run.yaml", status=1)
+    assert "the adapter from_peft adapts a layer" in error and "per_layer" in error and "lora.targets" not in error
+
+
 def test_a_checkpoint_from_scratch_brings_its_tokenizer_and_its_sizes(program, predict, tmp_path):
     (tmp_path / "text.txt").write_text(TEXT)
     program(*BPE, "train.learning_rate=0.1", "train.output_dir=run")

@@ -26,6 +26,16 @@ yaml::Node without(const yaml::Node& map, const std::vector<std::string>& paths,
   return rest;
 }
 
+// An adapter's targets become `model.lora.targets`, but an error under that key would not name their source.
+void require_known_targets(const fs::path& adapter, const nlohmann::json& base) {
+  const std::unique_ptr<models::Config> config = models::read_config<models::Config>(base);
+  yaml::read({}, [&](yaml::Fields& model) { config->describe(model); });
+  config->lora = models::read_adapter_config(adapter).lora;
+  const std::string fault = models::fault_of_targets(*config);
+  TORCH_CHECK(fault.empty(), "the adapter ", adapter.string(), " adapts a layer that Heddle has no LoRA for: ", fault,
+              "; merge the adapter with peft, and name the merged model");
+}
+
 }  // namespace
 
 std::optional<fs::path> find_pretrained(const yaml::Node& document) {
@@ -58,6 +68,8 @@ ModelSource::ModelSource(const yaml::Node& document)
     TORCH_CHECK(!fs::exists(folder / models::kAdapterConfigFile), "model.pretrained: ", folder.string(),
                 " holds an adapter beside the model, which transformers would apply; merge it, or move it away");
     take_text_files(folder);
+    const std::optional<std::string> weights = path_at(document, "train.initial_weights");
+    if (weights && models::is_adapter_folder(*weights)) require_known_targets(*weights, json_);
   } else if (config_file_ && !config_file_->empty()) {
     fs::path file = *config_file_;
     if (fs::is_directory(file)) file /= "config.json";
