@@ -1,5 +1,8 @@
 """`attn_implementation="heddle"` against `transformers`' eager attention."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers as hf
@@ -321,3 +324,11 @@ def test_a_choice_of_blocks_is_followed_or_refused():
     assert sweep.worst_of(sweep.compare("minimax_m3_vl_text")) in ("same", "refused")
     with pytest.raises(ValueError, match="passes the keyword `block_indices`"):
         huggingface.attend(None, *torch.randn(3, 1, 2, 3, 8), None, block_indices=torch.zeros(1, 2, 3, 1))
+
+
+def test_an_older_transformers_is_named_at_import(tmp_path):
+    (tmp_path / "transformers-5.3.0.dist-info").mkdir()
+    (tmp_path / "transformers-5.3.0.dist-info/METADATA").write_text("Name: transformers\nVersion: 5.3.0\n")
+    code = f"import sys; sys.path[:] = {[str(tmp_path), *sys.path]}; import heddle; heddle.attention"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "are not available: transformers>=5.4 is required" in done.stderr
