@@ -173,7 +173,8 @@ TEST(FusedLinear, RefusesToRunWhereACloneHasLostItsAdapters) {
 }
 
 TEST(FusedLinear, IsCutIntoQueriesAndKeysWithItsAdapters) {
-  FusedAttention module(FusedAttentionOptions(8, 2).lora(LoraOptions(2)));
+  FusedAttention module(
+      options_from_yaml<FusedAttentionOptions>(yaml::parse("{embed_dim: 8, num_heads: 2, lora: {}}")));
   for (const Tensor& parameter : module->parameters()) parameter.detach().normal_(0, 0.2);
   const Tensor x = torch::randn({1, 5, 8});
   EXPECT_TRUE(module->forward(x, {}, /*memory=*/x).allclose(module(x), 1e-5, 1e-6));
