@@ -282,7 +282,9 @@ TEST_F(HopperCuda, CopiesNoFeatureMapInEitherMemoryFormat) {
   }
 }
 
-TEST_F(HopperCuda, CarriesWideGradientsFromRegionToRegion) {
+using HugeHopperCuda = HopperCuda;
+
+TEST_F(HugeHopperCuda, CarriesWideGradientsFromRegionToRegion) {
   for (const Shape shape : {Shape{1, 1, 11000, 10000, 264},
                             {2, 4, 3700, 8500, 512, 2, 72},
                             {1, 1, 300, 180000, 256},

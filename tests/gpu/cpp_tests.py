@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from processes import Processes
-from results import Outcome, Results
+from results import Outcome, Results, lacked_memory
 
 # A process takes seconds to load LibTorch and to start on the GPU, so a shard is not cut smaller than this.
 FEWEST_TESTS = 8
@@ -39,20 +39,28 @@ class Queue:
         self.results = results
         self.workers = workers
         self.lock = threading.Lock()
+        self.huge: list[Shard] = []
         self.waiting: dict[Path, list[str]] = {}
         self.out_of_memory: list[Shard] = []
 
-    def run(self, programs: list[Path], words: list[str]) -> None:
+    def fill(self, programs: list[Path], words: list[str]) -> None:
         if self.workers < 1:
             return
         with ThreadPoolExecutor(self.workers) as pool:
-            huge = []
             for program, listed in zip(programs, pool.map(self.list_tests, programs), strict=True):
                 names = [name for name in listed if not words or any(word.lower() in name.lower() for word in words)]
-                huge.append(Shard(program, [name for name in names if is_huge(name)]))
+                self.huge.append(Shard(program, [name for name in names if is_huge(name)]))
                 self.waiting[program] = [name for name in names if not is_huge(name)]
-            # The first worker alone has the huge tests, so no two of them run at once.
-            list(pool.map(self.work, [huge] + [[]] * (self.workers - 1)))
+
+    def run_huge(self) -> None:
+        """Nothing may run beside the huge tests, which would leave it no memory."""
+        for shard in self.huge:
+            self.run_shard(shard, is_alone=True)
+
+    def run_others(self) -> None:
+        with ThreadPoolExecutor(max(self.workers, 1)) as pool:
+            for worker in [pool.submit(self.work) for _ in range(self.workers)]:
+                worker.result()
 
     def repeat_alone(self) -> None:
         """A test that ran out of memory may have lost it to its neighbours, so it is judged without them."""
@@ -69,9 +77,7 @@ class Queue:
             self.results.add(program.name, "failed", ended.output)
         return names_in(ended.output)
 
-    def work(self, own_shards: list[Shard]) -> None:
-        for shard in own_shards:
-            self.run_shard(shard)
+    def work(self) -> None:
         while taken := self.take():
             self.run_shard(taken)
 
@@ -99,7 +105,7 @@ class Queue:
                 names.remove(name)
                 outcome, output, seconds = read_outcome(name, output, ended.status)
                 all_ended_well &= outcome != "failed"
-                if outcome == "failed" and "out of memory" in output and not is_alone:
+                if outcome == "failed" and lacked_memory(output) and not is_alone:
                     self.out_of_memory.append(Shard(shard.program, [name]))
                 else:
                     self.results.add(name, outcome, output, seconds)

@@ -70,10 +70,12 @@ def run_tests(build: Path, scratch: Path, arguments: argparse.Namespace) -> bool
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: processes.stop())
 
+    queue = cpp_tests.Queue(processes, results, arguments.jobs)
+    queue.fill(programs, arguments.words)
+    queue.run_huge()
     with ThreadPoolExecutor() as pool:
-        queue = cpp_tests.Queue(processes, results, arguments.jobs)
         python = pool.submit(python_tests.run, processes, results, arguments.python_jobs, arguments.words, scratch)
-        queue.run(programs, arguments.words)
+        queue.run_others()
         out_of_memory = python.result()
     queue.repeat_alone()
     python_tests.repeat_alone(processes, results, out_of_memory, scratch)

@@ -7,7 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from processes import Processes
-from results import Outcome, Results
+from results import Outcome, Results, lacked_memory
 
 NO_TEST_MATCHED = 5  # It is an exit status of pytest.
 
@@ -22,15 +22,15 @@ def run(
     # The other files are not even imported, since they may need packages that a machine for GPU tests lacks.
     files = sorted((processes.folder / "tests").rglob("test_*.py"))
     files = [file for file in files if re.search(r"\bdevice\b|mark\.(gpu|hopper)", file.read_text())]
-    if alone:
-        files = [file for file in files if any(name.startswith(f"{file.stem}::") for name in alone)]
-        words = [name.partition("::")[2].partition("[")[0] for name in alone]
+    parts = [name.partition("::") for name in alone]
+    named = [f"{file}::{test}" for stem, _, test in parts for file in files if file.stem == stem]
     report = scratch / ("alone.xml" if alone else "python.xml")
     command = [
         *(sys.executable, "-m", "pytest", "-v", "--tb=short", "--color=no", "-p", "no:cacheprovider"),
         *("-p", "xdist.plugin", f"--numprocesses={workers}", "--dist=worksteal"),
-        *(f"--junitxml={report}", f"--basetemp={scratch / 'python'}", "--continue-on-collection-errors"),
-        *("-m", "gpu", "-k", " or ".join(words), *map(str, files)),
+        *(f"--junitxml={report}", "-o", "junit_logging=system-err"),
+        *(f"--basetemp={scratch / 'python'}", "--continue-on-collection-errors"),
+        *("-m", "gpu", "-k", " or ".join(words), *(named or map(str, files))),
     ]
     # The workers must list the tests in one order, which for a set depends on the hash seed.
     ended = processes.run(command, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTHONHASHSEED="0", PYTHONUNBUFFERED="1")
@@ -39,12 +39,12 @@ def run(
     for case in cases:
         name = "::".join(filter(None, [case.get("classname", "").rpartition(".")[2], case.get("name")]))
         faults = [*case.findall("failure"), *case.findall("error")]
-        notes = faults or case.findall("skipped")
+        notes = [*faults, *case.findall("system-err")] if faults else case.findall("skipped")
         output = "\n".join(note.text or note.get("message", "") for note in notes)
         has_failed |= bool(faults)
-        if not alone and faults and re.search("out of memory|GiB free", output):
+        if not alone and faults and lacked_memory(output):
             out_of_memory.append(name)
-        elif name and (not alone or name in alone):  # A test that was interrupted has no name.
+        elif name:  # A test that was interrupted has no name.
             outcome: Outcome = "failed" if faults else "skipped" if notes else "passed"
             results.add(name, outcome, output, float(case.get("time", 0)))
     if ended.status not in (0, 1 if has_failed else 0, NO_TEST_MATCHED if words else 0):

@@ -1,5 +1,6 @@
 """Judges each test's outcome, and reports. A skip is a failure, unless its reason is one of a few."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
@@ -52,6 +53,11 @@ class Results:
             f"{len(self.passed)} passed, {len(self.failed)} failed, {len(self.left_out)} left out, in {seconds:.0f} s"
         )
         return bool(self.passed) and not self.failed
+
+
+def lacked_memory(output: str) -> bool:
+    """Whether a failure's output has the message of CUDA, of cuBLAS or of a run's plan for a full GPU."""
+    return re.search("out of memory|ALLOC_FAILED|GiB free|MiB free", output) is not None
 
 
 def shortened(text: str) -> str:

@@ -67,7 +67,7 @@ def start(prepared, build, tmp_path, offline):
 
 def finish(processes, status=0):
     outputs = [process.communicate(timeout=200)[0] for process in processes]
-    assert [process.returncode for process in processes] == [status] * len(processes), outputs
+    assert [process.returncode for process in processes] == [status] * len(processes), "\n".join(outputs)
     return outputs
 
 

@@ -31,11 +31,13 @@ def test_newer_card():
     pass
 """.replace("MARK", "@pytest.mark")
 CROWDED_TESTS = """
-def test_crowded_out_at_first(device, request):
-    mark = request.path.with_name("ran before")
-    has_run = mark.exists()
-    mark.touch()
-    assert has_run, "the GPU is out of memory"
+import subprocess
+import pytest
+
+@pytest.mark.parametrize("setting", ["a b=1"])
+def test_crowded_out_at_first(device, request, setting):
+    script = '[ -e "$0" ] || { touch "$0"; echo "CUDA out of" memory >&2; exit 1; }'
+    subprocess.run(["sh", "-c", script, request.path.with_name("ran before")], check=True)
 
 def test_never_has_memory(device):
     raise RuntimeError("the GPU has only 0.3 GiB free")
@@ -78,10 +80,11 @@ def failures_in(output):
     return set(re.findall("^FAILED (.*)", output, re.MULTILINE))
 
 
-def test_shards_run_each_test_once_and_the_huge_ones_in_turn(command, tmp_path):
+def test_shards_run_each_test_once_and_the_huge_ones_first(command, tmp_path):
     status, output = command("good", "huge", "--python-jobs=0")
     assert status == 0 and "141 passed, 0 failed, 1 left out" in output, output
     assert len([*tmp_path.glob("ran *")]) == 100 and output.count("a shard of") > 4
+    assert "a shard of 40" in output.splitlines()[1]
     assert "IsCrowdedOutAtFirst ran out of memory beside the others" in output
 
 

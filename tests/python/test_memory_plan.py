@@ -151,7 +151,8 @@ def test_a_run_that_offloads_packed_rows_resumes_without_its_limit(program, tmp_
     data = {"path": "rows.jsonl", "tokenizer": "bytes", "sequence_length": 4096}
     train = {"steps": 4, "batch_size": 4, "eval_batches": 1, "deterministic": True, "checkpoint_every": 2}
     (tmp_path / "run.yaml").write_text(json.dumps({"model": model, "data": data, "train": train}))
-    assert "nothing is recomputed" in program("run.yaml", "train.output_dir=free")
+    printed = program("run.yaml", "train.output_dir=free")
+    assert "nothing is recomputed" in printed, f"the GPU may be out of memory: {printed}"
     assert "offloads" in program("run.yaml", "train.memory_gib=2", "train.output_dir=tight")
     expected = losses_of(tmp_path / "free", "metrics.jsonl")
     assert losses_of(tmp_path / "tight", "metrics.jsonl") == pytest.approx(expected, rel=1e-4)
