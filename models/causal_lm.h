@@ -81,7 +81,7 @@ TORCH_MODULE(CausalLM);
 
 /// Within the guard's scope, a model computes without its adapter, as the reference model of DPO or RLHF does. The
 /// guard turns gradients off. Throws c10::ValueError if the model has no adapter, or has one from a run that also
-/// changed the model's settings, such as its rotary positions.
+/// changed the model's settings, such as its rotary positions, or if a parameter of the base model trains too.
 class AdapterOffGuard {
  public:
   explicit AdapterOffGuard(const CausalLM& model);

@@ -23,8 +23,9 @@ struct TrainingState {
   torch::optim::Optimizer& optimizer;
   LossScaler* scaler = nullptr;
   Ranks ranks;
-  /// Leaves out the parameters that require no gradient, as under LoRA, and saves a hash of each. A model that loads
-  /// the checkpoint must have the same values in those parameters, though it may have cast them to another float type.
+  /// Leaves out the frozen parameters that the optimizer cannot have trained, as under LoRA, and saves a hash of each.
+  /// A model that loads the checkpoint must have the same values in them, though it may have cast them to another
+  /// float type.
   bool omits_frozen = false;
   /// Tensors of your own, such as an average of the weights. Rank 0's are saved, and loading overwrites them in place.
   TensorMap tensors;
