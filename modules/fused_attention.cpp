@@ -56,6 +56,12 @@ class ModuleCall {
     return *this;
   }
 
+  /// Makes the call take its input from a norm, whose stand-in it was given.
+  ModuleCall& after(autograd::PendingNorm& norm) {
+    arguments_.pending_norm = &norm;
+    return *this;
+  }
+
   [[nodiscard]] FusedAttentionOutputs run() const {
     return projected(run_fused_attention(check_, arguments_, options_));
   }
@@ -195,6 +201,13 @@ class ModuleCall {
   bool has_cache_ = false;
 };
 
+template <typename Module>
+at::Tensor attend_after_norm(Module& module, Residual& residual, const NormWeights& norm, const at::Tensor& mask,
+                             const at::Tensor& memory, const BatchLayout& batch) {
+  autograd::PendingNorm pending(autograd::Checks(module.options.kType), residual, norm);
+  return ModuleCall(module, pending.stand_in(), mask, memory, batch).after(pending).run().context;
+}
+
 }  // namespace
 
 FusedAttentionImpl::FusedAttentionImpl(FusedAttentionOptions settings) : options(std::move(settings)) {
@@ -211,6 +224,11 @@ void FusedAttentionImpl::pretty_print(std::ostream& stream) const { modules::pri
 at::Tensor FusedAttentionImpl::forward(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory,
                                        const BatchLayout& batch) {
   return ModuleCall(*this, input, mask, memory, batch).run().context;
+}
+
+at::Tensor FusedAttentionImpl::forward_pre_norm(Residual& residual, const NormWeights& norm, const at::Tensor& mask,
+                                                const at::Tensor& memory, const BatchLayout& batch) {
+  return attend_after_norm(*this, residual, norm, mask, memory, batch);
 }
 
 FusedAttentionOutputs FusedAttentionImpl::forward_with_weights(const at::Tensor& input, const at::Tensor& mask,
@@ -242,7 +260,7 @@ std::tuple<at::Tensor, at::Tensor> FusedAttentionWithLayerNormImpl::forward(cons
 
 at::Tensor FusedAttentionWithLayerNormImpl::forward_pre_norm(Residual& residual, const at::Tensor& mask,
                                                              const at::Tensor& memory, const BatchLayout& batch) {
-  return ModuleCall(*this, norm->forward_to_projection(residual), mask, memory, batch).run().context;
+  return attend_after_norm(*this, residual, norm->weights(), mask, memory, batch);
 }
 
 FusedAttentionOutputs FusedAttentionWithLayerNormImpl::forward_with_weights(const at::Tensor& input,

@@ -177,6 +177,9 @@ class HEDDLE_API FusedAttentionImpl : public torch::nn::Cloneable<FusedAttention
   at::Tensor forward_in_block(const at::Tensor& input, const BatchLayout& batch) override {
     return forward(input, {}, {}, batch);
   }
+  /// `forward` of what FusedNorm::forward_to_projection gives, which in FP8 is faster than those two calls.
+  at::Tensor forward_pre_norm(Residual& residual, const NormWeights& norm, const at::Tensor& mask = {},
+                              const at::Tensor& memory = {}, const BatchLayout& batch = {});
 
   /// `forward` that also returns the probabilities and the dropout mask. It always runs on the backend `materialized`,
   /// in quadratic memory.

@@ -40,4 +40,8 @@ at::Tensor FusedMlpImpl::forward(const at::Tensor& input) {
   return fused_mlp(input, expand->weights(), contract->weights(), options.activation(), options.gated());
 }
 
+at::Tensor FusedMlpImpl::forward_pre_norm(Residual& residual, const NormWeights& norm) const {
+  return fused_mlp(residual, norm, expand->weights(), contract->weights(), options.activation(), options.gated());
+}
+
 }  // namespace heddle

@@ -31,20 +31,19 @@ void FusedNormImpl::pretty_print(std::ostream& stream) const { modules::print(st
 // NOLINTNEXTLINE(readability-make-member-function-const): AnyModule takes no const `forward`
 at::Tensor FusedNormImpl::forward(const at::Tensor& input, const at::Tensor& scale, const at::Tensor& shift) {
   const autograd::Checks check(FusedNormOptions::kType);
-  return autograd::run_norm(modulated_norm(check, input, weights_with(scale, shift), /*rounds=*/false)).output;
+  return autograd::run_norm(modulated_norm(check, input, weights(scale, shift), /*rounds=*/false)).output;
 }
 
 at::Tensor FusedNormImpl::forward_to_projection(Residual& residual, const at::Tensor& scale,
                                                 const at::Tensor& shift) const {
-  const ResidualNormOutputs outputs =
-      fused_residual_norm(residual, weights_with(scale, shift), NormedForms::kForProjection);
+  const ResidualNormOutputs outputs = fused_residual_norm(residual, weights(scale, shift), NormedForms::kForProjection);
   residual = {outputs.sum};
   return outputs.for_projection;
 }
 
 Residual FusedNormImpl::forward_residual(const Residual& residual, const at::Tensor& scale,
                                          const at::Tensor& shift) const {
-  const ResidualNormOutputs outputs = fused_residual_norm(residual, weights_with(scale, shift), NormedForms::kBoth);
+  const ResidualNormOutputs outputs = fused_residual_norm(residual, weights(scale, shift), NormedForms::kBoth);
   return {.stream = outputs.normed, .rounded_stream = outputs.for_projection};
 }
 

@@ -49,17 +49,17 @@ class HEDDLE_API FusedNormImpl : public torch::nn::Cloneable<FusedNormImpl> {
   [[nodiscard]] Residual forward_residual(const Residual& residual, const at::Tensor& scale = {},
                                           const at::Tensor& shift = {}) const;
 
+  /// Returns the norm as the fused functions take it.
+  [[nodiscard]] NormWeights weights(const at::Tensor& scale = {}, const at::Tensor& shift = {}) const {
+    return {weight, bias, options.norm_type(), options.eps(), scale, shift};
+  }
+
   FusedNormOptions options;
   at::Tensor weight;  ///< undefined without `elementwise_affine`
   at::Tensor bias;    ///< undefined in RMSNorm, and when the option is off
 
  protected:
   FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())}, {2, torch::nn::AnyValue(at::Tensor())})
-
- private:
-  [[nodiscard]] NormWeights weights_with(const at::Tensor& scale, const at::Tensor& shift) const {
-    return {weight, bias, options.norm_type(), options.eps(), scale, shift};
-  }
 };
 
 TORCH_MODULE(FusedNorm);

@@ -1,6 +1,9 @@
+#include <heddle/autograd/layers/residual.h>
 #include <heddle/modules/support/options.h>
 #include <heddle/modules/support/slots.h>
 #include <heddle/modules/transformer_block.h>
+
+#include <typeinfo>
 
 namespace heddle {
 namespace {
@@ -51,11 +54,29 @@ void describe_slot(yaml::Fields& fields, const char* key, TransformerBlockOption
   });
 }
 
-at::Tensor run_slot(torch::nn::Module& layer, const at::Tensor& input, const BatchLayout& batch) {
-  return dynamic_cast<BlockLayer&>(layer).forward_in_block(input, batch);
-}
-
 }  // namespace
+
+/// One of the block's layers, and what it is called with besides its input.
+struct TransformerBlockImpl::LayerCall {
+  [[nodiscard]] at::Tensor run(const at::Tensor& input) const {
+    return memory.defined() ? layer.as<FusedAttention>()->forward(input, memory_mask, memory, batch)
+                            : dynamic_cast<BlockLayer&>(layer).forward_in_block(input, batch);
+  }
+
+  // The types must match exactly, since a subclass may have its own `forward_in_block`.
+  [[nodiscard]] at::Tensor run_after(const NormWeights& norm, Residual& residual) const {
+    if (typeid(layer) == typeid(FusedMlpImpl)) return layer.as<FusedMlp>()->forward_pre_norm(residual, norm);
+    if (typeid(layer) == typeid(FusedAttentionImpl)) {
+      return layer.as<FusedAttention>()->forward_pre_norm(residual, norm, memory_mask, memory, batch);
+    }
+    return run(autograd::PendingNorm(autograd::Checks(TransformerBlockOptions::kType), residual, norm).run());
+  }
+
+  torch::nn::Module& layer;
+  const BatchLayout& batch;
+  at::Tensor memory;  ///< only cross-attention has one
+  at::Tensor memory_mask;
+};
 
 BlockModulation BlockModulation::of_chunks(const at::Tensor& chunks) {
   constexpr int64_t kCount = 6;
@@ -123,7 +144,7 @@ TransformerBlockImpl::Norms TransformerBlockImpl::register_norms(const std::stri
 void TransformerBlockImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
 
 void TransformerBlockImpl::add_layer(Residual& residual, Norms& norms, const Modulation& modulation, double dropout,
-                                     const std::function<at::Tensor(const at::Tensor&)>& layer) const {
+                                     const LayerCall& call) const {
   const auto& [shift, scale, gate] = modulation;
   TORCH_CHECK_VALUE(norms.main || (!scale.defined() && !shift.defined()),
                     "TransformerBlock: a layer has a scale or a shift, but norm_placement or attention_norm leaves it "
@@ -132,7 +153,7 @@ void TransformerBlockImpl::add_layer(Residual& residual, Norms& norms, const Mod
   const bool is_pre = norms.main && !is_post;
   if (!is_pre && residual.update.defined()) residual = {residual.sum()};
   at::Tensor update =
-      layer(is_pre ? norms.main->forward_to_projection(residual, scale, shift) : residual.layer_input());
+      is_pre ? call.run_after(norms.main->weights(scale, shift), residual) : call.run(residual.layer_input());
   if (norms.of_output) update = norms.of_output->forward(update);
   residual = {.stream = residual.stream, .update = update, .dropout_p = is_training() ? dropout : 0, .gate = gate};
   if (norms.main && is_post) residual = norms.main->forward_residual(residual, scale, shift);
@@ -163,17 +184,13 @@ Residual TransformerBlockImpl::forward_modulated(Residual residual, const BlockM
   BatchLayout masked = batch;
   if (mask.defined()) masked.mask = mask;
   add_layer(residual, attention_norms_, modulation.attention,
-            options.attention_output_dropout().value_or(options.dropout()),
-            [&](const at::Tensor& in) { return run_slot(*attention, in, masked); });
+            options.attention_output_dropout().value_or(options.dropout()), {*attention, masked});
   if (cross_attention) {
     TORCH_CHECK_VALUE(!batch.cu_seqlens.defined(), "TransformerBlock: cross_attention excludes packed sequences");
-    add_layer(
-        residual, cross_attention_norms_, modulation.cross_attention, options.dropout(), [&](const at::Tensor& in) {
-          return cross_attention->forward(in, memory_mask, memory, {.cache = batch.cache, .tensors = batch.tensors});
-        });
+    add_layer(residual, cross_attention_norms_, modulation.cross_attention, options.dropout(),
+              {*cross_attention, {.cache = batch.cache, .tensors = batch.tensors}, memory, memory_mask});
   }
-  add_layer(residual, mlp_norms_, modulation.mlp, options.dropout(),
-            [&](const at::Tensor& in) { return run_slot(*mlp, in, masked); });
+  add_layer(residual, mlp_norms_, modulation.mlp, options.dropout(), {*mlp, masked});
   return residual;
 }
 

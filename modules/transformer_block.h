@@ -134,10 +134,11 @@ class HEDDLE_API TransformerBlockImpl : public torch::nn::Cloneable<TransformerB
     FusedNorm main{nullptr};
     FusedNorm of_output{nullptr};  ///< only under kSandwich and kOutput
   };
+  struct LayerCall;
 
   Norms register_norms(const std::string& layer);
   void add_layer(Residual& residual, Norms& norms, const Modulation& modulation, double dropout,
-                 const std::function<at::Tensor(const at::Tensor&)>& layer) const;
+                 const LayerCall& call) const;
 
   Norms attention_norms_;
   Norms cross_attention_norms_;

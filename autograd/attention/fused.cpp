@@ -23,7 +23,9 @@ void offer_qkv_projection(const QkvProjection::Call& call, const QkvProjection::
   if (call.norm_weight.defined())
     offer_norm({{call.input, call.norm_weight, call.norm_bias}, call.norm}, outputs.normed);
   offer_weight_copies(call.layer, outputs.projected);
-  offer_results<QkvProjection, Cost::kGemm>(call, {worth_a_gemm(outputs.projected)});
+  QkvProjection::Call again = call;
+  again.layer = as_recomputed(call.layer);
+  offer_results<QkvProjection, Cost::kGemm>(again, {worth_a_gemm(outputs.projected)});
 }
 
 void offer_qkv_attention(const QkvAttention::Call& call, const QkvAttention::Outputs& outputs) {
@@ -187,8 +189,8 @@ void clear_hidden_memory(const at::Tensor& key_lengths, at::Tensor& memory) {
 
 FusedCalls checked_calls(const Checks& check, const FusedAttentionArguments& arguments,
                          const FusedAttentionFuncOptions& options) {
-  const auto& [input, qkv, heads, mask, norm_weight, norm_bias, attend, earlier_key, earlier_value, share_keys] =
-      arguments;
+  const auto& [input, qkv, heads, mask, norm_weight, norm_bias, attend, earlier_key, earlier_value, share_keys,
+               pending_norm] = arguments;
   check.floats("input", input);
   const int64_t key_heads = options.num_kv_heads().value_or(heads);
   const at::Tensor tokens = as_batch(check, norm_weight.defined() ? input : autocast(input), mask, options);
@@ -205,6 +207,7 @@ FusedCalls checked_calls(const Checks& check, const FusedAttentionArguments& arg
   // A single number in the type that the projection reads, from which the stand-ins are expanded.
   const at::Tensor projected = input.new_empty({}, autocast_type(input));
   add_projections(check, projected.expand_symint(tokens.sym_sizes()), qkv, options, calls);
+  if (norm_weight.defined()) calls.projection.norm.ask_for(calls.projection.layer.input_forms());
 
   const auto stand_in = [&](const at::Tensor& source, int64_t count) {
     return projected.expand_symint({source.sym_size(0), count, source.sym_size(1), calls.head_dim});
@@ -248,6 +251,9 @@ QkvAttention::Outputs attend_to_separate_heads(const Checks& check, const QkvAtt
 FusedAttentionOutputs run_fused_attention(const Checks& check, const FusedAttentionArguments& arguments,
                                           const FusedAttentionFuncOptions& options) {
   FusedCalls calls = checked_calls(check, arguments, options);
+  if (PendingNorm* const norm = arguments.pending_norm) {
+    calls.projection.input = as_batch(check, norm->run_for(calls.projection.layer), arguments.mask, options);
+  }
   const QkvProjection::Outputs projected = kQkvProjection(calls.projection);
   calls.attention.qkv = projected.projected.output;
   if (calls.has_memory()) calls.attention.kv = run_linear(calls.of_memory.input, calls.of_memory.layer);

@@ -5,6 +5,7 @@
 // the heads as tensors of their own, so there each operation after the projection is a node.
 
 #include <heddle/autograd/fused_attention.h>
+#include <heddle/autograd/layers/residual.h>
 #include <heddle/autograd/support/checks.h>
 
 #include <functional>
@@ -29,6 +30,8 @@ struct FusedAttentionArguments {
   at::Tensor earlier_value;
   /// When set, it gets K and V as attention reads them.
   std::function<void(const at::Tensor& key, const at::Tensor& value)> share_keys;
+  /// When set, it computes the input, and `input` is its stand-in.
+  PendingNorm* pending_norm = nullptr;
 };
 
 FusedAttentionOutputs run_fused_attention(const Checks& check, const FusedAttentionArguments& arguments,

@@ -2,8 +2,24 @@
 
 namespace heddle::autograd {
 
+backends::Norm::Outputs floats_among(const backends::Norm::Settings& settings, const backends::Norm::Outputs& outputs) {
+  return {outputs.output, settings.forms.floats ? outputs.rounded_output : at::Tensor()};
+}
+
 void offer_norm(const backends::Norm::Call& call, const backends::Norm::Outputs& outputs) {
-  offer_elementwise<backends::Norm>(call, {outputs.output, outputs.rounded_output});
+  backends::Norm::Call part = call;
+  part.forms = {};
+  offer_elementwise<backends::Norm>(part, floats_among(call, outputs));
+  if (!call.forms.plain) return;
+  part.forms = {.floats = false, .plain = true, .transposed = call.forms.transposed};
+  part.is_only_rounded = true;
+  offer_elementwise<backends::Norm>(part,
+                                    {.float8 = {{outputs.float8.plain.values}, {outputs.float8.transposed.values}}});
+}
+
+backends::Linear::Layer as_recomputed(backends::Linear::Layer layer) {
+  if (layer.reads_floats()) layer.float8.input = {};
+  return layer;
 }
 
 void offer_weight_copies(const backends::Linear::Layer& layer, const backends::Linear::Outputs& outputs) {
@@ -27,7 +43,7 @@ backends::Linear::Outputs worth_a_gemm(const backends::Linear::Outputs& outputs)
 
 void offer_linear(const backends::Linear::Call& call, const backends::Linear::Outputs& outputs) {
   offer_weight_copies(call.layer, outputs);
-  offer_results<backends::Linear, Cost::kGemm>(call, worth_a_gemm(outputs));
+  offer_results<backends::Linear, Cost::kGemm>({{call.input, as_recomputed(call.layer)}}, worth_a_gemm(outputs));
 }
 
 }  // namespace heddle::autograd

@@ -11,11 +11,13 @@ thread_local bool is_float8_on = false;
 bool uses_float8() { return is_float8_on; }
 void set_uses_float8(bool is_on) { is_float8_on = is_on; }
 
-at::ScalarType autocast_type(const at::Tensor& tensor) {
-  const at::DeviceType device = tensor.device().type();
-  const bool casts = tensor.is_floating_point() && tensor.scalar_type() != at::kDouble &&
-                     at::autocast::is_autocast_available(device) && at::autocast::is_autocast_enabled(device);
-  return casts ? at::autocast::get_autocast_dtype(device) : tensor.scalar_type();
+at::ScalarType autocast_type(const at::Tensor& tensor) { return autocast_type(tensor.scalar_type(), tensor.device()); }
+
+at::ScalarType autocast_type(at::ScalarType type, at::Device device) {
+  const bool casts = at::isFloatingType(type) && type != at::kDouble &&
+                     at::autocast::is_autocast_available(device.type()) &&
+                     at::autocast::is_autocast_enabled(device.type());
+  return casts ? at::autocast::get_autocast_dtype(device.type()) : type;
 }
 
 at::Tensor autocast(const at::Tensor& tensor) {

@@ -17,6 +17,7 @@ void set_uses_float8(bool is_on);
 
 /// Returns the type that autocast would give an activation or a projection's weight.
 at::ScalarType autocast_type(const at::Tensor& tensor);
+at::ScalarType autocast_type(at::ScalarType type, at::Device device);
 
 /// Returns the tensor in that type. An undefined tensor stays undefined.
 at::Tensor autocast(const at::Tensor& tensor);

@@ -2,6 +2,8 @@
 #include <heddle/backends/attention/qkv_projection.h>
 #include <heddle/core/attention/heads.h>
 
+#include <utility>
+
 namespace heddle::backends {
 namespace {
 
@@ -11,7 +13,9 @@ Norm::Call input_norm(const QkvProjection::Call& call) {
 
 Linear::Call qkv_linear(const QkvProjection::Call& call, const Norm::Outputs& normed) {
   const at::Tensor& widest = normed.output.defined() ? normed.output : call.input;
-  return {{normed.rounded_output.defined() ? normed.rounded_output : widest, call.layer}};
+  Linear::Call linear{{normed.rounded_output.defined() ? normed.rounded_output : widest, call.layer}};
+  if (call.norm_weight.defined()) linear.layer.float8.input = normed.float8;
+  return linear;
 }
 
 /// Packed QKV, or its gradient, as [B, heads, S, D] views. One launch rotates the heads of Q and K together.
@@ -39,6 +43,24 @@ at::Tensor rotated_back(const QkvProjection::Call& call, const at::Tensor& gradi
   return result;
 }
 
+// Returns the projection's backward pass. In FP8, the kernel that turns its gradient back also quantizes it.
+LinearBackward projection_backward(const QkvProjection::Call& call, const Linear::Layer& layer,
+                                   const Linear::Outputs& outputs, const at::Tensor& gradient, Linear::Inputs wanted) {
+  if constexpr (kWithCuda) {
+    const int64_t head_dim = gradient.size(-1) / (call.heads + (2 * call.key_heads));
+    const bool needs_copies = layer.float8.is_on && (wanted.input.defined() || wanted.layer.weight.values.defined());
+    if (needs_copies && Rotary::suits_float8_kernels(call.rotary, gradient, head_dim)) {
+      const auto copies = LinearBackward::empty_float8_copies(layer, gradient, wanted);
+      const at::Tensor floats = layer.reads_floats() ? empty_contiguous(gradient) : at::Tensor();
+      Rotary::backward_to_float8_cuda(
+          call.rotary, gradient, head_dim, call.heads + call.key_heads,
+          {copies.value_or(gemm::Float8Copies()), floats, std::exchange(wanted.layer.bias, {})});
+      return {layer, outputs, wanted, floats, {copies}};
+    }
+  }
+  return {layer, outputs, wanted, rotated_back(call, gradient)};
+}
+
 }  // namespace
 
 QkvProjection::Outputs QkvProjection::compose(const Call& call) {
@@ -59,6 +81,7 @@ QkvProjection::Outputs QkvProjection::empty_outputs(const Call& call) {
 void QkvProjection::forget_unread(Inputs& inputs, Outputs& outputs) {
   outputs.projected.output.reset();
   if (outputs.normed.rounded_output.defined()) outputs.normed.output.reset();
+  outputs.normed.float8.plain.values.reset();
   if (!inputs.norm_weight.defined()) Linear::forget_unread_input(inputs.layer, inputs.input);
 }
 
@@ -85,8 +108,10 @@ void QkvProjection::backward(const Call& call, const Outputs& outputs, const Out
     // A loss on the norm's output joins in the GEMM's epilogue.
     const Linear::Call linear = qkv_linear(call, outputs.normed);
     if (needs_norm) grad_normed = empty_contiguous(of_normed.defined() ? of_normed : linear.input);
-    Linear::backward(linear, outputs.projected, {rotated_back(call, incoming.projected.output)},
-                     {needs_norm ? grad_normed : gradients.input, gradients.layer}, {of_normed, addends.layer});
+    const LinearBackward pass = projection_backward(call, linear.layer, outputs.projected, incoming.projected.output,
+                                                    {needs_norm ? grad_normed : gradients.input, gradients.layer});
+    pass.write_weight_gradients(linear.input, addends.layer);
+    pass.write_input_gradient(of_normed);
   }
   if (!needs_norm) return;
   const bool is_rounded = grad_normed.scalar_type() != call.input.scalar_type();

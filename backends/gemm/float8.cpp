@@ -2,7 +2,9 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <heddle/backends/gemm/float8.h>
 #include <heddle/backends/gemm/gemm.h>
+#include <heddle/backends/gemm/nf4.h>
 #include <heddle/backends/runtime/kernels.h>
+#include <heddle/core/support/tensors.h>
 #include <heddle/cuda/float8/recipe.h>
 
 #include <algorithm>
@@ -15,8 +17,9 @@ namespace recipe = cuda::float8;
 
 constexpr int kFirstWithFloat8 = 89;
 
-at::Tensor empty_scales(const at::Tensor& matrix, bool scales_rows) {
-  return scales_rows ? matrix.new_empty_symint({matrix.sym_size(0), 1}, at::kFloat) : matrix.new_empty({}, at::kFloat);
+at::Tensor empty_scales(const Operand& matrix, bool scales_rows) {
+  return scales_rows ? matrix.values.new_empty_symint({matrix.size(0), 1}, at::kFloat)
+                     : matrix.values.new_empty({}, at::kFloat);
 }
 
 // Returns the least scales that bring float32 magnitudes below the type's limit.
@@ -36,28 +39,38 @@ const Float8Matrix& either_of(const Float8Copies& copies) {
 }
 
 bool suits_quantize_kernels(const at::Tensor& matrix, const Float8Copies& copies) {
-  constexpr uintptr_t kAlignedBytes = 32;
+  constexpr size_t kAlignedBytes = 32;
   const Float8Matrix& copy = either_of(copies);
   const bool scales_rows = copy.scales.dim() > 0;
   const bool is_gradient = copy.values.scalar_type() == kFloat8Gradient;
   if (scales_rows && (is_gradient || copies.transposed.values.defined() || matrix.size(1) > recipe::kMaxRowWidth))
     return false;
   const at::ScalarType type = matrix.scalar_type();
-  return suits_kernels(matrix) && lack_of_float8(matrix.device()).empty() &&
+  return suits_float8_kernels(matrix) &&
          (type == at::kBFloat16 || (type == at::kFloat && !is_gradient && !scales_rows)) &&
-         matrix.size(1) % recipe::kAlignment == 0 &&
-         reinterpret_cast<uintptr_t>(matrix.const_data_ptr()) % kAlignedBytes == 0;
+         is_aligned(matrix, kAlignedBytes);
 }
 
 }  // namespace
 
-Float8Matrix empty_float8(const at::Tensor& matrix, at::ScalarType type, bool scales_rows) {
-  return {matrix.new_empty_symint(matrix.sym_sizes(), type), empty_scales(matrix, scales_rows)};
+bool suits_float8_kernels(const Operand& matrix) {
+  const at::Tensor& values = matrix.values;
+  return values.is_cuda() && values.numel() > 0 && lack_of_float8(values.device()).empty() &&
+         matrix.size(1).expect_int() % recipe::kAlignment == 0;
 }
 
-Float8Matrix empty_transposed_float8(const at::Tensor& matrix, at::ScalarType type, bool scales_rows) {
-  return {matrix.new_empty_symint({matrix.sym_size(1), recipe::padded(matrix.sym_size(0))}, type),
+Float8Matrix empty_float8(const Operand& matrix, at::ScalarType type, bool scales_rows) {
+  return {matrix.values.new_empty_symint({matrix.size(0), matrix.size(1)}, type), empty_scales(matrix, scales_rows)};
+}
+
+Float8Matrix empty_transposed_float8(const Operand& matrix, at::ScalarType type, bool scales_rows) {
+  return {matrix.values.new_empty_symint({matrix.size(1), recipe::padded(matrix.size(0))}, type),
           empty_scales(matrix, scales_rows)};
+}
+
+Float8Copies empty_float8_copies(const Operand& matrix, at::ScalarType type, const Forms& forms) {
+  return {forms.plain ? empty_float8(matrix, type) : Float8Matrix(),
+          forms.transposed ? empty_transposed_float8(matrix, type) : Float8Matrix()};
 }
 
 void quantize(const at::Tensor& matrix, const Float8Copies& copies, const GradientExtras& extras) {
@@ -70,6 +83,15 @@ void quantize(const at::Tensor& matrix, const Float8Copies& copies, const Gradie
     if (suits_quantize_kernels(dense, copies)) return quantize_cuda(dense, copies, extras);
   }
   compose_quantize(matrix, copies, extras);
+}
+
+void quantize_weight(const Operand& weight, const Float8Copies& copies) {
+  if constexpr (kWithCuda) {
+    if (weight.format == WeightFormat::kNf4 && suits_float8_kernels(weight) &&
+        decode_nf4_to_float8_cuda(weight, copies))
+      return;
+  }
+  quantize(weight.is_quantized() ? weight.to(at::kBFloat16) : weight.values, copies);
 }
 
 void compose_quantize(const at::Tensor& matrix, const Float8Copies& copies, const GradientExtras& extras) {

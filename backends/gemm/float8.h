@@ -26,11 +26,24 @@ struct Float8Matrix {
 struct Float8Copies {
   Float8Matrix plain;
   Float8Matrix transposed;  ///< [width, rows], with zeros up to a multiple of 16 columns
+
+  HEDDLE_FIELDS(plain, transposed)
+};
+
+/// The forms in which GEMMs read a matrix: as floats, and as each of its FP8 copies.
+struct Forms {
+  bool floats = true;
+  bool plain = false;
+  bool transposed = false;
+
+  HEDDLE_FIELDS(floats, plain, transposed)
 };
 
 /// Each returns an uninitialized copy of `matrix` [rows, width], of which it reads only the sizes and the device.
-Float8Matrix empty_float8(const at::Tensor& matrix, at::ScalarType type, bool scales_rows = false);
-Float8Matrix empty_transposed_float8(const at::Tensor& matrix, at::ScalarType type, bool scales_rows = false);
+Float8Matrix empty_float8(const Operand& matrix, at::ScalarType type, bool scales_rows = false);
+Float8Matrix empty_transposed_float8(const Operand& matrix, at::ScalarType type, bool scales_rows = false);
+/// Returns those of the two that are among the `forms`.
+Float8Copies empty_float8_copies(const Operand& matrix, at::ScalarType type, const Forms& forms);
 
 /// What `quantize` does besides for a gradient. Each tensor is optional.
 struct GradientExtras {
@@ -41,8 +54,14 @@ struct GradientExtras {
 /// Writes the copies of a float matrix.
 void quantize(const at::Tensor& matrix, const Float8Copies& copies, const GradientExtras& extras = {});
 
+/// Writes the E4M3 copies of a weight in any format. A quantized one counts as decoded to bfloat16.
+void quantize_weight(const Operand& weight, const Float8Copies& copies);
+
 /// `quantize` in ATen, for every device and size.
 void compose_quantize(const at::Tensor& matrix, const Float8Copies& copies, const GradientExtras& extras = {});
+
+/// Whether a kernel can write a matrix's FP8 copies, as far as its device and its sizes go.
+bool suits_float8_kernels(const Operand& matrix);
 
 /// The kernels of `quantize`, for a contiguous, aligned matrix in bfloat16 or float32.
 void quantize_cuda(const at::Tensor& matrix, const Float8Copies& copies, const GradientExtras& extras);

@@ -3,15 +3,15 @@
 
 namespace heddle::backends::gemm {
 
-Float8Launch::Float8Launch(const at::Tensor& matrix, const Float8Copies& targets, const GradientExtras& extras)
+Float8Launch::Float8Launch(const Operand& matrix, const Float8Copies& targets, const GradientExtras& extras)
     : maxima_(scratch<cuda::float8::Maxima>(1)),
-      row_sum_(extras.row_sum, cuda::ceil_div(matrix.size(0), cuda::float8::kTileSide)) {
+      row_sum_(extras.row_sum, cuda::ceil_div(matrix.size(0).expect_int(), cuda::float8::kTileSide)) {
   const auto& [plain, transposed] = targets;
   const at::Tensor& either = plain.values.defined() ? plain.values : transposed.values;
   const bool is_gradient = !either.defined() || either.scalar_type() == kFloat8Gradient;
   copies = {.type = is_gradient ? cuda::float8::Type::kE5m2 : cuda::float8::Type::kE4m3,
-            .rows = matrix.size(0),
-            .width = matrix.size(1),
+            .rows = matrix.size(0).expect_int(),
+            .width = matrix.size(1).expect_int(),
             .plain = address_of(plain.values),
             .plain_scale = address_of<float>(plain.scales),
             .transposed = address_of(transposed.values),

@@ -11,7 +11,7 @@ namespace heddle::backends::gemm {
 class Float8Launch {
  public:
   /// Reads only the sizes and the device of `matrix`.
-  Float8Launch(const at::Tensor& matrix, const Float8Copies& targets, const GradientExtras& extras);
+  Float8Launch(const Operand& matrix, const Float8Copies& targets, const GradientExtras& extras = {});
 
   /// Writes the sum of the rows, after the kernel.
   void sum_parts() const { row_sum_.add_up(); }

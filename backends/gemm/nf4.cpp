@@ -94,14 +94,18 @@ Operand encode_nf4(const at::Tensor& matrix) {
   return operand;
 }
 
+bool is_well_formed_nf4(const Operand& operand) {
+  return operand.values.scalar_type() == at::kByte && operand.scales.scalar_type() == at::kByte &&
+         operand.scales.sizes().equals({count_nf4_groups(2 * operand.values.numel()), kNf4GroupBytes});
+}
+
 at::Tensor decode_nf4(const Operand& operand, at::ScalarType type) {
   const at::Tensor& values = operand.values;
   const at::Tensor& scales = operand.scales;
   const int64_t groups = count_nf4_groups(2 * values.numel());
-  TORCH_CHECK_VALUE(values.scalar_type() == at::kByte && scales.scalar_type() == at::kByte &&
-                        scales.sizes().equals({groups, kNf4GroupBytes}),
-                    "an NF4 weight must be uint8 with uint8 scales [", groups, ", ", kNf4GroupBytes, "], but is ",
-                    values.scalar_type(), " with ", scales.scalar_type(), " ", scales.sizes());
+  TORCH_CHECK_VALUE(is_well_formed_nf4(operand), "an NF4 weight must be uint8 with uint8 scales [", groups, ", ",
+                    kNf4GroupBytes, "], but is ", values.scalar_type(), " with ", scales.scalar_type(), " ",
+                    scales.sizes());
   at::Tensor matrix = at::empty({values.size(0), 2 * values.size(1)}, values.options().dtype(type));
   if (matrix.is_meta() || matrix.numel() == 0) return matrix;
   const Operand dense(values.contiguous(), scales.contiguous(), WeightFormat::kNf4);

@@ -4,6 +4,7 @@
 #include <heddle/backends/gemm/gemm.h>
 #include <heddle/backends/linear/linear.h>
 #include <algorithm>
+#include <utility>
 
 namespace heddle::backends {
 namespace {
@@ -28,23 +29,28 @@ struct LinearOperands {
   gemm::Operand lora_b;
 };
 
-at::Tensor float_weight(const Linear::Layer& layer) {
-  return layer.weight.is_quantized() ? layer.weight.to(at::kBFloat16) : layer.weight.values;
+// Returns the input's FP8 operand, and writes the transposed copy that is among the outputs, if there is one.
+gemm::Operand float8_input(const Linear::Call& call, const Linear::Outputs& outputs) {
+  const Float8Use& float8 = call.layer.float8;
+  if (float8.input.plain.values.defined()) return float8.input.plain.operand();
+  const at::Tensor matrix = as_matrix(call.input);
+  const gemm::Float8Matrix plain = gemm::empty_float8(matrix, gemm::kFloat8, float8.scales_rows);
+  gemm::quantize(matrix, {plain, outputs.transposed_input});
+  return plain.operand();
 }
 
-// Returns the FP8 operand of a forward GEMM, and writes `transposed` if that is defined.
-gemm::Operand to_float8(const at::Tensor& matrix, const gemm::Float8Matrix& transposed, bool scales_rows = false) {
-  const gemm::Float8Matrix plain = gemm::empty_float8(matrix, gemm::kFloat8, scales_rows);
-  gemm::quantize(matrix, {plain, transposed});
+// Does for the weight what `float8_input` does.
+gemm::Operand float8_weight(const Linear::Layer& layer, const Linear::Outputs& outputs) {
+  const gemm::Float8Matrix plain = gemm::empty_float8(layer.weight, gemm::kFloat8);
+  gemm::quantize_weight(layer.weight, {plain, outputs.transposed_weight});
   return plain.operand();
 }
 
 // Returns the weight [N, E] for the input's gradient.
 gemm::Operand float8_weight_for_backward(const Linear::Layer& layer, gemm::Float8Matrix transposed) {
   if (!transposed.values.defined()) {
-    const at::Tensor weight = float_weight(layer);
-    transposed = gemm::empty_transposed_float8(weight, gemm::kFloat8);
-    gemm::quantize(weight, {.transposed = transposed});
+    transposed = gemm::empty_transposed_float8(layer.weight, gemm::kFloat8);
+    gemm::quantize_weight(layer.weight, {.transposed = transposed});
   }
   // Only an emulated GEMM can have an N that was padded.
   transposed.values = transposed.values.narrow_symint(1, 0, layer.out_features());
@@ -52,12 +58,9 @@ gemm::Operand float8_weight_for_backward(const Linear::Layer& layer, gemm::Float
 }
 
 gemm::Float8Copies empty_gradient_copies(const at::Tensor& gradient, const Linear::Inputs& gradients) {
-  gemm::Float8Copies copies;
-  if (gradients.input.defined()) copies.plain = gemm::empty_float8(as_matrix(gradient), gemm::kFloat8Gradient);
-  if (gradients.layer.weight.values.defined()) {
-    copies.transposed = gemm::empty_transposed_float8(as_matrix(gradient), gemm::kFloat8Gradient);
-  }
-  return copies;
+  return gemm::empty_float8_copies(
+      as_matrix(gradient), gemm::kFloat8Gradient,
+      {.plain = gradients.input.defined(), .transposed = gradients.layer.weight.values.defined()});
 }
 
 }  // namespace
@@ -88,16 +91,18 @@ Linear::Outputs Linear::empty_outputs(const Call& call) {
                   layer.lora_a.defined() ? tokens_of(layer.lora_a.sym_size(0)) : at::Tensor(),
                   layer.weight.is_quantized() || layer.float8.is_on ? at::Tensor() : rounded(layer.weight.values),
                   rounded(layer.lora_a), rounded(layer.lora_b)};
-  if (layer.float8.is_on && layer.float8.trains_weight) {
-    outputs.transposed_weight = gemm::empty_transposed_float8(layer.weight.values, gemm::kFloat8);
+  if (!layer.input_forms().transposed) return outputs;
+  outputs.transposed_weight = gemm::empty_transposed_float8(layer.weight, gemm::kFloat8);
+  if (!layer.float8.input.transposed.values.defined()) {
     outputs.transposed_input =
         gemm::empty_transposed_float8(as_matrix(call.input), gemm::kFloat8, layer.float8.scales_rows);
   }
   return outputs;
 }
 
-void Linear::forget_unread_input(const Layer& layer, at::Tensor& input) {
-  if (!layer.reads_floats()) input = input.new_empty({}).expand_as(input);
+void Linear::forget_unread_input(Layer& layer, at::Tensor& input) {
+  const bool was_given = std::exchange(layer.float8.input.plain.values, {}).defined();
+  if (!layer.reads_floats() && !was_given) input = stand_in_for(input);
 }
 
 void Linear::forget_unread(Inputs& inputs, Outputs& outputs) {
@@ -108,10 +113,12 @@ void Linear::forget_unread(Inputs& inputs, Outputs& outputs) {
 int64_t Linear::workspace_bytes(const Layer& layer, int64_t tokens, int64_t element_size, bool is_backward) {
   const int64_t width = layer.in_features().expect_int();
   const int64_t rows = layer.out_features().expect_int();
-  const int64_t decoded = layer.weight.is_quantized() ? rows * width * element_size : 0;
+  const bool skips_floats = layer.float8.is_on && layer.weight.format == WeightFormat::kNf4;
+  const int64_t decoded = layer.weight.is_quantized() && !skips_floats ? rows * width * element_size : 0;
   const int64_t dropped = layer.dropout_mask.defined() ? tokens * width * element_size : 0;
   if (!layer.float8.is_on) return std::max(decoded, dropped);
-  if (!is_backward) return std::max(decoded, dropped) + ((tokens + rows) * width);
+  const int64_t input = layer.float8.input.plain.values.defined() ? 0 : tokens * width;
+  if (!is_backward) return std::max(decoded, dropped) + input + (rows * width);
   return dropped + (layer.float8.trains_weight ? 2 * tokens * rows : decoded + ((tokens + width) * rows));
 }
 
@@ -132,10 +139,8 @@ void Linear::forward(const Call& call, const Outputs& outputs, const ForwardFusi
   LinearOperands operands(layer, outputs);
   gemm::Operand input = as_matrix(call.input);
   if (layer.float8.is_on) {
-    input = fusion.float8_input.values.defined()
-                ? fusion.float8_input.operand()
-                : to_float8(input.values, outputs.transposed_input, layer.float8.scales_rows);
-    operands.weight = to_float8(float_weight(layer), outputs.transposed_weight);
+    input = float8_input(call, outputs);
+    operands.weight = float8_weight(layer, outputs);
   }
   const at::Tensor output = as_matrix(outputs.output);
   gemm::Epilogue epilogue{.bias = in_input_type(call, layer.bias), .gelu = as_matrix(fusion.gelu)};
@@ -217,7 +222,8 @@ void LinearBackward::write_weight_gradients(const at::Tensor& input, const Linea
   if (!wanted.weight.values.defined()) return;
   const gemm::Epilogue epilogue{.addend = addends.weight.values};
   if (!layer_.float8.is_on) return gemm::multiply(gradient_.t(), as_matrix(input), wanted.weight.values, epilogue);
-  gemm::Float8Matrix saved = outputs_.transposed_input;
+  const gemm::Float8Matrix& given = layer_.float8.input.transposed;
+  gemm::Float8Matrix saved = given.values.defined() ? given : outputs_.transposed_input;
   if (transposed_input.defined()) saved.values = transposed_input;
   if (layer_.float8.scales_rows) saved.scales.reset();
   gemm::multiply(float8_gradient_.transposed.operand(), saved.operand().t(), wanted.weight.values, epilogue);

@@ -22,8 +22,11 @@ struct Float8Use {
   /// Whether each token's input has a scale of its own, so that an outlier costs the other tokens no digits.
   bool scales_rows = false;
   bool trains_weight = false;
+  /// The input's copies, if the kernel that computed it has written them. Only LoRA then reads the call's input, which
+  /// may otherwise be a stand-in.
+  gemm::Float8Copies input;
 
-  HEDDLE_FIELDS(is_on, scales_rows, trains_weight)
+  HEDDLE_FIELDS(is_on, scales_rows, trains_weight, input)
 };
 
 /// A whole layer, as one member of an operation's Inputs. A float tensor has the input's type, or is a float32
@@ -43,6 +46,9 @@ struct LinearLayer {
   [[nodiscard]] c10::SymInt in_features() const { return weight.size(1); }
   /// Whether the layer's GEMMs read its input, and its output's gradient, as plain floats.
   [[nodiscard]] bool reads_floats() const { return !float8.is_on || lora_a.defined(); }
+  [[nodiscard]] gemm::Forms input_forms() const {
+    return {reads_floats(), float8.is_on, float8.is_on && float8.trains_weight};
+  }
 
   /// For a layer that holds gradients: whether any is wanted.
   [[nodiscard]] bool has_any() const {
@@ -52,10 +58,8 @@ struct LinearLayer {
 
 /// What an operation around a linear layer shares with its forward pass. Each member is optional.
 struct ForwardFusion {
-  at::Tensor gelu;  ///< the GEMM epilogue's second output; it cannot be combined with LoRA or FP8
-  /// The input in FP8, from the kernel that computed it. Only LoRA then reads the call's input.
-  gemm::Float8Matrix float8_input;
-  bool has_low_rank = false;  ///< whether that kernel has written `low_rank`
+  at::Tensor gelu;            ///< the GEMM epilogue's second output; it cannot be combined with LoRA or FP8
+  bool has_low_rank = false;  ///< whether the kernel that computed the input has written `low_rank`
 };
 
 /// `input @ weight^T + bias + (input * dropout_mask) @ lora_a^T @ lora_b^T`.
@@ -80,7 +84,7 @@ struct Linear : Operation {
     at::Tensor rounded_lora_b;
     /// The operands of the backward pass in FP8, where the weight trains.
     gemm::Float8Matrix transposed_weight;
-    gemm::Float8Matrix transposed_input;
+    gemm::Float8Matrix transposed_input;  ///< unless the layer was given that copy
 
     HEDDLE_FIELDS(output, low_rank, rounded_weight, rounded_lora_a, rounded_lora_b, transposed_weight, transposed_input)
   };
@@ -91,15 +95,15 @@ struct Linear : Operation {
   static Outputs compose(const Call& call);
 
   static Outputs empty_outputs(const Call& call);
-  /// Replaces a layer's input by a stand-in of its shape, if the backward pass reads its FP8 copy alone.
-  static void forget_unread_input(const Layer& layer, at::Tensor& input);
+  /// Drops the forms of a layer's input that the backward pass does not read. A stand-in keeps the shape of the floats.
+  static void forget_unread_input(Layer& layer, at::Tensor& input);
   static void forget_unread(Inputs& inputs, Outputs& outputs);
   static auto accumulated(Inputs& inputs) { return std::array{&inputs.layer.weight.values}; }
 
   /// Returns the most bytes of temporaries that a layer's pass holds at once on a GPU: a decoded weight and FP8 copies.
   static int64_t workspace_bytes(const Layer& layer, int64_t tokens, int64_t element_size, bool is_backward);
 
-  /// Returns a `ForwardFusion::float8_input` for the kernel before the layer to write. It is empty without FP8.
+  /// Returns the input's plain copy, for a kernel of the same operation to write. It is empty without FP8.
   static gemm::Float8Matrix empty_float8_input(const Call& call, const Outputs& outputs);
 
   static void forward(const Call& call, const Outputs& outputs, const ForwardFusion& fusion = {});

@@ -1,3 +1,4 @@
+#include <heddle/backends/gemm/float8_cuda.h>
 #include <heddle/backends/gemm/gemm.h>
 #include <heddle/backends/mlp/adapters.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
@@ -64,10 +65,17 @@ void forward_with_adapters_cuda(const Mlp::Call& call, const Mlp::Outputs& outpu
 void backward_with_adapters_cuda(const Mlp::Call& call, const Mlp::Outputs& outputs, const at::Tensor& gradient,
                                  const Mlp::Inputs& gradients) {
   const LaunchScope scope(gradient);
-  const at::Tensor grad_hidden = empty_contiguous(outputs.expanded.output);
+  const at::Tensor& hidden = outputs.expanded.output;
+  Linear::Inputs of_first{gradients.input, gradients.expand};
+  of_first.layer.lora_b.reset();
+  // The kernel does the rest of the work that needs the hidden gradient in floats, but for a bias's sum.
+  const auto float8 = gradients.input.defined() && !gradients.expand.bias.defined()
+                          ? LinearBackward::empty_float8_copies(call.expand, hidden, of_first)
+                          : std::nullopt;
+  const at::Tensor grad_hidden = float8 ? at::Tensor() : empty_contiguous(hidden);
   const at::Tensor grad_low_rank = as_matrix(empty_contiguous(outputs.expanded.low_rank));
   {
-    const at::Tensor grad_activated = empty_activation(grad_hidden);
+    const at::Tensor grad_activated = empty_activation(hidden);
     const LinearBackward second(call.contract, outputs.contracted, {grad_activated, gradients.contract}, gradient);
     second.write_input_gradient({}, /*adds_update=*/false);
 
@@ -82,14 +90,17 @@ void backward_with_adapters_cuda(const Mlp::Call& call, const Mlp::Outputs& outp
     params.projections = address_of<float>(projections);
     params.grad_b = address_of<float>(grad_b);
     params.grad_a = address_of<float>(grad_a);
-    cuda::mlp::activate_with_adapters(params, partition, scope.stream());
+    if (float8) {
+      const gemm::Float8Launch launch(as_matrix(hidden), *float8);
+      cuda::mlp::adapters_backward_to_float8(params, partition, launch.copies, scope.stream());
+    } else {
+      cuda::mlp::activate_with_adapters(params, partition, scope.stream());
+    }
     sum_parts(projections, grad_low_rank);
     sum_parts(grad_b, gradients.expand.lora_b);
     sum_parts(grad_a, gradients.contract.lora_a);
   }
-  Linear::Inputs of_first{gradients.input, gradients.expand};
-  of_first.layer.lora_b.reset();
-  const LinearBackward first(call.expand, outputs.expanded, of_first, grad_hidden, {.grad_low_rank = grad_low_rank});
+  const LinearBackward first(call.expand, outputs.expanded, of_first, grad_hidden, {float8, grad_low_rank});
   first.write_weight_gradients(call.input, {});
   first.write_input_gradient();
 }

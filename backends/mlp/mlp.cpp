@@ -78,8 +78,9 @@ void Mlp::forward(const Call& call, const Outputs& outputs) {
   if (!activated.floats.defined() && call.contract.reads_floats()) activated.floats = empty_contiguous(shape);
   activated.float8 = Linear::empty_float8_input(contraction(call, shape), outputs.contracted);
   if (!is_epilogue) mlp::activate(call, outputs.expanded.output, activated);
-  Linear::forward(contraction(call, activated.floats.defined() ? activated.floats : shape), outputs.contracted,
-                  {.float8_input = activated.float8});
+  Linear::Call second = contraction(call, activated.floats.defined() ? activated.floats : shape);
+  second.layer.float8.input.plain = activated.float8;
+  Linear::forward(second, outputs.contracted);
 }
 
 void Mlp::backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients,

@@ -61,8 +61,14 @@ Norm::Outputs Norm::compose(const Call& call) {
     output = output * inverse_rms(output, call.epsilon) * weight;
     if (bias.defined()) output = output + bias;
   }
-  return {call.is_only_rounded ? at::Tensor() : output.to(call.input.scalar_type()),
-          call.rounded_type ? output.to(*call.rounded_type) : at::Tensor()};
+  Outputs outputs{call.is_only_rounded ? at::Tensor() : output.to(call.input.scalar_type())};
+  if (!call.rounded_type) return outputs;
+  const at::Tensor rounded = output.to(*call.rounded_type);
+  if (call.forms.floats) outputs.rounded_output = rounded;
+  if (!call.forms.plain) return outputs;
+  outputs.float8 = gemm::empty_float8_copies(as_matrix(rounded), gemm::kFloat8, call.forms);
+  gemm::quantize(as_matrix(rounded).detach(), outputs.float8);
+  return outputs;
 }
 
 Norm::Inputs Norm::compose_backward(const Call& call, const Outputs& /*outputs*/, const Outputs& incoming,
@@ -81,7 +87,10 @@ Norm::Inputs Norm::compose_backward(const Call& call, const Outputs& /*outputs*/
 Norm::Outputs Norm::empty_outputs(const Call& call) {
   const at::Tensor& input = call.input;
   Outputs outputs{call.is_only_rounded ? at::Tensor() : empty_contiguous(input)};
-  if (call.rounded_type) outputs.rounded_output = empty_contiguous(input, call.rounded_type);
+  if (call.rounded_type)
+    outputs.rounded_output = (call.forms.floats ? empty_contiguous : stand_in_for)(input, call.rounded_type);
+  if (call.forms.plain)
+    outputs.float8 = gemm::empty_float8_copies(as_matrix(stand_in_for(input)), gemm::kFloat8, call.forms);
   // A fake tensor hides its device here, so every device gets these.
   outputs.stats = input.new_empty_symint({input.sym_numel() / input.sym_size(-1).max(1), 3}, at::kFloat);
   return outputs;

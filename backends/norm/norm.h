@@ -1,5 +1,6 @@
 #pragma once
 
+#include <heddle/backends/gemm/float8.h>
 #include <heddle/backends/runtime/operation.h>
 
 namespace heddle::backends {
@@ -20,16 +21,25 @@ struct Norm : GpuOperation<Norm> {
     double weight_offset = 0;                    ///< is added to the weight, and stands alone without one
     std::optional<at::ScalarType> rounded_type;  ///< asks for `rounded_output`
     bool is_only_rounded = false;                ///< leaves out `output`
+    /// The forms of a `rounded_output` in bfloat16. Without floats it is a stand-in, which only takes the gradient.
+    gemm::Forms forms;
 
-    HEDDLE_FIELDS(epsilon, subtracts_mean, weight_offset, rounded_type, is_only_rounded)
+    HEDDLE_FIELDS(epsilon, subtracts_mean, weight_offset, rounded_type, is_only_rounded, forms)
+
+    /// Asks for the forms that a linear layer reads.
+    void ask_for(const gemm::Forms& wanted) {
+      forms = wanted;
+      if (wanted.plain) rounded_type = at::kBFloat16;
+    }
   };
 
   struct Outputs {
     at::Tensor output;
     at::Tensor rounded_output;  ///< a copy in the type that autocast gives the next GEMM
     at::Tensor stats;           ///< float32 [rows, 3], which only the kernels use: each row's RowStats
+    gemm::Float8Copies float8;  ///< of `rounded_output`, as [rows, E]
 
-    HEDDLE_FIELDS(output, rounded_output, stats)
+    HEDDLE_FIELDS(output, rounded_output, stats, float8)
   };
 
   struct Call : Inputs, Settings {};

@@ -1,3 +1,4 @@
+#include <heddle/backends/gemm/float8_cuda.h>
 #include <heddle/backends/gemm/gemm.h>
 #include <heddle/backends/norm/residual_norm.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
@@ -78,12 +79,25 @@ struct NormOperands {
   at::Tensor gate;
 };
 
+// An input that the kernel in FP8 cannot take is normalized first, and then quantized.
+void forward_to_float8(cuda::norm::ForwardParams params, const Norm::Outputs& outputs, cudaStream_t stream) {
+  at::Tensor rounded = as_matrix(outputs.rounded_output);
+  if (gemm::suits_float8_kernels(rounded) &&
+      cuda::norm::forward_to_float8(params, gemm::Float8Launch(rounded, outputs.float8).copies, stream)) {
+    return;
+  }
+  if (params.rounded_output == nullptr) rounded = empty_contiguous(rounded);
+  params.rounded_output = address_of(rounded);
+  cuda::norm::forward(params, stream);
+  gemm::quantize(rounded, outputs.float8);
+}
+
 }  // namespace
 
 void ResidualNorm::forward_cuda(const Call& call, const Outputs& outputs) {
   const LaunchScope scope(call.norm.input);
   const NormOperands operands(call, call.norm.input);
-  const auto& [output, rounded_output, stats] = outputs.normed;
+  const auto& [output, rounded_output, stats, float8] = outputs.normed;
   const at::Tensor update = dense(call.update);
   const at::Tensor bias = operands.readable(call.norm.bias);
   const at::Tensor rounded = operands.pairs_with(rounded_output) ? rounded_output : at::Tensor();
@@ -95,7 +109,8 @@ void ResidualNorm::forward_cuda(const Call& call, const Outputs& outputs) {
   params.epsilon = static_cast<float>(call.of_norm.epsilon);
   params.sum = address_of(outputs.sum);
   params.output = address_of(wide);
-  params.rounded_output = address_of(rounded);
+  params.rounded_output = call.of_norm.forms.floats ? address_of(rounded) : nullptr;
+  if (call.of_norm.forms.plain) return forward_to_float8(params, outputs.normed, scope.stream());
   cuda::norm::forward(params, scope.stream());
   if (rounded_output.defined() && !rounded.defined()) rounded_output.copy_(wide);
 }

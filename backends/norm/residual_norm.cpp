@@ -22,9 +22,6 @@ at::Tensor after_gate(const ResidualNorm::Call& call, const at::Tensor& values) 
   return call.gate.defined() ? wide_product(values, call.gate) : values;
 }
 
-// Returns a tensor of the same shape and type that takes no memory.
-at::Tensor unread(const at::Tensor& tensor) { return tensor.new_empty({}).expand_as(tensor); }
-
 }  // namespace
 
 at::Tensor ResidualNorm::add(const Call& call) {
@@ -67,8 +64,8 @@ ResidualNorm::Inputs ResidualNorm::empty_gradients(Inputs wanted, const Outputs&
 
 void ResidualNorm::forget_unread(Inputs& inputs, Outputs& outputs) {
   if (!outputs.normed.stats.defined()) outputs.sum = at::Tensor();
-  inputs.norm.input = outputs.sum.defined() ? outputs.sum : unread(inputs.norm.input);
-  if (!inputs.gate.defined()) inputs.update = unread(inputs.update);
+  inputs.norm.input = outputs.sum.defined() ? outputs.sum : stand_in_for(inputs.norm.input);
+  if (!inputs.gate.defined()) inputs.update = stand_in_for(inputs.update);
   Norm::forget_unread(inputs.norm, outputs.normed);
 }
 

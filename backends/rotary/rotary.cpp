@@ -5,6 +5,8 @@
 #include <heddle/backends/rotary/rotary.h>
 #include <heddle/cuda/rotary/limits.h>
 
+#include <limits>
+
 namespace heddle::backends {
 namespace {
 
@@ -49,6 +51,16 @@ Rotary::Outputs Rotary::empty_outputs(const Call& call) {
 bool Rotary::suits_kernels(const Call& call) {
   return backends::suits_kernels(call.input) && call.input.sym_size(3) <= cuda::rotary::kMaxHeadDim &&
          call.input.sym_numel() / call.input.sym_size(3) <= INT32_MAX;
+}
+
+bool Rotary::suits_float8_kernels(const Settings& settings, const at::Tensor& gradient, int64_t head_dim) {
+  constexpr int64_t kVector = 8;
+  const auto is_dense = [](const at::Tensor& tensor) {
+    return tensor.is_contiguous() && is_aligned(tensor, kVector * sizeof(float));
+  };
+  return settings.cos.defined() && is_dense(gradient) && gemm::suits_float8_kernels(as_matrix(gradient)) &&
+         gradient.numel() / gradient.size(-1) <= std::numeric_limits<int>::max() && head_dim % kVector == 0 &&
+         settings.cos.size(-1) % kVector == 0 && is_dense(settings.cos) && is_dense(settings.sin);
 }
 
 }  // namespace heddle::backends

@@ -1,3 +1,4 @@
+#include <heddle/backends/gemm/float8_cuda.h>
 #include <heddle/backends/gemm/gemm.h>
 #include <heddle/backends/rotary/rotary.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
@@ -50,6 +51,21 @@ void Rotary::backward_cuda(const Call& call, const Outputs& /*outputs*/, const O
   params.partial_sums = address_of<float>(partial_sums);
   cuda::rotary::backward(params, scope.stream());
   if (partial_sums.defined()) gemm::sum_rows(partial_sums, gradients.weight);
+}
+
+void Rotary::backward_to_float8_cuda(const Settings& settings, const at::Tensor& gradient, int64_t head_dim,
+                                     int64_t rotated_heads, const Float8Gradient& result) {
+  const LaunchScope scope(gradient);
+  const gemm::Float8Launch launch(as_matrix(gradient), result.copies, {.row_sum = result.row_sum});
+  cuda::rotary::backward_to_float8({.grad_output = address_of(gradient),
+                                    .grad_input = address_of(result.floats),
+                                    .head_dim = static_cast<int>(head_dim),
+                                    .rotated_width = static_cast<int>(rotated_heads * head_dim),
+                                    .cos = heads_view(settings.cos),
+                                    .sin = heads_view(settings.sin),
+                                    .interleaved = settings.interleaved},
+                                   launch.copies, scope.stream());
+  launch.sum_parts();
 }
 
 }  // namespace heddle::backends

@@ -52,7 +52,7 @@ Softmax::Outputs Softmax::empty_outputs(const Call& call) {
 
 void Softmax::forget_unread(Inputs& inputs, Outputs& outputs) {
   inputs.input = outputs.output;
-  if (inputs.mask.defined()) inputs.mask = inputs.mask.new_empty({}).expand_as(inputs.mask);
+  if (inputs.mask.defined()) inputs.mask = stand_in_for(inputs.mask);
   outputs.dropped.reset();
 }
 

@@ -10,8 +10,7 @@ namespace heddle::backends {
 namespace {
 
 at::Tensor aligned_rows(const at::Tensor& tensor) {
-  const bool fits =
-      tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % cuda::softmax::kAlignment == 0;
+  const bool fits = tensor.is_contiguous() && is_aligned(tensor, cuda::softmax::kAlignment);
   return fits ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 

@@ -22,9 +22,18 @@ inline at::Tensor as_matrix(const at::Tensor& tokens) {
   return tokens.defined() ? with_rank(tokens, 2).flatten(0, -2) : tokens;
 }
 
+inline bool is_aligned(const at::Tensor& tensor, size_t bytes) {
+  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % bytes == 0;
+}
+
 /// Returns an uninitialized, contiguous tensor of the same shape. An undefined tensor stays undefined.
 inline at::Tensor empty_contiguous(const at::Tensor& like, std::optional<at::ScalarType> type = {}) {
   return like.defined() ? like.new_empty_symint(like.sym_sizes(), type.value_or(like.scalar_type())) : like;
+}
+
+/// Returns a tensor of the same shape that takes no memory, in place of one whose values nothing reads.
+inline at::Tensor stand_in_for(const at::Tensor& like, std::optional<at::ScalarType> type = {}) {
+  return like.new_empty({}, type.value_or(like.scalar_type())).expand_symint(like.sym_sizes());
 }
 
 }  // namespace heddle

@@ -13,7 +13,9 @@
 //                  cannot be combined with row factors
 //   Loaded load(row, column), Computed<kParts> compute(Loaded), and finish(row, column, Computed) for its own stores
 //   prefetch(row, column), which asks the cache for what kPrefetchedColumns columns will load
+//   prepare(), which is optional: every thread calls it before it computes anything
 
+#include <heddle/cuda/float8/maxima.cuh>
 #include <heddle/cuda/float8/transposer.cuh>
 #include <heddle/cuda/gemm/strip.cuh>
 
@@ -30,12 +32,20 @@ struct Byproduct {
 inline constexpr int kSampleThreads = 512;
 inline constexpr int kPrefetchedColumns = 64;  ///< a cache line of 16-bit numbers
 
+using TilePlace = gemm::Strip<kThreads, kLanesPerRow, kVector>;
+
 HEDDLE_DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
+template <typename Source>
+HEDDLE_DEVICE void begin(const Source& source) {
+  if constexpr (requires { source.prepare(); }) source.prepare();
+  wait_for_earlier_kernels();
+}
 
 template <typename Source>
 __global__ void __launch_bounds__(kSampleThreads)
     sample_kernel(const __grid_constant__ Source source, const __grid_constant__ Copies copies) {
-  wait_for_earlier_kernels();
+  begin(source);
   constexpr int kStride = kSampleBlocks * kSampleThreads;
   const int first = (block_index() * kSampleThreads) + thread_index();
   const int64_t per_row = copies.width / (Source::kParts * kVector);
@@ -58,12 +68,6 @@ __global__ void __launch_bounds__(kSampleThreads)
   if (block_index() == 0) copies.maxima->needed_scale = 0;
 }
 
-HEDDLE_DEVICE float largest_of(const float (&by_block)[kSampleBlocks]) {
-  static_assert(kSampleBlocks == 4 * kWarpSize);
-  const auto [a, b, c, d] = load_floats<float, 4>(by_block, 4 * lane_index()).values;
-  return max_over_lanes(fmaxf(fmaxf(a, b), fmaxf(c, d)), kWarpSize);
-}
-
 /// A block's work on one tile of each part.
 template <typename Source>
 class TileCast {
@@ -71,7 +75,6 @@ class TileCast {
   static constexpr int kParts = Source::kParts;
   static constexpr bool kIsGradient = Source::kType == Type::kE5m2;
   static constexpr int kTransposers = kParts + (Source::kHasByproduct ? 1 : 0);
-  using Place = gemm::Strip<kThreads, kLanesPerRow, kVector>;
 
   HEDDLE_DEVICE TileCast(const Source& source, const Copies& copies, const Byproduct& byproduct, int tile)
       : source_(source),
@@ -174,7 +177,7 @@ class TileCast {
   const Source& source_;
   const Copies& copies_;
   const Byproduct& byproduct_;
-  Place place_;
+  TilePlace place_;
   Floats sums_ = {};
   float largest_ = 0;
 };
@@ -196,12 +199,10 @@ template <typename Source>
 __global__ void __launch_bounds__(kThreads, Source::kBlocksPerSm)
     cast_kernel(const __grid_constant__ Source source, const __grid_constant__ Copies copies,
                 const __grid_constant__ Byproduct byproduct) {
-  wait_for_earlier_kernels();
+  begin(source);
   TileCast<Source>(source, copies, byproduct, block_index()).prefetch();
-  const float scale = scale_for(largest_of(copies.maxima->of_sample), Source::kType) * headroom(Source::kType);
-  const float needed = scale_for(cast_tile(source, copies, byproduct, block_index(), scale), Source::kType);
-  // Positive floats are ordered as their bits are.
-  if (needed > scale) atomicMax(reinterpret_cast<uint32_t*>(&copies.maxima->needed_scale), __float_as_uint(needed));
+  const float scale = sampled_scale(*copies.maxima, Source::kType);
+  check_scale(*copies.maxima, scale, cast_tile(source, copies, byproduct, block_index(), scale), Source::kType);
 }
 
 /// Few blocks share all tiles, so that the usual case of nothing to do is quick.
@@ -209,7 +210,7 @@ template <typename Source>
 __global__ void __launch_bounds__(kThreads)
     repeat_kernel(const __grid_constant__ Source source, const __grid_constant__ Copies copies,
                   const __grid_constant__ Byproduct byproduct, int tiles) {
-  wait_for_earlier_kernels();
+  begin(source);
   const float scale = copies.maxima->needed_scale;
 #pragma unroll 1
   for (int tile = block_index(); scale != 0 && tile < tiles; tile += static_cast<int>(gridDim.x)) {
@@ -221,7 +222,7 @@ __global__ void __launch_bounds__(kThreads)
 template <typename Source>
 void cast(const Source& source, const Copies& copies, const Byproduct& byproduct, cudaStream_t stream) {
   using Tile = TileCast<Source>;
-  const int64_t tiles = Tile::Place::grid(copies.rows, copies.width / Source::kParts, kTileSide).blocks;
+  const int64_t tiles = TilePlace::grid(copies.rows, copies.width / Source::kParts, kTileSide).blocks;
   Grid grid{.blocks = kSampleBlocks, .threads = kSampleThreads, .programmatic_dependent_launch = true};
   launch("the FP8 sample", sample_kernel<Source>, grid, stream, source, copies);
   grid = {tiles, kThreads, Tile::kTransposers * sizeof(Transposer), 1, true};

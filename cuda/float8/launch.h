@@ -36,6 +36,9 @@ struct Copies {
 /// `type` is bfloat16, or for E4M3 also float32. Only E5M2 takes row factors and gives partial sums.
 void quantize(ElementType type, const void* matrix, const Copies& copies, cudaStream_t stream);
 
+/// Writes the transposed copy and its scale from the plain ones.
+void transpose(const Copies& copies, cudaStream_t stream);
+
 /// Writes a bfloat16 matrix in E4M3, with a scale for each row. The width is at most kMaxRowWidth.
 void quantize_rows(const void* matrix, int64_t rows, int64_t width, void* values, float* scales, cudaStream_t stream);
 

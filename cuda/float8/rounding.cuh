@@ -9,6 +9,33 @@ namespace heddle::cuda::float8 {
 
 inline constexpr int kVector = 8;
 using Floats = Vector<float, kVector>;
+using Halves = Vector<__nv_bfloat16, kVector>;
+
+HEDDLE_DEVICE Halves load_halves(const void* array, int64_t index) {
+  return load_vector<__nv_bfloat16, kVector>(static_cast<const __nv_bfloat16*>(array) + index);
+}
+
+// The compiler would split a plain store of these words in four.
+HEDDLE_DEVICE void store_halves(void* array, int64_t index, const Floats& floats) {
+  const auto pair = [&](int i) { return pack_pair<__nv_bfloat16>(floats.values[i], floats.values[i + 1]); };
+  __stwb(reinterpret_cast<uint4*>(static_cast<__nv_bfloat16*>(array) + index), {pair(0), pair(2), pair(4), pair(6)});
+}
+
+/// A kernel that writes its result in FP8 rounds it to bfloat16 first. The bytes are then those of quantizing what it
+/// would otherwise have stored.
+HEDDLE_DEVICE Floats as_bfloat16(Floats floats) {
+#pragma unroll
+  for (int i = 0; i < kVector; i += 2) {
+    const float2 pair = unpack_pair<__nv_bfloat16>(pack_pair<__nv_bfloat16>(floats.values[i], floats.values[i + 1]));
+    floats.values[i] = pair.x;
+    floats.values[i + 1] = pair.y;
+  }
+  return floats;
+}
+
+HEDDLE_DEVICE Vector<float, 4> four_of(const Floats& floats, int first) {
+  return {floats.values[first], floats.values[first + 1], floats.values[first + 2], floats.values[first + 3]};
+}
 
 /// What a Source computes at once.
 template <int kParts>
@@ -29,7 +56,8 @@ HEDDLE_DEVICE float inverse_of(float scale) {
   return __uint_as_float((2 * __float_as_uint(1.F)) - __float_as_uint(scale));
 }
 
-HEDDLE_DEVICE float largest_magnitude(const Floats& floats, float so_far) {
+template <int kSize>
+HEDDLE_DEVICE float largest_magnitude(const Vector<float, kSize>& floats, float so_far) {
 #pragma unroll
   for (const float value : floats.values) so_far = fmaxf(so_far, fabsf(value));
   return so_far;
@@ -62,9 +90,14 @@ HEDDLE_DEVICE uint32_t round_pair([[maybe_unused]] float low, [[maybe_unused]] f
 
 /// Returns the FP8 bytes of `floats` times `factor`.
 template <Type kType>
+HEDDLE_DEVICE uint32_t round_vector(const Vector<float, 4>& floats, float factor) {
+  const auto& [a, b, c, d] = floats.values;
+  return round_pair<kType>(a * factor, b * factor) | (round_pair<kType>(c * factor, d * factor) << 16U);
+}
+
+template <Type kType>
 HEDDLE_DEVICE uint2 round_vector(const Floats& floats, float factor) {
-  const auto pair = [&](int i) { return round_pair<kType>(floats.values[i] * factor, floats.values[i + 1] * factor); };
-  return {pair(0) | (pair(2) << 16U), pair(4) | (pair(6) << 16U)};
+  return {round_vector<kType>(four_of(floats, 0), factor), round_vector<kType>(four_of(floats, 4), factor)};
 }
 
 }  // namespace heddle::cuda::float8

@@ -2,6 +2,7 @@
 // registers. It loads the next slab before it works on this one.
 
 #include <heddle/cuda/runtime/portable.h>
+#include <heddle/cuda/float8/passes.cuh>
 #include <heddle/cuda/mlp/functions.cuh>
 #include <heddle/cuda/mlp/slab.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
@@ -28,16 +29,17 @@ struct StepInputs {
   Operand of_down;
 };
 
-/// A warp's columns of a block's rows.
+/// A warp's columns of a block's rows. With a `step`, the matrices count as having only every `step`-th row.
 class Walk {
  public:
-  HEDDLE_DEVICE Walk(const AdapterParams& params, const AdapterPartition& partition)
+  HEDDLE_DEVICE Walk(const AdapterParams& params, const AdapterPartition& partition, int step = 1)
       : strip(block_index() % partition.strips),
         stretch(block_index() / partition.strips),
         first_column((int64_t{strip} * kStripColumns) + (thread_index() / kWarpSize * kSlabColumns)),
         first_row(stretch * partition.stretch_rows),
-        end_row(min(first_row + partition.stretch_rows, params.rows)),
-        params_(params) {}
+        end_row(min(first_row + partition.stretch_rows, ceil_div<int64_t>(params.rows, step))),
+        params_(params),
+        step_(step) {}
 
   [[nodiscard]] HEDDLE_DEVICE SlabPlace place(int64_t row, int64_t offset = 0) const {
     const int64_t column = first_column + lane_column();
@@ -49,14 +51,14 @@ class Walk {
     const int64_t width = params_.width;
     const int rank = params_.gate.rank;
     const auto* const low_rank = static_cast<const uint16_t*>(params_.low_rank);
-    StepInputs inputs{.gate = Slab::load(params_.input, 2 * width, place(row)),
-                      .up = Slab::load(params_.input, 2 * width, place(row, width)),
-                      .of_gate = load_thin(low_rank, 2 * rank, rank, row + lane_row(), end_row),
-                      .of_up = load_thin(low_rank + rank, 2 * rank, rank, row + lane_row(), end_row)};
+    StepInputs inputs{.gate = Slab::load(params_.input, 2 * width * step_, place(row)),
+                      .up = Slab::load(params_.input, 2 * width * step_, place(row, width)),
+                      .of_gate = load_thin(low_rank, 2 * rank * step_, rank, row + lane_row(), end_row),
+                      .of_up = load_thin(low_rank + rank, 2 * rank * step_, rank, row + lane_row(), end_row)};
     if constexpr (kIsBackward) {
-      inputs.gradient = Slab::load(params_.grad_output, width, place(row));
+      inputs.gradient = Slab::load(params_.grad_output, width * step_, place(row));
       inputs.of_down =
-          load_thin(params_.grad_low_rank, params_.down.rank, params_.down.rank, row + lane_row(), end_row);
+          load_thin(params_.grad_low_rank, params_.down.rank * step_, params_.down.rank, row + lane_row(), end_row);
     }
     return inputs;
   }
@@ -94,6 +96,7 @@ class Walk {
 
  private:
   const AdapterParams& params_;
+  int step_;
 };
 
 template <typename T>
@@ -142,10 +145,9 @@ HEDDLE_DEVICE void store_weight_gradients(const AdapterParams& params, const Wal
   });
 }
 
-template <typename T>
-__global__ void __launch_bounds__(kThreads)
-    adapters_backward_kernel(const __grid_constant__ AdapterParams params, const AdapterPartition partition) {
-  const Walk walk(params, partition);
+/// Calls `store(slab, place)` with the input's gradient. With `kIsWhole` it also writes all the other results.
+template <typename T, bool kIsWhole, typename Store>
+HEDDLE_DEVICE void walk_backward(const AdapterParams& params, const Walk& walk, Store store) {
   StepInputs next = walk.load<true>(walk.first_row);
   const SlabWeights<T> gate(params.gate, walk.first_column, params.width);
   const SlabWeights<T> up(params.up, walk.first_column, params.width);
@@ -168,14 +170,38 @@ __global__ void __launch_bounds__(kThreads)
       grad_gate.halves[half] = packed<T>(result.grad_x);
       grad_up.halves[half] = packed<T>(result.grad_up);
     }
-    grad_gate.store(params.grad_input, 2 * params.width, walk.place(row));
-    grad_up.store(params.grad_input, 2 * params.width, walk.place(row, params.width));
+    store(grad_gate, walk.place(row));
+    store(grad_up, walk.place(row, params.width));
+    if (!kIsWhole) continue;
     gate_sums.add(in.of_gate, grad_gate);
     up_sums.add(in.of_up, grad_up);
     down_sums.add(in.of_down, output);
     walk.store_projections({gate.projection(grad_gate), up.projection(grad_up)}, params.gate.rank, row);
   }
-  store_weight_gradients(params, walk, gate_sums, up_sums, down_sums);
+  if (kIsWhole) store_weight_gradients(params, walk, gate_sums, up_sums, down_sums);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    adapters_backward_kernel(const __grid_constant__ AdapterParams params, const AdapterPartition partition) {
+  walk_backward<T, true>(params, Walk(params, partition), [&](const Slab& slab, const SlabPlace& place) {
+    slab.store(params.grad_input, 2 * params.width, place);
+  });
+}
+
+template <float8::Pass kPass>
+__global__ void __launch_bounds__(kThreads)
+    adapters_float8_kernel(const __grid_constant__ AdapterParams params, const AdapterPartition partition,
+                           const __grid_constant__ float8::Copies copies) {
+  if (!float8::begin_pass<kPass>(copies)) return;
+  float8::PlainWriter<float8::Type::kE5m2, kPass> writer(copies);
+  const auto store = [&](const Slab& slab, const SlabPlace& place) {
+    slab.for_each_vector(place, [&](int64_t row, const uint4& words) {
+      writer.write(row, place.column, unpacked<__nv_bfloat16>({words.x, words.y, words.z, words.w}));
+    });
+  };
+  walk_backward<__nv_bfloat16, kPass == float8::Pass::kCast>(params, Walk(params, partition, row_step(kPass)), store);
+  writer.finish();
 }
 
 }  // namespace
@@ -192,6 +218,19 @@ void activate_with_adapters(const AdapterParams& params, const AdapterPartition&
     launch("the MLP's activation kernel with adapters",
            params.grad_output != nullptr ? adapters_backward_kernel<T> : adapters_forward_kernel<T>,
            {int64_t{partition.strips} * partition.stretches, kThreads}, stream, params, partition);
+  });
+}
+
+void adapters_backward_to_float8(const AdapterParams& params, const AdapterPartition& partition,
+                                 const float8::Copies& gradient, cudaStream_t stream) {
+  const AdapterPartition of_sample(ceil_div<int64_t>(params.rows, float8::kSampleStride), params.width,
+                                   /*is_backward=*/true);
+  float8::run_passes(gradient, stream, [&]<float8::Pass kPass>() {
+    const AdapterPartition& own = kPass == float8::Pass::kSample ? of_sample : partition;
+    const Grid grid{
+        .blocks = int64_t{own.strips} * own.stretches, .threads = kThreads, .programmatic_dependent_launch = true};
+    launch("the MLP's activation kernel with adapters in FP8", adapters_float8_kernel<kPass>, grid, stream, params, own,
+           gradient);
   });
 }
 

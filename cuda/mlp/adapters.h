@@ -45,4 +45,8 @@ struct AdapterPartition {
 /// Runs the backward pass if `params.grad_output` is set.
 void activate_with_adapters(const AdapterParams& params, const AdapterPartition& partition, cudaStream_t stream);
 
+/// The backward pass in bfloat16, which writes the input's gradient in E5M2 instead of to `grad_input`.
+void adapters_backward_to_float8(const AdapterParams& params, const AdapterPartition& partition,
+                                 const float8::Copies& gradient, cudaStream_t stream);
+
 }  // namespace heddle::cuda::mlp

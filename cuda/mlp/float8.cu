@@ -1,5 +1,4 @@
-// The activation's kernels that write FP8. Each rounds to bfloat16 first, so the result is that of quantizing what the
-// other kernels would have stored.
+// The activation's kernels that write FP8.
 
 #include <heddle/cuda/mlp/launch.h>
 #include <heddle/cuda/float8/cast.cuh>
@@ -9,50 +8,31 @@
 namespace heddle::cuda::mlp {
 namespace {
 
-using float8::Floats;
-using float8::kVector;
-using Stored = Vector<__nv_bfloat16, kVector>;
-
-HEDDLE_DEVICE Stored load_stored(const void* array, int64_t index) {
-  return load_vector<__nv_bfloat16, kVector>(static_cast<const __nv_bfloat16*>(array) + index);
-}
-
-// The compiler would split a plain store of these words in four.
-HEDDLE_DEVICE void store_rounded(void* array, int64_t index, const Floats& floats) {
-  const auto pair = [&](int i) { return pack_pair<__nv_bfloat16>(floats.values[i], floats.values[i + 1]); };
-  __stwb(reinterpret_cast<uint4*>(static_cast<__nv_bfloat16*>(array) + index), {pair(0), pair(2), pair(4), pair(6)});
-}
-
-HEDDLE_DEVICE Floats as_stored(Floats floats) {
-#pragma unroll
-  for (int i = 0; i < kVector; i += 2) {
-    const float2 pair = unpack_pair<__nv_bfloat16>(pack_pair<__nv_bfloat16>(floats.values[i], floats.values[i + 1]));
-    floats.values[i] = pair.x;
-    floats.values[i + 1] = pair.y;
-  }
-  return floats;
-}
+using float8::as_bfloat16;
+using float8::Halves;
+using float8::load_halves;
+using float8::store_halves;
 
 /// The Source of the activation.
 template <bool kIsGated>
 struct Output {
   struct Loaded {
-    Stored x;
-    Stored up;
+    Halves x;
+    Halves up;
   };
 
   [[nodiscard]] HEDDLE_DEVICE Loaded load(int64_t row, int64_t column) const {
     const int64_t gate = (row * (kIsGated ? 2 : 1) * params.width) + column;
-    return {load_stored(params.input, gate), kIsGated ? load_stored(params.input, gate + params.width) : Stored{}};
+    return {load_halves(params.input, gate), kIsGated ? load_halves(params.input, gate + params.width) : Halves{}};
   }
 
   [[nodiscard]] HEDDLE_DEVICE float8::Computed<1> compute(const Loaded& loaded) const {
-    return {{as_stored(
+    return {{as_bfloat16(
         activated(params.function, kIsGated, convert<float>(loaded.x), convert<float>(loaded.up), {}).output)}};
   }
 
   HEDDLE_DEVICE void finish(int64_t row, int64_t column, const float8::Computed<1>& computed) const {
-    if (params.output != nullptr) store_rounded(params.output, (row * params.width) + column, computed.parts[0]);
+    if (params.output != nullptr) store_halves(params.output, (row * params.width) + column, computed.parts[0]);
   }
 
   Params params;
@@ -68,15 +48,15 @@ struct InputGradient {
   using Computed = float8::Computed<kParts>;
 
   struct Loaded {
-    Stored x;
-    Stored up;
-    Stored gradient;
+    Halves x;
+    Halves up;
+    Halves gradient;
   };
 
   [[nodiscard]] HEDDLE_DEVICE Loaded load(int64_t row, int64_t column) const {
     const int64_t gate = (row * kParts * params.width) + column;
-    return {load_stored(params.input, gate), kIsGated ? load_stored(params.input, gate + params.width) : Stored{},
-            load_stored(params.grad_output, (row * params.width) + column)};
+    return {load_halves(params.input, gate), kIsGated ? load_halves(params.input, gate + params.width) : Halves{},
+            load_halves(params.grad_output, (row * params.width) + column)};
   }
 
   HEDDLE_DEVICE void prefetch(int64_t row, int64_t column) const {
@@ -89,17 +69,17 @@ struct InputGradient {
   [[nodiscard]] HEDDLE_DEVICE Computed compute(const Loaded& loaded) const {
     const auto [output, grad_x, grad_up] = activated(params.function, kIsGated, convert<float>(loaded.x),
                                                      convert<float>(loaded.up), convert<float>(loaded.gradient));
-    Computed computed{{as_stored(grad_x)}, as_stored(output)};
-    if constexpr (kIsGated) computed.parts[1] = as_stored(grad_up);
+    Computed computed{{as_bfloat16(grad_x)}, as_bfloat16(output)};
+    if constexpr (kIsGated) computed.parts[1] = as_bfloat16(grad_up);
     return computed;
   }
 
   HEDDLE_DEVICE void finish(int64_t row, int64_t column, const Computed& computed) const {
-    if (params.output != nullptr) store_rounded(params.output, (row * params.width) + column, computed.byproduct);
+    if (params.output != nullptr) store_halves(params.output, (row * params.width) + column, computed.byproduct);
     if (params.grad_input == nullptr) return;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      store_rounded(params.grad_input, (((row * kParts) + part) * params.width) + column, computed.parts[part]);
+      store_halves(params.grad_input, (((row * kParts) + part) * params.width) + column, computed.parts[part]);
     }
   }
 

@@ -70,15 +70,23 @@ struct Slab {
     return {{{upper.x, lower.x, upper.y, lower.y}, {upper.z, lower.z, upper.w, lower.w}}};
   }
 
-  HEDDLE_DEVICE void store(void* matrix, int64_t stride, const SlabPlace& place) const {
+  /// Calls `visit(row, vector)` for those of the lane's two vectors that are stored.
+  template <typename Visit>
+  HEDDLE_DEVICE void for_each_vector(const SlabPlace& place, Visit visit) const {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       const int64_t row = place.row + (8 * lower);
       if (row >= place.end_row) continue;
-      // The compiler would split a plain store of these words in four.
-      __stwb(reinterpret_cast<uint4*>(static_cast<uint16_t*>(matrix) + (row * stride) + place.column),
-             {halves[0].words[lower], halves[0].words[lower + 2], halves[1].words[lower], halves[1].words[lower + 2]});
+      visit(row, uint4{halves[0].words[lower], halves[0].words[lower + 2], halves[1].words[lower],
+                       halves[1].words[lower + 2]});
     }
+  }
+
+  HEDDLE_DEVICE void store(void* matrix, int64_t stride, const SlabPlace& place) const {
+    for_each_vector(place, [&](int64_t row, const uint4& vector) {
+      // The compiler would split a plain store of these words in four.
+      __stwb(reinterpret_cast<uint4*>(static_cast<uint16_t*>(matrix) + (row * stride) + place.column), vector);
+    });
   }
 
   Operand halves[kSlabHalves];

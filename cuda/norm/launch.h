@@ -5,6 +5,7 @@
 
 #include <cuda_runtime_api.h>
 #include <heddle/cuda/dropout/bits.h>
+#include <heddle/cuda/float8/launch.h>
 #include <heddle/cuda/norm/limits.h>
 #include <heddle/cuda/runtime/element_type.h>
 
@@ -13,9 +14,10 @@
 namespace heddle::cuda::norm {
 
 /// What forward saves of each row. Measured from an entry, a constant row has its exact mean, and a large offset costs
-/// no digits.
+/// no digits. The entry is the sum's, so that a norm recomputed from the sum gives the same bits, and in FP8 the same
+/// scale.
 struct RowStats {
-  float origin;  ///< the input's first entry, or 0 in RMSNorm
+  float origin;  ///< the row's first entry, or 0 in RMSNorm
   float offset;  ///< from there to the mean
   float inverse_deviation;
 };
@@ -66,6 +68,10 @@ struct BackwardParams : Problem {
 };
 
 void forward(const ForwardParams& params, cudaStream_t stream);
+
+/// `forward` that also writes the rounded output's E4M3 copies, which include the plain one. Both outputs are optional
+/// here, and `rounded_type` is bfloat16. Returns false, and writes nothing, unless every array is aligned to 16 bytes.
+bool forward_to_float8(const ForwardParams& params, const float8::Copies& copies, cudaStream_t stream);
 
 int backward_blocks(const Problem& problem);
 

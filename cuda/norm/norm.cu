@@ -3,6 +3,7 @@
 
 #include <heddle/cuda/norm/launch.h>
 #include <heddle/cuda/runtime/portable.h>
+#include <heddle/cuda/float8/passes.cuh>
 #include <heddle/cuda/norm/row.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
 
@@ -28,20 +29,18 @@ HEDDLE_DEVICE Held gated(Held held, const Problem& problem, int sample) {
   return held;
 }
 
+/// Writes all that forward gives for a row, and returns the thread's part of the output.
 template <typename V>
-__global__ void __launch_bounds__(kMaxThreads) norm_forward_kernel(const __grid_constant__ ForwardParams params) {
+HEDDLE_DEVICE Held normalize_row(const ForwardParams& params, int row) {
   using Input = typename V::Input;
-  const RowPart<V> part{params, block_index()};
+  const RowPart<V> part{params, row};
   const int sample = V::kPerSample ? part.row / (params.rows / params.samples) : 0;
-  RowStats stats{};
-  if (params.subtracts_mean)
-    stats.origin = load_floats<Input, 1>(params.input, int64_t{part.row} * params.width).values[0];
   Held x = part.template load<Input>(params.input);
   const Held update = gated<V>(part.dropped(part.template load<typename V::Rounded>(params.update)), params, sample);
   // Backward reads the sum as it is stored, so that is also what is normalized.
   for (int i = 0; i < kHeld; ++i) x.values[i] = static_cast<float>(static_cast<Input>(x.values[i] + update.values[i]));
   part.template store<Input>(params.sum, x);
-  if (V::kPerSample && params.stats == nullptr) return;
+  if (V::kPerSample && params.stats == nullptr) return x;
 
   const auto subtract = [&](float shift) {
     for (int i = 0; i < kHeld; ++i) x.values[i] = column_of(i) < params.width ? x.values[i] - shift : 0;
@@ -51,7 +50,9 @@ __global__ void __launch_bounds__(kMaxThreads) norm_forward_kernel(const __grid_
     for (const float value : x.values) sum += of_squares ? value * value : value;
     return row_means<1>({sum}, params.width, of_squares).values[0];
   };
+  RowStats stats{};
   if (params.subtracts_mean) {
+    stats.origin = first_entry(x);
     subtract(stats.origin);
     stats.offset = mean(/*of_squares=*/false);
     subtract(stats.offset);
@@ -65,6 +66,29 @@ __global__ void __launch_bounds__(kMaxThreads) norm_forward_kernel(const __grid_
     x.values[i] = (x.values[i] * stats.inverse_deviation * weight.values[i]) + bias.values[i];
   part.template store<Input>(params.output, x);
   part.template store<typename V::Rounded>(params.rounded_output, x);
+  return x;
+}
+
+template <typename V>
+__global__ void __launch_bounds__(kMaxThreads) norm_forward_kernel(const __grid_constant__ ForwardParams params) {
+  normalize_row<V>(params, block_index());
+}
+
+/// Few blocks share all rows in the last pass, so that the usual case of nothing to do is quick.
+template <typename V, float8::Pass kPass>
+__global__ void __launch_bounds__(kMaxThreads)
+    norm_float8_kernel(const __grid_constant__ ForwardParams params, const __grid_constant__ float8::Copies copies) {
+  if (!float8::begin_pass<kPass>(copies)) return;
+  for (int row = block_index() * row_step(kPass); row < params.rows; row += static_cast<int>(gridDim.x)) {
+    const Held output = float8::as_bfloat16(normalize_row<V>(params, row));
+    float8::PlainWriter<float8::Type::kE4m3, kPass> writer(copies);
+    for (int i = 0; i < kHeld; i += kVector) {
+      if (column_of(i) < params.width) writer.write(row, column_of(i), float8::four_of(output, i));
+    }
+    writer.finish();
+    if (kPass != float8::Pass::kRepeat) break;
+    __syncthreads();  // The row's sums have been read.
+  }
 }
 
 /// A block stays within one sample, whose rows it shares with that sample's other blocks.
@@ -126,26 +150,36 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward_kernel(const __grid
   if (V::kPerSample) own.template store<float>(params.gate_sums, grad_gate.totals());
 }
 
-/// Calls `body<Variant>()`, with vectors if the width and all the addresses allow them.
+bool allows_vectors(const Problem& problem, std::initializer_list<const void*> addresses) {
+  return problem.width % kVector == 0 && std::ranges::all_of(addresses, [](const void* address) {
+           return reinterpret_cast<uintptr_t>(address) % sizeof(Vector<float, kVector>) == 0;
+         });
+}
+
+bool allows_vectors(const ForwardParams& params) {
+  return allows_vectors(params, {params.input, params.update, params.gate, params.weight, params.bias, params.sum,
+                                 params.output, params.rounded_output});
+}
+
+/// Calls `body<Variant>()` with the problem's other types.
+template <typename Rounded, bool kAligned, typename Body>
+void with_types(const Problem& problem, Body body) {
+  const auto run = [&]<typename Input, typename Parameter, bool kPerSample = false>() {
+    body.template operator()<Variant<Input, Rounded, Parameter, kAligned, kPerSample>>();
+  };
+  const bool is_wide = problem.type == ElementType::kFloat32;
+  if (problem.samples > 0) {
+    return is_wide ? run.template operator()<float, float, true>() : run.template operator()<Rounded, float, true>();
+  }
+  if (is_wide) return run.template operator()<float, float>();
+  if (problem.parameter_type == ElementType::kFloat32) return run.template operator()<Rounded, float>();
+  run.template operator()<Rounded, Rounded>();
+}
+
 template <typename Body>
-void with_variant(const Problem& problem, std::initializer_list<const void*> addresses, Body body) {
-  const bool aligned = problem.width % kVector == 0 && std::ranges::all_of(addresses, [](const void* address) {
-                         return reinterpret_cast<uintptr_t>(address) % sizeof(Vector<float, kVector>) == 0;
-                       });
-  with_flag(aligned, [&]<bool kAligned>() {
-    with_float_type(problem.rounded_type, [&]<typename Rounded>() {
-      const auto run = [&]<typename Input, typename Parameter, bool kPerSample = false>() {
-        body.template operator()<Variant<Input, Rounded, Parameter, kAligned, kPerSample>>();
-      };
-      const bool is_wide = problem.type == ElementType::kFloat32;
-      if (problem.samples > 0) {
-        return is_wide ? run.template operator()<float, float, true>()
-                       : run.template operator()<Rounded, float, true>();
-      }
-      if (is_wide) return run.template operator()<float, float>();
-      if (problem.parameter_type == ElementType::kFloat32) return run.template operator()<Rounded, float>();
-      run.template operator()<Rounded, Rounded>();
-    });
+void with_variant(const Problem& problem, bool is_aligned, Body body) {
+  with_flag(is_aligned, [&]<bool kAligned>() {
+    with_float_type(problem.rounded_type, [&]<typename Rounded>() { with_types<Rounded, kAligned>(problem, body); });
   });
 }
 
@@ -155,11 +189,23 @@ int threads_for(const Problem& problem) { return ceil_div(problem.width, kHeld *
 
 void forward(const ForwardParams& params, cudaStream_t stream) {
   const Grid grid{.blocks = params.rows, .threads = threads_for(params)};
-  with_variant(
-      params,
-      {params.input, params.update, params.gate, params.weight, params.bias, params.sum, params.output,
-       params.rounded_output},
-      [&]<typename V>() { launch("the norm's forward kernel", norm_forward_kernel<V>, grid, stream, params); });
+  with_variant(params, allows_vectors(params), [&]<typename V>() {
+    launch("the norm's forward kernel", norm_forward_kernel<V>, grid, stream, params);
+  });
+}
+
+bool forward_to_float8(const ForwardParams& params, const float8::Copies& copies, cudaStream_t stream) {
+  if (!allows_vectors(params)) return false;
+  with_types<__nv_bfloat16, true>(params, [&]<typename V>() {
+    float8::run_passes(copies, stream, [&]<float8::Pass kPass>() {
+      Grid grid{.blocks = ceil_div(params.rows, row_step(kPass)),
+                .threads = threads_for(params),
+                .programmatic_dependent_launch = true};
+      if (kPass == float8::Pass::kRepeat) grid.blocks = std::min(params.rows, kMaxThreads / grid.threads * sm_count());
+      launch("the norm's forward kernel in FP8", norm_float8_kernel<V, kPass>, grid, stream, params, copies);
+    });
+  });
+  return true;
 }
 
 // An SM's registers hold kMaxThreads of these threads.
@@ -171,11 +217,12 @@ int backward_blocks(const Problem& problem) {
 void backward(const BackwardParams& params, cudaStream_t stream) {
   const int column_sums = params.samples > 0 ? 3 : 2;
   const Grid grid{backward_blocks(params), threads_for(params), column_sums * sizeof(Held) * threads_for(params)};
-  with_variant(
-      params,
-      {params.input, params.update, params.gate, params.weight, params.grad_output, params.grad_rounded_output,
-       params.grad_sum, params.grad_input, params.grad_update},
-      [&]<typename V>() { launch("the norm's backward kernel", norm_backward_kernel<V>, grid, stream, params); });
+  const bool is_aligned =
+      allows_vectors(params, {params.input, params.update, params.gate, params.weight, params.grad_output,
+                              params.grad_rounded_output, params.grad_sum, params.grad_input, params.grad_update});
+  with_variant(params, is_aligned, [&]<typename V>() {
+    launch("the norm's backward kernel", norm_backward_kernel<V>, grid, stream, params);
+  });
 }
 
 }  // namespace heddle::cuda::norm

@@ -81,6 +81,14 @@ struct RowPart {
   }
 };
 
+/// Gives each thread the row's first entry.
+HEDDLE_DEVICE float first_entry(const Held& held) {
+  __shared__ float first;
+  if (thread_index() == 0) first = held.values[0];
+  __syncthreads();
+  return first;
+}
+
 /// Gives each thread the row's means of what the threads have summed. Calls that follow each other must alternate their
 /// `turn`, which saves a second barrier.
 template <int kCount>

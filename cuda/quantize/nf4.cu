@@ -3,6 +3,7 @@
 
 #include <heddle/cuda/quantize/nf4.h>
 #include <heddle/cuda/runtime/portable.h>
+#include <heddle/cuda/float8/cast.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
 
 namespace heddle::cuda::nf4 {
@@ -101,9 +102,31 @@ __global__ void __launch_bounds__(kThreads) encode_kernel(const Matrix matrix) {
   store_maxima(maxima[min(int64_t{thread_index()}, last_block)], matrix.maxima[block_index()]);
 }
 
+/// The levels in shared memory, where each has a bank of its own, so that look-ups never conflict.
+HEDDLE_DEVICE float* shared_levels() {
+  __shared__ float levels[kLevelCount];
+  return levels;
+}
+
+/// A barrier must follow.
+HEDDLE_DEVICE void fill_shared_levels() {
+  if (thread_index() < kLevelCount) shared_levels()[thread_index()] = kDeviceLevels.values[thread_index()];
+}
+
+HEDDLE_DEVICE float decoded_maximum(float root, float unit, float least) {
+  return __fadd_rn(__fmul_rn(root * root, unit), least);
+}
+
+HEDDLE_DEVICE Weights decoded_word(uint32_t indices, float maximum) {
+  Weights weights;
+  for (int i = 0; i < kWeightsPerWord; ++i) {
+    weights.values[i] = shared_levels()[(indices >> shift_of(i)) % kLevelCount] * maximum;
+  }
+  return weights;
+}
+
 template <typename T>
 __global__ void __launch_bounds__(kThreads) decode_kernel(const Matrix matrix) {
-  __shared__ float levels[kLevelCount];  // Each has a bank of its own, so look-ups never conflict.
   __shared__ float maxima[kBlocksPerGroup];
   uint32_t indices[kPasses] = {};
 #pragma unroll
@@ -111,21 +134,59 @@ __global__ void __launch_bounds__(kThreads) decode_kernel(const Matrix matrix) {
     if (const Word word(matrix, pass); word.exists) indices[pass] = __ldcs(matrix.indices + word.index);
   }
   const Maxima& group = matrix.maxima[block_index()];
-  const float root = group.roots[thread_index()];
-  maxima[thread_index()] = __fadd_rn(__fmul_rn(root * root, group.unit), group.least);
-  if (thread_index() < kLevelCount) levels[thread_index()] = kDeviceLevels.values[thread_index()];
+  maxima[thread_index()] = decoded_maximum(group.roots[thread_index()], group.unit, group.least);
+  fill_shared_levels();
   __syncthreads();  // The levels and the maxima are written.
 
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
     const Word word(matrix, pass);
-    Weights weights;
-    for (int i = 0; i < kWeightsPerWord; ++i) {
-      weights.values[i] = levels[(indices[pass] >> shift_of(i)) % kLevelCount] * maxima[word.block];
-    }
+    const Weights weights = decoded_word(indices[pass], maxima[word.block]);
     if (word.exists) store_floats<T>(matrix.floats, word.index * kWeightsPerWord, weights);
   }
 }
+
+/// The Source of the decoded matrix (see cuda/float8/cast.cuh).
+struct Decoded {
+  static constexpr float8::Type kType = float8::Type::kE4m3;
+  static constexpr int kBlocksPerSm = 4;
+  static constexpr int kParts = 1;
+  static constexpr bool kHasByproduct = false;
+
+  struct Loaded {
+    uint32_t indices;
+    uint8_t root;
+    float unit;
+    float least;
+  };
+
+  HEDDLE_DEVICE void prepare() const {
+    fill_shared_levels();
+    __syncthreads();
+  }
+
+  [[nodiscard]] HEDDLE_DEVICE Loaded load(int64_t row, int64_t column) const {
+    const uint64_t weight = (row * width) + column;
+    const Maxima& group = matrix.maxima[weight / kGroupSize];
+    return {matrix.indices[weight / kWeightsPerWord], group.roots[weight % kGroupSize / kBlockSize], group.unit,
+            group.least};
+  }
+
+  HEDDLE_DEVICE void prefetch(int64_t row, int64_t column) const {
+    const uint64_t weight = (row * width) + column;
+    float8::prefetch_to_l2(matrix.indices + (weight / kWeightsPerWord));
+  }
+
+  [[nodiscard]] HEDDLE_DEVICE float8::Computed<1> compute(const Loaded& loaded) const {
+    return {
+        {float8::as_bfloat16(decoded_word(loaded.indices, decoded_maximum(loaded.root, loaded.unit, loaded.least)))}};
+  }
+
+  HEDDLE_DEVICE void finish(int64_t /*row*/, int64_t /*column*/, const float8::Computed<1>& /*computed*/) const {}
+
+  Matrix matrix;
+  int64_t width;
+};
 
 Grid grid_of(const Matrix& matrix) { return {ceil_div<int64_t>(matrix.count, kGroupSize), kThreads}; }
 
@@ -139,6 +200,10 @@ void encode(const Matrix& matrix, cudaStream_t stream) {
 void decode(const Matrix& matrix, cudaStream_t stream) {
   with_float_type(matrix.type,
                   [&]<typename T>() { launch("NF4's decoding", decode_kernel<T>, grid_of(matrix), stream, matrix); });
+}
+
+void decode_to_float8(const Matrix& matrix, const float8::Copies& copies, cudaStream_t stream) {
+  float8::cast(Decoded{matrix, copies.width}, copies, {}, stream);
 }
 
 }  // namespace heddle::cuda::nf4

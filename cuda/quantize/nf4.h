@@ -3,6 +3,7 @@
 // The kernels that convert a contiguous matrix to NF4 and back.
 
 #include <cuda_runtime_api.h>
+#include <heddle/cuda/float8/launch.h>
 #include <heddle/cuda/quantize/nf4_format.h>
 #include <heddle/cuda/runtime/element_type.h>
 
@@ -25,5 +26,8 @@ void encode(const Matrix& matrix, cudaStream_t stream);
 
 /// Writes `floats`.
 void decode(const Matrix& matrix, cudaStream_t stream);
+
+/// Writes the E4M3 copies of what `decode` would give in bfloat16. It reads only `indices` and `maxima`.
+void decode_to_float8(const Matrix& matrix, const float8::Copies& copies, cudaStream_t stream);
 
 }  // namespace heddle::cuda::nf4

@@ -5,6 +5,7 @@
 // than 2^31 rows.
 
 #include <cuda_runtime_api.h>
+#include <heddle/cuda/float8/launch.h>
 #include <heddle/cuda/rotary/limits.h>
 #include <heddle/cuda/runtime/element_type.h>
 #include <heddle/cuda/runtime/heads_view.h>
@@ -31,10 +32,25 @@ struct BackwardParams : Params {
   float* partial_sums = nullptr;
 };
 
+/// The gradient of a projection whose first heads were rotated: bfloat16 [B * S, heads * head_dim], and contiguous. The
+/// head size and the number of pairs are multiples of 8, and every array is aligned to 32 bytes.
+struct PackedGradient {
+  const void* grad_output = nullptr;
+  void* grad_input = nullptr;  ///< optional
+  int head_dim = 0;
+  int rotated_width = 0;  ///< the columns of the heads that were rotated
+  HeadsView cos;          ///< as in Params, and both with the same strides
+  HeadsView sin;
+  bool interleaved = false;
+};
+
 void forward(const Params& params, cudaStream_t stream);
 
 int backward_blocks(const HeadsView& heads);
 
 void backward(const BackwardParams& params, cudaStream_t stream);
+
+/// The backward pass without a norm, which writes the input's gradient in E5M2.
+void backward_to_float8(const PackedGradient& params, const float8::Copies& copies, cudaStream_t stream);
 
 }  // namespace heddle::cuda::rotary

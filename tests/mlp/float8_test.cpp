@@ -1,71 +1,12 @@
 // FP8: the rounding of a matrix, the kernels against their twins, and the layers against their formulas.
 
-#include <heddle/backends/gemm/float8.h>
-#include <heddle/backends/mlp/activation.h>
 #include <heddle/backends/runtime/kernels.h>
-#include <heddle/tests/support/targets.h>
+#include <heddle/tests/mlp/float8_fixture.h>
 
 namespace heddle::testing {
 namespace {
 
-namespace gemm = backends::gemm;
-
-double relative_error(const Tensor& actual, const Tensor& expected) {
-  return ((actual.to(torch::kDouble) - expected).norm() / expected.to(torch::kDouble).norm()).item<double>();
-}
-
-gemm::Float8Copies empty_copies(const Tensor& matrix, torch::ScalarType type, bool scales_rows = false) {
-  gemm::Float8Copies copies{gemm::empty_float8(matrix, type, scales_rows),
-                            gemm::empty_transposed_float8(matrix, type, scales_rows)};
-  for (const Tensor& values : {copies.plain.values, copies.transposed.values}) values.view(torch::kByte).fill_(0x7F);
-  return copies;
-}
-
-void expect_same_bytes(const gemm::Float8Matrix& actual, const gemm::Float8Matrix& expected) {
-  EXPECT_TRUE(actual.scales.equal(expected.scales));
-  EXPECT_TRUE(actual.values.view(torch::kByte).equal(expected.values.view(torch::kByte)));
-}
-
-class Float8 : public OnTarget {
- protected:
-  void SetUp() override {
-    OnTarget::SetUp();
-    if (IsSkipped()) return;
-    if (const std::string lack = gemm::lack_of_float8(GetParam().device); !lack.empty())
-      GTEST_SKIP() << kDoesNotApply << lack;
-  }
-
-  [[nodiscard]] static bool is_gpu() { return GetParam().device == torch::kCUDA; }
-  [[nodiscard]] static Tensor normal(at::IntArrayRef sizes) { return torch::randn(sizes, GetParam().options()); }
-  [[nodiscard]] static Tensor master(at::IntArrayRef sizes) {
-    return (torch::randn(sizes, GetParam().device) / std::sqrt(sizes.back())).requires_grad_();
-  }
-
-  static Evaluation run(torch::ScalarType type, const TensorFunction& function, const Tensors& inputs,
-                        Tensors incoming = {}) {
-    const auto guarded = [&](const Tensors& given) {
-      const AutocastGuard autocast(GetParam().device, type);
-      return function(given);
-    };
-    return evaluate(guarded, inputs, std::move(incoming));
-  }
-
-  /// Rounds to a type under one scale that fits the largest number, and returns float64.
-  static Tensor rounded(const Tensor& tensor, torch::ScalarType type) {
-    const Tensor scale = tensor.detach().abs().max().to(torch::kFloat).log2().ceil().exp2() / 64;
-    return (tensor.detach().to(torch::kFloat) / scale).to(type).to(torch::kDouble) * scale;
-  }
-
-  // A GPU takes FP8 only where the layer is large enough to gain.
-  int64_t tokens_ = is_gpu() ? 1203 : 37;
-  int64_t width_ = is_gpu() ? 1168 : 24;
-  int64_t hidden_ = is_gpu() ? 1552 : 40;
-};
-
-INSTANTIATE_TEST_SUITE_P(Every, Float8,
-                         ::testing::Values(Target{torch::kCPU, torch::kBFloat16},
-                                           Target{torch::kCUDA, torch::kBFloat16}),
-                         target_name);
+INSTANTIATE_TEST_SUITE_P(Every, Float8, float8_targets(), target_name);
 
 TEST_P(Float8, RoundsEachNumberToItsNearestAndNeverSaturates) {
   for (const auto& [type, precision] : {std::pair{gemm::kFloat8, 1. / 16}, {gemm::kFloat8Gradient, 1. / 8}}) {
@@ -102,48 +43,6 @@ TEST_P(Float8, QuantizesAsTheTwinDoes) {
         expect_same_bytes(actual.transposed, expected.transposed);
         EXPECT_TRUE(!sum.defined() || sum.allclose(matrix.sum(0, false, torch::kFloat), 1e-5, 1e-3));
       }
-    }
-  }
-}
-
-TEST_P(Float8, TheActivationWritesWhatQuantizingItsFloatsWould) {
-  for (const int64_t function : {0, 1, 2, 3}) {
-    for (const bool is_gated : {false, true}) {
-      SCOPED_TRACE(c10::str("function ", function, is_gated ? ", gated" : ""));
-      const backends::mlp::Settings settings{function, is_gated};
-      const int64_t width = function == 3 && is_gpu() ? 3344 : 144;
-      const Tensor hidden = normal({139, is_gated ? 2 * width : width});
-      const Tensor gradient = normal({139, width});
-      if (function % 2 == 1) gradient[7].mul_(1e4);  // The sample of rows misses it.
-      const backends::mlp::Activated reference{torch::empty_like(gradient)};
-      const backends::mlp::HiddenGradient grad_reference{torch::empty_like(hidden)};
-      activate_backward(settings, hidden, gradient, reference, grad_reference);
-
-      const gemm::Float8Copies activated = empty_copies(gradient, gemm::kFloat8, /*scales_rows=*/true);
-      const backends::mlp::Activated forward{torch::empty_like(gradient), activated.plain};
-      const backends::mlp::Activated again{torch::empty_like(gradient),
-                                           {activated.transposed.values, activated.plain.scales}};
-      const gemm::Float8Copies copies = empty_copies(hidden, gemm::kFloat8Gradient);
-      const backends::mlp::HiddenGradient grad_hidden{torch::empty_like(hidden), copies,
-                                                      hidden.new_empty({hidden.size(1)}, torch::kFloat)};
-      activate(settings, hidden, forward);
-      activate_backward(settings, hidden, gradient, again, grad_hidden);
-      EXPECT_TRUE(forward.floats.equal(again.floats));
-      EXPECT_LT(relative_error(forward.floats, reference.floats), 1e-3);
-      EXPECT_LT(relative_error(grad_hidden.floats, grad_reference.floats), 1e-3);
-      EXPECT_LT(relative_error(grad_hidden.row_sum, grad_hidden.floats.sum(0, false, torch::kDouble)), 1e-5);
-
-      gemm::Float8Copies expected = empty_copies(gradient, gemm::kFloat8, /*scales_rows=*/true);
-      gemm::compose_quantize(forward.floats, expected);
-      expect_same_bytes(forward.float8, expected.plain);
-      expect_same_bytes(again.float8, expected.transposed);
-      const gemm::Float8Matrix unfused = gemm::empty_float8(gradient, gemm::kFloat8, /*scales_rows=*/true);
-      gemm::quantize(forward.floats, {unfused});
-      expect_same_bytes(unfused, expected.plain);
-      expected = empty_copies(hidden, gemm::kFloat8Gradient);
-      gemm::compose_quantize(grad_hidden.floats, expected);
-      expect_same_bytes(copies.plain, expected.plain);
-      expect_same_bytes(copies.transposed, expected.transposed);
     }
   }
 }
@@ -195,13 +94,8 @@ TEST_P(Float8, AnMlpStaysNearBfloat16WithAdaptersAndWithoutScalesForRows) {
 TEST_P(Float8, AModulesStackedAdaptersGetTheGradientsOfSeparateOnes) {
   FusedMlp mlp(FusedMlpOptions(width_, hidden_).gated(true).activation(Activation::kSilu).lora(LoraOptions(8)));
   mlp->to(GetParam().device);
-  freeze_all_but_lora(*mlp);
   Tensors x{normal({tokens_, width_}).requires_grad_()};
-  for (const Tensor& parameter : mlp->parameters()) {
-    if (!parameter.requires_grad()) continue;
-    parameter.detach().normal_(0, 0.05);
-    x.push_back(parameter);
-  }
+  for (const Tensor& adapter : with_trained_adapters(*mlp)) x.push_back(adapter);
   const auto gradients = [&](torch::ScalarType type, bool is_stacked) {
     const AutocastGuard autocast(GetParam().device, type);
     LinearWeights expand = mlp->expand->weights();

@@ -69,6 +69,16 @@ TEST(BlockSlots, TakeAMixerOfTheCallersOwnThatDecodesFromTheCache) {
   EXPECT_FAILS("the slot holds a RunningSum, not a FusedAttention", block->options.attention());
 }
 
+TEST(BlockSlots, CallASubclassThroughItsOwnOverride) {
+  struct Silent : FusedMlpImpl {
+    using FusedMlpImpl::FusedMlpImpl;
+    Tensor forward_in_block(const Tensor& input, const BatchLayout& /*batch*/) override { return input * 0; }
+  };
+  TransformerBlock block(TransformerBlockOptions(FusedAttentionOptions(8, 2)));
+  block->mlp = std::make_shared<Silent>(8);
+  EXPECT_FALSE(block->forward_residual({torch::randn({2, 5, 8})}).update.any().item<bool>());
+}
+
 TEST(BlockSlots, AreFilledByTheirTypeInYaml) {
   const auto options = options_from_yaml<TransformerBlockOptions>(
       yaml::parse("{attention: {type: FusedMlp, embed_dim: 8}, mlp: {type: FusedAttention, num_heads: 2}}"));

@@ -89,7 +89,7 @@ TEST_P(Budget, EveryPlanGivesTheSameBitsUnderDropout) {
                                             {NormPlacement::kPre, false},
                                             {NormPlacement::kPost, false},
                                             {NormPlacement::kSandwich, true}}) {
-    BlockStack stack(placement, has_lora);
+    BlockStack stack(placement, has_lora, has_lora ? NormType::kRms : NormType::kLayer);
     stack.to(device);
     const Tensor x = input();
     const BatchLayout batch = has_lora ? BatchLayout::packed({100, 7, 193}, device) : BatchLayout();
@@ -107,8 +107,7 @@ TEST_P(Budget, EveryPlanGivesTheSameBitsUnderDropout) {
   }
 }
 
-// On a GPU, LayerNorm measures a row from the stream's first entry, and a recomputed one from the sum's.
-TEST_P(Budget, PiecesOfTokensAndLayerNormChangeOnlyTheRounding) {
+TEST_P(Budget, PiecesOfTokensChangeOnlyTheRounding) {
   for (const bool has_lora : {false, true}) {
     BlockStack stack(NormPlacement::kPre, has_lora, NormType::kLayer);
     stack.to(GetParam().device);

@@ -1,0 +1,69 @@
+#pragma once
+
+// Lets a kernel write its result in FP8 although it cannot work in the square tiles of cast.cuh. The kernel itself is
+// launched in each of the three passes that cast.cuh describes, and writes the plain copy. A fourth launch transposes
+// those bytes, if that copy is wanted too.
+
+#include <heddle/cuda/float8/maxima.cuh>
+#include <heddle/cuda/runtime/launch.cuh>
+
+namespace heddle::cuda::float8 {
+
+enum class Pass : uint8_t { kSample, kCast, kRepeat };
+
+/// A pass computes every `row_step`-th row.
+HEDDLE_HOST_DEVICE constexpr int row_step(Pass pass) { return pass == Pass::kSample ? kSampleStride : 1; }
+
+/// Each of the kernel's threads calls this first, and returns if it is false.
+template <Pass kPass>
+HEDDLE_DEVICE bool begin_pass(const Copies& copies) {
+  wait_for_earlier_kernels();
+  return kPass != Pass::kRepeat || copies.maxima->needed_scale != 0;
+}
+
+/// A thread's part of a pass. Whole warps construct it and finish it.
+template <Type kType, Pass kPass>
+class PlainWriter {
+ public:
+  HEDDLE_DEVICE explicit PlainWriter(const Copies& copies) : copies_(copies) {
+    if constexpr (kPass == Pass::kCast) scale_ = sampled_scale(*copies.maxima, kType);
+    if constexpr (kPass == Pass::kRepeat) scale_ = copies.maxima->needed_scale;
+  }
+
+  template <int kSize>
+  HEDDLE_DEVICE void write(int64_t row, int64_t column, const Vector<float, kSize>& floats) {
+    largest_ = largest_magnitude(floats, largest_);
+    if constexpr (kPass != Pass::kSample) {
+      const auto bytes = round_vector<kType>(floats, inverse_of(scale_));
+      auto* const target = static_cast<uint8_t*>(copies_.plain) + (row * copies_.width) + column;
+      *reinterpret_cast<std::remove_const_t<decltype(bytes)>*>(target) = bytes;
+    }
+  }
+
+  HEDDLE_DEVICE void finish() const {
+    if constexpr (kPass == Pass::kSample) {
+      const float largest = max_over_lanes(largest_, kWarpSize);
+      if (lane_index() == 0) raise_atomically(copies_.maxima->of_sample[block_index() % kSampleBlocks], largest);
+    } else {
+      if (block_index() == 0 && thread_index() == 0) *copies_.plain_scale = scale_;
+      if (kPass == Pass::kCast) check_scale(*copies_.maxima, scale_, largest_, kType);
+    }
+  }
+
+ private:
+  const Copies& copies_;
+  float scale_ = 0;
+  float largest_ = 0;
+};
+
+/// Calls `launch_pass<Pass>()` for each pass. `copies` has a plain copy, and neither row factors nor partial sums.
+template <typename Launch>
+void run_passes(const Copies& copies, cudaStream_t stream, Launch launch_pass) {
+  check(cudaMemsetAsync(copies.maxima, 0, sizeof(Maxima), stream), "clearing the FP8 maxima");
+  launch_pass.template operator()<Pass::kSample>();
+  launch_pass.template operator()<Pass::kCast>();
+  launch_pass.template operator()<Pass::kRepeat>();
+  if (copies.transposed != nullptr) transpose(copies, stream);
+}
+
+}  // namespace heddle::cuda::float8
