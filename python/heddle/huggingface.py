@@ -12,19 +12,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import (
-    AttentionInterface,
-    AttentionMaskInterface,
-    DistilBertModel,
-    ModernBertModel,
-    PreTrainedModel,
-    masking_utils,
-)
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 from transformers.utils.output_capturing import _active_collector
 
 from heddle.functions import Options, attention, attention_with_weights, packed_attention
 from heddle.huggingface_mask import Mask, Packing, empty_rows_of, make_mask
-from heddle.huggingface_positions import numbers_by_positions, with_packing_despite_cache, with_positions_for_attention
+from heddle.huggingface_positions import (
+    current_call,
+    hold_examples_apart,
+    numbers_by_positions,
+    require_no_recurrent_layers,
+    with_packing_despite_cache,
+)
 
 # Models hand every keyword that they do not read down to attention. These say nothing that its other arguments do not.
 HARMLESS_KEYWORDS = {
@@ -36,8 +35,6 @@ HARMLESS_KEYWORDS = {
     *("mm_token_type_ids", "grid_thw", "second_per_grid_ts"),  # from a processor of images
 }
 HARMLESS_PREFIXES = ("output_", "return_", "decoder_")
-# The entries of a config's `layer_types` that carry a state from token to token.
-RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
 
 
 def refusal(module: torch.nn.Module, cause: str, remedy: str = "") -> ValueError:
@@ -98,16 +95,6 @@ def require_fit_for_packing(module: torch.nn.Module, mask: Tensor, same_example:
         raise refusal(module, cause, ", or pad the examples instead")
 
 
-def require_no_recurrent_layers(module: torch.nn.Module) -> None:
-    """Recurrent layers do not read `position_ids`, so their state would pass from one packed example to the next."""
-    if not RECURRENT_LAYERS.isdisjoint(getattr(getattr(module, "config", None), "layer_types", None) or ()):
-        raise ValueError(
-            'attn_implementation="heddle" cannot keep examples apart in recurrent layers by position_ids alone. '
-            "Pad the examples, or give the collator return_flash_attn_kwargs=True and return_seq_idx=True, "
-            "and install the kernels that those layers pack with, such as causal-conv1d and flash-linear-attention."
-        )
-
-
 def are_weights_collected(module: torch.nn.Module, mask: Tensor | Mask | None) -> bool:
     """A model collects attention weights with hooks, and need not pass `output_attentions` down to its attention."""
     # Reading the collector breaks a compiled graph, as the hooks themselves do.
@@ -139,9 +126,9 @@ def attend(
     cu_seq_lens_k: Tensor | None = None,
     max_length_q: int | None = None,
     max_length_k: int | None = None,
+    packing_of_rows: Packing | None = None,
     seq_idx: Tensor | None = None,
     position_ids: Tensor | None = None,
-    model_position_ids: Tensor | None = None,
     output_attentions: bool | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
@@ -155,6 +142,8 @@ def attend(
 
     known = attention_mask if isinstance(attention_mask, Mask) else None
     known = known if known is not None and known.shape == (batch, 1, queries, keys) else None
+    if packing_of_rows is not None:
+        cu_seq_lens_q, cu_seq_lens_k, max_length_q, max_length_k = packing_of_rows
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         tokens = queries if known is None or known.whole is None else known.whole.shape[2]
         if cu_seq_lens_q is None or cu_seq_lens_k is None or tokens != keys:
@@ -163,12 +152,13 @@ def attend(
         torch._assert_async(starts[0][-1] == batch * keys, "heddle: cu_seq_lens_q must end with the token count")
         packing: Packing | None = Packing(*starts, int(max_length_q or keys), int(max_length_k or keys))
     else:
-        positions = model_position_ids if position_ids is None else position_ids
-        packing = None if known is None else packing_by_tokens(known, seq_idx, positions)
+        packing = None if known is None else packing_by_tokens(known, seq_idx, position_ids)
         if seq_idx is None and known is not None and (packing is not None or known.packing is not None):
             require_no_recurrent_layers(module)
     if packing is not None and getattr(getattr(module, "config", None), "is_encoder_decoder", False):
         raise refusal(module, "belongs to an encoder-decoder, whose two sides one packing cannot describe")
+    if packing is not None:
+        current_call.note_packing()
 
     if known is not None and known.dense is None:
         options["window_left"], options["window_right"] = known.left, known.right
@@ -226,9 +216,15 @@ choose_implementation = PreTrainedModel.get_correct_attn_implementation
 def choose_heddle_only_if_used(
     model: PreTrainedModel, requested_attention: str | None, *rest: Any, **named: Any
 ) -> str:
-    if requested_attention == "heddle" and has_own_attention(model):
-        warnings.warn(f"{type(model).__name__} has its own attention, and runs that in place of Heddle's", stacklevel=2)
-        requested_attention = "eager"
+    if requested_attention == "heddle":
+        if has_own_attention(model):
+            message = f"{type(model).__name__} has its own attention, and runs that in place of Heddle's"
+            warnings.warn(message, stacklevel=2)
+            model.is_fallback_from_heddle = True  # type: ignore[assignment]
+            requested_attention = "eager"
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel):
+                hold_examples_apart(part)
     return choose_implementation(model, requested_attention, *rest, **named)
 
 
@@ -237,5 +233,3 @@ AttentionMaskInterface.register("heddle", make_mask)
 # `transformers` checks that a model supports each of its own implementations, but lets any model take a registered one.
 PreTrainedModel.get_correct_attn_implementation = choose_heddle_only_if_used  # type: ignore[method-assign,assignment]
 masking_utils._preprocess_mask_arguments = with_packing_despite_cache(masking_utils._preprocess_mask_arguments)
-for encoder in (DistilBertModel, ModernBertModel):
-    encoder.forward = with_positions_for_attention(encoder.forward)  # type: ignore[method-assign]

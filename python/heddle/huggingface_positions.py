@@ -1,26 +1,67 @@
 """Finds examples that only `position_ids` mark as packed, where `transformers` would lose those on their way.
 
-A decoder leaves the packing out of its masks whenever it has a cache, which it has by default. Two encoders use the
-positions for their embeddings alone. The wrappers here change nothing under another attention implementation.
+A decoder leaves the packing out of its masks whenever it has a cache, which it has by default, and many models use the
+positions for their embeddings alone. So a model's call gets the keywords that a collator would have added for the
+examples, and is refused if the packing still reaches neither a mask nor attention. The wrappers here change nothing
+in a model that was not asked for Heddle's attention.
 """
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
+
+from heddle.huggingface_mask import Packing
 
 Function = Callable[..., Any]
 
+# The entries of a config's `layer_types` that carry a state from token to token.
+RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
+
+
+class ModelCall(threading.local):
+    awaits_packing = False  # whether a model has been called, and no mask or attention has yet taken up its packing
+
+    def note_packing(self) -> None:
+        if self.awaits_packing:  # Dynamo refuses any write from a checkpointed layer.
+            self.awaits_packing = False
+
+
+current_call = ModelCall()
+
+
+def has_recurrent_layers(module: torch.nn.Module) -> bool:
+    return not RECURRENT_LAYERS.isdisjoint(getattr(getattr(module, "config", None), "layer_types", None) or ())
+
+
+def require_no_recurrent_layers(module: torch.nn.Module) -> None:
+    """Recurrent layers do not read `position_ids`, so their state would pass from one packed example to the next."""
+    if has_recurrent_layers(module):
+        raise ValueError(
+            'attn_implementation="heddle" cannot keep examples apart in recurrent layers by position_ids alone. '
+            "Pad the examples, or give the collator return_flash_attn_kwargs=True and return_seq_idx=True, "
+            "and install the kernels that those layers pack with, such as causal-conv1d and flash-linear-attention."
+        )
+
 
 def numbers_by_positions(positions: Tensor) -> Tensor | None:
-    """Returns the number of each token's sequence if positions [B, S] count up, and go back to a row's first one."""
-    is_start = positions == positions[:, :1]
-    is_packed = is_start[:, 1:].any() & (is_start[:, 1:] | (positions.diff() == 1)).all()
+    """Returns the number of each token's sequence if positions [B, S] count up, and go back to a row's first one.
+
+    Multimodal positions [axes, B, S] need not count up, and go back on all their axes at once.
+    """
+    is_start = positions == positions[..., :1]
+    if positions.ndim == 3:
+        is_start = is_start.all(0)
+        is_packed = is_start[:, 1:].any()
+    else:
+        is_packed = is_start[:, 1:].any() & (is_start[:, 1:] | (positions.diff() == 1)).all()
     if torch.compiler.is_compiling():
-        remedy = "pass cu_seq_lens_q and cu_seq_lens_k too, or use_cache=False to a decoder"
+        remedy = "pass cu_seq_lens_q and cu_seq_lens_k too; most decoders also pack with use_cache=False"
         torch._assert_async(~is_packed, f"heddle: a compiled model cannot pack by position_ids alone; {remedy}")
         return None
     return is_start.cumsum(1) if is_packed else None
@@ -34,27 +75,85 @@ def with_packing_despite_cache(preprocess: Function) -> Function:
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
         result = preprocess(*arguments, **keywords)
         given = dict(zip(names, arguments, strict=False)) | keywords
-        if given["config"]._attn_implementation != "heddle" or torch.compiler.is_compiling():
-            return result
+        may_search = given["config"]._attn_implementation == "heddle" and not torch.compiler.is_compiling()
         is_finished, padding, numbers, queries, keys, *offsets = result
         positions = given.get("position_ids")
-        may_be_packed = not is_finished and padding is None and numbers is None and queries == keys
-        if may_be_packed and positions is not None and positions.shape[1:] == (queries,):
+        may_be_packed = may_search and not is_finished and padding is None and numbers is None
+        if may_be_packed and queries == keys and positions is not None and positions.shape[1:] == (queries,):
             numbers = numbers_by_positions(positions.expand(len(given["inputs_embeds"]), -1))
+        if numbers is not None:
+            current_call.note_packing()
         return is_finished, padding, numbers, queries, keys, *offsets
 
     return wrapper
 
 
-def with_positions_for_attention(forward: Function) -> Function:
-    """Takes the `forward` of a model that hands its layers every keyword but `position_ids`."""
-    names = tuple(inspect.signature(forward).parameters)
+def positions_that_may_pack(given: dict[str, Any]) -> Tensor | None:
+    """Takes a model's arguments by their names. Returns its positions for each row, unless it has a mask."""
+    positions: Tensor | None = given.get("position_ids")
+    tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+    if positions is None or tokens is None or given.get("attention_mask") is not None or positions.ndim not in (2, 3):
+        return None
+    batch, length = positions.shape[-2:]
+    fits = length > 1 and tokens.shape[1:2] == (length,) and (batch == 1 or batch == len(tokens))
+    return positions.expand(*positions.shape[:-2], len(tokens), length) if fits else None
+
+
+def runs_own_attention(model: PreTrainedModel) -> bool:
+    """Whether a model was asked for Heddle's attention, but has its own."""
+    return getattr(model, "is_fallback_from_heddle", False)
+
+
+def keywords_for(numbers: Tensor) -> dict[str, Any]:
+    """A model's own code, such as an indexer that chooses keys, takes a collator's keywords to describe one row."""
+    packing, names = Packing.of(numbers), ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+    return dict(zip(names, packing, strict=True)) if len(numbers) == 1 else {"packing_of_rows": packing}
+
+
+def with_examples_apart(forward: Function) -> Function:
+    parameters = inspect.signature(forward).parameters
+    names, takes_keywords = tuple(parameters), any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    is_encoder_decoder = "decoder_input_ids" in names
 
     @functools.wraps(forward)
-    def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        given = dict(zip(names, arguments, strict=False)) | keywords
-        if given["self"].config._attn_implementation == "heddle":
-            keywords["model_position_ids"] = given.get("position_ids")
-        return forward(*arguments, **keywords)
+    def wrapper(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> Any:
+        given = dict(zip(names[1:], arguments, strict=False)) | keywords
+        uses_heddle = model.config._attn_implementation == "heddle"
+        positions = positions_that_may_pack(given) if uses_heddle or runs_own_attention(model) else None
+        has_only_positions = given.get("cu_seq_lens_q") is None and given.get("seq_idx") is None
+        is_compiling = torch.compiler.is_compiling()
+        if positions is None or (is_compiling and not has_only_positions):
+            return forward(model, *arguments, **keywords)
+        # A compiled graph cannot add keywords for what it finds, but its masks can hold the packing.
+        if has_only_positions and (not is_compiling or has_recurrent_layers(model)):
+            numbers = numbers_by_positions(positions)
+            if numbers is None:
+                return forward(model, *arguments, **keywords)
+            require_no_recurrent_layers(model)
+            keywords |= keywords_for(numbers) if takes_keywords and uses_heddle else {}
+        current_call.awaits_packing = True
+        try:
+            result = forward(model, *arguments, **keywords)
+            is_lost = current_call.awaits_packing or is_encoder_decoder
+        finally:
+            current_call.awaits_packing = False
+        if is_lost and numbers_by_positions(positions) is not None:
+            raise ValueError(
+                f'attn_implementation="heddle" cannot keep packed examples apart in {type(model).__name__}, which does '
+                "not tell all its layers where they begin. Pad the examples instead."
+            )
+        return result
 
+    wrapper.holds_examples_apart = True  # type: ignore[attr-defined]
     return wrapper
+
+
+def hold_examples_apart(model: PreTrainedModel) -> None:
+    """Wraps the `forward` of a model's class, once, unless it just hands `position_ids` to a text model within it."""
+    kind = type(model)
+    names = inspect.signature(kind.forward).parameters
+    has_inner_model = "labels" in names or "text_config" in model.config.sub_configs
+    hands_on = has_inner_model and "position_ids" in names and "decoder_input_ids" not in names
+    needs_wrapper = "input_ids" in names and (not hands_on or runs_own_attention(model))
+    if needs_wrapper and not hasattr(kind.forward, "holds_examples_apart"):
+        kind.forward = with_examples_apart(kind.forward)

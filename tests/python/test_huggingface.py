@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import transformers as hf
+from torch.utils.checkpoint import checkpoint
 
 import heddle
 import transformers_sweep as sweep
@@ -226,6 +227,68 @@ def test_examples_stay_apart_in_layers_that_read_their_mask_or_get_no_positions(
     assert sweep.is_close(sweep.tiny_model(config, "heddle")(**batch).logits, sweep.alone(eager))
 
 
+def tiny(name):
+    try:
+        config, _ = sweep.build_eager(name)
+    except (KeyError, ValueError):
+        pytest.skip(f"does not apply: this transformers cannot build a tiny {name}")
+    return sweep.tiny_model(config, "heddle")
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "glm_moe_dsa", "qwen2_vl", "distilbert", "layoutlm"])
+def test_positions_alone_hold_examples_apart_in_a_model_that_leaves_them_out_of_its_masks(name):
+    model = tiny(name)
+    assert sweep.holds_apart(model, rows=1)
+    assert sweep.is_close(sweep.packed_by_positions(model), sweep.packed(model))
+    try:
+        assert sweep.holds_apart(model, rows=2)
+    except ValueError as error:
+        assert name in ("deepseek_v32", "glm_moe_dsa") and "chooses its keys across packed examples" in str(error)
+
+
+def test_multimodal_positions_pack_where_all_their_axes_go_back():
+    model, tokens = tiny("qwen2_vl"), sweep.tokens_of(1, 12)
+    with_image = torch.tensor([[0, 1, 1, 1, 1, 3], [0, 1, 1, 2, 2, 3], [0, 1, 2, 1, 2, 3]])[:, None]
+    expected = torch.cat([model(part, position_ids=with_image).logits for part in tokens.chunk(2, 1)], 1)
+    assert sweep.is_close(model(tokens, position_ids=with_image.repeat(1, 1, 2)).logits, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.* has its own attention")
+def test_a_model_with_its_own_attention_packs_by_its_mask_or_is_refused():
+    model = tiny("gpt_neo")
+    assert sweep.is_close(sweep.packed_by_positions(model, use_cache=False), sweep.alone(model))
+    for refused in (model, tiny("bloom")):
+        with pytest.raises(ValueError, match="cannot keep packed examples apart"):
+            sweep.packed(refused)
+
+
+def test_a_model_that_loses_the_packing_is_refused():
+    model = tiny("dpr")
+    with pytest.raises(ValueError, match="cannot keep packed examples apart in DPRQuestionEncoder"):
+        sweep.packed_by_positions(model)
+    tokens = sweep.tokens_of(1, 5)
+    assert model(tokens, position_ids=torch.arange(5)[None])[0].equal(model(tokens)[0])
+
+
+@pytest.mark.parametrize(("name", "use_cache"), [("gpt_bigcode", True), ("doge", True), ("qwen2_vl", False)])
+def test_a_compiled_model_whose_masks_lack_the_packing_refuses_it(name, use_cache):
+    model = tiny(name)
+    torch.compiler.reset()
+    model.compile(backend="eager")
+    with pytest.raises(RuntimeError, match="cannot pack by position_ids alone"):
+        sweep.packed_by_positions(model, use_cache=use_cache)
+
+
+def test_a_checkpointed_layer_takes_packed_examples_in_one_compiled_graph():
+    heads, starts = torch.randn(3, 1, 2, 4, 8, requires_grad=True), torch.tensor([0, 1, 4], dtype=torch.int32)
+
+    def layer(heads):
+        return huggingface.attend(None, *heads, cu_seq_lens_q=starts, cu_seq_lens_k=starts)[0]
+
+    compiled = torch.compile(lambda x: checkpoint(layer, x, use_reentrant=False), backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(heads), layer(heads))
+
+
 def test_packing_that_cannot_be_followed_is_refused():
     examples = torch.randint(3, 50, (19,)).split([7, 1, 11])
     with pytest.raises(ValueError, match="belongs to an encoder-decoder"):
@@ -316,7 +379,7 @@ COMMON = ["qwen3", "qwen3_5_text", "gemma3_text", "gemma4_text", "phi3", "gpt2",
 @pytest.mark.parametrize("name", OWN_ATTENTION + COMMON)
 def test_a_family_equals_eager_attention(name):
     verdicts = sweep.compare(name)
-    verdicts.pop("packed", None)
+    verdicts = {case: verdict for case, verdict in verdicts.items() if not case.startswith("packed")}
     assert set(verdicts.values()) == {"same"} and len(verdicts) >= 3, verdicts
 
 

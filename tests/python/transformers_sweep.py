@@ -183,6 +183,21 @@ def packed(model, **options):
     return forward(model, **batch, **options)
 
 
+def packed_by_positions(model, rows=1, changes_first=False, **options):
+    """Returns the result for the last row, which alone has several examples."""
+    tokens = tokens_of(1, sum(PACKED_LENGTHS)).repeat(rows, 1)
+    tokens[-1, : PACKED_LENGTHS[0]] += changes_first
+    positions = torch.arange(sum(PACKED_LENGTHS)).repeat(rows, 1)
+    positions[-1] = torch.cat([torch.arange(length) for length in PACKED_LENGTHS])
+    return forward(model, input_ids=tokens, position_ids=positions, **options)[-1:]
+
+
+def holds_apart(model, rows):
+    """Whether the later examples of a row that `position_ids` alone pack are independent of its first."""
+    results = (seeded(functools.partial(packed_by_positions, rows=rows, changes_first=one), model) for one in (0, 1))
+    return is_close(*(result[:, PACKED_LENGTHS[0] :] for result in results))
+
+
 def alone(model):
     parts = tokens_of(1, sum(PACKED_LENGTHS)).split(PACKED_LENGTHS, 1)
     return torch.cat(
@@ -265,6 +280,28 @@ def compare(name):
         try:
             actual = seeded(case, ours)
             verdicts[title] = "same" if any(is_close(actual, one) for one in expected) else "DIFFERS"
+        except Exception as error:
+            verdicts[title] = described(error)
+    return verdicts | verdicts_on_positions(eager, ours)
+
+
+def is_as_under_a_mask(eager, ours, rows):
+    """An encoder may join neighbouring tokens outside attention, as MobileBERT's embeddings do."""
+    with contextlib.suppress(Exception):
+        expected = packed_by_positions(eager, attention_mask=OTHER_EXAMPLES * torch.finfo().min)
+        return is_close(packed_by_positions(ours, rows), expected)
+
+
+def verdicts_on_positions(eager, ours):
+    """Eager attention is no reference for these cases, since it often lets the examples see each other."""
+    verdicts = {}
+    for title, rows in {"packed by positions": 1, "packed by positions in two rows": 2}.items():
+        try:
+            assert packed_by_positions(eager, rows).isfinite().all()
+        except Exception:
+            continue
+        try:
+            verdicts[title] = "same" if holds_apart(ours, rows) or is_as_under_a_mask(eager, ours, rows) else "DIFFERS"
         except Exception as error:
             verdicts[title] = described(error)
     return verdicts
