@@ -1,9 +1,11 @@
+#include <c10/util/hash.h>
 #include <heddle/core/files.h>
 #include <heddle/models/adapter.h>
 #include <heddle/models/adapter_files.h>
 #include <heddle/models/config_file.h>
 #include <heddle/models/differences.h>
 #include <heddle/models/settings.h>
+#include <heddle/training/checkpoint.h>
 #include <torch/torch.h>
 
 #include <regex>
@@ -14,6 +16,7 @@ namespace {
 
 constexpr std::string_view kPeftPrefix = "base_model.model.";
 constexpr std::string_view kRowsSuffix = ".token_adapter.trainable_tokens_delta";
+constexpr const char* kBaseChecksum = "base_checksum";
 
 // Returns an adapter's tensors, under the names that they have in the base model.
 LazyTensors open_adapter(const std::filesystem::path& folder) {
@@ -129,7 +132,27 @@ bool is_untied_by_checkpoint(const Model& model, const Config& config) {
   return language != nullptr && language->ties_embeddings && model.trainable_tokens.size() > 1;
 }
 
+AdapterNotes read_adapter_notes(const std::filesystem::path& file) try {
+  if (!std::filesystem::exists(file)) return {};
+  const nlohmann::json json = read_config_file(file);
+  AdapterNotes notes{.end_tokens = json.value("end_tokens", Tokens()),
+                     .positions = read_optional_size(json.value("model", nlohmann::json::object()), "positions")};
+  if (json.contains(kBaseChecksum)) notes.base_checksum = json.at(kBaseChecksum).get<std::string>();
+  return notes;
+} catch (const nlohmann::json::exception& error) {
+  C10_THROW_ERROR(Error, c10::str(file.string(), " is not as Heddle wrote it: ", error.what()));
+}
+
 }  // namespace
+
+std::string checksum_of_weights(const std::optional<std::filesystem::path>& folder) {
+  if (!folder) return "";
+  std::string checksums;
+  for (const auto& [name, tensor] : open_safetensors(*folder)) {
+    checksums += c10::str(name, "=", checksum_of(tensor.read()), ";");
+  }
+  return c10::sha1(checksums).str();
+}
 
 bool is_adapter_folder(const std::filesystem::path& folder) {
   return std::filesystem::exists(folder / kAdapterConfigFile) && !std::filesystem::exists(folder / kConfigFile);
@@ -151,6 +174,7 @@ AdapterConfig read_adapter_config(const std::filesystem::path& folder) {
   config.tokens = tokens_listed(json.value("trainable_token_indices", nlohmann::json()), file);
   config.settings = json.value(kOwnKey, nlohmann::json::object()).value("model", nlohmann::json::object());
   config.settings.erase("tie_embeddings");  // `load_pretrained` unties them again, from the base model's tensors.
+  config.notes = read_adapter_notes(folder / kAdapterNotesFile);
   return config;
 }
 
@@ -165,12 +189,19 @@ void unfreeze_saved_modules(Model& model, const std::filesystem::path& folder) {
   }
 }
 
-void load_adapter(Model& model, const std::filesystem::path& folder) {
+void require_lora_of_adapter(const std::optional<LoraOptions>& lora, const std::filesystem::path& folder) {
+  const LoraOptions saved = read_adapter_config(folder).lora;
+  TORCH_CHECK(lora && lora->rank() == saved.rank() && lora->alpha_or_default() == saved.alpha_or_default(),
+              "the adapter ", folder.string(), " needs LoRA with rank ", saved.rank(), " and alpha ",
+              saved.alpha_or_default(), "; leave other values out of the config");
+}
+
+void load_adapter(Model& model, const std::optional<std::filesystem::path>& base, const std::filesystem::path& folder) {
   const AdapterConfig config = read_adapter_config(folder);
-  TORCH_CHECK(model.lora && model.lora->rank() == config.lora.rank() &&
-                  model.lora->alpha_or_default() == config.lora.alpha_or_default(),
-              "the adapter ", folder.string(), " needs LoRA with rank ", config.lora.rank(), " and alpha ",
-              config.lora.alpha_or_default(), "; leave other values out of the config");
+  TORCH_CHECK(!config.notes.base_checksum || config.notes.base_checksum == checksum_of_weights(base), "the adapter ",
+              folder.string(), " was trained over other weights than its base model has now; put those back or, to ",
+              "use it over these, remove the key ", kBaseChecksum, " from ", (folder / kAdapterNotesFile).string());
+  require_lora_of_adapter(model.lora, folder);
   auto* const language = dynamic_cast<LanguageModel*>(&model);
   if (language != nullptr && !config.tokens.empty() && model.trainable_tokens.empty()) {
     language->train_tokens(config.tokens);
@@ -200,7 +231,8 @@ void load_adapter(Model& model, const std::filesystem::path& folder) {
 }
 
 nlohmann::json save_adapter(const Model& model, Config& config, const nlohmann::json& source,
-                            const std::optional<std::string>& base, const std::filesystem::path& folder) {
+                            const std::optional<std::string>& base, const std::string& base_checksum,
+                            const Tokens& end_tokens, const std::filesystem::path& folder) {
   if (!model.lora) C10_THROW_ERROR(ValueError, "save_adapter: the model has no LoRA");
   nlohmann::json settings = base ? settings_that_differ(config, source) : nlohmann::json();
   if (is_untied_by_checkpoint(model, config)) settings["tie_embeddings"] = false;
@@ -218,9 +250,9 @@ nlohmann::json save_adapter(const Model& model, Config& config, const nlohmann::
     // peft always takes the whole of `classifier`, which has two layers in RoBERTa.
     whole.insert(name.starts_with("classifier.") ? "classifier" : in_whole_model(model, module_of(name)));
   }
-  const bool is_language_model = dynamic_cast<const LanguageModel*>(&model) != nullptr;
+  const auto* const language = dynamic_cast<const LanguageModel*>(&model);
   nlohmann::json json{{"peft_type", settings.empty() ? "LORA" : "HEDDLE_LORA"},
-                      {"task_type", is_language_model ? "CAUSAL_LM" : "SEQ_CLS"},
+                      {"task_type", language != nullptr ? "CAUSAL_LM" : "SEQ_CLS"},
                       {"base_model_name_or_path", base ? nlohmann::json(*base) : nlohmann::json()},
                       {"r", model.lora->rank()},
                       {"lora_alpha", model.lora->alpha_or_default()},
@@ -235,7 +267,10 @@ nlohmann::json save_adapter(const Model& model, Config& config, const nlohmann::
     json["trainable_token_indices"][in_whole_model(model, module_of(name))] = rows->tokens;
     tensors[peft_name(model, c10::str(module_of(name), kRowsSuffix))] = torch::stack(rows->parameters()).detach();
   }
+  nlohmann::json notes{{kBaseChecksum, base_checksum}, {"end_tokens", end_tokens}};
+  if (language != nullptr) notes["model"]["positions"] = language->positions;
   save_safetensors(tensors, folder / kAdapterWeightsFile);
+  write_file(folder / kAdapterNotesFile, notes.dump(2) + "\n");
   write_file(folder / kAdapterConfigFile, json.dump(2) + "\n");
   return settings;
 }

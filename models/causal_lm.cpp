@@ -47,6 +47,8 @@ struct CausalLMImpl::State {
   nlohmann::json generation_config;
   std::unique_ptr<LanguageModelConfig> config;
   nlohmann::json changed_settings;  ///< the `model` keys of a loaded adapter, if they differ from its base model's
+  Tokens adapter_end_tokens;
+  std::string base_checksum;  ///< Taken at loading, since the base model's files may change while an adapter trains.
   at::ScalarType precision = at::kFloat;
   std::shared_ptr<LanguageModel> model;
   torch::Tensor first_parameter;
@@ -68,12 +70,20 @@ CausalLMImpl::CausalLMImpl(const CausalLMOptions& options) : state_(std::make_sh
   config.lora = options.lora();
   config.quantize = options.quantize();
   const std::optional<std::filesystem::path>& adapter = options.adapter();
+  AdapterNotes notes;
   if (adapter) {
     const AdapterConfig saved = read_adapter_config(*adapter);
+    notes = saved.notes;
+    config.positions = notes.positions.value_or(config.positions);
     const std::string of_base = settings_of(config).dump();
     config.lora = options.lora().value_or(saved.lora);
     yaml::read(yaml::parse(saved.settings.dump(), adapter->string()), describe);
     if (settings_of(config).dump() != of_base) state.changed_settings = saved.settings;
+  }
+  state.adapter_end_tokens = notes.end_tokens;
+  if (!notes.end_tokens.empty()) {
+    state.generation_config = with_end_tokens(state.generation_config, notes.end_tokens);
+    state.files.text_files[kGenerationConfigFile] = state.generation_config.dump(2) + "\n";
   }
 
   const at::Device device = options.device().value_or(torch::cuda::is_available() ? at::kCUDA : at::kCPU);
@@ -82,8 +92,9 @@ CausalLMImpl::CausalLMImpl(const CausalLMOptions& options) : state_(std::make_sh
   state.model->load_pretrained(open_safetensors(state.folder));
   if (adapter) {
     unfreeze_saved_modules(*state.model, *adapter);
-    load_adapter(*state.model, *adapter);
+    load_adapter(*state.model, state.folder, *adapter);
   }
+  if (config.lora) state.base_checksum = notes.base_checksum ? *notes.base_checksum : checksum_of_weights(state.folder);
   state.first_parameter = parameters().front();
   eval();
 }
@@ -115,7 +126,8 @@ GenerationOptions CausalLMImpl::generation_options(double temperature) const {
 void CausalLMImpl::save_adapter(const std::filesystem::path& folder) const {
   TORCH_CHECK_VALUE(!std::filesystem::exists(folder / kConfigFile), "CausalLM: ", folder.string(),
                     " holds a model, so the adapter needs another folder");
-  models::save_adapter(*state_->model, *state_->config, state_->files.source, state_->folder.string(), folder);
+  models::save_adapter(*state_->model, *state_->config, state_->files.source, state_->folder.string(),
+                       state_->base_checksum, state_->adapter_end_tokens, folder);
 }
 
 void CausalLMImpl::save_model(const std::filesystem::path& folder, std::optional<at::ScalarType> type) const {

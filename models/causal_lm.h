@@ -31,7 +31,8 @@ struct CausalLMOptions {
   /// Adds a LoRA adapter, and freezes the other parameters. The targets have peft's names, such as "q_proj".
   TORCH_ARG(std::optional<LoraOptions>, lora);
   /// The folder of an adapter to load, from `save_adapter`, a run or peft. Unless `lora` is set, the adapter's own LoRA
-  /// options are used.
+  /// options are used. One that Heddle saved brings its end tokens and its context length, and is refused over other
+  /// weights than it was trained over.
   TORCH_ARG(std::optional<std::filesystem::path>, adapter);
   /// With an adapter, the format of the blocks' frozen matrices.
   TORCH_ARG(std::optional<WeightFormat>, quantize);

@@ -60,6 +60,16 @@ Tokens end_tokens_of(const nlohmann::json& generation_config) {
   return tokens_under("eos_token_id", generation_config.value("eos_token_id", nlohmann::json()));
 }
 
+nlohmann::json with_end_tokens(nlohmann::json generation_config, const Tokens& tokens) {
+  Tokens ends = end_tokens_of(generation_config);
+  for (const int64_t token : tokens) {
+    if (std::ranges::count(ends, token) == 0) ends.push_back(token);
+  }
+  generation_config["eos_token_id"] = ends;
+  generation_config.erase("_from_model_config");
+  return generation_config;
+}
+
 GenerationOptions read_generation_config(const nlohmann::json& generation_config, double temperature) {
   const auto value_of = [&](const char* key) { return generation_config.value(key, nlohmann::json()); };
   const auto count = [&](const char* key) { return read_setting<int64_t>(generation_config, key).value_or(0); };

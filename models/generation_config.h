@@ -15,6 +15,9 @@ nlohmann::json generation_config_in(const nlohmann::json& config);
 /// Returns the tokens of `eos_token_id`.
 Tokens end_tokens_of(const nlohmann::json& generation_config);
 
+/// Returns a generation_config.json that also stops at `tokens`.
+nlohmann::json with_end_tokens(nlohmann::json generation_config, const Tokens& tokens);
+
 /// Returns the options with which `transformers` generates at this temperature, where 0 is greedy. The file's own
 /// temperature and its limits on the length are left out. Throws for a setting that is not implemented.
 GenerationOptions read_generation_config(const nlohmann::json& generation_config, double temperature);

@@ -152,6 +152,7 @@ int carry_out(Goal goal, int ranks, const std::filesystem::path& file, std::vect
   finetune::RunConfig config(document);
   if (resumed.kind() == yaml::Node::Kind::kNull) finetune::require_tokenizer_of_base(document);
   if (goal == Goal::kPlan) {
+    finetune::check_without_weights(config, ranks, name, finetune::path_at(document, "data.prepared").has_value());
     const finetune::MemoryLimit limit = finetune::memory_limit_to_plan_for(config.train, ranks);
     heddle::programs::print_result(finetune::details_of(finetune::plan_memory(config, limit)));
     return 0;

@@ -96,6 +96,37 @@ TEST_P(WholeModel, LoadsAgainFromItsAdapterAndFromItsMergedModel) {
   EXPECT_FAILS("added_tokens.json belongs to another model", model->save_model(folder_ / "merged"));
 }
 
+TEST_P(WholeModel, RefusesAnAdapterOverOtherWeightsUnlessItHasNoChecksum) {
+  CausalLMOptions options = base();
+  CausalLM model = tuned(options);
+  base();  // Draws other weights.
+  model->save_adapter(folder_ / "adapter");
+  EXPECT_FAILS("was trained over other weights", CausalLM(options.adapter(folder_ / "adapter")));
+  write_file(folder_ / "adapter/notes.json", R"({"base_checksum": 1})");
+  EXPECT_FAILS("notes.json is not as Heddle wrote it", CausalLM{options});
+  write_file(folder_ / "adapter/notes.json", "{}");
+  EXPECT_FALSE(is_near(CausalLM(options)(tokens_), model(tokens_)));
+}
+
+TEST_P(WholeModel, TakesEndTokensAndPositionsFromItsAdapterAndSavesThem) {
+  CausalLMOptions options = base();
+  write_file(folder_ / "base/generation_config.json", R"({"eos_token_id": 0})");
+  tuned(options)->save_adapter(folder_ / "adapter");
+  nlohmann::json notes = models::read_config_file(folder_ / "adapter/notes.json");
+  notes.update(nlohmann::json::parse(R"({"end_tokens": [1, 2, 3, 4, 5, 6, 7], "model": {"positions": 8}})"));
+  write_file(folder_ / "adapter/notes.json", notes.dump());
+  const CausalLM loaded(options.adapter(folder_ / "adapter"));
+  loaded->save_adapter(folder_ / "again");
+  loaded->save_model(folder_ / "merged");
+  EXPECT_EQ(models::read_config_file(folder_ / "again/notes.json"), notes);
+  for (CausalLM model : {loaded, CausalLM(at(folder_ / "merged"))}) {
+    EXPECT_EQ(model->generation_options().end_tokens, (models::Tokens{0, 1, 2, 3, 4, 5, 6, 7}));
+    EXPECT_EQ(model->generate({{1, 2}})[0].size(), 1);
+    EXPECT_FAILS("with S from 1 to 8", model(tokens_));
+  }
+  EXPECT_NO_THROW(models::AdapterOffGuard{loaded});
+}
+
 TEST_P(WholeModel, KeepsUnfrozenNormsAndATiedTableInItsAdapter) {
   CausalLMOptions options = base(/*is_tied=*/true);
   CausalLM model = tuned(options);

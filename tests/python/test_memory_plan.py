@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tiny_runs import CLASSIFIER, CONFIGS, ON_TEXT, TEXT, losses_of, write_bert, write_rows
+from tiny_runs import BYTES, CLASSIFIER, CONFIGS, ON_TEXT, TEXT, losses_of, write_bert, write_rows
 from tiny_tokenizers import byte_level, write_json_lines, write_model
 
 LLAMA_8B = {
@@ -87,7 +87,7 @@ def test_the_rows_of_new_tokens_are_planned_without_the_weights(plan, tmp_path):
     template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|eot|>{% endfor %}"
     write_model(tmp_path / "base", byte_level(), chat_template=template)  # Its file of weights is empty.
     turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
-    write_json_lines(tmp_path / "chats.jsonl", [{"messages": turns}])
+    write_json_lines(tmp_path / "chats.jsonl", [{"messages": turns}] * 2)
 
     def gibibytes(ends, *settings):
         model = LLAMA_8B | {"num_hidden_layers": 1, "eos_token_id": ends}
@@ -166,3 +166,23 @@ def test_no_plan_is_made_for_more_positions_than_the_model_has(plan, program, tm
     write_bert(tmp_path / "bert")
     write_rows(tmp_path / "rows.csv", "ab")
     assert "but the model has 512 positions" in program(*CLASSIFIER, "data.sequence_length=513", "--plan", status=1)
+
+
+def test_a_plan_refuses_what_its_run_would(program, tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    program(*BYTES, "model.lora={rank: 2}", "train.output_dir=run")
+    for settings, cause in (
+        (("train.merge=false",), "train.merge=false needs model.lora"),
+        (("train.context_parallel=true", "data.sequence_length=17", "--gpus=2"), "to be a multiple of"),
+        (("model.vocab_size=100", "data.sequence_length=null"), "but model.vocab_size is 100"),
+        (("train.initial_weights=run/adapter", "model.lora={rank: 4}"), "needs LoRA with rank 2"),
+        (("model.pretrained=run/checkpoints/step-2.safetensors", "model.layers=2"), "was trained with 1"),
+    ):
+        assert cause in program(*BYTES, *settings, "--plan", status=1)
+
+    write_bert(tmp_path / "bert")
+    write_rows(tmp_path / "rows.csv", ["a", "b"])
+    write_rows(tmp_path / "scored.csv", ["a", "c"])
+    assert "labels that the training data lacks" in program(
+        *CLASSIFIER, "data.eval_path=scored.csv", "--plan", status=1
+    )

@@ -28,7 +28,7 @@ std::vector<const char*> model_entries() {
 
 std::vector<const char*> adapter_entries() {
   return {models::kAdapterWeightsFile, models::kAdapterConfigFile, saved::kModelScores, saved::kClasses,
-          saved::kAdapterNotes};
+          models::kAdapterNotesFile};
 }
 
 FillFolder with_scores(const std::string& scores, const FillFolder& save) {

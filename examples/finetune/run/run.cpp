@@ -10,6 +10,7 @@
 #include <heddle/examples/finetune/run/tuned_weights.h>
 #include <heddle/examples/finetune/tasks/keys.h>
 #include <heddle/examples/support/printable.h>
+#include <heddle/models/adapter_files.h>
 #include <torch/torch.h>
 
 #include <csignal>
@@ -33,6 +34,11 @@ std::optional<at::ScalarType> saved_type_of(const TrainConfig& train) {
   return std::nullopt;
 }
 
+void require_something_to_save(const RunConfig& config) {
+  TORCH_CHECK(config.train.merge || config.task->model_source().config().lora,
+              "train.merge=false needs model.lora, since a run without adapters would save nothing");
+}
+
 /// A run from its start, or its last checkpoint, to its end. Rank 0 alone has the folder and the log.
 class Run {
  public:
@@ -48,7 +54,9 @@ class Run {
     if (train_.epochs) config.train.steps = trainer_.last_step_of(*train_.epochs);
     saved_step_ = step();
     trainer_.progress.notes = notes_of(config, trainer_.model());
-    if (folder_ && trainer_.model().lora) base_checksum_ = checksum_of_weights(config.task->model_source());
+    if (folder_ && trainer_.model().lora) {
+      base_checksum_ = models::checksum_of_weights(config.task->model_source().pretrained_folder());
+    }
     if (folder_) take_over_folder();
   }
 
@@ -266,8 +274,8 @@ class Run {
     if (trainer_.model().lora) {
       const ModelSource& source = config_.task->model_source();
       const auto save_adapter = [&](const std::filesystem::path& draft) {
-        source.save_adapter(draft, trainer_.model());
-        write_adapter_notes(draft, *config_.task, base_checksum_);
+        source.save_adapter(draft, trainer_.model(), base_checksum_);
+        write_classes(draft, config_.task->data_notes());
       };
       if (!train_.merge) return folder_->write_adapter_alone(logged_scores, save_adapter, source.origin());
       folder_->write_adapter(logged_scores, save_adapter);
@@ -297,10 +305,23 @@ class Run {
 
 }  // namespace
 
+void check_without_weights(RunConfig& config, int64_t ranks, const std::string& name, bool is_prepared) {
+  require_something_to_save(config);
+  const TrainConfig& settings = config.train;
+  Task& task = *config.task;
+  const std::string checkpoint = RunFolder::checkpoint_to_resume(settings, name).value_or("");
+  const std::string tuned = checkpoint.empty() ? settings.initial_weights.value_or("") : "";
+  if (!tuned.empty()) require_settings_of_tuned(task.model_source().config(), tuned);
+  if (is_prepared) {
+    task.read_data({Ranks(), settings.seed, at::kFloat, {}, notes_of_start(settings, checkpoint), checkpoint, tuned});
+    if (!tuned.empty()) require_tokenizer_of(tuned, task.data_notes().tokenizer.value_or(""));
+  }
+  if (settings.context_parallel) task.check_split(ranks, settings.context_split);
+}
+
 int train(RunConfig& config, const std::string& name) try {
   catch_output_signals();
-  TORCH_CHECK(config.train.merge || config.task->model_source().config().lora,
-              "train.merge=false needs model.lora, since a run without adapters would save nothing");
+  require_something_to_save(config);
   if (config.train.deterministic) {
     setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0);
     at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);

@@ -24,8 +24,6 @@ inline constexpr const char* kModel = "model";
 inline constexpr const char* kModelScores = "held_out.json";
 /// A file in a classifier's adapter, with the labels of its head's rows.
 inline constexpr const char* kClasses = "classes.json";
-/// A file in the adapter's folder, with what peft's format has no place for.
-inline constexpr const char* kAdapterNotes = "notes.json";
 }  // namespace saved
 
 using NumberedPaths = std::map<int64_t, std::filesystem::path>;

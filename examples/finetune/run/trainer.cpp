@@ -13,13 +13,17 @@ models::Model& load_model(Task& task, const TrainConfig& train, const Ranks& ran
                           const std::filesystem::path& checkpoint, const DataNotes& resumed) {
   torch::manual_seed(train.seed);
   const std::filesystem::path initial_weights = checkpoint.empty() ? train.initial_weights.value_or("") : "";
-  models::Model& model = task.load({ranks, train.seed, train.frozen_type(ranks.device().type()),
-                                    train.context_parallel ? std::optional(train.context_split) : std::nullopt, resumed,
-                                    checkpoint, initial_weights});
-  if (!initial_weights.empty()) {
-    require_tokenizer_of(initial_weights, task.data_notes().tokenizer.value_or(""));
-    load_tuned_weights(model, task.model_source(), initial_weights);
-  }
+  const Setup setup{ranks,
+                    train.seed,
+                    train.frozen_type(ranks.device().type()),
+                    train.context_parallel ? std::optional(train.context_split) : std::nullopt,
+                    resumed,
+                    checkpoint,
+                    initial_weights};
+  std::cout << task.read_data(setup) << '\n';
+  if (!initial_weights.empty()) require_tokenizer_of(initial_weights, task.data_notes().tokenizer.value_or(""));
+  models::Model& model = task.load(setup);
+  if (!initial_weights.empty()) load_tuned_weights(model, task.model_source(), initial_weights);
   // Each rank has its own dropout masks.
   constexpr uint64_t kSpread = 0x9E3779B97F4A7C15;
   if (ranks.rank() > 0) torch::manual_seed(train.seed + (kSpread * ranks.rank()));

@@ -1,4 +1,3 @@
-#include <c10/util/hash.h>
 #include <heddle/core/files.h>
 #include <heddle/examples/finetune/run/resuming.h>
 #include <heddle/examples/finetune/run/saved_run.h>
@@ -14,14 +13,6 @@ namespace heddle::finetune {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr const char* kBaseChecksum = "base_checksum";
-
-// An adapter from peft or from an earlier release has no notes.
-nlohmann::json notes_in_adapter(const fs::path& folder) {
-  const fs::path file = folder / saved::kAdapterNotes;
-  return fs::exists(file) ? models::read_config_file(file) : nlohmann::json::object();
-}
 
 // An adapter over fresh weights names no base model. Its step's checkpoint has the same weights, and the config and the
 // seed from which that model is built again.
@@ -59,7 +50,7 @@ yaml::Node config_in_checkpoint(const fs::path& file) {
 
 yaml::Node config_in_adapter(const fs::path& folder) {
   models::AdapterConfig adapter = models::read_adapter_config(folder);
-  adapter.settings.update(notes_in_adapter(folder).value("model", nlohmann::json::object()));
+  if (adapter.notes.positions) adapter.settings["positions"] = *adapter.notes.positions;
   yaml::Node model = yaml::parse(adapter.settings.dump(), folder.string());
   model.set("pretrained", adapter.base ? yaml::Node::of(*adapter.base) : yaml::Node());
   model.set("lora", yaml::write([&](yaml::Fields& fields) { describe(fields, adapter.lora); }));
@@ -146,7 +137,7 @@ DataNotes data_notes_of_tuned(const fs::path& weights) {
     const DataNotes notes = data_notes_of(weights);
     return {.tokenizer = notes.tokenizer, .classes = notes.classes, .end_tokens = notes.end_tokens, .earlier_run = run};
   }
-  DataNotes notes{.end_tokens = notes_in_adapter(weights).value("end_tokens", models::Tokens()), .earlier_run = run};
+  DataNotes notes{.end_tokens = models::read_adapter_config(weights).notes.end_tokens, .earlier_run = run};
   if (fs::exists(weights / saved::kClasses)) {
     notes.classes = read_json(weights / saved::kClasses).get<std::vector<std::string>>();
   } else if (const fs::path model = run / saved::kModel / "config.json"; holds_a_run(run) && fs::exists(model)) {
@@ -166,39 +157,21 @@ bool has_tokenizer_files(const fs::path& weights) {
   return fs::is_directory(weights) && !read_text_files(weights).empty();
 }
 
-std::string checksum_of_weights(const ModelSource& source) {
-  if (!source.is_pretrained()) return "";
-  std::string checksums;
-  for (const auto& [name, tensor] : open_safetensors(source.folder())) {
-    checksums += c10::str(name, "=", checksum_of(tensor.read()), ";");
-  }
-  return c10::sha1(checksums).str();
+void write_classes(const fs::path& adapter, const DataNotes& data) {
+  if (data.classes) write_file(adapter / saved::kClasses, nlohmann::json(*data.classes).dump() + "\n");
 }
 
-void write_adapter_notes(const fs::path& folder, const Task& task, const std::string& base_checksum) {
-  const DataNotes data = task.data_notes();
-  if (data.classes) write_file(folder / saved::kClasses, nlohmann::json(*data.classes).dump() + "\n");
-  nlohmann::json notes{{kBaseChecksum, base_checksum}, {"end_tokens", data.end_tokens}};
-  if (const auto* const config = dynamic_cast<const models::LanguageModelConfig*>(&task.model_source().config())) {
-    notes["model"]["positions"] = config->positions;
-  }
-  write_file(folder / saved::kAdapterNotes, notes.dump(2) + "\n");
+void require_settings_of_tuned(models::Config& config, const fs::path& weights) {
+  if (!fs::is_directory(weights)) return require_settings_of_checkpoint(config, weights);
+  TORCH_CHECK(dynamic_cast<models::ClassifierConfig*>(&config) == nullptr || data_notes_of_tuned(weights).classes,
+              "the adapter ", weights.string(), " does not name its classes; list them, in order, in a file ",
+              saved::kClasses, " there");
+  models::require_lora_of_adapter(config.lora, weights);
 }
 
 void load_tuned_weights(models::Model& model, const ModelSource& source, const fs::path& weights) {
-  if (fs::is_directory(weights)) {
-    TORCH_CHECK(dynamic_cast<models::Classifier*>(&model) == nullptr || data_notes_of_tuned(weights).classes,
-                "the adapter ", weights.string(), " does not name its classes; list them, in order, in a file ",
-                saved::kClasses, " there");
-    const nlohmann::json notes = notes_in_adapter(weights);
-    TORCH_CHECK(!notes.contains(kBaseChecksum) || notes[kBaseChecksum] == checksum_of_weights(source), "the adapter ",
-                weights.string(),
-                " was trained over other weights than its base model has now; put those back or, to "
-                "use it over these, remove the key ",
-                kBaseChecksum, " from ", (weights / saved::kAdapterNotes).string());
-    return models::load_adapter(model, weights);
-  }
-  require_settings_of_checkpoint(source.config(), weights);
+  require_settings_of_tuned(source.config(), weights);
+  if (fs::is_directory(weights)) return models::load_adapter(model, source.pretrained_folder(), weights);
   if (const models::Tokens tokens = tokens_trained_in(weights); !tokens.empty() && model.trainable_tokens.empty()) {
     dynamic_cast<models::LanguageModel&>(model).train_tokens(tokens);
   }

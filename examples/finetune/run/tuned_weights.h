@@ -20,12 +20,11 @@ void require_tokenizer_of(const std::filesystem::path& weights, const std::strin
 /// Whether tuned weights are an adapter with a tokenizer's files in its folder, as Hugging Face's Trainer saves it.
 bool has_tokenizer_files(const std::filesystem::path& weights);
 
-/// Reads the pretrained model's weights, for a checksum of them all. That of fresh weights is empty.
-std::string checksum_of_weights(const ModelSource& source);
+/// Writes a classifier's classes into its adapter's folder, since peft's files leave them out.
+void write_classes(const std::filesystem::path& adapter, const DataNotes& data);
 
-/// Writes beside a task's adapter what peft's files leave out: its base model's checksum, its positions, its end tokens
-/// and its classes.
-void write_adapter_notes(const std::filesystem::path& folder, const Task& task, const std::string& base_checksum);
+/// Throws unless tuned weights were trained with these settings, as far as that shows without a model.
+void require_settings_of_tuned(models::Config& config, const std::filesystem::path& weights);
 
 /// Loads tuned weights into the model of `source`. Throws unless they were trained for such a model, over its weights.
 void load_tuned_weights(models::Model& model, const ModelSource& source, const std::filesystem::path& weights);

@@ -56,8 +56,7 @@ class Classification : public Task {
     });
   }
 
-  models::Model& load(const Setup& setup) override {
-    device_ = setup.ranks.device();
+  std::string read_data(const Setup& setup) override {
     model_source_.adopt_tokenizer(data_.file(""), /*is_models_own=*/true);
     texts_ = LabelledTexts(data_);
     // A run that goes on from tuned weights keeps their classes, even if its data has lost some of them.
@@ -79,9 +78,12 @@ class Classification : public Task {
     training_ = rows.training;
     held_out_ = evaluation ? torch::arange(scored_texts_.size(), torch::kInt) : rows.held_out;
     epochs_ = Epochs(training_.size(0), setup.seed);
-    std::cout << training_.size(0) << " texts to train on, " << held_out_.size(0) << " held out, in " << classes_.size()
-              << " classes\n";
+    return c10::str(training_.size(0), " texts to train on, ", held_out_.size(0), " held out, in ", classes_.size(),
+                    " classes");
+  }
 
+  models::Model& load(const Setup& setup) override {
+    device_ = setup.ranks.device();
     model_ = config_.build(std::ssize(classes_), model_source_.build_options(device_, setup.frozen_type));
     if (model_source_.is_pretrained()) {
       const LazyTensors checkpoint = open_safetensors(model_source_.folder());

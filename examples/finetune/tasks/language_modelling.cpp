@@ -25,8 +25,7 @@ class LanguageModelling : public Task {
     root.section("data", [&](yaml::Fields& data) { describe_data(data); });
   }
 
-  models::Model& load(const Setup& setup) override {
-    device_ = setup.ranks.device();
+  std::string read_data(const Setup& setup) override {
     model_source_.adopt_tokenizer(data_.file(""), tokenizer_ == "pretrained");
     model_source_.add_end_tokens(setup.resumed.end_tokens);
     vocabulary_ = Vocabulary(data_, setup.resumed.end_tokens);
@@ -37,11 +36,14 @@ class LanguageModelling : public Task {
     rows_ = load_token_rows(data_, data_split_, length_);
     TORCH_CHECK(!rows_.is_packed || !config_.is_sparse(),
                 "rows of examples are packed, which block-sparse attention excludes; give the data as plain text");
-    if (setup.sequence_split) split_sequences(setup.ranks, *setup.sequence_split);
     epochs_ = Epochs(rows_.training->size(), setup.seed);
     sample_ = Sample(*rows_.held_out, vocabulary_, config_.positions);
-    std::cout << rows_.summary << '\n';
+    return rows_.summary;
+  }
 
+  models::Model& load(const Setup& setup) override {
+    device_ = setup.ranks.device();
+    if (setup.sequence_split) split_sequences(setup.ranks, *setup.sequence_split);
     model_ = config_.build(model_source_.build_options(device_, setup.frozen_type));
     if (model_source_.is_pretrained()) model_->load_pretrained(open_safetensors(model_source_.folder()));
     train_new_tokens(*model_, model_source_, data_, setup);
@@ -70,6 +72,26 @@ class LanguageModelling : public Task {
   }
 
   [[nodiscard]] bool can_split_sequences() const override { return true; }
+
+  void check_split(int64_t ranks, const std::string& kind) const override {
+    TORCH_CHECK(
+        ranks == 1 || !config_.is_recurrent(),
+        "train.context_parallel is not implemented for recurrent layers, such as this model's linear attention");
+    const bool is_ring = takes_ring(ranks, kind);
+    TORCH_CHECK(!is_ring || !config_.is_sparse(), "train.context_split: block-sparse attention needs all_to_all");
+    TORCH_CHECK(is_ring || !rows_.is_packed, "train.context_split: rows of examples are packed, which needs the ring");
+    TORCH_CHECK(is_ring || config_.heads() % ranks == 0, "train.context_parallel needs the ", ranks,
+                " ranks to divide model.attention.num_heads for an all-to-all, but that is ", config_.heads());
+    const int64_t runs = is_ring ? 2 * ranks : ranks;
+    const int64_t length = sequence_length();
+    TORCH_CHECK(length % runs == 0, "train.context_parallel needs data.sequence_length to be a multiple of ", runs,
+                " on ", ranks, " ranks, but it is ", length);
+    if (ranks == 1) return;
+    const yaml::Node model = yaml::write([&](yaml::Fields& fields) { model_source_.config().describe(fields); });
+    for (const char* key : {"attention.score", "attention.keep"}) {
+      TORCH_CHECK(!text_at(model, key), "train.context_parallel takes no expressions, but model.", key, " is set");
+    }
+  }
 
   int64_t count_targets(int64_t first, int64_t count) override {
     return rows_.training->count_targets(epochs_.batch(first, count));
@@ -155,25 +177,15 @@ class LanguageModelling : public Task {
   }
 
   /// The all-to-all moves less, so `auto` takes the ring only where that cannot serve.
+  [[nodiscard]] bool takes_ring(int64_t ranks, const std::string& kind) const {
+    const bool divides_heads = config_.heads() % ranks == 0;
+    return kind == "ring" || (kind == "auto" && !config_.is_sparse() && (rows_.is_packed || !divides_heads));
+  }
+
   void split_sequences(const Ranks& ranks, const std::string& kind) {
-    TORCH_CHECK(
-        ranks.size() == 1 || !config_.is_recurrent(),
-        "train.context_parallel is not implemented for recurrent layers, such as this model's linear attention");
-    const bool divides_heads = config_.heads() % ranks.size() == 0;
-    const bool is_ring =
-        kind == "ring" || (kind == "auto" && !config_.is_sparse() && (rows_.is_packed || !divides_heads));
-    TORCH_CHECK(!is_ring || !config_.is_sparse(), "train.context_split: block-sparse attention needs all_to_all");
-    TORCH_CHECK(is_ring || !rows_.is_packed, "train.context_split: rows of examples are packed, which needs the ring");
-    TORCH_CHECK(is_ring || divides_heads, "train.context_parallel needs the ", ranks.size(),
-                " ranks to divide model.attention.num_heads for an all-to-all, but that is ", config_.heads());
-    const int64_t runs = is_ring ? 2 * ranks.size() : ranks.size();
-    TORCH_CHECK(length_ % runs == 0, "train.context_parallel needs data.sequence_length to be a multiple of ", runs,
-                " on ", ranks.size(), " ranks, but it is ", length_);
+    check_split(ranks.size(), kind);
     if (ranks.size() == 1) return;
-    const yaml::Node model = yaml::write([&](yaml::Fields& fields) { model_source_.config().describe(fields); });
-    for (const char* key : {"attention.score", "attention.keep"}) {
-      TORCH_CHECK(!text_at(model, key), "train.context_parallel takes no expressions, but model.", key, " is set");
-    }
+    const bool is_ring = takes_ring(ranks.size(), kind);
     ranks_ = ranks;
     split_ = is_ring ? ring_over(ranks) : split_over(ranks);
     std::cout << "Each sequence is split over " << ranks.size() << " ranks, by "

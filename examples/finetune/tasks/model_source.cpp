@@ -223,10 +223,12 @@ models::GenerationOptions ModelSource::generation_options(double temperature) co
   return models::read_generation_config(generation_config(), temperature);
 }
 
-void ModelSource::save_adapter(const fs::path& target, const models::Model& model) const {
+void ModelSource::save_adapter(const fs::path& target, const models::Model& model,
+                               const std::string& base_checksum) const {
   const bool is_local = name_ && fs::is_directory(*name_);
   const std::optional<std::string> base = is_local ? fs::absolute(folder()).string() : name_;
-  const nlohmann::json other = models::save_adapter(model, *config_, json_, base, target);
+  const nlohmann::json other =
+      models::save_adapter(model, *config_, json_, base, base_checksum, new_end_tokens_, target);
   if (!other.empty()) std::cout << "peft refuses the adapter, since its base model lacks " << other.dump() << '\n';
 }
 
@@ -234,12 +236,7 @@ TextFiles ModelSource::text_files_to_save() const {
   TextFiles files = text_files_;
   if (tokenizer_kind_ != "pretrained") files.emplace("tokenizer_config.json", plain_tokenizer_config(family_));
   if (new_end_tokens_.empty()) return files;
-  nlohmann::json generation = generation_config();
-  models::Tokens ends = models::end_tokens_of(generation);
-  ends.insert(ends.end(), new_end_tokens_.begin(), new_end_tokens_.end());
-  generation["eos_token_id"] = ends;
-  generation.erase("_from_model_config");
-  files[models::kGenerationConfigFile] = generation.dump(2) + "\n";
+  files[models::kGenerationConfigFile] = models::with_end_tokens(generation_config(), new_end_tokens_).dump(2) + "\n";
   return files;
 }
 

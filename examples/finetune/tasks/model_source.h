@@ -47,6 +47,10 @@ class ModelSource {
   }
   /// Throws unless the pretrained model is at hand.
   [[nodiscard]] const std::filesystem::path& folder() const;
+  /// Returns `folder()`, or nothing for fresh weights.
+  [[nodiscard]] std::optional<std::filesystem::path> pretrained_folder() const {
+    return is_pretrained() ? std::optional(folder()) : std::nullopt;
+  }
   /// The pretrained model's config.json or `model.config`, and an empty object until one is at hand.
   [[nodiscard]] const nlohmann::json& json() const { return json_; }
 
@@ -79,7 +83,8 @@ class ModelSource {
             std::optional<at::ScalarType> type) const;
 
   /// Writes the adapter of a model that has LoRA. peft refuses it if the run has changed the base model's function.
-  void save_adapter(const std::filesystem::path& target, const models::Model& model) const;
+  void save_adapter(const std::filesystem::path& target, const models::Model& model,
+                    const std::string& base_checksum) const;
 
  private:
   using Reader = std::unique_ptr<models::Config> (*)(const nlohmann::json&);

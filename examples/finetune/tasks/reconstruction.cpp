@@ -7,7 +7,6 @@
 #include <heddle/heddle.h>
 #include <torch/torch.h>
 
-#include <iostream>
 #include <random>
 
 namespace heddle::finetune {
@@ -32,8 +31,7 @@ class Reconstruction : public Task {
     });
   }
 
-  models::Model& load(const Setup& setup) override {
-    device_ = setup.ranks.device();
+  std::string read_data(const Setup& setup) override {
     seed_ = setup.seed;
     images_ = Images(data_);
     const std::optional<DataSource> evaluation = data_.evaluation();
@@ -43,8 +41,11 @@ class Reconstruction : public Task {
     training_ = rows.training;
     held_out_ = evaluation ? torch::arange(scored_images_.size()) : rows.held_out;
     epochs_ = Epochs(training_.size(0), setup.seed);
-    std::cout << training_.size(0) << " images to train on, " << held_out_.size(0) << " held out\n";
+    return c10::str(training_.size(0), " images to train on, ", held_out_.size(0), " held out");
+  }
 
+  models::Model& load(const Setup& setup) override {
+    device_ = setup.ranks.device();
     model_ = config_.build(model_source_.build_options(device_, setup.frozen_type));
     if (model_source_.is_pretrained()) model_->load_pretrained(open_safetensors(model_source_.folder()));
     return *model_;

@@ -73,7 +73,10 @@ class Task {
   /// Binds the `model` and `data` sections.
   virtual void describe(yaml::Fields& root) = 0;
 
-  /// Reads the data and builds the model on the device.
+  /// Reads and checks the prepared data, and returns a summary of it to print. It needs no weights.
+  virtual std::string read_data(const Setup& setup) = 0;
+
+  /// Builds the model on the device. It comes after `read_data`.
   virtual models::Model& load(const Setup& setup) = 0;
 
   [[nodiscard]] const ModelSource& model_source() const { return model_source_; }
@@ -86,6 +89,8 @@ class Task {
   /// The key of the config that sets the size of an item.
   [[nodiscard]] virtual std::string size_key() const { return "data.sequence_length"; }
   [[nodiscard]] virtual bool can_split_sequences() const { return false; }
+  /// Throws unless `train.context_split = kind` can divide the model's sequences, and any data that has been read.
+  virtual void check_split(int64_t /*ranks*/, const std::string& /*kind*/) const {}
 
   /// The number of items in one pass over the training data. It is known once the task has loaded.
   [[nodiscard]] int64_t items() const { return epochs_.items(); }
