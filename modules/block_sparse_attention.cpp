@@ -118,7 +118,7 @@ at::Tensor BlockSparseAttentionImpl::layout_for(const at::Tensor& query, const a
 }
 
 at::Tensor BlockSparseAttentionImpl::layout_for(const at::Tensor& query, const at::Tensor& key, const at::Tensor& mask,
-                                                const SharedOptions& call) {
+                                                const SharedOptions& call, bool is_cross_attention) {
   const autograd::Checks check(BlockSparseAttentionOptions::kType);
   for (const auto& [name, tensor] : {std::pair{"query", query}, {"key", key}}) {
     check.floats(name, tensor);
@@ -136,10 +136,12 @@ at::Tensor BlockSparseAttentionImpl::layout_for(const at::Tensor& query, const a
         "a causal top_k lines the first query up with the first key, so with bottom_right it needs as many queries as "
         "keys, and no key_lengths");
   std::vector<autograd::BlockChoice> choices;
-  const std::optional<BlockPattern> rest = without_top_k(
-      options.pattern(),
-      {.block_size = options.block_size(), .is_causal = is_causal, .mask = mask, .key_lengths = call.key_lengths},
-      choices);
+  const autograd::BlockChoice common{.block_size = options.block_size(),
+                                     .is_causal = is_causal,
+                                     .mask = mask,
+                                     .key_lengths = call.key_lengths,
+                                     .is_cross_attention = is_cross_attention};
+  const std::optional<BlockPattern> rest = without_top_k(options.pattern(), common, choices);
   at::Tensor blocks = rest ? drawn(*rest) : at::Tensor();
   // The host cannot tell what a mask or an expression hides, so the choice could leak the future or another document.
   check(!call.keep.has_value() && (!mask.defined() || mask.dim() < 2 || mask.size(-2) == 1),

@@ -68,8 +68,9 @@ class HEDDLE_API BlockSparseAttentionImpl : public torch::nn::Cloneable<BlockSpa
   at::Tensor layout_for(int64_t heads, int64_t queries, int64_t keys, at::Device device, const SharedOptions& call);
   /// Returns the layout that the module uses for these arguments of `forward`, under any pattern.
   at::Tensor layout_for(const at::Tensor& query, const at::Tensor& key, const at::Tensor& mask = {});
+  /// With as many queries as keys, `top_k` takes the keys' padding for the queries' too, unless `is_cross_attention`.
   at::Tensor layout_for(const at::Tensor& query, const at::Tensor& key, const at::Tensor& mask,
-                        const SharedOptions& call);
+                        const SharedOptions& call, bool is_cross_attention = false);
 
   BlockSparseAttentionOptions options;
   /// The bool buffer that holds a literal pattern's layout, and is otherwise undefined. It is saved, and may be changed

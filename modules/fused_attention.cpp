@@ -141,9 +141,10 @@ class ModuleCall {
            "with a KV cache, top_k needs `causal` and no window_left");
     chooser_ = members_.sparse.get();
     if (batch.cache) return;
-    arguments_.attend = [chooser = chooser_](const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                                             const at::Tensor& mask, const SharedOptions& options) {
-      return block_sparse_attention(query, key, value, chooser->layout_for(query, key, mask, options),
+    arguments_.attend = [chooser = chooser_, is_cross = options_.memory().defined()](
+                            const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                            const at::Tensor& mask, const SharedOptions& options) {
+      return block_sparse_attention(query, key, value, chooser->layout_for(query, key, mask, options, is_cross),
                                     chooser->options.block_size(), mask,
                                     BlockSparseAttentionFuncOptions().shared(options));
     };
@@ -156,7 +157,7 @@ class ModuleCall {
     autograd::FusedAttentionArguments choosing = arguments_;
     choosing.attend = [&](const at::Tensor& query, const at::Tensor& key, const at::Tensor& /*value*/,
                           const auto&... rest) {
-      layout = chooser_->layout_for(query, key, rest...);
+      layout = chooser_->layout_for(query, key, rest..., options_.memory().defined());
       return query;
     };
     run_fused_attention(check_, choosing, options_);

@@ -12,7 +12,7 @@ namespace heddle::autograd {
 namespace {
 
 at::Tensor empty_choice(const at::Tensor& query, const at::Tensor& key, const std::optional<at::Tensor>& /*real_keys*/,
-                        int64_t block_size, int64_t /*k*/, bool /*is_causal*/) {
+                        int64_t block_size, int64_t /*k*/, bool /*is_causal*/, bool /*is_cross_attention*/) {
   return backends::top_k::empty_layout(query, key, block_size);
 }
 
@@ -20,7 +20,8 @@ TORCH_LIBRARY_FRAGMENT(heddle, library) {
   library.def("top_k_layout(Tensor query, Tensor key, int block_size, int k, *, bool is_causal=False) -> Tensor",
               top_k_layout);
   library.def(
-      "_top_k_layout(Tensor query, Tensor key, Tensor? real_keys, int block_size, int k, bool is_causal) -> Tensor");
+      "_top_k_layout(Tensor query, Tensor key, Tensor? real_keys, int block_size, int k, bool is_causal, "
+      "bool is_cross_attention) -> Tensor");
   library.impl("_top_k_layout", c10::DispatchKey::CompositeExplicitAutograd, backends::top_k::choose);
   library.impl("_top_k_layout", c10::DispatchKey::Meta, empty_choice);
 }
@@ -58,8 +59,8 @@ at::Tensor choose_blocks(const Checks& check, const at::Tensor& query, const at:
                                               {.key_lengths = choice.key_lengths}, /*enable_gqa=*/true);
   const AttentionCall& call = checked.call;
   const NoAutocast no_autocast;
-  return checked.restore(
-      kOperator.call(call.query, call.key, real_keys_of(call), choice.block_size, choice.k, choice.is_causal));
+  return checked.restore(kOperator.call(call.query, call.key, real_keys_of(call), choice.block_size, choice.k,
+                                        choice.is_causal, choice.is_cross_attention));
 }
 
 }  // namespace heddle::autograd

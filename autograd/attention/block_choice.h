@@ -16,6 +16,8 @@ struct BlockChoice {
   /// and has no part in the choice.
   at::Tensor mask;
   at::Tensor key_lengths;
+  /// Whether the keys are known to be another sequence's, so that their padding says nothing about the queries.
+  bool is_cross_attention = false;
 };
 
 /// Checks `query` and `key` as `attention` does, and returns the layout with their leading axes.

@@ -75,12 +75,13 @@ at::Tensor empty_layout(const at::Tensor& query, const at::Tensor& key, int64_t 
 }
 
 at::Tensor choose(const at::Tensor& query, const at::Tensor& key, const std::optional<at::Tensor>& real_keys,
-                  int64_t block_size, int64_t k, bool is_causal) {
+                  int64_t block_size, int64_t k, bool is_causal, bool is_cross_attention) {
   if (std::min({query.size(0), query.size(1), query.size(2), key.size(2)}) == 0) {
     return empty_layout(query, key, block_size);
   }
   const at::Tensor real = real_keys.value_or(at::Tensor());
-  const at::Tensor rows = row_queries(query, query.size(2) == key.size(2) ? real : at::Tensor(), block_size, is_causal);
+  const bool shares_padding = !is_cross_attention && query.size(2) == key.size(2);
+  const at::Tensor rows = row_queries(query, shares_padding ? real : at::Tensor(), block_size, is_causal);
   const at::Tensor columns = block_means(key, real, block_size);
   // The query heads of a group are more rows of their key head's GEMM.
   const int64_t group_rows = rows.size(1) / key.size(1) * rows.size(2);

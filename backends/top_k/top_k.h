@@ -14,9 +14,10 @@ namespace heddle::backends::top_k {
 at::Tensor empty_layout(const at::Tensor& query, const at::Tensor& key, int64_t block_size);
 
 /// `query` is [B, H, Sq, D] and `key` is [B, Hkv, Sk, D]. `real_keys` is bool [B, Sk], false for padding, which counts
-/// in no mean. With as many queries as keys, the queries at those positions are padding too.
+/// in no mean. With as many queries as keys, the queries at those positions are padding too, unless
+/// `is_cross_attention`.
 at::Tensor choose(const at::Tensor& query, const at::Tensor& key, const std::optional<at::Tensor>& real_keys,
-                  int64_t block_size, int64_t k, bool is_causal);
+                  int64_t block_size, int64_t k, bool is_causal, bool is_cross_attention);
 
 /// Returns [B, H, blocks, D] in float32. `counted` is bool [B, S], and optional.
 at::Tensor block_means_cuda(const at::Tensor& tokens, const at::Tensor& counted, int64_t block_size);

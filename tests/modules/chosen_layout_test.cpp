@@ -98,6 +98,18 @@ TEST_P(ChosenLayout, LeavesPaddingOutOfTheChoice) {
   }
 }
 
+TEST_P(ChosenLayout, DoesNotTakeTheMemorysPaddingForTheQueries) {
+  FusedAttention module = fused("sparse: {pattern: {type: top_k, k: 2}}");
+  const Tensor x = GetParam().randn({1, 96, 64});
+  const Tensor memory = GetParam().randn({1, 96, 64});
+  const Tensor lengths = torch::tensor({66}).to(x.device());
+  const Tensor mask = padding_mask(torch::arange(96, x.device()) < lengths.unsqueeze(1));
+  const Tensor expected = module(x, Tensor(), memory.slice(1, 0, 66));
+  expect_near(module(x, mask, memory), expected);
+  expect_near(module->forward(x, {}, memory, {.key_lengths = lengths}), expected);
+  expect_near(module->forward_with_weights(x, mask, memory).context, expected);
+}
+
 TEST_P(ChosenLayout, ReadsNoPaddingThatStartsACausalRow) {
   FusedAttention module = fused("causal: true, sparse: {pattern: {type: top_k, k: 2}}");
   const Tensor x = GetParam().randn({1, 120, 64});
