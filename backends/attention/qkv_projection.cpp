@@ -2,8 +2,6 @@
 #include <heddle/backends/attention/qkv_projection.h>
 #include <heddle/core/attention/heads.h>
 
-#include <utility>
-
 namespace heddle::backends {
 namespace {
 
@@ -45,16 +43,19 @@ at::Tensor rotated_back(const QkvProjection::Call& call, const at::Tensor& gradi
 
 // Returns the projection's backward pass. In FP8, the kernel that turns its gradient back also quantizes it.
 LinearBackward projection_backward(const QkvProjection::Call& call, const Linear::Layer& layer,
-                                   const Linear::Outputs& outputs, const at::Tensor& gradient, Linear::Inputs wanted) {
+                                   const Linear::Outputs& outputs, const at::Tensor& gradient,
+                                   const Linear::Inputs& wanted) {
   if constexpr (kWithCuda) {
-    const int64_t head_dim = gradient.size(-1) / (call.heads + (2 * call.key_heads));
-    const bool needs_copies = layer.float8.is_on && (wanted.input.defined() || wanted.layer.weight.values.defined());
-    if (needs_copies && Rotary::suits_float8_kernels(call.rotary, gradient, head_dim)) {
-      const auto copies = LinearBackward::empty_float8_copies(layer, gradient, wanted);
+    // The kernel always writes the copy for the input's gradient, and takes no sums for a bias's.
+    const auto copies = call.rotary.cos.defined() && wanted.input.defined() && !wanted.layer.bias.defined()
+                            ? LinearBackward::empty_float8_copies(layer, gradient, wanted)
+                            : std::nullopt;
+    const auto heads = [&] {
+      return Rotary::Call{{split_heads(gradient, call.heads + (2 * call.key_heads))}, call.rotary};
+    };
+    if (copies && Rotary::suits_float8_kernels(heads())) {
       const at::Tensor floats = layer.reads_floats() ? empty_contiguous(gradient) : at::Tensor();
-      Rotary::backward_to_float8_cuda(
-          call.rotary, gradient, head_dim, call.heads + call.key_heads,
-          {copies.value_or(gemm::Float8Copies()), floats, std::exchange(wanted.layer.bias, {})});
+      Rotary::backward_to_float8_cuda(heads(), call.heads + call.key_heads, floats, *copies);
       return {layer, outputs, wanted, floats, {copies}};
     }
   }

@@ -5,8 +5,6 @@
 #include <heddle/backends/rotary/rotary.h>
 #include <heddle/cuda/rotary/limits.h>
 
-#include <limits>
-
 namespace heddle::backends {
 namespace {
 
@@ -53,14 +51,13 @@ bool Rotary::suits_kernels(const Call& call) {
          call.input.sym_numel() / call.input.sym_size(3) <= INT32_MAX;
 }
 
-bool Rotary::suits_float8_kernels(const Settings& settings, const at::Tensor& gradient, int64_t head_dim) {
+bool Rotary::suits_float8_kernels(const Call& call) {
   constexpr int64_t kVector = 8;
-  const auto is_dense = [](const at::Tensor& tensor) {
-    return tensor.is_contiguous() && is_aligned(tensor, kVector * sizeof(float));
+  const auto has_vectors = [](const at::Tensor& tensor) {
+    return tensor.is_contiguous() && tensor.size(-1) % kVector == 0 && is_aligned(tensor, kVector * sizeof(float));
   };
-  return settings.cos.defined() && is_dense(gradient) && gemm::suits_float8_kernels(as_matrix(gradient)) &&
-         gradient.numel() / gradient.size(-1) <= std::numeric_limits<int>::max() && head_dim % kVector == 0 &&
-         settings.cos.size(-1) % kVector == 0 && is_dense(settings.cos) && is_dense(settings.sin);
+  return suits_kernels(call) && has_vectors(call.input.transpose(1, 2)) && has_vectors(call.cos) &&
+         has_vectors(call.sin);
 }
 
 }  // namespace heddle::backends

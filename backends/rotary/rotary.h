@@ -46,18 +46,12 @@ struct Rotary : GpuOperation<Rotary> {
   static void forward_cuda(const Call& call, const Outputs& outputs);
   static void backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients);
 
-  /// Where the gradient of a projection goes for a linear layer in FP8. `floats` and `row_sum` are optional.
-  struct Float8Gradient {
-    gemm::Float8Copies copies;
-    at::Tensor floats;
-    at::Tensor row_sum;
-  };
-
-  /// Whether `backward_to_float8_cuda` takes a gradient [B, S, heads * head_dim].
-  static bool suits_float8_kernels(const Settings& settings, const at::Tensor& gradient, int64_t head_dim);
-  /// Turns back the first `rotated_heads` of the gradient, and quantizes all of it in the same pass.
-  static void backward_to_float8_cuda(const Settings& settings, const at::Tensor& gradient, int64_t head_dim,
-                                      int64_t rotated_heads, const Float8Gradient& result);
+  /// Whether `backward_to_float8_cuda` takes a call that has tables.
+  static bool suits_float8_kernels(const Call& call);
+  /// For a call without a norm, whose input is all the heads of a projection's gradient. It turns back the first
+  /// `rotated_heads`, and writes the whole gradient to `copies`, and to `floats` if that is defined.
+  static void backward_to_float8_cuda(const Call& call, int64_t rotated_heads, const at::Tensor& floats,
+                                      const gemm::Float8Copies& copies);
 };
 
 }  // namespace heddle::backends

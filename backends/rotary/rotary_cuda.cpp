@@ -53,19 +53,13 @@ void Rotary::backward_cuda(const Call& call, const Outputs& /*outputs*/, const O
   if (partial_sums.defined()) gemm::sum_rows(partial_sums, gradients.weight);
 }
 
-void Rotary::backward_to_float8_cuda(const Settings& settings, const at::Tensor& gradient, int64_t head_dim,
-                                     int64_t rotated_heads, const Float8Gradient& result) {
-  const LaunchScope scope(gradient);
-  const gemm::Float8Launch launch(as_matrix(gradient), result.copies, {.row_sum = result.row_sum});
-  cuda::rotary::backward_to_float8({.grad_output = address_of(gradient),
-                                    .grad_input = address_of(result.floats),
-                                    .head_dim = static_cast<int>(head_dim),
-                                    .rotated_width = static_cast<int>(rotated_heads * head_dim),
-                                    .cos = heads_view(settings.cos),
-                                    .sin = heads_view(settings.sin),
-                                    .interleaved = settings.interleaved},
-                                   launch.copies, scope.stream());
-  launch.sum_parts();
+void Rotary::backward_to_float8_cuda(const Call& call, int64_t rotated_heads, const at::Tensor& floats,
+                                     const gemm::Float8Copies& copies) {
+  const LaunchScope scope(call.input);
+  RotaryOperands operands(call);
+  if (floats.defined()) operands.params.output = heads_view(split_heads(floats, call.input.size(1)));
+  const gemm::Float8Launch launch(as_matrix(merge_heads(call.input)), copies);
+  cuda::rotary::backward_to_float8(operands.params, static_cast<int>(rotated_heads), launch.copies, scope.stream());
 }
 
 }  // namespace heddle::backends

@@ -7,6 +7,8 @@
 #include <heddle/cuda/float8/maxima.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
 
+#include <algorithm>
+
 namespace heddle::cuda::float8 {
 
 enum class Pass : uint8_t { kSample, kCast, kRepeat };
@@ -21,6 +23,27 @@ HEDDLE_DEVICE bool begin_pass(const Copies& copies) {
   return kPass != Pass::kRepeat || copies.maxima->needed_scale != 0;
 }
 
+/// Returns the launch of a pass whose work has `shares`. In the last pass few blocks take all of those, so that the
+/// usual case of nothing to do is quick.
+inline Grid grid_of(Pass pass, int64_t shares, int threads) {
+  return {.blocks = pass == Pass::kRepeat ? std::min<int64_t>(shares, 2 * sm_count()) : shares,
+          .threads = threads,
+          .programmatic_dependent_launch = true};
+}
+
+/// Calls `work(share)` for each of the block's shares in such a launch. `shares` counts those of all the rows.
+template <Pass kPass, typename Work>
+HEDDLE_DEVICE void for_each_share(int64_t shares, Work work) {
+  if constexpr (kPass == Pass::kRepeat) {
+    for (int share = block_index(); share < shares; share += static_cast<int>(gridDim.x)) {
+      work(share);
+      __syncthreads();  // The share's shared memory has been read.
+    }
+  } else {
+    work(block_index());
+  }
+}
+
 /// A thread's part of a pass. Whole warps construct it and finish it.
 template <Type kType, Pass kPass>
 class PlainWriter {
@@ -30,12 +53,13 @@ class PlainWriter {
     if constexpr (kPass == Pass::kRepeat) scale_ = copies.maxima->needed_scale;
   }
 
+  /// Writes the numbers from `index` of the matrix.
   template <int kSize>
-  HEDDLE_DEVICE void write(int64_t row, int64_t column, const Vector<float, kSize>& floats) {
+  HEDDLE_DEVICE void write(int64_t index, const Vector<float, kSize>& floats) {
     largest_ = largest_magnitude(floats, largest_);
     if constexpr (kPass != Pass::kSample) {
       const auto bytes = round_vector<kType>(floats, inverse_of(scale_));
-      auto* const target = static_cast<uint8_t*>(copies_.plain) + (row * copies_.width) + column;
+      auto* const target = static_cast<uint8_t*>(copies_.plain) + index;
       *reinterpret_cast<std::remove_const_t<decltype(bytes)>*>(target) = bytes;
     }
   }

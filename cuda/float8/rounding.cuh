@@ -9,17 +9,6 @@ namespace heddle::cuda::float8 {
 
 inline constexpr int kVector = 8;
 using Floats = Vector<float, kVector>;
-using Halves = Vector<__nv_bfloat16, kVector>;
-
-HEDDLE_DEVICE Halves load_halves(const void* array, int64_t index) {
-  return load_vector<__nv_bfloat16, kVector>(static_cast<const __nv_bfloat16*>(array) + index);
-}
-
-// The compiler would split a plain store of these words in four.
-HEDDLE_DEVICE void store_halves(void* array, int64_t index, const Floats& floats) {
-  const auto pair = [&](int i) { return pack_pair<__nv_bfloat16>(floats.values[i], floats.values[i + 1]); };
-  __stwb(reinterpret_cast<uint4*>(static_cast<__nv_bfloat16*>(array) + index), {pair(0), pair(2), pair(4), pair(6)});
-}
 
 /// A kernel that writes its result in FP8 rounds it to bfloat16 first. The bytes are then those of quantizing what it
 /// would otherwise have stored.

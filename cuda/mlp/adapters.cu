@@ -197,7 +197,7 @@ __global__ void __launch_bounds__(kThreads)
   float8::PlainWriter<float8::Type::kE5m2, kPass> writer(copies);
   const auto store = [&](const Slab& slab, const SlabPlace& place) {
     slab.for_each_vector(place, [&](int64_t row, const uint4& words) {
-      writer.write(row, place.column, unpacked<__nv_bfloat16>({words.x, words.y, words.z, words.w}));
+      writer.write((row * copies.width) + place.column, unpacked<__nv_bfloat16>({words.x, words.y, words.z, words.w}));
     });
   };
   walk_backward<__nv_bfloat16, kPass == float8::Pass::kCast>(params, Walk(params, partition, row_step(kPass)), store);

@@ -9,21 +9,31 @@ namespace heddle::cuda::mlp {
 namespace {
 
 using float8::as_bfloat16;
-using float8::Halves;
-using float8::load_halves;
-using float8::store_halves;
+using float8::Floats;
+using float8::kVector;
+using Stored = Vector<__nv_bfloat16, kVector>;
+
+HEDDLE_DEVICE Stored load_stored(const void* array, int64_t index) {
+  return load_vector<__nv_bfloat16, kVector>(static_cast<const __nv_bfloat16*>(array) + index);
+}
+
+// The compiler would split a plain store of these words in four.
+HEDDLE_DEVICE void store_rounded(void* array, int64_t index, const Floats& floats) {
+  const auto pair = [&](int i) { return pack_pair<__nv_bfloat16>(floats.values[i], floats.values[i + 1]); };
+  __stwb(reinterpret_cast<uint4*>(static_cast<__nv_bfloat16*>(array) + index), {pair(0), pair(2), pair(4), pair(6)});
+}
 
 /// The Source of the activation.
 template <bool kIsGated>
 struct Output {
   struct Loaded {
-    Halves x;
-    Halves up;
+    Stored x;
+    Stored up;
   };
 
   [[nodiscard]] HEDDLE_DEVICE Loaded load(int64_t row, int64_t column) const {
     const int64_t gate = (row * (kIsGated ? 2 : 1) * params.width) + column;
-    return {load_halves(params.input, gate), kIsGated ? load_halves(params.input, gate + params.width) : Halves{}};
+    return {load_stored(params.input, gate), kIsGated ? load_stored(params.input, gate + params.width) : Stored{}};
   }
 
   [[nodiscard]] HEDDLE_DEVICE float8::Computed<1> compute(const Loaded& loaded) const {
@@ -32,7 +42,7 @@ struct Output {
   }
 
   HEDDLE_DEVICE void finish(int64_t row, int64_t column, const float8::Computed<1>& computed) const {
-    if (params.output != nullptr) store_halves(params.output, (row * params.width) + column, computed.parts[0]);
+    if (params.output != nullptr) store_rounded(params.output, (row * params.width) + column, computed.parts[0]);
   }
 
   Params params;
@@ -48,15 +58,15 @@ struct InputGradient {
   using Computed = float8::Computed<kParts>;
 
   struct Loaded {
-    Halves x;
-    Halves up;
-    Halves gradient;
+    Stored x;
+    Stored up;
+    Stored gradient;
   };
 
   [[nodiscard]] HEDDLE_DEVICE Loaded load(int64_t row, int64_t column) const {
     const int64_t gate = (row * kParts * params.width) + column;
-    return {load_halves(params.input, gate), kIsGated ? load_halves(params.input, gate + params.width) : Halves{},
-            load_halves(params.grad_output, (row * params.width) + column)};
+    return {load_stored(params.input, gate), kIsGated ? load_stored(params.input, gate + params.width) : Stored{},
+            load_stored(params.grad_output, (row * params.width) + column)};
   }
 
   HEDDLE_DEVICE void prefetch(int64_t row, int64_t column) const {
@@ -75,11 +85,11 @@ struct InputGradient {
   }
 
   HEDDLE_DEVICE void finish(int64_t row, int64_t column, const Computed& computed) const {
-    if (params.output != nullptr) store_halves(params.output, (row * params.width) + column, computed.byproduct);
+    if (params.output != nullptr) store_rounded(params.output, (row * params.width) + column, computed.byproduct);
     if (params.grad_input == nullptr) return;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      store_halves(params.grad_input, (((row * kParts) + part) * params.width) + column, computed.parts[part]);
+      store_rounded(params.grad_input, (((row * kParts) + part) * params.width) + column, computed.parts[part]);
     }
   }
 

@@ -74,21 +74,19 @@ __global__ void __launch_bounds__(kMaxThreads) norm_forward_kernel(const __grid_
   normalize_row<V>(params, block_index());
 }
 
-/// Few blocks share all rows in the last pass, so that the usual case of nothing to do is quick.
 template <typename V, float8::Pass kPass>
 __global__ void __launch_bounds__(kMaxThreads)
     norm_float8_kernel(const __grid_constant__ ForwardParams params, const __grid_constant__ float8::Copies copies) {
   if (!float8::begin_pass<kPass>(copies)) return;
-  for (int row = block_index() * row_step(kPass); row < params.rows; row += static_cast<int>(gridDim.x)) {
+  float8::for_each_share<kPass>(params.rows, [&](int share) {
+    const int row = share * row_step(kPass);
     const Held output = float8::as_bfloat16(normalize_row<V>(params, row));
     float8::PlainWriter<float8::Type::kE4m3, kPass> writer(copies);
     for (int i = 0; i < kHeld; i += kVector) {
-      if (column_of(i) < params.width) writer.write(row, column_of(i), float8::four_of(output, i));
+      if (column_of(i) < params.width) writer.write((row * copies.width) + column_of(i), float8::four_of(output, i));
     }
     writer.finish();
-    if (kPass != float8::Pass::kRepeat) break;
-    __syncthreads();  // The row's sums have been read.
-  }
+  });
 }
 
 /// A block stays within one sample, whose rows it shares with that sample's other blocks.
@@ -198,10 +196,7 @@ bool forward_to_float8(const ForwardParams& params, const float8::Copies& copies
   if (!allows_vectors(params)) return false;
   with_types<__nv_bfloat16, true>(params, [&]<typename V>() {
     float8::run_passes(copies, stream, [&]<float8::Pass kPass>() {
-      Grid grid{.blocks = ceil_div(params.rows, row_step(kPass)),
-                .threads = threads_for(params),
-                .programmatic_dependent_launch = true};
-      if (kPass == float8::Pass::kRepeat) grid.blocks = std::min(params.rows, kMaxThreads / grid.threads * sm_count());
+      const Grid grid = float8::grid_of(kPass, ceil_div(params.rows, row_step(kPass)), threads_for(params));
       launch("the norm's forward kernel in FP8", norm_float8_kernel<V, kPass>, grid, stream, params, copies);
     });
   });

@@ -32,25 +32,15 @@ struct BackwardParams : Params {
   float* partial_sums = nullptr;
 };
 
-/// The gradient of a projection whose first heads were rotated: bfloat16 [B * S, heads * head_dim], and contiguous. The
-/// head size and the number of pairs are multiples of 8, and every array is aligned to 32 bytes.
-struct PackedGradient {
-  const void* grad_output = nullptr;
-  void* grad_input = nullptr;  ///< optional
-  int head_dim = 0;
-  int rotated_width = 0;  ///< the columns of the heads that were rotated
-  HeadsView cos;          ///< as in Params, and both with the same strides
-  HeadsView sin;
-  bool interleaved = false;
-};
-
 void forward(const Params& params, cudaStream_t stream);
 
 int backward_blocks(const HeadsView& heads);
 
 void backward(const BackwardParams& params, cudaStream_t stream);
 
-/// The backward pass without a norm, which writes the input's gradient in E5M2.
-void backward_to_float8(const PackedGradient& params, const float8::Copies& copies, cudaStream_t stream);
+/// Turns back the first `rotated_heads` of a gradient, and writes all its heads in E5M2. `input` is that gradient: a
+/// contiguous bfloat16 [B, S, heads * D]. There is no norm, `output` is optional, and `copies` include the plain one.
+/// D and the number of pairs are multiples of 8, and every array is aligned to 32 bytes.
+void backward_to_float8(const Params& params, int rotated_heads, const float8::Copies& copies, cudaStream_t stream);
 
 }  // namespace heddle::cuda::rotary

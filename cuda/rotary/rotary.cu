@@ -2,6 +2,7 @@
 // the others, and may write over what it has read.
 
 #include <heddle/cuda/rotary/launch.h>
+#include <heddle/cuda/float8/passes.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
 
 #include <algorithm>
@@ -74,10 +75,16 @@ class RowPart {
 
   template <typename Element>
   HEDDLE_DEVICE void store(Element* row, const Held& held) const {
+    store_with(held, [&](int column, const auto& vector) { store_floats<Element>(row, column, vector); });
+  }
+
+  /// Calls `write(column, vector)` for each of the lane's vectors.
+  template <typename Write>
+  HEDDLE_DEVICE void store_with(const Held& held, Write write) const {
     for_each_vector([&](int first, int column) {
       Vector<float, kSize> vector;
       for (int i = 0; i < kSize; ++i) vector.values[i] = held.values[first + i];
-      store_floats<Element>(row, column, vector);
+      write(column, vector);
     });
   }
 
@@ -97,8 +104,8 @@ class RowPart {
       for (int i = 0; i < kSize; ++i) {
         float& x = held.values[first + (V::kInterleaved ? 2 * i : i)];
         float& y = held.values[first + (V::kInterleaved ? (2 * i) + 1 : kSize + i)];
-        const float turned = (x * cos.values[i]) - (y * direction * sin.values[i]);
-        y = (y * cos.values[i]) + (x * direction * sin.values[i]);
+        const float turned = fmaf(x, cos.values[i], -y * direction * sin.values[i]);
+        y = fmaf(y, cos.values[i], x * direction * sin.values[i]);
         x = turned;
       }
     }
@@ -158,6 +165,29 @@ __global__ void __launch_bounds__(kThreads)
     x = part.weighted(x);
   }
   part.store(params.output, part.rotated(x, direction));
+}
+
+/// A pass takes all the heads of its tokens.
+template <typename V, float8::Pass kPass>
+__global__ void __launch_bounds__(kThreads)
+    rotary_float8_kernel(const __grid_constant__ Params params, int lanes, int rotated_heads,
+                         const __grid_constant__ float8::Copies copies) {
+  if (!float8::begin_pass<kPass>(copies)) return;
+  const auto heads = static_cast<uint32_t>(params.input.heads);
+  const int rows = kThreads / lanes;
+  float8::for_each_share<kPass>(ceil_div<int64_t>(count_rows(params.input), rows), [&](int block) {
+    const uint32_t own = (static_cast<uint32_t>(block) * rows) + (thread_index() / lanes);
+    const int64_t number = (int64_t{own / heads} * row_step(kPass) * heads) + (own % heads);
+    const RowPart<V> part(params, lanes, smaller(number, count_rows(params.input)));
+    Held x = part.load(params.input);
+    float8::PlainWriter<float8::Type::kE5m2, kPass> writer(copies);
+    if (static_cast<int>(own % heads) < rotated_heads) x = part.rotated(x, -1);
+    if (params.output.data != nullptr) part.store(params.output, x);
+    part.store_with(x, [&](int column, const float8::Floats& vector) {
+      writer.write((number * params.input.columns) + column, float8::as_bfloat16(vector));
+    });
+    writer.finish();
+  });
 }
 
 /// A lane has the same columns in each row, and sums the weight's gradient for those as it goes.
@@ -240,6 +270,19 @@ void backward(const BackwardParams& params, cudaStream_t stream) {
   with_variant(params, {params.input, params.output, params.grad_output}, [&]<typename V>() {
     launch("QK-norm's backward kernel", qk_norm_backward_kernel<V>, {backward_blocks(params.input), kThreads}, stream,
            params, lanes_for(params.input));
+  });
+}
+
+void backward_to_float8(const Params& params, int rotated_heads, const float8::Copies& copies, cudaStream_t stream) {
+  const int lanes = lanes_for(params.input);
+  with_flag(params.interleaved, [&]<bool kInterleaved>() {
+    float8::run_passes(copies, stream, [&]<float8::Pass kPass>() {
+      const int64_t rows = ceil_div<int64_t>(copies.rows, row_step(kPass)) * params.input.heads;
+      launch("the rotation's kernel in FP8",
+             rotary_float8_kernel<Variant<__nv_bfloat16, float8::kVector, kInterleaved>, kPass>,
+             float8::grid_of(kPass, ceil_div<int64_t>(rows, kThreads / lanes), kThreads), stream, params, lanes,
+             rotated_heads, copies);
+    });
   });
 }
 

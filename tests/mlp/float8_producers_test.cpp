@@ -2,8 +2,6 @@
 
 #include <heddle/backends/mlp/activation.h>
 #include <heddle/backends/norm/residual_norm.h>
-#include <heddle/backends/rotary/rotary.h>
-#include <heddle/core/attention/heads.h>
 #include <heddle/tests/mlp/float8_fixture.h>
 
 namespace heddle::testing {
@@ -34,6 +32,27 @@ void expect_forms_of_norm(backends::ResidualNorm::Call call) {
     EXPECT_EQ(actual.float8.transposed.values.defined(), forms.transposed);
     expect_copies_of(expected.rounded_output, actual.float8, gemm::kFloat8);
   }
+}
+
+// A bias's gradient is a sum of floats, so with one a layer's gradient is quantized in a pass of its own.
+template <typename Module>
+void expect_same_with_a_trained_bias(Module& module, Tensors leaves, const Tensor& bias, const Tensor& input) {
+  const Deterministic deterministic;
+  leaves.push_back(input.requires_grad_());
+  const auto gradients = [&](bool trains_bias, double outlier) {
+    bias.requires_grad_(trains_bias);
+    for (const Tensor& leaf : leaves) leaf.mutable_grad().reset();
+    torch::manual_seed(1);
+    const AutocastGuard autocast(input.device().type(), gemm::kFloat8);
+    const Tensor output = module.forward(input);
+    const Tensor gradient = torch::randn_like(output);
+    gradient[0][7].mul_(outlier);  // The sample of rows misses it.
+    output.backward(gradient);
+    Evaluation found;
+    for (const Tensor& leaf : leaves) found.gradients.push_back(leaf.grad());
+    return found;
+  };
+  for (const double outlier : {1., 1e4}) expect_identical(gradients(false, outlier), gradients(true, outlier));
 }
 
 TEST_P(Float8, TheActivationWritesWhatQuantizingItsFloatsWould) {
@@ -119,52 +138,27 @@ TEST_P(Float8, Nf4DecodesToWhatQuantizingItsFloatsWould) {
   }
 }
 
-TEST_P(Float8, TheRotationWritesWhatQuantizingItsGradientWould) {
-  if (!is_gpu()) GTEST_SKIP() << kDoesNotApply << "the CPU rotates, and then quantizes";
-  using backends::Rotary;
-  for (const auto& [head_dim, pairs, tables] : {std::tuple{64, 32, 1}, {80, 16, 3}, {256, 128, 1}}) {
-    for (const bool interleaved : {false, true}) {
-      SCOPED_TRACE(c10::str(pairs, " pairs in ", head_dim, interleaved ? ", interleaved" : ""));
-      const Tensor angles = 3 * normal({tables, 1, 75, pairs}).to(torch::kFloat);
-      const Rotary::Settings settings{angles.cos(), angles.sin(), interleaved};
-      const Tensor gradient = normal({3, 75, 5 * head_dim});
-      if (interleaved) gradient[2][7].mul_(1e4);  // The sample of rows misses it.
-      const Tensor expected = gradient.clone();
-      const Tensor heads = split_heads(expected, 5).slice(1, 0, 4);
-      Rotary::backward(Rotary::Call{{heads}, settings}, Rotary::Outputs{}, Rotary::Outputs{heads},
-                       Rotary::Inputs{heads});
-
-      const Rotary::Float8Gradient actual{empty_copies(as_matrix(gradient), gemm::kFloat8Gradient),
-                                          torch::empty_like(gradient), angles.new_empty({5 * head_dim})};
-      ASSERT_TRUE(Rotary::suits_float8_kernels(settings, gradient, head_dim));
-      if constexpr (backends::kWithCuda) Rotary::backward_to_float8_cuda(settings, gradient, head_dim, 4, actual);
-      EXPECT_TRUE(actual.floats.allclose(expected, 0x1p-7, 1e-5));
-      EXPECT_LT(relative_error(actual.row_sum, as_matrix(actual.floats).sum(0, false, torch::kDouble)), 1e-5);
-      expect_copies_of(actual.floats, actual.copies, gemm::kFloat8Gradient);
-    }
-  }
-}
-
-// The gradient of a bias needs the hidden gradient in floats, which is then quantized in a pass of its own.
 TEST_P(Float8, TheAdaptersKernelWritesWhatQuantizingItsGradientWould) {
   FusedMlp mlp(FusedMlpOptions(width_, hidden_).gated(true).activation(Activation::kSilu).lora(LoraOptions(8)));
   mlp->to(GetParam().device);
-  Tensors x = with_trained_adapters(*mlp);
-  x.push_back(normal({tokens_, width_}).requires_grad_());
-  for (const double outlier : {1., 1e4}) {
-    const Tensor gradient = normal({tokens_, width_});
-    gradient[7].mul_(outlier);  // The sample of rows misses it.
-    const auto gradients = [&](bool trains_bias) {
-      mlp->expand->bias.requires_grad_(trains_bias);
-      const AutocastGuard autocast(GetParam().device, gemm::kFloat8);
-      const Tensor output = mlp(x.back());
-      for (const Tensor& leaf : x) leaf.mutable_grad().reset();
-      output.backward(gradient);
-      Tensors found;
-      for (const Tensor& leaf : x) found.push_back(leaf.grad());
-      return found;
-    };
-    expect_identical({.gradients = gradients(false)}, {.gradients = gradients(true)});
+  expect_same_with_a_trained_bias(*mlp, with_trained_adapters(*mlp), mlp->expand->bias, normal({1, tokens_, width_}));
+}
+
+TEST_P(Float8, TheRotationWritesWhatQuantizingItsGradientWould) {
+  const int64_t width = is_gpu() ? 1280 : 32;
+  for (const auto& [head_dim, rotated, has_lora] :
+       {std::tuple{64, 64, false}, {80, 32, true}, {256, 256, false}, {40, 24, false}}) {
+    for (const bool interleaved : {false, true}) {
+      SCOPED_TRACE(c10::str(rotated, " of ", head_dim, interleaved ? ", interleaved" : ""));
+      const int64_t heads = is_gpu() ? 1280 / head_dim : 2;
+      auto options = FusedAttentionOptions(width, heads).num_kv_heads(1).head_dim(head_dim).causal(true).window_left(2);
+      options.rotary(RotaryOptions().fraction(static_cast<double>(rotated) / head_dim).interleaved(interleaved));
+      if (has_lora) options.lora(LoraOptions(8));
+      FusedAttention attention(options);
+      attention->to(GetParam().device);
+      const Tensors trained = has_lora ? with_trained_adapters(*attention) : Tensors{attention->qkv->weight};
+      expect_same_with_a_trained_bias(*attention, trained, attention->qkv->bias, normal({3, tokens_ / 3, width}));
+    }
   }
 }
 
