@@ -11,15 +11,15 @@ struct Stored {
   static constexpr int kBlocksPerSm = 3;
   static constexpr int kParts = 1;
   static constexpr bool kHasByproduct = false;
-  using Loaded = Vector<T, kVector>;
+  using Loaded = Packed<T, kVector>;
 
   [[nodiscard]] HEDDLE_DEVICE Loaded load(int64_t row, int64_t column) const {
-    return load_vector<T, kVector>(matrix + (row * width) + column);
+    return Loaded::load(matrix, (row * width) + column);
   }
   HEDDLE_DEVICE void prefetch(int64_t row, int64_t column) const {
     if (sizeof(T) == 2) prefetch_to_l2(matrix + (row * width) + column);  // Float32 has twice the bytes in flight.
   }
-  [[nodiscard]] HEDDLE_DEVICE Computed<1> compute(const Loaded& loaded) const { return {{convert<float>(loaded)}}; }
+  [[nodiscard]] HEDDLE_DEVICE Computed<1> compute(const Loaded& loaded) const { return {{loaded.floats()}}; }
   HEDDLE_DEVICE void finish(int64_t /*row*/, int64_t /*column*/, const Computed<1>& /*computed*/) const {}
 
   const T* matrix;

@@ -3,7 +3,7 @@
 // Scales, and the rounding of vectors to FP8.
 
 #include <heddle/cuda/float8/recipe.h>
-#include <heddle/cuda/ptx/warp/math.cuh>
+#include <heddle/cuda/ptx/warp/packed.cuh>
 
 namespace heddle::cuda::float8 {
 

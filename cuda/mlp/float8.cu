@@ -11,11 +11,7 @@ namespace {
 using float8::as_bfloat16;
 using float8::Floats;
 using float8::kVector;
-using Stored = Vector<__nv_bfloat16, kVector>;
-
-HEDDLE_DEVICE Stored load_stored(const void* array, int64_t index) {
-  return load_vector<__nv_bfloat16, kVector>(static_cast<const __nv_bfloat16*>(array) + index);
-}
+using Stored = Packed<__nv_bfloat16, kVector>;
 
 // The compiler would split a plain store of these words in four.
 HEDDLE_DEVICE void store_rounded(void* array, int64_t index, const Floats& floats) {
@@ -33,12 +29,11 @@ struct Output {
 
   [[nodiscard]] HEDDLE_DEVICE Loaded load(int64_t row, int64_t column) const {
     const int64_t gate = (row * (kIsGated ? 2 : 1) * params.width) + column;
-    return {load_stored(params.input, gate), kIsGated ? load_stored(params.input, gate + params.width) : Stored{}};
+    return {Stored::load(params.input, gate), kIsGated ? Stored::load(params.input, gate + params.width) : Stored{}};
   }
 
   [[nodiscard]] HEDDLE_DEVICE float8::Computed<1> compute(const Loaded& loaded) const {
-    return {{as_bfloat16(
-        activated(params.function, kIsGated, convert<float>(loaded.x), convert<float>(loaded.up), {}).output)}};
+    return {{as_bfloat16(activated(params.function, kIsGated, loaded.x.floats(), loaded.up.floats(), {}).output)}};
   }
 
   HEDDLE_DEVICE void finish(int64_t row, int64_t column, const float8::Computed<1>& computed) const {
@@ -65,8 +60,8 @@ struct InputGradient {
 
   [[nodiscard]] HEDDLE_DEVICE Loaded load(int64_t row, int64_t column) const {
     const int64_t gate = (row * kParts * params.width) + column;
-    return {load_stored(params.input, gate), kIsGated ? load_stored(params.input, gate + params.width) : Stored{},
-            load_stored(params.grad_output, (row * params.width) + column)};
+    return {Stored::load(params.input, gate), kIsGated ? Stored::load(params.input, gate + params.width) : Stored{},
+            Stored::load(params.grad_output, (row * params.width) + column)};
   }
 
   HEDDLE_DEVICE void prefetch(int64_t row, int64_t column) const {
@@ -77,8 +72,8 @@ struct InputGradient {
   }
 
   [[nodiscard]] HEDDLE_DEVICE Computed compute(const Loaded& loaded) const {
-    const auto [output, grad_x, grad_up] = activated(params.function, kIsGated, convert<float>(loaded.x),
-                                                     convert<float>(loaded.up), convert<float>(loaded.gradient));
+    const auto [output, grad_x, grad_up] =
+        activated(params.function, kIsGated, loaded.x.floats(), loaded.up.floats(), loaded.gradient.floats());
     Computed computed{{as_bfloat16(grad_x)}, as_bfloat16(output)};
     if constexpr (kIsGated) computed.parts[1] = as_bfloat16(grad_up);
     return computed;
