@@ -27,7 +27,7 @@ const FusedOperation<ResidualNorm> kResidualNorm("_residual_norm_forward", "_res
 bool adds_in_one_pass(const ResidualNorm::Call& call) {
   const at::ScalarType stream = call.norm.input.scalar_type();
   const at::ScalarType update = call.update.scalar_type();
-  return at::promote_types(stream, update) == stream && update == call.of_norm.rounded_type.value_or(update);
+  return c10::promoteTypes(stream, update) == stream && update == call.of_norm.rounded_type.value_or(update);
 }
 
 }  // namespace
@@ -87,7 +87,7 @@ at::Tensor PendingNorm::stand_in() const {
   const at::Tensor& stream = sum_.norm.input;
   const at::Tensor& update = sum_.update.defined() ? sum_.update : stream;
   return stand_in_for(stream,
-                      autocast_type(at::promote_types(stream.scalar_type(), update.scalar_type()), stream.device()));
+                      autocast_type(c10::promoteTypes(stream.scalar_type(), update.scalar_type()), stream.device()));
 }
 
 at::Tensor PendingNorm::run() {
