@@ -109,8 +109,6 @@ class TileCast {
   }
 
  private:
-  static constexpr int kRowsInFlight = kPatchRows / kParts;  // as many as the registers hold
-
   struct Row {
     typename Source::Loaded loaded;
     float factor;  ///< the row's factor, or the scale of its byproduct
@@ -123,28 +121,25 @@ class TileCast {
 
   HEDDLE_DEVICE void cast_patch(int number, float factor, float transposed_factor) {
     Patch patches[kTransposers] = {};
+    const int64_t first_row = (place_.part * kTileSide) + (number * kPatchRows);
+    Row rows[kPatchRows] = {};
 #pragma unroll
-    for (int first = 0; first < kPatchRows; first += kRowsInFlight) {
-      const int64_t first_row = (place_.part * kTileSide) + (number * kPatchRows) + first;
-      Row rows[kRowsInFlight] = {};
+    for (int i = 0; i < kPatchRows; ++i) {
+      if (first_row + i < place_.end_row) rows[i] = load_row(first_row + i);
+    }
 #pragma unroll
-      for (int i = 0; i < kRowsInFlight; ++i) {
-        if (first_row + i < place_.end_row) rows[i] = load_row(first_row + i);
+    for (int i = 0; i < kPatchRows; ++i) {
+      const int64_t row = first_row + i;
+      if (row >= place_.end_row) continue;
+      const auto computed = source_.compute(rows[i].loaded);
+      source_.finish(row, place_.column, computed);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        patches[part].rows[i] =
+            cast_vector(computed.parts[part], part, row, factor, transposed_factor * rows[i].factor);
       }
-#pragma unroll
-      for (int i = 0; i < kRowsInFlight; ++i) {
-        const int64_t row = first_row + i;
-        if (row >= place_.end_row) continue;
-        const auto computed = source_.compute(rows[i].loaded);
-        source_.finish(row, place_.column, computed);
-#pragma unroll
-        for (int part = 0; part < kParts; ++part) {
-          patches[part].rows[first + i] =
-              cast_vector(computed.parts[part], part, row, factor, transposed_factor * rows[i].factor);
-        }
-        if constexpr (Source::kHasByproduct) {
-          patches[kParts].rows[first + i] = round_vector<Type::kE4m3>(computed.byproduct, inverse_of(rows[i].factor));
-        }
+      if constexpr (Source::kHasByproduct) {
+        patches[kParts].rows[i] = round_vector<Type::kE4m3>(computed.byproduct, inverse_of(rows[i].factor));
       }
     }
 #pragma unroll
