@@ -51,7 +51,8 @@ class HEDDLE_API FusedMlpImpl : public torch::nn::Cloneable<FusedMlpImpl>, publi
   /// Maps [..., E] to [..., E].
   at::Tensor forward(const at::Tensor& input);
   at::Tensor forward_in_block(const at::Tensor& input, const BatchLayout& /*batch*/) override { return forward(input); }
-  /// `forward` of what FusedNorm::forward_to_projection gives, which in FP8 is faster than those two calls.
+  /// Adds the residual's pending update to its stream, and returns `forward` of the normalized sum. In FP8, that is
+  /// faster than calling FusedNorm::forward_to_projection first.
   [[nodiscard]] at::Tensor forward_pre_norm(Residual& residual, const NormWeights& norm) const;
 
   FusedMlpOptions options;

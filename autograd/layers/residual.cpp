@@ -32,7 +32,6 @@ bool adds_in_one_pass(const ResidualNorm::Call& call) {
 
 }  // namespace
 
-// On the CPU, LibTorch draws a mask faster.
 ResidualNorm::Call checked_sum(const Checks& check, const Residual& residual) {
   const auto& [stream, update, dropout_p, rounded_stream, gate] = residual;
   check.floats("stream", stream);
@@ -50,6 +49,7 @@ ResidualNorm::Call checked_sum(const Checks& check, const Residual& residual) {
     call.dropout_p = dropout_p;
     call.dropout_seed = backends::draw_dropout_seed(stream.device());
   } else {
+    // On the CPU, LibTorch draws a mask faster.
     call.update = at::dropout(update, dropout_p, /*train=*/true);
   }
   return call;

@@ -63,11 +63,11 @@ Norm::Outputs Norm::compose(const Call& call) {
   }
   Outputs outputs{call.is_only_rounded ? at::Tensor() : output.to(call.input.scalar_type())};
   if (!call.rounded_type) return outputs;
-  const at::Tensor rounded = output.to(*call.rounded_type);
-  if (call.forms.floats) outputs.rounded_output = rounded;
+  outputs.rounded_output = output.to(*call.rounded_type);
   if (!call.forms.plain) return outputs;
-  outputs.float8 = gemm::empty_float8_copies(as_matrix(rounded), gemm::kFloat8, call.forms);
-  gemm::quantize(as_matrix(rounded).detach(), outputs.float8);
+  const at::Tensor rounded = as_matrix(outputs.rounded_output).detach();
+  outputs.float8 = gemm::empty_float8_copies(rounded, gemm::kFloat8, call.forms);
+  gemm::quantize(rounded, outputs.float8);
   return outputs;
 }
 

@@ -21,7 +21,7 @@ struct Norm : GpuOperation<Norm> {
     double weight_offset = 0;                    ///< is added to the weight, and stands alone without one
     std::optional<at::ScalarType> rounded_type;  ///< asks for `rounded_output`
     bool is_only_rounded = false;                ///< leaves out `output`
-    /// The forms of a `rounded_output` in bfloat16. Without floats it is a stand-in, which only takes the gradient.
+    /// The forms of a `rounded_output` in bfloat16. Without floats it may be a stand-in, which takes the gradient.
     gemm::Forms forms;
 
     HEDDLE_FIELDS(epsilon, subtracts_mean, weight_offset, rounded_type, is_only_rounded, forms)

@@ -79,22 +79,8 @@ struct NormOperands {
   at::Tensor gate;
 };
 
-// An input that the kernel in FP8 cannot take is normalized first, and then quantized.
-void forward_to_float8(cuda::norm::ForwardParams params, const Norm::Outputs& outputs, cudaStream_t stream) {
-  at::Tensor rounded = as_matrix(outputs.rounded_output);
-  if (gemm::suits_float8_kernels(rounded) &&
-      cuda::norm::forward_to_float8(params, gemm::Float8Launch(rounded, outputs.float8).copies, stream)) {
-    return;
-  }
-  if (params.rounded_output == nullptr) rounded = empty_contiguous(rounded);
-  params.rounded_output = address_of(rounded);
-  cuda::norm::forward(params, stream);
-  gemm::quantize(rounded, outputs.float8);
-}
-
-}  // namespace
-
-void ResidualNorm::forward_cuda(const Call& call, const Outputs& outputs) {
+// Returns false, and writes nothing, if the call asks for FP8 but that kernel cannot take its input.
+bool launch_norm_forward(const ResidualNorm::Call& call, const ResidualNorm::Outputs& outputs) {
   const LaunchScope scope(call.norm.input);
   const NormOperands operands(call, call.norm.input);
   const auto& [output, rounded_output, stats, float8] = outputs.normed;
@@ -110,9 +96,25 @@ void ResidualNorm::forward_cuda(const Call& call, const Outputs& outputs) {
   params.sum = address_of(outputs.sum);
   params.output = address_of(wide);
   params.rounded_output = call.of_norm.forms.floats ? address_of(rounded) : nullptr;
-  if (call.of_norm.forms.plain) return forward_to_float8(params, outputs.normed, scope.stream());
+  if (call.of_norm.forms.plain) {
+    return rounded.defined() && gemm::suits_float8_kernels(as_matrix(rounded)) &&
+           cuda::norm::forward_to_float8(params, gemm::Float8Launch(as_matrix(rounded), float8).copies, scope.stream());
+  }
   cuda::norm::forward(params, scope.stream());
   if (rounded_output.defined() && !rounded.defined()) rounded_output.copy_(wide);
+  return true;
+}
+
+}  // namespace
+
+void ResidualNorm::forward_cuda(const Call& call, const Outputs& outputs) {
+  if (launch_norm_forward(call, outputs)) return;
+  Call in_floats = call;
+  in_floats.of_norm.forms = {};
+  Outputs floats = outputs;
+  if (!call.of_norm.forms.floats) floats.normed.rounded_output = empty_contiguous(outputs.normed.rounded_output);
+  launch_norm_forward(in_floats, floats);
+  gemm::quantize(as_matrix(floats.normed.rounded_output), outputs.normed.float8);
 }
 
 void ResidualNorm::backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming,

@@ -104,7 +104,7 @@ struct GpuOperation : Operation {
     for_each_field(results, [&](const at::Tensor& result) { sources.push_back(result); });
     auto source = sources.begin();
     for_each_field(targets, [&](const at::Tensor& target) {
-      if (target.defined() && source->defined()) target.copy_(*source);
+      if (target.defined() && source->defined() && !is_stand_in(target)) target.copy_(*source);
       ++source;
     });
   }

@@ -36,4 +36,9 @@ inline at::Tensor stand_in_for(const at::Tensor& like, std::optional<at::ScalarT
   return like.new_empty({}, type.value_or(like.scalar_type())).expand_symint(like.sym_sizes());
 }
 
+/// Whether all of a tensor's entries share one number in memory, as those of a stand-in do.
+inline bool is_stand_in(const at::Tensor& tensor) {
+  return tensor.numel() > 1 && tensor.storage().nbytes() == tensor.itemsize();
+}
+
 }  // namespace heddle

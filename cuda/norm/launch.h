@@ -70,7 +70,7 @@ struct BackwardParams : Problem {
 void forward(const ForwardParams& params, cudaStream_t stream);
 
 /// `forward` that also writes the rounded output's E4M3 copies, which include the plain one. Both outputs are optional
-/// here, and `rounded_type` is bfloat16. Returns false, and writes nothing, unless every array is aligned to 16 bytes.
+/// here. Returns false, and writes nothing, unless `rounded_type` is bfloat16 and every array is aligned to 16 bytes.
 bool forward_to_float8(const ForwardParams& params, const float8::Copies& copies, cudaStream_t stream);
 
 int backward_blocks(const Problem& problem);

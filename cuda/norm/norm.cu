@@ -193,7 +193,7 @@ void forward(const ForwardParams& params, cudaStream_t stream) {
 }
 
 bool forward_to_float8(const ForwardParams& params, const float8::Copies& copies, cudaStream_t stream) {
-  if (!allows_vectors(params)) return false;
+  if (params.rounded_type != ElementType::kBFloat16 || !allows_vectors(params)) return false;
   with_types<__nv_bfloat16, true>(params, [&]<typename V>() {
     float8::run_passes(copies, stream, [&]<float8::Pass kPass>() {
       const Grid grid = float8::grid_of(kPass, ceil_div(params.rows, row_step(kPass)), threads_for(params));

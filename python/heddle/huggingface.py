@@ -146,8 +146,10 @@ def attend(
         cu_seq_lens_q, cu_seq_lens_k, max_length_q, max_length_k = packing_of_rows
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         tokens = queries if known is None or known.whole is None else known.whole.shape[2]
-        if cu_seq_lens_q is None or cu_seq_lens_k is None or tokens != keys:
-            raise refusal(module, "gets only one of cu_seq_lens_q and cu_seq_lens_k, or is not self-attention")
+        if cu_seq_lens_q is None or cu_seq_lens_k is None:
+            raise refusal(module, "gets only one of cu_seq_lens_q and cu_seq_lens_k")
+        if tokens != keys:
+            raise refusal(module, "gets packed examples, but has a filled cache or is not self-attention")
         starts = cu_seq_lens_q.to(query.device), cu_seq_lens_k.to(query.device)
         torch._assert_async(starts[0][-1] == batch * keys, "heddle: cu_seq_lens_q must end with the token count")
         packing: Packing | None = Packing(*starts, int(max_length_q or keys), int(max_length_k or keys))

@@ -52,7 +52,8 @@ def require_no_recurrent_layers(module: torch.nn.Module) -> None:
 def numbers_by_positions(positions: Tensor) -> Tensor | None:
     """Returns the number of each token's sequence if positions [B, S] count up, and go back to a row's first one.
 
-    Multimodal positions [axes, B, S] need not count up, and go back on all their axes at once.
+    Multimodal positions [axes, B, S] need not count up, and go back on all their axes at once. Positions that never
+    change mark no examples.
     """
     is_start = positions == positions[..., :1]
     if positions.ndim == 3:
@@ -60,6 +61,7 @@ def numbers_by_positions(positions: Tensor) -> Tensor | None:
         is_packed = is_start[:, 1:].any()
     else:
         is_packed = is_start[:, 1:].any() & (is_start[:, 1:] | (positions.diff() == 1)).all()
+    is_packed = is_packed & ~is_start.all()
     if torch.compiler.is_compiling():
         remedy = "pass cu_seq_lens_q and cu_seq_lens_k too; most decoders also pack with use_cache=False"
         torch._assert_async(~is_packed, f"heddle: a compiled model cannot pack by position_ids alone; {remedy}")
@@ -105,7 +107,10 @@ def runs_own_attention(model: PreTrainedModel) -> bool:
 
 
 def keywords_for(numbers: Tensor) -> dict[str, Any]:
-    """A model's own code, such as an indexer that chooses keys, takes a collator's keywords to describe one row."""
+    """Returns the keywords that tell attention of the examples.
+
+    A model's own code, such as an indexer that chooses keys, takes a collator's keywords to describe a single row.
+    """
     packing, names = Packing.of(numbers), ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
     return dict(zip(names, packing, strict=True)) if len(numbers) == 1 else {"packing_of_rows": packing}
 

@@ -222,6 +222,27 @@ TEST_P(Float8Block, EqualsItsNormsAndLayersCalledApartAndStaysNearBfloat16) {
   }
 }
 
+TEST_P(Float8Block, TakesAStreamOfAnyType) {
+  for (const bool has_lora : {false, true}) {
+    make_block(has_lora);
+    for (const auto type : {torch::kHalf, torch::kBFloat16}) {
+      SCOPED_TRACE(c10::str(type, has_lora ? " with LoRA" : ""));
+      expect_identical(run_on([&](const Residual& given) { return whole({given.stream.to(type)}); }),
+                       run_on([&](const Residual& given) { return in_separate_calls({given.stream.to(type)}); }));
+    }
+  }
+}
+
+TEST_P(Float8Block, RefusesForwardMode) {
+  make_block(/*has_lora=*/false);
+  const uint64_t level = torch::autograd::ForwardADLevel::get_next_idx();
+  const auto of_dual = [&](const Residual& given) {
+    return whole({at::_make_dual(given.stream, given.stream.detach(), static_cast<int64_t>(level))});
+  };
+  EXPECT_FAILS("FP8 has no second derivative and no forward mode", run_on(of_dual));
+  torch::autograd::ForwardADLevel::release_idx(level);
+}
+
 TEST_P(Float8Block, RecomputesTheNormsCopiesUnderABudget) {
   for (const bool has_lora : {false, true}) {
     make_block(has_lora);

@@ -246,6 +246,12 @@ def test_positions_alone_hold_examples_apart_in_a_model_that_leaves_them_out_of_
         assert name in ("deepseek_v32", "glm_moe_dsa") and "chooses its keys across packed examples" in str(error)
 
 
+def test_positions_that_never_change_mark_no_examples():
+    model, tokens = tiny("distilbert"), sweep.tokens_of(1, 6)
+    given = {"position_ids": torch.zeros_like(tokens)}
+    assert sweep.is_close(model(tokens, **given)[0], model(tokens, attention_mask=torch.ones_like(tokens), **given)[0])
+
+
 def test_multimodal_positions_pack_where_all_their_axes_go_back():
     model, tokens = tiny("qwen2_vl"), sweep.tokens_of(1, 12)
     with_image = torch.tensor([[0, 1, 1, 1, 1, 3], [0, 1, 1, 2, 2, 3], [0, 1, 2, 1, 2, 3]])[:, None]
