@@ -69,10 +69,8 @@ backends::Mlp::Call checked_mlp(const autograd::Checks& check, const at::Tensor&
   const c10::SymInt rows = first.out_features();
   check(rows > 0 && (!gated || rows % 2 == 0), "expand.weight must have rows, and an even number when gated, but is ",
         expand.weight.sym_sizes());
-  std::vector<c10::SymInt> sizes = input.sym_sizes().vec();
-  sizes.back() = gated ? rows / 2 : rows;
   const backends::Linear::Layer second =
-      checked_linear(check, "contract.", input.new_empty({}).expand_symint(sizes), contract);
+      checked_linear(check, "contract.", autograd::stand_in_with_width(input, gated ? rows / 2 : rows), contract);
   backends::Mlp::Call call{{input, first, second}, {static_cast<int64_t>(kernel_function(check, activation)), gated}};
   call.expand.float8.is_on = call.contract.float8.is_on = first.float8.is_on && second.float8.is_on;
   call.contract.float8.scales_rows = true;
@@ -92,11 +90,15 @@ at::Tensor fused_mlp(const at::Tensor& input, const LinearWeights& expand, const
 
 at::Tensor fused_mlp(Residual& residual, const NormWeights& norm, const LinearWeights& expand,
                      const LinearWeights& contract, Activation activation, bool gated) {
-  const autograd::Checks check("fused_mlp");
-  autograd::PendingNorm pending(check, residual, norm);
-  backends::Mlp::Call call = checked_mlp(check, pending.stand_in(), expand, contract, activation, gated);
-  // Each piece quantizes its own tokens.
-  call.input = piece_height(call) > 0 ? pending.run() : pending.run_for(call.expand);
+  autograd::PendingNorm pending(autograd::Checks("fused_mlp"), residual, norm);
+  return run_mlp_after(pending, expand, contract, activation, gated);
+}
+
+at::Tensor autograd::run_mlp_after(PendingNorm& norm, const LinearWeights& expand, const LinearWeights& contract,
+                                   Activation activation, bool gated) {
+  backends::Mlp::Call call = checked_mlp(Checks("fused_mlp"), norm.stand_in(), expand, contract, activation, gated);
+  // Each piece quantizes its own tokens, so that no copy of them all is held.
+  call.input = piece_height(call) > 0 ? norm.run() : norm.run_for(call.expand);
   return run_mlp_in_pieces(call);
 }
 

@@ -14,6 +14,10 @@
 
 namespace heddle {
 
+namespace autograd {
+class PendingNorm;
+}  // namespace autograd
+
 /// The interface of a layer in a TransformerBlock. Derive from it in addition to torch::nn::Module.
 class HEDDLE_API BlockLayer {
  public:

@@ -62,9 +62,7 @@ class ModuleCall {
     return *this;
   }
 
-  [[nodiscard]] FusedAttentionOutputs run() const {
-    return projected(run_fused_attention(check_, arguments_, options_));
-  }
+  [[nodiscard]] FusedAttentionOutputs run() const { return run_fused_attention(check_, arguments_, options_); }
 
   [[nodiscard]] FusedAttentionOutputs run_with_weights() const {
     autograd::FusedAttentionArguments arguments = arguments_;
@@ -73,18 +71,14 @@ class ModuleCall {
       options.layout(chosen_layout());
       arguments.attend = nullptr;
     }
-    return projected(run_fused_attention_with_weights(check_, arguments, options.backend("auto")));
+    return run_fused_attention_with_weights(check_, arguments, options.backend("auto"));
   }
 
  private:
-  [[nodiscard]] FusedAttentionOutputs projected(FusedAttentionOutputs outputs) const {
-    if (members_.out) outputs.context = members_.out(outputs.context);
-    return outputs;
-  }
-
   void add_projections(const modules::ProjectionSettings& settings) {
     options_.output_gate(settings.output_gate).keys_as_values(settings.keys_as_values).value_norm(settings.value_norm);
     options_.qk_norm_across_heads(settings.qk_norm_across_heads).qk_norm_eps(settings.qk_norm_eps);
+    if (members_.out) arguments_.out = members_.out->weights();
     if (members_.kv) options_.memory_weights(members_.kv->weights());
     if (members_.k_norm) options_.key_norm_weight(members_.k_norm->weight);
     if (!members_.q_norm) return;
@@ -155,6 +149,7 @@ class ModuleCall {
     const at::NoGradGuard no_grad;
     at::Tensor layout;
     autograd::FusedAttentionArguments choosing = arguments_;
+    choosing.out.reset();
     choosing.attend = [&](const at::Tensor& query, const at::Tensor& key, const at::Tensor& /*value*/,
                           const auto&... rest) {
       layout = chooser_->layout_for(query, key, rest..., options_.memory().defined());
@@ -230,6 +225,11 @@ at::Tensor FusedAttentionImpl::forward(const at::Tensor& input, const at::Tensor
 at::Tensor FusedAttentionImpl::forward_pre_norm(Residual& residual, const NormWeights& norm, const at::Tensor& mask,
                                                 const at::Tensor& memory, const BatchLayout& batch) {
   return attend_after_norm(*this, residual, norm, mask, memory, batch);
+}
+
+at::Tensor FusedAttentionImpl::forward_after(autograd::PendingNorm& norm, const at::Tensor& mask,
+                                             const at::Tensor& memory, const BatchLayout& batch) {
+  return ModuleCall(*this, norm.stand_in(), mask, memory, batch).after(norm).run().context;
 }
 
 FusedAttentionOutputs FusedAttentionImpl::forward_with_weights(const at::Tensor& input, const at::Tensor& mask,

@@ -192,6 +192,11 @@ class HEDDLE_API FusedAttentionImpl : public torch::nn::Cloneable<FusedAttention
  protected:
   FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())}, {2, torch::nn::AnyValue(at::Tensor())},
                            {3, torch::nn::AnyValue(BatchLayout())})
+
+ private:
+  friend class TransformerBlockImpl;
+  at::Tensor forward_after(autograd::PendingNorm& norm, const at::Tensor& mask, const at::Tensor& memory,
+                           const BatchLayout& batch);
 };
 
 TORCH_MODULE(FusedAttention);

@@ -1,5 +1,7 @@
 #include <heddle/autograd/attention/options.h>
 #include <heddle/autograd/layers/delta_mixer.h>
+#include <heddle/autograd/layers/operations.h>
+#include <heddle/autograd/layers/residual.h>
 #include <heddle/autograd/support/autocast.h>
 #include <heddle/modules/factory.h>
 #include <heddle/modules/gated_delta_net.h>
@@ -133,26 +135,41 @@ void GatedDeltaNetImpl::reset() {
 void GatedDeltaNetImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
 
 at::Tensor GatedDeltaNetImpl::forward(const at::Tensor& input, const BatchLayout& batch) {
+  return mix(input, batch, nullptr);
+}
+
+at::Tensor GatedDeltaNetImpl::mix(const at::Tensor& input, const BatchLayout& batch, autograd::PendingNorm* pending) {
   const autograd::Checks check(GatedDeltaNetOptions::kType);
   check_delta_call(check, input, options.embed_dim(), batch);
   const at::Tensor real = real_token_counts(check, input, batch);
-  const at::Tensor tokens = delta_sequences(check, autograd::autocast(input), real, batch);
+  at::Tensor tokens = autograd::stand_in_with_width(input, options.embed_dim());
+  if (batch.cu_seqlens.defined()) tokens = tokens.flatten(0, -2).unsqueeze(0);
+  backends::Linear::Layer first = checked_linear(check, "qkvz.", tokens, qkvz->weights());
+  if (pending == nullptr) {
+    tokens = autograd::autocast(input);
+  } else {
+    // Padding is cleared after the norm, so only a batch without any can have the norm's FP8 copies. `ba` reads floats.
+    tokens = real.defined() || batch.mask.defined() ? pending->run() : pending->run_for(first, /*keeps_floats=*/true);
+  }
+  tokens = delta_sequences(check, tokens, real, batch);
   const auto widened = [&](const char* name, const at::Tensor& parameter) {
     check.same_device(name, parameter, "the input", input);
     return parameter.to(accumulation_type(tokens));
   };
-  DeltaMixer::Call call{{qkvz(tokens), ba(tokens), widened("convolution", convolution), widened("A_log", a_log),
-                         widened("dt_bias", dt_bias), widened("norm.weight", norm->weight)},
+  DeltaMixer::Call call{{autograd::run_linear(tokens, first), ba(tokens), widened("convolution", convolution),
+                         widened("A_log", a_log), widened("dt_bias", dt_bias), widened("norm.weight", norm->weight)},
                         {options.num_key_heads().value_or(options.num_heads()), options.eps()}};
   if (batch.cu_seqlens.defined()) {
     call.cu_seqlens = checked_lengths(check, "cu_seqlens", batch.cu_seqlens, input);
     check(call.cu_seqlens.size(0) > 1, "cu_seqlens must be [sequences + 1], with at least one sequence, but is ",
           call.cu_seqlens.sizes());
   }
-  const at::Tensor mixed =
-      batch.cache ? extend_delta_carry(*batch.cache, this, call, real) : autograd::run_delta_mixer(call);
-  return out(batch.cu_seqlens.defined() ? mixed.squeeze(0).unflatten(0, input.sizes().slice(0, input.dim() - 1))
-                                        : mixed);
+  if (batch.cache) return out(extend_delta_carry(*batch.cache, this, call, real));
+  const at::Tensor like = autograd::stand_in_with_width(input, call.a_log.size(0) * call.norm.size(0));
+  const backends::Linear::Layer projection = checked_linear(check, "out.", like, out->weights());
+  call.forms = projection.input_forms();
+  const DeltaMixer::Outputs mixed = autograd::run_delta_mixer(call);
+  return autograd::run_linear(mixed.output.view(like.sizes()), projection.with_input(mixed.float8));
 }
 
 }  // namespace heddle

@@ -76,6 +76,11 @@ class HEDDLE_API GatedDeltaNetImpl : public torch::nn::Cloneable<GatedDeltaNetIm
 
  protected:
   FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(BatchLayout())})
+
+ private:
+  friend class TransformerBlockImpl;
+  /// With `pending`, that norm computes the input, and `input` is its stand-in.
+  at::Tensor mix(const at::Tensor& input, const BatchLayout& batch, autograd::PendingNorm* pending);
 };
 
 TORCH_MODULE(GatedDeltaNet);

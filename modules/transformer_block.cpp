@@ -1,4 +1,5 @@
 #include <heddle/autograd/layers/residual.h>
+#include <heddle/modules/gated_delta_net.h>
 #include <heddle/modules/support/options.h>
 #include <heddle/modules/support/slots.h>
 #include <heddle/modules/transformer_block.h>
@@ -64,12 +65,17 @@ struct TransformerBlockImpl::LayerCall {
   }
 
   // The types must match exactly, since a subclass may have its own `forward_in_block`.
-  [[nodiscard]] at::Tensor run_after(const NormWeights& norm, Residual& residual) const {
-    if (typeid(layer) == typeid(FusedMlpImpl)) return layer.as<FusedMlp>()->forward_pre_norm(residual, norm);
-    if (typeid(layer) == typeid(FusedAttentionImpl)) {
-      return layer.as<FusedAttention>()->forward_pre_norm(residual, norm, memory_mask, memory, batch);
+  [[nodiscard]] at::Tensor run_after(autograd::PendingNorm norm) const {
+    if (typeid(layer) == typeid(FusedMlpImpl)) {
+      const FusedMlpImpl& own = *layer.as<FusedMlp>();
+      return run_mlp_after(norm, own.expand->weights(), own.contract->weights(), own.options.activation(),
+                           own.options.gated());
     }
-    return run(autograd::PendingNorm(autograd::Checks(TransformerBlockOptions::kType), residual, norm).run());
+    if (typeid(layer) == typeid(FusedAttentionImpl))
+      return layer.as<FusedAttention>()->forward_after(norm, memory_mask, memory, batch);
+    if (typeid(layer) == typeid(GatedDeltaNetImpl))
+      return layer.as<GatedDeltaNet>()->mix(norm.stand_in(), batch, &norm);
+    return run(norm.run());
   }
 
   torch::nn::Module& layer;
@@ -143,20 +149,22 @@ TransformerBlockImpl::Norms TransformerBlockImpl::register_norms(const std::stri
 
 void TransformerBlockImpl::pretty_print(std::ostream& stream) const { modules::print(stream, options); }
 
-void TransformerBlockImpl::add_layer(Residual& residual, Norms& norms, const Modulation& modulation, double dropout,
-                                     const LayerCall& call) const {
+void TransformerBlockImpl::add_layer(Residual& residual, std::optional<NormWeights>& post_norm, Norms& norms,
+                                     const Modulation& modulation, double dropout, const LayerCall& call) const {
   const auto& [shift, scale, gate] = modulation;
   TORCH_CHECK_VALUE(norms.main || (!scale.defined() && !shift.defined()),
                     "TransformerBlock: a layer has a scale or a shift, but norm_placement or attention_norm leaves it "
                     "no norm for them");
   const bool is_post = options.norm_placement() == NormPlacement::kPost;
-  const bool is_pre = norms.main && !is_post;
-  if (!is_pre && residual.update.defined()) residual = {residual.sum()};
+  std::optional<NormWeights> own;
+  if (norms.main) own = norms.main->weights(scale, shift);
+  const std::optional<NormWeights> before = is_post ? std::exchange(post_norm, own) : own;
+  if (!before && residual.update.defined()) residual = {residual.sum()};
   at::Tensor update =
-      is_pre ? call.run_after(norms.main->weights(scale, shift), residual) : call.run(residual.layer_input());
+      before ? call.run_after({autograd::Checks(TransformerBlockOptions::kType), residual, *before, is_post})
+             : call.run(residual.layer_input());
   if (norms.of_output) update = norms.of_output->forward(update);
   residual = {.stream = residual.stream, .update = update, .dropout_p = is_training() ? dropout : 0, .gate = gate};
-  if (norms.main && is_post) residual = norms.main->forward_residual(residual, scale, shift);
 }
 
 at::Tensor TransformerBlockImpl::forward(const at::Tensor& input, const at::Tensor& mask, const at::Tensor& memory,
@@ -183,15 +191,16 @@ Residual TransformerBlockImpl::forward_modulated(Residual residual, const BlockM
                     "TransformerBlock: both the call and its BatchLayout have a mask");
   BatchLayout masked = batch;
   if (mask.defined()) masked.mask = mask;
-  add_layer(residual, attention_norms_, modulation.attention,
+  std::optional<NormWeights> post_norm;
+  add_layer(residual, post_norm, attention_norms_, modulation.attention,
             options.attention_output_dropout().value_or(options.dropout()), {*attention, masked});
   if (cross_attention) {
     TORCH_CHECK_VALUE(!batch.cu_seqlens.defined(), "TransformerBlock: cross_attention excludes packed sequences");
-    add_layer(residual, cross_attention_norms_, modulation.cross_attention, options.dropout(),
+    add_layer(residual, post_norm, cross_attention_norms_, modulation.cross_attention, options.dropout(),
               {*cross_attention, {.cache = batch.cache, .tensors = batch.tensors}, memory, memory_mask});
   }
-  add_layer(residual, mlp_norms_, modulation.mlp, options.dropout(), {*mlp, masked});
-  return residual;
+  add_layer(residual, post_norm, mlp_norms_, modulation.mlp, options.dropout(), {*mlp, masked});
+  return post_norm ? mlp_norms_.main->forward_residual(residual, modulation.mlp.scale, modulation.mlp.shift) : residual;
 }
 
 }  // namespace heddle

@@ -137,8 +137,9 @@ class HEDDLE_API TransformerBlockImpl : public torch::nn::Cloneable<TransformerB
   struct LayerCall;
 
   Norms register_norms(const std::string& layer);
-  void add_layer(Residual& residual, Norms& norms, const Modulation& modulation, double dropout,
-                 const LayerCall& call) const;
+  /// A layer runs the `post_norm` that the one before it has left, and leaves its own.
+  void add_layer(Residual& residual, std::optional<NormWeights>& post_norm, Norms& norms, const Modulation& modulation,
+                 double dropout, const LayerCall& call) const;
 
   Norms attention_norms_;
   Norms cross_attention_norms_;

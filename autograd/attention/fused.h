@@ -32,6 +32,7 @@ struct FusedAttentionArguments {
   std::function<void(const at::Tensor& key, const at::Tensor& value)> share_keys;
   /// When set, it computes the input, and `input` is its stand-in.
   PendingNorm* pending_norm = nullptr;
+  std::optional<LinearWeights> out;  ///< a projection of the context, which its result then replaces
 };
 
 FusedAttentionOutputs run_fused_attention(const Checks& check, const FusedAttentionArguments& arguments,

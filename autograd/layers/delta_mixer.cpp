@@ -11,6 +11,9 @@ const FusedOperation<backends::DeltaMixer> kDeltaMixer("_delta_mixer_forward", "
 
 }  // namespace
 
-at::Tensor run_delta_mixer(const backends::DeltaMixer::Call& call) { return kDeltaMixer(call).output; }
+backends::DeltaMixer::Outputs run_delta_mixer(const backends::DeltaMixer::Call& call) {
+  const backends::DeltaMixer::Outputs outputs = kDeltaMixer(call);
+  return {.output = outputs.output, .float8 = outputs.float8};
+}
 
 }  // namespace heddle::autograd

@@ -6,7 +6,7 @@
 
 namespace heddle::autograd {
 
-/// Returns the mixer's output, from one autograd node.
-at::Tensor run_delta_mixer(const backends::DeltaMixer::Call& call);
+/// Runs the mixer as one autograd node, and returns only its output, in the forms that the call asks for.
+backends::DeltaMixer::Outputs run_delta_mixer(const backends::DeltaMixer::Call& call);
 
 }  // namespace heddle::autograd

@@ -57,6 +57,12 @@ backends::Norm::Call checked_norm(const Checks& check, const std::string& prefix
   return call;
 }
 
+at::Tensor stand_in_with_width(const at::Tensor& tokens, const c10::SymInt& width) {
+  std::vector<c10::SymInt> sizes = tokens.sym_sizes().vec();
+  sizes.back() = width;
+  return tokens.new_empty({}, autocast_type(tokens)).expand_symint(sizes);
+}
+
 backends::Linear::Layer checked_linear(const Checks& check, const std::string& prefix, const at::Tensor& like,
                                        const LinearWeights& weights) {
   const auto& [weight, bias, lora, scales, format] = weights;

@@ -18,6 +18,8 @@ backends::Norm::Call checked_norm(const Checks& check, const std::string& prefix
                                   NormType type, double eps, bool rounds);
 backends::Norm::Outputs run_norm(const backends::Norm::Call& call);
 
+/// Returns a stand-in for a layer's input, which has the leading axes of `tokens`, and autocast's type for those.
+at::Tensor stand_in_with_width(const at::Tensor& tokens, const c10::SymInt& width);
 /// `like` has the shape, the type and the device of the layer's input. This casts the weights as `checked_weight` does,
 /// decides on FP8, and draws the mask of LoRA's dropout.
 backends::Linear::Layer checked_linear(const Checks& check, const std::string& prefix, const at::Tensor& like,

@@ -18,7 +18,7 @@ void offer_residual_norm(const ResidualNorm::Call& call, const ResidualNorm::Out
   offer_norm({{outputs.sum, call.norm.weight, call.norm.bias}, call.of_norm}, outputs.normed);
   ResidualNorm::Call in_floats = call;
   in_floats.of_norm.forms = {};
-  offer_elementwise<ResidualNorm>(in_floats, {outputs.sum, floats_among(call.of_norm, outputs.normed)});
+  offer_elementwise<ResidualNorm>(in_floats, {outputs.sum, {outputs.normed.output, outputs.normed.rounded_output}});
 }
 
 const FusedOperation<ResidualNorm> kResidualNorm("_residual_norm_forward", "_residual_norm_backward",
@@ -80,8 +80,12 @@ ResidualNorm::Outputs run_sum_and_norm(const Checks& check, ResidualNorm::Call s
   return {added, run_norm(norm_of(added))};
 }
 
-PendingNorm::PendingNorm(const Checks& check, Residual& residual, NormWeights norm)
-    : check_(check), residual_(residual), norm_(std::move(norm)), sum_(checked_sum(check, residual)) {}
+PendingNorm::PendingNorm(const Checks& check, Residual& residual, NormWeights norm, bool is_post)
+    : check_(check),
+      residual_(residual),
+      norm_(std::move(norm)),
+      is_post_(is_post),
+      sum_(checked_sum(check, residual)) {}
 
 at::Tensor PendingNorm::stand_in() const {
   const at::Tensor& stream = sum_.norm.input;
@@ -95,14 +99,13 @@ at::Tensor PendingNorm::run() {
   return run_for(reads_floats);
 }
 
-at::Tensor PendingNorm::run_for(backends::Linear::Layer& layer) {
-  const auto [sum, normed] =
-      run_sum_and_norm(check_, std::exchange(sum_, {}), norm_, NormedForms::kForProjection, layer.input_forms());
-  residual_ = {sum};
-  layer.float8.input = normed.float8;
-  backends::for_each_tensor(layer.float8.input, [](at::Tensor& copy) {
-    if (copy.defined()) copy = copy.detach();
-  });
+at::Tensor PendingNorm::run_for(backends::Linear::Layer& layer, bool keeps_floats) {
+  backends::gemm::Forms forms = layer.input_forms();
+  forms.floats |= keeps_floats;
+  const auto [sum, normed] = run_sum_and_norm(check_, std::exchange(sum_, {}), norm_,
+                                              is_post_ ? NormedForms::kBoth : NormedForms::kForProjection, forms);
+  residual_ = {is_post_ ? normed.output : sum};
+  layer = layer.with_input(normed.float8);
   return normed.rounded_output.defined() ? normed.rounded_output : normed.output;
 }
 

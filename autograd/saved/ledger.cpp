@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 #include <heddle/autograd/saved/ledger.h>
+#include <heddle/core/support/tensors.h>
 
 #include <algorithm>
 
@@ -98,7 +99,8 @@ void Ledger::offer(Cost cost, const std::vector<at::Tensor>& arguments, const st
   }
   if (depth > kMaxRecipeDepth) return;
   for (const at::Tensor& result : results) {
-    const std::shared_ptr<Buffer> buffer = result.defined() ? find_or_add(result) : nullptr;
+    const bool is_offered = result.defined() && result.dim() > 0 && !is_stand_in(result);
+    const std::shared_ptr<Buffer> buffer = is_offered ? find_or_add(result) : nullptr;
     recipe->results.emplace_back(buffer);
     if (!buffer || buffer->cost <= cost) continue;
     buffer->cost = cost;

@@ -49,7 +49,7 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
   static std::vector<at::Tensor> restore_saved(std::vector<at::Tensor> saved);
 
   /// Says that `function(arguments)` gives each of the `results` that is defined. The offer holds only if every
-  /// argument is saved already, or has a recipe itself.
+  /// argument is saved already, or has a recipe itself. A scalar and a stand-in are never worth recomputing.
   void offer(Cost cost, const std::vector<at::Tensor>& arguments, const std::vector<at::Tensor>& results,
              Recipe::Function function);
   /// Says that no backward pass needs a saved tensor.

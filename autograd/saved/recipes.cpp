@@ -2,19 +2,14 @@
 
 namespace heddle::autograd {
 
-backends::Norm::Outputs floats_among(const backends::Norm::Settings& settings, const backends::Norm::Outputs& outputs) {
-  return {outputs.output, settings.forms.floats ? outputs.rounded_output : at::Tensor()};
-}
-
 void offer_norm(const backends::Norm::Call& call, const backends::Norm::Outputs& outputs) {
   backends::Norm::Call part = call;
   part.forms = {};
-  offer_elementwise<backends::Norm>(part, floats_among(call, outputs));
+  offer_elementwise<backends::Norm>(part, {outputs.output, outputs.rounded_output});
   if (!call.forms.plain) return;
   part.forms = {.floats = false, .plain = true, .transposed = call.forms.transposed};
   part.is_only_rounded = true;
-  offer_elementwise<backends::Norm>(part,
-                                    {.float8 = {{outputs.float8.plain.values}, {outputs.float8.transposed.values}}});
+  offer_elementwise<backends::Norm>(part, {.float8 = outputs.float8});
 }
 
 backends::Linear::Layer as_recomputed(backends::Linear::Layer layer) {
@@ -37,7 +32,7 @@ void offer_weight_copies(const backends::Linear::Layer& layer, const backends::L
 
 backends::Linear::Outputs worth_a_gemm(const backends::Linear::Outputs& outputs) {
   return {.output = outputs.output,
-          .transposed_weight = {outputs.transposed_weight.values},
+          .transposed_weight = outputs.transposed_weight,
           .transposed_input = {outputs.transposed_input.values}};
 }
 

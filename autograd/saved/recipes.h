@@ -40,10 +40,7 @@ void offer_elementwise(const typename Op::Call& call, const typename Op::Outputs
   offer_results<Op, Cost::kElementwise>(call, outputs);
 }
 
-/// Returns those of a norm's outputs that hold its result in floats.
-backends::Norm::Outputs floats_among(const backends::Norm::Settings& settings, const backends::Norm::Outputs& outputs);
-
-/// Offers a norm's output, in every form. Its statistics and its scales are too small to be worth a pass.
+/// Offers a norm's output, in every form. Its statistics are too small to be worth a pass.
 void offer_norm(const backends::Norm::Call& call, const backends::Norm::Outputs& outputs);
 
 /// Returns a layer as its recipe runs it. One that reads floats anyway quantizes those, and needs no copies restored.

@@ -32,7 +32,8 @@ class FusedOperation {
                     .accumulated = accumulated_inputs(),
                     .forward = forward,
                     .backward = backward,
-                    .accumulate = accumulate,
+                    .backward_with_shortcuts = backward_with_shortcuts,
+                    .gradient_needs = gradient_needs,
                     .compose = compose,
                     .compose_backward = backends::HasComposedBackward<Op> ? compose_backward : nullptr,
                     .saved_part = saved_part}) {}
@@ -127,27 +128,36 @@ class FusedOperation {
     return as_results(gradients);
   }
 
-  static Stack accumulate([[maybe_unused]] const Stack& arguments,
-                          [[maybe_unused]] const std::vector<at::Tensor>& sums) {
+  static Stack backward_with_shortcuts(const Stack& arguments, const Shortcuts& shortcuts) {
+    Backward given(arguments);
+    const auto for_each_sum = [&](Inputs& inputs, auto visit) {
+      const std::vector<at::Tensor*> tensors = tensors_in(inputs);
+      for (size_t place = 0; place < tensors.size(); ++place) {
+        if (shortcuts.sums[place].defined()) visit(*tensors[place], shortcuts.sums[place]);
+      }
+    };
+    for_each_sum(given.wanted, [](at::Tensor& input, const at::Tensor& /*sum*/) { input.reset(); });
+    Inputs gradients = Op::empty_gradients(given.wanted, given.incoming);
+    auto needs = shortcuts.float8.begin();
+    backends::for_each_tensor(gradients, [&](const at::Tensor& gradient) {
+      if (const auto& own = *needs++; own && gradient.defined()) backends::Float8Gradient::request(gradient, *own);
+    });
+    Stack results = as_results(gradients);
     if constexpr (backends::AccumulatesGradients<Op>) {
-      Backward given(arguments);
-      const auto for_each_sum = [&](Inputs& inputs, auto visit) {
-        const std::vector<at::Tensor*> tensors = tensors_in(inputs);
-        for (size_t place = 0; place < sums.size(); ++place) {
-          if (sums[place].defined()) visit(*tensors[place], sums[place]);
-        }
-      };
       const auto assign = [](at::Tensor& tensor, const at::Tensor& sum) { tensor = sum; };
-      for_each_sum(given.wanted, [](at::Tensor& input, const at::Tensor& /*sum*/) { input.reset(); });
-      const Inputs returned = Op::empty_gradients(given.wanted, given.incoming);
-      Inputs gradients = returned;
       Inputs addends;
       for_each_sum(gradients, assign);
       for_each_sum(addends, assign);
       run_backward(given, gradients, addends);
-      return as_results(returned);
+    } else {
+      run_backward(given, gradients);
     }
-    return {};
+    return results;
+  }
+
+  static std::optional<backends::GradientNeeds> gradient_needs([[maybe_unused]] const Stack& arguments) {
+    if constexpr (backends::QuantizesGradient<Op>) return Op::gradient_needs(read_call(arguments));
+    return std::nullopt;
   }
 
   static Stack compose(const Stack& arguments) { return as_results(Op::compose(read_call(arguments))); }

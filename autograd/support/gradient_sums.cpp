@@ -1,5 +1,6 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <heddle/autograd/support/gradient_sums.h>
+#include <heddle/autograd/support/next_nodes.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -41,12 +42,6 @@ bool suits_a_gemm(const at::Tensor& sum, const at::Tensor& weight) {
   return sum.defined() && !at::isTensorSubclassLike(sum) && sum.layout() == at::kStrided && sum.is_contiguous() &&
          !sum.requires_grad() && sum.sizes() == weight.sizes() && sum.scalar_type() == weight.scalar_type() &&
          sum.device() == weight.device();
-}
-
-bool is_plain_backward_pass(const Backward& state) {
-  const auto is_traced = [](const at::Tensor& tensor) { return tensor.defined() && at::isTensorSubclassLike(tensor); };
-  return state.node != nullptr && !at::GradMode::is_enabled() && state.node->post_hooks().empty() &&
-         std::ranges::none_of(state.incoming, is_traced) && std::ranges::none_of(state.saved, is_traced);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <heddle/autograd/saved/ledger.h>
 #include <heddle/autograd/support/gradient_sums.h>
+#include <heddle/autograd/support/next_nodes.h>
 #include <heddle/autograd/support/operator_pair.h>
 #include <torch/csrc/autograd/autograd.h>
 
@@ -96,7 +97,23 @@ struct OperatorPair::Passes {
     context.saved_data["constants"] = c10::ivalue::Tuple::create(std::move(saved));
     context.saved_data["operator"] = definition.forward_name;
     context.saved_data["is_forward"] = is_forward;
+    if (const auto needs = is_forward ? definition.gradient_needs(record.arguments) : std::nullopt) {
+      context.saved_data["gradient_needs"] = std::tuple(needs->floats, needs->row_sum);
+    }
     return tensors_of(record.results);
+  }
+
+  /// Returns Shortcuts::float8.
+  static std::vector<std::optional<backends::GradientNeeds>> float8_readers(const Backward& state) {
+    std::vector<std::optional<backends::GradientNeeds>> readers(state.needed.size());
+    if (!is_plain_backward_pass(state)) return readers;
+    for (size_t input = 0; input < readers.size(); ++input) {
+      const auto* const next = dynamic_cast<torch::autograd::CppNode<Function<Passes>>*>(sole_reader_of(state, input));
+      if (next == nullptr || next->ctx_.saved_data.count("gradient_needs") == 0) continue;
+      const auto [floats, row_sum] = next->ctx_.saved_data.at("gradient_needs").to<std::tuple<bool, bool>>();
+      readers[input] = {floats, row_sum};
+    }
+    return readers;
   }
 
   static Tensors backward(const Backward& state) {
@@ -115,9 +132,10 @@ struct OperatorPair::Passes {
     arguments.emplace_back(state.needed);
     if (needs_composition(arguments)) return pair.composed_backward(arguments);
     const GradientSums sums(state, pair.definition_.accumulated);
-    if (sums.has_any()) {
+    const Shortcuts shortcuts{sums.tensors(), float8_readers(state)};
+    if (sums.has_any() || std::ranges::any_of(shortcuts.float8, [](const auto& needs) { return needs.has_value(); })) {
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
-      return tensors_of(pair.definition_.accumulate(arguments, sums.tensors()));
+      return tensors_of(pair.definition_.backward_with_shortcuts(arguments, shortcuts));
     }
     pair.backward_.callBoxed(arguments);
     return tensors_of(arguments);

@@ -9,15 +9,23 @@
 // LibTorch's own operators. That is what selective checkpointing, torch.compile and torch.func rely on. The backward
 // operator is recorded too, so `create_graph` costs nothing until a second derivative is really taken.
 //
-// Only a backward pass that adds to a weight's `grad()` in place (gradient_sums.h) goes round the dispatcher.
+// Only a backward pass that takes one of the Shortcuts goes round the dispatcher.
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <heddle/autograd/support/boxing.h>
+#include <heddle/backends/linear/float8_gradient.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
 namespace heddle::autograd {
+
+/// How a backward pass hands over its gradients faster than autograd would. Each list is by input.
+struct Shortcuts {
+  std::vector<at::Tensor> sums;  ///< a weight's `grad()` to add to in place (gradient_sums.h), or undefined
+  std::vector<std::optional<backends::GradientNeeds>> float8;  ///< set where only a layer in FP8 reads the gradient
+};
 
 class OperatorPair {
  public:
@@ -27,13 +35,14 @@ class OperatorPair {
     std::vector<std::string> arguments;  ///< the forward operator's, as in its schema
     std::vector<std::string> outputs;
     size_t inputs;                    ///< how many leading arguments can have a gradient
-    std::vector<size_t> accumulated;  ///< the inputs whose gradients `accumulate` can add to a sum
+    std::vector<size_t> accumulated;  ///< the inputs whose gradients the operation can add to a sum
 
     /// `forward` and `backward` map an operator's arguments to its results. Without `compute` they only allocate.
     Stack (*forward)(const Stack&, bool compute);
     Stack (*backward)(const Stack&, bool compute);
-    /// Runs `backward`, and also adds to each of `sums` that is defined the gradient of that input.
-    Stack (*accumulate)(const Stack&, const std::vector<at::Tensor>& sums);
+    Stack (*backward_with_shortcuts)(const Stack&, const Shortcuts&);
+    /// Maps the forward operator's arguments to its GradientNeeds, if it quantizes its first output's gradient.
+    std::optional<backends::GradientNeeds> (*gradient_needs)(const Stack&);
     /// The two operators in differentiable ATen. `compose_backward` is optional.
     Stack (*compose)(const Stack&);
     Stack (*compose_backward)(const Stack&);

@@ -1,5 +1,6 @@
 #include <heddle/backends/attention/qkv_attention.h>
 #include <heddle/backends/gate/gate.h>
+#include <heddle/backends/rotary/packed.h>
 #include <heddle/core/attention/heads.h>
 
 namespace heddle::backends {
@@ -73,13 +74,22 @@ QkvAttention::Outputs QkvAttention::empty_outputs(const Call& call) {
   const AttentionResult result = Attention::empty_outputs(call.attention, context, {batch, packing.heads, queries},
                                                           (call.kv.defined() ? call.kv : call.qkv).sym_size(1));
   Outputs outputs{context, result.probabilities, result.dropout_mask, result.row_stats};
-  if (packing.is_gated) outputs.ungated = empty_contiguous(context);
+  if (packing.is_gated) {
+    outputs.ungated = context;
+    outputs.context = (call.forms.floats ? empty_contiguous : stand_in_for)(context, {});
+    outputs.float8 = gemm::empty_float8_copies(as_matrix(context), gemm::kFloat8, call.forms);
+  }
   if (call.query_norm.defined() || call.qk_norm.cos.defined()) {
     const QkvCalls calls(call);
     outputs.normed_query = Rotary::empty_outputs(calls.query_norm()).output;
     outputs.normed_key = Rotary::empty_outputs(calls.key_norm()).output;
   }
   return outputs;
+}
+
+void QkvAttention::forget_unread(Inputs& /*inputs*/, Outputs& outputs) {
+  if (outputs.ungated.defined()) outputs.context.reset();
+  outputs.float8 = {};
 }
 
 void QkvAttention::forward(const Call& call, const Outputs& outputs) {
@@ -91,7 +101,13 @@ void QkvAttention::forward(const Call& call, const Outputs& outputs) {
   const AttentionResult result = attention_outputs(outputs, call.packing.heads);
   Attention::forward(calls.attention(outputs), result);
   if (!call.packing.is_gated) return;
-  Gate::forward(calls.gate(result.output), Gate::Outputs{split_heads(outputs.context, call.packing.heads)});
+  const Gate::Call gate = calls.gate(result.output);
+  if constexpr (kWithCuda) {
+    if (call.forms.plain && Gate::forward_to_float8_cuda(gate, outputs.context, outputs.float8)) return;
+  }
+  gemm::write_and_quantize(outputs.context, outputs.float8, [&](const at::Tensor& context) {
+    Gate::forward(gate, Gate::Outputs{split_heads(context, call.packing.heads)});
+  });
 }
 
 void QkvAttention::backward(const Call& call, const Outputs& outputs, const Outputs& incoming,
@@ -109,6 +125,12 @@ void QkvAttention::backward(const Call& call, const Outputs& outputs, const Outp
   Attention::backward(calls.attention(outputs), attention_outputs(outputs, call.packing.heads),
                       attention_outputs(incoming, grad_output, call.packing.heads), packed);
   if (!calls.has_qk_norm()) return;
+  if constexpr (kWithCuda) {
+    if (!call.kv.defined() &&
+        packed_backward_to_float8_cuda(call.packing, call.qk_norm, {call.qkv, call.query_norm, call.key_norm},
+                                       gradients.qkv, {gradients.qkv, gradients.query_norm, gradients.key_norm}))
+      return;
+  }
 
   const auto in_place = [](const Rotary::Call& norm, const at::Tensor& gradient, const at::Tensor& grad_weight) {
     if (!gradient.defined()) return;

@@ -2,6 +2,7 @@
 
 #include <heddle/backends/attention/attention.h>
 #include <heddle/backends/attention/qkv_layout.h>
+#include <heddle/backends/gemm/float8.h>
 #include <heddle/backends/rotary/rotary.h>
 
 namespace heddle::backends {
@@ -25,8 +26,9 @@ struct QkvAttention : Operation {
     QkvLayout packing;
     Rotary::Settings qk_norm;  ///< QK-norm and the rotation, which are one pass; either may be off
     AttentionSettings attention;
+    gemm::Forms forms;  ///< of a gated `context`, which without floats may be a stand-in
 
-    HEDDLE_FIELDS(packing, qk_norm, attention)
+    HEDDLE_FIELDS(packing, qk_norm, attention, forms)
   };
 
   struct Outputs {
@@ -36,9 +38,10 @@ struct QkvAttention : Operation {
     at::Tensor row_stats;
     at::Tensor normed_query;  ///< Q after `qk_norm`, for the backward pass
     at::Tensor normed_key;
-    at::Tensor ungated;  ///< the context before the gate, likewise
+    at::Tensor ungated;         ///< the context before the gate, likewise
+    gemm::Float8Copies float8;  ///< of `context`, as [B * S, H * D]
 
-    HEDDLE_FIELDS(context, probabilities, dropout_mask, row_stats, normed_query, normed_key, ungated)
+    HEDDLE_FIELDS(context, probabilities, dropout_mask, row_stats, normed_query, normed_key, ungated, float8)
   };
 
   struct Call : Inputs, Settings {};
@@ -47,6 +50,7 @@ struct QkvAttention : Operation {
   static Outputs compose(const Call& call);
 
   static Outputs empty_outputs(const Call& call);
+  static void forget_unread(Inputs& inputs, Outputs& outputs);
 
   static void forward(const Call& call, const Outputs& outputs);
   static void backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients);

@@ -1,5 +1,6 @@
 #include <ATen/ops/cat.h>
 #include <heddle/backends/attention/qkv_projection.h>
+#include <heddle/backends/rotary/packed.h>
 #include <heddle/core/attention/heads.h>
 
 namespace heddle::backends {
@@ -29,9 +30,14 @@ struct HeadsToRotate {
 };
 
 // Returns the gradient of the GEMM's result. An operator leaves its arguments as they are, so this is a new tensor.
-at::Tensor rotated_back(const QkvProjection::Call& call, const at::Tensor& gradient) {
+at::Tensor rotated_back(const QkvProjection::Call& call, const at::Tensor& gradient, bool trains_bias) {
   if (!call.rotary.cos.defined()) return gradient;
   at::Tensor result = empty_contiguous(gradient);
+  if constexpr (kWithCuda) {
+    if (call.layer.float8.is_on) Float8Gradient::request(result, {call.layer.reads_floats(), trains_bias});
+    if (packed_backward_to_float8_cuda({call.heads, call.key_heads}, call.rotary, {}, gradient, {result}))
+      return result;
+  }
   const HeadsToRotate from(call, gradient);
   const HeadsToRotate to(call, result);
   Rotary::backward(Rotary::Call{{from.query_and_key}, call.rotary}, Rotary::Outputs{},
@@ -39,27 +45,6 @@ at::Tensor rotated_back(const QkvProjection::Call& call, const at::Tensor& gradi
   // Without tables the kernel copies, in wider vectors than ATen's copy of a strided view.
   Rotary::forward(Rotary::Call{{from.value}}, Rotary::Outputs{to.value});
   return result;
-}
-
-// Returns the projection's backward pass. In FP8, the kernel that turns its gradient back also quantizes it.
-LinearBackward projection_backward(const QkvProjection::Call& call, const Linear::Layer& layer,
-                                   const Linear::Outputs& outputs, const at::Tensor& gradient,
-                                   const Linear::Inputs& wanted) {
-  if constexpr (kWithCuda) {
-    // The kernel always writes the copy for the input's gradient, and takes no sums for a bias's.
-    const auto copies = call.rotary.cos.defined() && wanted.input.defined() && !wanted.layer.bias.defined()
-                            ? LinearBackward::empty_float8_copies(layer, gradient, wanted)
-                            : std::nullopt;
-    const auto heads = [&] {
-      return Rotary::Call{{split_heads(gradient, call.heads + (2 * call.key_heads))}, call.rotary};
-    };
-    if (copies && Rotary::suits_float8_kernels(heads())) {
-      const at::Tensor floats = layer.reads_floats() ? empty_contiguous(gradient) : at::Tensor();
-      Rotary::backward_to_float8_cuda(heads(), call.heads + call.key_heads, floats, *copies);
-      return {layer, outputs, wanted, floats, {copies}};
-    }
-  }
-  return {layer, outputs, wanted, rotated_back(call, gradient)};
 }
 
 }  // namespace
@@ -109,8 +94,9 @@ void QkvProjection::backward(const Call& call, const Outputs& outputs, const Out
     // A loss on the norm's output joins in the GEMM's epilogue.
     const Linear::Call linear = qkv_linear(call, outputs.normed);
     if (needs_norm) grad_normed = empty_contiguous(of_normed.defined() ? of_normed : linear.input);
-    const LinearBackward pass = projection_backward(call, linear.layer, outputs.projected, incoming.projected.output,
-                                                    {needs_norm ? grad_normed : gradients.input, gradients.layer});
+    const LinearBackward pass(linear.layer, outputs.projected,
+                              {needs_norm ? grad_normed : gradients.input, gradients.layer},
+                              rotated_back(call, incoming.projected.output, gradients.layer.bias.defined()));
     pass.write_weight_gradients(linear.input, addends.layer);
     pass.write_input_gradient(of_normed);
   }

@@ -43,6 +43,9 @@ struct QkvProjection : Operation {
   static void forget_unread(Inputs& inputs, Outputs& outputs);
   static Inputs empty_gradients(const Inputs& wanted, const Outputs& incoming);
   static auto accumulated(Inputs& inputs) { return std::array{&inputs.layer.weight.values}; }
+  static auto gradient_needs(const Call& call) {
+    return call.rotary.cos.defined() ? std::nullopt : call.layer.gradient_needs();
+  }
 
   static void forward(const Call& call, const Outputs& outputs);
   static void backward(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients,

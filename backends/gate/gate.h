@@ -1,5 +1,6 @@
 #pragma once
 
+#include <heddle/backends/gemm/float8.h>
 #include <heddle/backends/runtime/operation.h>
 
 namespace heddle::backends {
@@ -33,6 +34,9 @@ struct Gate : GpuOperation<Gate> {
   static bool suits_kernels(const Call& call) { return backends::suits_kernels(call.input); }
   static void forward_cuda(const Call& call, const Outputs& outputs);
   static void backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients);
+  /// Writes the output's FP8 copies, and its merged heads [B, S, H * D] unless those are a stand-in. Returns false, and
+  /// writes nothing, if the kernel cannot take the call.
+  static bool forward_to_float8_cuda(const Call& call, const at::Tensor& merged, const gemm::Float8Copies& copies);
 };
 
 }  // namespace heddle::backends

@@ -51,6 +51,17 @@ bool suits_quantize_kernels(const at::Tensor& matrix, const Float8Copies& copies
          is_aligned(matrix, kAlignedBytes);
 }
 
+void compose_transpose(const Float8Copies& copies, const at::Tensor& row_factors) {
+  const auto& [plain, transposed] = copies;
+  at::Tensor values = plain.values.to(at::kFloat);
+  transposed.scales.copy_(plain.scales);
+  if (row_factors.defined()) {
+    values *= row_factors / row_factors.amax();
+    transposed.scales.mul_(row_factors.amax());
+  }
+  transposed.values.copy_(at::constant_pad_nd(values.t(), {0, transposed.values.size(1) - values.size(0)}));
+}
+
 }  // namespace
 
 bool suits_float8_kernels(const Operand& matrix) {
@@ -85,6 +96,25 @@ void quantize(const at::Tensor& matrix, const Float8Copies& copies, const Gradie
   compose_quantize(matrix, copies, extras);
 }
 
+void write_and_quantize(const at::Tensor& floats, const Float8Copies& copies,
+                        c10::function_ref<void(const at::Tensor&)> write) {
+  const at::Tensor written = is_stand_in(floats) ? empty_contiguous(floats) : floats;
+  write(written);
+  quantize(as_matrix(written), copies);
+}
+
+Float8Matrix transposed(const Float8Matrix& plain, const at::Tensor& row_factors) {
+  const Float8Copies copies{plain, empty_transposed_float8(plain.values, kFloat8Gradient)};
+  if constexpr (kWithCuda) {
+    if (suits_float8_kernels(plain.values)) {
+      transpose_cuda(copies, row_factors);
+      return copies.transposed;
+    }
+  }
+  compose_transpose(copies, row_factors);
+  return copies.transposed;
+}
+
 void quantize_weight(const Operand& weight, const Float8Copies& copies) {
   if constexpr (kWithCuda) {
     if (weight.format == WeightFormat::kNf4 && suits_float8_kernels(weight) &&
@@ -98,21 +128,16 @@ void compose_quantize(const at::Tensor& matrix, const Float8Copies& copies, cons
   const auto& [plain, transposed] = copies;
   const Float8Matrix& either = either_of(copies);
   const recipe::Type type = either.values.scalar_type() == kFloat8 ? recipe::Type::kE4m3 : recipe::Type::kE5m2;
-  at::Tensor floats = matrix.to(at::kFloat);
+  const at::Tensor floats = matrix.to(at::kFloat);
   const at::Tensor row_maxima = floats.abs().amax(1, /*keepdim=*/true);
-  at::Tensor scales = either.scales.dim() > 0 ? scales_for(row_maxima, type) : scale_of_matrix(row_maxima, type);
+  const at::Tensor scales = either.scales.dim() > 0 ? scales_for(row_maxima, type) : scale_of_matrix(row_maxima, type);
   if (extras.row_sum.defined()) sum_rows(matrix, extras.row_sum);
+  const Float8Matrix rounded{(floats / scales).to(either.values.scalar_type()), scales};
   if (plain.values.defined()) {
-    plain.values.copy_(floats / scales);
+    plain.values.copy_(rounded.values);
     plain.scales.copy_(scales);
   }
-  if (!transposed.values.defined()) return;
-  if (extras.row_factors.defined()) {
-    floats = floats * extras.row_factors;
-    scales = scales * extras.row_factors.amax();
-  }
-  transposed.values.copy_(at::constant_pad_nd((floats / scales).t(), {0, transposed.values.size(1) - matrix.size(0)}));
-  transposed.scales.copy_(scales);
+  if (transposed.values.defined()) compose_transpose({rounded, transposed}, extras.row_factors);
 }
 
 Operand encode_float8(const at::Tensor& matrix) {

@@ -5,6 +5,7 @@
 // An FP8 GEMM reads both operands along the axis that it sums over. So a matrix that takes part in the forward GEMM and
 // in the weight's gradient is needed in two layouts, and one pass over it writes both.
 
+#include <c10/util/FunctionRef.h>
 #include <heddle/backends/gemm/operand.h>
 
 namespace heddle::backends::gemm {
@@ -54,6 +55,13 @@ struct GradientExtras {
 /// Writes the copies of a float matrix.
 void quantize(const at::Tensor& matrix, const Float8Copies& copies, const GradientExtras& extras = {});
 
+/// Calls `write(floats)`, and writes the copies of its result. Where `floats` is a stand-in, `write` gets a temporary.
+void write_and_quantize(const at::Tensor& floats, const Float8Copies& copies,
+                        c10::function_ref<void(const at::Tensor&)> write);
+
+/// Returns the transposed copy that `quantize` writes beside a gradient's plain one.
+Float8Matrix transposed(const Float8Matrix& plain, const at::Tensor& row_factors);
+
 /// Writes the E4M3 copies of a weight in any format. A quantized one counts as decoded to bfloat16.
 void quantize_weight(const Operand& weight, const Float8Copies& copies);
 
@@ -63,8 +71,9 @@ void compose_quantize(const at::Tensor& matrix, const Float8Copies& copies, cons
 /// Whether a kernel can write a matrix's FP8 copies, as far as its device and its sizes go.
 bool suits_float8_kernels(const Operand& matrix);
 
-/// The kernels of `quantize`, for a contiguous, aligned matrix in bfloat16 or float32.
+/// The kernels of `quantize`, for a contiguous, aligned matrix in bfloat16 or float32, and those of `transposed`.
 void quantize_cuda(const at::Tensor& matrix, const Float8Copies& copies, const GradientExtras& extras);
+void transpose_cuda(const Float8Copies& copies, const at::Tensor& row_factors);
 
 /// The codec of WeightFormat::kFloat8.
 Operand encode_float8(const at::Tensor& matrix);

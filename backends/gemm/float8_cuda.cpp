@@ -32,4 +32,9 @@ void quantize_cuda(const at::Tensor& matrix, const Float8Copies& copies, const G
   launch.sum_parts();
 }
 
+void transpose_cuda(const Float8Copies& copies, const at::Tensor& row_factors) {
+  const LaunchScope scope(copies.plain.values);
+  cuda::float8::transpose(Float8Launch(copies.plain.values, copies, {row_factors}).copies, scope.stream());
+}
+
 }  // namespace heddle::backends::gemm

@@ -65,6 +65,15 @@ gemm::Float8Copies empty_gradient_copies(const at::Tensor& gradient, const Linea
 
 }  // namespace
 
+LinearLayer LinearLayer::with_input(const gemm::Float8Copies& copies) const {
+  LinearLayer layer = *this;
+  layer.float8.input = copies;
+  for_each_tensor(layer.float8.input, [](at::Tensor& copy) {
+    if (copy.defined()) copy = copy.detach();
+  });
+  return layer;
+}
+
 Linear::Outputs Linear::compose(const Call& call) {
   const Layer& layer = call.layer;
   TORCH_CHECK_NOT_IMPLEMENTED(!layer.float8.is_on,
@@ -183,10 +192,7 @@ LinearBackward::LinearBackward(Linear::Layer layer, Linear::Outputs outputs, Lin
   if (fusion.quantized) {
     float8_gradient_ = *fusion.quantized;
   } else if (layer_.float8.is_on) {
-    // The weight's gradient sums over the tokens, so its GEMM cannot take a scale for each. The gradient takes them.
-    const at::Tensor of_tokens = layer_.float8.scales_rows ? outputs_.transposed_input.scales : at::Tensor();
-    float8_gradient_ = empty_gradient_copies(gradient_, gradients_);
-    gemm::quantize(gradient_, float8_gradient_, {.row_factors = of_tokens, .row_sum = wanted.bias});
+    quantize_gradient(Float8Gradient::of(gradient));
   } else if (wanted.bias.defined()) {
     gemm::sum_rows(gradient_, wanted.bias);
   }
@@ -195,6 +201,20 @@ LinearBackward::LinearBackward(Linear::Layer layer, Linear::Outputs outputs, Lin
     grad_low_rank_ = gradient_.new_empty({gradient_.size(0), layer_.lora_a.size(0)});
     gemm::multiply(gradient_, LinearOperands(layer_, outputs_).lora_b, grad_low_rank_);
   }
+  if (!layer_.reads_floats()) gradient_.reset();
+}
+
+void LinearBackward::quantize_gradient(const Float8Gradient* given) {
+  const Linear::Layer& wanted = gradients_.layer;
+  // The weight's gradient sums over the tokens, so its GEMM cannot take a scale for each. The gradient takes them.
+  const at::Tensor of_tokens = layer_.float8.scales_rows ? outputs_.transposed_input.scales : at::Tensor();
+  if (given == nullptr || !given->is_accepted()) {
+    float8_gradient_ = empty_gradient_copies(gradient_, gradients_);
+    return gemm::quantize(gradient_, float8_gradient_, {.row_factors = of_tokens, .row_sum = wanted.bias});
+  }
+  float8_gradient_.plain = given->plain;
+  if (wanted.weight.values.defined()) float8_gradient_.transposed = gemm::transposed(given->plain, of_tokens);
+  if (wanted.bias.defined()) gemm::sum_rows(given->partial_sums, wanted.bias);
 }
 
 void LinearBackward::write_input_gradient(const at::Tensor& addend, bool adds_update) const {

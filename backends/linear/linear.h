@@ -9,7 +9,7 @@
 // saved transposed in FP8, as the input is. A frozen one is quantized again in the backward pass, which holds no
 // memory.
 
-#include <heddle/backends/gemm/float8.h>
+#include <heddle/backends/linear/float8_gradient.h>
 #include <heddle/backends/runtime/operation.h>
 
 #include <optional>
@@ -49,6 +49,13 @@ struct LinearLayer {
   [[nodiscard]] gemm::Forms input_forms() const {
     return {reads_floats(), float8.is_on, float8.is_on && float8.trains_weight};
   }
+  [[nodiscard]] std::optional<GradientNeeds> gradient_needs() const {
+    if (!float8.is_on) return std::nullopt;
+    return GradientNeeds{reads_floats(), bias.defined() && bias.requires_grad()};
+  }
+
+  /// Returns the layer with the FP8 copies of its input, where another autograd node has written any.
+  [[nodiscard]] LinearLayer with_input(const gemm::Float8Copies& copies) const;
 
   /// For a layer that holds gradients: whether any is wanted.
   [[nodiscard]] bool has_any() const {
@@ -99,6 +106,7 @@ struct Linear : Operation {
   static void forget_unread_input(Layer& layer, at::Tensor& input);
   static void forget_unread(Inputs& inputs, Outputs& outputs);
   static auto accumulated(Inputs& inputs) { return std::array{&inputs.layer.weight.values}; }
+  static auto gradient_needs(const Call& call) { return call.layer.gradient_needs(); }
 
   /// Returns the most bytes of temporaries that a layer's pass holds at once on a GPU: a decoded weight and FP8 copies.
   static int64_t workspace_bytes(const Layer& layer, int64_t tokens, int64_t element_size, bool is_backward);
@@ -122,7 +130,7 @@ struct BackwardFusion {
 /// A linear layer's backward pass in its two halves, which an operation around it may run in either order.
 class LinearBackward {
  public:
-  /// Writes the gradients of the bias and of LoRA's B. `gradient` is the output's.
+  /// Writes the gradients of the bias and of LoRA's B. `gradient` is the output's, and may carry a Float8Gradient.
   LinearBackward(Linear::Layer layer, Linear::Outputs outputs, Linear::Inputs gradients, const at::Tensor& gradient,
                  const BackwardFusion& fusion = {});
 
@@ -145,6 +153,9 @@ class LinearBackward {
                               const at::Tensor& transposed_input = {}) const;
 
  private:
+  /// Makes the gradient's FP8 copies, as far as they are not `given`, and writes the bias's gradient.
+  void quantize_gradient(const Float8Gradient* given);
+
   Linear::Layer layer_;
   Linear::Outputs outputs_;
   Linear::Inputs gradients_;

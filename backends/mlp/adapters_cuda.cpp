@@ -32,9 +32,7 @@ cuda::mlp::AdapterParams adapter_params(const Mlp::Call& call, const Mlp::Output
           address_of(outputs.expanded.low_rank)};
 }
 
-at::Tensor empty_activation(const at::Tensor& hidden) {
-  return empty_contiguous(hidden.narrow(-1, 0, hidden.size(-1) / 2));
-}
+at::Tensor like_activation(const at::Tensor& hidden) { return hidden.narrow(-1, 0, hidden.size(-1) / 2); }
 
 at::Tensor empty_parts(int64_t count, const at::Tensor& like) {
   return like.new_empty({count, like.numel()}, at::kFloat);
@@ -49,17 +47,28 @@ void sum_parts(const at::Tensor& parts, const at::Tensor& sum) {
 void forward_with_adapters_cuda(const Mlp::Call& call, const Mlp::Outputs& outputs) {
   const LaunchScope scope(call.input);
   Linear::forward({{call.input, call.expand}}, outputs.expanded);
-  const at::Tensor activated = empty_activation(outputs.expanded.output);
+  const bool is_float8 = call.contract.float8.is_on;
+  // The kernel also does the one product that would read the activation in floats.
+  const at::Tensor shape = like_activation(outputs.expanded.output);
+  Linear::Call second{{is_float8 ? stand_in_for(shape) : empty_contiguous(shape), call.contract}};
   {
     cuda::mlp::AdapterParams params = adapter_params(call, outputs);
     const cuda::mlp::AdapterPartition partition(params.rows, params.width, /*is_backward=*/false);
     const at::Tensor projections = empty_parts(partition.strips, outputs.contracted.low_rank);
-    params.output = address_of(activated);
     params.projections = address_of<float>(projections);
-    cuda::mlp::activate_with_adapters(params, partition, scope.stream());
+    if (is_float8) {
+      second.layer.float8.input.plain = Linear::empty_float8_input(second, outputs.contracted);
+      const auto& [values, scales] = second.layer.float8.input.plain;
+      const c10::DataPtr strip_scales = scratch<float>(params.rows * partition.strips);
+      cuda::mlp::adapters_forward_to_float8(params, partition, {address_of(values), address_of<float>(scales)},
+                                            static_cast<float*>(strip_scales.get()), scope.stream());
+    } else {
+      params.output = address_of(second.input);
+      cuda::mlp::activate_with_adapters(params, partition, scope.stream());
+    }
     sum_parts(projections, outputs.contracted.low_rank);
   }
-  Linear::forward({{activated, call.contract}}, outputs.contracted, {.has_low_rank = true});
+  Linear::forward(second, outputs.contracted, {.has_low_rank = true});
 }
 
 void backward_with_adapters_cuda(const Mlp::Call& call, const Mlp::Outputs& outputs, const at::Tensor& gradient,
@@ -75,7 +84,7 @@ void backward_with_adapters_cuda(const Mlp::Call& call, const Mlp::Outputs& outp
   const at::Tensor grad_hidden = float8 ? at::Tensor() : empty_contiguous(hidden);
   const at::Tensor grad_low_rank = as_matrix(empty_contiguous(outputs.expanded.low_rank));
   {
-    const at::Tensor grad_activated = empty_activation(hidden);
+    const at::Tensor grad_activated = empty_contiguous(like_activation(hidden));
     const LinearBackward second(call.contract, outputs.contracted, {grad_activated, gradients.contract}, gradient);
     second.write_input_gradient({}, /*adds_update=*/false);
 

@@ -38,6 +38,7 @@ struct Mlp : Operation {
   static auto accumulated(Inputs& inputs) {
     return std::array{&inputs.expand.weight.values, &inputs.contract.weight.values};
   }
+  static auto gradient_needs(const Call& call) { return call.contract.gradient_needs(); }
 
   /// Returns the most bytes of temporaries that a pass holds at once on a GPU.
   static int64_t workspace_bytes(const Call& call, bool is_backward);

@@ -1,5 +1,6 @@
 #include <heddle/backends/gemm/float8_cuda.h>
 #include <heddle/backends/gemm/gemm.h>
+#include <heddle/backends/linear/float8_gradient.h>
 #include <heddle/backends/norm/residual_norm.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 #include <heddle/cuda/norm/launch.h>
@@ -105,6 +106,20 @@ bool launch_norm_forward(const ResidualNorm::Call& call, const ResidualNorm::Out
   return true;
 }
 
+// Also writes the update's gradient in FP8 if that is requested, or without an update the input's.
+void launch_norm_backward(cuda::norm::BackwardParams params, const ResidualNorm::Call& call,
+                          const ResidualNorm::Inputs& gradients, cudaStream_t stream) {
+  const at::Tensor& gradient = call.update.defined() ? gradients.update : gradients.norm.input;
+  Float8Gradient* const float8 = Float8Gradient::of(gradient);
+  if (float8 == nullptr || !cuda::norm::suits_float8(params, float8->needs.row_sum))
+    return cuda::norm::backward(params, stream);
+  float8->accept(gradient, cuda::norm::backward_blocks(params));
+  if (!float8->needs.floats) (call.update.defined() ? params.grad_update : params.grad_input) = nullptr;
+  gemm::Float8Launch launch(as_matrix(gradient), {float8->plain});
+  launch.copies.partial_sums = address_of<float>(float8->partial_sums);
+  cuda::norm::backward_to_float8(params, launch.copies, stream);
+}
+
 }  // namespace
 
 void ResidualNorm::forward_cuda(const Call& call, const Outputs& outputs) {
@@ -112,9 +127,10 @@ void ResidualNorm::forward_cuda(const Call& call, const Outputs& outputs) {
   Call in_floats = call;
   in_floats.of_norm.forms = {};
   Outputs floats = outputs;
-  if (!call.of_norm.forms.floats) floats.normed.rounded_output = empty_contiguous(outputs.normed.rounded_output);
-  launch_norm_forward(in_floats, floats);
-  gemm::quantize(as_matrix(floats.normed.rounded_output), outputs.normed.float8);
+  gemm::write_and_quantize(outputs.normed.rounded_output, outputs.normed.float8, [&](const at::Tensor& rounded) {
+    floats.normed.rounded_output = rounded;
+    launch_norm_forward(in_floats, floats);
+  });
 }
 
 void ResidualNorm::backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming,
@@ -145,7 +161,7 @@ void ResidualNorm::backward_cuda(const Call& call, const Outputs& outputs, const
   params.weight_sums = address_of<float>(weight_sums);
   params.bias_sums = address_of<float>(bias_sums);
   params.gate_sums = address_of<float>(gate_sums);
-  cuda::norm::backward(params, scope.stream());
+  launch_norm_backward(params, call, gradients, scope.stream());
   sum_parts(weight_sums, gradients.norm.weight);
   sum_parts(bias_sums, gradients.norm.bias);
   sum_parts(gate_sums, gradients.gate);

@@ -51,13 +51,4 @@ bool Rotary::suits_kernels(const Call& call) {
          call.input.sym_numel() / call.input.sym_size(3) <= INT32_MAX;
 }
 
-bool Rotary::suits_float8_kernels(const Call& call) {
-  constexpr int64_t kVector = 8;
-  const auto has_vectors = [](const at::Tensor& tensor) {
-    return tensor.is_contiguous() && tensor.size(-1) % kVector == 0 && is_aligned(tensor, kVector * sizeof(float));
-  };
-  return suits_kernels(call) && has_vectors(call.input.transpose(1, 2)) && has_vectors(call.cos) &&
-         has_vectors(call.sin);
-}
-
 }  // namespace heddle::backends

@@ -45,13 +45,6 @@ struct Rotary : GpuOperation<Rotary> {
   static bool suits_kernels(const Call& call);
   static void forward_cuda(const Call& call, const Outputs& outputs);
   static void backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients);
-
-  /// Whether `backward_to_float8_cuda` takes a call that has tables.
-  static bool suits_float8_kernels(const Call& call);
-  /// For a call without a norm, whose input is all the heads of a projection's gradient. It turns back the first
-  /// `rotated_heads`, and writes the whole gradient to `copies`, and to `floats` if that is defined.
-  static void backward_to_float8_cuda(const Call& call, int64_t rotated_heads, const at::Tensor& floats,
-                                      const gemm::Float8Copies& copies);
 };
 
 }  // namespace heddle::backends

@@ -1,18 +1,31 @@
 #include <heddle/backends/gemm/float8_cuda.h>
 #include <heddle/backends/gemm/gemm.h>
-#include <heddle/backends/rotary/rotary.h>
+#include <heddle/backends/linear/float8_gradient.h>
+#include <heddle/backends/rotary/packed.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 #include <heddle/core/attention/heads.h>
 #include <heddle/cuda/rotary/launch.h>
 
+#include <algorithm>
+
 namespace heddle::backends {
 namespace {
+
+at::Tensor readable_weight(const at::Tensor& weight) {
+  return weight.defined() ? weight.to(at::kFloat).contiguous() : weight;
+}
+
+bool suits_packed_kernel(const at::Tensor& array) {
+  constexpr int64_t kVector = 8;
+  return !array.defined() ||
+         (array.is_contiguous() && array.size(-1) % kVector == 0 && is_aligned(array, kVector * sizeof(float)));
+}
 
 /// A call's inputs as the kernels read them.
 struct RotaryOperands {
   explicit RotaryOperands(const Rotary::Call& call)
       : input(with_dense_rows(call.input)),
-        weight(call.weight.defined() ? call.weight.to(at::kFloat).contiguous() : call.weight),
+        weight(readable_weight(call.weight)),
         params{.type = element_type(input),
                .input = heads_view(input),
                .weight = address_of<float>(weight),
@@ -53,13 +66,42 @@ void Rotary::backward_cuda(const Call& call, const Outputs& /*outputs*/, const O
   if (partial_sums.defined()) gemm::sum_rows(partial_sums, gradients.weight);
 }
 
-void Rotary::backward_to_float8_cuda(const Call& call, int64_t rotated_heads, const at::Tensor& floats,
-                                     const gemm::Float8Copies& copies) {
-  const LaunchScope scope(call.input);
-  RotaryOperands operands(call);
-  if (floats.defined()) operands.params.output = heads_view(split_heads(floats, call.input.size(1)));
-  const gemm::Float8Launch launch(as_matrix(merge_heads(call.input)), copies);
-  cuda::rotary::backward_to_float8(operands.params, static_cast<int>(rotated_heads), launch.copies, scope.stream());
+bool packed_backward_to_float8_cuda(const QkvLayout& packing, const Rotary::Settings& settings,
+                                    const PackedRotaryInputs& inputs, const at::Tensor& incoming,
+                                    const PackedRotaryInputs& gradients) {
+  Float8Gradient* const float8 = Float8Gradient::of(gradients.qkv);
+  const bool has_norm = inputs.query_norm.defined();
+  // The kernel has one set of sums, for either a bias or the norm's weights.
+  if (float8 == nullptr || !incoming.is_cuda() || (has_norm && float8->needs.row_sum)) return false;
+  const auto heads_of = [&](const at::Tensor& qkv) {
+    return split_heads(qkv, packing.query_width() + packing.key_width());
+  };
+  const Rotary::Call call{{heads_of(has_norm ? inputs.qkv : incoming), inputs.query_norm}, settings};
+  const LaunchScope scope(incoming);
+  const RotaryOperands operands(call);
+  const at::Tensor key_weight = readable_weight(inputs.key_norm);
+  const std::array arrays{call.input.transpose(1, 2), incoming, call.cos, call.sin, operands.weight, key_weight};
+  if (!Rotary::suits_kernels(call) || !std::ranges::all_of(arrays, suits_packed_kernel)) return false;
+
+  cuda::rotary::PackedParams params{{operands.params, heads_view(heads_of(incoming))},
+                                    static_cast<int>(packing.query_width()),
+                                    static_cast<int>(packing.key_heads),
+                                    packing.is_gated,
+                                    address_of<float>(key_weight)};
+  float8->accept(gradients.qkv, cuda::rotary::partial_rows(params));
+  if (float8->needs.floats) params.output = heads_view(heads_of(gradients.qkv));
+  const bool trains_norm = gradients.query_norm.defined() || gradients.key_norm.defined();
+  const at::Tensor by_head =
+      trains_norm ? incoming.new_empty({packing.heads + packing.key_heads, call.input.size(3)}, at::kFloat)
+                  : at::Tensor();
+  const gemm::PartialSums of_norm(by_head, cuda::rotary::partial_rows(params));
+  params.partial_sums = trains_norm ? of_norm.address() : address_of<float>(float8->partial_sums);
+  cuda::rotary::backward_to_float8(params, gemm::Float8Launch(as_matrix(gradients.qkv), {float8->plain}).copies,
+                                   scope.stream());
+  of_norm.add_up();
+  if (gradients.query_norm.defined()) gemm::sum_rows(by_head.slice(0, 0, packing.heads), gradients.query_norm);
+  if (gradients.key_norm.defined()) gemm::sum_rows(by_head.slice(0, packing.heads), gradients.key_norm);
+  return true;
 }
 
 }  // namespace heddle::backends

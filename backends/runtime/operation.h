@@ -22,6 +22,9 @@
 // `accumulated(Inputs&)` returns pointers to those weights, and `backward` ends with `const Inputs& addends = {}`.
 // Where an addend is defined, it is the gradient's own tensor, and is added to instead of overwritten.
 //
+// An operation that hands its first output's gradient straight to a linear layer has `gradient_needs(const Call&)`, so
+// that the kernel which computes that gradient can write it in FP8 (see linear/float8_gradient.h).
+//
 // An operation with large temporaries has `int64_t workspace_bytes(const Call&, bool is_backward)`, the most that a
 // pass holds at once on a GPU. A dry run otherwise assumes a float32 copy of the largest incoming gradient.
 
@@ -68,6 +71,9 @@ concept HasComposedBackward = requires { Op::compose_backward; };
 
 template <typename Op>
 concept AccumulatesGradients = requires { Op::accumulated; };
+
+template <typename Op>
+concept QuantizesGradient = requires { Op::gradient_needs; };
 
 template <typename Op>
 concept HasWorkspace = requires(const Op::Call& call) { Op::workspace_bytes(call, true); };

@@ -17,7 +17,6 @@
 
 #include <heddle/cuda/float8/maxima.cuh>
 #include <heddle/cuda/float8/transposer.cuh>
-#include <heddle/cuda/gemm/strip.cuh>
 
 #include <algorithm>
 
@@ -31,8 +30,6 @@ struct Byproduct {
 
 inline constexpr int kSampleThreads = 512;
 inline constexpr int kPrefetchedColumns = 64;  ///< a cache line of 16-bit numbers
-
-using TilePlace = gemm::Strip<kThreads, kLanesPerRow, kVector>;
 
 HEDDLE_DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
@@ -56,15 +53,10 @@ __global__ void __launch_bounds__(kSampleThreads)
     const auto computed = source.compute(source.load(vector / per_row * kSampleStride, vector % per_row * kVector));
     for (const Floats& part : computed.parts) largest = largest_magnitude(part, largest);
   }
-  float largest_factor = copies.row_factors != nullptr ? 0 : 1;
-  for (int64_t row = first; copies.row_factors != nullptr && row < copies.rows; row += kStride) {
-    largest_factor = fmaxf(largest_factor, copies.row_factors[row]);
-  }
-  largest = largest_in_block<kSampleThreads, 0>(largest);
-  largest_factor = largest_in_block<kSampleThreads, 1>(largest_factor);
+  survey_row_factors<kSampleThreads>(copies);
+  largest = largest_in_block<kSampleThreads>(largest);
   if (thread_index() != 0) return;
   copies.maxima->of_sample[block_index()] = largest;
-  copies.maxima->of_row_factors[block_index()] = largest_factor;
   if (block_index() == 0) copies.maxima->needed_scale = 0;
 }
 
@@ -89,7 +81,8 @@ class TileCast {
     if (row < copies_.rows && column < place_.width) source_.prefetch(row, column);
   }
 
-  /// Returns the largest magnitude that the thread has met. `factor` and `transposed_factor` are inverse scales.
+  /// Returns the largest magnitude that the thread has met. `factor` is the inverse of the scale, and
+  /// `transposed_factor` that of the largest row factor.
   HEDDLE_DEVICE float run(float factor, float transposed_factor) {
 #pragma unroll 1
     for (int first = 0; first < kPatchesPerColumn; first += kPatchesAtOnce) {
@@ -162,7 +155,7 @@ class TileCast {
       *reinterpret_cast<uint2*>(static_cast<uint8_t*>(copies_.plain) + index) = bytes;
     }
     if (!kIsGradient || Source::kHasByproduct || copies_.row_factors == nullptr) return bytes;
-    return round_vector<Source::kType>(floats, transposed_factor);
+    return rescaled<Source::kType>(bytes, transposed_factor);
   }
 
   HEDDLE_DEVICE void store_transposed(int number, void* target) const {
@@ -181,13 +174,12 @@ class TileCast {
 template <typename Source>
 HEDDLE_DEVICE float cast_tile(const Source& source, const Copies& copies, const Byproduct& byproduct, int tile,
                               float scale) {
-  const float transposed_scale =
-      copies.row_factors != nullptr ? scale * largest_of(copies.maxima->of_row_factors) : scale;
+  const float row_factor = largest_row_factor(copies);
   if (tile == 0 && thread_index() == 0) {
     if (copies.plain != nullptr) *copies.plain_scale = scale;
-    if (copies.transposed != nullptr) *copies.transposed_scale = transposed_scale;
+    if (copies.transposed != nullptr) *copies.transposed_scale = scale * row_factor;
   }
-  return TileCast<Source>(source, copies, byproduct, tile).run(inverse_of(scale), inverse_of(transposed_scale));
+  return TileCast<Source>(source, copies, byproduct, tile).run(inverse_of(scale), inverse_of(row_factor));
 }
 
 template <typename Source>

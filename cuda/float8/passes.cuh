@@ -80,7 +80,19 @@ class PlainWriter {
   float largest_ = 0;
 };
 
-/// Calls `launch_pass<Pass>()` for each pass. `copies` has a plain copy, and neither row factors nor partial sums.
+/// Runs of columns that are `spacing` apart. Each number is a multiple of kVector.
+struct ColumnRuns {
+  int first = 0;
+  int width = 0;
+  int count = 1;
+  int spacing = 0;
+};
+
+/// Runs a pass over those columns of a gradient that no kernel of the pass computes. `matrix` has them in bfloat16.
+void pass_over_stored(Pass pass, const void* matrix, const ColumnRuns& columns, const Copies& copies,
+                      cudaStream_t stream);
+
+/// Calls `launch_pass<Pass>()` for each pass. `copies` has a plain copy. Its partial sums are left to the kernel.
 template <typename Launch>
 void run_passes(const Copies& copies, cudaStream_t stream, Launch launch_pass) {
   check(cudaMemsetAsync(copies.maxima, 0, sizeof(Maxima), stream), "clearing the FP8 maxima");

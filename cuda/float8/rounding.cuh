@@ -12,9 +12,10 @@ using Floats = Vector<float, kVector>;
 
 /// A kernel that writes its result in FP8 rounds it to bfloat16 first. The bytes are then those of quantizing what it
 /// would otherwise have stored.
-HEDDLE_DEVICE Floats as_bfloat16(Floats floats) {
+template <int kSize>
+HEDDLE_DEVICE Vector<float, kSize> as_bfloat16(Vector<float, kSize> floats) {
 #pragma unroll
-  for (int i = 0; i < kVector; i += 2) {
+  for (int i = 0; i < kSize; i += 2) {
     const float2 pair = unpack_pair<__nv_bfloat16>(pack_pair<__nv_bfloat16>(floats.values[i], floats.values[i + 1]));
     floats.values[i] = pair.x;
     floats.values[i + 1] = pair.y;
@@ -87,6 +88,32 @@ HEDDLE_DEVICE uint32_t round_vector(const Vector<float, 4>& floats, float factor
 template <Type kType>
 HEDDLE_DEVICE uint2 round_vector(const Floats& floats, float factor) {
   return {round_vector<kType>(four_of(floats, 0), factor), round_vector<kType>(four_of(floats, 4), factor)};
+}
+
+template <Type kType>
+HEDDLE_DEVICE float2 widen_pair([[maybe_unused]] uint16_t pair) {
+  uint32_t halves = 0;
+#if __CUDA_ARCH__ >= 890
+  if constexpr (kType == Type::kE4m3) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  } else {
+    halves = __byte_perm(pair, 0, 0x1404);  // E5M2 is the upper byte of a float16.
+  }
+#endif
+  return unpack_pair<__half>(halves);
+}
+
+/// Multiplies four FP8 numbers by a power of two up to 1, which is exact unless they fall below the normal range.
+template <Type kType>
+HEDDLE_DEVICE uint32_t rescaled(uint32_t bytes, float factor) {
+  const float2 low = widen_pair<kType>(bytes & 0xFFFFU);
+  const float2 high = widen_pair<kType>(bytes >> 16U);
+  return round_vector<kType>(Vector<float, 4>{low.x, low.y, high.x, high.y}, factor);
+}
+
+template <Type kType>
+HEDDLE_DEVICE uint2 rescaled(uint2 bytes, float factor) {
+  return {rescaled<kType>(bytes.x, factor), rescaled<kType>(bytes.y, factor)};
 }
 
 }  // namespace heddle::cuda::float8

@@ -5,6 +5,7 @@
 
 #include <heddle/cuda/float8/launch.h>
 #include <heddle/cuda/float8/rounding.cuh>
+#include <heddle/cuda/gemm/strip.cuh>
 
 namespace heddle::cuda::float8 {
 
@@ -13,6 +14,8 @@ inline constexpr int kLanesPerRow = kTileSide / kVector;
 inline constexpr int kPatchRows = 4;
 inline constexpr int kPatchesAtOnce = kThreads / kLanesPerRow;  ///< one below the other
 inline constexpr int kPatchesPerColumn = kTileSide / kPatchRows;
+
+using TilePlace = gemm::Strip<kThreads, kLanesPerRow, kVector>;
 
 /// The FP8 bytes of kPatchRows rows and kVector columns.
 struct Patch {

@@ -4,6 +4,7 @@
 // have the same sizes and dense rows, and no size is 0.
 
 #include <cuda_runtime_api.h>
+#include <heddle/cuda/float8/launch.h>
 #include <heddle/cuda/runtime/element_type.h>
 #include <heddle/cuda/runtime/heads_view.h>
 
@@ -22,5 +23,9 @@ struct Params {
 };
 
 void apply(const Params& params, cudaStream_t stream);
+
+/// The forward pass for one batch entry of aligned bfloat16 views, which writes the E4M3 copies of [rows, heads * D].
+/// `output` is optional, and lies in memory as they do.
+void apply_to_float8(const Params& params, const float8::Copies& copies, cudaStream_t stream);
 
 }  // namespace heddle::cuda::gate

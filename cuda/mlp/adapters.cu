@@ -99,10 +99,9 @@ class Walk {
   int step_;
 };
 
-template <typename T>
-__global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm)
-    adapters_forward_kernel(const __grid_constant__ AdapterParams params, const AdapterPartition partition) {
-  const Walk walk(params, partition);
+/// Calls `finish(row, slab, projection)` with the activation, and its product with the down projection's A.
+template <typename T, typename Finish>
+HEDDLE_DEVICE void walk_forward(const AdapterParams& params, const Walk& walk, Finish finish) {
   StepInputs next = walk.load<false>(walk.first_row);
   const SlabWeights<T> gate(params.gate, walk.first_column, params.width);
   const SlabWeights<T> up(params.up, walk.first_column, params.width);
@@ -118,9 +117,47 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm)
                                                 up.updated(in.up, half, in.of_up), {})
                                           .output);
     }
-    output.store(params.output, params.width, walk.place(row));
-    walk.store_projections({down.projection(output)}, params.down.rank, row);
+    finish(row, output, down.projection(output));
   }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm)
+    adapters_forward_kernel(const __grid_constant__ AdapterParams params, const AdapterPartition partition) {
+  const Walk walk(params, partition);
+  walk_forward<T>(params, walk, [&](int64_t row, const Slab& output, const Accumulator& projection) {
+    output.store(params.output, params.width, walk.place(row));
+    walk.store_projections({projection}, params.down.rank, row);
+  });
+}
+
+HEDDLE_DEVICE float8::Floats floats_of(const uint4& words) {
+  return unpacked<__nv_bfloat16>({words.x, words.y, words.z, words.w});
+}
+
+/// A block has only a strip of each row, so it gives that strip a scale of its own.
+__global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm)
+    adapters_forward_float8_kernel(const __grid_constant__ AdapterParams params, const AdapterPartition partition,
+                                   const __grid_constant__ float8::RowParts parts) {
+  // Steps alternate between two buffers, as in `store_projections`.
+  __shared__ Vector<float, kWarps> maxima[2][kSlabRows];
+  const Walk walk(params, partition);
+  walk_forward<__nv_bfloat16>(params, walk, [&](int64_t row, const Slab& output, const Accumulator& projection) {
+    auto& by_row = maxima[row / kSlabRows % 2];
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      const float largest = max_over_lanes(float8::largest_magnitude(floats_of(output.vector(lower)), 0), 4);
+      if (lane_pair() == 0) by_row[lane_row() + (8 * lower)].values[thread_index() / kWarpSize] = largest;
+    }
+    walk.store_projections({projection}, params.down.rank, row);  // Its barrier is also that of the maxima.
+    const SlabPlace place = walk.place(row);
+    output.for_each_vector(place, [&](int64_t own_row, const uint4& words) {
+      const float scale = float8::scale_for(float8::largest_magnitude(by_row[own_row - row], 0), float8::Type::kE4m3);
+      *reinterpret_cast<uint2*>(static_cast<uint8_t*>(parts.values) + (own_row * params.width) + place.column) =
+          float8::round_vector<float8::Type::kE4m3>(floats_of(words), float8::inverse_of(scale));
+      if (place.column % kStripColumns == 0) parts.part_scales[(own_row * partition.strips) + walk.strip] = scale;
+    });
+  });
 }
 
 template <typename T>
@@ -191,13 +228,13 @@ __global__ void __launch_bounds__(kThreads)
 
 template <float8::Pass kPass>
 __global__ void __launch_bounds__(kThreads)
-    adapters_float8_kernel(const __grid_constant__ AdapterParams params, const AdapterPartition partition,
-                           const __grid_constant__ float8::Copies copies) {
+    adapters_backward_float8_kernel(const __grid_constant__ AdapterParams params, const AdapterPartition partition,
+                                    const __grid_constant__ float8::Copies copies) {
   if (!float8::begin_pass<kPass>(copies)) return;
   float8::PlainWriter<float8::Type::kE5m2, kPass> writer(copies);
   const auto store = [&](const Slab& slab, const SlabPlace& place) {
     slab.for_each_vector(place, [&](int64_t row, const uint4& words) {
-      writer.write((row * copies.width) + place.column, unpacked<__nv_bfloat16>({words.x, words.y, words.z, words.w}));
+      writer.write((row * copies.width) + place.column, floats_of(words));
     });
   };
   walk_backward<__nv_bfloat16, kPass == float8::Pass::kCast>(params, Walk(params, partition, row_step(kPass)), store);
@@ -221,6 +258,14 @@ void activate_with_adapters(const AdapterParams& params, const AdapterPartition&
   });
 }
 
+void adapters_forward_to_float8(const AdapterParams& params, const AdapterPartition& partition,
+                                const Float8Activation& activation, float* strip_scales, cudaStream_t stream) {
+  const float8::RowParts parts{activation.values, params.rows, params.width, kStripColumns, strip_scales};
+  launch("the MLP's activation kernel with adapters in FP8", adapters_forward_float8_kernel,
+         {int64_t{partition.strips} * partition.stretches, kThreads}, stream, params, partition, parts);
+  float8::join_scales(parts, activation.row_scales, stream);
+}
+
 void adapters_backward_to_float8(const AdapterParams& params, const AdapterPartition& partition,
                                  const float8::Copies& gradient, cudaStream_t stream) {
   const AdapterPartition of_sample(ceil_div<int64_t>(params.rows, float8::kSampleStride), params.width,
@@ -229,8 +274,8 @@ void adapters_backward_to_float8(const AdapterParams& params, const AdapterParti
     const AdapterPartition& own = kPass == float8::Pass::kSample ? of_sample : partition;
     const Grid grid{
         .blocks = int64_t{own.strips} * own.stretches, .threads = kThreads, .programmatic_dependent_launch = true};
-    launch("the MLP's activation kernel with adapters in FP8", adapters_float8_kernel<kPass>, grid, stream, params, own,
-           gradient);
+    launch("the MLP's backward kernel with adapters in FP8", adapters_backward_float8_kernel<kPass>, grid, stream,
+           params, own, gradient);
   });
 }
 

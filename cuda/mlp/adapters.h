@@ -45,6 +45,11 @@ struct AdapterPartition {
 /// Runs the backward pass if `params.grad_output` is set.
 void activate_with_adapters(const AdapterParams& params, const AdapterPartition& partition, cudaStream_t stream);
 
+/// The forward pass in bfloat16, which writes the activation in E4M3 instead of to `output`. `strip_scales` is scratch
+/// memory, [rows, strips].
+void adapters_forward_to_float8(const AdapterParams& params, const AdapterPartition& partition,
+                                const Float8Activation& activation, float* strip_scales, cudaStream_t stream);
+
 /// The backward pass in bfloat16, which writes the input's gradient in E5M2 instead of to `grad_input`.
 void adapters_backward_to_float8(const AdapterParams& params, const AdapterPartition& partition,
                                  const float8::Copies& gradient, cudaStream_t stream);

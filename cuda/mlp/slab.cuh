@@ -70,15 +70,18 @@ struct Slab {
     return {{{upper.x, lower.x, upper.y, lower.y}, {upper.z, lower.z, upper.w, lower.w}}};
   }
 
+  /// Returns the lane's vector of the upper (0) or the lower (1) eight rows.
+  [[nodiscard]] HEDDLE_DEVICE uint4 vector(int lower) const {
+    return {halves[0].words[lower], halves[0].words[lower + 2], halves[1].words[lower], halves[1].words[lower + 2]};
+  }
+
   /// Calls `visit(row, vector)` for those of the lane's two vectors that are stored.
   template <typename Visit>
   HEDDLE_DEVICE void for_each_vector(const SlabPlace& place, Visit visit) const {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       const int64_t row = place.row + (8 * lower);
-      if (row >= place.end_row) continue;
-      visit(row, uint4{halves[0].words[lower], halves[0].words[lower + 2], halves[1].words[lower],
-                       halves[1].words[lower + 2]});
+      if (row < place.end_row) visit(row, vector(lower));
     }
   }
 

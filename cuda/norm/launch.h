@@ -77,4 +77,11 @@ int backward_blocks(const Problem& problem);
 
 void backward(const BackwardParams& params, cudaStream_t stream);
 
+/// Whether `backward_to_float8` takes a call, with partial sums if it `sums_rows`.
+bool suits_float8(const BackwardParams& params, bool sums_rows);
+
+/// `backward` that also writes the E5M2 copies of the update's gradient, which without dropout and a gate is the
+/// input's too. The copies' `partial_sums` have a row for each of the `backward_blocks`.
+void backward_to_float8(const BackwardParams& params, const float8::Copies& copies, cudaStream_t stream);
+
 }  // namespace heddle::cuda::norm

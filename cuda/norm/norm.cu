@@ -74,6 +74,12 @@ __global__ void __launch_bounds__(kMaxThreads) norm_forward_kernel(const __grid_
   normalize_row<V>(params, block_index());
 }
 
+HEDDLE_DEVICE void write_row(auto& writer, const Problem& problem, int64_t row, const Held& held) {
+  for (int i = 0; i < kHeld; i += kVector) {
+    if (column_of(i) < problem.width) writer.write((row * problem.width) + column_of(i), float8::four_of(held, i));
+  }
+}
+
 template <typename V, float8::Pass kPass>
 __global__ void __launch_bounds__(kMaxThreads)
     norm_float8_kernel(const __grid_constant__ ForwardParams params, const __grid_constant__ float8::Copies copies) {
@@ -82,16 +88,18 @@ __global__ void __launch_bounds__(kMaxThreads)
     const int row = share * row_step(kPass);
     const Held output = float8::as_bfloat16(normalize_row<V>(params, row));
     float8::PlainWriter<float8::Type::kE4m3, kPass> writer(copies);
-    for (int i = 0; i < kHeld; i += kVector) {
-      if (column_of(i) < params.width) writer.write((row * copies.width) + column_of(i), float8::four_of(output, i));
-    }
+    write_row(writer, params, row, output);
     writer.finish();
   });
 }
 
-/// A block stays within one sample, whose rows it shares with that sample's other blocks.
-template <typename V>
-__global__ void __launch_bounds__(kMaxThreads) norm_backward_kernel(const __grid_constant__ BackwardParams params) {
+/// The backward pass has ColumnSums for the weight, the bias and a sample's gate.
+HEDDLE_HOST_DEVICE constexpr int count_column_sums(bool has_samples) { return has_samples ? 3 : 2; }
+
+/// Takes every `kStep`-th row, and calls `use(row, gradient)` with the update's gradient. A block stays within one
+/// sample, whose rows it shares with that sample's other blocks.
+template <typename V, int kStep, typename Use>
+HEDDLE_DEVICE void differentiate_rows(const BackwardParams& params, Use use) {
   using Input = typename V::Input;
   using Rounded = typename V::Rounded;
   const ColumnSums grad_weight(0);
@@ -100,10 +108,10 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward_kernel(const __grid
   const int samples = V::kPerSample ? params.samples : 1;
   int sample = block_index() % samples;
   const int length = params.rows / samples;
-  const int stride = static_cast<int>(gridDim.x) / samples;
+  const int stride = static_cast<int>(gridDim.x) / samples * kStep;
   bool turn = false;
 #pragma unroll 1
-  for (int row = (sample * length) + (block_index() / samples); row < (sample + 1) * length;
+  for (int row = (ceil_div(sample * length, kStep) + (block_index() / samples)) * kStep; row < (sample + 1) * length;
        row += stride, turn = !turn) {
     // Otherwise the compiler holds the addresses of the sample's parameters through the loop, and spills.
     if constexpr (V::kPerSample) asm volatile("" : "+r"(sample));
@@ -140,12 +148,36 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward_kernel(const __grid
       const Held update = part.template load<Rounded>(params.update);
       grad_gate.add([&](int i) { return gradient.values[i] * update.values[i]; });
     }
-    part.template store<Rounded>(params.grad_update, gated<V>(gradient, params, sample));
+    gradient = gated<V>(gradient, params, sample);
+    part.template store<Rounded>(params.grad_update, gradient);
+    use(row, gradient);
   }
   const RowPart<V> own{params, block_index()};
   own.template store<float>(params.weight_sums, grad_weight.totals());
   own.template store<float>(params.bias_sums, grad_bias.totals());
   if (V::kPerSample) own.template store<float>(params.gate_sums, grad_gate.totals());
+}
+
+template <typename V>
+__global__ void __launch_bounds__(kMaxThreads) norm_backward_kernel(const __grid_constant__ BackwardParams params) {
+  differentiate_rows<V, 1>(params, [](int /*row*/, const Held& /*gradient*/) {});
+}
+
+template <typename V, float8::Pass kPass>
+__global__ void __launch_bounds__(kMaxThreads)
+    norm_backward_float8_kernel(const __grid_constant__ BackwardParams params,
+                                const __grid_constant__ float8::Copies copies) {
+  if (!float8::begin_pass<kPass>(copies)) return;
+  float8::PlainWriter<float8::Type::kE5m2, kPass> writer(copies);
+  const bool sums_rows = kPass == float8::Pass::kCast && copies.partial_sums != nullptr;
+  const ColumnSums row_sum(count_column_sums(V::kPerSample), sums_rows);
+  differentiate_rows<V, row_step(kPass)>(params, [&](int row, const Held& gradient) {
+    const Held rounded = float8::as_bfloat16(gradient);
+    write_row(writer, params, row, rounded);
+    if (sums_rows) row_sum.add([&](int i) { return rounded.values[i]; });
+  });
+  writer.finish();
+  if (sums_rows) RowPart<V>{params, block_index()}.template store<float>(copies.partial_sums, row_sum.totals());
 }
 
 bool allows_vectors(const Problem& problem, std::initializer_list<const void*> addresses) {
@@ -157,6 +189,11 @@ bool allows_vectors(const Problem& problem, std::initializer_list<const void*> a
 bool allows_vectors(const ForwardParams& params) {
   return allows_vectors(params, {params.input, params.update, params.gate, params.weight, params.bias, params.sum,
                                  params.output, params.rounded_output});
+}
+
+bool allows_vectors(const BackwardParams& params) {
+  return allows_vectors(params, {params.input, params.update, params.gate, params.weight, params.grad_output,
+                                 params.grad_rounded_output, params.grad_sum, params.grad_input, params.grad_update});
 }
 
 /// Calls `body<Variant>()` with the problem's other types.
@@ -182,6 +219,11 @@ void with_variant(const Problem& problem, bool is_aligned, Body body) {
 }
 
 int threads_for(const Problem& problem) { return ceil_div(problem.width, kHeld * kWarpSize) * kWarpSize; }
+
+Grid backward_grid(const Problem& problem, bool sums_rows) {
+  const int column_sums = count_column_sums(problem.samples > 0) + (sums_rows ? 1 : 0);
+  return {backward_blocks(problem), threads_for(problem), column_sums * sizeof(Held) * threads_for(problem)};
+}
 
 }  // namespace
 
@@ -210,13 +252,28 @@ int backward_blocks(const Problem& problem) {
 }
 
 void backward(const BackwardParams& params, cudaStream_t stream) {
-  const int column_sums = params.samples > 0 ? 3 : 2;
-  const Grid grid{backward_blocks(params), threads_for(params), column_sums * sizeof(Held) * threads_for(params)};
-  const bool is_aligned =
-      allows_vectors(params, {params.input, params.update, params.gate, params.weight, params.grad_output,
-                              params.grad_rounded_output, params.grad_sum, params.grad_input, params.grad_update});
-  with_variant(params, is_aligned, [&]<typename V>() {
-    launch("the norm's backward kernel", norm_backward_kernel<V>, grid, stream, params);
+  with_variant(params, allows_vectors(params), [&]<typename V>() {
+    launch("the norm's backward kernel", norm_backward_kernel<V>, backward_grid(params, false), stream, params);
+  });
+}
+
+bool suits_float8(const BackwardParams& params, bool sums_rows) {
+  constexpr size_t kMostSharedBytes = 96 << 10;  // what Ada leaves for the ColumnSums
+  return params.rounded_type == ElementType::kBFloat16 && allows_vectors(params) &&
+         backward_grid(params, sums_rows).shared_bytes <= kMostSharedBytes;
+}
+
+void backward_to_float8(const BackwardParams& params, const float8::Copies& copies, cudaStream_t stream) {
+  Grid grid = backward_grid(params, copies.partial_sums != nullptr);
+  grid.programmatic_dependent_launch = true;
+  BackwardParams without_results = params;
+  without_results.grad_input = without_results.grad_update = nullptr;
+  without_results.weight_sums = without_results.bias_sums = without_results.gate_sums = nullptr;
+  with_types<__nv_bfloat16, true>(params, [&]<typename V>() {
+    float8::run_passes(copies, stream, [&]<float8::Pass kPass>() {
+      launch("the norm's backward kernel in FP8", norm_backward_float8_kernel<V, kPass>, grid, stream,
+             kPass == float8::Pass::kCast ? params : without_results, copies);
+    });
   });
 }
 

@@ -38,9 +38,22 @@ int backward_blocks(const HeadsView& heads);
 
 void backward(const BackwardParams& params, cudaStream_t stream);
 
-/// Turns back the first `rotated_heads` of a gradient, and writes all its heads in E5M2. `input` is that gradient: a
-/// contiguous bfloat16 [B, S, heads * D]. There is no norm, `output` is optional, and `copies` include the plain one.
-/// D and the number of pairs are multiples of 8, and every array is aligned to 32 bytes.
-void backward_to_float8(const Params& params, int rotated_heads, const float8::Copies& copies, cudaStream_t stream);
+/// The backward pass over all the heads of a projection, of which only those of Q and K were normalized and rotated.
+/// Each view is a contiguous bfloat16 [B, S, heads * D], and `output` is optional. D and the number of pairs are
+/// multiples of 8, and every array is aligned to 32 bytes.
+///
+/// `partial_sums` has `partial_rows` rows. Without a norm their sum is that of the result's rows. With one, it is the
+/// weights' gradient from each head of Q and of K, and `output` can only be `grad_output`.
+struct PackedParams : BackwardParams {
+  int query_heads = 0;  ///< with their gates; the heads of K follow
+  int key_heads = 0;
+  bool is_gated = false;              ///< whether a gate follows each head of Q
+  const float* key_weight = nullptr;  ///< `weight` is that of Q.
+};
+
+int64_t partial_rows(const PackedParams& params);
+
+/// Writes the projection's gradient in E5M2.
+void backward_to_float8(const PackedParams& params, const float8::Copies& copies, cudaStream_t stream);
 
 }  // namespace heddle::cuda::rotary

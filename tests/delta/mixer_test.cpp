@@ -33,8 +33,9 @@ Tensors mixed(const Tensors& inputs, int64_t key_heads, const std::vector<int>& 
   const Tensors x = unpacked(inputs);
   const auto wide = [&](size_t i) { return x[i].to(accumulation_type(x[0])); };
   const Tensor cu_seqlens = bounds.empty() ? Tensor() : torch::tensor(bounds, x[0].options().dtype(torch::kInt));
-  return {autograd::run_delta_mixer(
-      {{x[0], x[1], wide(2), wide(3), wide(4), wide(5)}, {key_heads, kMixerEps, cu_seqlens}})};
+  return {
+      autograd::run_delta_mixer({{x[0], x[1], wide(2), wide(3), wide(4), wide(5)}, {key_heads, kMixerEps, cu_seqlens}})
+          .output};
 }
 
 /// Each packed sequence alone, and zeros for the tokens past them.

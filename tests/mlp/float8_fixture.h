@@ -2,7 +2,7 @@
 
 // What the tests of FP8 share.
 
-#include <heddle/backends/gemm/float8.h>
+#include <heddle/backends/attention/qkv_attention.h>
 #include <heddle/tests/support/targets.h>
 
 namespace heddle::testing {
@@ -23,6 +23,13 @@ inline gemm::Float8Copies empty_copies(const Tensor& matrix, torch::ScalarType t
 inline void expect_same_bytes(const gemm::Float8Matrix& actual, const gemm::Float8Matrix& expected) {
   EXPECT_TRUE(actual.scales.equal(expected.scales));
   EXPECT_TRUE(actual.values.view(torch::kByte).equal(expected.values.view(torch::kByte)));
+}
+
+inline void expect_copies_of(const Tensor& floats, const gemm::Float8Copies& actual, torch::ScalarType type) {
+  const gemm::Float8Copies expected = empty_copies(as_matrix(floats), type);
+  gemm::compose_quantize(as_matrix(floats), expected);
+  if (actual.plain.values.defined()) expect_same_bytes(actual.plain, expected.plain);
+  if (actual.transposed.values.defined()) expect_same_bytes(actual.transposed, expected.transposed);
 }
 
 /// Freezes all but a module's adapters, and returns those, with values as after some training.
@@ -55,6 +62,8 @@ class Float8 : public OnTarget {
   [[nodiscard]] static Tensor master(at::IntArrayRef sizes) {
     return (torch::randn(sizes, GetParam().device) / std::sqrt(sizes.back())).requires_grad_();
   }
+
+  static AttentionSettings causal_attention() { return {.backend = "chunked", .band = {.right = 0}}; }
 
   static Evaluation run(torch::ScalarType type, const TensorFunction& function, const Tensors& inputs,
                         Tensors incoming = {}) {

@@ -121,6 +121,35 @@ TEST_P(AttentionVariants, HaveTheSameGradientsWhenRecomputed) {
   }
 }
 
+TEST_P(AttentionVariants, DrawTheirDropoutBeforeThatOfTheOutputProjection) {
+  for (std::vector<std::string> variant : kVariants) {
+    SCOPED_TRACE(variant[0]);
+    variant = {variant[0] + ", dropout: 0.2, lora: {rank: 2, dropout: 0.5}"};
+    std::vector<FusedAttention> stack = make_stack(variant);
+    for (const Tensor& parameter : stack[0]->parameters()) parameter.detach().normal_(0, 0.1);
+    const Tensor x = GetParam().randn({2, 9, 32});
+    const BatchLayout batch{.shared_keys = std::make_shared<SharedKeys>()};
+    torch::manual_seed(1);
+    const Tensor whole = stack[0]->forward(x, {}, {}, batch);
+    FusedLinear out = std::exchange(stack[0]->out, nullptr);
+    torch::manual_seed(1);
+    EXPECT_TRUE(out(stack[0]->forward(x, {}, {}, batch)).equal(whole));
+  }
+}
+
+TEST(OutputProjection, ChecksAndCastsWhatASplitReturns) {
+  FusedAttention attention(FusedAttentionOptions(32, 4).output_projection(true));
+  const Tensor x = torch::randn({2, 9, 32});
+  const AutocastGuard autocast(torch::kCPU, torch::kBFloat16);
+  BatchLayout batch;
+  batch.split.attend = [](const Tensor& query, auto&&...) { return query.to(torch::kFloat); };
+  EXPECT_EQ(attention->forward(x, {}, {}, batch).scalar_type(), torch::kBFloat16);
+  batch.split.attend = [](const Tensor& query, auto&&...) { return query.slice(3, 1); };
+  EXPECT_FAILS("weight must be a matrix of 28 columns", attention->forward(x, {}, {}, batch));
+  attention->out->weight.reset();
+  EXPECT_FAILS("out.weight", attention(x));
+}
+
 TEST_P(AttentionVariants, GiveTheSameWhenPackedAndFromACache) {
   const torch::NoGradGuard no_grad;
   for (const std::vector<std::string>& variant : kVariants) {

@@ -69,7 +69,13 @@ class MixerCalls {
     DeltaRule::Call delta = rule(outputs);
     delta.initial_state = state;
     DeltaRule::forward(delta, DeltaRule::Outputs{context_of(outputs), state, outputs.records});
-    GatedNorm::forward(norm(outputs.context, qkvz), GatedNorm::Outputs{as_token_rows(outputs.output)});
+    const GatedNorm::Call gated = norm(outputs.context, qkvz);
+    const at::Tensor output = as_token_rows(outputs.output);
+    if constexpr (kWithCuda) {
+      if (call_.forms.plain && GatedNorm::forward_to_float8_cuda(gated, output, outputs.float8)) return;
+    }
+    gemm::write_and_quantize(output, outputs.float8,
+                             [&](const at::Tensor& floats) { GatedNorm::forward(gated, GatedNorm::Outputs{floats}); });
   }
 
  private:
@@ -94,12 +100,14 @@ DeltaMixer::Outputs DeltaMixer::empty_outputs(const Call& call) {
   };
   const c10::SymInt heads = call.a_log.sym_size(0);
   const c10::SymInt values = heads * call.norm.sym_size(0);
-  return {.output = tokens_of(call.qkvz, values),
+  const at::Tensor context = tokens_of(call.qkvz, values);
+  return {.output = (call.forms.floats ? empty_contiguous : stand_in_for)(context, {}),
           .convolved = tokens_of(call.qkvz, call.convolution.sym_size(0)),
           .log_decay = tokens_of(call.a_log, heads),
           .beta = tokens_of(call.a_log, heads),
-          .context = tokens_of(call.qkvz, values),
-          .records = DeltaRule::empty_records(MixerCalls(call).rule_sizes())};
+          .context = context,
+          .records = DeltaRule::empty_records(MixerCalls(call).rule_sizes()),
+          .float8 = gemm::empty_float8_copies(as_token_rows(context), gemm::kFloat8, call.forms)};
 }
 
 int64_t DeltaMixer::workspace_bytes(const Call& call, bool is_backward) {
@@ -125,6 +133,7 @@ void DeltaMixer::backward(const Call& call, const Outputs& outputs, const Output
   Outputs inner = outputs;  // the gradients between the parts
   inner.records.reset();
   inner.output.reset();
+  inner.float8 = {};
   for_each_tensor(inner, [](at::Tensor& tensor) { tensor = empty_contiguous(tensor); });
 
   GatedNorm::backward(calls.norm(outputs.context, qkvz), GatedNorm::Outputs{},

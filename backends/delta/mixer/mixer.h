@@ -1,5 +1,6 @@
 #pragma once
 
+#include <heddle/backends/gemm/float8.h>
 #include <heddle/backends/runtime/operation.h>
 
 namespace heddle::backends {
@@ -24,20 +25,22 @@ struct DeltaMixer : Operation {
     int64_t key_heads = 0;
     double epsilon = 0;     ///< the norm's
     at::Tensor cu_seqlens;  ///< int32, contiguous; B is then 1
+    gemm::Forms forms;      ///< of `output`, which without floats may be a stand-in
 
-    HEDDLE_FIELDS(key_heads, epsilon, cu_seqlens)
+    HEDDLE_FIELDS(key_heads, epsilon, cu_seqlens, forms)
   };
 
-  /// All are contiguous, and all but `output` serve the backward pass.
+  /// All are contiguous, and all but the output serve the backward pass.
   struct Outputs {
-    at::Tensor output;     ///< [B, S, Hv * Dv]
-    at::Tensor convolved;  ///< [B, S, C]
-    at::Tensor log_decay;  ///< [B, S, Hv]
-    at::Tensor beta;       ///< [B, S, Hv]
-    at::Tensor context;    ///< [B, S, Hv * Dv]: the delta rule's output
-    at::Tensor records;    ///< the delta rule's
+    at::Tensor output;          ///< [B, S, Hv * Dv]
+    at::Tensor convolved;       ///< [B, S, C]
+    at::Tensor log_decay;       ///< [B, S, Hv]
+    at::Tensor beta;            ///< [B, S, Hv]
+    at::Tensor context;         ///< [B, S, Hv * Dv]: the delta rule's output
+    at::Tensor records;         ///< the delta rule's
+    gemm::Float8Copies float8;  ///< of `output`, as [B * S, Hv * Dv]
 
-    HEDDLE_FIELDS(output, convolved, log_decay, beta, context, records)
+    HEDDLE_FIELDS(output, convolved, log_decay, beta, context, records, float8)
   };
 
   struct Call : Inputs, Settings {};
@@ -52,7 +55,10 @@ struct DeltaMixer : Operation {
   static Outputs compose(const Call& call);
 
   static Outputs empty_outputs(const Call& call);
-  static void forget_unread(Inputs& /*inputs*/, Outputs& outputs) { outputs.output.reset(); }
+  static void forget_unread(Inputs& /*inputs*/, Outputs& outputs) {
+    outputs.output.reset();
+    outputs.float8 = {};
+  }
   static int64_t workspace_bytes(const Call& call, bool is_backward);
 
   static void forward(const Call& call, const Outputs& outputs);

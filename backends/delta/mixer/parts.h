@@ -4,6 +4,7 @@
 // rows of its tensors. Parameters and gates are contiguous, and in the accumulation type. The backward kernels always
 // write the activations' gradients, which are laid out as the activations are.
 
+#include <heddle/backends/gemm/float8.h>
 #include <heddle/backends/runtime/operation.h>
 
 namespace heddle::backends {
@@ -94,6 +95,9 @@ struct GatedNorm : GpuOperation<GatedNorm> {
   static bool suits_kernels(const Call& call);
   static void forward_cuda(const Call& call, const Outputs& outputs);
   static void backward_cuda(const Call& call, const Outputs& outputs, const Outputs& incoming, const Inputs& gradients);
+  /// Writes the output's FP8 copies, and `output` unless it is a stand-in. Returns false, and writes nothing, if the
+  /// kernel cannot take the call.
+  static bool forward_to_float8_cuda(const Call& call, const at::Tensor& output, const gemm::Float8Copies& copies);
 };
 
 }  // namespace heddle::backends

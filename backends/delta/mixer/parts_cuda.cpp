@@ -1,4 +1,5 @@
 #include <heddle/backends/delta/mixer/parts.h>
+#include <heddle/backends/gemm/float8_cuda.h>
 #include <heddle/backends/gemm/partial_sums.h>
 #include <heddle/backends/runtime/kernels_cuda.h>
 #include <heddle/cuda/delta/mixer/launch.h>
@@ -89,6 +90,14 @@ void DeltaGates::backward_cuda(const Call& call, const Outputs& /*outputs*/, con
 void GatedNorm::forward_cuda(const Call& call, const Outputs& outputs) {
   const LaunchScope scope(call.input);
   cuda::delta::forward(gated_norm_params(call, outputs.output), scope.stream());
+}
+
+bool GatedNorm::forward_to_float8_cuda(const Call& call, const at::Tensor& output, const gemm::Float8Copies& copies) {
+  if (!suits_kernels(call) || !gemm::suits_float8_kernels(call.input)) return false;
+  const LaunchScope scope(call.input);
+  cuda::delta::forward_to_float8(gated_norm_params(call, is_stand_in(output) ? at::Tensor() : output),
+                                 gemm::Float8Launch(call.input, copies).copies, scope.stream());
+  return true;
 }
 
 void GatedNorm::backward_cuda(const Call& call, const Outputs& /*outputs*/, const Outputs& incoming,

@@ -4,6 +4,7 @@
 #include <heddle/cuda/delta/mixer/launch.h>
 #include <heddle/cuda/runtime/portable.h>
 #include <heddle/cuda/delta/mixer/elements.cuh>
+#include <heddle/cuda/float8/passes.cuh>
 #include <heddle/cuda/runtime/launch.cuh>
 
 #include <algorithm>
@@ -39,14 +40,15 @@ class RowPart {
     for (int i = 0; i < kSize; ++i) weight.values[i] = params.weight[column_ + i];
   }
 
-  template <typename Step>
+  /// Takes the rows of every `kTokenStep`-th token.
+  template <int kTokenStep = 1, typename Step>
   HEDDLE_DEVICE void for_each_row(Step step) {
-    const int rows = params_.tokens * params_.heads;
+    const int rows = ceil_div(params_.tokens, kTokenStep) * params_.heads;
     const int at_once = kThreads / lanes_;
     const int own = thread_index() / lanes_;
 #pragma unroll 1
     for (int first = block_index() * at_once; first < rows; first += static_cast<int>(gridDim.x) * at_once) {
-      token_ = (first + own) / params_.heads;
+      token_ = (first + own) / params_.heads * kTokenStep;
       channel_ = ((first + own) % params_.heads * params_.width) + column_;
       is_inside_ = first + own < rows && column_ < params_.width;
       step();
@@ -60,6 +62,10 @@ class RowPart {
 
   HEDDLE_DEVICE void store(void* matrix, int64_t stride, const Floats& values) const {
     if (is_inside_) Packed<T, kSize>::store(matrix, (token_ * stride) + channel_, values);
+  }
+
+  HEDDLE_DEVICE void write(auto& writer, int64_t stride, const Floats& values) const {
+    if (is_inside_) writer.write((token_ * stride) + channel_, float8::as_bfloat16(values));
   }
 
   /// Returns the mean of `left * right` over the row.
@@ -89,20 +95,35 @@ class RowPart {
 };
 
 template <typename T>
+HEDDLE_DEVICE Floats output_of(const GatedNormParams& params, const RowPart<T>& part) {
+  const auto input = part.load(params.input, params.heads * params.width);
+  const auto gate = part.load(params.gate, params.gate_stride);
+  Floats row = input.floats();
+  part.normalize(row);
+  for (int i = 0; i < kSize; ++i) row.values[i] *= part.weight.values[i] * Silu(gate.floats().values[i]).value;
+  return row;
+}
+
+template <typename T>
 __global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm)
     gated_norm_kernel(const __grid_constant__ GatedNormParams params, int lanes) {
-  const int stride = params.heads * params.width;
   RowPart<T> part(params, lanes);
-  part.for_each_row([&] {
-    const auto input = part.load(params.input, stride);
-    const auto gate = part.load(params.gate, params.gate_stride);
-    Floats row = input.floats();
-    part.normalize(row);
-    for (int i = 0; i < kSize; ++i) {
-      row.values[i] *= part.weight.values[i] * Silu(gate.floats().values[i]).value;
-    }
-    part.store(params.output, stride, row);
+  part.for_each_row([&] { part.store(params.output, params.heads * params.width, output_of(params, part)); });
+}
+
+template <float8::Pass kPass>
+__global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm)
+    gated_norm_float8_kernel(const __grid_constant__ GatedNormParams params, int lanes,
+                             const __grid_constant__ float8::Copies copies) {
+  if (!float8::begin_pass<kPass>(copies)) return;
+  float8::PlainWriter<float8::Type::kE4m3, kPass> writer(copies);
+  RowPart<__nv_bfloat16> part(params, lanes);
+  part.for_each_row<row_step(kPass)>([&] {
+    const Floats output = output_of(params, part);
+    if (kPass == float8::Pass::kCast && params.output != nullptr) part.store(params.output, copies.width, output);
+    part.write(writer, copies.width, output);
   });
+  writer.finish();
 }
 
 /// Adds up the threads' parts of the weight's gradient, in a fixed order.
@@ -155,6 +176,14 @@ void forward(const GatedNormParams& params, cudaStream_t stream) {
   with_float_type(params.type, [&]<typename T>() {
     launch("the gated norm's kernel", gated_norm_kernel<T>, grid_of(params, kForwardBlocksPerSm), stream, params,
            lanes_per_row(params));
+  });
+}
+
+void forward_to_float8(const GatedNormParams& params, const float8::Copies& copies, cudaStream_t stream) {
+  float8::run_passes(copies, stream, [&]<float8::Pass kPass>() {
+    launch("the gated norm's kernel in FP8", gated_norm_float8_kernel<kPass>,
+           float8::grid_of(kPass, grid_of(params, kForwardBlocksPerSm).blocks, kThreads), stream, params,
+           lanes_per_row(params), copies);
   });
 }
 

@@ -6,6 +6,7 @@
 
 #include <cuda_runtime_api.h>
 #include <heddle/cuda/delta/mixer/limits.h>
+#include <heddle/cuda/float8/launch.h>
 #include <heddle/cuda/runtime/element_type.h>
 
 namespace heddle::cuda::delta {
@@ -83,6 +84,8 @@ struct GatedNormGradients {
 };
 
 void forward(const GatedNormParams& params, cudaStream_t stream);
+/// `forward` in bfloat16 that writes the output's E4M3 copies. `output` is optional here.
+void forward_to_float8(const GatedNormParams& params, const float8::Copies& copies, cudaStream_t stream);
 int partial_rows(const GatedNormParams& params);
 void backward(const GatedNormParams& params, const GatedNormGradients& gradients, cudaStream_t stream);
 
