@@ -1,7 +1,7 @@
 #include <ATen/ops/arange.h>
+#include <c10/core/GradMode.h>
 #include <heddle/autograd/attention/arguments.h>
 #include <heddle/autograd/attention/fused_calls.h>
-#include <heddle/autograd/attention/mask_forms.h>
 #include <heddle/autograd/attention/run.h>
 #include <heddle/autograd/attention/separate_heads.h>
 #include <heddle/autograd/layers/operations.h>
