@@ -54,6 +54,8 @@ target_include_directories(heddle_objects PUBLIC "${HEDDLE_INCLUDE_DIR}")
 target_link_libraries(heddle_objects PUBLIC heddle::torch PRIVATE ${HEDDLE_YAML_TARGET} nlohmann_json::nlohmann_json)
 if(TARGET heddle_kernels)
   target_link_libraries(heddle_objects PRIVATE heddle_kernels "${HEDDLE_TORCH_ROOT}/lib/libtorch_cuda.so" ${CMAKE_DL_LIBS})
+  # A test that instantiates an operation's template would otherwise get the composed twin in place of the kernel.
+  target_compile_definitions(heddle_objects INTERFACE HEDDLE_WITH_CUDA)
   foreach(library CUBLAS_LT NVRTC)
     if(HEDDLE_${library}_INCLUDE_DIR)
       # The folder comes last, since a wheel keeps its own copies of the toolkit's headers in the same folder.

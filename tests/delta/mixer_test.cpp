@@ -124,7 +124,7 @@ class DeltaMixerKernels : public OnTarget {
 
   template <typename Op>
   static void expect_twin(const Op::Call& call) {
-    ASSERT_TRUE(Op::suits_kernels(call));
+    ASSERT_TRUE(backends::kWithCuda && Op::suits_kernels(call));
     const auto poison = [](Tensor& tensor) { tensor = torch::full_like(tensor, NAN); };
     typename Op::Outputs outputs = Op::compose(call);
     typename Op::Outputs incoming = outputs;
