@@ -8,7 +8,7 @@ import tarfile
 from pathlib import Path
 
 LIST = "tests/gpu_programs.txt"
-PYTHON_TESTS_NEED = ("libheddle.so", "heddle-finetune", "tests/model_probe")
+PYTHON_TESTS_NEED = ("libheddle.so", "heddle-finetune", "heddle-predict", "tests/model_probe")
 
 
 def test_programs(build: Path) -> list[Path]:

@@ -17,8 +17,8 @@ manual_seed = lambda seed: None
 STAND_IN_TESTS = """
 import pytest
 
-def test_good(device, finetune):
-    assert device == "cuda" and finetune("--help").returncode == 0
+def test_good(device, finetune, predict):
+    assert device == "cuda" and finetune("--help").returncode == 0 and predict("--help")
 
 def test_good_without_a_gpu():
     assert False
@@ -62,7 +62,7 @@ def command(build, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     (tmp_path / "machine/nvidia-smi").chmod(0o755)
-    for name in ("tests/gpu_stand_in", "heddle-finetune"):
+    for name in ("tests/gpu_stand_in", "heddle-finetune", "heddle-predict"):
         shutil.copy(build / "tests/gpu_stand_in", tmp_path / "build" / name)
 
     def run(*arguments, card="NVIDIA H100, 9.0", **variables):
