@@ -149,7 +149,8 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm)
       const float largest = max_over_lanes(float8::largest_magnitude(floats_of(output.vector(lower)), 0), 4);
       if (lane_pair() == 0) by_row[lane_row() + (8 * lower)].values[thread_index() / kWarpSize] = largest;
     }
-    walk.store_projections({projection}, params.down.rank, row);  // Its barrier is also that of the maxima.
+    // The barrier in `store_projections` also makes each warp's maxima visible to the other warps.
+    walk.store_projections({projection}, params.down.rank, row);
     const SlabPlace place = walk.place(row);
     output.for_each_vector(place, [&](int64_t own_row, const uint4& words) {
       const float scale = float8::scale_for(float8::largest_magnitude(by_row[own_row - row], 0), float8::Type::kE4m3);
