@@ -4,6 +4,8 @@
 #include <heddle/backends/runtime/kernels_cuda.h>
 #include <heddle/cuda/mlp/adapters.h>
 
+#include <utility>
+
 namespace heddle::backends::mlp {
 namespace {
 
@@ -77,10 +79,9 @@ void backward_with_adapters_cuda(const Mlp::Call& call, const Mlp::Outputs& outp
   const at::Tensor& hidden = outputs.expanded.output;
   Linear::Inputs of_first{gradients.input, gradients.expand};
   of_first.layer.lora_b.reset();
-  // The kernel does the rest of the work that needs the hidden gradient in floats, but for a bias's sum.
-  const auto float8 = gradients.input.defined() && !gradients.expand.bias.defined()
-                          ? LinearBackward::empty_float8_copies(call.expand, hidden, of_first)
-                          : std::nullopt;
+  // The kernel does the rest of the work that needs the hidden gradient in floats.
+  const auto float8 =
+      gradients.input.defined() ? LinearBackward::empty_float8_copies(call.expand, hidden, of_first) : std::nullopt;
   const at::Tensor grad_hidden = float8 ? at::Tensor() : empty_contiguous(hidden);
   const at::Tensor grad_low_rank = as_matrix(empty_contiguous(outputs.expanded.low_rank));
   {
@@ -100,8 +101,11 @@ void backward_with_adapters_cuda(const Mlp::Call& call, const Mlp::Outputs& outp
     params.grad_b = address_of<float>(grad_b);
     params.grad_a = address_of<float>(grad_a);
     if (float8) {
-      const gemm::Float8Launch launch(as_matrix(hidden), *float8);
+      const gemm::PartialSums grad_bias(std::exchange(of_first.layer.bias, {}), partition.stretches);
+      gemm::Float8Launch launch(as_matrix(hidden), *float8);
+      launch.copies.partial_sums = grad_bias.address();
       cuda::mlp::adapters_backward_to_float8(params, partition, launch.copies, scope.stream());
+      grad_bias.add_up();
     } else {
       cuda::mlp::activate_with_adapters(params, partition, scope.stream());
     }

@@ -71,8 +71,7 @@ bool packed_backward_to_float8_cuda(const QkvLayout& packing, const Rotary::Sett
                                     const PackedRotaryInputs& gradients) {
   Float8Gradient* const float8 = Float8Gradient::of(gradients.qkv);
   const bool has_norm = inputs.query_norm.defined();
-  // The kernel has one set of sums, for either a bias or the norm's weights.
-  if (float8 == nullptr || !incoming.is_cuda() || (has_norm && float8->needs.row_sum)) return false;
+  if (float8 == nullptr || !incoming.is_cuda()) return false;
   const auto heads_of = [&](const at::Tensor& qkv) {
     return split_heads(qkv, packing.query_width() + packing.key_width());
   };
@@ -95,9 +94,10 @@ bool packed_backward_to_float8_cuda(const QkvLayout& packing, const Rotary::Sett
       trains_norm ? incoming.new_empty({packing.heads + packing.key_heads, call.input.size(3)}, at::kFloat)
                   : at::Tensor();
   const gemm::PartialSums of_norm(by_head, cuda::rotary::partial_rows(params));
-  params.partial_sums = trains_norm ? of_norm.address() : address_of<float>(float8->partial_sums);
-  cuda::rotary::backward_to_float8(params, gemm::Float8Launch(as_matrix(gradients.qkv), {float8->plain}).copies,
-                                   scope.stream());
+  params.partial_sums = of_norm.address();
+  gemm::Float8Launch launch(as_matrix(gradients.qkv), {float8->plain});
+  launch.copies.partial_sums = address_of<float>(float8->partial_sums);
+  cuda::rotary::backward_to_float8(params, launch.copies, scope.stream());
   of_norm.add_up();
   if (gradients.query_norm.defined()) gemm::sum_rows(by_head.slice(0, 0, packing.heads), gradients.query_norm);
   if (gradients.key_norm.defined()) gemm::sum_rows(by_head.slice(0, packing.heads), gradients.key_norm);

@@ -89,8 +89,9 @@ struct ColumnRuns {
 };
 
 /// Runs a pass over those columns of a gradient that no kernel of the pass computes. `matrix` has them in bfloat16.
+/// Unless `partial_rows` is 0, it also writes those columns of as many partial sums.
 void pass_over_stored(Pass pass, const void* matrix, const ColumnRuns& columns, const Copies& copies,
-                      cudaStream_t stream);
+                      int64_t partial_rows, cudaStream_t stream);
 
 /// Calls `launch_pass<Pass>()` for each pass. `copies` has a plain copy. Its partial sums are left to the kernel.
 template <typename Launch>

@@ -183,7 +183,8 @@ HEDDLE_DEVICE void store_weight_gradients(const AdapterParams& params, const Wal
   });
 }
 
-/// Calls `store(slab, place)` with the input's gradient. With `kIsWhole` it also writes all the other results.
+/// Calls `store(part, slab, place)` with the gate's part of the input's gradient (0), and with the up projection's (1).
+/// With `kIsWhole` it also writes all the other results.
 template <typename T, bool kIsWhole, typename Store>
 HEDDLE_DEVICE void walk_backward(const AdapterParams& params, const Walk& walk, Store store) {
   StepInputs next = walk.load<true>(walk.first_row);
@@ -208,8 +209,8 @@ HEDDLE_DEVICE void walk_backward(const AdapterParams& params, const Walk& walk, 
       grad_gate.halves[half] = packed<T>(result.grad_x);
       grad_up.halves[half] = packed<T>(result.grad_up);
     }
-    store(grad_gate, walk.place(row));
-    store(grad_up, walk.place(row, params.width));
+    store(0, grad_gate, walk.place(row));
+    store(1, grad_up, walk.place(row, params.width));
     if (!kIsWhole) continue;
     gate_sums.add(in.of_gate, grad_gate);
     up_sums.add(in.of_up, grad_up);
@@ -222,24 +223,43 @@ HEDDLE_DEVICE void walk_backward(const AdapterParams& params, const Walk& walk, 
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     adapters_backward_kernel(const __grid_constant__ AdapterParams params, const AdapterPartition partition) {
-  walk_backward<T, true>(params, Walk(params, partition), [&](const Slab& slab, const SlabPlace& place) {
+  walk_backward<T, true>(params, Walk(params, partition), [&](int /*part*/, const Slab& slab, const SlabPlace& place) {
     slab.store(params.grad_input, 2 * params.width, place);
   });
 }
 
-template <float8::Pass kPass>
+/// Adds up the sums of the lanes that have the same columns, and stores them as the stretch's part of the rows' sum.
+HEDDLE_DEVICE void store_row_sums(const float8::Copies& copies, const Walk& walk, int64_t offset, float8::Floats sums) {
+  for (float& sum : sums.values) {
+    for (int distance = 4; distance < kWarpSize; distance *= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  }
+  const SlabPlace place = walk.place(walk.first_row, offset);
+  if (lane_row() == 0 && place.row < place.end_row) {
+    store_floats<float>(copies.partial_sums, (walk.stretch * copies.width) + place.column, sums);
+  }
+}
+
+template <float8::Pass kPass, bool kSumsRows>
 __global__ void __launch_bounds__(kThreads)
     adapters_backward_float8_kernel(const __grid_constant__ AdapterParams params, const AdapterPartition partition,
                                     const __grid_constant__ float8::Copies copies) {
   if (!float8::begin_pass<kPass>(copies)) return;
   float8::PlainWriter<float8::Type::kE5m2, kPass> writer(copies);
-  const auto store = [&](const Slab& slab, const SlabPlace& place) {
+  float8::Floats sums[2] = {};
+  const auto store = [&](int part, const Slab& slab, const SlabPlace& place) {
     slab.for_each_vector(place, [&](int64_t row, const uint4& words) {
-      writer.write((row * copies.width) + place.column, floats_of(words));
+      const float8::Floats floats = floats_of(words);
+      writer.write((row * copies.width) + place.column, floats);
+      for (int i = 0; i < float8::kVector; ++i) sums[part].values[i] += floats.values[i];
     });
   };
-  walk_backward<__nv_bfloat16, kPass == float8::Pass::kCast>(params, Walk(params, partition, row_step(kPass)), store);
+  const Walk walk(params, partition, row_step(kPass));
+  walk_backward<__nv_bfloat16, kPass == float8::Pass::kCast>(params, walk, store);
   writer.finish();
+  if constexpr (kSumsRows) {
+    store_row_sums(copies, walk, 0, sums[0]);
+    store_row_sums(copies, walk, params.width, sums[1]);
+  }
 }
 
 }  // namespace
@@ -275,8 +295,10 @@ void adapters_backward_to_float8(const AdapterParams& params, const AdapterParti
     const AdapterPartition& own = kPass == float8::Pass::kSample ? of_sample : partition;
     const Grid grid{
         .blocks = int64_t{own.strips} * own.stretches, .threads = kThreads, .programmatic_dependent_launch = true};
-    launch("the MLP's backward kernel with adapters in FP8", adapters_backward_float8_kernel<kPass>, grid, stream,
-           params, own, gradient);
+    launch("the MLP's backward kernel with adapters in FP8",
+           gradient.partial_sums != nullptr ? adapters_backward_float8_kernel<kPass, kPass == float8::Pass::kCast>
+                                            : adapters_backward_float8_kernel<kPass, false>,
+           grid, stream, params, own, gradient);
   });
 }
 

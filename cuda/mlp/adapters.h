@@ -50,7 +50,8 @@ void activate_with_adapters(const AdapterParams& params, const AdapterPartition&
 void adapters_forward_to_float8(const AdapterParams& params, const AdapterPartition& partition,
                                 const Float8Activation& activation, float* strip_scales, cudaStream_t stream);
 
-/// The backward pass in bfloat16, which writes the input's gradient in E5M2 instead of to `grad_input`.
+/// The backward pass in bfloat16, which writes the input's gradient in E5M2 instead of to `grad_input`. Any
+/// partial sums of `gradient` have a row for each stretch.
 void adapters_backward_to_float8(const AdapterParams& params, const AdapterPartition& partition,
                                  const float8::Copies& gradient, cudaStream_t stream);
 

@@ -35,20 +35,36 @@ struct Slots {
   int lanes;
 };
 
-/// A block takes one step, unless it sums or repeats. The sums are of the weights' gradient, or without a norm of the
-/// rows.
-template <typename V, float8::Pass kPass, bool kHasNorm, bool kSums>
-__global__ void __launch_bounds__(kThreads, kSums ? kSummingBlocksPerSm : 0)
+/// Each thread's running sums of its entries. They lie in shared memory, since the registers are full.
+struct Sums {
+  HEDDLE_DEVICE void clear() {
+    for (auto& of_entry : values) of_entry[thread_index()] = 0;
+  }
+  HEDDLE_DEVICE void add(int entry, float term) { values[entry][thread_index()] += term; }
+  [[nodiscard]] HEDDLE_DEVICE Held totals() const {
+    Held held;
+    for (int i = 0; i < kHeld; ++i) held.values[i] = values[i][thread_index()];
+    return held;
+  }
+
+  float values[kHeld][kThreads];
+};
+
+/// A block takes one step, unless it sums or repeats.
+template <typename V, float8::Pass kPass, bool kHasNorm, bool kSumsWeights, bool kSumsRows>
+__global__ void __launch_bounds__(kThreads, kSumsWeights || kSumsRows ? kSummingBlocksPerSm : 0)
     rotary_float8_kernel(const __grid_constant__ PackedParams params, const Slots slots, uint32_t rows_in_pass,
                          const __grid_constant__ float8::Copies copies) {
   if (!float8::begin_pass<kPass>(copies)) return;
   const HeadsView& all = params.grad_output;
   const uint32_t rows = kThreads / slots.lanes;
   const uint32_t own = thread_index() / slots.lanes;
-  __shared__ float sums[kHeld][kThreads];  // The registers are full.
-  for (int i = 0; kSums && i < kHeld; ++i) sums[i][thread_index()] = 0;
+  __shared__ Sums of_weights;
+  __shared__ Sums of_rows;
+  if constexpr (kSumsWeights) of_weights.clear();
+  if constexpr (kSumsRows) of_rows.clear();
   const auto add_to_sums = [&](int i, float term) {
-    if (kSums) sums[i][thread_index()] += term;
+    if constexpr (kSumsWeights) of_weights.add(i, term);
   };
 #pragma unroll 1
   for (uint32_t first = block_index() * rows; first < rows_in_pass; first += gridDim.x * rows) {
@@ -67,15 +83,16 @@ __global__ void __launch_bounds__(kThreads, kSums ? kSummingBlocksPerSm : 0)
     part.store_with(gradient, [&](int column, const float8::Floats& vector) {
       writer.write((number * all.columns) + column, vector);
     });
-    for (int i = 0; !kHasNorm && i < kHeld; ++i) add_to_sums(i, gradient.values[i]);
+    for (int i = 0; kSumsRows && i < kHeld; ++i) of_rows.add(i, gradient.values[i]);
     writer.finish();
-    if (!kSums && kPass != float8::Pass::kRepeat) break;
+    if (!kSumsWeights && !kSumsRows && kPass != float8::Pass::kRepeat) break;
   }
-  if constexpr (kSums) {
-    Held totals;
-    for (int i = 0; i < kHeld; ++i) totals.values[i] = sums[i][thread_index()];
-    const int64_t row = (block_index() * rows) + own;
-    RowPart<V>(params, slots.lanes, 0).store(params.partial_sums + (row * all.columns), totals);
+  const RowPart<V> part(params, slots.lanes, 0);
+  const auto row = static_cast<int>((block_index() * rows) + own);
+  if constexpr (kSumsWeights) part.store(params.partial_sums + (int64_t{row} * all.columns), of_weights.totals());
+  if constexpr (kSumsRows) {
+    const int64_t number = (int64_t{row / slots.count} * all.heads) + slots.head_in(row % slots.count);
+    part.store(copies.partial_sums + (number * all.columns), of_rows.totals());
   }
 }
 
@@ -84,28 +101,35 @@ void launch_pass(PackedParams params, const float8::Copies& copies, cudaStream_t
   if (kPass == float8::Pass::kRepeat && params.output.data != nullptr) {
     // The result is there already, and may have replaced what it was computed from.
     return float8::pass_over_stored(kPass, params.output.data, {.width = static_cast<int>(copies.width)}, copies,
-                                    stream);
+                                    /*partial_rows=*/0, stream);
   }
   if (kPass != float8::Pass::kCast) params.output = {};
   const Slots slots(params);
-  const bool sums = kPass == float8::Pass::kCast && params.partial_sums != nullptr;
+  constexpr bool kIsCast = kPass == float8::Pass::kCast;
+  const bool sums_weights = kIsCast && params.partial_sums != nullptr;
+  const bool sums_rows = kIsCast && copies.partial_sums != nullptr;
   const int64_t rows = ceil_div<int64_t>(copies.rows, row_step(kPass)) * slots.count;
-  const int64_t shares = sums ? slots.summing_blocks() : ceil_div<int64_t>(rows, kThreads / slots.lanes);
+  const int64_t shares =
+      sums_weights || sums_rows ? slots.summing_blocks() : ceil_div<int64_t>(rows, kThreads / slots.lanes);
   with_flag(params.interleaved, [&]<bool kInterleaved>() {
     with_flag(params.weight != nullptr, [&]<bool kHasNorm>() {
-      using V = Variant<__nv_bfloat16, float8::kVector, kInterleaved>;
-      launch("the rotation's kernel in FP8",
-             sums ? rotary_float8_kernel<V, kPass, kHasNorm, kPass == float8::Pass::kCast>
-                  : rotary_float8_kernel<V, kPass, kHasNorm, false>,
-             float8::grid_of(kPass, shares, kThreads), stream, params, slots, static_cast<uint32_t>(rows), copies);
+      with_flag(sums_weights, [&]<bool kSumsWeights>() {
+        using V = Variant<__nv_bfloat16, float8::kVector, kInterleaved>;
+        constexpr bool kHasWeightSums = kIsCast && kHasNorm && kSumsWeights;
+        launch("the rotation's kernel in FP8",
+               sums_rows ? rotary_float8_kernel<V, kPass, kHasNorm, kHasWeightSums, kIsCast>
+                         : rotary_float8_kernel<V, kPass, kHasNorm, kHasWeightSums, false>,
+               float8::grid_of(kPass, shares, kThreads), stream, params, slots, static_cast<uint32_t>(rows), copies);
+      });
     });
   });
   if (params.weight == nullptr) return;
   const int size = params.input.columns;
   const float8::ColumnRuns gates{size, size, slots.of_queries, 2 * size};
   const float8::ColumnRuns values{(params.query_heads + params.key_heads) * size, params.key_heads * size};
-  if (params.is_gated) float8::pass_over_stored(kPass, params.grad_output.data, gates, copies, stream);
-  float8::pass_over_stored(kPass, params.grad_output.data, values, copies, stream);
+  const int64_t parts = sums_rows ? partial_rows(params) : 0;
+  if (params.is_gated) float8::pass_over_stored(kPass, params.grad_output.data, gates, copies, parts, stream);
+  float8::pass_over_stored(kPass, params.grad_output.data, values, copies, parts, stream);
 }
 
 }  // namespace

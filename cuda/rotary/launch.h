@@ -42,8 +42,8 @@ void backward(const BackwardParams& params, cudaStream_t stream);
 /// Each view is a contiguous bfloat16 [B, S, heads * D], and `output` is optional. D and the number of pairs are
 /// multiples of 8, and every array is aligned to 32 bytes.
 ///
-/// `partial_sums` has `partial_rows` rows. Without a norm their sum is that of the result's rows. With one, it is the
-/// weights' gradient from each head of Q and of K, and `output` can only be `grad_output`.
+/// With a norm, `output` can only be `grad_output`, and `partial_sums` has `partial_rows` parts of the weights'
+/// gradient from each head of Q and of K.
 struct PackedParams : BackwardParams {
   int query_heads = 0;  ///< with their gates; the heads of K follow
   int key_heads = 0;
@@ -53,7 +53,7 @@ struct PackedParams : BackwardParams {
 
 int64_t partial_rows(const PackedParams& params);
 
-/// Writes the projection's gradient in E5M2.
+/// Writes the projection's gradient in E5M2. Any partial sums of `copies` have `partial_rows` rows too.
 void backward_to_float8(const PackedParams& params, const float8::Copies& copies, cudaStream_t stream);
 
 }  // namespace heddle::cuda::rotary

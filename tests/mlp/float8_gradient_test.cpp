@@ -48,11 +48,10 @@ const autograd::FusedOperation<Relay> kRelay("_test_relay_forward", "_test_relay
 
 Tensor relayed(const Tensor& tensor) { return kRelay({{tensor}}).output; }
 
-// Runs an operation's backward pass with each kind of request on one gradient, and without any. `has_sums` is whether
-// its kernel can sum the rows.
+// Runs an operation's backward pass with each kind of request on one gradient, and without any.
 template <typename Op>
 void expect_requests_served(const typename Op::Call& call, const typename Op::Outputs& incoming,
-                            const std::function<Tensor(const typename Op::Inputs&)>& chosen, bool has_sums = true) {
+                            const std::function<Tensor(const typename Op::Inputs&)>& chosen) {
   const auto outputs = autograd::run_forward<Op>(call);
   const auto gradients_for = [&](const std::optional<GradientNeeds>& needs) {
     const typename Op::Inputs gradients = Op::empty_gradients(static_cast<const Op::Inputs&>(call), incoming);
@@ -65,11 +64,11 @@ void expect_requests_served(const typename Op::Call& call, const typename Op::Ou
     return all;
   };
   const Tensors expected = gradients_for({});
-  for (const GradientNeeds needs : {GradientNeeds{}, {.floats = true}, {.row_sum = true}}) {
+  for (const GradientNeeds needs : {GradientNeeds{}, {.floats = true}, {.row_sum = true}, {true, true}}) {
     SCOPED_TRACE(c10::str(needs.floats ? "with floats" : "", needs.row_sum ? "with sums" : ""));
     const Tensors actual = gradients_for(needs);
     const Float8Gradient& float8 = *Float8Gradient::of(actual[0]);
-    ASSERT_EQ(float8.is_accepted(), actual[0].is_cuda() && (has_sums || !needs.row_sum));
+    ASSERT_EQ(float8.is_accepted(), actual[0].is_cuda());
     for (size_t i = 1; i < expected.size(); ++i) {
       EXPECT_TRUE(actual[i].equal(expected[i]) || relative_error(actual[i], expected[i]) < 1e-5) << i;
     }
@@ -134,9 +133,8 @@ TEST_P(Float8, QkNormsBackwardPassWritesWhatQuantizingItsGradientWould) {
       Op::Call call{{qkv, {}, weight(), weight()},
                     {{6, 2, is_gated}, rotation_of(qkv, pairs, outlier > 1), causal_attention()}};
       call.attention.band.left = 1;  // An outlier then stays among the last tokens.
-      expect_requests_served<Op>(
-          call, {with_outlier(qkv.slice(2, 0, 6L * width), outlier)},
-          [](const auto& gradients) { return gradients.qkv; }, /*has_sums=*/!has_norm);
+      expect_requests_served<Op>(call, {with_outlier(qkv.slice(2, 0, 6L * width), outlier)},
+                                 [](const auto& gradients) { return gradients.qkv; });
     }
   }
 }

@@ -2,6 +2,7 @@
 
 #include <heddle/backends/delta/mixer/mixer.h>
 #include <heddle/backends/mlp/activation.h>
+#include <heddle/backends/mlp/mlp.h>
 #include <heddle/backends/norm/residual_norm.h>
 #include <heddle/tests/mlp/float8_fixture.h>
 
@@ -120,26 +121,48 @@ TEST_P(Float8, Nf4DecodesToWhatQuantizingItsFloatsWould) {
   }
 }
 
-// A bias's gradient is a sum of floats, so with one the hidden gradient is quantized in a pass of its own.
+// The first layer's weight is the identity and its A is zero, so the input's gradient shows the hidden one.
 TEST_P(Float8, TheAdaptersKernelWritesWhatQuantizingItsGradientWould) {
-  FusedMlp mlp(FusedMlpOptions(width_, hidden_).gated(true).activation(Activation::kSilu).lora(LoraOptions(8)));
-  mlp->to(GetParam().device);
-  const Tensor input = normal({tokens_, width_}).requires_grad_();
-  Tensors leaves = with_trained_adapters(*mlp);
-  leaves.push_back(input);
-  const auto gradients = [&](bool trains_bias, double outlier) {
-    mlp->expand->bias.requires_grad_(trains_bias);
-    for (const Tensor& leaf : leaves) leaf.mutable_grad().reset();
-    torch::manual_seed(1);
-    const AutocastGuard autocast(GetParam().device, gemm::kFloat8);
-    const Tensor gradient = torch::randn_like(input);
-    gradient[7].mul_(outlier);  // The sample of rows misses it.
-    mlp(input).backward(gradient);
-    Evaluation found;
-    for (const Tensor& leaf : leaves) found.gradients.push_back(leaf.grad());
-    return found;
-  };
-  for (const double outlier : {1., 1e4}) expect_identical(gradients(false, outlier), gradients(true, outlier));
+  using backends::Mlp;
+  constexpr int64_t kRank = 8;
+  const int64_t hidden = is_gpu() ? 592 : 16;
+  for (const auto& [has_bias, outlier] : {std::pair{false, 1.}, {false, 1e4}, {true, 1.}, {true, 1e4}}) {
+    SCOPED_TRACE(c10::str(outlier, has_bias ? " with a bias" : ""));
+    const auto thin = [](at::IntArrayRef sizes) { return normal(sizes) / 16; };
+    Mlp::Call call{{normal({tokens_, 2 * hidden})}, {/*function=*/2, /*is_gated=*/true}};
+    backends::Linear::Layer& expand = call.expand;
+    expand.weight = torch::eye(2 * hidden, GetParam().options());
+    if (has_bias) expand.bias = master({2 * hidden}).detach();
+    expand.lora_a = thin({2 * kRank, 2 * hidden});
+    expand.lora_b = torch::block_diag({thin({hidden, kRank}), thin({hidden, kRank})});
+    expand.defers_update = is_gpu();
+    call.contract.weight = thin({width_, hidden});
+    call.contract.lora_a = thin({kRank, hidden});
+    call.contract.lora_b = thin({width_, kRank});
+    expand.float8.is_on = call.contract.float8.is_on = call.contract.float8.scales_rows = true;
+    const Mlp::Outputs outputs = Mlp::empty_outputs(call);
+    Mlp::forward(call, outputs);
+    expand.lora_a.zero_();
+    const Mlp::Outputs incoming{{normal({tokens_, width_})}};
+    incoming.contracted.output[7].mul_(outlier);  // The sample of rows misses it.
+    const auto gradients = [&](bool is_float8) {
+      expand.float8.is_on = is_float8;
+      Mlp::Inputs found{torch::empty_like(call.input)};
+      found.expand.bias = empty_contiguous(expand.bias);
+      found.expand.lora_b = empty_contiguous(expand.lora_b);
+      found.contract.lora_a = empty_contiguous(call.contract.lora_a);
+      Mlp::backward(call, outputs, incoming, found);
+      return found;
+    };
+    const Mlp::Inputs actual = gradients(true);
+    const Mlp::Inputs expected = gradients(false);
+    const gemm::Float8Matrix quantized = gemm::empty_float8(expected.input, gemm::kFloat8Gradient);
+    gemm::compose_quantize(expected.input, {quantized});
+    EXPECT_TRUE(actual.input.equal(quantized.operand().to(torch::kBFloat16)));
+    EXPECT_TRUE(actual.expand.lora_b.equal(expected.expand.lora_b));
+    EXPECT_TRUE(actual.contract.lora_a.equal(expected.contract.lora_a));
+    EXPECT_TRUE(!has_bias || relative_error(actual.expand.bias, expected.input.sum(0, false, torch::kDouble)) < 1e-5);
+  }
 }
 
 // A second launch gives each row one scale, and rounds a second time what that leaves below FP8's normal range.
