@@ -192,10 +192,9 @@ class Bert : public Classifier {
     torch::Tensor x = as_residual(tokens_(tokens));
     if (token_types_) x = x + token_types_->weight[0];
     x = x + positions_->weight.narrow(0, config_.position_rows - config_.positions, tokens.size(1));
-    Residual state{torch::dropout(norm_(x), config_.dropout, is_training())};
+    const Residual state{torch::dropout(norm_(x), config_.dropout, is_training())};
     const BatchLayout batch{.mask = PreparedMask(padding_mask(attention_mask)).tensor()};
-    for (const auto& block : *blocks_) state = block->as<TransformerBlock>()->forward_residual(state, {}, {}, batch);
-    return state.stream;
+    return forward_blocks(blocks_, state, {}, {}, batch).stream;
   }
 
   torch::Tensor logits(const torch::Tensor& tokens, const torch::Tensor& attention_mask) override {

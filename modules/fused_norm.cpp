@@ -1,5 +1,6 @@
 #include <heddle/autograd/layers/modulation.h>
 #include <heddle/autograd/layers/operations.h>
+#include <heddle/autograd/layers/residual.h>
 #include <heddle/modules/fused_norm.h>
 #include <heddle/modules/support/options.h>
 #include <torch/types.h>
@@ -43,8 +44,7 @@ at::Tensor FusedNormImpl::forward_to_projection(Residual& residual, const at::Te
 
 Residual FusedNormImpl::forward_residual(const Residual& residual, const at::Tensor& scale,
                                          const at::Tensor& shift) const {
-  const ResidualNormOutputs outputs = fused_residual_norm(residual, weights(scale, shift), NormedForms::kBoth);
-  return {.stream = outputs.normed, .rounded_stream = outputs.for_projection};
+  return autograd::run_post_norm(residual, weights(scale, shift));
 }
 
 }  // namespace heddle

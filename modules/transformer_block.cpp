@@ -55,6 +55,11 @@ void describe_slot(yaml::Fields& fields, const char* key, TransformerBlockOption
   });
 }
 
+// Runs the post-norm that a layer has left, if there is one.
+Residual after_post_norm(const Residual& residual, const std::optional<NormWeights>& post_norm) {
+  return post_norm ? autograd::run_post_norm(residual, *post_norm) : residual;
+}
+
 }  // namespace
 
 /// One of the block's layers, and what it is called with besides its input.
@@ -158,6 +163,7 @@ void TransformerBlockImpl::add_layer(Residual& residual, std::optional<NormWeigh
   const bool is_post = options.norm_placement() == NormPlacement::kPost;
   std::optional<NormWeights> own;
   if (norms.main) own = norms.main->weights(scale, shift);
+  if (!is_post) residual = after_post_norm(residual, std::exchange(post_norm, {}));
   const std::optional<NormWeights> before = is_post ? std::exchange(post_norm, own) : own;
   if (!before && residual.update.defined()) residual = {residual.sum()};
   at::Tensor update =
@@ -180,6 +186,27 @@ Residual TransformerBlockImpl::forward_residual(Residual residual, const at::Ten
 Residual TransformerBlockImpl::forward_modulated(Residual residual, const BlockModulation& modulation,
                                                  const at::Tensor& mask, const at::Tensor& memory,
                                                  const BatchLayout& batch, const at::Tensor& memory_mask) {
+  std::optional<NormWeights> post_norm;
+  add_layers(residual, post_norm, modulation, mask, memory, batch, memory_mask);
+  return after_post_norm(residual, post_norm);
+}
+
+Residual forward_blocks(const torch::nn::ModuleList& blocks, Residual residual, const at::Tensor& mask,
+                        const at::Tensor& memory, const BatchLayout& batch, const at::Tensor& memory_mask) {
+  std::optional<NormWeights> post_norm;
+  for (const auto& module : *blocks) {
+    TransformerBlockImpl* const block = module->as<TransformerBlock>();
+    TORCH_CHECK_VALUE(block != nullptr, "forward_blocks: the list must hold only TransformerBlocks, but has a ",
+                      module->name());
+    block->add_layers(residual, post_norm, {}, mask, memory, batch, memory_mask);
+  }
+  return after_post_norm(residual, post_norm);
+}
+
+void TransformerBlockImpl::add_layers(Residual& residual, std::optional<NormWeights>& post_norm,
+                                      const BlockModulation& modulation, const at::Tensor& mask,
+                                      const at::Tensor& memory, const BatchLayout& batch,
+                                      const at::Tensor& memory_mask) {
   const auto& [shift, scale, gate] = modulation.cross_attention;
   TORCH_CHECK_VALUE(cross_attention || (!shift.defined() && !scale.defined() && !gate.defined()),
                     "TransformerBlock: it has no cross_attention to modulate");
@@ -191,7 +218,6 @@ Residual TransformerBlockImpl::forward_modulated(Residual residual, const BlockM
                     "TransformerBlock: both the call and its BatchLayout have a mask");
   BatchLayout masked = batch;
   if (mask.defined()) masked.mask = mask;
-  std::optional<NormWeights> post_norm;
   add_layer(residual, post_norm, attention_norms_, modulation.attention,
             options.attention_output_dropout().value_or(options.dropout()), {*attention, masked});
   if (cross_attention) {
@@ -200,7 +226,6 @@ Residual TransformerBlockImpl::forward_modulated(Residual residual, const BlockM
               {*cross_attention, {.cache = batch.cache, .tensors = batch.tensors}, memory, memory_mask});
   }
   add_layer(residual, post_norm, mlp_norms_, modulation.mlp, options.dropout(), {*mlp, masked});
-  return post_norm ? mlp_norms_.main->forward_residual(residual, modulation.mlp.scale, modulation.mlp.shift) : residual;
 }
 
 }  // namespace heddle

@@ -4,6 +4,7 @@
 #include <heddle/modules/fused_attention.h>
 #include <heddle/modules/fused_mlp.h>
 #include <heddle/modules/fused_norm.h>
+#include <torch/nn/modules/container/modulelist.h>
 
 namespace heddle {
 
@@ -97,6 +98,13 @@ struct TransformerBlockOptions {
 /// Binds the options to YAML keys of the same names. The slots are `attention` and `mlp`, each with a `type`.
 HEDDLE_API void describe(yaml::Fields& fields, TransformerBlockOptions& options);
 
+/// Gives what `forward_residual` of each TransformerBlock in turn gives. A post-norm block's last norm then waits for
+/// the next block's first layer, and in FP8 also quantizes that layer's input. Throws c10::ValueError for any other
+/// module.
+[[nodiscard]] HEDDLE_API Residual forward_blocks(const torch::nn::ModuleList& blocks, Residual residual,
+                                                 const at::Tensor& mask = {}, const at::Tensor& memory = {},
+                                                 const BatchLayout& batch = {}, const at::Tensor& memory_mask = {});
+
 /// A layer that mixes tokens, optionally cross-attention, and a feed-forward layer, each with its norm and its residual
 /// connection. The norm of a layer NAME is the submodule `NAME_norm`. With NormPlacement::kOutput it is
 /// `NAME_output_norm` instead, and kSandwich has both. Bad options throw c10::ValueError.
@@ -135,11 +143,16 @@ class HEDDLE_API TransformerBlockImpl : public torch::nn::Cloneable<TransformerB
     FusedNorm of_output{nullptr};  ///< only under kSandwich and kOutput
   };
   struct LayerCall;
+  friend Residual forward_blocks(const torch::nn::ModuleList& blocks, Residual residual, const at::Tensor& mask,
+                                 const at::Tensor& memory, const BatchLayout& batch, const at::Tensor& memory_mask);
 
   Norms register_norms(const std::string& layer);
   /// A layer runs the `post_norm` that the one before it has left, and leaves its own.
   void add_layer(Residual& residual, std::optional<NormWeights>& post_norm, Norms& norms, const Modulation& modulation,
                  double dropout, const LayerCall& call) const;
+  void add_layers(Residual& residual, std::optional<NormWeights>& post_norm, const BlockModulation& modulation,
+                  const at::Tensor& mask, const at::Tensor& memory, const BatchLayout& batch,
+                  const at::Tensor& memory_mask);
 
   Norms attention_norms_;
   Norms cross_attention_norms_;

@@ -80,6 +80,11 @@ ResidualNorm::Outputs run_sum_and_norm(const Checks& check, ResidualNorm::Call s
   return {added, run_norm(norm_of(added))};
 }
 
+Residual run_post_norm(const Residual& residual, const NormWeights& norm) {
+  const ResidualNormOutputs outputs = fused_residual_norm(residual, norm, NormedForms::kBoth);
+  return {.stream = outputs.normed, .rounded_stream = outputs.for_projection};
+}
+
 PendingNorm::PendingNorm(const Checks& check, Residual& residual, NormWeights norm, bool is_post)
     : check_(check),
       residual_(residual),

@@ -19,6 +19,9 @@ backends::ResidualNorm::Outputs run_sum_and_norm(const Checks& check, backends::
                                                  const NormWeights& norm, NormedForms forms,
                                                  const backends::gemm::Forms& of_projection = {});
 
+/// Returns a residual whose stream is the normalized sum, with a copy of that for any projection.
+Residual run_post_norm(const Residual& residual, const NormWeights& norm);
+
 /// The norm before a linear layer, which runs only once that layer has been checked. So it can write just the forms of
 /// its output that the layer reads, which in FP8 may be no floats at all.
 class PendingNorm {

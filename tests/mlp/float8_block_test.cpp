@@ -83,6 +83,33 @@ TEST_P(Float8Block, AfterAPostNormOrBeforeGatedDeltaNetEqualsTheCallsApart) {
   }
 }
 
+TEST_P(Float8Block, AStackEqualsItsBlocksCalledInTurnAlsoUnderABudget) {
+  const auto post = TransformerBlockOptions(FusedAttentionOptions(embed_dim_, embed_dim_ / 16))
+                        .norm_placement(NormPlacement::kPost)
+                        .dropout(0.1);
+  torch::nn::ModuleList blocks;
+  for (const auto& options : {post, post, TransformerBlockOptions(post).attention_norm(false),
+                              TransformerBlockOptions(post).norm_placement(NormPlacement::kPre), post}) {
+    blocks->push_back(TransformerBlock(options));
+  }
+  blocks->to(GetParam().device);
+  trained_ = blocks->parameters();
+  const auto stack = [&](Residual residual) { return forward_blocks(blocks, std::move(residual)); };
+  const auto in_turn = [&](Residual residual) {
+    for (const auto& block : *blocks) residual = block->as<TransformerBlock>()->forward_residual(residual);
+    return residual;
+  };
+  for (const auto type : {torch::kBFloat16, gemm::kFloat8})
+    expect_identical(run_on(stack, type), run_on(in_turn, type));
+  ActivationBudget budget(GetParam().device, {.bytes = 0, .offloads = true});
+  expect_identical(run_on(stack), run_on([&](Residual residual) {
+                     const ActivationBudget::Guard guard(budget);
+                     return stack(std::move(residual));
+                   }));
+  blocks->push_back(torch::nn::ReLU());
+  EXPECT_FAILS("must hold only TransformerBlocks, but has a torch::nn::ReLU", run_on(stack));
+}
+
 TEST_P(Float8Block, TakesAStreamOfAnyType) {
   for (const bool has_lora : {false, true}) {
     make_block(has_lora);
@@ -167,7 +194,8 @@ TEST_P(Float8Block, EveryKindOfLayerGivesTheSameWithEachGradientInFloatsAndUnder
       TransformerBlockOptions(FusedAttentionOptions(normed).output_gate(true)).norm_placement(NormPlacement::kPost),
       TransformerBlockOptions(FusedAttentionOptions(normed).output_gate(true).lora(LoraOptions(8))),
       TransformerBlockOptions(recurrent).mlp(mlp),
-      TransformerBlockOptions(GatedDeltaNetOptions(recurrent).lora(LoraOptions(8)))};
+      TransformerBlockOptions(GatedDeltaNetOptions(recurrent).lora(LoraOptions(8))),
+      TransformerBlockOptions(FusedAttentionOptions(normed).output_gate(true).bias(true))};
   for (size_t kind = 0; kind < blocks.size(); ++kind) {
     SCOPED_TRACE(kind);
     block_ = TransformerBlock(blocks[kind]);
