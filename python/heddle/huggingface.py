@@ -18,10 +18,10 @@ from transformers.utils.output_capturing import _active_collector
 from heddle.functions import Options, attention, attention_with_weights, packed_attention
 from heddle.huggingface_mask import Mask, Packing, empty_rows_of, make_mask
 from heddle.huggingface_positions import (
-    current_call,
     hold_examples_apart,
     numbers_by_positions,
     require_no_recurrent_layers,
+    this_thread,
     with_packing_despite_cache,
 )
 
@@ -160,7 +160,7 @@ def attend(
     if packing is not None and getattr(getattr(module, "config", None), "is_encoder_decoder", False):
         raise refusal(module, "belongs to an encoder-decoder, whose two sides one packing cannot describe")
     if packing is not None:
-        current_call.note_packing()
+        this_thread.call.note_packing()
 
     if known is not None and known.dense is None:
         options["window_left"], options["window_right"] = known.left, known.right

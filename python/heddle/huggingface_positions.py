@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as with_side_effects
 from transformers import PreTrainedModel
 
 from heddle.huggingface_mask import Packing
@@ -24,15 +25,26 @@ Function = Callable[..., Any]
 RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
 
 
-class ModelCall(threading.local):
+class ModelCall:
     awaits_packing = False  # whether a model has been called, and no mask or attention has yet taken up its packing
 
     def note_packing(self) -> None:
-        if self.awaits_packing:  # Dynamo refuses any write from a checkpointed layer.
-            self.awaits_packing = False
+        # Dynamo refuses a checkpointed layer's writes, since the backward pass does not repeat them. It need not here.
+        if self.awaits_packing:
+            with_side_effects(self.stop_waiting)
+
+    def stop_waiting(self) -> None:
+        self.awaits_packing = False
 
 
-current_call = ModelCall()
+class ThisThread(threading.local):
+    """Dynamo drops a write to a thread-local attribute, but keeps one to an object that such an attribute holds."""
+
+    def __init__(self) -> None:
+        self.call = ModelCall()
+
+
+this_thread = ThisThread()
 
 
 def has_recurrent_layers(module: torch.nn.Module) -> bool:
@@ -84,21 +96,51 @@ def with_packing_despite_cache(preprocess: Function) -> Function:
         if may_be_packed and queries == keys and positions is not None and positions.shape[1:] == (queries,):
             numbers = numbers_by_positions(positions.expand(len(given["inputs_embeds"]), -1))
         if numbers is not None:
-            current_call.note_packing()
+            this_thread.call.note_packing()
         return is_finished, padding, numbers, queries, keys, *offsets
 
     return wrapper
 
 
+def tokens_in(given: dict[str, Any]) -> Tensor | None:
+    return given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+
+
 def positions_that_may_pack(given: dict[str, Any]) -> Tensor | None:
     """Takes a model's arguments by their names. Returns its positions for each row, unless it has a mask."""
     positions: Tensor | None = given.get("position_ids")
-    tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+    tokens = tokens_in(given)
     if positions is None or tokens is None or given.get("attention_mask") is not None or positions.ndim not in (2, 3):
         return None
     batch, length = positions.shape[-2:]
     fits = length > 1 and tokens.shape[1:2] == (length,) and (batch == 1 or batch == len(tokens))
     return positions.expand(*positions.shape[:-2], len(tokens), length) if fits else None
+
+
+def states_its_examples(given: dict[str, Any]) -> bool:
+    """Whether a model's arguments have a collator's keywords, and no mask of the caller's that may keep them apart."""
+    mask = given.get("attention_mask")
+    has_keywords = given.get("cu_seq_lens_q") is not None or given.get("seq_idx") is not None
+    return has_keywords and (mask is None or getattr(mask, "ndim", None) == 2)
+
+
+def refuse_lost_examples(model: PreTrainedModel, given: dict[str, Any], positions: Tensor | None) -> None:
+    """Raises an error if a row has several examples. Nothing in the model's call has kept them apart."""
+    tokens, starts, numbers = tokens_in(given), given.get("cu_seq_lens_q"), given.get("seq_idx")
+    message = (
+        f'attn_implementation="heddle" cannot keep packed examples apart in {type(model).__name__}, which does '
+        "not tell all its layers where they begin. Pad the examples instead."
+    )
+    is_packed = starts is not None and tokens is not None and len(starts) > len(tokens) + 1
+    if not is_packed and numbers is not None:
+        # Padding has a negative number.
+        has_border = ((numbers.diff() != 0) & (numbers[..., 1:] >= 0) & (numbers[..., :-1] >= 0)).any()
+        if torch.compiler.is_compiling():
+            torch._assert_async(~has_border, message)
+        else:
+            is_packed = bool(has_border)
+    if is_packed or (positions is not None and numbers_by_positions(positions) is not None):
+        raise ValueError(message)
 
 
 def runs_own_attention(model: PreTrainedModel) -> bool:
@@ -124,29 +166,27 @@ def with_examples_apart(forward: Function) -> Function:
     def wrapper(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> Any:
         given = dict(zip(names[1:], arguments, strict=False)) | keywords
         uses_heddle = model.config._attn_implementation == "heddle"
-        positions = positions_that_may_pack(given) if uses_heddle or runs_own_attention(model) else None
-        has_only_positions = given.get("cu_seq_lens_q") is None and given.get("seq_idx") is None
-        is_compiling = torch.compiler.is_compiling()
-        if positions is None or (is_compiling and not has_only_positions):
+        if not uses_heddle and not runs_own_attention(model):
+            return forward(model, *arguments, **keywords)
+        positions, is_stated = positions_that_may_pack(given), states_its_examples(given)
+        if positions is None and not is_stated:
             return forward(model, *arguments, **keywords)
         # A compiled graph cannot add keywords for what it finds, but its masks can hold the packing.
-        if has_only_positions and (not is_compiling or has_recurrent_layers(model)):
+        may_search = not torch.compiler.is_compiling() or has_recurrent_layers(model)
+        if positions is not None and not is_stated and may_search:
             numbers = numbers_by_positions(positions)
             if numbers is None:
                 return forward(model, *arguments, **keywords)
             require_no_recurrent_layers(model)
             keywords |= keywords_for(numbers) if takes_keywords and uses_heddle else {}
-        current_call.awaits_packing = True
+        this_thread.call.awaits_packing = True
         try:
             result = forward(model, *arguments, **keywords)
-            is_lost = current_call.awaits_packing or is_encoder_decoder
+            is_lost = this_thread.call.awaits_packing or is_encoder_decoder
         finally:
-            current_call.awaits_packing = False
-        if is_lost and numbers_by_positions(positions) is not None:
-            raise ValueError(
-                f'attn_implementation="heddle" cannot keep packed examples apart in {type(model).__name__}, which does '
-                "not tell all its layers where they begin. Pad the examples instead."
-            )
+            this_thread.call.awaits_packing = False
+        if is_lost:
+            refuse_lost_examples(model, given, positions)
         return result
 
     wrapper.holds_examples_apart = True  # type: ignore[attr-defined]

@@ -276,6 +276,59 @@ def test_a_model_that_loses_the_packing_is_refused():
     assert model(tokens, position_ids=torch.arange(5)[None])[0].equal(model(tokens)[0])
 
 
+STATED_PACKINGS = {
+    "lengths and positions": {"return_flash_attn_kwargs": True},
+    "lengths": {"return_flash_attn_kwargs": True, "return_position_ids": False},
+    "numbers": {"return_seq_idx": True, "return_position_ids": False},
+}
+
+
+@pytest.mark.filterwarnings("ignore:.* has its own attention")
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("packing", STATED_PACKINGS)
+@pytest.mark.parametrize("name", ["bloom", "dpr"])
+def test_a_model_that_loses_a_collators_keywords_is_refused(name, packing, is_compiled):
+    model, tokens = tiny(name), sweep.tokens_of(19)
+    if is_compiled:
+        torch.compiler.reset()
+        model.compile(backend="eager")
+
+    def run(examples, **more):
+        batch = flattened(examples, "cpu", **STATED_PACKINGS[packing])
+        del batch["labels"]
+        return model(**batch, **more)[0]
+
+    assert sweep.is_close(run([tokens]), model.forward(tokens[None])[0])
+    for more in ({}, {"attention_mask": torch.ones(1, 19)}):
+        with pytest.raises((ValueError, RuntimeError), match="cannot keep packed examples apart"):
+            run(tokens.split(sweep.PACKED_LENGTHS), **more)
+
+
+def test_numbers_keep_examples_apart_in_compiled_layers_and_are_refused_beside_a_mask():
+    ours, theirs = both_models("llama", "cpu")
+    examples = torch.randint(3, 50, (19,)).split([7, 1, 11])
+    batch = flattened(examples, "cpu", **STATED_PACKINGS["numbers"])
+    with pytest.raises(ValueError, match="cannot keep packed examples apart"):
+        ours(**batch, attention_mask=torch.ones(1, 19))
+    torch.compiler.reset()
+    for layer in ours.model.layers:
+        layer.compile(backend="eager")
+    expected = torch.cat([theirs(example[None]).logits for example in examples], 1)
+    torch.testing.assert_close(ours(**batch).logits, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_collators_lengths_keep_examples_apart_in_one_compiled_graph(is_checkpointed):
+    config = hf.GPT2Config(n_embd=16, n_layer=2, n_head=2, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+    model = sweep.tiny_model(config, "heddle").train()
+    expected = sweep.alone(model)
+    if is_checkpointed:
+        model.gradient_checkpointing_enable()
+    torch.compiler.reset()
+    model.compile(backend="eager", fullgraph=True)
+    assert sweep.is_close(sweep.packed(model, use_cache=False), expected)
+
+
 @pytest.mark.parametrize(("name", "use_cache"), [("gpt_bigcode", True), ("doge", True), ("qwen2_vl", False)])
 def test_a_compiled_model_whose_masks_lack_the_packing_refuses_it(name, use_cache):
     model = tiny(name)
