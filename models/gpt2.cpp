@@ -151,8 +151,7 @@ class Gpt2 : public LanguageModel {
   torch::Tensor hidden_states(const torch::Tensor& tokens, const BatchLayout& batch) override {
     const torch::Tensor embedded =
         as_residual(embed(tokens)) + positions_(batch.positions_of(tokens.sizes(), tokens.device()));
-    Residual x{torch::dropout(embedded, embedding_dropout_, is_training())};
-    for (const auto& block : *blocks_) x = block->as<TransformerBlock>()->forward_residual(x, {}, {}, batch);
+    Residual x = forward_blocks(blocks_, {torch::dropout(embedded, embedding_dropout_, is_training())}, {}, {}, batch);
     return norm_->forward_to_projection(x);
   }
 

@@ -1,9 +1,9 @@
-"""Finds examples that only `position_ids` mark as packed, where `transformers` would lose those on their way.
+"""Sees to it that packed examples stay apart, where `transformers` would lose the packing on its way to attention.
 
 A decoder leaves the packing out of its masks whenever it has a cache, which it has by default, and many models use the
-positions for their embeddings alone. So a model's call gets the keywords that a collator would have added for the
-examples, and is refused if the packing still reaches neither a mask nor attention. The wrappers here change nothing
-in a model that was not asked for Heddle's attention.
+positions for their embeddings alone. So a call whose examples only `position_ids` mark gets the keywords that a
+collator would have added. A packed call is refused if the packing reaches neither a mask nor attention. The wrappers
+here change nothing in a model that was not asked for Heddle's attention.
 """
 
 import functools
@@ -29,7 +29,7 @@ class ModelCall:
     awaits_packing = False  # whether a model has been called, and no mask or attention has yet taken up its packing
 
     def note_packing(self) -> None:
-        # Dynamo refuses a checkpointed layer's writes, since the backward pass does not repeat them. It need not here.
+        # Dynamo would refuse this write in a checkpointed layer. It is safe: only the forward pass reads the flag.
         if self.awaits_packing:
             with_side_effects(self.stop_waiting)
 
